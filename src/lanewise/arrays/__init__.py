@@ -1,0 +1,1 @@
+"""One adapter per framework: the view of an array, a new array, the current stream."""

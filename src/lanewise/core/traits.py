@@ -1,0 +1,40 @@
+"""What a planner may know about a device. Each target keeps its own table of these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from lanewise.core.dtypes import DType
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    """A device as the kernels see it. A device keeps one instance, so it hashes by identity."""
+
+    name: str
+    # "gpu": many threads a group, each with short vectors. "cpu": one thread a group, with SIMD vectors.
+    kind: Literal["gpu", "cpu"]
+    lanes: int  # threads that shuffle among themselves: a warp or sub-group
+    vector_bytes: int  # the widest access of one thread
+    registers: int  # a thread's budget: 32-bit words on a GPU, vectors on a CPU
+    group_threads: int  # the most threads in a group
+    local_bytes: int  # the most local memory in a group
+    processors: int  # multiprocessors or cores
+    cache_bytes: int  # the last level
+    argument_bytes: int  # the most bytes of pointers and parameters in a launch
+    # Types for which `ir.widen` and `ir.narrow` exist. The others are expanded into integer operations.
+    native_conversions: tuple[DType, ...] = ()
+    # `ir.approximate` exists.
+    fast_functions: bool = False
+    # Where false, shuffles and ballots go through local memory and a barrier, so the whole group must reach each.
+    has_shuffles: bool = True
+    # A group that has started keeps running, so a later one may wait for it.
+    forward_progress: bool = False
+    has_f64: bool = True
+
+    @cached_property
+    def key(self) -> str:
+        """Everything here, as text for a cache key."""
+        return repr(self)

@@ -1,0 +1,135 @@
+"""Where the elements of an array lie, whatever framework or layout tag it came from.
+
+An index along an axis is a mixed-radix number, and each digit has a stride of its own. A strided array has one digit
+an axis. `nChw16c` has two for its channels, and a scale shared by groups of 128 has a first digit of stride 0:
+
+    channels of nChw16c     (16, 1), (ceil(C / 16), H * W * 16)
+    a scale per 128         (128, 0), (K / 128, 1)
+
+Nothing ties the order of the strides to the order of the digits, so swizzled scales are views too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from lanewise.core.dtypes import DType
+
+MAX_RANK = 12
+ALIGNMENT = 16  # plans know an address modulo this many bytes; new arrays and scratch start on a multiple
+SCRATCH = -1  # the slot of a schedule's scratch memory
+
+Digit = tuple[int, int]  # (size, stride in elements)
+
+
+class View(NamedTuple):
+    """An array without its address, which comes at launch in the numbered `slot`."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    digits: tuple[tuple[Digit, ...], ...]  # for each axis, the lowest digit first; the highest never wraps
+    padded: tuple[int, ...]  # as an output, the indices from `shape` up to here are written as zeros
+    starts: tuple[int, ...]  # added to an index before it is split into digits: a slice may start inside a block
+    slot: int = 0
+    misalignment: int = 0  # the slot's address modulo ALIGNMENT
+    offset: int = 0  # elements from the slot's address to the one whose digits are all 0
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """One stride an axis, or None if the view is blocked."""
+        if any(len(axis) > 1 for axis in self.digits):
+            return None
+        return tuple(axis[0][1] for axis in self.digits)
+
+    def permute(self, axes: Sequence[int]) -> View:
+        return self._replace(
+            shape=tuple(self.shape[axis] for axis in axes),
+            digits=tuple(self.digits[axis] for axis in axes),
+            padded=tuple(self.padded[axis] for axis in axes),
+            starts=tuple(self.starts[axis] for axis in axes),
+        )
+
+    def slice(self, axis: int, start: int, stop: int) -> View:
+        """Indices `start` to `stop` of an axis. The slice that holds the last index keeps the padding."""
+        end = self.padded[axis] if start < stop == self.shape[axis] else stop
+        view = self._replace(shape=_with(self.shape, axis, stop - start), padded=_with(self.padded, axis, end - start))
+        *inner, (_, outer_stride) = self.digits[axis]
+        blocks, within = divmod(self.starts[axis] + start, prod(size for size, _ in inner))
+        return view._replace(offset=self.offset + blocks * outer_stride, starts=_with(self.starts, axis, within))
+
+    def insert_axis(self, axis: int) -> View:
+        """The same elements with an axis of extent 1 in front of `axis`."""
+        return self._replace(
+            shape=(*self.shape[:axis], 1, *self.shape[axis:]),
+            digits=(*self.digits[:axis], ((1, 0),), *self.digits[axis:]),
+            padded=(*self.padded[:axis], 1, *self.padded[axis:]),
+            starts=(*self.starts[:axis], 0, *self.starts[axis:]),
+        )
+
+    def spread(self, shape: Sequence[int], groups: Sequence[int] | None = None) -> View:
+        """Repeat elements to fill `shape`: new leading axes and extents of 1 broadcast, others are shared by groups.
+
+        A group is `shape[axis] // self.shape[axis]` neighbours unless `groups` says otherwise, as a ragged one must.
+        """
+        view = self
+        while len(view.shape) < len(shape):
+            view = view.insert_axis(0)
+        if view.shape == tuple(shape):
+            return view
+        digits, starts = list(view.digits), list(view.starts)
+        for axis, (have, want) in enumerate(zip(view.shape, shape)):
+            if have == 1 and want != 1 and starts[axis] == 0:
+                digits[axis] = ((want, 0),)
+            elif have != want and want:
+                group = groups[axis] if groups else want // have
+                digits[axis] = ((group, 0), *digits[axis])
+                starts[axis] *= group
+        return view._replace(shape=tuple(shape), digits=tuple(digits), padded=tuple(shape), starts=tuple(starts))
+
+    def span(self) -> tuple[int, int]:
+        """The bytes that the view may touch, padding included: from and up to, counted from the slot's address."""
+        if 0 in self.padded:
+            return 0, 0
+        low = high = self.offset
+        for digits, padded, start in zip(self.digits, self.padded, self.starts):
+            last = start + padded - 1
+            for place, (size, stride) in enumerate(digits, 1):
+                reach = (last if place == len(digits) else min(last, size - 1)) * stride
+                last //= max(size, 1)
+                if reach < 0:
+                    low += reach
+                else:
+                    high += reach
+        return low * self.dtype.bits // 8, self.dtype.byte_count(high + 1)
+
+
+def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= max(extent, 1)
+    return tuple(reversed(strides))
+
+
+def strided(
+    dtype: DType,
+    shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    slot: int = 0,
+    misalignment: int = 0,
+    offset: int = 0,
+) -> View:
+    """The view of an ordinary array, row-major unless `strides` (in elements) are given."""
+    shape = tuple(shape)
+    digits = tuple([(digit,) for digit in zip(shape, row_major_strides(shape) if strides is None else strides)])
+    return View(dtype, shape, digits, shape, (0,) * len(shape), slot, misalignment, offset)

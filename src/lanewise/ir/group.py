@@ -1,0 +1,53 @@
+"""A thread's place, and what it does together with others.
+
+Threads `k * lanes` up to `(k + 1) * lanes` of a group are one set of lanes. All of a set must reach a shuffle, a ballot
+or a lane barrier together, and the whole group must where the device lacks `has_shuffles`.
+"""
+
+from __future__ import annotations
+
+from lanewise.core.dtypes import BOOL, U32
+from lanewise.ir.program import traits
+from lanewise.ir.value import Operand, Value, effect, emit, fit
+
+MAX_GROUPS = (1 << 31) - 1
+
+
+def group_index() -> Value:
+    return emit("group_index", U32, 1)
+
+
+def thread_index() -> Value:
+    """The thread's place in its group."""
+    return emit("thread_index", U32, 1)
+
+
+def lane_index() -> Value:
+    return thread_index() & traits().lanes - 1
+
+
+def shuffle(value: Value, lane: Operand) -> Value:
+    """The value (32- or 64-bit elements) that the lane numbered `lane`, a u32 less than `lanes`, holds."""
+    assert value.dtype.bits >= 32
+    return effect("shuffle", value.dtype, value.width, (value, fit(lane, U32)))
+
+
+def shuffle_xor(value: Value, distance: int) -> Value:
+    """The value that lane `lane_index() ^ distance` holds. The distance is the attribute."""
+    assert value.dtype.bits >= 32 and 0 < distance < traits().lanes
+    return effect("shuffle_xor", value.dtype, value.width, (value,), distance)
+
+
+def ballot(condition: Value) -> Value:
+    """A u32 whose bit i is lane i's condition."""
+    return effect("ballot", U32, 1, (fit(condition, BOOL),))
+
+
+def lane_barrier() -> None:
+    """A barrier among one set of lanes."""
+    effect("lane_barrier")
+
+
+def barrier() -> None:
+    """Wait for the whole group, whose earlier local and global accesses then count as done."""
+    effect("barrier")

@@ -1,0 +1,147 @@
+"""Launch arguments, global memory and local memory. Pointers have no element type: each access names its own."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from lanewise.core.dtypes import BOOL, LOCAL_POINTER, POINTER, S32, S64, U32, U64, DType
+from lanewise.core.integers import round_up
+from lanewise.ir.program import Parameter, current_builder
+from lanewise.ir.value import REGISTER_TYPES, Operand, Value, constant, effect, emit, fit
+
+CHUNK_BYTES = 16
+AtomicOperation = Literal["add", "minimum", "maximum", "and", "or", "exchange"]
+
+
+class Access(NamedTuple):
+    """The attribute of a load or a store."""
+
+    alignment: int  # bytes that the address is known to be a multiple of
+    # Not needed again soon, so it may bypass the caches. A CPU target fences such stores before the launch ends.
+    streaming: bool = False
+    # Goes to the memory that all groups share, as a relaxed atomic does, so groups may signal each other by it.
+    coherent: bool = False
+    # A load that may stray from its array, though never out of an aligned chunk that holds a byte of it, and so never
+    # off its page. The stray bytes are any value, and others may be writing them.
+    covering: bool = False
+
+
+def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0) -> Value:
+    """Entry `index` of a launch argument, which the first use declares. The index may be known only at run time.
+
+    The type is POINTER or a 32- or 64-bit number. The name is a literal of ours, never a user's text.
+    """
+    declared = Parameter(name, dtype, count)
+    assert dtype.bits >= 32 and name.isidentifier()
+    assert current_builder().parameters.setdefault(name, declared) == declared
+    return emit("parameter", dtype, 1, (_as_index(index),), name)
+
+
+def parameters(name: str, dtype: DType, count: int) -> list[Value]:
+    return [parameter(name, dtype, count, index) for index in range(count)]
+
+
+def local_memory(size: int) -> Value:
+    """`size` bytes that a group shares, holding junk at first. They start on a 64-byte boundary of the group's own."""
+    builder = current_builder()
+    start = builder.local_bytes
+    builder.local_bytes += round_up(size, 64)
+    return emit("local_memory", LOCAL_POINTER, 1, (), start)
+
+
+def launch_local_memory() -> Value:
+    """The local bytes that the launch asks for. They follow the signature's, and the attribute is None."""
+    return emit("local_memory", LOCAL_POINTER, 1)
+
+
+def advance(pointer: Value, index: Operand, dtype: DType) -> Value:
+    """The pointer `index` elements on. It may point outside its array while nothing is accessed through it."""
+    if isinstance(index, int) and index == 0:
+        return pointer
+    return emit("advance", pointer.dtype, 1, (pointer, _as_index(index)), dtype.bytes)
+
+
+def address_bits(pointer: Value) -> Value:
+    """The low 32 bits of a global address, as u32. Only those below 64 bytes are meaningful."""
+    assert pointer.dtype is POINTER
+    return emit("address_bits", U32, 1, (pointer,))
+
+
+def load(
+    pointer: Value,
+    index: Operand,
+    dtype: DType,
+    width: int = 1,
+    *,
+    alignment: int | None = None,
+    mask: Value | None = None,
+    streaming: bool = False,
+    coherent: bool = False,
+    covering: bool = False,
+) -> Value:
+    """`width` neighbours from element `index` on, or, if `index` is a vector, the element at each of its entries.
+
+    Indices are 32- or 64-bit integers, extended by their own sign and scaled without wrapping. `alignment` defaults to
+    one element. Where `mask` is false nothing is read and the result is 0. It has width 1, or a bool for each element,
+    which is slow on a CPU unless the elements have 32 bits or more. Operands: pointer, index and perhaps mask.
+    """
+    position = _as_index(index)
+    width = max(width, position.width)
+    access = Access(alignment or dtype.bytes, streaming, coherent, covering)
+    return effect("load", dtype, width, (pointer, position, *_checked(position, dtype, width, mask)), access)
+
+
+def store(
+    pointer: Value,
+    index: Operand,
+    value: Value,
+    *,
+    alignment: int | None = None,
+    mask: Value | None = None,
+    streaming: bool = False,
+    coherent: bool = False,
+) -> None:
+    """The inverse of `load`. Operands: pointer, index, value and perhaps mask."""
+    position = _as_index(index)
+    access = Access(alignment or value.dtype.bytes, streaming, coherent)
+    operands = (pointer, position, value, *_checked(position, value.dtype, value.width, mask))
+    effect("store", operands=operands, attribute=access)
+
+
+def copy_chunk(local: Value, source: Value) -> None:
+    """Start a covering copy of one aligned chunk into local memory. It has arrived after `await_copies`."""
+    assert local.dtype is LOCAL_POINTER and source.dtype is POINTER
+    effect("copy_chunk", operands=(local, source))
+
+
+def await_copies() -> None:
+    """Wait for this thread's `copy_chunk`s. Other threads see them after a barrier."""
+    effect("await_copies")
+
+
+def prefetch(pointer: Value) -> None:
+    """Hint that the cache line at any global address, valid or not, will be read soon."""
+    effect("prefetch", operands=(pointer,))
+
+
+def atomic(operation: AtomicOperation, pointer: Value, index: Operand, value: Value) -> Value:
+    """A relaxed read-modify-write of a 32-bit integer, or a 64-bit one in global memory. Gives the old value."""
+    assert value.width == 1 and value.dtype in (U32, S32, U64, S64)
+    return effect("atomic", value.dtype, 1, (pointer, _as_index(index), value), operation)
+
+
+def fence() -> None:
+    """Order this thread's global accesses, as all groups see them: those before it first."""
+    effect("fence")
+
+
+def _as_index(index: Operand) -> Value:
+    if isinstance(index, Value):
+        assert index.dtype in (U32, S32, U64, S64)
+        return index
+    return constant(index, S32 if abs(index) < 1 << 31 else S64)
+
+
+def _checked(position: Value, dtype: DType, width: int, mask: Value | None) -> tuple[Value, ...]:
+    assert dtype in REGISTER_TYPES and dtype is not BOOL and position.width in (1, width)
+    return () if mask is None else (fit(mask, BOOL, 1 if mask.width == 1 else width),)

@@ -1,0 +1,1 @@
+"""The operations: check, state the formula, look up or make a plan, launch."""

@@ -1,0 +1,1 @@
+"""Devices: each prints the IR, compiles it and launches it."""
