@@ -1,0 +1,103 @@
+"""Unsigned keys that order as the elements do, and keys of several words.
+
+An element arrives as its raw bits, in a vector of any width of `dtype.raw` or of a wider unsigned type with zeros on
+top. Its key has the same type and fills the same `dtype.bits` low bits. The least key always comes first, so a
+descending sort is an ascending sort of complemented keys.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from lanewise import ir
+from lanewise.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, F16, F32, F64, SIGNED, DType
+from lanewise.ir import Value
+
+Key: TypeAlias = tuple[Value, ...]  # words of one vector width, compared in order
+
+# The bits of the greatest value that is no NaN. E8M0 has no sign and its one NaN is all ones, so it orders as a byte.
+GREATEST_NUMBER = {F64: 0x7FF << 52, F32: 0xFF << 23, F16: 0x7C00, BF16: 0x7F80, F8_E5M2: 0x7C, F8_E4M3: 0x7E}
+
+
+def to_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
+    """A key that `from_key` undoes exactly. -0.0 is just below 0.0, and every NaN is above infinity."""
+    sign, ones = _sign_and_ones(dtype)
+    if dtype not in GREATEST_NUMBER:
+        flips = (sign if dtype.kind == "signed" else 0) ^ (ones if descending else 0)
+        return bits ^ flips if flips else bits
+    ordered = bits ^ (_spread_sign(bits, dtype) & sign - 1)
+    # `ordered` ranks as a signed number, with negative NaNs first. Adding the offset wraps those around to the top.
+    return _wrap(ones - _offset(dtype) - ordered if descending else ordered + _offset(dtype), dtype)
+
+
+def from_key(key: Value, dtype: DType, descending: bool = False) -> Value:
+    """The bits that `to_key` was given."""
+    sign, ones = _sign_and_ones(dtype)
+    if dtype not in GREATEST_NUMBER:
+        return to_key(key, dtype, descending)
+    ordered = _wrap(ones - _offset(dtype) - key if descending else key - _offset(dtype), dtype)
+    return ordered ^ (_spread_sign(ordered, dtype) & sign - 1)
+
+
+def to_canonical_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
+    """A key for stable sorts, equal for equal elements: `to_key` of 0.0 for both zeros, and of one NaN for all NaNs.
+
+    So `from_key` restores every element but -0.0 and NaNs, which must be read again.
+    """
+    return to_key(canonical_bits(bits, dtype), dtype, descending)
+
+
+def canonical_bits(bits: Value, dtype: DType) -> Value:
+    """The bits themselves, except that -0.0 becomes 0.0, and every NaN the one whose key is the greatest."""
+    if dtype not in GREATEST_NUMBER:
+        return bits
+    sign, _ = _sign_and_ones(dtype)
+    magnitude, greatest = bits & sign - 1, GREATEST_NUMBER[dtype]
+    return ir.select(magnitude > greatest, sign + greatest + 1, ir.select(magnitude.equal(0), 0, bits))
+
+
+def worst_bits(dtype: DType, descending: bool) -> int:
+    """The bits of the number that sorts last: an infinity if the type has one, else its extreme."""
+    sign, ones = _sign_and_ones(dtype)
+    if dtype in GREATEST_NUMBER:
+        return GREATEST_NUMBER[dtype] | (sign if descending else 0)
+    least, greatest = (0, ones - 1) if dtype is E8M0 else dtype.limits
+    return (least if descending else greatest) & ones
+
+
+def is_less(a: Key, b: Key) -> Value:
+    result = a[-1] < b[-1]
+    for mine, theirs in zip(a[-2::-1], b[-2::-1]):
+        result = (mine < theirs) | (mine.equal(theirs) & result)
+    return result
+
+
+def choose(condition: Value, if_true: Key, if_false: Key) -> Key:
+    return tuple(ir.select(condition, a, b) for a, b in zip(if_true, if_false))
+
+
+def order(a: Key, b: Key) -> tuple[Key, Key]:
+    """The lesser key and the greater: a network's comparator."""
+    if len(a) == 1:
+        return (ir.minimum(a[0], b[0]),), (ir.maximum(a[0], b[0]),)
+    swaps = is_less(b, a)
+    return choose(swaps, b, a), choose(swaps, a, b)
+
+
+def _sign_and_ones(dtype: DType) -> tuple[int, int]:
+    return 1 << dtype.bits - 1, (1 << dtype.bits) - 1
+
+
+def _offset(dtype: DType) -> int:
+    """What takes the least number, whose ordered bits are the complement of the greatest's, to key 0."""
+    return GREATEST_NUMBER[dtype] + 1
+
+
+def _spread_sign(bits: Value, dtype: DType) -> Value:
+    """All ones where the element's sign is set."""
+    word = bits.dtype
+    return ((bits << word.bits - dtype.bits).bits_as(SIGNED[word.bits]) >> word.bits - 1).bits_as(word)
+
+
+def _wrap(key: Value, dtype: DType) -> Value:
+    return key if key.dtype.bits == dtype.bits else key & (1 << dtype.bits) - 1
