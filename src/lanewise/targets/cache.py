@@ -1,0 +1,119 @@
+"""From a spec to a loaded kernel: by memory, else by disk, else by building and compiling it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
+
+from lanewise.core.dtypes import POINTER, named
+from lanewise.core.errors import CompileError
+from lanewise.ir import Kernel, Spec
+from lanewise.ir.program import Parameter, Signature
+from lanewise.targets import disk
+from lanewise.targets.device import Device
+from lanewise.targets.stats import counters, log
+
+MEMORY_KERNELS = 2048  # for each device; a plan keeps its own kernels alive
+_GENERATOR_PACKAGES = ("core", "ir", "kernels", "targets")
+
+Loaded = TypeVar("Loaded")
+
+_compiles_forbidden = False
+# Threads that want one kernel wait for a single compile, while different kernels compile side by side.
+_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_locks.clear)
+
+
+def set_compiles_forbidden(is_forbidden: bool) -> bool:
+    """Make a compile in any thread an error, or allow it again. Gives the earlier setting. The disk may still serve."""
+    global _compiles_forbidden
+    earlier, _compiles_forbidden = _compiles_forbidden, is_forbidden
+    return earlier
+
+
+def count_compile(device: Device, spec: Spec) -> None:
+    """Announce a compile, which raises if they are forbidden."""
+    if _compiles_forbidden:
+        raise CompileError(
+            f"compiles are forbidden, but this call needs a new kernel on {device.name}; "
+            f"warm it up before forbidding them. The kernel: {str(spec)[:400]}"
+        )
+    counters.compiles += 1
+
+
+class KernelCache(Generic[Loaded]):
+    """One device's kernels: `get(spec)` gives what `load` made of the bytes that `compile` gave.
+
+    `toolchain` names all that decides those bytes besides the spec, the device's traits and Lanewise's own source.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        toolchain: str,
+        compile: Callable[[Kernel], bytes],
+        load: Callable[[Signature, bytes], Loaded],
+    ) -> None:
+        self._device, self._toolchain, self._compile, self._load = device, toolchain, compile, load
+        self.get = lru_cache(MEMORY_KERNELS, typed=True)(self._fetch)
+
+    def _fetch(self, spec: Spec) -> Loaded:
+        origin = (_generator_digest(), _module_digest(type(spec).__module__), self._toolchain, self._device.traits.key)
+        key = sha256(repr((origin, spec)).encode()).hexdigest()
+        with _locks.setdefault(key, threading.Lock()):
+            stored = disk.read(key)
+            if stored is None:
+                stored = self._build(spec)
+                disk.write(key, stored)
+            else:
+                counters.disk_hits += 1
+                log.debug("disk hit on %s: %s", self._device.name, spec)
+        return self._load(*_decode(stored))
+
+    def _build(self, spec: Spec) -> bytes:
+        count_compile(self._device, spec)
+        start = time.perf_counter()
+        kernel = spec.build(self._device.traits)
+        code = self._compile(kernel)
+        log.debug("compile on %s, %.0f ms: %s", self._device.name, (time.perf_counter() - start) * 1e3, spec)
+        return _encode(kernel.signature, code)
+
+
+def _encode(signature: Signature, code: bytes) -> bytes:
+    parameters = [(name, dtype.name, count) for name, dtype, count in signature.parameters]
+    return json.dumps([parameters, signature._replace(parameters=())]).encode() + b"\n" + code
+
+
+def _decode(stored: bytes) -> tuple[Signature, bytes]:
+    header, _, code = stored.partition(b"\n")
+    listed, fields = json.loads(header)
+    parameters = [Parameter(name, POINTER if kind == POINTER.name else named(kind), n) for name, kind, n in listed]
+    return Signature(*fields)._replace(parameters=tuple(parameters)), code
+
+
+@cache
+def _generator_digest() -> str:
+    root, digest = Path(__file__).parents[1], sha256()
+    for package in _GENERATOR_PACKAGES:
+        for path in sorted((root / package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@cache
+def _module_digest(name: str) -> str:
+    """Covers a spec that is defined outside the generator's packages."""
+    with suppress(KeyError, AttributeError, OSError):
+        return sha256(Path(sys.modules[name].__file__ or "").read_bytes()).hexdigest()
+    return name

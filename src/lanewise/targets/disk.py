@@ -1,0 +1,111 @@
+"""The kernel cache's folder: checksummed files that any number of processes may share.
+
+The cache only saves time, so a folder that is missing, read-only, full or damaged is a miss and never an error.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+from platformdirs import user_cache_path
+
+from lanewise.core.errors import ArgumentError
+
+DEFAULT_LIMIT_BYTES = 256 << 20  # about 20,000 kernels
+_SHELVES = 16  # a subfolder for each first hex digit, with its share of the limit, so a write scans few files
+_CHECKSUM_BYTES = 32
+_PATTERN = "[0-9a-f]" * 64 + ".*kernel"  # finished files, and drafts that a killed process left
+
+
+class Usage(NamedTuple):
+    folder: Path
+    kernels: int
+    bytes: int
+    limit_bytes: int
+
+
+def folder() -> Path:
+    return Path(os.environ.get("LANEWISE_CACHE_DIR") or user_cache_path("lanewise"))
+
+
+def limit_bytes() -> int:
+    setting = os.environ.get("LANEWISE_CACHE_BYTES") or str(DEFAULT_LIMIT_BYTES)
+    if not setting.isdecimal():
+        raise ArgumentError(f"LANEWISE_CACHE_BYTES must be a whole number of bytes, not {setting[:40]!r}")
+    return int(setting)
+
+
+def read(key: str) -> bytes | None:
+    """What was written under a SHA-256 in hex, if it is still there and whole."""
+    path = _path(key)
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    content = stored[_CHECKSUM_BYTES:]
+    if stored[:_CHECKSUM_BYTES] != _checksum(key, content):
+        return None
+    with suppress(OSError):
+        os.utime(path)  # the files that were used longest ago go first
+    return content
+
+
+def write(key: str, content: bytes) -> None:
+    path, limit = _path(key), limit_bytes()
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.kernel")
+    with suppress(OSError):
+        folder().mkdir(0o700, parents=True, exist_ok=True)  # it holds code that will be run
+        path.parent.mkdir(exist_ok=True)
+        try:
+            draft.write_bytes(_checksum(key, content) + content)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    _trim(path.parent, limit // _SHELVES)
+
+
+def usage() -> Usage:
+    sizes = [size for shelf in _shelves() for _, size, _ in _files(shelf)]
+    return Usage(folder(), len(sizes), sum(sizes), limit_bytes())
+
+
+def clear() -> None:
+    """Delete the kernels, and nothing else that the folder may hold."""
+    for shelf in _shelves():
+        _trim(shelf, -1)
+
+
+def _path(key: str) -> Path:
+    return folder() / key[0] / f"{key}.kernel"
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return sha256(key.encode() + content).digest()
+
+
+def _shelves() -> list[Path]:
+    return [folder() / f"{number:x}" for number in range(_SHELVES)]
+
+
+def _files(shelf: Path) -> list[tuple[int, int, Path]]:
+    """The time of last use, size and path of each kernel."""
+    files = []
+    with suppress(OSError):
+        for path in shelf.glob(_PATTERN):
+            with suppress(OSError):  # another process may be trimming too
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, path))
+    return files
+
+
+def _trim(shelf: Path, limit: int) -> None:
+    kept = 0
+    for _, size, path in sorted(_files(shelf), reverse=True):
+        kept += size
+        if kept > limit:
+            with suppress(OSError):
+                path.unlink()
