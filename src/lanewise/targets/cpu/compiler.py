@@ -1,0 +1,68 @@
+"""From LLVM text to an object file, and from that to code in this process."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from lanewise.core.errors import CompileError
+from lanewise.targets.cpu.traits import Processor, host_processor
+
+# LLVM's context is not for two threads at once, and a child must not be forked in the middle of a compile.
+lock = threading.RLock()
+if sys.platform != "win32":
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def toolchain() -> str:
+    return repr((llvm.llvm_version_info, host_processor()))
+
+
+def compile_text(text: str, processor: Processor, *, as_assembly: bool = False) -> bytes:
+    with lock, llvm.create_context() as context:
+        machine = _shared_machine(processor)
+        try:
+            with llvm.parse_assembly(text, context) as module:
+                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                module.verify()
+                _tidy(module, machine)
+                code: bytes = machine.emit_assembly(module).encode() if as_assembly else machine.emit_object(module)
+                return code
+        except RuntimeError as error:
+            raise CompileError(f"LLVM refused a kernel: {error}") from error
+
+
+def load_object(code: bytes) -> llvm.ExecutionEngine:
+    """The code stays in memory for as long as the engine lives."""
+    with lock:
+        # llvmlite's own memory manager keeps code and constants together, as the small code model needs.
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_processor()), use_lmm=True)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine
+
+
+def _tidy(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    """Vectors are explicit, so all that is left to do is to put variables in registers and to straighten loops."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.add_loop_rotate_pass()
+    with passes, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)) as builder:
+        passes.run(module, builder)
+
+
+def _machine(processor: Processor) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    # LLVM's loader reads only ELF on Windows.
+    triple = f"{processor.triple}-elf" if "windows" in processor.triple else processor.triple
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(processor.name, processor.features, opt=2, reloc="pic", codemodel="small")
+
+
+_shared_machine = cache(_machine)

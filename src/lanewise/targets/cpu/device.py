@@ -1,0 +1,94 @@
+"""The host's CPU as a device."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.core.errors import OutOfMemoryError
+from lanewise.ir import Kernel, Launch, Schedule, Spec
+from lanewise.ir.program import Signature
+from lanewise.targets.arguments import ArgumentLayout
+from lanewise.targets.cache import KernelCache
+from lanewise.targets.cpu import compiler
+from lanewise.targets.cpu.pool import shared_pool
+from lanewise.targets.cpu.printer import ENTRY_POINT, print_kernel
+from lanewise.targets.cpu.traits import host_processor, host_traits
+from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.stats import counters, logged
+
+# A thread is worth waking for this many bytes of `Launch.work`.
+WORK_PER_THREAD = 256 << 10
+_LINE_BYTES = 64
+
+
+class _Loaded(NamedTuple):
+    engine: object  # owns the code
+    address: int
+    local_bytes: int
+    layout: ArgumentLayout
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.traits = traits = host_traits()
+        self.description = f"{traits.name}, {traits.processors} cores, {traits.vector_bytes * 8}-bit vectors"
+        self._kernels = KernelCache(self, compiler.toolchain(), _compile, _load)
+
+    def source(self, spec: Spec) -> str:
+        return print_kernel(spec.build(self.traits), host_processor())
+
+    def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
+        kernels = [self._kernels.get(launch.spec) for launch in schedule.launches]
+        steps = [
+            (_pack_launch(launch, kernel), kernel.layout.packer(launch))
+            for launch, kernel in zip(schedule.launches, kernels)
+        ]
+        threads, pool = max(map(_threads, schedule.launches), default=1), shared_pool()
+        run_launch = pool.run
+
+        def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+            if threads > pool.provided:
+                pool.start(threads)
+            counters.launches += len(kernels)  # naming the kernels here keeps their code alive
+            for launch, pack in steps:
+                if run_launch(launch, pack(addresses, numbers)):
+                    raise OutOfMemoryError("the host has no memory left for a thread's working buffer")
+
+        needs_scratch = host_footprints is not None and schedule.scratch_bytes
+        return logged(_with_scratch(run, schedule.scratch_bytes) if needs_scratch else run, self.name, schedule)
+
+
+def _threads(launch: Launch) -> int:
+    return max(1, min(launch.groups, launch.work // WORK_PER_THREAD))
+
+
+def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
+    """A `%Launch` of pool.ll."""
+    return struct.pack("4Q", kernel.address, kernel.local_bytes + launch.local_bytes, launch.groups, _threads(launch))
+
+
+def _with_scratch(runner: Runner, size: int) -> Runner:
+    def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+        try:
+            scratch = np.empty(size + _LINE_BYTES, np.uint8)  # NumPy asks for huge pages
+        except MemoryError:
+            raise OutOfMemoryError(f"the host has no room for {size} bytes of scratch") from None
+        start = scratch.ctypes.data
+        runner([*addresses, start + -start % _LINE_BYTES], numbers, stream)
+
+    return run
+
+
+def _compile(kernel: Kernel) -> bytes:
+    return compiler.compile_text(print_kernel(kernel, host_processor()), host_processor())
+
+
+def _load(signature: Signature, code: bytes) -> _Loaded:
+    engine = compiler.load_object(code)
+    return _Loaded(engine, engine.get_function_address(ENTRY_POINT), signature.local_bytes, ArgumentLayout(signature))

@@ -1,0 +1,196 @@
+; The thread pool. It is native code because a hand-off between Python threads costs 24 us and needs the GIL.
+;
+; A caller that wants help takes the pool, publishes its launch and wakes workers along a binary tree. Each member
+; claims ranges of groups until none is left. The caller waits only for workers that have joined, so one that is slow to
+; wake delays nobody. While the pool is taken, other callers run their launches alone.
+
+; kernel, local bytes, groups, threads
+%Launch = type { ptr, i64, i64, i64 }
+; A lock to sleep on, and a state: 0 idle, 1 signalled, 2 asleep. Seat 0 is the caller's.
+%Seat = type { ptr, i64, [14 x i64] }
+
+@seats = global [$most_threads x %Seat] zeroinitializer, align 128
+; threads that may be used, whether the pool is taken, members of the launch (0: it is closed)
+@pool = global [3 x i64] zeroinitializer, align 128
+@launch = internal global ptr null, align 128
+@arguments = internal global ptr null
+@threads = internal global i64 0
+@unclaimed = internal global i64 0, align 128
+
+declare ptr @malloc(i64)
+declare void @free(ptr)
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+declare i64 @llvm.umin.i64(i64, i64)
+$pause_declaration
+
+define internal void @wake(i64 %seat) nounwind noinline {
+  %lock = getelementptr %Seat, ptr @seats, i64 %seat
+  %state = getelementptr i64, ptr %lock, i64 1
+  %old = atomicrmw xchg ptr %state, i64 1 acq_rel
+  %sleeps = icmp eq i64 %old, 2
+  br i1 %sleeps, label %release, label %done
+release:
+  %handle = load ptr, ptr %lock
+  call void @PyThread_release_lock(ptr %handle)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @wait(i64 %seat) nounwind noinline {
+entry:
+  %lock = getelementptr %Seat, ptr @seats, i64 %seat
+  %state = getelementptr i64, ptr %lock, i64 1
+  br label %spin
+spin:
+  %left = phi i64 [$spins, %entry], [%fewer, %spin]
+  $pause
+  %fewer = sub i64 %left, 1
+  %now = load atomic i64, ptr %state monotonic, align 8
+  %idle = icmp eq i64 %now, 0
+  %patient = icmp ne i64 %fewer, 0
+  %again = and i1 %idle, %patient
+  br i1 %again, label %spin, label %settle
+settle:
+  %swap = cmpxchg ptr %state, i64 0, i64 2 acq_rel acquire
+  %sleeps = extractvalue { i64, i1 } %swap, 1
+  br i1 %sleeps, label %sleep, label %done
+sleep:
+  %handle = load ptr, ptr %lock
+  call i32 @PyThread_acquire_lock(ptr %handle, i32 1)
+  br label %done
+done:
+  atomicrmw xchg ptr %state, i64 0 acq_rel
+  ret void
+}
+
+; Claims ranges that shrink with what is left: long ones keep threads on pages of their own, short ones even out the end.
+; Gives false if there was no memory for the thread's local buffer.
+define internal i1 @work(ptr %launch, ptr %arguments, ptr %unclaimed, i64 %shares) nounwind noinline {
+entry:
+  %fields = load %Launch, ptr %launch
+  %kernel = extractvalue %Launch %fields, 0
+  %bytes = extractvalue %Launch %fields, 1
+  %groups = extractvalue %Launch %fields, 2
+  %padded = add i64 %bytes, 64
+  %buffer = call ptr @malloc(i64 %padded)
+  %address = ptrtoint ptr %buffer to i64
+  %negated = sub i64 0, %address
+  %gap = and i64 %negated, 63
+  %local = getelementptr i8, ptr %buffer, i64 %gap
+  %has_memory = icmp ne i64 %address, 0
+  br i1 %has_memory, label %look, label %done
+look:
+  %first = load atomic i64, ptr %unclaimed monotonic, align 8
+  %left = sub i64 %groups, %first
+  %any = icmp ne i64 %left, 0
+  br i1 %any, label %claim, label %done
+claim:
+  %others = sub i64 %left, 1
+  %share = udiv i64 %others, %shares
+  %last = add i64 %first, %share
+  %end = add i64 %last, 1
+  %swap = cmpxchg ptr %unclaimed, i64 %first, i64 %end monotonic monotonic
+  %claimed = extractvalue { i64, i1 } %swap, 1
+  br i1 %claimed, label %run, label %look
+run:
+  %first_group = trunc i64 %first to i32
+  %end_group = trunc i64 %end to i32
+  call void %kernel(ptr %arguments, ptr %local, i32 %first_group, i32 %end_group)
+  br label %look
+done:
+  call void @free(ptr %buffer)
+  ret i1 %has_memory
+}
+
+define internal i1 @take_part(i64 %seat) nounwind noinline {
+entry:
+  %threads = load i64, ptr @threads
+  %doubled = shl i64 %seat, 1
+  %left = add i64 %doubled, 1
+  %right = add i64 %doubled, 2
+  %has_left = icmp ult i64 %left, %threads
+  br i1 %has_left, label %wake_left, label %work
+wake_left:
+  call void @wake(i64 %left)
+  %has_right = icmp ult i64 %right, %threads
+  br i1 %has_right, label %wake_right, label %work
+wake_right:
+  call void @wake(i64 %right)
+  br label %work
+work:
+  %launch = load ptr, ptr @launch
+  %arguments = load ptr, ptr @arguments
+  %shares = mul i64 %threads, 3
+  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @unclaimed, i64 %shares)
+  ret i1 %worked
+}
+
+define void @serve(i64 %seat) nounwind {
+entry:
+  %members = getelementptr i64, ptr @pool, i64 2
+  br label %wait
+wait:
+  call void @wait(i64 %seat)
+  br label %look
+look:
+  %present = load atomic i64, ptr %members monotonic, align 8
+  %open = icmp ne i64 %present, 0
+  br i1 %open, label %join, label %wait
+join:
+  %more = add i64 %present, 1
+  %swap = cmpxchg ptr %members, i64 %present, i64 %more acq_rel monotonic
+  %joined = extractvalue { i64, i1 } %swap, 1
+  br i1 %joined, label %work, label %look
+work:
+  call i1 @take_part(i64 %seat)
+  %before = atomicrmw sub ptr %members, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %report, label %wait
+report:
+  call void @wake(i64 0)
+  br label %wait
+}
+
+; Gives 1 if memory ran out, else 0.
+define i32 @run(ptr %launch, ptr %arguments) nounwind {
+entry:
+  %own = alloca i64
+  %taken = getelementptr i64, ptr @pool, i64 1
+  %members = getelementptr i64, ptr @pool, i64 2
+  %field = getelementptr %Launch, ptr %launch, i64 0, i32 3
+  %wanted = load i64, ptr %field
+  %usable = load atomic i64, ptr @pool acquire, align 8
+  %threads = call i64 @llvm.umin.i64(i64 %wanted, i64 %usable)
+  %several = icmp ugt i64 %threads, 1
+  br i1 %several, label %take, label %alone
+take:
+  %was_taken = atomicrmw xchg ptr %taken, i64 1 acquire
+  %mine = icmp eq i64 %was_taken, 0
+  br i1 %mine, label %together, label %alone
+alone:
+  store i64 0, ptr %own
+  %worked_alone = call i1 @work(ptr %launch, ptr %arguments, ptr %own, i64 1)
+  br label %done
+together:
+  store ptr %launch, ptr @launch
+  store ptr %arguments, ptr @arguments
+  store i64 %threads, ptr @threads
+  store i64 0, ptr @unclaimed
+  store atomic i64 1, ptr %members release, align 8
+  %worked_together = call i1 @take_part(i64 0)
+  %before = atomicrmw sub ptr %members, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %give_back, label %wait
+wait:
+  call void @wait(i64 0)
+  br label %give_back
+give_back:
+  store atomic i64 0, ptr %taken release, align 8
+  br label %done
+done:
+  %worked = phi i1 [%worked_alone, %alone], [%worked_together, %give_back]
+  %failed = select i1 %worked, i32 0, i32 1
+  ret i32 %failed
+}

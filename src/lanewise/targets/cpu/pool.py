@@ -1,0 +1,124 @@
+"""The threads that run groups. `pool.ll` is their loop; this module starts them and says how many may work."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import sys
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from string import Template
+
+import llvmlite.binding as llvm
+
+from lanewise.core.errors import ArgumentError
+from lanewise.targets import disk
+from lanewise.targets.cpu import compiler
+from lanewise.targets.cpu.traits import Processor, core_count, host_processor
+
+MOST_THREADS = 1024
+# How often an idle thread looks for work before it sleeps: about 50 us, enough to bridge calls made back to back.
+_SPINS = 2000
+_SEAT_WORDS = 16
+
+# CPython's locks and threads work without the GIL, and on every system.
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+_IMPORTED = ("PyThread_acquire_lock", "PyThread_release_lock")
+
+
+def pool_text(processor: Processor) -> str:
+    declaration, pause = "", ""
+    if processor.is_x86:
+        declaration, pause = "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"
+    elif processor.is_arm:
+        declaration, pause = "declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"
+    template = Template(files(__package__).joinpath("pool.ll").read_text())
+    return template.substitute(most_threads=MOST_THREADS, spins=_SPINS, pause=pause, pause_declaration=declaration)
+
+
+class Pool:
+    """`run(launch, arguments)` uses the threads that `start` has provided, up to the limit."""
+
+    def __init__(self) -> None:
+        self._limit = _limit_from_environment()
+        for name in _IMPORTED:
+            llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+        engine = compiler.load_object(_pool_object())
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
+        self.run = signature(engine.get_function_address("run"))
+        self._serve = engine.get_function_address("serve")
+        self._state = (ctypes.c_uint64 * 3).from_address(engine.get_global_value_address("pool"))
+        seats = ctypes.c_uint64 * _SEAT_WORDS * MOST_THREADS
+        self._seats = seats.from_address(engine.get_global_value_address("seats"))
+        engine.detach()  # workers are still in this code when the interpreter shuts down
+        self._forget_threads()
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._forget_threads)
+
+    def _forget_threads(self) -> None:
+        self._state[:] = [0, 0, 0]
+        self._seated = 0
+        self.provided = 1  # asking `start` for this many or fewer changes nothing
+
+    def start(self, wanted: int) -> None:
+        """Start threads until `wanted` can work, the caller among them. If the system refuses one, fewer work."""
+        with compiler.lock:
+            while self._seated < min(wanted, self._limit) and self._seat(self._seated):
+                self._seated += 1
+            self._state[0] = min(self._seated, self._limit)
+            self.provided = max(self.provided, wanted)
+
+    def _seat(self, number: int) -> bool:
+        lock = _new_lock()
+        if not lock:
+            return False
+        _acquire(lock, 1)
+        self._seats[number][:2] = [lock, 0]
+        return number == 0 or bool(_start_thread(self._serve, number) != -1)
+
+    def set_limit(self, count: int) -> None:
+        with compiler.lock:
+            self._limit, self.provided = count, 1
+            self._state[0] = min(self._seated, count)
+
+
+def shared_pool() -> Pool:
+    with compiler.lock:
+        return _only_pool()
+
+
+_only_pool = cache(Pool)
+
+
+def set_num_threads(count: int) -> None:
+    """Let a call on the CPU use at most `count` threads, the calling one included.
+
+    The default is LANEWISE_THREADS, or else the number of cores that the process may run on. Small calls use fewer.
+    """
+    is_whole = hasattr(count, "__index__") and not isinstance(count, bool)
+    if not is_whole or not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ArgumentError(f"the number of threads must be a whole number from 1 to {MOST_THREADS}, not {count!r:.40}")
+    shared_pool().set_limit(operator.index(count))
+
+
+def _limit_from_environment() -> int:
+    text = os.environ.get("LANEWISE_THREADS", "").strip()
+    if text and text not in map(str, range(1, MOST_THREADS + 1)):
+        raise ArgumentError(f"LANEWISE_THREADS must be a whole number from 1 to {MOST_THREADS}, not {text[:40]!r}")
+    return int(text) if text else min(core_count(), MOST_THREADS)
+
+
+def _pool_object() -> bytes:
+    text = pool_text(host_processor())
+    key = sha256((compiler.toolchain() + text).encode()).hexdigest()
+    code = disk.read(key)
+    if code is None:
+        code = compiler.compile_text(text, host_processor())
+        disk.write(key, code)
+    return code

@@ -1,0 +1,68 @@
+"""The CPUs that code is generated for, and what planners may know of them."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from lanewise.core.dtypes import F16
+from lanewise.core.traits import Traits
+
+
+class Processor(NamedTuple):
+    """A CPU in LLVM's words."""
+
+    triple: str
+    name: str
+    features: str  # such as "+avx2,+fma,-avx512f"
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+
+@cache
+def host_processor() -> Processor:
+    features = llvm.get_host_cpu_features().flatten()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def core_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def traits_of(processor: Processor, cores: int) -> Traits:
+    return Traits(
+        name=processor.name,
+        kind="cpu",
+        lanes=1,
+        vector_bytes=processor.vector_bytes,
+        registers=32 if processor.vector_bytes == 64 or processor.is_arm else 16,
+        group_threads=1,
+        local_bytes=1 << 24,
+        processors=cores,
+        # What one process can count on: a chiplet's L3 on AMD, and a fair share of a server's on Intel.
+        cache_bytes=32 << 20,
+        argument_bytes=1 << 20,
+        native_conversions=(F16,) if processor.has("f16c") or processor.is_arm else (),
+    )
+
+
+@cache
+def host_traits() -> Traits:
+    return traits_of(host_processor(), core_count())
