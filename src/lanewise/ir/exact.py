@@ -1,0 +1,171 @@
+"""Integer arithmetic that never wraps. Each value carries its range, and takes the narrowest register that holds it.
+
+Beyond 64 bits a value is several u64 words in two's complement, the lowest first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
+from lanewise.core.errors import LimitError
+from lanewise.ir import Value
+from lanewise.ir.conversion import wrap_integer
+
+MAX_WORDS = 8
+
+
+class Exact(NamedTuple):
+    words: tuple[Value, ...]
+    low: int
+    high: int
+
+
+def constant(number: int) -> Exact:
+    register, count = _room(number, number)
+    return Exact(tuple(ir.constant(number >> 64 * place, register) for place in range(count)), number, number)
+
+
+def _room(low: int, high: int) -> tuple[DType, int]:
+    """The type and number of the words that hold a range. Only on a CPU are narrow registers faster."""
+    narrow = (U8, S8, S16, U16) if ir.traits().kind == "cpu" else ()
+    for register in (*narrow, S32, U32, S64, U64):
+        if register.limits[0] <= low and high <= register.limits[1]:
+            return register, 1
+    count = max(high, -1 - low).bit_length() // 64 + 1
+    if count > MAX_WORDS:
+        raise LimitError(
+            f"an exact integer in this formula could need more than {64 * MAX_WORDS} bits; "
+            "multiply an operand by 1.0 to compute in floating point"
+        )
+    return U64, count
+
+
+def _words(x: Exact, room: tuple[DType, int]) -> list[Value]:
+    """The value in another room, wrapped if that is too small."""
+    register, count = room
+    words = [word.to(register) for word in x.words[:count]]
+    if len(words) < count:
+        extension = (words[-1].bits_as(S64) >> 63).bits_as(U64) if x.low < 0 else ir.constant(0, U64)
+        words += [extension] * (count - len(words))
+    return words
+
+
+def _wrapping(
+    operation: Callable[[list[Value], list[Value]], list[Value]], a: Exact, b: Exact, low: int, high: int
+) -> Exact:
+    room = _room(low, high)
+    return Exact(tuple(operation(_words(a, room), _words(b, room))), low, high)
+
+
+def _add_words(a: list[Value], b: list[Value]) -> list[Value]:
+    if len(a) == 1:
+        return [a[0] + b[0]]
+    words, carry = [], ir.constant(0, U64)
+    for first, second in zip(a, b):
+        partial = first + second
+        words.append(partial + carry)
+        carry = ((partial < first) | (words[-1] < partial)).to(U64)
+    return words
+
+
+def _subtract_words(a: list[Value], b: list[Value]) -> list[Value]:
+    if len(a) == 1:
+        return [a[0] - b[0]]
+    return [~word for word in _add_words([~word for word in a], b)]
+
+
+def _multiply_words(a: list[Value], b: list[Value]) -> list[Value]:
+    count = len(a)
+    lows = [a[0] * word for word in b]
+    if count == 1:
+        return lows
+    zero = ir.constant(0, U64)
+    highs = [ir.multiply_high(a[0], word) for word in b[:-1]]
+    return _add_words(lows, [zero, *_add_words(highs, _multiply_words(a[1:], b[:-1]))])
+
+
+def add(a: Exact, b: Exact) -> Exact:
+    return _wrapping(_add_words, a, b, a.low + b.low, a.high + b.high)
+
+
+def subtract(a: Exact, b: Exact) -> Exact:
+    return _wrapping(_subtract_words, a, b, a.low - b.high, a.high - b.low)
+
+
+def multiply(a: Exact, b: Exact) -> Exact:
+    corners = [first * second for first in (a.low, a.high) for second in (b.low, b.high)]
+    return _wrapping(_multiply_words, a, b, min(corners), max(corners))
+
+
+def negate(x: Exact) -> Exact:
+    return subtract(constant(0), x)
+
+
+def absolute(x: Exact) -> Exact:
+    return x if x.low >= 0 else _choose(less(x, constant(0)), negate(x), x, 0, max(-x.low, x.high))
+
+
+def _side_by_side(a: Exact, b: Exact) -> list[tuple[Value, Value]]:
+    room = _room(min(a.low, b.low), max(a.high, b.high))
+    return list(zip(_words(a, room), _words(b, room)))
+
+
+def less(a: Exact, b: Exact) -> Value:
+    *lower, (first, second) = _side_by_side(a, b)
+    if not lower:
+        return first < second
+    is_less = lower[0][0] < lower[0][1]
+    for left, right in (*lower[1:], (first.bits_as(S64), second.bits_as(S64))):
+        is_less = (left < right) | (left.equal(right) & is_less)
+    return is_less
+
+
+def equal(a: Exact, b: Exact) -> Value:
+    is_equal = ir.all_of(first.equal(second) for first, second in _side_by_side(a, b))
+    assert is_equal is not None
+    return is_equal
+
+
+def _choose(condition: Value, a: Exact, b: Exact, low: int, high: int) -> Exact:
+    return _wrapping(
+        lambda first, second: [ir.select(condition, *pair) for pair in zip(first, second)], a, b, low, high
+    )
+
+
+def select(condition: Value, a: Exact, b: Exact) -> Exact:
+    return _choose(condition, a, b, min(a.low, b.low), max(a.high, b.high))
+
+
+def minimum(a: Exact, b: Exact) -> Exact:
+    if a.high <= b.low:
+        return a
+    low, high = min(a.low, b.low), min(a.high, b.high)
+    pairs = _side_by_side(a, b)
+    return Exact((ir.minimum(*pairs[0]),), low, high) if len(pairs) == 1 else _choose(less(a, b), a, b, low, high)
+
+
+def maximum(a: Exact, b: Exact) -> Exact:
+    if a.low >= b.high:
+        return a
+    low, high = max(a.low, b.low), max(a.high, b.high)
+    pairs = _side_by_side(a, b)
+    return Exact((ir.maximum(*pairs[0]),), low, high) if len(pairs) == 1 else _choose(less(a, b), b, a, low, high)
+
+
+def to_float(x: Exact, register: DType) -> Value:
+    if len(x.words) == 1:
+        word = x.words[0]
+        return (word.to(S32) if word.dtype.bits < 32 else word).to(register)
+    magnitude = ir.constant(0.0, F64)
+    for word in reversed(absolute(x).words):
+        magnitude = magnitude * 2.0**64 + word.to(F64)
+    return ir.select(less(x, constant(0)), -magnitude, magnitude).to(register)
+
+
+def to_bits(x: Exact, dtype: DType) -> Value:
+    """The raw bits of the nearest element of an integer type."""
+    low, high = dtype.limits
+    return wrap_integer(minimum(maximum(x, constant(low)), constant(high)).words[0], dtype)

@@ -1,0 +1,72 @@
+"""Division, bounds, signs and polynomials: what the other functions are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import F32
+from lanewise.ir import Operand, Value
+
+
+def is_fast(x: Value) -> bool:
+    """Whether the device has special-function instructions for this value."""
+    return x.dtype is F32 and ir.traits().fast_functions
+
+
+def _is_number(operand: Operand) -> bool:
+    return not isinstance(operand, Value) or (
+        operand.operation == "constant" and operand.attribute == operand.attribute
+    )
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    """NaN if either is. A CPU's own instruction passes on one side's NaN, which is enough against a constant."""
+    return ir.select(a < b, b, a) if ir.traits().kind == "cpu" and _is_number(b) else ir.maximum(a, b)
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return ir.select(a > b, b, a) if ir.traits().kind == "cpu" and _is_number(b) else ir.minimum(a, b)
+
+
+def clamp(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def copy_sign(magnitude: Value, sign: Value) -> Value:
+    raw, bit = magnitude.dtype.raw, 1 << magnitude.dtype.bits - 1
+    return (magnitude.bits_as(raw) & bit - 1 | sign.bits_as(raw) & bit).bits_as(magnitude.dtype)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """By Horner's rule. The constant term comes first."""
+    total = ir.fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        total = ir.fma(total, x, coefficient)
+    return total
+
+
+def quotient(a: Operand, b: Value) -> Value:
+    """`a / b` within a few ulp, for a divisor that is not subnormal. One beyond 2^126 may act as infinity."""
+    return ir.approximate("reciprocal", b) * a if is_fast(b) else a / b
+
+
+def divide_before_rounding(a: Value, b: Value) -> Value:
+    """IEEE's `a / b`, except that a quotient below 2^-26 may be off by a few ulp.
+
+    A GPU has no divider, so a vector shares one reciprocal and corrects each product by its exact remainder
+    (Markstein). Both sides are first scaled to keep the reciprocal positive and far from the ends of the range.
+    """
+    if a.dtype is not F32 or ir.traits().kind == "cpu" or not a.width > b.width == 1:
+        return a / b
+    # A scaled divisor that was small stays below 1, so the scaled dividend overflows only if the quotient does.
+    factor = copy_sign(ir.select(abs(b) < 2.0**-75, 2.0**75, ir.select(abs(b) > 2.0**75, 2.0**-75, 1.0, F32)), b)
+    corrected, first = corrected_quotient(a * factor, b * factor)
+    return ir.select(corrected.equal(corrected), corrected, first)
+
+
+def corrected_quotient(a: Value, b: Value) -> tuple[Value, Value]:
+    """IEEE's `a / b` for a positive `b`, barring underflow, and its first estimate. NaN where that is infinite."""
+    reciprocal = 1.0 / b
+    first = a * reciprocal
+    return ir.fma(-ir.fma(first, b, -a), reciprocal, first), first
