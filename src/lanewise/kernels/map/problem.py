@@ -30,9 +30,6 @@ class Computation(Protocol):
         come and go in the low half of a `u8` whose high half is 0.
         """
 
-    def only(self, outputs: Sequence[int]) -> Computation:
-        """The same inputs and numbers, and just these outputs."""
-
 
 class Problem(NamedTuple):
     """For every index, the outputs there are the computation of the inputs there; an output's padding is zeros.

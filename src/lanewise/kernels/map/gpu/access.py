@@ -1,0 +1,158 @@
+"""How a thread finds, reads and writes the elements of one chunk."""
+
+from __future__ import annotations
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
+from lanewise.ir import Value
+from lanewise.kernels.map.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
+from lanewise.kernels.map.gpu.spec import Access, Stage, TileSpec
+from lanewise.kernels.map.gpu.walk import Walk
+
+
+def chunk_elements(bits: int) -> int:
+    return ir.CHUNK_BYTES * 8 // bits
+
+
+def local_units(bits: int) -> int:
+    """How far apart neighbours are in a stage's column. Counting bytes saves a multiplication for each element."""
+    return max(bits // 8, 1)
+
+
+class Tile:
+    """The tile of the current group. Every pointer is aligned to a chunk, so an index tells its own alignment."""
+
+    def __init__(self, spec: TileSpec) -> None:
+        self.spec = spec
+        self._outer = Walk("outer", spec.outer_modes, spec.columns, spec.index_type, is_small=False)
+        self._stages = {
+            access.stage.column: access.stage
+            for sweep in spec.sweeps
+            for access in sweep.reads + sweep.writes
+            if access.stage
+        }
+
+    def walk(self, name: str, modes: int) -> Walk:
+        return Walk(name, modes, self.spec.columns, self.spec.index_type)
+
+    def pointer(self, view: int) -> Value:
+        return ir.parameter("views", POINTER, len(self.spec.bits), view)
+
+    def per_column(self, name: str, column: int) -> Value:
+        return ir.parameter(name, self.spec.index_type, self.spec.columns, column)
+
+    def origin(self, column: int) -> Value:
+        """The column's value at the tile's first element."""
+        base = self.per_column("bases", column)
+        if stage := self._stages.get(column):
+            bits = self.spec.bits[stage.view]
+            return base + (self.line_origin(stage) & chunk_elements(bits) - 1) * local_units(bits)
+        return self._outer.offset(base, ir.group_index(), column)
+
+    def line_origin(self, stage: Stage) -> Value:
+        """The lowest index in the tile's first line, which is not its first element's if strides are negative."""
+        return self.origin(stage.view) + self.per_column("lows", stage.column)
+
+    def holds_chunk(self, view: int, index: Value) -> Value:
+        """Whether the aligned chunk of this index has any of the view's span."""
+        unsigned = UNSIGNED[self.spec.index_type.bits]
+        return (index - self.per_column("lows", view)).to(unsigned) < self.per_column("limits", view).to(unsigned)
+
+    def local_byte(self, stage: Stage, offset: Value) -> Value:
+        """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
+        byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
+        return byte ^ (byte >> self.per_column("limits", stage.column).to(U32) & 0x70)
+
+
+class Chunk:
+    """`width` elements from a position in one row's run. `exists` is false beyond the end of the space."""
+
+    def __init__(self, tile: Tile, rows: Walk, run: Walk, row: Value, position: Value, width: int, exists: Value):
+        self._tile, self._rows, self._run, self._row = tile, rows, run, row
+        self._position, self.width, self.exists = position, width, exists
+
+    def is_data(self) -> Value | None:
+        """False for the elements that are padding."""
+        return ir.all_of(
+            self._offset(coordinate, self.width if varies else 1) < self._tile.per_column("limits", coordinate)
+            for coordinate, varies in self._tile.spec.bounds
+        )
+
+    def read(self, access: Access, mask: Value | None) -> Value:
+        bits = self._tile.spec.bits[access.view]
+        if access.pattern in ("same", "scattered") or self.width == 1:
+            return self._read_elements(access, bits, mask)
+        index = self._index(access, 1, is_contiguous=True)
+        if access.pattern == "vector":
+            return unpack(self._read_aligned(access, index, mask), bits)
+        units = local_units(bits) if access.stage else 1
+        skipped = index & self.width * units - 1
+        low = self._read_aligned(access, index - skipped, mask)
+        is_needed = ir.all_of([mask, skipped.differs(0)])
+        high = self._read_aligned(access, index - skipped + self.width * units, is_needed)
+        return unpack(realign(low, high, skipped >> units.bit_length() - 1, bits), bits)
+
+    def write(self, access: Access, value: Value) -> None:
+        tile, bits = self._tile, self._tile.spec.bits[access.view]
+        value = ir.fit(value, value.dtype, self.width)
+        is_vector = access.pattern == "vector"
+        index = self._index(access, 1 if is_vector else self.width, is_vector)
+        if access.stage:
+            parts = [value] if is_vector else value.elements()
+            for byte, part in zip(tile.local_byte(access.stage, index).elements(), parts):
+                store_chunk(ir.advance(ir.launch_local_memory(), byte, U8), ir.constant(0, U32), bits, part)
+        elif is_vector:
+            store_chunk(tile.pointer(access.view), index, bits, value, tile.spec.streaming)
+        else:
+            ir.store(tile.pointer(access.view), index, value)
+
+    def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
+        width = self.width if access.pattern == "scattered" else 1
+        index = self._index(access, width, is_contiguous=access.pattern in ("vector", "shifted"))
+        if access.stage:
+            pointers = [
+                ir.advance(ir.launch_local_memory(), byte, U8)
+                for byte in self._tile.local_byte(access.stage, index).elements()
+            ]
+            value = ir.join([ir.load(pointer, 0, UNSIGNED[max(bits, 8)]) for pointer in pointers])
+            return value if bits >= 8 else (value.to(U32) >> (index.to(U32) & 1) * 4 & 15).to(U8)
+        is_data = self.is_data()
+        if is_data is not None and is_data.width > width:
+            is_data = ir.mask_bits(is_data).differs(0)
+        return load_elements(self._tile.pointer(access.view), index, bits, ir.all_of([mask, is_data]))
+
+    def _read_aligned(self, access: Access, index: Value, mask: Value | None) -> Value:
+        tile, bits = self._tile, self._tile.spec.bits[access.view]
+        if access.stage:
+            pointer = ir.advance(ir.launch_local_memory(), tile.local_byte(access.stage, index), U8)
+            return load_chunk(pointer, ir.constant(0, U32), bits, self.width, mask, covering=False)
+        # A chunk may be part data and part padding, which the input need not have.
+        is_padded = bool(tile.spec.bounds)
+        if is_padded:
+            mask = ir.all_of([mask, tile.holds_chunk(access.view, index)])
+        covering = is_padded or access.pattern == "shifted"
+        return load_chunk(tile.pointer(access.view), index, bits, self.width, mask, covering)
+
+    def _index(self, access: Access, width: int, is_contiguous: bool) -> Value:
+        tile, spec = self._tile, self._tile.spec
+        column = access.stage.column if access.stage else access.view
+        if access.pattern == "scattered":
+            index = self._offset(column, width)
+        else:
+            index = self._rows.offset(tile.origin(column), self._row, column)
+            if is_contiguous:
+                units = local_units(spec.bits[access.view]) if access.stage else 1
+                index = index + self._position.to(spec.index_type) * units
+        unsigned = UNSIGNED[spec.index_type.bits]
+        for number, (view, coordinate) in enumerate(spec.folds):
+            if view == column:
+                start, multiplier, shift, stride = (
+                    ir.parameter("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
+                )
+                quotient = ir.divide(self._offset(coordinate, width).to(unsigned) + start, multiplier, shift)
+                index = index + (quotient * stride).to(spec.index_type)
+        return index
+
+    def _offset(self, column: int, width: int) -> Value:
+        start = self._rows.offset(self._tile.origin(column), self._row, column)
+        return self._run.offset(start, self._position, column, width)

@@ -1,0 +1,18 @@
+"""Concat and split in one launch. None means that the pieces go one by one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Launch
+from lanewise.kernels.map.problem import Problem
+
+
+def plan_join(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+    return None
+
+
+def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+    return None

@@ -1,0 +1,81 @@
+"""How a sweep divides a tile into rows and a run, and how each view lies along that run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from lanewise.kernels.map.gpu.access import chunk_elements
+from lanewise.kernels.map.gpu.shape import contiguous_elements, own_order
+from lanewise.kernels.map.gpu.spec import Pattern
+from lanewise.kernels.map.gpu.tuning import Tuning
+from lanewise.kernels.map.space import Space
+
+MAX_WIDTH = 16  # wider chunks of 4-bit elements would only cost registers
+
+
+class Run(NamedTuple):
+    leader: int  # the column whose chunks are aligned
+    modes: list[int]
+    rows: list[int]  # the tile's other modes
+    length: int  # in a whole tile
+    width: int
+    edge_elements: int  # the most that a row can have outside its whole chunks
+
+    def moves(self, space: Space, column: int) -> bool:
+        return any(space.modes[index].strides[column] for index in self.modes)
+
+
+def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) -> int:
+    """The elements in a chunk: one access of the widest view, unless the leader's stretches are too short for it."""
+    order = own_order(space, leader)
+    length = contiguous_elements(space, leader, order)
+    width = min(chunk_elements(widest_bits), MAX_WIDTH)
+    if any(fold.column == leader for fold in space.folds):
+        return 1
+    if length >= 4 * width or length == space.size > 1:
+        return width
+    starts = [stride for index in order if abs(stride := space.modes[index].strides[leader]) >= length]
+    return max(gcd(width, length, space.bases[leader], *starts), 8 // leader_bits)
+
+
+def choose_run(space: Space, tile: Sequence[int], leader: int, order: Sequence[int], width: int, tuning: Tuning) -> Run:
+    """Take the leader's contiguous modes until chunks fit evenly or the edges are a small part."""
+    modes = space.modes
+    taken, length = [order[0]], tile[order[0]]
+    for index in order[1:]:
+        is_even = length % width == 0 and space.bases[leader] % width == 0
+        continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length
+        if is_even or length >= tuning.long_run_chunks * width or not continues or tile[index] == 1:
+            break
+        taken.append(index)
+        length *= tile[index]
+    rows = [index for index in order if tile[index] > 1 and index not in taken]
+    whole_length = length // tile[taken[-1]] * modes[taken[-1]].extent
+    starts = gcd(space.bases[leader], *(mode.strides[leader] for index, mode in enumerate(modes) if index not in taken))
+    if gcd(length, whole_length, starts) % width == 0:
+        edges = 0
+    else:
+        edges = width if gcd(length, whole_length) % width == 0 else 2 * width - 2
+    return Run(leader, taken, rows, length, width, edges)
+
+
+def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool) -> Pattern:
+    folds = [fold for fold in space.folds if fold.column == column]
+    if any(run.moves(space, fold.coordinate) for fold in folds):
+        return "scattered"
+    if not run.moves(space, column) and not is_written:
+        return "same"
+    length = 1
+    for index in run.modes:
+        if space.modes[index].strides[column] != length:
+            return "scattered"
+        length *= space.modes[index].extent
+    if run.width > chunk_elements(bits):
+        return "scattered"
+    differences = [mode.strides[column] - mode.strides[run.leader] for mode in space.modes]
+    differences += [space.bases[column] - space.bases[run.leader], *(fold.stride for fold in folds)]
+    if gcd(*differences) % run.width == 0 and run.width * bits >= 8:
+        return "vector"
+    return "shifted" if run.width * bits >= 32 and not is_written else "scattered"

@@ -1,0 +1,107 @@
+"""The cost model: which views to stage, and the extents of a tile.
+
+Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
+one) pays an overhead for each stretch, more if it is misaligned and most if it is written. A tile starts as one element
+and doubles along the next mode of whichever view pays most, until it fills its share of threads or local memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.kernels.map.gpu.tuning import Tuning
+from lanewise.kernels.map.space import Space
+
+SECTOR_BITS = 256  # the least that memory moves
+_WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
+
+
+def own_order(space: Space, column: int) -> list[int]:
+    """The modes along which a column moves, by ascending stride."""
+    moving = [(abs(mode.strides[column]), index) for index, mode in enumerate(space.modes) if mode.strides[column]]
+    return [index for _, index in sorted(moving)]
+
+
+def contiguous_elements(space: Space, column: int, order: Sequence[int]) -> int:
+    """How many elements are neighbours when the modes are visited in this order."""
+    length = 1
+    for index in order:
+        if space.modes[index].strides[column] != length:
+            break
+        length *= space.modes[index].extent
+    return length
+
+
+def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
+    """Whether a view is cheaper to reach through local memory than where it lies."""
+    order = own_order(space, column)
+    if not order or any(fold.column in (0, column) for fold in space.folds):
+        return False
+    modes = space.modes
+    distinct = prod(modes[index].extent for index in order)
+    is_reused = distinct * 8 <= space.size
+    if is_reused and (abs(modes[0].strides[column]) <= 1 or distinct * bits <= tuning.cached_bytes * 8):
+        return False
+    if abs(modes[order[0]].strides[column]) * bits > SECTOR_BITS // 2:
+        return False  # no order would make its accesses share sectors
+    direct = contiguous_elements(space, column, range(len(modes)))
+    if direct * bits >= tuning.direct_bytes * 8:
+        return False
+    is_in_order = order == sorted(order) and order[0] == 0
+    return not (is_in_order and direct > 1 and (direct == space.size or direct * bits % 128 == 0))
+
+
+def choose_extents(
+    space: Space, columns: Sequence[int], bits: Sequence[int], outputs: int, capacity: int, tuning: Tuning
+) -> list[int]:
+    """The extents of a tile of about `capacity` elements, for the views in `columns`."""
+    modes = space.modes
+    tile, granules, size = [1] * len(modes), [1] * len(modes), 1
+    # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
+    pending = [own_order(space, column) for column in columns]
+    lengths = [1] * len(columns)
+    overheads = [_overhead(space, c, order, bits[c], c < outputs, tuning) for c, order in zip(columns, pending)]
+    while True:
+        worst, highest = -1, 0.0
+        for number, order in enumerate(pending):
+            while order and tile[order[0]] == modes[order[0]].extent:
+                lengths[number] *= tile[order.pop(0)]
+            if order and (cost := overheads[number] / (lengths[number] * tile[order[0]])) > highest:
+                worst, highest = number, cost
+        if worst < 0:
+            break
+        index = pending[worst][0]
+        extent, others = modes[index].extent, size // tile[index]
+        per_sector = 2 * SECTOR_BITS // bits[columns[worst]]
+        granules[index] = max(granules[index], per_sector // gcd(per_sector, lengths[worst]))
+        room = capacity // others
+        wanted = room if len(columns) == 1 else min(2 * tile[index], room)
+        wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)
+        if extent <= min(2 * tile[index] * _WHOLE, room * (_WHOLE if len(columns) > 1 else 1)) or extent <= wanted:
+            wanted = extent
+        if wanted <= tile[index]:
+            break
+        tile[index], size = wanted, others * wanted
+    return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
+
+
+def _overhead(space: Space, column: int, order: list[int], bits: int, is_written: bool, tuning: Tuning) -> int:
+    """The cost of a stretch of this view. It is aligned if every mode beyond its first few elements keeps it so."""
+    steps, length = space.bases[column], 1
+    for index in order:
+        mode = space.modes[index]
+        if length * bits >= 4 * SECTOR_BITS or mode.strides[column] != length:
+            steps |= mode.strides[column]
+        length *= mode.extent
+    if steps * bits % SECTOR_BITS == 0:
+        return tuning.aligned_overhead
+    return tuning.misaligned_write_overhead if is_written else tuning.misaligned_read_overhead
+
+
+def _balance(extent: int, tile: int, granule: int) -> int:
+    """The least tile extent that needs no more tiles, so that the last one is not nearly empty."""
+    if tile == extent:
+        return tile
+    return min(tile, round_up(ceil_divide(extent, ceil_divide(extent, tile)), granule))

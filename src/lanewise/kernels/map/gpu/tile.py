@@ -1,0 +1,125 @@
+"""The tile kernel: stage the inputs that lie in another order, then sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import U8, U32, UNSIGNED
+from lanewise.core.traits import Traits
+from lanewise.ir import Kernel, Value
+from lanewise.kernels.map.gpu.access import Chunk, Tile, chunk_elements, local_units
+from lanewise.kernels.map.gpu.spec import Stage, TileSpec
+from lanewise.kernels.map.gpu.walk import Grid
+
+
+def build_tile(spec: TileSpec, traits: Traits) -> Kernel:
+    with ir.building("map", traits, spec.threads) as builder:
+        tile = Tile(spec)
+        stages = [access.stage for access in spec.sweeps[0].reads if access.stage]
+        for stage in stages:
+            _fill(tile, stage)
+        if stages:
+            ir.await_copies()
+            ir.barrier()
+        for number in range(len(spec.sweeps)):
+            if number == 1:
+                ir.barrier()
+            _Sweeper(tile, number).run()
+    return builder.finish()
+
+
+def _fill(tile: Tile, stage: Stage) -> None:
+    """Copy the aligned chunks that cover each of the stage's lines."""
+    spec, first = tile.spec, tile.spec.sweeps[0]
+    bits = spec.bits[stage.view]
+    per_chunk, units = chunk_elements(bits), local_units(bits)
+    grid, lines = Grid(f"fill{stage.view}"), tile.walk(f"lines{stage.view}", stage.line_modes)
+    limited = [first.run_column, *first.row_columns, *(coordinate for coordinate, _ in spec.bounds)]
+    lowest = tile.per_column("lows", stage.column)
+    with ir.count(ir.thread_index(), grid.count, spec.threads) as item:
+        line, place = grid.split(item)
+        step = place.to(spec.index_type) * per_chunk
+        index = (lines.offset(tile.line_origin(stage), line, stage.view) & -per_chunk) + step
+        local = lines.offset(tile.origin(stage.column) + lowest * units, line, stage.column)
+        is_wanted = [lines.offset(tile.origin(c), line, c) < tile.per_column("limits", c) for c in limited]
+        with ir.when(ir.all_of([tile.holds_chunk(stage.view, index), *is_wanted])):
+            byte = tile.local_byte(stage, (local & -per_chunk * units) + step * units)
+            source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
+            ir.copy_chunk(ir.advance(ir.launch_local_memory(), byte, U8), source)
+
+
+class _Sweeper:
+    def __init__(self, tile: Tile, number: int) -> None:
+        self._tile, self._number = tile, number
+        self._sweep = sweep = tile.spec.sweeps[number]
+        self._rows = tile.walk(f"rows{number}", sweep.row_modes)
+        self._run = tile.walk(f"run{number}", sweep.run_modes)
+        remaining = tile.per_column("limits", sweep.run_column) - tile.origin(sweep.run_column)
+        self._length = ir.minimum(remaining, tile.per_column("lows", sweep.run_column)).to(U32)
+
+    def run(self) -> None:
+        sweep, threads = self._sweep, self._tile.spec.threads
+        grid = Grid(f"chunks{self._number}", sweep.row_modes > 0)
+        with ir.count(ir.thread_index(), grid.count, threads * sweep.unroll) as item:
+            self._move([self._whole_chunk(grid, item + turn * threads) for turn in range(sweep.unroll)])
+        if sweep.has_edges:
+            grid = Grid(f"edges{self._number}", sweep.row_modes > 0)
+            with ir.count(ir.thread_index(), grid.count, threads) as item:
+                self._move([self._edge_element(grid, item)])
+
+    def _whole_chunk(self, grid: Grid, item: Value) -> Chunk:
+        row, place = grid.split(item)
+        width = self._sweep.width
+        position = place * width + self._head(row) if self._sweep.has_edges else place * width
+        return self._chunk(row, position, width, item < grid.count if self._sweep.row_modes else None)
+
+    def _edge_element(self, grid: Grid, item: Value) -> Chunk:
+        """One element (or the two that share a byte) from before or after a row's whole chunks."""
+        row, place = grid.split(item)
+        width = 2 if self._tile.spec.bits[self._sweep.writes[0].view] == 4 else 1
+        head = ir.minimum(self._head(row), self._length)
+        body = (self._length - head) & -self._sweep.width
+        position = place * width
+        return self._chunk(row, ir.select(position < head, position, position + body), width, None)
+
+    def _head(self, row: Value) -> Value:
+        """How many elements of a row come before its first aligned chunk."""
+        leader = self._sweep.writes[0].view
+        return (-self._rows.offset(self._tile.origin(leader), row, leader)).to(U32) & self._sweep.width - 1
+
+    def _chunk(self, row: Value, position: Value, width: int, is_item: Value | None) -> Chunk:
+        tile = self._tile
+        is_row = [
+            self._rows.offset(tile.origin(c), row, c) < tile.per_column("limits", c) for c in self._sweep.row_columns
+        ]
+        exists = ir.all_of([position + width <= self._length, is_item, *is_row])
+        assert exists is not None
+        return Chunk(tile, self._rows, self._run, row, position, width, exists)
+
+    def _move(self, chunks: Sequence[Chunk]) -> None:
+        """All the chunks' loads from global memory start before the first is used, to keep enough bytes in flight."""
+        reads = self._sweep.reads
+        if chunks[0].width != self._sweep.width:
+            reads = tuple(
+                access._replace(pattern="scattered") if access.pattern == "shifted" else access for access in reads
+            )
+        early = [
+            access
+            for access in reads
+            if len(chunks) > 1 and not access.stage and (access.pattern != "scattered" or chunks[0].width == 1)
+        ]
+        loaded = [{access: chunk.read(access, chunk.exists) for access in early} for chunk in chunks]
+        for chunk, values in zip(chunks, loaded):
+            with ir.when(chunk.exists):
+                inputs = [values[access] if access in values else chunk.read(access, None) for access in reads]
+                for access, value in zip(self._sweep.writes, self._compute(chunk, inputs)):
+                    chunk.write(access, value)
+
+    def _compute(self, chunk: Chunk, inputs: list[Value]) -> list[Value]:
+        if self._number:
+            return inputs
+        computation = self._tile.spec.computation
+        numbers = [ir.parameter(f"number{index}", dtype) for index, dtype in enumerate(computation.number_types)]
+        outputs, is_data = computation.apply(inputs, numbers), chunk.is_data()
+        return outputs if is_data is None else [ir.select(is_data, output, 0) for output in outputs]

@@ -1,0 +1,22 @@
+"""The tuned numbers of the GPU's map kernels."""
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    threads: int = 256
+    unroll: int = 4  # chunks that a thread loads before it uses the first
+    staged_bytes: int = 16384  # local memory that a tile aims at
+    staged_chunks: int = 8  # the most chunks a thread takes of a staged tile
+    # A contiguous stretch of memory costs as if it were this many bytes longer.
+    aligned_overhead: int = 32
+    misaligned_read_overhead: int = 64
+    misaligned_write_overhead: int = 128
+    direct_bytes: int = 128  # an input that is contiguous for this long in the output's order is not staged
+    cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
+    long_run_chunks: int = 16  # a run this long has edges that cost less than decoding one more mode
+    groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
+    streaming: bool = False
+
+
+TUNING = Tuning()

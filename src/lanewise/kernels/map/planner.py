@@ -1,0 +1,150 @@
+"""The map family's entry points. What would complicate every kernel is settled here, by splitting a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from math import prod
+from types import ModuleType
+
+from lanewise.core.dtypes import U4, U8
+from lanewise.core.integers import round_up
+from lanewise.core.traits import Traits
+from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
+from lanewise.ir import Launch, Schedule
+from lanewise.kernels.map.computation import compute, move
+from lanewise.kernels.map.formula import trace
+from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.space import normalise
+
+# Below this many elements, finding a ragged block's elements one by one costs less than a second launch.
+SPLIT_ELEMENTS = 1 << 18
+
+_ZERO = trace(lambda: 0, 0)
+
+
+def plan_map(problem: Problem, traits: Traits) -> Schedule:
+    if 0 in problem.outputs[0].shape:
+        return Schedule()
+    if all(view.dtype.bits > 4 for view in problem.outputs) or _writes_whole_bytes(problem):
+        return Schedule(tuple(_launches(problem, traits)))
+    # Two threads would share a byte, so 4-bit outputs are first written an element to a byte.
+    outputs, packing, scratch = [], [], 0
+    for view in problem.outputs:
+        if view.dtype.bits == 4:
+            unpacked, scratch = _unpacked(view, scratch)
+            packing += _pack(unpacked, view, traits)
+            view = unpacked
+        outputs.append(view)
+    return Schedule((*_launches(problem._replace(outputs=tuple(outputs)), traits), *packing), scratch)
+
+
+def plan_concat(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Schedule:
+    """Each piece's output is a slice of `whole` along `axis`, in order, and its first input is its own array."""
+    pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]
+    if whole.dtype.bits == 4 and not all(map(_writes_whole_bytes, pieces)):
+        unpacked, scratch = _unpacked(whole, 0)
+        shift = unpacked.offset - whole.offset
+        pieces = [piece._replace(outputs=tuple(_in_scratch(view, shift) for view in piece.outputs)) for piece in pieces]
+        joined = plan_concat(pieces, unpacked, axis, traits)
+        return joined.then(Schedule(tuple(_pack(unpacked, whole, traits)), scratch))
+    launches = _kernels(traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
+
+
+def plan_split(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Schedule:
+    """Each piece's first input is a slice of `whole` along `axis`, in order, and its output is its own array."""
+    pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]
+    launches = _kernels(traits).plan_part(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
+
+
+def _kernels(traits: Traits) -> ModuleType:
+    """A process that uses one kind of device never imports the other's kernels."""
+    return import_module(f"lanewise.kernels.map.{traits.kind}")
+
+
+def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
+    schedules = [plan_map(piece, traits) for piece in pieces]
+    launches = tuple(launch for schedule in schedules for launch in schedule.launches)
+    return Schedule(launches, max((schedule.scratch_bytes for schedule in schedules), default=0))
+
+
+def _launches(problem: Problem, traits: Traits) -> Iterator[Launch]:
+    plan_launches = _kernels(traits).plan_launches
+    for part in _with_equal_padding(problem):
+        for piece in _with_whole_blocks(part):
+            yield from plan_launches(piece, traits)
+
+
+def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
+    """One kernel walks one padded shape. Outputs that disagree on it get their zeros from launches of their own."""
+    if all(view.padded == problem.outputs[0].padded for view in problem.outputs[1:]):
+        yield problem
+        return
+    yield problem._replace(outputs=tuple(view._replace(padded=view.shape) for view in problem.outputs))
+    for view in problem.outputs:
+        full = view._replace(shape=view.padded)
+        for axis, (extent, padded) in enumerate(zip(view.shape, view.padded)):
+            if extent < padded:
+                yield Problem(compute(_ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
+
+
+def _with_whole_blocks(problem: Problem) -> Iterator[Problem]:
+    """Cut off a ragged last block, so that the rest of its axis has plain strides and can be tiled."""
+    leader = problem.outputs[0]
+    blocked = [
+        (axis, prod([size for size, _ in digits[:-1]]))
+        for view in (*problem.outputs, *problem.inputs)
+        for axis, digits in enumerate(view.digits)
+        if len(digits) > 1 and view.starts[axis] == 0
+    ]
+    for axis, block in blocked if blocked and leader.size >= SPLIT_ELEMENTS else ():
+        extent = leader.shape[axis]
+        seam = extent - extent % block
+        # Along the output's innermost axis, the two launches would each write parts of the same cache lines.
+        if leader.padded[axis] % block and 0 < seam < extent and abs(leader.digits[axis][0][1]) != 1:
+            for start, stop in ((0, seam), (seam, extent)):
+                inputs, outputs = (
+                    tuple(view.slice(axis, start, stop) for view in views)
+                    for views in (problem.inputs, problem.outputs)
+                )
+                yield from _with_whole_blocks(problem._replace(inputs=inputs, outputs=outputs))
+            return
+    yield problem
+
+
+def _writes_whole_bytes(problem: Problem) -> bool:
+    """Whether all outputs have 4 bits and lie alike, with the two halves of each byte side by side in mode 0."""
+    leader = problem.outputs[0]
+    if any(view._replace(dtype=leader.dtype, slot=leader.slot) != leader for view in problem.outputs):
+        return False
+    space = normalise([*problem.outputs, *problem.inputs])
+    first, *others = space.modes
+    return (
+        all(view.dtype.bits == 4 for view in problem.outputs)
+        and first.strides[0] == 1
+        and not any(number % 2 for number in (first.extent, space.bases[0], *(mode.strides[0] for mode in others)))
+        and not any(fold.column == 0 for fold in space.folds)
+    )
+
+
+def _in_scratch(view: View, shift: int) -> View:
+    return view._replace(dtype=U8, slot=SCRATCH, misalignment=0, offset=view.offset + shift)
+
+
+def _unpacked(view: View, scratch: int) -> tuple[View, int]:
+    """A 4-bit view's twin with a byte an element, behind `scratch` bytes; and the scratch that both take."""
+    start, stop = view.span()
+    return _in_scratch(view, scratch - 2 * start), scratch + round_up(2 * (stop - start), ALIGNMENT)
+
+
+def _pack(unpacked: View, view: View, traits: Traits) -> Iterator[Launch]:
+    problem = Problem(move(U4, U4), (unpacked,), (view,))
+    if not _writes_whole_bytes(problem):
+        # Only dense tensors have bytes that span two rows, and an odd count ends with half a byte of padding.
+        count = prod(view.padded)
+        source = strided(U8, (count,), slot=SCRATCH, offset=unpacked.offset)
+        flat = strided(U4, (count,), slot=view.slot, misalignment=view.misalignment, offset=view.offset)
+        problem = problem._replace(inputs=(source,), outputs=(flat._replace(padded=(round_up(count, 2),)),))
+    return _launches(problem, traits)
