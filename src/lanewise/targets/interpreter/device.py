@@ -1,0 +1,108 @@
+"""The interpreter as a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lanewise.core.dtypes import LOCAL_POINTER, POINTER
+from lanewise.core.errors import DeviceError
+from lanewise.core.traits import Traits
+from lanewise.ir import MAX_GROUPS, Address, Launch, Number, Schedule, Spec
+from lanewise.ir.program import Parameter
+from lanewise.targets.cache import count_compile
+from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.interpreter.accesses import Accesses
+from lanewise.targets.interpreter.arithmetic import Array, numpy_type
+from lanewise.targets.interpreter.faults import KernelError
+from lanewise.targets.interpreter.machine import Machine
+from lanewise.targets.interpreter.memory import GlobalMemory, LocalMemory
+from lanewise.targets.interpreter.program import Program, listing, prepare
+from lanewise.targets.interpreter.races import Order, Shadow
+from lanewise.targets.stats import counters, logged
+
+_KEPT_KERNELS = 256
+# Enough groups run together to hide Python's cost an instruction, and few enough for their state to stay small.
+_ELEMENTS_AT_ONCE = 1 << 17
+_LOCAL_BYTES_AT_ONCE = 1 << 22
+
+
+class Interpreter(Device):
+    """Runs the plans for a device of any traits on host arrays.
+
+    Groups that may wait for each other run `waiting_groups` at a time, in order. With 1, each finds all earlier ones
+    finished. With more, a look-back also meets groups that are only half way, and must not wait for their end.
+    """
+
+    def __init__(self, name: str, traits: Traits, waiting_groups: int = 1) -> None:
+        self.name, self.traits, self._waiting_groups = name, traits, waiting_groups
+        self.description = f"checks the plans for {traits.name}, slowly"
+        self._program = lru_cache(_KEPT_KERNELS, typed=True)(self._prepare)
+
+    def source(self, spec: Spec) -> str:
+        return listing(spec.build(self.traits))
+
+    def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
+        if host_footprints is None:
+            raise DeviceError("the interpreter takes host arrays only")
+        programs = [self._program(launch.spec) for launch in schedule.launches]
+        for launch, program in zip(schedule.launches, programs):
+            self._check_limits(launch, program)
+
+        def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+            counters.launches += len(programs)
+            memory = GlobalMemory(addresses, host_footprints, schedule.scratch_bytes)
+            with np.errstate(all="ignore"):
+                for launch, program in zip(schedule.launches, programs):
+                    self._launch(launch, program, memory, numbers)
+            memory.write_back()
+
+        return logged(run, self.name, schedule)
+
+    def _prepare(self, spec: Spec) -> Program:
+        count_compile(self, spec)
+        return prepare(spec.build(self.traits))
+
+    def _check_limits(self, launch: Launch, program: Program) -> None:
+        name, threads, parameters, local_bytes = program.signature
+        argument_bytes = sum(each.dtype.bytes * each.count for each in parameters)
+        for what, number, least, most in (
+            ("groups", launch.groups, 1, MAX_GROUPS),
+            ("threads", threads, 1, self.traits.group_threads),
+            ("local bytes", local_bytes + launch.local_bytes, 0, self.traits.local_bytes),
+            ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
+            *((f"{each.name} entries", len(launch.arguments.get(each.name, ())), 0, each.count) for each in parameters),
+        ):
+            if not least <= number <= most:
+                raise KernelError(f"kernel {name} has {number} {what}, where {least} to {most} are allowed")
+
+    def _launch(self, launch: Launch, program: Program, memory: GlobalMemory, numbers: Sequence[float]) -> None:
+        _, threads, parameters, local_bytes = program.signature
+        local_bytes += launch.local_bytes
+        arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
+        order = Order(launch.groups, threads, self.traits.lanes)
+        shadows = {POINTER: Shadow(memory.data.size, program.granules[POINTER], order)}
+        at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _LOCAL_BYTES_AT_ONCE // (local_bytes + 1))
+        at_once = self._waiting_groups if program.is_coherent else max(at_once, 1)
+        for first in range(0, launch.groups, at_once):
+            groups = min(at_once, launch.groups - first)
+            numbered = np.arange(first * threads, (first + groups) * threads).reshape(groups, threads, 1)
+            local = LocalMemory(local_bytes, first, groups, threads)
+            shadows[LOCAL_POINTER] = Shadow(local.data.size, program.granules[LOCAL_POINTER], order)
+            accesses = Accesses(memory, local, shadows, numbered)
+            Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
+
+
+def _argument(parameter: Parameter, launch: Launch, memory: GlobalMemory, numbers: Sequence[float]) -> Array:
+    entries: list[Any] = [0] * parameter.count
+    for place, entry in enumerate(launch.arguments.get(parameter.name, ())):
+        if isinstance(entry, Address):
+            entry = memory.pointer(*entry)
+        entries[place] = numbers[entry.position] if isinstance(entry, Number) else entry
+    if parameter.dtype.is_float:
+        return np.array(entries, np.float64).astype(numpy_type(parameter.dtype))
+    wrapped = [entry.__index__() % (1 << 64) for entry in entries]
+    return np.array(wrapped, np.uint64).astype(numpy_type(parameter.dtype))

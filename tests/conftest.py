@@ -1,0 +1,52 @@
+"""What all tests share: the devices, the markers' meaning, and repeatable random examples."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import lanewise as lw
+from lanewise.core.errors import DeviceError
+from lanewise.targets import registry
+
+# The wheel of Intel's runtime, which the dev extra installs, does not register itself with the OpenCL loader.
+INTEL_OPENCL = Path(sys.prefix, "lib", "libintelocl.so")
+if INTEL_OPENCL.exists():
+    os.environ.setdefault("OCL_ICD_VENDORS", str(INTEL_OPENCL))
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=400, print_blob=True)
+settings.load_profile("seeded")
+
+
+@cache
+def why_missing(name):
+    try:
+        registry.device(name)
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+def require(name):
+    """Skip the test if the device is missing. CI must have all but a GPU."""
+    if reason := why_missing(name):
+        (pytest.fail if os.environ.get("CI") and name != "cuda" else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        require("cuda")
+
+
+@pytest.fixture(params=["cpu", "opencl", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The name of each device in turn, with host arrays sent to it."""
+    require(request.param)
+    with lw.use(request.param):
+        yield request.param
