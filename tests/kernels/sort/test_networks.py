@@ -54,9 +54,10 @@ def test_a_flip_merger_takes_a_shorter_right_list(left):
         assert sorts(networks.flip_merger(left, right), sorted_pairs(left, right))
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 64])
-def test_a_bitonic_merger_sorts_valleys_and_at_powers_of_two_peaks(size):
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 40, 64])
+def test_a_bitonic_merger_sorts_valleys_and_a_cyclic_one_peaks_too(size):
     places = np.arange(size)
     valleys = [(places < start) | (places >= stop) for start in range(size + 1) for stop in range(start, size + 1)]
     assert sorts(networks.bitonic_merger(size), valleys)
     assert sorts(networks.bitonic_merger(size), np.logical_not(valleys)) == (size & size - 1 == 0)
+    assert sorts(networks.cyclic_merger(size), np.concatenate([valleys, np.logical_not(valleys)]))

@@ -47,6 +47,19 @@ def to_canonical_key(bits: Value, dtype: DType, descending: bool = False) -> Val
     return to_key(canonical_bits(bits, dtype), dtype, descending)
 
 
+def to_stable_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
+    """A key that orders as the canonical one does, in four operations where that takes eight. Nothing undoes it."""
+    if dtype not in GREATEST_NUMBER:
+        return to_key(bits, dtype, descending)
+    sign, ones = _sign_and_ones(dtype)
+    greatest, spread = GREATEST_NUMBER[dtype], _spread_sign(bits, dtype)
+    # Subtracting `spread` moves negative numbers up by one, so that the zeros meet.
+    ordered = bits ^ (spread & sign - 1)
+    if descending:
+        return ir.maximum(_wrap(spread - ordered + (ones - greatest), dtype), ones - 2 * greatest - 1)
+    return ir.minimum(_wrap(ordered - spread + greatest, dtype), 2 * greatest + 1)
+
+
 def canonical_bits(bits: Value, dtype: DType) -> Value:
     """The bits themselves, except that -0.0 becomes 0.0, and every NaN the one whose key is the greatest."""
     if dtype not in GREATEST_NUMBER:
@@ -54,6 +67,14 @@ def canonical_bits(bits: Value, dtype: DType) -> Value:
     sign, _ = _sign_and_ones(dtype)
     magnitude, greatest = bits & sign - 1, GREATEST_NUMBER[dtype]
     return ir.select(magnitude > greatest, sign + greatest + 1, ir.select(magnitude.equal(0), 0, bits))
+
+
+def last_bits(dtype: DType, descending: bool) -> int:
+    """The bits whose key is the greatest, in every form. They pad a row."""
+    sign, ones = _sign_and_ones(dtype)
+    if dtype in GREATEST_NUMBER:
+        return sign + GREATEST_NUMBER[dtype] + (not descending)
+    return (sign if dtype.kind == "signed" else 0) ^ (0 if descending else ones)
 
 
 def worst_bits(dtype: DType, descending: bool) -> int:

@@ -66,6 +66,16 @@ def bitonic_merger(size: int) -> Network:
 
 
 @cache
+def cyclic_merger(size: int) -> Network:
+    """Sorts any rotation of a list that falls and then rises, of any size."""
+    if size % 2:
+        return sorter(size)
+    half = size // 2
+    rest = cyclic_merger(half)
+    return tuple((place, place + half) for place in range(half)) + rest + _shifted(rest, half)
+
+
+@cache
 def flip_merger(left: int, right: int) -> Network:
     """HotSort's merge of two sorted lists: each item meets its mirror image, and then each list is merged alone.
 

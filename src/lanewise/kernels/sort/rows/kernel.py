@@ -1,0 +1,180 @@
+"""The kernel that sorts rows which a group can hold.
+
+A stable sort does not widen its keys to carry positions, since a comparator of 64 bits costs three of 32. It is a radix
+sort of few, huge digits, least significant first. Each pass sorts 32-bit words that have a digit on top and the key's
+present place below, so that ties keep their order. Two passes serve 32-bit keys and one serves 16, whatever the values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from lanewise import ir
+from lanewise.core.dtypes import U32, DType
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import Traits
+from lanewise.ir import Value
+from lanewise.kernels.sort.keys import from_key, last_bits, to_key, to_stable_key
+from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, WholeRows, word_for
+from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
+
+
+@dataclass(frozen=True)
+class Sorting:
+    """What a group does with its rows, wherever they lie."""
+
+    block: Block
+    threads: int
+    descending: bool
+    keys: Walk
+    values: Walk | None = None
+    indices: Walk | None = None
+    payload: Walk | None = None
+    sorted_payload: Walk | None = None
+    cleans: bool = False  # the rows are bitonic already
+
+    @property
+    def is_stable(self) -> bool:
+        return self.indices is not None or self.payload is not None
+
+    @property
+    def walks(self) -> list[Walk]:
+        return [walk for walk in (self.keys, self.values, self.indices, self.payload, self.sorted_payload) if walk]
+
+    @property
+    def shelf_sizes(self) -> list[int]:
+        """The bytes of the shelf for keys or a payload, and in a stable sort of the one for places."""
+        widest = max(self.keys.dtype, (self.payload or self.keys).dtype, key=lambda dtype: dtype.bits)
+        words = [word_for(widest), U32] if self.is_stable else [word_for(widest)]
+        return [round_up(self.block.shelf_bytes(self.threads, word), 64) for word in words]
+
+    def run(self, tile: Tile, memories: Sequence[Value]) -> None:
+        shelf = Shelf(self.block, memories[0], word_for(self.keys.dtype))
+        if self.is_stable:
+            self._sort_stably(tile, shelf, Shelf(self.block, memories[1], U32))
+        else:
+            self._sort_plainly(tile, shelf)
+
+    def _sort_plainly(self, tile: Tile, shelf: Shelf) -> None:
+        assert self.values
+        block, dtype, slabs = self.block, self.keys.dtype, Slabs(self.block, [shelf])
+        fill = last_bits(dtype, self.descending)
+        if self.cleans:
+            tile.stock(shelf, "keys", self.keys, fill)
+            tile.synchronise(self.keys)
+            elements = shelf.get(block.own_place(), 0, block.height)
+        else:
+            elements = tile.deal(shelf, "keys", self.keys, fill)
+        keys = [(to_key(bits, dtype, self.descending),) for bits in elements]
+        ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tile.row_threads)
+        shelf.put(block.own_place(), 0, [from_key(key, dtype, self.descending) for (key,) in ordered])
+        tile.synchronise(self.values)
+        tile.write("values", self.values, shelf)
+
+    def _sort_stably(self, tile: Tile, elements: Shelf, places: Shelf) -> None:
+        tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
+        tile.synchronise(self.keys)
+        places.put(self.block.own_place(), 0, stable_order(tile, elements, places, self.keys.dtype, self.descending))
+        tile.synchronise(*self.walks)
+        if self.indices:
+            tile.write("indices", self.indices, places, partial(_index, tile))
+        if self.values:
+            tile.write("values", self.values, places, partial(look_up, tile, elements))
+        if self.payload and self.sorted_payload:
+            payload = Shelf(self.block, elements.memory, word_for(self.payload.dtype))
+            # Words of another size put a row where other rows' keys were.
+            ir.barrier()
+            tile.stock(payload, "payload", self.payload)
+            tile.synchronise(*self.walks)
+            tile.write("sorted_payload", self.sorted_payload, places, partial(look_up, tile, payload))
+
+
+def stable_order(
+    tile: Tile,
+    elements: Shelf,
+    places: Shelf,
+    dtype: DType,
+    descending: bool,
+) -> list[Value]:
+    """For each of this thread's ranks, the element's place in its row of `elements`. `places` is working memory."""
+    block, own = tile.block, tile.block.own_place()
+    place_bits = (block.row_threads * block.pitch - 1).bit_length()
+    digit_bits = 32 - place_bits
+    row = tile.row_place(tile.own_row())
+    first = tile.member() * block.pitch
+
+    def sort_by_digit(bits: Sequence[Value], shift: int | Value) -> list[Value]:
+        digits = [(to_stable_key(element, dtype, descending) >> shift).to(U32) for element in bits]
+        words = [((digit << place_bits) + first + rank,) for rank, digit in enumerate(digits)]
+        return [word & (1 << place_bits) - 1 for (word,) in Slabs(block, [places]).sort(words, tile.row_threads)]
+
+    bits = elements.get(own, 0, block.height)
+    passes = ceil_divide(dtype.bits, digit_bits)
+    if passes == 1:
+        return sort_by_digit(bits, 0)
+    # One copy of the network in a loop halves the time to compile.
+    shift = ir.Variable(ir.constant(0, elements.word))
+    cells, order = [ir.Variable(element) for element in bits], [ir.Variable(first) for _ in bits]
+    with ir.repeat():
+        moves = sort_by_digit([cell.get() for cell in cells], shift.get())
+        with ir.when(shift.get().equal(0)):
+            _assign(order, moves)
+        with ir.when(shift.get().differs(0)):
+            places.put(own, 0, [cell.get() for cell in order])
+            tile.synchronise()
+            _assign(order, [_gather(places, row, move) for move in moves])
+            tile.synchronise()
+        shift.set(shift.get() + digit_bits)
+        ir.leave_if(shift.get() >= dtype.bits)
+        _assign(cells, [_gather(elements, row, cell.get()) for cell in order])
+    return [cell.get() for cell in order]
+
+
+def _assign(cells: Sequence[ir.Variable], values: Sequence[Value]) -> None:
+    for cell, value in zip(cells, values):
+        cell.set(value)
+
+
+def _gather(shelf: Shelf, row: Value, place: Value, offset: int = 0) -> Value:
+    return ir.load(ir.advance(ir.advance(shelf.memory, row, shelf.word), place, shelf.word), offset, shelf.word)
+
+
+def look_up(tile: Tile, shelf: Shelf, place: Value, visit: Visit) -> Value:
+    """The word at a place in the visit's row."""
+    return _gather(shelf, tile.row_place(visit.row), place, visit.later * tile.block.row_pitch)
+
+
+def position_at(block: Block, place: Value) -> Value:
+    """The position in its row of the element at a place."""
+    gap = block.pitch - block.height
+    if not gap or block.row_threads == 1:
+        return place
+    return place - ir.multiply_high(place, ceil_divide(1 << 32, block.pitch)) * gap
+
+
+def _index(tile: Tile, place: Value, visit: Visit) -> Value:
+    position, first = position_at(tile.block, place), tile.source.first_index()
+    return position if first is None else position.to(first.dtype) + first
+
+
+@dataclass(frozen=True)
+class RowSort:
+    """Sorts whole rows, or each piece of longer ones. Lengths, counts and strides are launch arguments."""
+
+    sorting: Sorting
+    numbering: Numbering
+    takes_pieces: bool = False
+    resident_groups: int = 0
+
+    def build(self, traits: Traits) -> ir.Kernel:
+        sorting, block = self.sorting, self.sorting.block
+        name = "block_clean" if sorting.cleans else "block_sort" if self.takes_pieces else "row_sort"
+        with ir.building(name, traits, sorting.threads, self.resident_groups) as builder:
+            if self.takes_pieces:
+                source: Source = Piece(self.numbering, block.capacity)
+            else:
+                source = WholeRows(self.numbering, sorting.threads // block.row_threads)
+            sorting.run(Tile(block, sorting.threads, source), [ir.local_memory(size) for size in sorting.shelf_sizes])
+        return builder.finish()

@@ -1,0 +1,218 @@
+"""HotSort's slab sort and block sort, as steps that any kernel can take.
+
+Each thread holds `height` keys in registers, and `row_threads` neighbouring threads hold a row. Sorted, key j of the
+row's thread t has rank `t * height + j`. A thread first sorts its own keys with a network. Then runs of 2, 4, 8 ...
+threads are merged: each key meets its mirror image in the run (a flip), then keys half as far apart, and so on, until
+what is left to order lies within each thread.
+
+Threads that are near each other meet by shuffles, one stage at a time. For longer runs the keys go through local
+memory, and come back dealt out so that a *window* of several stages lies within each thread's registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from lanewise import ir
+from lanewise.core.dtypes import U32, DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Value
+from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.keys import Key, choose, is_less
+
+# What a launch must add to its arguments if its block has a `multiplied` share.
+MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
+
+
+@dataclass(frozen=True)
+class Block:
+    """How threads share a row, and how they trade its keys."""
+
+    height: int  # keys a thread; even or 1 if a row has several threads
+    row_threads: int = 1  # a power of two
+    chunk: int = 1  # keys in one access of local memory: a power of two that divides the height
+    shuffled: int = 16  # the longest run of threads that merges by shuffles alone
+    multiplied: int = 0  # of every 6 comparators, how many find their greater key on the multiplier
+    skew: int = 0  # spare places after each row in local memory, for accesses that run across the rows
+
+    @property
+    def capacity(self) -> int:
+        return self.height * self.row_threads
+
+    @property
+    def pitch(self) -> int:
+        """Places from one thread's keys to the next's. An odd number of chunks spreads the threads over the banks."""
+        return (self.height // self.chunk | 1) * self.chunk
+
+    @property
+    def row_pitch(self) -> int:
+        return self.row_threads * self.pitch + self.skew
+
+    def shelf_bytes(self, threads: int, word: DType) -> int:
+        """The local memory that holds one word of every key of a group."""
+        return threads // self.row_threads * self.row_pitch * word.bytes
+
+    def shuffled_run(self, traits: Traits) -> int:
+        return min(self.shuffled, traits.lanes) if traits.has_shuffles else 1
+
+    def own_place(self) -> Value:
+        """Where this thread's first key lies on a shelf."""
+        thread = ir.thread_index()
+        return thread * self.pitch + (thread // self.row_threads * self.skew if self.skew else 0)
+
+
+def synchronise(threads: int | Value) -> None:
+    """A barrier among every aligned run of this many threads."""
+    if not isinstance(threads, int) or threads > ir.traits().lanes:
+        ir.barrier()
+    elif threads > 1:
+        ir.lane_barrier()
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Local memory for one word of every key, laid out as the block says."""
+
+    block: Block
+    memory: Value
+    word: DType
+
+    def put(self, place: Value, offset: int, words: Sequence[Value]) -> None:
+        """Store neighbours from a place that is a multiple of their number, or of the chunk."""
+        start, width = ir.advance(self.memory, place, self.word), self._width(len(words))
+        for first in range(0, len(words), width):
+            ir.store(start, offset + first, ir.join(words[first : first + width]), alignment=width * self.word.bytes)
+
+    def get(self, place: Value, offset: int, number: int) -> list[Value]:
+        start, width = ir.advance(self.memory, place, self.word), self._width(number)
+        chunks = [
+            ir.load(start, offset + first, self.word, width, alignment=width * self.word.bytes)
+            for first in range(0, number, width)
+        ]
+        return [word for chunk in chunks for word in chunk.elements()]
+
+    def _width(self, number: int) -> int:
+        return min(self.block.chunk, number & -number, ir.CHUNK_BYTES // self.word.bytes)
+
+
+class Slabs:
+    """Sorts the rows that a group holds. The whole group must call it together.
+
+    `shelves` has one for each word of a key (of 32 or 64 bits), unless shuffles reach the whole row. Nobody may still be
+    reading them at the start. Afterwards a thread may write its own places at once, and others after a barrier.
+    """
+
+    def __init__(self, block: Block, shelves: Sequence[Shelf] = ()) -> None:
+        self._block, self._shelves = block, shelves
+        self._comparators = count()
+
+    def sort(self, keys: Sequence[Key], row_threads: int | Value | None = None) -> list[Key]:
+        """Rows may have fewer threads than the block's: a power of two that is the same in the whole group."""
+        result = self.apply(networks.sorter(len(keys)), keys)
+        runs = [2 << level for level in range(self._block.row_threads.bit_length() - 1)]
+        if not isinstance(row_threads, Value):
+            for run in runs:
+                result = self._merge(result, run, flips=True) if run <= (row_threads or run) else result
+            return result
+        cells = [[ir.Variable(word) for word in key] for key in result]
+        for run in runs:
+            with ir.when(row_threads >= run):
+                merged = self._merge([tuple(cell.get() for cell in key) for key in cells], run, flips=True)
+                for key_cells, key in zip(cells, merged):
+                    for cell, word in zip(key_cells, key):
+                        cell.set(word)
+        return [tuple(cell.get() for cell in key) for key in cells]
+
+    def clean(self, keys: Sequence[Key]) -> list[Key]:
+        """Sort a bitonic row."""
+        return self._merge(list(keys), self._block.row_threads, flips=False)
+
+    def apply(self, network: networks.Network, keys: Sequence[Key]) -> list[Key]:
+        return networks.apply(network, keys, self._order)
+
+    def _order(self, a: Key, b: Key) -> tuple[Key, Key]:
+        if len(a) > 1 or a[0].dtype is not U32:
+            swaps = is_less(b, a)
+            return choose(swaps, b, a), choose(swaps, a, b)
+        least = ir.minimum(a[0], b[0])
+        share = self._block.multiplied
+        if next(self._comparators) * share % 6 >= share:
+            return (least,), (ir.maximum(a[0], b[0]),)
+        # Minima and maxima share a pipe while the multiplier idles. A factor that the compiler cannot see sends
+        # `a + b - least` there.
+        return (least,), (least * ir.parameter("minus_one", U32) + (a[0] + b[0]),)
+
+    def _merge(self, keys: list[Key], run: int, flips: bool) -> list[Key]:
+        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic."""
+        if run > self._block.shuffled_run(ir.traits()):
+            keys = self._merge_on_shelves(keys, run, flips)
+        else:
+            for level in range(1, run.bit_length()):
+                keys = _meet_by_shuffles(keys, run >> level, flips and level == 1)
+        return self.apply(networks.cyclic_merger(len(keys)), keys)
+
+    def _merge_on_shelves(self, keys: list[Key], run: int, flips: bool) -> list[Key]:
+        block, own = self._block, self._block.own_place()
+        chunks = block.height // block.chunk
+        widest = max(chunks & -chunks, block.height & -block.height & 2)
+        if block.height == 1:
+            return self._merge_single_keys(keys[0], run, flips)
+        self._put(own, 0, keys)
+        synchronise(run)
+        while run > 1:
+            # Windows end on powers of the widest, where their accesses meet the fewest bank conflicts.
+            stride = max(widest**power for power in range(run.bit_length()) if widest**power < run)
+            self._merge_window(run // stride, stride, flips)
+            synchronise(run)
+            run, flips = stride, False
+        return self._get(own, 0, block.height)
+
+    def _merge_single_keys(self, key: Key, run: int, flips: bool) -> list[Key]:
+        """One key a thread leaves no room for a window, so the first stage alone goes through local memory."""
+        thread, own = ir.thread_index(), self._block.own_place()
+        self._put(own, 0, [key])
+        synchronise(run)
+        (theirs,) = self._get(own - thread + (thread ^ (run - 1 if flips else run // 2)), 0, 1)
+        synchronise(run)
+        return self._merge([_keep((thread & run // 2).equal(0), key, theirs)], run // 2, flips=False)
+
+    def _merge_window(self, members: int, stride: int, flips: bool) -> None:
+        """Merge across `members` threads that lie `stride` apart. Each does so for its share of their keys."""
+        block, thread = self._block, ir.thread_index()
+        share, member = block.height // members, thread // stride & members - 1
+        first = block.own_place() - member * (stride * block.pitch)
+        mirrored = first + (stride - 1 - (thread & stride - 1) * 2) * block.pitch + (members - 1 - member) * share
+        spots = [
+            (mirrored, source * stride * block.pitch, -1)
+            if flips and source >= members // 2
+            else (first + member * share, source * stride * block.pitch, 1)
+            for source in range(members)
+        ]
+        lists = [self._get(place, offset, share)[::direction] for place, offset, direction in spots]
+        network = networks.flip_merger(members // 2, members // 2) if flips else networks.bitonic_merger(members)
+        merged = zip(*[self.apply(network, column) for column in zip(*lists)])
+        for (place, offset, direction), keys in zip(spots, merged):
+            self._put(place, offset, keys[::direction])
+
+    def _put(self, place: Value, offset: int, keys: Sequence[Key]) -> None:
+        for shelf, words in zip(self._shelves, zip(*keys), strict=True):
+            shelf.put(place, offset, words)
+
+    def _get(self, place: Value, offset: int, number: int) -> list[Key]:
+        return list(zip(*[shelf.get(place, offset, number) for shelf in self._shelves]))
+
+
+def _meet_by_shuffles(keys: list[Key], distance: int, flips: bool) -> list[Key]:
+    """One stage between threads `distance` apart, or between mirror images in runs of twice that."""
+    is_lower = (ir.thread_index() & distance).equal(0)
+    partner, sent = (2 * distance - 1, keys[::-1]) if flips else (distance, keys)
+    received = [tuple(ir.shuffle_xor(word, partner) for word in key) for key in sent]
+    return [_keep(is_lower, mine, theirs) for mine, theirs in zip(keys, received)]
+
+
+def _keep(is_lower: Value, mine: Key, theirs: Key) -> Key:
+    if len(mine) == 1 and mine[0].dtype is U32:
+        return (ir.select(is_lower, ir.minimum(mine[0], theirs[0]), ir.maximum(mine[0], theirs[0])),)
+    return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
