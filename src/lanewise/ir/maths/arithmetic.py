@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from lanewise import ir
 from lanewise.core.dtypes import F32
 from lanewise.ir import Operand, Value
+from lanewise.ir.conversion import nearest_f32
+
+Choice = TypeVar("Choice")
 
 
 def is_fast(x: Value) -> bool:
@@ -70,3 +74,18 @@ def corrected_quotient(a: Value, b: Value) -> tuple[Value, Value]:
     reciprocal = 1.0 / b
     first = a * reciprocal
     return ir.fma(-ir.fma(first, b, -a), reciprocal, first), first
+
+
+def by_precision(x: Value, single: Choice, double: Choice) -> Choice:
+    return single if x.dtype is F32 else double
+
+
+def whole_number_shifter(x: Value) -> float:
+    """Adding this to a number of x's type rounds it to a whole one, which the sum's low bits then hold."""
+    return by_precision(x, 1.5 * 2.0**23, 1.5 * 2.0**52)
+
+
+def split_constant(x: Value, *parts: float) -> tuple[float, float]:
+    """A constant, given as a sum of doubles, as the nearest number of x's type and the rest."""
+    head = by_precision(x, nearest_f32(parts[0]), parts[0])
+    return head, sum(parts[1:], parts[0] - head)

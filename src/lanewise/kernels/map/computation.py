@@ -70,20 +70,6 @@ class TypedFormula:
         evaluation = self.evaluate(inputs, numbers)
         return [evaluation.bits(result, dtype) for result, dtype in zip(self.formula.results, self.outputs)]
 
-    def only(self, outputs: Sequence[int]) -> TypedFormula:
-        return _only(self, tuple(outputs))
-
-
-@lru_cache(maxsize=1024)
-def _only(whole: TypedFormula, outputs: tuple[int, ...]) -> TypedFormula:
-    def chosen(*arguments: float) -> list[object]:
-        results = whole.formula(*arguments)
-        return [results[output] for output in outputs]
-
-    formula = trace(chosen, whole.formula.argument_count)
-    types = tuple(whole.outputs[output] for output in outputs)
-    return TypedFormula(formula, whole.arguments, types, whole.saturate, whole.register)
-
 
 def _is_move(formula: Formula, arguments: Sequence[ArgumentType], outputs: Sequence[DType]) -> bool:
     steps = [formula.steps[result] for result in formula.results]

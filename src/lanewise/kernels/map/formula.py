@@ -16,14 +16,14 @@ Term: TypeAlias = "Traced | float"
 
 
 class Step(NamedTuple):
-    """An operation on earlier steps. The leaves are `argument` (its position), `integer` and `real` (in hexadecimal)."""
+    """An operation on earlier steps. Leaves are `argument` (its position), `integer` and `real` (in hexadecimal)."""
 
     operation: str
     operands: tuple[int, ...] = ()
     attribute: int | str = ""
 
     def __str__(self) -> str:
-        return f"{self.operation}({','.join(map(str, self.operands)) or self.attribute})"
+        return f"{self.operation}({','.join(map(str, self.operands))}{self.attribute})"
 
 
 class Formula:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.ir import Value
-from lanewise.ir.maths import arithmetic
+from lanewise.ir.maths import arithmetic, exponential, logarithm, normal, trigonometric
 
 
 class Primitive(NamedTuple):
@@ -33,4 +33,28 @@ PRIMITIVES = {
     "ceil": Primitive(lambda x: -ir.floor(-x)),
     "trunc": Primitive(lambda x: arithmetic.copy_sign(ir.floor(abs(x)), x), 2),
     "sqrt": Primitive(ir.sqrt, 8),
+    "rsqrt": Primitive(lambda x: 1.0 / ir.sqrt(x), 14),
+    "fma": Primitive(ir.fma),
+    "copysign": Primitive(arithmetic.copy_sign),
+    "exp": Primitive(exponential.exp, 10),
+    "exp2": Primitive(exponential.exp2, 20),
+    "expm1": Primitive(exponential.expm1, 14),
+    "tanh": Primitive(exponential.tanh, 20),
+    "sigmoid": Primitive(exponential.sigmoid, 10),
+    "sigmoid_slope": Primitive(exponential.sigmoid_slope, 10),
+    "mish_gate": Primitive(exponential.mish_gate, 12),
+    "mish_gate_slope": Primitive(exponential.mish_gate_slope, 14),
+    "log": Primitive(logarithm.log, 20),
+    "log2": Primitive(logarithm.log2, 25),
+    "log10": Primitive(logarithm.log10, 20),
+    "log1p": Primitive(logarithm.log1p, 28),
+    "softplus": Primitive(logarithm.softplus, 18),
+    "pow": Primitive(logarithm.power, 60),
+    "erf": Primitive(normal.erf, 25),
+    "erfc": Primitive(normal.erfc, 35),
+    "normal_density": Primitive(normal.normal_density, 6),
+    "gelu": Primitive(normal.gelu, 14),
+    "gelu_slope": Primitive(normal.gelu_slope, 22),
+    "sin": Primitive(trigonometric.sin, 25),
+    "cos": Primitive(trigonometric.cos, 25),
 }

@@ -1,6 +1,6 @@
 """A kernel as LLVM text. A group is one thread, so barriers vanish and a shuffle gives the value back.
 
-    void kernel(arguments, local, first_group, end_group)
+void kernel(arguments, local, first_group, end_group)
 """
 
 from __future__ import annotations
