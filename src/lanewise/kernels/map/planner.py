@@ -66,8 +66,11 @@ def _kernels(traits: Traits) -> ModuleType:
 
 def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
     schedules = [plan_map(piece, traits) for piece in pieces]
-    launches = tuple(launch for schedule in schedules for launch in schedule.launches)
-    return Schedule(launches, max((schedule.scratch_bytes for schedule in schedules), default=0))
+    launches = [launch for schedule in schedules for launch in schedule.launches]
+    scratch = max((schedule.scratch_bytes for schedule in schedules), default=0)
+    if traits.kind == "gpu" and not scratch:
+        launches = _kernels(traits).merge_launches(launches, traits)
+    return Schedule(tuple(launches), scratch)
 
 
 def _launches(problem: Problem, traits: Traits) -> Iterator[Launch]:

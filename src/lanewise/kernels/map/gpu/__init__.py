@@ -1,8 +1,8 @@
 """The map family on GPUs. One kernel moves every map, a tile to a group.
 
 A *tile* is a box of the normalised space. Its inner modes that are contiguous in the output are a *run*, and the others
-count its *rows*. In a *sweep*, each thread takes aligned chunks of a run and writes each with one store; what is left at
-the two ends of a misaligned run, its *edges*, goes an element to a thread.
+count its *rows*. In a *sweep*, each thread takes aligned chunks of a run and writes each with one store; what is left
+at the two ends of a misaligned run, its *edges*, goes an element to a thread.
 
 An input that lies in another order is *staged*: its share of the tile, a few contiguous *lines*, is copied into local
 memory in aligned chunks, and the sweep picks its elements from there. The local copy has strides that equal the global
@@ -13,7 +13,7 @@ is staged too, and written by a sweep of its own.
 the kernel. `join` is the variant for concat and split.
 """
 
-from lanewise.kernels.map.gpu.join_plan import plan_join, plan_part
+from lanewise.kernels.map.gpu.join_plan import merge_launches, plan_join, plan_part
 from lanewise.kernels.map.gpu.plan import plan_launches
 
-__all__ = ["plan_join", "plan_launches", "plan_part"]
+__all__ = ["merge_launches", "plan_join", "plan_launches", "plan_part"]

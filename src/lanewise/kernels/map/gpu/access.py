@@ -7,6 +7,7 @@ from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
 from lanewise.ir import Value
 from lanewise.kernels.map.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
 from lanewise.kernels.map.gpu.spec import Access, Stage, TileSpec
+from lanewise.kernels.map.gpu.table import find_piece
 from lanewise.kernels.map.gpu.walk import Walk
 
 
@@ -24,7 +25,8 @@ class Tile:
 
     def __init__(self, spec: TileSpec) -> None:
         self.spec = spec
-        self._outer = Walk("outer", spec.outer_modes, spec.columns, spec.index_type, is_small=False)
+        self.table, self._number = find_piece(ir.group_index(), spec.capacity)
+        self._outer = self.walk("outer", spec.outer_modes)._replace(is_small=False)
         self._stages = {
             access.stage.column: access.stage
             for sweep in spec.sweeps
@@ -33,13 +35,13 @@ class Tile:
         }
 
     def walk(self, name: str, modes: int) -> Walk:
-        return Walk(name, modes, self.spec.columns, self.spec.index_type)
+        return Walk(name, modes, self.spec.columns, self.spec.index_type, table=self.table)
 
     def pointer(self, view: int) -> Value:
-        return ir.parameter("views", POINTER, len(self.spec.bits), view)
+        return self.table.get("views", POINTER, len(self.spec.bits), view)
 
     def per_column(self, name: str, column: int) -> Value:
-        return ir.parameter(name, self.spec.index_type, self.spec.columns, column)
+        return self.table.get(name, self.spec.index_type, self.spec.columns, column)
 
     def origin(self, column: int) -> Value:
         """The column's value at the tile's first element."""
@@ -47,7 +49,7 @@ class Tile:
         if stage := self._stages.get(column):
             bits = self.spec.bits[stage.view]
             return base + (self.line_origin(stage) & chunk_elements(bits) - 1) * local_units(bits)
-        return self._outer.offset(base, ir.group_index(), column)
+        return self._outer.offset(base, self._number, column)
 
     def line_origin(self, stage: Stage) -> Value:
         """The lowest index in the tile's first line, which is not its first element's if strides are negative."""
@@ -147,7 +149,7 @@ class Chunk:
         for number, (view, coordinate) in enumerate(spec.folds):
             if view == column:
                 start, multiplier, shift, stride = (
-                    ir.parameter("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
+                    tile.table.get("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
                 )
                 quotient = ir.divide(self._offset(coordinate, width).to(unsigned) + start, multiplier, shift)
                 index = index + (quotient * stride).to(spec.index_type)

@@ -1,18 +1,201 @@
-"""Concat and split in one launch. None means that the pieces go one by one."""
+"""Concat and split in few launches: by the join kernel where it suits, else by tile kernels with a table of pieces."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import gcd, prod
+from typing import cast
 
+from lanewise import ir
+from lanewise.core.dtypes import S32, S64
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
-from lanewise.ir import Launch
+from lanewise.ir import Address, Entry, Launch, Number
+from lanewise.kernels.map.gpu.access import chunk_elements
+from lanewise.kernels.map.gpu.join import JoinSpec, divisor_arguments
+from lanewise.kernels.map.gpu.spec import TileSpec
+from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
+from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
+from lanewise.kernels.map.gpu.walk import grid_arguments
+from lanewise.kernels.map.joint import Joint, find_joint
 from lanewise.kernels.map.problem import Problem
 
+_LIMIT = 1 << 30  # rows, and the elements in a row, are counted in 32 bits
 
-def plan_join(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
-    return None
+
+def plan_join(
+    pieces: Sequence[Problem], whole: View, axis: int, traits: Traits, tuning: Tuning = TUNING, is_split: bool = False
+) -> list[Launch] | None:
+    """None means that each piece is better planned as a map of its own."""
+    joint = find_joint(pieces, whole, axis, is_split)
+    if joint is None:
+        return None
+    is_small = whole.size < tuning.small_join_elements
+    unit = 1 if is_small else _unit(joint)
+    row_length = (joint.block or joint.ends[-1]) * joint.inner.extent
+    if max(row_length * 16, joint.outer[0].extent) >= _LIMIT or not (is_small or _suits(joint, unit, tuning)):
+        return None
+    stride_type = S32 if max(stop - start for start, stop in map(View.span, joint.views)) < _LIMIT // 16 else S64
+    outer_modes = round_up(len(joint.outer) - 1, 2)
+    piece_bytes = 12 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
+    capacity = table_capacity(len(pieces), piece_bytes, traits)
+    if len(pieces) > capacity:
+        return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
+    width = 1 if is_small else _width(joint, unit, row_length, tuning)
+    bits = (whole.dtype.bits, joint.views[1].dtype.bits)
+    unroll = tuning.unroll if width * max(bits) >= 128 or is_small else tuning.narrow_join_unroll
+    shape = (min(tuning.threads, traits.group_threads), capacity, width, unit, unroll, outer_modes)
+    spec = JoinSpec(pieces[0].computation, is_split, *bits, stride_type, *shape, bool(joint.block or joint.own_block))
+    groups, arguments = _share_out(spec, joint, row_length, traits, tuning)
+    arguments |= _locate(spec, joint)
+    for index in range(len(pieces[0].numbers)):
+        arguments[f"number{index}"] = [Number(piece.numbers[index]) for piece in pieces]
+    detail = f"{len(pieces)} pieces in rows of {row_length}, chunks of {width} in units of {unit}"
+    return [Launch(spec, groups, arguments, 0, whole.size * sum(bits) // 8, detail)]
 
 
 def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
-    return None
+    return plan_join(pieces, whole, axis, traits, is_split=True)
+
+
+def _in_batches(
+    pieces: Sequence[Problem],
+    whole: View,
+    axis: int,
+    traits: Traits,
+    tuning: Tuning,
+    is_split: bool,
+    joint: Joint,
+    capacity: int,
+) -> list[Launch] | None:
+    launches = []
+    for first in range(0, len(pieces), capacity):
+        batch = pieces[first : first + capacity]
+        part = whole.slice(axis, joint.ends[first - 1] if first else 0, joint.ends[first + len(batch) - 1])
+        planned = plan_join(batch, part, axis, traits, tuning, is_split)
+        if planned is None:
+            return None
+        launches += planned
+    return launches
+
+
+def _start(joint: Joint, column: int) -> int:
+    """Elements from an aligned address to a column's first."""
+    view = joint.views[column]
+    return joint.bases[column] + view.misalignment // view.dtype.bytes
+
+
+def _is_contiguous(joint: Joint, column: int) -> bool:
+    """Whether a piece's part of a row is contiguous in the piece as well."""
+    extent = joint.ends[column - 1] - (joint.ends[column - 2] if column > 1 else 0)
+    inner = joint.inner
+    return (inner.extent == 1 or inner.strides[column] == 1) and (
+        extent == 1 or joint.axis_strides[column] == inner.extent
+    )
+
+
+def _unit(joint: Joint) -> int:
+    """A whole chunk, a word or an element, whichever no seam or stride misaligns: three sizes keep kernels few."""
+    inner, bits = joint.inner, max(view.dtype.bits for view in joint.views[:2])
+    common = gcd(gcd(*joint.ends, joint.block, joint.own_block) * inner.extent, *joint.block_strides)
+    for column in range(len(joint.views)):
+        common = gcd(common, _start(joint, column), *(mode.strides[column] for mode in joint.outer))
+        if column and not _is_contiguous(joint, column):
+            common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
+    return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
+
+
+def _suits(joint: Joint, unit: int, tuning: Tuning) -> bool:
+    """Narrow pieces need this kernel, since each alone would write parts of sectors. Wide ones must gain by it."""
+    bits = max(view.dtype.bits for view in joint.views[:2])
+    piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
+    is_contiguous = all(_is_contiguous(joint, column) for column in range(1, len(joint.views)))
+    if unit == chunk_elements(bits):
+        return joint.outer[0].extent >= tuning.unroll or piece_bytes < tuning.wide_piece_bytes
+    return piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
+
+
+def _width(joint: Joint, unit: int, row_length: int, tuning: Tuning) -> int:
+    rows, *others = joint.outer
+    starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
+    if rows.strides[0] != row_length:  # then rows cannot be put together
+        starts += [row_length, rows.strides[0]]
+    wanted = min(tuning.narrow_join_bytes * 8 // joint.views[0].dtype.bits, tuning.join_units * unit)
+    return max(gcd(wanted, *starts), unit)
+
+
+def _share_out(
+    spec: JoinSpec, joint: Joint, row_length: int, traits: Traits, tuning: Tuning
+) -> tuple[int, dict[str, Sequence[Entry]]]:
+    """The number of groups, and which rows and chunks each thread takes."""
+    rows, *others = joint.outer
+    together = spec.width // gcd(spec.width, row_length)
+    chunks, long_rows = row_length * together // spec.width, ceil_divide(rows.extent, together)
+    column_tiles = ceil_divide(chunks, spec.threads)
+    per_row = chunks if column_tiles == 1 else round_up(ceil_divide(chunks, column_tiles), traits.lanes)
+    row_step = spec.threads // per_row
+    blocks = ceil_divide(joint.ends[-1], joint.block) if joint.block else 1
+    other_groups = blocks * column_tiles * prod(mode.extent for mode in others)
+    # Many rows a thread pay for its search, as long as there are groups enough.
+    per_pass = row_step * spec.unroll
+    spare = other_groups * long_rows // (per_pass * traits.processors * tuning.join_groups_per_processor)
+    passes = min(max(spare, 1), tuning.join_passes)
+    row_tiles = ceil_divide(long_rows, per_pass * passes)
+    rows_per_group = round_up(ceil_divide(long_rows, row_tiles), row_step)
+    row_tiles = ceil_divide(long_rows, rows_per_group)
+    extents = [mode.extent for mode in others] + [1] * (spec.outer_modes - len(others))
+    arguments: dict[str, Sequence[Entry]] = {
+        "sizes": (rows.extent, together.bit_length() - 1, chunks, rows_per_group),
+        "row_step": (row_step,),
+        **grid_arguments("threads", row_step, per_row),
+        **divisor_arguments(blocks=blocks, column_tiles=column_tiles, row_tiles=row_tiles, row_length=row_length),
+        **divisor_arguments(**{f"outer{mode}": extent for mode, extent in enumerate(extents)}),
+    }
+    return other_groups * row_tiles, arguments
+
+
+def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:
+    """Where the whole and each piece lie."""
+    rows, *others = joint.outer
+    idle = [(0,) * len(joint.views)] * (spec.outer_modes - len(others))
+    outer = [mode.strides for mode in others] + idle
+    fields = list(zip(rows.strides, joint.inner.strides, joint.axis_strides, joint.block_strides, *outer))
+    addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)]
+    return {
+        "whole": addresses[:1],
+        "whole_strides": (rows.strides[0], *fields[0][3:]),
+        "pointers": addresses[1:],
+        "piece_strides": [stride for piece in fields[1:] for stride in piece],
+        "axis": (joint.block, joint.ends[-1]),
+        **search_arguments((0, *joint.ends[:-1])),
+        **divisor_arguments(inner=joint.inner.extent, own_block=joint.own_block or _LIMIT),
+    }
+
+
+def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launch]:
+    """Independent launches of one tile kernel become one, which finds each group's arguments in a table."""
+    by_spec: dict[ir.Spec, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        by_spec[launch.spec].append(launch)
+    for key, alike in by_spec.items():
+        spec, names = cast(TileSpec, key), alike[0].arguments
+        piece_bytes = 4 + sum(
+            len(entries) * (8 if name == "views" or name.startswith("number") else spec.index_type.bytes)
+            for name, entries in names.items()
+        )
+        capacity = table_capacity(len(alike), piece_bytes, traits) if len(alike) > 1 else 1
+        for first in range(0, len(alike), capacity):
+            batch = alike[first : first + capacity]
+            *starts, groups = accumulate((launch.groups for launch in batch), initial=0)
+            arguments = {name: [entry for launch in batch for entry in launch.arguments[name]] for name in names}
+            yield Launch(
+                spec._replace(capacity=capacity),
+                groups,
+                {**arguments, **search_arguments(starts)},
+                max(launch.local_bytes for launch in batch),
+                sum(launch.work for launch in batch),
+                batch[0].detail,
+            )

@@ -117,7 +117,8 @@ class _Planner:
             self._limit_views()
         groups, outer_modes = self._add_outer_walk()
         for name, indices in self.walks:
-            self.arguments |= walk_arguments(name, [self.tile[i] for i in indices], [self.strides[i] for i in indices])
+            strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
+            self.arguments |= walk_arguments(name, [self.tile[index] for index in indices], strides)
         index_type = S32 if self._reach() < 1 << 31 else S64
         self.arguments |= {
             "views": [Address(view.slot, -view.misalignment) for view in views],
@@ -213,10 +214,12 @@ class _Planner:
             for mode, extent, strides in zip(self.space.modes, self.tile, self.strides)
             if extent < mode.extent
         )
+        # Idle modes cost a few instructions a thread, and let more shapes share a kernel.
+        modes = 1 if len(self.tile) == 1 else max(len(outer) + len(outer) % 2, 2)
+        outer += [(0, 1, [0] * len(self.bases))] * (modes - len(outer))
         counts = [count for _, count, _ in outer]
         self.arguments |= walk_arguments("outer", counts, [strides for _, _, strides in outer], is_small=False)
-        # Idle modes cost a few instructions a thread, and let more shapes share a kernel.
-        return prod(counts), 1 if len(self.tile) == 1 else max(len(outer) + len(outer) % 2, 2)
+        return prod(counts), modes
 
     def _reach(self) -> int:
         """More than the magnitude of any offset, in the tiles that overhang the end of a mode too."""

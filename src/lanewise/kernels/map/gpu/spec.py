@@ -54,6 +54,7 @@ class TileSpec(NamedTuple):
     folds: tuple[tuple[int, int], ...]  # the view and the coordinate
     sweeps: tuple[Sweep, ...]  # the first computes; each other copies a staged output to its place
     streaming: bool
+    capacity: int = 1  # how many problems a launch may hold
 
     def build(self, traits: Traits) -> Kernel:
         from lanewise.kernels.map.gpu.tile import build_tile  # which imports this module

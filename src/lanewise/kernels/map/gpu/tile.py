@@ -34,7 +34,7 @@ def _fill(tile: Tile, stage: Stage) -> None:
     spec, first = tile.spec, tile.spec.sweeps[0]
     bits = spec.bits[stage.view]
     per_chunk, units = chunk_elements(bits), local_units(bits)
-    grid, lines = Grid(f"fill{stage.view}"), tile.walk(f"lines{stage.view}", stage.line_modes)
+    grid, lines = Grid(f"fill{stage.view}", table=tile.table), tile.walk(f"lines{stage.view}", stage.line_modes)
     limited = [first.run_column, *first.row_columns, *(coordinate for coordinate, _ in spec.bounds)]
     lowest = tile.per_column("lows", stage.column)
     with ir.count(ir.thread_index(), grid.count, spec.threads) as item:
@@ -60,11 +60,11 @@ class _Sweeper:
 
     def run(self) -> None:
         sweep, threads = self._sweep, self._tile.spec.threads
-        grid = Grid(f"chunks{self._number}", sweep.row_modes > 0)
+        grid = Grid(f"chunks{self._number}", sweep.row_modes > 0, self._tile.table)
         with ir.count(ir.thread_index(), grid.count, threads * sweep.unroll) as item:
             self._move([self._whole_chunk(grid, item + turn * threads) for turn in range(sweep.unroll)])
         if sweep.has_edges:
-            grid = Grid(f"edges{self._number}", sweep.row_modes > 0)
+            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, self._tile.table)
             with ir.count(ir.thread_index(), grid.count, threads) as item:
                 self._move([self._edge_element(grid, item)])
 
@@ -120,6 +120,6 @@ class _Sweeper:
         if self._number:
             return inputs
         computation = self._tile.spec.computation
-        numbers = [ir.parameter(f"number{index}", dtype) for index, dtype in enumerate(computation.number_types)]
+        numbers = self._tile.table.numbers(computation)
         outputs, is_data = computation.apply(inputs, numbers), chunk.is_data()
         return outputs if is_data is None else [ir.select(is_data, output, 0) for output in outputs]

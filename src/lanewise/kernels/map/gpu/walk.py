@@ -14,15 +14,17 @@ from lanewise import ir
 from lanewise.core.dtypes import U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.ir import Entry, Value
+from lanewise.kernels.map.gpu.table import Table
 
 SMALL = 1 << 16  # positions and products up to here are divided exactly by one high multiplication
+_SINGLE = Table()
 
 
 def walk_arguments(
     name: str, extents: Sequence[int], strides: Sequence[Sequence[int]], is_small: bool = True
 ) -> dict[str, Sequence[Entry]]:
-    """What the `Walk` of this name reads. Modes that are left out at the end have no effect."""
-    steps: list[int] = list(strides[0]) if strides else []
+    """What the `Walk` of this name reads."""
+    steps = list(strides[0])
     multipliers, shifts, place = [], [], 1
     for extent, inner, outer in zip(extents, strides, strides[1:]):
         place *= extent
@@ -39,6 +41,7 @@ class Walk(NamedTuple):
     columns: int
     index_type: DType
     is_small: bool = True  # then every extent but the last is 2 or more
+    table: Table = _SINGLE
 
     def offset(self, start: Value, position: Value, column: int, width: int = 1) -> Value:
         """`start` plus the column's offsets at `width` positions from `position` on."""
@@ -55,13 +58,13 @@ class Walk(NamedTuple):
 
     def _step(self, mode: int, column: int) -> Value:
         count = self.modes * self.columns
-        return ir.parameter(f"{self.name}_steps", self.index_type, count, mode * self.columns + column)
+        return self.table.get(f"{self.name}_steps", self.index_type, count, mode * self.columns + column)
 
     def _quotient(self, position: Value, mode: int) -> Value:
-        multiplier = ir.parameter(f"{self.name}_multipliers", U32, self.modes - 1, mode)
+        multiplier = self.table.get(f"{self.name}_multipliers", U32, self.modes - 1, mode)
         if self.is_small:
             return ir.multiply_high(position, multiplier)
-        return ir.divide(position, multiplier, ir.parameter(f"{self.name}_shifts", U32, self.modes - 1, mode))
+        return ir.divide(position, multiplier, self.table.get(f"{self.name}_shifts", U32, self.modes - 1, mode))
 
 
 def grid_arguments(name: str, rows: int, per_row: int) -> dict[str, Sequence[Entry]]:
@@ -72,8 +75,8 @@ def grid_arguments(name: str, rows: int, per_row: int) -> dict[str, Sequence[Ent
 class Grid:
     """Items in rows of equal length, which the threads of a group share out by their flat number."""
 
-    def __init__(self, name: str, has_rows: bool = True) -> None:
-        self.count, self._per_row, *self._reciprocal = ir.parameters(name, U32, 4)
+    def __init__(self, name: str, has_rows: bool = True, table: Table = _SINGLE) -> None:
+        self.count, self.per_row, *self._reciprocal = (table.get(name, U32, 4, field) for field in range(4))
         self._has_rows = has_rows
 
     def split(self, item: Value) -> tuple[Value, Value]:
@@ -81,4 +84,4 @@ class Grid:
         if not self._has_rows:
             return ir.constant(0, U32), item
         row = ir.divide(item, *self._reciprocal)
-        return row, item - row * self._per_row
+        return row, item - row * self.per_row

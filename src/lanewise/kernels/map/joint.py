@@ -1,0 +1,60 @@
+"""The normal form of a concat or split whose pieces are alike: one computation, and nothing read but each piece."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from lanewise.core.view import View
+from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.space import Mode, normalise
+
+
+class Joint(NamedTuple):
+    """Column 0 is the whole array, and column 1 + p is piece p's own.
+
+    In the whole, a *row* is contiguous: the axis, or one block of it, times the inner mode. Index a along the axis,
+    counted from the start of a column's own array, is at `a % block * axis_stride + a // block * block_stride`.
+    """
+
+    views: tuple[View, ...]
+    bases: tuple[int, ...]
+    inner: Mode  # of extent 1 if the axis is innermost
+    outer: tuple[Mode, ...]  # at least one, by ascending stride in the whole
+    ends: tuple[int, ...]  # where each piece ends along the axis
+    block: int  # the whole's block along the axis, or 0 if it has none
+    own_block: int  # likewise for all the pieces
+    axis_strides: tuple[int, ...]
+    block_strides: tuple[int, ...]
+
+
+def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool) -> Joint | None:
+    """None if the pieces are not alike, hold 4-bit elements, or do not lie in such rows."""
+    computation = pieces[0].computation
+    if any(len(piece.inputs) != 1 or piece.computation != computation for piece in pieces):
+        return None
+    views = (whole, *[piece.outputs[0] if is_split else piece.inputs[0] for piece in pieces])
+    digits = [view.digits[axis] for view in views]
+    blocks = [axis_digits[0][0] if len(axis_digits) == 2 else 0 for axis_digits in digits]
+    if (
+        any(len(axis_digits) > 2 for axis_digits in digits)
+        or len(set(blocks[1:])) > 1
+        or any(view.dtype.bits == 4 or view.starts[axis] or view.misalignment % view.dtype.bytes for view in views)
+        or (is_split and any(view.padded != view.shape for view in views[1:]))
+    ):
+        return None
+    across = whole.slice(axis, 0, 1)
+    space = normalise([across._replace(padded=across.shape) if is_split else across, *views[1:]])
+    if space.bounds or space.folds:
+        return None
+    axis_strides = tuple([axis_digits[0][1] for axis_digits in digits])
+    modes = [mode for mode in space.modes if mode.extent > 1]
+    single = Mode(1, (0,) * len(views))
+    inner = modes.pop(0) if modes and modes[0].strides[0] == 1 else single
+    if axis_strides[0] != inner.extent:
+        return None
+    ends = tuple(accumulate(view.shape[axis] for view in views[1:]))
+    block_strides = tuple([axis_digits[-1][1] if block else 0 for axis_digits, block in zip(digits, blocks)])
+    outer = tuple(modes) or (single,)
+    return Joint(views, space.bases, inner, outer, ends, blocks[0], blocks[1], axis_strides, block_strides)
