@@ -1,0 +1,27 @@
+"""The named workloads. Each module here lists a family's in `WORKLOADS`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
+from string import digits
+
+from lanewise.bench.workload import Job, Kind, Sizes, job_of
+
+
+def is_chosen(id: str, only: Sequence[str]) -> bool:
+    """ "R" chooses R1 to R9, and "H1" itself but not H10."""
+    return not only or any(
+        id == name or (id.startswith(name) and not (name[-1] in digits and id[len(name)] in digits)) for name in only
+    )
+
+
+def listed(kind: Kind, only: Sequence[str] = (), seed: int | None = None, *, is_tiny: bool = False) -> list[Job]:
+    """The workloads at their listed sizes, or with a seed at neighbouring ones. Tiny ones only try the machinery."""
+    return [
+        job_of(workload, module.name, Sizes(None if seed is None else f"{seed} {workload.id}", is_tiny=is_tiny))
+        for module in iter_modules(__path__)
+        for workload in import_module(f"{__name__}.{module.name}").WORKLOADS
+        if workload.kind == kind and is_chosen(workload.id, only)
+    ]
