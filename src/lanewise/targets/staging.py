@@ -22,6 +22,10 @@ class Region(NamedTuple):
     uploads: list[Span]
     downloads: list[Span]
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
 
 def regions(addresses: Sequence[int], footprints: Sequence[Footprint]) -> list[Region]:
     """Group the slots of one call. Those that touch nothing are in no region."""

@@ -1,0 +1,159 @@
+"""A GPU: its kernels, and runners that launch them on the caller's stream."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as api
+
+from lanewise.core.errors import DeviceError
+from lanewise.ir import Launch, Schedule, Spec
+from lanewise.ir.program import Signature
+from lanewise.targets.arguments import ArgumentLayout, Packer
+from lanewise.targets.c.dialect import entry_name
+from lanewise.targets.cache import KernelCache
+from lanewise.targets.cuda import compiler, dialect, driver
+from lanewise.targets.cuda.driver import call
+from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, NvidiaTraits, nvidia_traits
+from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.staging import regions
+from lanewise.targets.stats import counters, logged
+
+# CUlaunchConfig is the grid, the group and its local bytes; then the stream; then a list of attributes.
+_GEOMETRY = struct.Struct("7I4x")
+_CONFIGURATION = struct.Struct("32sQ16s")
+_ATTRIBUTE_LIST = struct.Struct("QI4x")
+_EARLY_LAUNCH = ctypes.create_string_buffer(
+    struct.pack("i4xi60x", api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+)
+_PointerToBlock = ctypes.c_char_p * 1
+
+
+class _Loaded(NamedTuple):
+    signature: Signature
+    layout: ArgumentLayout
+    function: ctypes.c_void_p  # in the device's primary context, which torch, CuPy and JAX all use
+    kernel: ctypes.c_void_p  # the same for any context
+
+
+class _Step(NamedTuple):
+    pack: Packer
+    geometry: bytes
+    function: ctypes.c_void_p
+    kernel: ctypes.c_void_p
+
+
+@cache
+def numbered(number: int) -> CudaDevice:
+    return CudaDevice(number)
+
+
+class CudaDevice(Device):
+    traits: NvidiaTraits
+
+    def __init__(self, number: int) -> None:
+        self.name = f"cuda:{number}"
+        self._handle = handle = call("cuDeviceGet", number)
+        model = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
+        major, minor = (driver.attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        if 10 * major + minor < OLDEST_ARCHITECTURE:
+            raise DeviceError(f"{model} has compute capability {major}.{minor}; Lanewise needs 7.5 or newer")
+        self.traits = nvidia_traits(
+            10 * major + minor,
+            processors=driver.attribute(handle, "MULTIPROCESSOR_COUNT"),
+            local_bytes=driver.attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            cache_bytes=driver.attribute(handle, "L2_CACHE_SIZE"),
+        )
+        self.description = f"{model}, {self.traits.name}, {self.traits.processors} multiprocessors"
+        is_early = self.traits.architecture >= dialect.EARLY_LAUNCH_SINCE
+        self._attributes = _ATTRIBUTE_LIST.pack(ctypes.addressof(_EARLY_LAUNCH), is_early)
+        self._kernels = KernelCache(
+            self, compiler.version(), lambda kernel: compiler.compile_kernel(kernel, self.traits).cubin, self._load
+        )
+
+    def source(self, spec: Spec) -> str:
+        return dialect.source(spec.build(self.traits), self.traits)
+
+    def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
+        runner = self._runner([self._step(launch) for launch in schedule.launches])
+        if host_footprints is not None:
+            runner = self._staged(runner, host_footprints, schedule.scratch_bytes)
+        return logged(runner, self.name, schedule)
+
+    @cached_property
+    def _context(self) -> Any:
+        return call("cuDevicePrimaryCtxRetain", self._handle)
+
+    def _load(self, signature: Signature, cubin: bytes) -> _Loaded:
+        with driver.inside(self._context):
+            kernel = call("cuLibraryGetKernel", _library(cubin), entry_name(signature).encode())
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuKernelSetAttribute", limit, self.traits.local_bytes, kernel, self._handle)
+            function = call("cuKernelGetFunction", kernel)
+        handles = (ctypes.c_void_p(int(handle)) for handle in (function, kernel))
+        return _Loaded(signature, ArgumentLayout(signature), *handles)
+
+    def _step(self, launch: Launch) -> _Step:
+        signature, layout, function, kernel = self._kernels.get(launch.spec)
+        local_bytes = signature.local_bytes + launch.local_bytes
+        geometry = _GEOMETRY.pack(launch.groups, 1, 1, signature.threads, 1, 1, local_bytes)
+        return _Step(layout.packer(launch), geometry, function, kernel)
+
+    def _runner(self, steps: list[_Step]) -> Runner:
+        launch, configure, attributes, count = driver.bare_launch(), _CONFIGURATION.pack, self._attributes, len(steps)
+
+        def run(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
+            # Nothing here is written to twice, so threads may share it. The driver checks the context for us.
+            for pack, geometry, function, kernel in steps:
+                configuration = configure(geometry, stream, attributes)
+                block = _PointerToBlock(pack(addresses, numbers))
+                if launch(configuration, function, block, None):
+                    self._launch_from_elsewhere(configuration, kernel, block)
+            counters.launches += count
+
+        return run
+
+    def _launch_from_elsewhere(self, configuration: bytes, kernel: ctypes.c_void_p, block: Any) -> None:
+        """Launch for a thread that has no context, another GPU's, or one of its own making on this GPU."""
+        context = call("cuCtxGetCurrent")
+        if not int(context) or int(call("cuCtxGetDevice")) != int(self._handle):
+            context = self._context
+        with driver.inside(context):
+            driver.check(driver.bare_launch()(configuration, kernel, block, None), f"a launch on {self.name}")
+
+    def _staged(self, runner: Runner, footprints: Sequence[Footprint], scratch_bytes: int) -> Runner:
+        stream = api.CU_STREAM_PER_THREAD
+
+        def run(addresses: Sequence[int], numbers: Sequence[float], _: None) -> None:
+            with driver.inside(self._context), ExitStack() as cleanup:
+
+                def allocate(size: int) -> int:
+                    address = int(call("cuMemAllocAsync", size, stream))
+                    cleanup.callback(api.cuMemFreeAsync, address, stream)
+                    return address
+
+                placed = [(region, allocate(region.size) - region.start) for region in regions(addresses, footprints)]
+                moved = [0] * len(footprints) + ([allocate(scratch_bytes)] if scratch_bytes else [])
+                for region, shift in placed:
+                    for slot in region.slots:
+                        moved[slot] = addresses[slot] + shift
+                    for start, stop in region.uploads:
+                        call("cuMemcpyHtoDAsync", start + shift, start, stop - start, stream)
+                runner(moved, numbers, int(stream))
+                for region, shift in placed:
+                    for start, stop in region.downloads:
+                        call("cuMemcpyDtoHAsync", start, start + shift, stop - start, stream)
+                call("cuStreamSynchronize", stream)
+
+        return run
+
+
+@cache
+def _library(cubin: bytes) -> Any:
+    """Code is loaded once and never unloaded, since a graph that the caller captured may still launch it."""
+    return call("cuLibraryLoadData", cubin, [], [], 0, [], [], 0)

@@ -1,0 +1,72 @@
+"""CUDA C++."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from lanewise.core.dtypes import DType
+from lanewise.ir import Kernel
+from lanewise.targets.c.dialect import entry_name
+from lanewise.targets.c.printer import print_kernel
+from lanewise.targets.c.ptx import Ptx
+from lanewise.targets.cuda.traits import NvidiaTraits
+
+EARLY_LAUNCH_SINCE = 90
+
+_TYPES = """\
+typedef unsigned u32; typedef int s32; typedef float f32;
+typedef unsigned long long u64; typedef long long s64; typedef double f64;"""
+# The kernel is launched while the one before it in the stream still runs. It waits for that one's results here, and
+# then lets the next be launched in turn.
+_EARLY_LAUNCH = '  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");\n'
+
+
+def source(kernel: Kernel, traits: NvidiaTraits) -> str:
+    return print_kernel(_Cuda(kernel, traits))
+
+
+class _Cuda(Ptx):
+    long_suffix = "ull"
+    spellings: ClassVar = {
+        "group_index": "blockIdx.x",
+        "thread_index": "threadIdx.x",
+        "barrier": 'asm volatile("bar.sync 0;" ::: "memory")',
+        "local_memory": "(u32)__cvta_generic_to_shared(local_memory) + {0}",
+        "to_bits f32": "__float_as_uint({0})",
+        "to_bits f64": "__double_as_longlong({0})",
+        "from_bits f32": "__uint_as_float({0})",
+        "from_bits f64": "__longlong_as_double({0})",
+        "absolute": "fabs({0})",
+        "fma": "fma({0}, {1}, {2})",
+        "sqrt": "sqrt({0})",
+        "round_even": "rint({0})",
+        "floor": "floor({0})",
+        "multiply_high u32": "__umulhi({0}, {1})",
+        "multiply_high u64": "__umul64hi({0}, {1})",
+        "popcount u32": "__popc({0})",
+        "popcount u64": "__popcll({0})",
+        "leading_zeros u32": "__clz({0})",
+        "leading_zeros u64": "__clzll({0})",
+    }
+
+    def __init__(self, kernel: Kernel, traits: NvidiaTraits) -> None:
+        super().__init__(kernel, traits)
+        self.architecture = traits.architecture
+
+    def parameter(self, name: str, dtype: DType, index: str) -> str:
+        return self.code.value(self.c_type(dtype), f"arguments.{name}_[{index}]")
+
+    def loop_opening(self) -> str:
+        # Kernels unroll what they want unrolled. The compiler's own adds a division for the trip count, and time.
+        return '_Pragma("unroll 1") for (;;)'
+
+    def source(self) -> str:
+        signature, resident = self.kernel.signature, self.kernel.resident_groups
+        bounds = f"{signature.threads}, {resident}" if resident else signature.threads
+        return (
+            f"{_TYPES}\n{self.argument_structure()}\n"
+            "extern __shared__ __attribute__((aligned(128))) char local_memory[];\n\n"
+            f'extern "C" __global__ void __launch_bounds__({bounds})\n'
+            f"{entry_name(signature)}(const __grid_constant__ Arguments arguments) {{\n"
+            f"{_EARLY_LAUNCH if self.architecture >= EARLY_LAUNCH_SINCE else ''}{self.code.text()}\n}}\n"
+        )

@@ -1,0 +1,65 @@
+"""Calls into NVIDIA's driver, with its statuses turned into our errors."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as api
+
+from lanewise.core.errors import DeviceError, OutOfMemoryError
+
+_ADVICE = {
+    "CUDA_ERROR_NOT_INITIALIZED": "; CUDA does not survive a fork, so start worker processes with 'spawn'",
+    "CUDA_ERROR_NO_DEVICE": "; no GPU is visible, so check CUDA_VISIBLE_DEVICES",
+}
+
+
+def check(status: int, action: str) -> None:
+    if status:
+        name = api.CUresult(status).name
+        error = OutOfMemoryError if name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
+        raise error(f"{action} failed with {name}{_ADVICE.get(name, '')}")
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call a driver function, and give its first result if it has any."""
+    status, *results = getattr(api, name)(*arguments)
+    check(status, name)
+    return results[0] if results else None
+
+
+def device_count() -> int:
+    try:
+        call("cuInit", 0)
+    except DeviceError:
+        raise
+    except RuntimeError as error:
+        raise DeviceError("the cuda device needs an NVIDIA GPU and its driver, version 580 or newer") from error
+    return int(call("cuDeviceGetCount"))
+
+
+def attribute(handle: Any, name: str) -> int:
+    return int(call("cuDeviceGetAttribute", getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle))
+
+
+@contextmanager
+def inside(context: Any) -> Iterator[None]:
+    """Make a context this thread's current one, and put the caller's back afterwards."""
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        api.cuCtxPopCurrent()
+
+
+@cache
+def bare_launch() -> Any:
+    """`cuLaunchKernelEx` itself, which takes its structures as `bytes` and converts nothing."""
+    address = call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0)
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
+    function.argtypes = None  # type: ignore[assignment]
+    return function

@@ -1,0 +1,37 @@
+"""What planners know of NVIDIA's GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lanewise.core.traits import Traits
+from lanewise.targets.c.ptx import native_conversions
+
+OLDEST_ARCHITECTURE = 75  # NVRTC 13 compiles for nothing older
+
+
+@dataclass(frozen=True, eq=False)
+class NvidiaTraits(Traits):
+    architecture: int = OLDEST_ARCHITECTURE  # the compute capability: 90 for 9.0
+
+
+def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_bytes: int) -> NvidiaTraits:
+    return NvidiaTraits(
+        name=f"sm_{architecture}",
+        kind="gpu",
+        lanes=32,
+        vector_bytes=16,
+        registers=255,
+        group_threads=1024,
+        local_bytes=local_bytes,
+        processors=processors,
+        cache_bytes=cache_bytes,
+        argument_bytes=32760,  # the driver's 32764, in whole pointers
+        native_conversions=native_conversions(architecture),
+        fast_functions=True,
+        forward_progress=True,
+        architecture=architecture,
+    )
+
+
+H100 = nvidia_traits(90, processors=132, local_bytes=227 << 10, cache_bytes=50 << 20)
