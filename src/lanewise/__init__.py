@@ -1,1 +1,50 @@
 """Memory-bound tensor kernels at the speed of a copy, on any shape."""
+
+from lanewise.arrays.tensor import Tensor
+from lanewise.core.errors import (
+    ArgumentError,
+    ArrayError,
+    CompileError,
+    DeviceError,
+    DTypeError,
+    LanewiseError,
+    LayoutError,
+    LimitError,
+    OutOfMemoryError,
+    OverlapError,
+    ShapeError,
+)
+from lanewise.core.layout import Layout
+from lanewise.functions.moving import concat, permute, reorder, split, stack
+from lanewise.functions.runtime import devices, empty, plan, set_num_threads
+from lanewise.ops.choice import use
+from lanewise.ops.plan import Plan
+from lanewise.targets.stats import stats
+
+__all__ = [
+    "ArgumentError",
+    "ArrayError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "LanewiseError",
+    "Layout",
+    "LayoutError",
+    "LimitError",
+    "OutOfMemoryError",
+    "OverlapError",
+    "Plan",
+    "ShapeError",
+    "Tensor",
+    "concat",
+    "devices",
+    "empty",
+    "permute",
+    "plan",
+    "reorder",
+    "set_num_threads",
+    "split",
+    "stack",
+    "stats",
+    "use",
+]

@@ -1,0 +1,82 @@
+"""CuPy's arrays, on its current stream and from its memory pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import cupy
+
+from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.types import from_numpy, to_numpy
+from lanewise.core.dtypes import DType
+
+_current_device = cupy.cuda.runtime.getDevice
+_current_stream = cupy.cuda.get_current_stream
+
+
+class CuPyLibrary(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        # CuPy's pool knows nothing of graphs, and tells nobody when one is destroyed. So a capture's scratch is kept
+        # for good, lest the pool hand it to another array while the graph can still be replayed.
+        self._captured_scratch: list[Any] = []
+
+    def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+        memory = array.data
+        address = memory.ptr
+        addresses.append(address)
+        return self, array.dtype, array.shape, array.strides, address & ADDRESS_MASK, memory.device_id
+
+    def describe(self, signature: Signature) -> Description:
+        _, native, shape, byte_strides, misalignment, index = signature
+        dtype = from_numpy(native)
+        strides = element_strides(dtype, shape, byte_strides, misalignment)
+        return Description(self, f"cuda:{index}", dtype, shape, strides, misalignment, True)
+
+    def expresses(self, dtype: DType, is_row_major: bool) -> bool:
+        try:
+            cupy.empty(0, to_numpy(dtype))
+        except (TypeError, ValueError):
+            return False
+        return dtype.bits >= 8
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
+        size, index = prod(shape) * dtype.bytes, _index(place)
+
+        def allocate(like: Any) -> tuple[Any, int]:
+            if _current_device() != index:
+                with cupy.cuda.Device(index):
+                    return allocate(like)
+            memory = cupy.cuda.alloc(size)
+            return cupy.ndarray(shape, native, memory, byte_strides if size else None), memory.ptr
+
+        return allocate
+
+    def scratch_allocator(self, place: Any, dtype: DType, size: int) -> Allocator:
+        allocate, index = super().scratch_allocator(place, dtype, size), _index(place)
+
+        def allocate_scratch(like: Any) -> tuple[Any, int]:
+            scratch, stream = allocate(like), _current_stream(index)
+            if stream.ptr and stream.is_capturing():
+                self._captured_scratch.append(scratch)
+            return scratch
+
+        return allocate_scratch
+
+    def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        return cupy.ndarray(shape, to_numpy(dtype), array.data + start if start else array.data)
+
+    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
+        index = _index(place)
+        return lambda like: _current_stream(index).ptr
+
+
+def _index(place: str) -> int:
+    return int(place.removeprefix("cuda:"))
+
+
+LIBRARY = CuPyLibrary()

@@ -1,0 +1,106 @@
+"""What the operations need from a framework."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+from lanewise.core.dtypes import DType
+from lanewise.core.errors import ArrayError
+from lanewise.core.view import ALIGNMENT
+
+HOST = "host"
+ADDRESS_MASK = ALIGNMENT - 1
+
+# All that a plan depends on, as cheaply as the framework tells it. An array's starts with its Library.
+Signature: TypeAlias = Any
+# `read(operand, addresses, numbers)` appends to the two lists what changes from call to call.
+Reader: TypeAlias = Callable[[Any, list[Any], list[Any]], Signature]
+# `allocate(like)` gives a new array and its address.
+Allocator: TypeAlias = Callable[[Any], tuple[Any, Any]]
+
+
+class Foreign(ArrayError):
+    """An array is lazy, is being traced or needs a gradient, so the call belongs to `lanewise.integrations.NAME`."""
+
+    def __init__(self, integration: str, what: str) -> None:
+        super().__init__(integration, what)
+        self.integration, self.what = integration, what
+
+    def __str__(self) -> str:
+        return f"{self.what} can be given to an operation itself, but not to a plan or an lw.Tensor"
+
+
+class Description(NamedTuple):
+    """An array's signature in our terms."""
+
+    library: Library
+    place: Hashable  # HOST, a device's name such as "cuda:0", or an OpenCL (context, device)
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    misalignment: int
+    is_writable: bool
+
+
+class Library(ABC):
+    name: str
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+    # Called with each array that was given as `out=`, after the launch.
+    mark_written: Callable[[Any], None] | None = None
+    # `publish(array, like)` turns what an allocator gave, once the launch is made, into what the caller gets.
+    publish: Callable[[Any, Any], Any] | None = None
+
+    @abstractmethod
+    def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+        """The Reader of this library's arrays. It runs for every array of every call."""
+
+    @abstractmethod
+    def describe(self, signature: Signature) -> Description:
+        """Raises if the array cannot be read as it is."""
+
+    @abstractmethod
+    def expresses(self, dtype: DType, is_row_major: bool) -> bool:
+        """Whether one of the library's own arrays can be a result of this type and axis order."""
+
+    @abstractmethod
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        """For dense arrays that start on a multiple of ALIGNMENT."""
+
+    @abstractmethod
+    def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        """The bytes of a contiguous array from `start` on, as a row-major array."""
+
+    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
+        """For a place other than the host: a function from an array there to the caller's current stream."""
+        raise NotImplementedError
+
+    def scratch_allocator(self, place: Any, dtype: DType, size: int) -> Allocator:
+        """For memory that is dropped as soon as the work that uses it is queued."""
+        return self.allocator(place, dtype, (size,), (1,))
+
+
+@cache
+def opaque(native: Hashable, itemsize: int) -> DType:
+    """Stands for a framework's type that we can carry but not compute with, such as a date or a record."""
+    dtype = DType(str(native), str(native), 8 * itemsize, "void")
+    NATIVE_OF_OPAQUE[dtype] = native
+    return dtype
+
+
+NATIVE_OF_OPAQUE: dict[DType, Any] = {}
+
+
+def element_strides(dtype: DType, shape: Sequence[int], strides: Sequence[int], misalignment: int) -> tuple[int, ...]:
+    """Strides in elements from strides in bytes."""
+    size = dtype.bytes
+    if 0 not in shape and (
+        misalignment % min(size & -size, 8) or any(stride % size for n, stride in zip(shape, strides) if n > 1)
+    ):
+        raise ArrayError(
+            f"its {size}-byte elements are not aligned (strides of {tuple(strides)} bytes, address {misalignment} "
+            f"modulo {ALIGNMENT}), as in a field of a packed record; pass a copy"
+        )
+    return tuple([stride // size for stride in strides])

@@ -1,0 +1,68 @@
+"""pyopencl's arrays. A buffer has no address, so the array itself stands in a slot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import pyopencl
+from pyopencl.array import Array
+
+from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.types import from_numpy, to_numpy
+from lanewise.core.dtypes import DType
+from lanewise.core.errors import ArrayError
+
+
+class OpenCLLibrary(Library):
+    name = "pyopencl"
+    memory_errors = (MemoryError, pyopencl.MemoryError, pyopencl.LogicError)
+
+    def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+        if array.queue is None:
+            raise ArrayError("a pyopencl array needs a queue; pass array.with_queue(queue)")
+        addresses.append(array)
+        place = array.context, array.queue.device
+        return self, array.dtype, array.shape, array.strides, array.offset & ADDRESS_MASK, place
+
+    def describe(self, signature: Signature) -> Description:
+        _, native, shape, byte_strides, misalignment, place = signature
+        dtype = from_numpy(native)
+        strides = element_strides(dtype, shape, byte_strides, misalignment)
+        return Description(
+            self, place, dtype, tuple(map(int, shape)), tuple(map(int, strides)), int(misalignment), True
+        )
+
+    def expresses(self, dtype: DType, is_row_major: bool) -> bool:
+        return dtype.bits >= 8
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
+
+        def allocate(like: Any) -> tuple[Any, Any]:
+            array = Array(like.queue, shape, native, allocator=like.allocator, strides=byte_strides)
+            return array, array
+
+        return allocate
+
+    def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        memory = {"data": array.base_data, "offset": array.offset + start, "events": array.events}
+        return Array(array.queue, shape, to_numpy(dtype), allocator=array.allocator, **memory)
+
+    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
+        return attrgetter("queue")
+
+
+def position(array: Any) -> int:
+    """A number that compares like an address: each buffer gets a range of its own."""
+    memory = array.base_data
+    if memory is None:
+        return 0
+    if isinstance(memory, pyopencl.SVMPointer):
+        return int(memory.svm_ptr + array.offset)
+    parent = memory.get_info(pyopencl.mem_info.ASSOCIATED_MEMOBJECT)
+    return int(((parent or memory).int_ptr << 64) + memory.get_info(pyopencl.mem_info.OFFSET) + array.offset)
+
+
+LIBRARY = OpenCLLibrary()

@@ -1,0 +1,148 @@
+"""From a call's operands to their signature, their addresses and their numbers, by one look-up on each one's type."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lanewise.arrays import numpy_arrays
+from lanewise.arrays.library import Description, Foreign, Library, Reader, Signature
+from lanewise.arrays.types import from_numpy
+from lanewise.core.dtypes import BOOL, F64, S16, S32, S64, U64, DType
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
+
+# Signatures that are not an array's start with one of these.
+SEQUENCE, NUMBER, STATIC, TENSOR = "sequence", "number", "static", "tensor"
+
+
+class Bundle(ABC):
+    """An operand made of several, such as a post-op. An operation gets it as the tuple of its parts."""
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[Any, ...]:
+        """Arrays, numbers, None, sequences of these, and Static values."""
+
+
+class Static(NamedTuple):
+    """A part of a Bundle that shapes the plan. An operation gets the value itself."""
+
+    value: Hashable
+
+
+class _Readers(dict[type, Reader]):
+    def __missing__(self, kind: type) -> Reader:
+        reader = self[kind] = _find_reader(kind)
+        return reader
+
+
+def read_all(operands: Iterable[Any], addresses: list[Any], numbers: list[Any]) -> Signature:
+    signature: list[Signature] = [SEQUENCE]
+    for operand in operands:
+        signature.append(None if operand is None else READERS[type(operand)](operand, addresses, numbers))
+    return tuple(signature)
+
+
+def describe_array(array: object, name: str) -> Description:
+    """The description of one of a framework's own arrays, outside a call."""
+    signature = read_all((array,), [], [])[1]
+    if signature is None or not isinstance(signature[0], Library):
+        raise ArrayError(f"{name} must be an array, not {type(array).__name__}")
+    return signature[0].describe(signature)
+
+
+# A number's signature has a type that holds it, and the type that it brings to a promotion, if any.
+_S16, _S32, _S64, _U64, _FLOAT = [(NUMBER, dtype, None) for dtype in (S16, S32, S64, U64, F64)]
+_BOOL = NUMBER, S16, BOOL
+
+
+def _read_bool(number: bool, addresses: list[Any], numbers: list[Any]) -> Signature:
+    numbers.append(int(number))
+    return _BOOL
+
+
+def _read_int(number: int, addresses: list[Any], numbers: list[Any]) -> Signature:
+    if not -(1 << 63) <= number < 1 << 64:
+        raise ArgumentError("an integer operand must fit 64 bits; give a float instead")
+    numbers.append(number)
+    if -(1 << 31) <= number < 1 << 31:
+        return _S16 if -(1 << 15) <= number < 1 << 15 else _S32
+    return _S64 if number < 1 << 63 else _U64
+
+
+def _read_float(number: float, addresses: list[Any], numbers: list[Any]) -> Signature:
+    numbers.append(number)
+    return _FLOAT
+
+
+def _read_numpy_scalar(number: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+    dtype: DType = from_numpy(number.dtype)
+    if dtype.kind in ("complex", "void"):
+        raise DTypeError(f"a number must be real, not {number.dtype}")
+    value = float(number) if dtype.is_float else bool(number) if dtype is BOOL else int(number)
+    return NUMBER, READERS[type(value)](value, addresses, numbers)[1], dtype.holds or dtype
+
+
+def _read_bundle(bundle: Bundle, addresses: list[Any], numbers: list[Any]) -> Signature:
+    return read_all(bundle.parts, addresses, numbers)
+
+
+def _read_lazy(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+    raise Foreign("dask", "a Dask array")
+
+
+def _is_from(kind: type, module: str, name: str) -> bool:
+    """Whether `kind` derives from a framework's class. A framework that nobody has imported has no arrays."""
+    return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))
+
+
+def _library(name: str) -> Any:
+    return import_module(f"lanewise.arrays.{name}_arrays").LIBRARY
+
+
+def _find_reader(kind: type) -> Reader:
+    if _is_from(kind, "numpy.ma", "MaskedArray"):
+        raise ArrayError("a masked array would lose its mask; pass its .filled() or its .data")
+    for base, reader in _BY_BASE:
+        if issubclass(kind, base):
+            return reader
+    if _is_from(kind, "dask.array", "Array"):
+        return _read_lazy
+    if _is_from(kind, "torch", "Tensor"):
+        return _library("torch").reader_for(kind)  # type: ignore[no-any-return]
+    for name, module, base_name in _FRAMEWORKS:
+        if _is_from(kind, module, base_name):
+            return _library(name).read  # type: ignore[no-any-return]
+    if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__"):
+        return _library("dlpack").read  # type: ignore[no-any-return]
+    raise ArrayError(
+        f"expected a real number or an array (NumPy, torch, CuPy, JAX, pyopencl, DLPack or lw.Tensor), "
+        f"not {kind.__name__}"
+    )
+
+
+_BY_BASE: tuple[tuple[type, Reader], ...] = (
+    (np.ndarray, numpy_arrays.LIBRARY.read),
+    (np.generic, _read_numpy_scalar),
+    (bool, _read_bool),
+    (int, _read_int),
+    (float, _read_float),
+    (Bundle, _read_bundle),
+    (Static, lambda static, addresses, numbers: (STATIC, static.value)),
+    (tuple, read_all),
+    (list, read_all),
+)
+_FRAMEWORKS = (
+    ("cupy", "cupy", "ndarray"),
+    ("jax", "jax.core", "Tracer"),
+    ("jax", "jax", "Array"),
+    ("opencl", "pyopencl.array", "Array"),
+)
+READERS = _Readers()

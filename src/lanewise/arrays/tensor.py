@@ -1,0 +1,161 @@
+"""Arrays that no framework can express: blocked layouts, packed 4-bit types, sums behind the data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+from lanewise.arrays.library import Description, Library, Signature
+from lanewise.arrays.reading import READERS, TENSOR, describe_array
+from lanewise.arrays.types import TypeName, element_type
+from lanewise.core.checks import check_shape, distinct_axes, integers
+from lanewise.core.dtypes import S8, S32, U8, DType
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
+from lanewise.core.integers import round_up
+from lanewise.core.layout import Layout, row_major
+from lanewise.core.view import View
+
+COMPENSATION_KINDS = ("s8s8", "zp")  # in the order in which their sums lie
+
+Compensation: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]  # for each kind, the axes that its sums keep
+
+
+def compensation_option(given: Mapping[str, int | Sequence[int]] | None) -> Compensation:
+    """A `compensation=` argument as a hashable value."""
+    if given is None:
+        return ()
+    if not isinstance(given, Mapping):
+        raise ArrayError(f"compensation is a dict such as {{'s8s8': (0,)}}, not {type(given).__name__}")
+    if not set(given) <= set(COMPENSATION_KINDS):
+        raise ArgumentError(f"compensation takes the keys 's8s8' and 'zp', not {list(given)!r:.80}")
+    return tuple((kind, integers(given[kind], "compensation's axes")) for kind in COMPENSATION_KINDS if kind in given)
+
+
+class Sums(NamedTuple):
+    """One row-major s32 array behind a tensor's data."""
+
+    kind: str
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]  # the padded extents of `axes`
+    start: int  # in bytes
+
+
+class Geometry(NamedTuple):
+    """All of a Tensor but its memory."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    dtype: DType
+    sums: tuple[Sums, ...]
+    size: int  # in bytes
+
+    def view(self, slot: int = 0, misalignment: int = 0) -> View:
+        return self.layout.view(self.dtype, self.shape, slot, misalignment)
+
+
+def geometry(
+    shape: tuple[int, ...], layout: Layout | str | None, dtype: DType, compensation: Compensation = ()
+) -> Geometry:
+    check_shape(shape)
+    layout = row_major(len(shape)) if layout is None else Layout(layout).for_shape(shape)
+    padded = layout.view(dtype, shape).padded if layout.blocks else shape
+    size, sums = dtype.byte_count(prod(padded)), []
+    if compensation and dtype is not S8:
+        raise DTypeError(f"compensation needs an s8 tensor, not {dtype}")
+    for kind, given in compensation:
+        axes = tuple(sorted(distinct_axes(given, len(shape), "compensation")))
+        sums.append(Sums(kind, axes, tuple(padded[axis] for axis in axes), round_up(size, S32.bytes)))
+        size = sums[-1].start + S32.byte_count(prod(sums[-1].shape))
+    return Geometry(shape, layout, dtype, tuple(sums), size)
+
+
+class Tensor:
+    """Names the first bytes of a contiguous array as a tensor of any layout and type. Nothing is copied.
+
+    `compensation` is `{"s8s8": axes, "zp": axes}`, either or both, if oneDNN's s32 sums lie behind the data.
+    """
+
+    __slots__ = ("buffer", "geometry")
+
+    def __init__(
+        self,
+        buffer: Any,
+        shape: Sequence[int],
+        layout: Layout | str | None,
+        dtype: Any,
+        *,
+        compensation: Mapping[str, int | Sequence[int]] | None = None,
+    ) -> None:
+        self.buffer = buffer.buffer if isinstance(buffer, Tensor) else buffer
+        self.geometry = geometry(
+            integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation)
+        )
+        check_buffer(describe_array(self.buffer, "a Tensor's buffer"), self.geometry)
+
+    @classmethod
+    def over(cls, buffer: Any, geometry: Geometry) -> Tensor:
+        """Without checks, for a buffer that was allocated to fit."""
+        tensor = object.__new__(cls)
+        tensor.buffer, tensor.geometry = buffer, geometry
+        return tensor
+
+    def __repr__(self) -> str:
+        sums = {sums.kind: sums.axes for sums in self.geometry.sums}
+        suffix = f", compensation={sums}" if sums else ""
+        return f"Tensor(shape={self.shape}, layout={self.layout.tag!r}, dtype={self.dtype!r}{suffix})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.geometry.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.geometry.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return self.geometry.layout
+
+    @property
+    def dtype(self) -> str:
+        """The type's short name. It also compares equal to the long name and to a framework's dtype."""
+        return TypeName(self.geometry.dtype.name)
+
+    @property
+    def data(self) -> Any:
+        """The physical bytes, padding and sums included: a flat uint8 view in the buffer's library."""
+        return self._library().reinterpret(self.buffer, 0, U8, (self.geometry.size,))
+
+    @property
+    def compensation(self) -> dict[str, Any]:
+        """For each kind of sums, an int32 view whose shape is the padded extents of its axes."""
+        reinterpret = self._library().reinterpret
+        return {sums.kind: reinterpret(self.buffer, sums.start, S32, sums.shape) for sums in self.geometry.sums}
+
+    def _library(self) -> Library:
+        return describe_array(self.buffer, "a Tensor's buffer").library
+
+
+def check_buffer(buffer: Description, geometry: Geometry) -> None:
+    step = 1
+    for stride, extent in sorted(zip(buffer.strides, buffer.shape)):
+        if extent > 1 and stride != step and 0 not in buffer.shape:
+            raise ArgumentError(f"a Tensor's buffer must be contiguous; it has strides {buffer.strides}")
+        step *= extent
+    if buffer.dtype.byte_count(step) < geometry.size:
+        raise ShapeError(
+            f"a {geometry.dtype} tensor of shape {geometry.shape} in layout {geometry.layout.tag!r} takes "
+            f"{geometry.size} bytes, but the buffer has {buffer.dtype.byte_count(step)}"
+        )
+    alignment = S32.bytes if geometry.sums else min(geometry.dtype.bytes, 8)
+    if buffer.misalignment % alignment and geometry.size:
+        raise ArgumentError(f"the buffer of this Tensor must start on a multiple of {alignment} bytes")
+
+
+def _read_tensor(tensor: Tensor, addresses: list[Any], numbers: list[Any]) -> Signature:
+    buffer = tensor.buffer
+    return TENSOR, READERS[type(buffer)](buffer, addresses, numbers), tensor.geometry
+
+
+READERS[Tensor] = _read_tensor

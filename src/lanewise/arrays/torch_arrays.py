@@ -1,0 +1,126 @@
+"""torch's tensors, on the CPU and on CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from lanewise.arrays.library import (
+    ADDRESS_MASK,
+    HOST,
+    NATIVE_OF_OPAQUE,
+    Allocator,
+    Description,
+    Foreign,
+    Library,
+    Reader,
+    Signature,
+    element_strides,
+    opaque,
+)
+from lanewise.core.dtypes import ELEMENT_TYPES, DType
+from lanewise.core.errors import ArrayError, DeviceError, DTypeError, OutOfMemoryError
+
+TO_TORCH = {
+    dtype: getattr(torch, dtype.long_name)
+    for dtype in ELEMENT_TYPES
+    if dtype.bits >= 8 and hasattr(torch, dtype.long_name)
+}
+_FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
+_QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+_is_grad_enabled = torch.is_grad_enabled
+_increment_version = torch._C._increment_version
+
+
+class CudaOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Both ours and torch's, so that a loop that retries with a smaller batch still catches it."""
+
+
+def from_torch(native: torch.dtype) -> DType:
+    if native in _QUANTISED:
+        raise DTypeError(f"it is a quantised tensor ({native}); pass its .int_repr() and its scales")
+    return _FROM_TORCH.get(native) or opaque(native, native.itemsize)
+
+
+def to_torch(dtype: DType) -> Any:
+    return TO_TORCH.get(dtype) or NATIVE_OF_OPAQUE.get(dtype)
+
+
+class TorchLibrary(Library):
+    name = "torch"
+    memory_errors = (RuntimeError,)  # all that its CPU allocator raises
+
+    def reader_for(self, kind: type[torch.Tensor]) -> Reader:
+        """Subclasses that redefine torch's operators, as fake and distributed tensors do, have no memory to read."""
+        return self.read if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _hand_over
+
+    def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+        if (array.requires_grad and _is_grad_enabled()) or (forward_ad._current_level >= 0 and _has_tangent(array)):
+            raise Foreign("torch", "a tensor that needs a gradient")
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            if array.layout != torch.strided or array.is_nested:
+                raise ArrayError("sparse and nested tensors are not supported; pass a dense one") from None
+            raise Foreign("torch", "a tensor that torch is transforming") from None
+        addresses.append(address)
+        is_lazy = array.is_neg() or array.is_conj()
+        return self, array.dtype, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
+
+    def describe(self, signature: Signature) -> Description:
+        _, native, shape, strides, misalignment, device, is_lazy = signature
+        if device.type == "meta":
+            raise Foreign("torch", "a meta tensor")
+        if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+            raise DeviceError(f"it is on {device}; torch tensors must be on the CPU or on an NVIDIA GPU")
+        if is_lazy:
+            raise ArrayError("it is a lazily conjugated or negated view; call .resolve_conj().resolve_neg() first")
+        dtype = from_torch(native)
+        if misalignment:
+            element_strides(dtype, shape, (), misalignment)
+        place = HOST if device.type == "cpu" else f"cuda:{device.index}"
+        return Description(self, place, dtype, tuple(shape), strides, misalignment, True)
+
+    def expresses(self, dtype: DType, is_row_major: bool) -> bool:
+        return isinstance(to_torch(dtype), torch.dtype)
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        native, device, empty = to_torch(dtype), torch.device("cpu" if place == HOST else place), torch.empty_strided
+
+        def allocate(like: Any) -> tuple[Any, int]:
+            try:
+                tensor = empty(shape, strides, dtype=native, device=device)
+            except torch.OutOfMemoryError as error:
+                raise CudaOutOfMemoryError(str(error)) from None
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
+        flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
+        return flat[start : start + prod(shape) * dtype.bytes].view(to_torch(dtype)).view(shape)
+
+    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
+        # `torch.cuda.current_stream()` takes 9 us, this 0.2.
+        index, current = torch.device(place).index, torch._C._cuda_getCurrentRawStream
+        return lambda like: current(index)
+
+    @staticmethod
+    def mark_written(array: Any) -> None:
+        _increment_version((array,))
+
+
+def _has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _hand_over(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+    raise Foreign("torch", f"a {type(array).__name__}")
+
+
+LIBRARY = TorchLibrary()

@@ -1,0 +1,68 @@
+"""From the ways in which users and frameworks name an element type to ours, and back to NumPy's."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lanewise.arrays.library import NATIVE_OF_OPAQUE, opaque
+from lanewise.core.dtypes import ELEMENT_TYPES, UNPACKED, DType, named
+from lanewise.core.errors import DTypeError
+
+BY_LONG_NAME = {dtype.long_name: dtype for dtype in ELEMENT_TYPES}
+
+
+def element_type(given: object) -> DType:
+    """The type that a `dtype=` argument names."""
+    if isinstance(given, DType):
+        return given
+    if isinstance(given, str):
+        return named(str(given))
+    if type(given).__module__ == "torch":
+        return named(str(given).removeprefix("torch.").removesuffix("_x2"))
+    try:
+        native = np.dtype(given) if isinstance(given, (type, np.dtype)) else None
+    except TypeError:
+        native = None
+    if native is None or not native.isnative:
+        raise DTypeError(f"{given!r:.60} is not an element type; give a name such as 'float32' or a framework's dtype")
+    return named(native.name)
+
+
+@lru_cache(maxsize=256)
+def from_numpy(native: np.dtype[Any]) -> DType:
+    """The type of the elements of an array that has a NumPy dtype."""
+    if native.hasobject or not native.itemsize:
+        raise DTypeError(f"its elements ({native}) are not plain values of a fixed size")
+    if not native.isnative:
+        raise DTypeError(f"its bytes are swapped ({native}); convert it with .astype(x.dtype.newbyteorder('='))")
+    dtype = BY_LONG_NAME.get(native.name)
+    return opaque(native, native.itemsize) if dtype is None else UNPACKED.get(dtype, dtype)
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    if dtype in NATIVE_OF_OPAQUE:
+        native = NATIVE_OF_OPAQUE[dtype]
+        return native if isinstance(native, np.dtype) else np.dtype((np.void, dtype.bytes))
+    if hasattr(np, dtype.long_name):
+        return np.dtype(dtype.long_name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, dtype.long_name))
+
+
+class TypeName(str):
+    """A type's short name, which also equals its long name and the frameworks' dtypes."""
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return element_type(other) is named(str(self))
+        except DTypeError:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__

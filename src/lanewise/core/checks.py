@@ -1,0 +1,57 @@
+"""Checks of the whole numbers that users pass: axes, shapes, sizes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from lanewise.core.errors import ArrayError, LimitError, ShapeError
+from lanewise.core.view import MAX_RANK
+
+MAX_ELEMENTS = 1 << 48  # beyond any address space, yet a product with an element's bits still fits 64 bits
+
+
+def integer(value: Any, name: str) -> int:
+    if type(value) is int:
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArrayError(f"{name} must be an integer, not {type(value).__name__}") from None
+
+
+def integers(values: Any, name: str) -> tuple[int, ...]:
+    """A sequence of integers, or one, as a tuple."""
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        try:
+            return (operator.index(values),)
+        except TypeError:
+            raise ArrayError(f"{name} must be integers, not {values!r:.60}") from None
+
+
+def normal_axis(axis: int, rank: int, name: str = "axis") -> int:
+    """An axis that may count from the end, counted from the start."""
+    if not -rank <= axis < rank:
+        allowed = f"it must be from {-rank} to {rank - 1}" if rank else "it has no axes"
+        raise ShapeError(f"{name} {axis} is out of range for an array of rank {rank}; {allowed}")
+    return axis % rank
+
+
+def distinct_axes(axes: Sequence[int], rank: int, name: str) -> tuple[int, ...]:
+    normal = tuple([normal_axis(axis, rank, f"{name}: axis") for axis in axes])
+    if len(set(normal)) < len(normal):
+        raise ShapeError(f"{name}: {tuple(axes)!r:.80} names an axis twice")
+    return normal
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"an array has rank {len(shape)}; the limit is {MAX_RANK}")
+    if any(extent < 0 for extent in shape):
+        raise ShapeError(f"shape {tuple(shape)} has a negative extent")
+    if prod(shape) > MAX_ELEMENTS:
+        raise LimitError(f"shape {tuple(shape)} has more than the limit of 2^48 elements")

@@ -1,0 +1,29 @@
+"""Turns a function that states a call into one that makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from typing import Any, ParamSpec
+
+from lanewise.arrays.library import Foreign
+from lanewise.ops.call import Call, run
+
+Parameters = ParamSpec("Parameters")
+
+
+def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]:
+    """`describe` must not look inside its arrays: they may be lazy or traced. It stays at hand as `.describe`."""
+
+    @wraps(describe)
+    def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        try:
+            return run(describe(*args, **kwargs))
+        except Foreign as foreign:
+            integration = foreign.integration
+        return import_module(f"lanewise.integrations.{integration}").call(function, args, kwargs)
+
+    function.describe = describe  # type: ignore[attr-defined]
+    function.__annotations__ = {**describe.__annotations__, "return": "Any"}
+    return function

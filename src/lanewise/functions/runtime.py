@@ -1,0 +1,62 @@
+"""Plans, devices, threads and new tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.arrays.reading import describe_array
+from lanewise.arrays.tensor import Tensor, compensation_option, geometry
+from lanewise.arrays.types import element_type
+from lanewise.core.checks import integers
+from lanewise.core.dtypes import U8
+from lanewise.core.errors import ArrayError
+from lanewise.core.layout import Layout
+from lanewise.ops.operands import memory_of
+from lanewise.ops.plan import Plan
+from lanewise.ops.prepared import out_of_memory
+from lanewise.targets import registry
+
+
+def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Check and compile the call `function(*args, **kwargs)` without running it.
+
+    `print(plan)` shows what was chosen, `plan.source` the generated code, and calling the plan runs it.
+    """
+    if not hasattr(function, "describe"):
+        raise ArrayError(f"plan takes one of Lanewise's operations or a fused function, not {function!r:.60}")
+    return Plan(function.__name__, function.describe, args, kwargs)
+
+
+def empty(
+    shape: Sequence[int],
+    layout: Layout | str | None,
+    dtype: Any,
+    *,
+    like: Any = None,
+    compensation: Mapping[str, Sequence[int]] | None = None,
+) -> Tensor:
+    """An `lw.Tensor` of unset bytes, in the library and on the device of `like` (NumPy by default)."""
+    wanted = geometry(integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation))
+    like = np.empty(0) if like is None else memory_of(like)
+    found = describe_array(like, "like")
+    library = found.library
+    try:
+        buffer, _ = library.allocator(found.place, U8, (wanted.size,), (1,))(like)
+    except library.memory_errors as error:
+        raise out_of_memory(library, error) from error
+    return Tensor.over(library.publish(buffer, like) if library.publish else buffer, wanted)
+
+
+def devices() -> list[str]:
+    """The names of the devices that work on this machine, as `lw.use` takes them."""
+    return [device.name for device in registry.available()]
+
+
+def set_num_threads(count: int) -> None:
+    """Bound the threads that the `cpu` device uses."""
+    from lanewise.targets import cpu
+
+    cpu.set_num_threads(count)

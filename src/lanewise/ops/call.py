@@ -1,0 +1,68 @@
+"""The path of every call: read the operands, look the signature up, run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lanewise.arrays.library import Signature
+from lanewise.arrays.reading import read_all
+from lanewise.core.errors import ArrayError
+from lanewise.ops.choice import host_device_name
+from lanewise.ops.job import Operation
+from lanewise.ops.prepared import Prepared
+
+# The operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
+# Operands are arrays, numbers, None, and lists, tuples and Bundles of these. Results follow the first array's library.
+Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Any, ...]]
+
+# The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
+MAX_CACHED_ARRAYS = 1 << 14
+
+
+class _Cache(dict[Hashable, Prepared]):
+    """Starts afresh when it is full. That needs no lock, and kernels stay compiled, so little is lost."""
+
+    arrays = 0
+
+    def __missing__(self, key: Any) -> Prepared:
+        prepared = Prepared(*key)
+        if self.arrays > MAX_CACHED_ARRAYS:
+            self.clear()
+            self.arrays = 0
+        self.arrays += len(prepared.job.geometries)
+        self[key] = prepared
+        return prepared
+
+
+_cache = _Cache()
+
+
+def run(call: Call) -> Any:
+    operation, options, operands = call
+    addresses: list[Any] = []
+    numbers: list[Any] = []
+    signature = read_all(operands, addresses, numbers)
+    if not addresses and any(isinstance(operand, np.generic) for operand in operands):
+        return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
+    prepared = prepare(operation, options, signature)
+    name = host_device_name() if prepared.is_host else None
+    return prepared.run(prepared.bound.get(name) or prepared.bind(name), operands, addresses, numbers)
+
+
+def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:
+    try:
+        return _cache[operation, options, signature]
+    except TypeError:
+        for option in options:
+            _check_hashable(option)
+        raise
+
+
+def _check_hashable(option: object) -> None:
+    try:
+        hash(option)
+    except TypeError:
+        raise ArrayError(f"{option!r:.60} is not a valid name, type, layout or flag") from None

@@ -1,0 +1,138 @@
+"""A map as a chain: a first value, then stages that each make a new value from it and operands of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+from lanewise.core.dtypes import C128, F64, U64, DType
+from lanewise.core.errors import DTypeError, LimitError, ShapeError
+from lanewise.core.view import View
+from lanewise.kernels.map import promotion
+from lanewise.kernels.map.computation import compute
+from lanewise.kernels.map.formula import Formula, Traced, trace
+from lanewise.kernels.map.problem import Problem
+from lanewise.ops.job import Scalar
+
+# Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
+MAX_OPERANDS = 256
+
+Term: TypeAlias = View | Scalar
+Stage: TypeAlias = Callable[..., Traced]  # defined once, not for each call: formulas are cached by their stages
+
+
+class Chain:
+    """The first stage is given its operands, each later one the value so far and then its operands."""
+
+    def __init__(self) -> None:
+        self.stages: list[tuple[Stage, int]] = []
+        self.terms: list[Term] = []
+
+    def add(self, stage: Stage, *terms: Term) -> Chain:
+        self.stages.append((stage, len(terms)))
+        self.terms += terms
+        return self
+
+    @property
+    def views(self) -> list[View]:
+        return [term for term in self.terms if isinstance(term, View)]
+
+    def problem(self, output: View, saturate: bool) -> Problem:
+        return map_problem(_formula(tuple(self.stages)), self.terms, (output,), saturate)
+
+
+@lru_cache(maxsize=1024)
+def _formula(stages: tuple[tuple[Stage, int], ...]) -> Formula:
+    def chained(*arguments: Traced) -> Traced:
+        value: tuple[Traced, ...] = ()
+        for stage, count in stages:
+            value, arguments = (stage(*value, *arguments[:count]),), arguments[count:]
+        return value[0]
+
+    return trace(chained, sum(count for _, count in stages))
+
+
+def identity(value: Traced) -> Traced:
+    return value
+
+
+def to_real(value: Traced) -> Traced:
+    return value * 1.0
+
+
+def real(term: Term) -> Term:
+    """A number that is passed as a float even if it is whole."""
+    return term._replace(dtype=F64) if isinstance(term, Scalar) else term
+
+
+def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View], saturate: bool) -> Problem:
+    """`terms` are the formula's arguments. The views among them have the outputs' shape."""
+    if len(terms) + len(outputs) > MAX_OPERANDS:
+        raise LimitError(f"a call has {len(terms) + len(outputs)} operands and results; the limit is {MAX_OPERANDS}")
+    inputs = [term for term in terms if isinstance(term, View)]
+    if any(view.dtype is C128 for view in (*inputs, *outputs)):
+        is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
+        if not is_move or any(view.dtype is not C128 for view in (*inputs, *outputs)):
+            raise DTypeError("complex arrays can be moved, but not converted or computed with; pass their real parts")
+        terms = inputs = [in_words(view) for view in inputs]
+        outputs = [in_words(view) for view in outputs]
+    computation = compute(formula, argument_types(terms), tuple([view.dtype for view in outputs]), saturate)
+    numbers = tuple([term.position for term in terms if isinstance(term, Scalar)])
+    return Problem(computation, tuple(inputs), tuple(outputs), numbers)
+
+
+def in_words(view: View) -> View:
+    """A complex128 view as pairs of u64 along a new last axis, since a kernel's elements have 64 bits at most."""
+    if view.dtype is not C128:
+        return view
+    digits = tuple(tuple((size, 2 * stride) for size, stride in axis) for axis in view.digits)
+    return view._replace(
+        dtype=U64,
+        shape=(*view.shape, 2),
+        digits=(*digits, ((2, 1),)),
+        padded=(*view.padded, 2),
+        starts=(*view.starts, 0),
+        offset=2 * view.offset,
+    )
+
+
+def argument_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
+    return tuple([term.dtype if isinstance(term, View) else promotion.Scalar(term.dtype) for term in terms])
+
+
+def promotion_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
+    """As in NumPy, a scalar of its own brings its type. Only an array may bring 64 bits, though."""
+    return tuple(
+        term.own_type if isinstance(term, Scalar) and term.own_type and term.own_type.bits < 64 else plain
+        for term, plain in zip(terms, argument_types(terms))
+    )
+
+
+@lru_cache(maxsize=1024)
+def default_types(formula: Formula, arguments: tuple[promotion.ArgumentType, ...]) -> tuple[DType, ...]:
+    return promotion.default_types(formula, arguments)
+
+
+def broadcast_shape(terms: dict[str, Term]) -> tuple[int, ...]:
+    """The shape that NumPy would give a result of these named operands."""
+    shapes = {name: term.shape for name, term in terms.items() if isinstance(term, View)}
+    result = [1] * max(map(len, shapes.values()), default=0)
+    for shape in shapes.values():
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent != 1 and extent != result[axis]:
+                listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+                raise ShapeError(f"shapes do not broadcast: {listed}; from the last axis, extents must be equal or 1")
+    return tuple(result)
+
+
+def spread(term: Term, shape: tuple[int, ...], name: str) -> Term:
+    """An operand that must broadcast to a shape that is already settled."""
+    if isinstance(term, Scalar):
+        return term
+    trailing = zip(reversed(term.shape), reversed(shape))
+    if len(term.shape) > len(shape) or any(have != want and have != 1 for have, want in trailing):
+        raise ShapeError(f"{name} has shape {term.shape}, which does not broadcast to the result's, {shape}")
+    return term.spread(shape)

@@ -1,0 +1,173 @@
+"""How an operation states its work. It runs once for each new signature, and sees views in place of arrays.
+
+    def negate(job: Job, dtype: object, x: Operand, out: Operand) -> Planner:    # the options, then the operands
+        x = array(x, "x")
+        result = job.result(out, x.shape, x.dtype, dtype=dtype)
+        return lambda traits: plan_map(Problem(..., (x,), (result,)), traits)
+
+The operands' parameters have the names that the public function gives them: plans and errors use those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from lanewise.arrays.tensor import Compensation, Geometry, geometry
+from lanewise.arrays.types import element_type
+from lanewise.core.dtypes import ELEMENT_TYPES, DType
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
+from lanewise.core.layout import Layout, plain_layout
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Schedule
+
+
+class Scalar(NamedTuple):
+    """A number operand. Its value comes at launch, as `ir.Number(position)`."""
+
+    position: int
+    dtype: DType  # f64, or the first of s16, s32, s64 and u64 that holds it
+    own_type: DType | None = None  # that of a NumPy scalar or a bool
+
+
+# A View, a Scalar, None, a Static's value, or a plain tuple of these for a list, a tuple or a Bundle.
+Operand: TypeAlias = Any
+Planner: TypeAlias = Callable[[Traits], Schedule]
+Operation: TypeAlias = Callable[..., Planner]
+
+
+class Result(NamedTuple):
+    view: View
+    geometry: Geometry | None  # what to allocate; None if the caller gave the array
+    in_place: tuple[View, ...]
+    strides: tuple[int, ...] | None = None
+
+
+class Job:
+    """Collects an operation's results, in the order in which the caller gets them."""
+
+    def __init__(self, geometries: Sequence[Geometry | None], number_count: int) -> None:
+        self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
+        self.number_count = number_count
+        self.results: list[Result] = []
+        self.constants: list[float] = []
+        self.read_results: set[int] = set()  # slots of results whose earlier content is read
+        # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.
+        self.host_checks: list[tuple[View, Callable[[Any], None]]] = []
+        # From the list of results to what the caller gets, unless all were given as `out`, which is then returned.
+        # By default that is the only result, or a tuple.
+        self.assemble: Callable[[list[Any]], Any] | None = None
+
+    def result(
+        self,
+        out: Operand,
+        shape: Sequence[int],
+        default_type: DType,
+        *,
+        dtype: object = None,
+        layout: Any = None,
+        default_layout: Layout | None = None,
+        compensation: Compensation | None = None,
+        in_place: Sequence[View] = (),
+        name: str = "out",
+    ) -> View:
+        """The view of `out`, checked against the caller's `dtype` and `layout`, or else of a new array.
+
+        An operation that does not convert passes its one type as both `default_type` and `dtype`. `out` may be the
+        very view that one of `in_place` is, and share no memory with any other operand.
+        """
+        shape, asked = tuple(shape), None if dtype is None else element_type(dtype)
+        if out is None:
+            chosen = asked or default_type
+            new = geometry(
+                shape, default_layout if layout is None else layout, chosen.holds or chosen, compensation or ()
+            )
+            self.results.append(Result(new.view(len(self.geometries)), new, ()))
+            self.geometries.append(new)
+            return self.results[-1].view
+        view = array(out, name, any_type=asked is not None)
+        if view.shape != shape:
+            raise ShapeError(f"{name} has shape {view.shape}, but the result has shape {shape}")
+        if asked and (asked.holds or asked) is not (view.dtype.holds or view.dtype):
+            raise DTypeError(f"{name} has type {view.dtype}, but the result's is to be {asked}")
+        if layout is not None and not self._has_layout(view, Layout(layout)):
+            raise LayoutError(f"{name} is in layout {self.layout_of(view).tag!r}, not {str(layout)!r}")
+        self._check_compensation(view, compensation, name)
+        self.results.append(Result(view, None, tuple(in_place)))
+        return view
+
+    def strided_result(self, shape: Sequence[int], dtype: DType, strides: Sequence[int], size: int) -> View:
+        """A new array with these strides, in memory of `size` elements, for a result that has gaps."""
+        flat = self.result(None, (size,), dtype)
+        digits = tuple([(digit,) for digit in zip(shape, strides)])
+        view = flat._replace(shape=tuple(shape), digits=digits, padded=tuple(shape), starts=(0,) * len(shape))
+        self.results[-1] = self.results[-1]._replace(view=view, strides=tuple(strides))
+        return view
+
+    def constant(self, value: float, dtype: DType) -> Scalar:
+        """A number that is the same in every call, yet no part of the kernel."""
+        self.constants.append(value)
+        return Scalar(self.number_count + len(self.constants) - 1, dtype)
+
+    def layout_of(self, view: View) -> Layout:
+        """An lw.Tensor's layout, or the plain one in which the axes lie in the order of the view's strides."""
+        known = self.geometries[view.slot]
+        if known is not None:
+            return known.layout
+        moving = [axis for axis, extent in enumerate(view.shape) if extent > 1 and view.digits[axis][0][1] != 0]
+        order = list(range(len(view.shape)))
+        for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(view.digits[axis][0][1]))):
+            order[place] = axis
+        return plain_layout(tuple(order))
+
+    def _has_layout(self, view: View, layout: Layout) -> bool:
+        wanted, found = (option.view(view.dtype, view.shape) for option in (layout, self.layout_of(view)))
+        return view.size == 0 or placement(wanted) == placement(found)
+
+    def _check_compensation(self, view: View, compensation: Compensation | None, name: str) -> None:
+        known = self.geometries[view.slot]
+        sums = known.sums if known else ()
+        if sums and compensation is None:
+            raise ArgumentError(f"{name} carries compensation, which only reorder and permute can write")
+        if compensation and (not known or geometry(view.shape, known.layout, view.dtype, compensation).sums != sums):
+            raise ArgumentError(f"{name} must be an lw.Tensor made with the same compensation, {dict(compensation)}")
+
+
+def placement(view: View) -> object:
+    """Equal for two views whose elements lie in the same places."""
+    digits = [[digit for digit in axis if digit[0] != 1] for axis in view.digits]
+    return view.shape, view.padded, view.starts, view.offset, digits
+
+
+def array(operand: Operand, name: str, *, any_type: bool = False) -> View:
+    """An operand that must be an array. `any_type` admits types of kind "void", which we can only carry."""
+    if not isinstance(operand, View):
+        raise ArrayError(f"{name} must be an array, not {kind_of(operand)}")
+    if operand.dtype.kind == "void" and not any_type:
+        known = " ".join(dtype.name for dtype in ELEMENT_TYPES)
+        raise DTypeError(f"{name} has type {operand.dtype}, which is none of: {known}")
+    return operand
+
+
+def array_or_number(operand: Operand, name: str) -> View | Scalar:
+    if isinstance(operand, Scalar):
+        return operand
+    if not isinstance(operand, View):
+        raise ArrayError(f"{name} must be an array or a number, not {kind_of(operand)}")
+    return array(operand, name)
+
+
+def several(operand: Operand, count: int, name: str) -> tuple[Operand, ...]:
+    """An operand that is None, or a sequence with an entry for each of `count` things."""
+    if operand is None:
+        return (None,) * count
+    if type(operand) is not tuple:
+        raise ArrayError(f"{name} must be a sequence of {count}, not {kind_of(operand)}")
+    if len(operand) != count:
+        raise ArgumentError(f"{name} must have {count} entries, not {len(operand)}")
+    return operand
+
+
+def kind_of(operand: Operand) -> str:
+    return {View: "an array", Scalar: "a number", tuple: "a sequence"}.get(type(operand), repr(operand))

@@ -1,0 +1,92 @@
+"""reorder and permute."""
+
+from __future__ import annotations
+
+import operator
+from math import prod
+
+from lanewise.arrays.tensor import Compensation, Geometry
+from lanewise.core.checks import distinct_axes
+from lanewise.core.dtypes import S32, U8
+from lanewise.core.errors import ShapeError
+from lanewise.core.traits import Traits
+from lanewise.core.view import View, strided
+from lanewise.ir import Schedule
+from lanewise.kernels.map.formula import trace
+from lanewise.kernels.map.planner import plan_map
+from lanewise.ops.chain import Chain, Term, identity, map_problem, real, to_real
+from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number
+from lanewise.ops.post import add_post
+
+_COMPENSATION_FACTORS = {"s8s8": -128, "zp": -1}
+_ZERO = trace(lambda: 0, 0)
+
+
+def reorder(
+    job: Job,
+    axes: tuple[int, ...] | None,
+    layout: object,
+    dtype: object,
+    compensation: Compensation,
+    saturate: bool,
+    x: Operand,
+    scale: Operand,
+    zero_point: Operand,
+    src_scale: Operand,
+    src_zero_point: Operand,
+    post: Operand,
+    out: Operand,
+) -> Planner:
+    x = array(x, "x")
+    if axes is not None:
+        if len(axes) != len(x.shape):
+            raise ShapeError(f"axes {axes!r:.80} must name each of the {len(x.shape)} axes of shape {x.shape} once")
+        x = x.permute(distinct_axes(axes, len(x.shape), "axes"))
+
+    is_scaled = scale is not None or src_scale is not None
+    chain = Chain().add(to_real if is_scaled and not x.dtype.is_float else identity, x)
+    if src_zero_point is not None:
+        chain.add(operator.sub, _grouped(src_zero_point, x.shape, "src_zero_point"))
+    if src_scale is not None:
+        chain.add(operator.mul, real(_grouped(src_scale, x.shape, "src_scale")))
+    add_post(job, chain, post, x.shape, out)
+    if scale is not None:
+        chain.add(operator.truediv, real(_grouped(scale, x.shape, "scale")))
+    if zero_point is not None:
+        chain.add(operator.add, _grouped(zero_point, x.shape, "zero_point"))
+
+    result = job.result(
+        out, x.shape, x.dtype, dtype=dtype, layout=layout, compensation=compensation, in_place=chain.views
+    )
+    problem, geometry = chain.problem(result, saturate), job.geometries[result.slot]
+    if geometry and geometry.sums:
+        return lambda traits: plan_map(problem, traits).then(_plan_sums(result, geometry, traits))
+    return lambda traits: plan_map(problem, traits)
+
+
+def _grouped(operand: Operand, shape: tuple[int, ...], name: str) -> Term:
+    """A scale or zero point, with each of its values spread over the elements that share it."""
+    term = array_or_number(operand, name)
+    if isinstance(term, Scalar):
+        return term
+    if term.shape and len(term.shape) != len(shape):
+        raise ShapeError(
+            f"{name} has shape {term.shape}, but needs the rank of {shape}; give it an extent of 1 where it is constant"
+        )
+    for axis, (have, want) in enumerate(zip(term.shape, shape)):
+        if have != want and (have == 0 or want % have):
+            raise ShapeError(f"{name} has shape {term.shape}, whose axis {axis} does not divide that of {shape}")
+    return term.spread(shape)
+
+
+def _plan_sums(data: View, geometry: Geometry, traits: Traits) -> Schedule:
+    """The sums behind the data, and zeros in the gap that aligns them."""
+    from lanewise.kernels.map.compensation import plan_compensation
+
+    end = prod(data.padded)
+    gap = strided(U8, (geometry.sums[0].start - end,), None, data.slot, data.misalignment, end)
+    schedule = plan_map(map_problem(_ZERO, (), (gap,), True), traits)
+    for kind, axes, shape, start in geometry.sums:
+        sums = strided(S32, (prod(shape),), None, data.slot, data.misalignment, start // S32.bytes)
+        schedule = schedule.then(plan_compensation(data, axes, sums, _COMPENSATION_FACTORS[kind], traits))
+    return schedule

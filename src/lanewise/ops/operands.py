@@ -1,0 +1,105 @@
+"""From a call's signature back to operands that an operation can look at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from lanewise.arrays.library import HOST, Description, Foreign, Signature
+from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle
+from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
+from lanewise.core.checks import check_shape
+from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
+from lanewise.core.view import View, strided
+from lanewise.ops.job import Operand, Operation, Scalar
+
+Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
+
+
+class Argument(NamedTuple):
+    """An array that the caller gave."""
+
+    name: str
+    path: Path
+    description: Description  # of the buffer, for an lw.Tensor
+    geometry: Geometry | None
+    view: View
+
+
+class Operands:
+    """Slots and numbers are counted in the order in which `read_all` meets them."""
+
+    def __init__(self, signature: Signature, names: Sequence[str]) -> None:
+        self.arguments: list[Argument] = []
+        self.number_count = 0
+        self.values = [
+            self._convert(part, name, (index,)) for index, (part, name) in enumerate(zip(signature[1:], names))
+        ]
+
+    def _convert(self, signature: Signature, name: str, path: Path) -> Operand:
+        if signature is None:
+            return None
+        kind = signature[0]
+        if kind is SEQUENCE:
+            parts = enumerate(signature[1:])
+            return tuple([self._convert(part, f"{name}[{index}]", (*path, index)) for index, part in parts])
+        if kind is STATIC:
+            return signature[1]
+        if kind is NUMBER:
+            self.number_count += 1
+            return Scalar(self.number_count - 1, *signature[1:])
+        try:
+            return self._add_array(signature, name, path)
+        except Foreign:
+            raise
+        except LanewiseError as error:
+            raise type(error)(f"{name}: {error}") from None
+
+    def _add_array(self, signature: Signature, name: str, path: Path) -> View:
+        signature, geometry = signature[1:] if signature[0] is TENSOR else (signature, None)
+        found, slot = signature[0].describe(signature), len(self.arguments)
+        if geometry is None:
+            check_shape(found.shape)
+            view = strided(found.dtype, found.shape, found.strides, slot, found.misalignment)
+        else:
+            check_buffer(found, geometry)  # torch can resize a buffer after it was wrapped
+            view = geometry.view(slot, found.misalignment)
+        self.arguments.append(Argument(name, path, found, geometry, view))
+        return view
+
+    def first_array(self) -> Argument:
+        """The array whose library and device the results follow. All others must be on that device."""
+        if not self.arguments:
+            raise ArrayError("at least one operand must be an array")
+        first = self.arguments[0]
+        for other in self.arguments:
+            if other.description.place != first.description.place:
+                raise DeviceError(
+                    f"{first.name} is on {_place_name(first)} but {other.name} is on {_place_name(other)}; "
+                    "all arrays of a call must be on one device"
+                )
+        return first
+
+
+def _place_name(argument: Argument) -> str:
+    place = argument.description.place
+    if isinstance(place, tuple):
+        return f"{place[1].name} in OpenCL context {place[0].int_ptr:#x}"
+    return "the host" if place == HOST else str(place)
+
+
+def operand_names(operation: Operation, count: int) -> tuple[str, ...]:
+    """The names of an operation's last `count` parameters."""
+    code = operation.__code__
+    return code.co_varnames[code.co_argcount - count : code.co_argcount]
+
+
+def follow(operands: Any, path: Path) -> Any:
+    for index in path:
+        operands = (operands.parts if isinstance(operands, Bundle) else operands)[index]
+    return operands
+
+
+def memory_of(array: Any) -> Any:
+    """The framework's own array: an lw.Tensor's buffer, or the array itself."""
+    return array.buffer if type(array) is Tensor else array

@@ -1,0 +1,78 @@
+"""Post-ops: further stages of an operation's formula, applied before the one conversion to the result's type."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lanewise.arrays.reading import Bundle, Static
+from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.kernels.map.formula import Traced
+from lanewise.kernels.map.functions import BINARY, where
+from lanewise.ops.chain import Chain, Stage, Term, real, spread
+from lanewise.ops.job import Job, Operand, array, array_or_number
+
+
+class PostOp(Bundle):
+    """What the functions of `lw.post` give."""
+
+    __slots__ = ("_parts", "_text")
+
+    def __init__(self, text: str, stage: Stage, *operands: Any) -> None:
+        self._text, self._parts = text, (Static(stage), *operands)
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self._parts
+
+    def __repr__(self) -> str:
+        return f"<post-op {self._text}>"
+
+
+def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:
+    return value + scale * earlier
+
+
+def prelu(value: Traced, weight: Traced) -> Traced:
+    return where(value >= 0, value, weight * value)
+
+
+def keep_where(value: Traced, condition: Traced, other: Traced) -> Traced:
+    return where(condition, value, other)
+
+
+def binary_stage(op: object) -> Stage:
+    if not isinstance(op, str):
+        raise ArrayError(f"op must be a name such as 'add', not {type(op).__name__}")
+    if op not in BINARY:
+        raise ArgumentError(f"unknown binary operation {op[:40]!r}; give one of: {' '.join(BINARY)}")
+    return BINARY[op]
+
+
+def post_stages(job: Job, post: Operand, shape: tuple[int, ...], out: Operand) -> list[tuple[Stage, list[Term]]]:
+    """Each post-op's stage and operands, for a result of this shape."""
+    if post is None:
+        return []
+    if _is_post_op(post):
+        post = (post,)
+    if type(post) is not tuple or not all(map(_is_post_op, post)):
+        raise ArrayError("post must be a list of what lw.post.sum, eltwise, binary, where and prelu give")
+    stages = []
+    for index, (stage, *operands) in enumerate(post):
+        name = f"the operand of post[{index}]"
+        terms = [spread(array_or_number(operand, name), shape, name) for operand in operands]
+        if stage is accumulate:
+            if out is None:
+                raise ArgumentError("post.sum adds what the output held before, so it needs out=")
+            job.read_results.add(array(out, "out").slot)
+            terms = [real(terms[0]), out]
+        stages.append((stage, terms))
+    return stages
+
+
+def add_post(job: Job, chain: Chain, post: Operand, shape: tuple[int, ...], out: Operand) -> None:
+    for stage, terms in post_stages(job, post, shape, out):
+        chain.add(stage, *terms)
+
+
+def _is_post_op(operand: Operand) -> bool:
+    return type(operand) is tuple and len(operand) > 0 and callable(operand[0])

@@ -1,0 +1,194 @@
+"""All that can be settled about a call from its signature, and the little that is left to do at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from math import prod
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from lanewise.arrays.library import HOST, Allocator, Library, Signature
+from lanewise.arrays.numpy_arrays import array_at
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.types import to_numpy
+from lanewise.core.dtypes import U8
+from lanewise.core.errors import ArgumentError, DTypeError, LanewiseError, OutOfMemoryError
+from lanewise.core.view import View, row_major_strides
+from lanewise.ir import Schedule
+from lanewise.ops.job import Job, Operation, Result
+from lanewise.ops.operands import Argument, Operands, follow, memory_of, operand_names
+from lanewise.ops.overlap import OverlapCheck
+from lanewise.targets import registry
+from lanewise.targets.device import Device, Footprint, Runner
+
+
+class Bound(NamedTuple):
+    """A prepared call on one device."""
+
+    device: Device
+    schedule: Schedule
+    run: Runner
+    allocate_scratch: Allocator | None
+
+
+class NewArray(NamedTuple):
+    allocate: Allocator
+    wrap: Callable[[Any], Any] | None  # from the library's array to the result, if they differ
+
+
+class Prepared:
+    """An operation with its options, checked against the signature of its operands."""
+
+    def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
+        names = operand_names(operation, len(signature) - 1)
+        operands = Operands(signature, names)
+        self.arguments = operands.arguments
+        self.job = job = Job([argument.geometry for argument in self.arguments], operands.number_count)
+        self._planner = operation(job, *options, *operands.values)
+        first = operands.first_array()
+        self._library, self.place = first.description.library, first.description.place
+        self.is_host = self.place == HOST
+        self.bound: dict[str | None, Bound] = {}  # by the name that `lw.use` gave; None for device arrays
+
+        self._host_checks = job.host_checks if self.is_host else []
+        self._find_like = _finder(first, memory=True)
+        self._find_stream = None if self.is_host else self._library.stream_finder(self.place)
+        self._new = [new_array(self._library, self.place, result) for result in job.results if result.geometry]
+        given = [result for result in job.results if not result.geometry]
+        outs = [self.arguments[result.view.slot] for result in given]
+        self._check_overlap = self._overlap_check(given) if given else None
+        self._marks = [
+            (out.description.library.mark_written, _finder(out, memory=True))
+            for out in outs
+            if out.description.library.mark_written
+        ]
+        self._out_position = outs[0].path[0] if outs and not self._new else None
+        self._given = [
+            (position, _finder(self.arguments[result.view.slot], memory=False))
+            for position, result in enumerate(job.results)
+            if not result.geometry
+        ]
+        self._assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
+
+    def bind(self, name: str | None) -> Bound:
+        """Plan and compile for the named device, or for the one that the arrays are on."""
+        device = registry.device(name) if name else _device_at(self.place)
+        schedule = self._planner(device.traits)
+        allocate_scratch = None
+        if schedule.scratch_bytes and not self.is_host:
+            allocate_scratch = self._library.scratch_allocator(self.place, U8, schedule.scratch_bytes)
+        run = device.bind(schedule, self.footprints() if self.is_host else None) if schedule.launches else _nothing
+        bound = self.bound[name] = Bound(device, schedule, run, allocate_scratch)
+        return bound
+
+    def run(self, bound: Bound, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Any:
+        job = self.job
+        if job.constants:
+            numbers += job.constants
+        for view, check in self._host_checks:
+            check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
+        if self._check_overlap:
+            self._check_overlap(addresses)
+        like = self._find_like(operands)
+        arrays = self._allocate(bound, like, addresses) if self._new or bound.allocate_scratch else []
+        bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
+        for mark, find in self._marks:
+            mark(find(operands))
+        if self._out_position is not None:
+            return operands[self._out_position]
+        publish, results = self._library.publish, []
+        for array, (_, wrap) in zip(arrays, self._new):
+            array = publish(array, like) if publish else array
+            results.append(wrap(array) if wrap else array)
+        for position, find in self._given:
+            results.insert(position, find(operands))
+        return self._assemble(results)
+
+    def _allocate(self, bound: Bound, like: Any, addresses: list[Any]) -> list[Any]:
+        """The new results and then the scratch, whose addresses take the next slots."""
+        arrays = []
+        try:
+            for allocate, _ in self._new:
+                array, address = allocate(like)
+                arrays.append(array)
+                addresses.append(address)
+            if bound.allocate_scratch:
+                array, address = bound.allocate_scratch(like)
+                arrays.append(array)
+                addresses.append(address)
+        except self._library.memory_errors as error:
+            raise out_of_memory(self._library, error) from error
+        return arrays
+
+    def views(self) -> list[View]:
+        """The view in each slot."""
+        given = [argument.view for argument in self.arguments]
+        return given + [result.view for result in self.job.results if result.geometry]
+
+    def footprints(self) -> list[Footprint]:
+        written = {result.view.slot for result in self.job.results}
+        footprints = []
+        for view, geometry in zip(self.views(), self.job.geometries):
+            start, stop = (0, geometry.size) if geometry else view.span()
+            is_written = view.slot in written
+            is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
+            is_read = not is_written or view.slot in self.job.read_results
+            footprints.append(Footprint(start, stop, is_read, is_written, is_written and is_dense))
+        return footprints
+
+    def _overlap_check(self, outputs: Sequence[Result]) -> Callable[[Sequence[Any]], None]:
+        for out in [self.arguments[output.view.slot] for output in outputs]:
+            if not out.description.is_writable:
+                raise ArgumentError(f"{out.name} is a read-only {out.description.library.name} array")
+        views = [argument.view for argument in self.arguments]
+        spans = [(0, each.geometry.size) if each.geometry else each.view.span() for each in self.arguments]
+        check = OverlapCheck(views, spans, [argument.name for argument in self.arguments], outputs).check
+        if isinstance(self.place, str):
+            return check
+        from lanewise.arrays.opencl_arrays import position
+
+        return lambda arrays: check([position(array) for array in arrays])
+
+
+def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
+    """How to allocate a result: as the library's own array if it can express one, or else as an lw.Tensor."""
+    view, geometry = result.view, result.geometry
+    assert geometry is not None
+    strides = None if geometry.layout.blocks or geometry.sums else view.strides
+    if strides is not None:
+        dense = row_major_strides(view.shape)
+        is_row_major = view.size == 0 or all(n == 1 or a == b for n, a, b in zip(view.shape, strides, dense))
+        if library.expresses(view.dtype, is_row_major):
+            return NewArray(library.allocator(place, view.dtype, view.shape, strides), None)
+    if view.dtype.kind == "void":
+        raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
+    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor.over, geometry=geometry))
+
+
+def out_of_memory(library: Library, error: Exception) -> LanewiseError:
+    if isinstance(error, LanewiseError):
+        return error
+    return OutOfMemoryError(f"{library.name} could not allocate a result or its scratch: {error}")
+
+
+def _finder(argument: Argument, *, memory: bool) -> Callable[[Sequence[Any]], Any]:
+    """A function from a call's operands to this one, or to the framework's array that holds it."""
+    path = argument.path
+    if memory and argument.geometry:
+        return lambda operands: memory_of(follow(operands, path))
+    return itemgetter(path[0]) if len(path) == 1 else partial(follow, path=path)
+
+
+def _device_at(place: Any) -> Device:
+    if isinstance(place, str):
+        return registry.device(place)
+    import pyopencl
+
+    from lanewise.targets import opencl
+
+    return opencl.device_of(pyopencl.CommandQueue(*place))
+
+
+def _nothing(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+    """The runner of an empty schedule."""
