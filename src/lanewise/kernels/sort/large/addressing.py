@@ -1,0 +1,107 @@
+"""How a kernel finds a row of a strip, and the launch arguments that tell it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, S64, U32, DType
+from lanewise.core.integers import round_up
+from lanewise.core.view import SCRATCH
+from lanewise.ir import Address, Entry, Operand, Value
+from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
+
+Arguments: TypeAlias = dict[str, Sequence[Entry]]
+
+
+class Scratch:
+    """Hands out scratch memory from its start, in whole cache lines."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def take(self, size: int) -> Address:
+        start, self.size = self.size, self.size + round_up(size, 256)
+        return Address(SCRATCH, start)
+
+
+class Row(NamedTuple):
+    """One row of an operand, inside a kernel. Its step is None where it is known to be 1."""
+
+    pointer: Value
+    dtype: DType
+    step: Value | None = None
+
+    def skip(self, count: Value) -> Row:
+        return self._replace(pointer=ir.advance(self.pointer, self._scaled(count), self.dtype))
+
+    def load(self, index: Operand, mask: Value | None = None, streaming: bool = False) -> Value:
+        return ir.load(self.pointer, self._scaled(index), self.dtype, mask=mask, streaming=streaming)
+
+    def store(self, index: Operand, value: Value, mask: Value | None = None) -> None:
+        ir.store(self.pointer, self._scaled(index), value.to(self.dtype), mask=mask)
+
+    def _scaled(self, index: Operand) -> Operand:
+        if self.step is None:
+            return index
+        return self.step * (index.to(S64) if isinstance(index, Value) else index)
+
+
+def count_modes(rows: Rows) -> int:
+    """The digits that a kernel splits a row's number into. There are two classes, so that few kernels are compiled."""
+    return 1 if len(rows.extents) <= 1 else MAX_MODES
+
+
+def divisor_arguments(name: str, divisors: Sequence[int]) -> Arguments:
+    return {name: [entry for divisor in divisors for entry in (divisor, *ir.reciprocal(divisor))]}
+
+
+def split_number(name: str, number: Value, count: int) -> list[Value]:
+    """The `count` mixed-radix digits of a u32, lowest first, by `divisor_arguments` of all radices but the last."""
+    entries, digits = ir.parameters(name, U32, 3 * (count - 1)), []
+    for divisor, multiplier, shift in zip(entries[::3], entries[1::3], entries[2::3]):
+        quotient = ir.divide(number, multiplier, shift)
+        digits.append(number - quotient * divisor)
+        number = quotient
+    return [*digits, number]
+
+
+def row_arguments(rows: Rows) -> Arguments:
+    return divisor_arguments("extents", (*rows.extents, *[1] * MAX_MODES)[: count_modes(rows) - 1])
+
+
+def split_row(row: Value, modes: int) -> list[Value]:
+    return split_number("extents", row, modes)
+
+
+def strip_arguments(name: str, rows: Rows, *strips: Strip) -> Arguments:
+    """The arguments of `open_row`, which chooses among the strips at run time."""
+    modes = count_modes(rows)
+    return {
+        name: [strip.address for strip in strips],
+        f"{name}_steps": [strip.step for strip in strips],
+        f"{name}_strides": [stride for strip in strips for stride in (*strip.strides, *[0] * modes)[:modes]],
+    }
+
+
+def open_row(
+    name: str, dtype: DType, digits: Sequence[Value], is_strided: bool = True, choice: Operand = 0, choices: int = 1
+) -> Row:
+    """The row with these digits, as `split_row` gives them, in one of the strips passed under a name."""
+    pointer, modes = ir.parameter(name, POINTER, choices, choice), len(digits)
+    for mode, digit in enumerate(digits):
+        stride = ir.parameter(f"{name}_strides", S64, choices * modes, choice * modes + mode)
+        pointer = ir.advance(pointer, digit.to(S64) * stride, dtype)
+    return Row(pointer, dtype, ir.parameter(f"{name}_steps", S64, choices, choice) if is_strided else None)
+
+
+def clamp(number: Value, limit: Value) -> Value:
+    """A caller's signed offset or length, brought into 0 to `limit`, in the limit's type."""
+    return ir.minimum(ir.maximum(number, 0).to(S64), limit.to(S64)).to(limit.dtype)
+
+
+def valid_length(digits: Sequence[Value], position: DType, lengths: DType | None) -> Value:
+    """The parameter `length`, or less if the strip `lengths` says so."""
+    length = ir.parameter("length", position)
+    return length if lengths is None else clamp(open_row("lengths", lengths, digits, False).load(0), length)

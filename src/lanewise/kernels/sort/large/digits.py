@@ -1,0 +1,111 @@
+"""What the kernels of one radix sort agree on: the digits of a key, and the buffers that each pass moves between."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, SIGNED, U32, U64, DType
+from lanewise.ir import Operand, Value
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, to_key, worst_bits
+
+# Keys go from the input through two spares, turn and turn about, to the output. The far spare may be the output.
+INPUT, NEAR_SPARE, FAR_SPARE, OUTPUT = range(4)
+BUFFERS = 4
+
+
+@dataclass(frozen=True)
+class Radix:
+    dtype: DType
+    descending: bool
+    digit_bits: int
+    position: DType  # holds a position in a row, and two bits more
+    modes: int
+    is_strided: bool
+    is_ragged: bool  # the rows are the long segments of one array
+    lengths: DType | None
+    # Tiles learn where their keys go from the tiles before them, in the same launch. Else each pass counts first.
+    looks_back: bool
+
+    @property
+    def bins(self) -> int:
+        return 1 << self.digit_bits
+
+    @property
+    def places(self) -> int:
+        """The digits of a key. A sort in place takes an even number of passes, so a lone digit gets a leading zero."""
+        return max(self.dtype.bits // self.digit_bits, 2)
+
+    def key(self, bits: Value) -> Value:
+        return comparable(bits, self.dtype, self.descending)
+
+    def digit(self, key: Value, place: Operand) -> Value:
+        shift = place * self.digit_bits
+        return (key >> (shift.to(key.dtype) if isinstance(shift, Value) else shift)).to(U32) & self.bins - 1
+
+    def padding(self, place: int) -> int:
+        """The bits of an element whose digit in this place no other exceeds."""
+        if self.dtype not in GREATEST_NUMBER:
+            return worst_bits(self.dtype, self.descending)
+        if not self.descending:
+            return (1 << self.dtype.bits) - 1
+        return worst_bits(self.dtype, True) if (place + 1) * self.digit_bits == self.dtype.bits else 0
+
+
+def word_type(dtype: DType) -> DType:
+    """The register that holds an element's bits or its key."""
+    return U64 if dtype.bits == 64 else U32
+
+
+def comparable(bits: Value, dtype: DType, descending: bool) -> Value:
+    """A key that is equal for equal elements. It takes half the operations of `to_canonical_key`.
+
+    Negative floats are negated rather than complemented. That joins the two zeros, and leaves trailing zero bits as
+    they are, so that floats of few significant bits skip passes whatever their signs.
+    """
+    word = word_type(dtype)
+    bits = bits.to(word)
+    if dtype not in GREATEST_NUMBER:
+        return to_key(bits, dtype, descending)
+    sign, ones = 1 << dtype.bits - 1, (1 << dtype.bits) - 1
+    is_negative = bits.bits_as(SIGNED[word.bits]) < 0 if word.bits == dtype.bits else bits >= sign
+    is_nan = (bits | sign) > (sign | GREATEST_NUMBER[dtype])
+    key = ir.select(is_nan, ones, ir.select(is_negative, ones + 1 - bits, bits | sign))
+    return key ^ ones if descending else key
+
+
+def restore(key: Value, dtype: DType, descending: bool) -> tuple[Value, Value | None]:
+    """The bits that `comparable` was given, and where they are in doubt: for zeros and NaNs."""
+    if dtype not in GREATEST_NUMBER:
+        return from_key(key, dtype, descending), None
+    sign, ones = 1 << dtype.bits - 1, (1 << dtype.bits) - 1
+    key = key ^ ones if descending else key
+    return ir.select(key >= sign, key ^ sign, ones + 1 - key), key.equal(sign) | key.equal(ones)
+
+
+class Route(NamedTuple):
+    """One pass as a kernel sees it."""
+
+    place: Value
+    is_needed: Value
+    turn: Value  # how many passes have moved the keys already
+    source: Value
+    destination: Value
+
+
+def find_route(radix: Radix) -> Route:
+    """Passes over places where all keys agree are left out, and the last that remains writes the output."""
+    place = ir.parameter("place", U32)
+    if radix.looks_back:
+        needed = ir.load(ir.parameter("varying", POINTER), 0, U32)
+    else:
+        needed = ir.constant((1 << radix.dtype.bits // radix.digit_bits) - 1, U32)
+    needed = ir.select(needed.equal(0), 1, needed)
+    # In place, the first pass must write the near spare, as it does when the passes are even in number.
+    is_one_short = (ir.popcount(needed) & ir.parameter("is_in_place", U32)).differs(0)
+    needed = ir.select(is_one_short, needed | needed + 1, needed)
+    turn, left = ir.popcount(needed & (1 << place) - 1), ir.popcount(needed >> place + 1)
+    source = ir.select(turn.equal(0), INPUT, NEAR_SPARE + (left & 1))
+    destination = ir.select(left.equal(0), OUTPUT, FAR_SPARE - (left & 1))
+    return Route(place, (needed >> place & 1).differs(0), turn, source, destination)

@@ -1,0 +1,68 @@
+"""How many keys of a digit lie in the earlier tiles of a row. A thread asks about one digit.
+
+Where groups may wait for each other this is Merrill and Garland's decoupled look-back, as in Adinets and Merrill's
+Onesweep. A tile publishes its own count, adds up those of the tiles before it until it meets one that has published a
+running total, and then publishes its own running total. The top two bits of a word tell which it is. Their meaning
+rotates from pass to pass, so the totals that one pass leaves read as "not yet" in the next, and nothing is cleared.
+"""
+
+from __future__ import annotations
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, U32
+from lanewise.ir import Value
+from lanewise.kernels.sort.large.spans import Span
+
+NOT_YET, OWN_COUNT, RUNNING_TOTAL = range(3)
+
+
+def publish_count(span: Span, turn: Value, digit: Value, count: Value) -> None:
+    _publish(span, turn, digit, count, ir.select(span.order.equal(0), RUNNING_TOTAL, OWN_COUNT, U32))
+
+
+def look_back(span: Span, turn: Value, digit: Value, count: Value, window: int) -> Value:
+    """The count before this tile. The words of `window` tiles are fetched at once, since each trip to L2 is slow."""
+    position, tiles = span.radix.position, ir.parameter("tiles", POINTER)
+    value_bits, pitch = position.bits - 2, span.pitch * span.radix.bins
+    stale = _tag(span, turn, ir.constant(NOT_YET, U32))
+    before = ir.Variable(ir.constant(0, position))
+    with ir.when(span.order.differs(0)):
+        own = span.number * span.radix.bins + digit
+        first = own - span.order * pitch
+        last_seen = ir.Variable(own)
+        with ir.repeat():
+            indices = [last_seen.get()]
+            for _ in range(window):
+                indices.append(ir.maximum(indices[-1], first + pitch) - pitch)
+            words = [ir.Variable(ir.load(tiles, index, position, coherent=True) - stale) for index in indices[1:]]
+            for index, word in zip(indices[1:], words):
+                with ir.repeat():
+                    ir.leave_if(word.get() >= OWN_COUNT << value_bits)
+                    word.set(ir.load(tiles, index, position, coherent=True) - stale)
+                before.set(before.get() + word.get())
+                ir.leave_if(word.get() >= RUNNING_TOTAL << value_bits)
+            last_seen.set(indices[-1])
+    total = before.get() & (1 << value_bits) - 1
+    _publish(span, turn, digit, total + count, ir.constant(RUNNING_TOTAL, U32))
+    return total
+
+
+def add_up_spans(span: Span, digit: Value) -> tuple[Value, Value]:
+    """The count in the spans before this one and in the whole row, from what an earlier launch stored."""
+    position, tiles = span.radix.position, ir.parameter("tiles", POINTER)
+    spans = ((span.length - 1) // ir.parameter("span_length", position) + 1).to(U32)
+    before, total = (ir.Variable(ir.constant(0, position)) for _ in range(2))
+    with ir.count(0, spans) as order:
+        count = ir.load(tiles, (span.number + (order - span.order) * span.pitch) * span.radix.bins + digit, position)
+        before.set(before.get() + ir.select(order < span.order, count, 0))
+        total.set(total.get() + count)
+    return before.get(), total.get()
+
+
+def _tag(span: Span, turn: Value, state: Value) -> Value:
+    return (turn * RUNNING_TOTAL + state).to(span.radix.position) << span.radix.position.bits - 2
+
+
+def _publish(span: Span, turn: Value, digit: Value, count: Value, state: Value) -> None:
+    word = _tag(span, turn, state) + count
+    ir.store(ir.parameter("tiles", POINTER), span.number * span.radix.bins + digit, word, coherent=True)
