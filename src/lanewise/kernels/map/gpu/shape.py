@@ -96,7 +96,7 @@ def _overhead(space: Space, column: int, order: list[int], bits: int, is_written
             steps |= mode.strides[column]
         length *= mode.extent
     if steps * bits % SECTOR_BITS == 0:
-        return tuning.aligned_overhead
+        return tuning.aligned_overhead * (tuning.write_bias if is_written else 1)
     return tuning.misaligned_write_overhead if is_written else tuning.misaligned_read_overhead
 
 
