@@ -1,5 +1,6 @@
 """Memory-bound tensor kernels at the speed of a copy, on any shape."""
 
+from lanewise import math, post
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import (
     ArgumentError,
@@ -15,6 +16,8 @@ from lanewise.core.errors import (
     ShapeError,
 )
 from lanewise.core.layout import Layout
+from lanewise.functions.arithmetic import binary, eltwise, eltwise_backward, where
+from lanewise.functions.fusion import fuse
 from lanewise.functions.moving import concat, permute, reorder, split, stack
 from lanewise.functions.runtime import devices, empty, plan, set_num_threads
 from lanewise.ops.choice import use
@@ -36,15 +39,22 @@ __all__ = [
     "Plan",
     "ShapeError",
     "Tensor",
+    "binary",
     "concat",
     "devices",
+    "eltwise",
+    "eltwise_backward",
     "empty",
+    "fuse",
+    "math",
     "permute",
     "plan",
+    "post",
     "reorder",
     "set_num_threads",
     "split",
     "stack",
     "stats",
     "use",
+    "where",
 ]

@@ -10,6 +10,7 @@ from lanewise.core.errors import ArgumentError
 from lanewise.core.layout import Layout
 from lanewise.core.view import View
 from lanewise.kernels.map import functions
+from lanewise.kernels.map.eltwise import Derivative
 from lanewise.kernels.map.formula import Formula, Traced, trace
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.promotion import promote
@@ -80,7 +81,7 @@ def eltwise(
 
 def eltwise_backward(
     job: Job,
-    backward: Stage,
+    derivative: Derivative,
     layout: object,
     dtype: object,
     saturate: bool,
@@ -93,7 +94,7 @@ def eltwise_backward(
     name, data = ("src", src) if dst is None else ("dst", dst)
     terms = {"grad": array_or_number(grad, "grad"), name: array_or_number(data, name)}
     shape, given = broadcast_shape(terms), list(terms.values())
-    chain = Chain().add(backward, *[spread(term, shape, name) for name, term in terms.items()], *parameters)
+    chain = Chain().add(_backward_stage(derivative), *[spread(terms[name], shape, name) for name in terms], *parameters)
     return _plan_chain(job, chain, given, shape, promote(promotion_types(given)), layout, dtype, saturate, None, out)
 
 
@@ -154,6 +155,11 @@ def first_layout(job: Job, terms: Iterable[Term], shape: tuple[int, ...]) -> Lay
 
 def _select(a: Traced, b: Traced, condition: Traced) -> Traced:
     return functions.where(condition, a, b)
+
+
+@cache
+def _backward_stage(derivative: Derivative) -> Stage:
+    return derivative.backward
 
 
 @cache

@@ -15,17 +15,20 @@ from lanewise.ops.job import Job, Operand, array, array_or_number
 class PostOp(Bundle):
     """What the functions of `lw.post` give."""
 
-    __slots__ = ("_parts", "_text")
+    __slots__ = ("_parts", "recipe")
 
-    def __init__(self, text: str, stage: Stage, *operands: Any) -> None:
-        self._text, self._parts = text, (Static(stage), *operands)
+    def __init__(self, recipe: tuple[Any, ...], stage: Stage, *operands: Any) -> None:
+        self.recipe = recipe  # the name of the function in `lw.post`, and its arguments
+        self._parts = (Static(stage), *operands)
 
     @property
     def parts(self) -> tuple[Any, ...]:
         return self._parts
 
     def __repr__(self) -> str:
-        return f"<post-op {self._text}>"
+        name, *arguments = self.recipe
+        shown = [f"<array {tuple(each.shape)}>" if getattr(each, "shape", ()) else repr(each) for each in arguments]
+        return f"post.{name}({', '.join(shown)})"
 
 
 def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:

@@ -1,0 +1,73 @@
+"""Functions that users write, each run as one kernel."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.functions.dispatch import operation
+from lanewise.kernels.map.formula import Formula, trace
+from lanewise.ops import arithmetic
+from lanewise.ops.call import Call
+
+_KEYWORDS = ("layout", "dtype", "saturate", "out", "quantize")
+
+
+def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make one kernel of a function of Python's operators and `lw.math`. It is traced once, at its first call.
+
+        @lw.fuse
+        def swiglu(gate, up):
+            return lw.math.silu(gate) * up
+
+    The result takes arrays, which broadcast, and numbers, which may change from call to call with no compile. It also
+    takes the keywords `layout`, `dtype`, `saturate`, `out` and `quantize`. If the function returns several values,
+    each keyword but `saturate` may be a tuple with an entry for each.
+    """
+    if not callable(function):
+        raise ArrayError(f"fuse takes a function, not {type(function).__name__}")
+    signature = inspect.signature(function)
+    if taken := [name for name in _KEYWORDS if name in signature.parameters]:
+        raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
+    formulas: dict[tuple[int, tuple[str, ...]], Formula] = {}
+
+    def formula_for(count: int, names: tuple[str, ...]) -> Formula:
+        """The formula for `count` arguments by position and then these by name. Defaults become constants."""
+        try:
+            signature.bind(*range(count), **dict.fromkeys(names))
+        except TypeError as error:
+            raise ArrayError(f"the fused function takes {signature}: {error}") from None
+        formula = trace(lambda *given: function(*given[:count], **dict(zip(names, given[count:]))), count + len(names))
+        return formulas.setdefault((count, names), formula)
+
+    def describe(
+        *args: Any,
+        layout: Any = None,
+        dtype: Any = None,
+        saturate: bool = True,
+        out: Any = None,
+        quantize: Any = None,
+        **named: Any,
+    ) -> Call:
+        key = len(args), tuple(sorted(named, key=_order(signature))) if named else ()
+        formula = formulas.get(key) or formula_for(*key)
+        if named:
+            args += tuple([named[name] for name in key[1]])
+        return arithmetic.fused, (formula, _hashable(layout), _hashable(dtype), saturate), (args, out)
+
+    # With the function's own names, pickle finds the fused function where it was defined.
+    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+        setattr(describe, attribute, getattr(function, attribute, "fused"))
+    return operation(describe)
+
+
+def _order(signature: inspect.Signature) -> Callable[[str], tuple[int, str]]:
+    """Sorts keywords as the function lists its parameters, so that its first array is the first however it is called."""
+    names = list(signature.parameters)
+    return lambda name: (names.index(name) if name in names else len(names), name)
+
+
+def _hashable(option: object) -> object:
+    return tuple(option) if type(option) is list else option
