@@ -124,11 +124,11 @@ def stable_order(
         with ir.when(shift.get().differs(0)):
             places.put(own, 0, [cell.get() for cell in order])
             tile.synchronise()
-            _assign(order, [_gather(places, row, move) for move in moves])
+            _assign(order, [gather(places, row, move) for move in moves])
             tile.synchronise()
         shift.set(shift.get() + digit_bits)
         ir.leave_if(shift.get() >= dtype.bits)
-        _assign(cells, [_gather(elements, row, cell.get()) for cell in order])
+        _assign(cells, [gather(elements, row, cell.get()) for cell in order])
     return [cell.get() for cell in order]
 
 
@@ -137,13 +137,13 @@ def _assign(cells: Sequence[ir.Variable], values: Sequence[Value]) -> None:
         cell.set(value)
 
 
-def _gather(shelf: Shelf, row: Value, place: Value, offset: int = 0) -> Value:
+def gather(shelf: Shelf, row: Value, place: Value, offset: int = 0) -> Value:
     return ir.load(ir.advance(ir.advance(shelf.memory, row, shelf.word), place, shelf.word), offset, shelf.word)
 
 
 def look_up(tile: Tile, shelf: Shelf, place: Value, visit: Visit) -> Value:
     """The word at a place in the visit's row."""
-    return _gather(shelf, tile.row_place(visit.row), place, visit.later * tile.block.row_pitch)
+    return gather(shelf, tile.row_place(visit.row), place, visit.later * tile.block.row_pitch)
 
 
 def position_at(block: Block, place: Value) -> Value:

@@ -73,7 +73,12 @@ class Numbering:
 
     def arguments(self, rows: Rows) -> dict[str, Sequence[Entry]]:
         reciprocals = [part for extent in rows.extents[:-1] for part in ir.reciprocal(extent, self.dtype.bits)]
-        return {"rows": (rows.count,), "extents": rows.extents[:-1], "reciprocals": reciprocals, "length": (rows.length,)}
+        return {
+            "rows": (rows.count,),
+            "extents": rows.extents[:-1],
+            "reciprocals": reciprocals,
+            "length": (rows.length,),
+        }
 
     def origin(self, name: str, dtype: DType, row: Value, later: int = 0) -> Value:
         pointer, strides = ir.parameter(name, POINTER), ir.parameters(f"{name}_strides", S64, self.modes)
@@ -186,9 +191,7 @@ class Tile:
         self.synchronise(walk)
         return shelf.get(self.block.own_place(), 0, self.block.height)
 
-    def write(
-        self, name: str, walk: Walk, shelf: Shelf, finish: Callable[[Value, Visit], Value] | None = None
-    ) -> None:
+    def write(self, name: str, walk: Walk, shelf: Shelf, finish: Callable[[Value, Visit], Value] | None = None) -> None:
         """Copy a shelf to an operand, each word as `finish` makes it."""
         for visit in self._visits(walk):
             pointer, index, is_inside = self._locate(name, walk, visit)
