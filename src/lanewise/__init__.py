@@ -20,6 +20,7 @@ from lanewise.functions.arithmetic import binary, eltwise, eltwise_backward, whe
 from lanewise.functions.fusion import fuse
 from lanewise.functions.moving import concat, permute, reorder, split, stack
 from lanewise.functions.runtime import devices, empty, plan, set_num_threads
+from lanewise.functions.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.ops.choice import use
 from lanewise.ops.plan import Plan
 from lanewise.targets.stats import stats
@@ -39,6 +40,7 @@ __all__ = [
     "Plan",
     "ShapeError",
     "Tensor",
+    "argsort",
     "binary",
     "concat",
     "devices",
@@ -52,9 +54,14 @@ __all__ = [
     "post",
     "reorder",
     "set_num_threads",
+    "sort",
+    "sort_and_group",
+    "sort_pairs",
+    "sort_with_indices",
     "split",
     "stack",
     "stats",
+    "topk",
     "use",
     "where",
 ]

@@ -1,0 +1,165 @@
+"""The way from a row's elements to words, and from sorted words to each of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import Traits
+from lanewise.ir import Entry, Operand, Value
+from lanewise.kernels.sort import keys
+from lanewise.kernels.sort.cpu.words import Words
+from lanewise.kernels.sort.keys import Key
+from lanewise.kernels.sort.problem import MAX_MODES, Rows, Sort, Strip
+
+Arguments = dict[str, Sequence[Entry]]
+
+GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
+LEAST_GROUP_KEYS = 4096
+
+
+class Line(NamedTuple):
+    """One row of one operand, as raw bits."""
+
+    pointer: Value
+    dtype: DType
+    step: Operand
+
+    @classmethod
+    def parameter(cls, name: str, dtype: DType, digits: Sequence[Value], is_dense: bool = False) -> Line:
+        offset = sum(digit * ir.parameter(f"{name}_strides", S64, MAX_MODES, mode) for mode, digit in enumerate(digits))
+        pointer = ir.advance(ir.parameter(name, POINTER), offset, dtype)
+        return cls(pointer, dtype.raw, 1 if is_dense else ir.parameter(f"{name}_step", S64))
+
+    def load(self, position: Value, width: int = 1) -> Value:
+        if isinstance(self.step, int):
+            return ir.load(self.pointer, position, self.dtype, width)
+        return self.gather([position + lane for lane in range(width)])
+
+    def gather(self, positions: Sequence[Value]) -> Value:
+        return ir.join([ir.load(self.pointer, position * self.step, self.dtype) for position in positions])
+
+    def store(self, position: Value, bits: Value) -> None:
+        if isinstance(self.step, int):
+            ir.store(self.pointer, position, bits)
+        else:
+            for lane, element in enumerate(bits.elements()):
+                ir.store(self.pointer, (position + lane) * self.step, element)
+
+
+class Operands(NamedTuple):
+    """All that a kernel must know of a sort's arrays."""
+
+    words: Words
+    has_values: bool
+    index_type: DType | None
+    payload_type: DType | None
+    is_input_dense: bool
+    are_outputs_dense: bool
+
+    @classmethod
+    def of(cls, problem: Sort) -> Operands:
+        outputs = [strip for strip in (problem.values, problem.indices, problem.sorted_payload) if strip]
+        return cls(
+            Words.narrowest(problem.keys.dtype, problem.rows.length, problem.is_stable),
+            problem.values is not None,
+            problem.indices and problem.indices.dtype,
+            problem.payload and problem.payload.dtype,
+            problem.keys.step == 1,
+            all(strip.step == 1 for strip in outputs),
+        )
+
+
+class Row:
+    """The row of every operand that has these digits."""
+
+    def __init__(self, operands: Operands, digits: Sequence[Value]) -> None:
+        self.words, is_dense = operands.words, operands.are_outputs_dense
+        self.keys = Line.parameter("keys", self.words.element, digits, operands.is_input_dense)
+        self.values = Line.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
+        self.indices = operands.index_type and Line.parameter("indices", operands.index_type, digits, is_dense)
+        self.payloads = operands.payload_type and (
+            Line.parameter("payload", operands.payload_type, digits),
+            Line.parameter("sorted_payload", operands.payload_type, digits, is_dense),
+        )
+
+    def read(self, position: Value, width: int = 1) -> Key:
+        return self.words.encode(self.keys.load(position, width), position)
+
+    def write(self, position: Value, key: Key) -> None:
+        """Write the results of sorted words."""
+        if self.values:
+            self.values.store(position, self._exact_bits(key))
+        if self.indices:
+            self.indices.store(position, self.words.index(key).to(self.indices.dtype))
+        if self.payloads:
+            source, target = self.payloads
+            target.store(position, source.gather(self._positions(key)))
+
+    def _exact_bits(self, key: Key) -> Value:
+        bits, element = self.words.bits(key), self.words.element
+        if not self.words.is_stable or element not in keys.GREATEST_NUMBER:
+            return bits
+        # A stable key has forgotten which zero or NaN it was. Reading just those again spares the rest a cache miss.
+        magnitude = bits & (1 << element.bits - 1) - 1
+        exact = ir.Variable(bits)
+        with ir.when(ir.mask_bits(magnitude - 1 >= keys.GREATEST_NUMBER[element]).differs(0)):
+            exact.set(self.keys.gather(self._positions(key)))
+        return exact.get()
+
+    def _positions(self, key: Key) -> list[Value]:
+        return [index.to(S64) for index in self.words.index(key).elements()]
+
+
+def digits_of(row: Value) -> list[Value]:
+    """A row's number as one digit a mode. Most problems have one mode, and skip the divisions."""
+    digits = [ir.Variable(row), *(ir.Variable(ir.constant(0, S64)) for _ in range(MAX_MODES - 1))]
+    for mode in range(MAX_MODES - 1):
+        rest, extent = digits[mode].get(), ir.parameter("extents", S64, MAX_MODES, mode)
+        with ir.when(rest >= extent):
+            digits[mode].set(rest % extent)
+            digits[mode + 1].set(rest // extent)
+    return [digit.get() for digit in digits]
+
+
+def strip_arguments(name: str, strip: Strip | None) -> Arguments:
+    """What `Line.parameter` reads."""
+    if strip is None:
+        return {}
+    return {name: [strip.address], f"{name}_step": [strip.step], f"{name}_strides": strip.strides}
+
+
+def row_arguments(rows: Rows) -> Arguments:
+    return {"length": [rows.length], "rows": [rows.count], "extents": (*rows.extents, *[1] * MAX_MODES)[:MAX_MODES]}
+
+
+def sort_arguments(problem: Sort, words: Words) -> Arguments:
+    """What `Row` and `digits_of` read."""
+    arguments = {**row_arguments(problem.rows), "flips": [words.flips(problem.descending)]}
+    for name in ("keys", "values", "indices", "payload", "sorted_payload"):
+        arguments |= strip_arguments(name, getattr(problem, name))
+    return arguments
+
+
+def my_share(total: Value) -> tuple[Value, Value]:
+    """Where this group's part of `total` items starts and stops."""
+    share = ir.parameter("share", S64)
+    start = ir.group_index().to(S64) * share
+    return start, ir.minimum(start + share, total)
+
+
+def shared_out(total: int, keys_each: int, traits: Traits) -> tuple[int, Arguments]:
+    """The groups of a launch over `total` items, and what `my_share` reads."""
+    share = max(ceil_divide(total, GROUPS_PER_PROCESSOR * traits.processors), ceil_divide(LEAST_GROUP_KEYS, keys_each))
+    return ceil_divide(total, share), {"share": [share]}
+
+
+def valid_length(lengths_type: DType | None, digits: Sequence[Value]) -> Value:
+    length = ir.parameter("length", S64)
+    if lengths_type is None:
+        return length
+    given = ir.load(Line.parameter("lengths", lengths_type, digits).pointer, 0, lengths_type)
+    return ir.minimum(ir.maximum(given.to(S64), 0), length)

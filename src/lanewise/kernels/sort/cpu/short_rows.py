@@ -1,0 +1,93 @@
+"""Short rows: one in each lane of a slab, so that no comparator needs a shuffle."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lanewise import ir
+from lanewise.core.dtypes import S64
+from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import Traits
+from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
+from lanewise.kernels.sort.cpu.slab import Slab, shape_for, transpose, units
+from lanewise.kernels.sort.cpu.words import Buffer, Words
+from lanewise.kernels.sort.problem import Rows, Sort
+
+LONGEST_ROW = 256
+
+
+@dataclass(frozen=True)
+class ShortRows:
+    operands: Operands
+    reads_squares: bool  # a vector from each row, transposed; else one key from each
+    writes_squares: bool
+
+    def build(self, traits: Traits) -> ir.Kernel:
+        with ir.building("sort_short_rows", traits) as builder:
+            words = self.operands.words
+            lanes = words.lanes()
+            columns = Buffer.local(words, LONGEST_ROW * lanes)
+            slab = Slab(columns, ir.parameter("unit", S64), ir.parameter("doublings", S64), units(words))
+            with ir.count(*my_share(ir.parameter("rows", S64))) as batch:
+                first, *outer = digits_of(batch)
+                # Lanes past the last row repeat it, and write the same results again.
+                last = ir.parameter("last_row", S64)
+                rows = [Row(self.operands, [ir.minimum(first * lanes + lane, last), *outer]) for lane in range(lanes)]
+                self._read(rows, slab)
+                slab.sort(across_lanes=False)
+                self._write(rows, slab)
+        return builder.finish()
+
+    def _read(self, rows: list[Row], slab: Slab) -> None:
+        words, length = self.operands.words, ir.parameter("length", S64)
+        width = slab.lanes if self.reads_squares else 1
+        with _steps(length, width) as position:
+            if self.reads_squares:
+                square = transpose([row.read(position, width) for row in rows])
+            else:
+                rank = words.rank(ir.join([row.keys.load(position) for row in rows]))
+                square = [words.with_index(rank, position.to(words.word) if words.is_stable else 0)]
+            for place, key in enumerate(square):
+                slab.store(position + place, key)
+        with ir.count(length, slab.height) as position:
+            slab.store(position, words.greatest(slab.lanes))
+
+    def _write(self, rows: list[Row], slab: Slab) -> None:
+        width = slab.lanes if self.writes_squares else 1
+        with _steps(ir.parameter("wanted", S64), width) as position:
+            if self.writes_squares:
+                square = transpose([slab.load(position + place) for place in range(width)])
+            else:
+                square = [slab.buffer.load(position * slab.lanes + lane) for lane in range(slab.lanes)]
+            for row, key in zip(rows, square):
+                row.write(position, key)
+
+
+@contextmanager
+def _steps(count: Value, width: int) -> Iterator[Value]:
+    """Positions a width apart, of which the last steps back to end at `count`."""
+    with ir.count(0, count, width) as position:
+        yield ir.minimum(position, count - width)
+
+
+def suits_short_rows(rows: Rows, words: Words, traits: Traits) -> bool:
+    return rows.length <= LONGEST_ROW and 2 * max(rows.extents[:1], default=1) > words.lanes(traits) // 2
+
+
+def launch_short_rows(problem: Sort, wanted: int, traits: Traits) -> Launch:
+    operands, length = Operands.of(problem), problem.rows.length
+    lanes = operands.words.lanes(traits)
+    inner, *outer = problem.rows.extents or (1,)
+    batches = Rows(length, (ceil_divide(inner, lanes), *outer))
+    unit, doublings = shape_for(operands.words, length)
+    groups, share = shared_out(batches.count, lanes * length, traits)
+    arguments = sort_arguments(problem._replace(rows=batches), operands.words) | share
+    arguments |= {"unit": [unit], "doublings": [doublings], "last_row": [inner - 1], "wanted": [wanted]}
+    spec = ShortRows(
+        operands, operands.is_input_dense and length >= lanes, operands.are_outputs_dense and wanted >= lanes
+    )
+    work = 4 * problem.rows.count * length * operands.words.bytes
+    return Launch(spec, groups, arguments, work=work, detail=f"a row in each of {lanes} lanes of a slab")

@@ -1,0 +1,148 @@
+"""What a CPU sorts: signed words that hold an element's key and, if the sort is stable, its index below that.
+
+Signed, because AVX2 compares nothing else. A key too wide to share a word with its index takes two words, and an array
+of such keys is two *planes*, one a word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, S32, S64, U64, DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Operand, Value
+from lanewise.kernels.sort import keys
+from lanewise.kernels.sort.keys import Key
+
+# A partition looks its permutation up by the mask of a comparison, and a table for 16 lanes would not stay in cache.
+WIDEST_VECTOR_BYTES = 32
+
+Loaded = TypeVar("Loaded")
+
+
+class Words(NamedTuple):
+    """How elements of one type become words."""
+
+    element: DType
+    word: DType  # S32 or S64
+    is_stable: bool = False
+    planes: int = 1
+
+    @classmethod
+    def narrowest(cls, element: DType, length: int, is_stable: bool) -> Words:
+        bits = element.bits + (max(length - 1, 1).bit_length() if is_stable else 0)
+        return cls(element, S32 if bits <= 32 else S64, is_stable, 1 if bits <= 64 else 2)
+
+    @property
+    def bytes(self) -> int:
+        return self.word.bytes * self.planes
+
+    def lanes(self, traits: Traits | None = None) -> int:
+        return min((traits or ir.traits()).vector_bytes, WIDEST_VECTOR_BYTES) // self.word.bytes
+
+    def greatest(self, width: int) -> Key:
+        return (ir.constant(self.word.limits[1], self.word, width),) * self.planes
+
+    def encode(self, bits: Value, position: Operand) -> Key:
+        """The words of neighbouring elements, the first of which has this index."""
+        if not self.is_stable:
+            return (self.rank(bits),)
+        indices = ir.fit(position, S64).to(self.word) + ir.vector(range(bits.width), self.word)
+        return self.with_index(self.rank(bits), indices)
+
+    def rank(self, bits: Value) -> Value:
+        """A signed number that orders as the element is to be sorted. A narrow element's key is its high bits."""
+        wide = bits.to(self._rank_type.raw)
+        key = keys.to_canonical_key(wide, self.element) if self.is_stable else keys.to_key(wide, self.element)
+        return (key << self._rank_type.bits - self.element.bits ^ self._flips()).bits_as(self._rank_type)
+
+    def with_index(self, rank: Value, indices: Operand) -> Key:
+        if self.planes == 2:
+            return rank.to(S64), ir.fit(indices, S64, rank.width)
+        return (rank.bits_as(rank.dtype.raw).to(self.word) << self.word.bits - rank.dtype.bits | indices,)
+
+    def bits(self, key: Key) -> Value:
+        """The element's raw bits, but for the sign of a zero and the payload of a NaN if the sort is stable."""
+        rank_type = self._rank_type.raw
+        rank = key[0] if self.planes == 2 else key[0].bits_as(self.word.raw) >> self.word.bits - rank_type.bits
+        unsigned = (rank.to(rank_type) ^ self._flips()) >> rank_type.bits - self.element.bits
+        return keys.from_key(unsigned, self.element).to(self.element.raw)
+
+    def index(self, key: Key) -> Value:
+        return key[1] if self.planes == 2 else key[0] & (1 << self.word.bits - self.element.bits) - 1
+
+    def flips(self, descending: bool) -> int:
+        """The launch argument `flips`, by which one kernel serves both directions."""
+        bits = self._rank_type.bits
+        return 1 << bits - 1 ^ ((1 << bits) - (1 << bits - self.element.bits) if descending else 0)
+
+    def _flips(self) -> Value:
+        return ir.parameter("flips", U64).to(self._rank_type.raw)
+
+    @property
+    def _rank_type(self) -> DType:
+        return S64 if self.element.bits == 64 else S32
+
+
+class Buffer(NamedTuple):
+    """An array of words."""
+
+    words: Words
+    planes: tuple[Value, ...]
+
+    @classmethod
+    def local(cls, words: Words, count: int) -> Buffer:
+        return cls(words, tuple(ir.local_memory(count * words.word.bytes) for _ in range(words.planes)))
+
+    @classmethod
+    def parameter(cls, name: str, words: Words) -> Buffer:
+        return cls(words, tuple(ir.parameters(name, POINTER, words.planes)))
+
+    def at(self, position: Operand) -> Buffer:
+        return Buffer(self.words, tuple(ir.advance(plane, position, self.words.word) for plane in self.planes))
+
+    def load(self, position: Operand, width: int = 1) -> Key:
+        return tuple(ir.load(plane, position, self.words.word, width) for plane in self.planes)
+
+    def store(self, position: Operand, key: Key) -> None:
+        for plane, word in zip(self.planes, key):
+            ir.store(plane, position, word)
+
+
+class KeyVariable:
+    def __init__(self, first: Key) -> None:
+        self._words = [ir.Variable(word) for word in first]
+
+    def get(self) -> Key:
+        return tuple(word.get() for word in self._words)
+
+    def set(self, key: Key) -> None:
+        for variable, word in zip(self._words, key):
+            variable.set(word)
+
+
+def number(value: int) -> Value:
+    """Counts and positions are S64 throughout."""
+    return ir.constant(value, S64)
+
+
+def sweep(
+    count: Value, width: int, load: Callable[[Value, int], Loaded], store: Callable[[Value, Loaded], None]
+) -> None:
+    """Load and store each position below `count`, a vector at a time. The two may name the same memory.
+
+    The last vector overlaps the one before it, since a masked access of narrow elements is a branch for each.
+    """
+    with ir.when(count >= width):
+        last = load(count - width, width)
+        with ir.count(0, count - width, width) as position:
+            store(position, load(position, width))
+        store(count - width, last)
+    with ir.when(count < width), ir.count(0, count) as position:
+        store(position, load(position, 1))
+
+
+def copy(source: Buffer, target: Buffer, count: Value) -> None:
+    sweep(count, source.words.lanes(), source.load, target.store)

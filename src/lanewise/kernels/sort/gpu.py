@@ -1,0 +1,23 @@
+"""Which of the GPU's sorts takes a problem: a row that fits one group never leaves it."""
+
+from __future__ import annotations
+
+from lanewise.core.traits import Traits
+from lanewise.ir import Schedule
+from lanewise.kernels.sort.large import planner as large
+from lanewise.kernels.sort.problem import Grouping, Sort, TopK
+from lanewise.kernels.sort.rows import planner as rows
+
+
+def plan_sort(problem: Sort, traits: Traits) -> Schedule:
+    if problem.segments:
+        return rows.plan_segments(problem, traits)
+    return rows.plan_rows(problem, traits) or large.plan_large(problem, traits)
+
+
+def plan_topk(problem: TopK, traits: Traits) -> Schedule:
+    return rows.plan_short_topk(problem, traits) or large.plan_long_topk(problem, traits)
+
+
+def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
+    return large.plan_grouping(problem, traits)

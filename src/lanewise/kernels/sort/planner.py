@@ -1,0 +1,160 @@
+"""The sort family's entry points: from views to rows and strips, and on to the kernels of the device's kind."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
+from lanewise.core.traits import Traits
+from lanewise.core.view import View, strided
+from lanewise.ir import Schedule
+from lanewise.kernels.map.computation import compute
+from lanewise.kernels.map.formula import trace
+from lanewise.kernels.map.planner import plan_map
+from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.sort.gather import launch_gather
+from lanewise.kernels.sort.problem import Grouping, Segments, Sort, TopK
+from lanewise.kernels.sort.staging import Stage, lone_strip
+
+Aliases = frozenset[tuple[int, int]]  # the slots of an output and of an input that are the very same view
+
+
+class SortRequest(NamedTuple):
+    """`Sort` in views of one shape. Payloads have any type, and indices any integer type that holds them."""
+
+    axis: int
+    descending: bool
+    keys: View
+    values: View | None = None
+    indices: View | None = None
+    payload: View | None = None
+    sorted_payload: View | None = None
+    offsets: View | None = None
+
+
+class TopKRequest(NamedTuple):
+    axis: int
+    descending: bool
+    is_sorted: bool
+    keys: View
+    values: View
+    indices: View
+    lengths: View | None = None  # with an extent of 1 along the axis
+
+
+class GroupingRequest(NamedTuple):
+    sort: SortRequest
+    shift: int
+    offsets: View
+    run_count: View | None  # None if the offsets are indexed by the group
+
+
+def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
+    if not request.keys.size:
+        return Schedule()
+    stage = Stage(request.axis, traits)
+    if request.payload and request.payload.dtype.bytes not in (1, 2, 4, 8):
+        return _plan_wide_pairs(request, stage, aliases)
+    return stage.around(_kernels(traits).plan_sort(_sort_problem(request, stage, aliases), traits))
+
+
+def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
+    if not request.values.size:
+        return Schedule()
+    stage = Stage(request.axis, traits)
+    keys = stage.copy_of(request.keys) if aliases else request.keys
+    rows, (keys_strip, lengths), (values, indices) = stage.strips(
+        [keys, request.lengths], [request.values, _kernel_indices(request.indices, keys, stage)]
+    )
+    assert keys_strip and values and indices
+    k = request.values.shape[request.axis]
+    problem = TopK(rows, keys_strip, k, values, indices, request.descending, request.is_sorted, lengths)
+    return stage.around(_kernels(traits).plan_topk(problem, traits))
+
+
+def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
+    offsets, run_count = request.offsets, request.run_count
+    if not request.sort.keys.size:
+        zero = compute(trace(lambda: 0, 0), (), (S64,))
+        fills = [plan_map(Problem(zero, (), (view,)), traits) for view in (offsets, run_count) if view]
+        return Schedule(tuple(launch for fill in fills for launch in fill.launches))
+    stage = Stage(0, traits)
+    sort, group_count = _sort_problem(request.sort, stage, frozenset()), None if run_count else offsets.size - 1
+    problem = Grouping(sort, request.shift, lone_strip(offsets), group_count, run_count and lone_strip(run_count))
+    return stage.around(_kernels(traits).plan_grouping(problem, traits))
+
+
+def _kernels(traits: Traits) -> ModuleType:
+    """A process that uses one kind of device never imports the other's kernels."""
+    return import_module("lanewise.kernels.sort." + ("cpu.planner" if traits.kind == "cpu" else "gpu"))
+
+
+def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:
+    is_stable = bool(request.indices or request.payload)
+    sorts_in_place = not is_stable or stage.traits.kind == "gpu"  # a CPU reads its inputs again by the sorted indices
+
+    def source(view: View | None, target: View | None) -> View | None:
+        writers = {output for output, slot in aliases if view and slot == view.slot}
+        if view is None or not writers:
+            return view
+        return target if sorts_in_place and target and writers == {target.slot} else stage.copy_of(view)
+
+    keys, payload = source(request.keys, request.values), source(request.payload, request.sorted_payload)
+    indices = request.indices and _kernel_indices(request.indices, request.keys, stage)
+    rows, (keys_strip, payload_strip), outputs = stage.strips(
+        [keys, payload and _as_bits(payload)],
+        [request.values, indices, request.sorted_payload and _as_bits(request.sorted_payload)],
+    )
+    assert keys_strip
+    segments = request.offsets and _segments(stage.plain(request.offsets))
+    return Sort(rows, keys_strip, request.descending, outputs[0], outputs[1], payload_strip, outputs[2], segments)
+
+
+def _segments(offsets: View) -> Segments:
+    """A single offset stands for one empty segment."""
+    strip = lone_strip(offsets)
+    return Segments(strip, offsets.size - 1) if offsets.size > 1 else Segments(strip._replace(step=0), 1)
+
+
+def _kernel_indices(indices: View, keys: View, stage: Stage) -> View:
+    """Kernels write two types of index. A map converts to the others."""
+    if indices.dtype in (S32, S64):
+        return indices
+    return stage.stand_in_for(indices, S32 if keys.shape[stage.axis] <= 1 << 31 else S64)
+
+
+def _as_bits(view: View) -> View:
+    return view._replace(dtype=UNSIGNED[view.dtype.bits] if view.dtype.bits > 4 else U4)
+
+
+def _plan_wide_pairs(request: SortRequest, stage: Stage, aliases: Aliases) -> Schedule:
+    """A payload that is no single word is gathered by the sorted indices afterwards."""
+    assert request.payload and request.sorted_payload
+    shape, traits = request.keys.shape, stage.traits
+    payload, sorted_payload = _as_words(request.payload), _as_words(request.sorted_payload)
+    if aliases or not _is_row_major(payload):
+        payload = stage.copy_of(payload, is_axis_last=False)
+    if not _is_row_major(sorted_payload):
+        sorted_payload = stage.stand_in_for(sorted_payload, is_axis_last=False)
+    indices = stage.temporary(S64, shape, is_axis_last=False)
+    sort = _sort_problem(request._replace(indices=indices, payload=None, sorted_payload=None), stage, aliases)
+    gather = launch_gather(indices, request.axis, payload, sorted_payload)
+    return stage.around(_kernels(traits).plan_sort(sort, traits).then(Schedule((gather,))))
+
+
+def _as_words(view: View) -> View:
+    """The same bytes as the widest words that they are aligned to, along a new last axis."""
+    size = view.dtype.bytes
+    word = UNSIGNED[8 * min(size & -size, 8)]
+    count = size // word.bytes
+    digits = tuple(tuple((extent, stride * count) for extent, stride in axis) for axis in view.digits)
+    shape, padded, starts = (*view.shape, count), (*view.padded, count), (*view.starts, 0)
+    return View(
+        word, shape, (*digits, ((count, 1),)), padded, starts, view.slot, view.misalignment, view.offset * count
+    )
+
+
+def _is_row_major(view: View) -> bool:
+    return view.digits == strided(view.dtype, view.shape).digits

@@ -1,0 +1,104 @@
+"""Keys that are hard on a sort, and what NumPy makes of them."""
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
+KEY_TYPES = (*FLOATS, *INTEGERS, "bool")
+DISTRIBUTIONS = ("random", "equal", "few", "sorted", "reversed", "clustered")
+
+
+def numpy_type(name):
+    return np.dtype(getattr(ml_dtypes, name, name) if isinstance(name, str) else name)
+
+
+def bits(array):
+    return array.view(f"u{array.itemsize}") if array.itemsize in (1, 2, 4, 8) and array.dtype.kind != "c" else array
+
+
+def is_float(dtype):
+    return dtype.name in FLOATS
+
+
+def special_bits(dtype):
+    """Both zeros, NaNs of both signs and several payloads, infinities, and the extremes."""
+    sign = 1 << 8 * dtype.itemsize - 1
+    magnitudes = [0, 1, sign - 1, sign - 2]
+    if is_float(dtype):
+        with np.errstate(all="ignore"):
+            magnitudes += [int(pattern) & sign - 1 for pattern in bits(np.array([np.inf, np.nan]).astype(dtype))]
+    return np.array([high | low for high in (0, sign) for low in magnitudes], f"u{dtype.itemsize}")
+
+
+def make_keys(shape, dtype, distribution="random", seed=0):
+    """Any bit patterns, with special ones among them. The sorted kinds are so along the last axis."""
+    dtype, rng = numpy_type(dtype), np.random.default_rng(seed)
+    raw = np.dtype(f"u{dtype.itemsize}")
+    keys = np.asarray(rng.integers(0, np.iinfo(raw).max, shape, raw, endpoint=True))
+    specials, share = special_bits(dtype), 0.1
+    if distribution == "equal":
+        keys, share = np.full(shape, rng.choice(specials), raw), 0
+    elif distribution == "few":
+        specials, share = rng.choice(specials, 5), 1
+    elif distribution == "clustered":
+        keys, share = keys % 61 + raw.type(0x3F << 8 * dtype.itemsize - 8), 0.01
+    keys = np.where(rng.random(shape) < share, rng.choice(specials, shape), keys).astype(raw)
+    keys = np.asarray(keys & 1 if dtype == bool else keys).view(dtype)
+    if distribution in ("sorted", "reversed") and keys.ndim:
+        keys = np.take_along_axis(keys, stable_order(keys, -1, distribution == "reversed"), -1)
+    return keys
+
+
+def comparable(keys):
+    """The same numbers in a type that NumPy sorts as it documents."""
+    with np.errstate(invalid="ignore"):
+        return keys.astype(np.float64) if is_float(keys.dtype) else keys
+
+
+def stable_order(keys, axis=-1, descending=False):
+    if not descending:
+        return np.argsort(comparable(keys), axis, kind="stable")
+    # Ties of the mirrored array are in falling order of index, which mirroring the result undoes.
+    return keys.shape[axis] - 1 - np.flip(stable_order(np.flip(keys, axis), axis), axis)
+
+
+def segmented_order(keys, offsets, descending=False):
+    order = np.arange(len(keys))
+    for start, stop in zip(offsets[:-1], offsets[1:]):
+        order[start:stop] = start + stable_order(keys[start:stop], 0, descending)
+    return order
+
+
+def worst_value(dtype, largest):
+    if dtype == bool:
+        return not largest
+    if not is_float(dtype):
+        return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
+    if dtype.name in ("float8_e4m3fn", "float8_e8m0fnu"):
+        return ml_dtypes.finfo(dtype).min if largest else ml_dtypes.finfo(dtype).max
+    return -np.inf if largest else np.inf
+
+
+def expected_topk(keys, k, axis=-1, largest=True, lengths=None):
+    rows = np.moveaxis(keys, axis, -1)
+    values = np.full((*rows.shape[:-1], k), worst_value(keys.dtype, largest), keys.dtype)
+    indices = np.full(values.shape, -1)
+    for row in np.ndindex(rows.shape[:-1]):
+        chosen = stable_order(rows[row][: None if lengths is None else lengths[row]], 0, largest)[:k]
+        indices[row][: len(chosen)], values[row][: len(chosen)] = chosen, rows[row][chosen]
+    return np.moveaxis(values, -1, axis), np.moveaxis(indices, -1, axis)
+
+
+def assert_same_bits(found, expected):
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    if found.tobytes() != expected.tobytes():
+        np.testing.assert_array_equal(bits(found), bits(expected))
+        raise AssertionError("the arrays are equal, but not bit for bit")
+
+
+def assert_sorted(found, expected, axis=-1):
+    """Equal values may come in any order, but each row keeps its bit patterns."""
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(comparable(found), comparable(expected))
+    np.testing.assert_array_equal(np.sort(bits(found), axis), np.sort(bits(expected), axis))
