@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import platform
+import shlex
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +18,9 @@ import torch
 import lanewise as lw
 from lanewise.bench import peers, tensors, timing
 from lanewise.bench.report import Row
-from lanewise.bench.workload import Call, Case, Job
+from lanewise.bench.workload import Call, Case, Job, Kind
+
+_NOT_ZERO = 0x3C  # fills the copy's source: untouched pages would all be one page of zeros
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,22 @@ class Bench:
     def place(self) -> str:
         """torch's name for where the arrays live."""
         return self.device if self.device.startswith("cuda") else "cpu"
+
+    @property
+    def kind(self) -> Kind:
+        """Whose workloads and targets apply."""
+        return "cpu" if self.place == "cpu" else "gpu"
+
+    def about(self) -> dict[str, str]:
+        """What a reader needs to repeat a run."""
+        is_host = self.place == "cpu"
+        name = torch.cpu.get_capabilities()["cpu_name"] if is_host else torch.cuda.get_device_name(self.place)
+        return {
+            "command": shlex.join(["lanewise", *sys.argv[1:]]),
+            "device": self.device,
+            "hardware": f"{name}, {torch.get_num_threads()} threads" if is_host else name,
+            "versions": f"Python {platform.python_version()}, NumPy {np.__version__}, torch {torch.__version__}",
+        }
 
     def compile(self, jobs: Iterable[Job], threads: int = 1) -> None:
         """Fill the kernel cache, and run nothing. A job that fails here will say why when it is measured."""
@@ -120,9 +141,6 @@ class Bench:
 
     def _time_rival(self, prepare: Callable[..., Any], case: Case, inputs: Sequence[torch.Tensor]) -> float:
         return self.time(prepare(*inputs), case.graph)
-
-
-_NOT_ZERO = 0x3C
 
 
 def _arrays(call: Call) -> list[Any]:

@@ -1,0 +1,52 @@
+# Each target installs what it needs into .venv. Only Python 3.10 or later and make must be there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+PYTEST := LANEWISE_CACHE_DIR=$(CURDIR)/build/kernels $(BIN)/python -m pytest
+# With an NVIDIA GPU, the quickstart keeps its arrays there, in CuPy.
+GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),-e '.[cuda]' cupy-cuda13x)
+FUZZ_SECONDS ?= 600
+
+.PHONY: quickstart test test-large lint fuzz bench docs wheel-test
+
+quickstart: $(VENV)/.examples
+	$(BIN)/python examples/quickstart.py
+
+test: $(VENV)/.dev
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal --timeout 600 $(ARGS)
+
+test-large: $(VENV)/.dev
+	$(PYTEST) -m large $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.dev
+	$(PYTEST) tests/fuzz -n auto --maxprocesses 8 --fuzz-seconds $(FUZZ_SECONDS) $(if $(SEED),--fuzz-seed $(SEED)) $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/lanewise bench $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+# Installs the wheel alone into a new environment, and uses it from outside the checkout.
+wheel-test: $(VENV)/.dev
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$(BIN)/python -m build --outdir "$$folder"; \
+	$(PYTHON) -m venv "$$folder/venv"; \
+	"$$folder/venv/bin/python" -m pip install --disable-pip-version-check --quiet "$$folder"/*.whl; \
+	cp tests/installed.py "$$folder"; cd "$$folder"; export LANEWISE_CACHE_DIR="$$folder/kernels"; \
+	venv/bin/python installed.py; venv/bin/lanewise devices; venv/bin/lanewise explain --shape 8,35,7,7 --to nChw16c
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra.
+$(addprefix $(VENV)/., examples dev bench docs): $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[$*]' $(GPU_PACKAGES)
+	touch $@

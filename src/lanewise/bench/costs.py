@@ -1,0 +1,88 @@
+"""The cost of a call apart from its kernel: dispatch, planning, compiling and importing."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+import torch
+
+import lanewise as lw
+from lanewise.bench import tensors, timing
+from lanewise.bench.report import Cost
+from lanewise.bench.runner import Bench
+from lanewise.bench.workload import Input
+
+_IMPORT = "import numpy, time; start = time.perf_counter(); import lanewise; print(time.perf_counter() - start)"
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = perf_counter()
+    call()
+    return perf_counter() - start
+
+
+def _child(*arguments: str, **environment: str) -> str:
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def dispatch_costs(bench: Bench) -> list[Cost]:
+    """Of calls whose kernels take next to no time."""
+    time = partial(timing.wall_time, batch_seconds=bench.batch_seconds)
+    if bench.place == "cpu":
+        x = np.ones(1000, np.float32)
+        with lw.use(bench.device):
+            return [Cost("plain call, 1000 host elements", "us", time(lambda: lw.binary("add", x, x)), 20, 8)]
+    a, b, out = (tensors.make(Input((1000,)), bench.place) for _ in range(3))
+    plan, time = lw.plan(lw.binary, "add", a, b, out=out), partial(time, wait=lambda _: torch.cuda.synchronize())
+    planned, torch_out = time(lambda: plan(a, b, out=out)), time(lambda: torch.add(a, b, out=out))
+    plain, torch_plain = time(lambda: lw.binary("add", a, b)), time(lambda: torch.add(a, b))
+    return [
+        Cost("plan call with out= (the goal is torch.add's time)", "us", planned, 1.2 * torch_out, torch_out),
+        Cost("plain call (the goal is torch.add's time)", "us", plain, 2 * torch_plain, torch_plain),
+    ]
+
+
+def _first_calls(bench: Bench) -> dict[str, float]:
+    """In a process of its own. Other kernels go first, to pay for the imports and the context."""
+    x = tensors.make(Input((1000, 4096)), bench.place)
+    other = tensors.make(Input((64, 8), "int16"), bench.place)
+    with lw.use(bench.device):
+        lw.permute(other, (1, 0))
+        lw.sort(other)
+        map_seconds = _seconds(lambda: lw.permute(x[:64], (1, 0), dtype="f16"))
+        sort_seconds = _seconds(partial(lw.sort, x.view(-1, 1024)[:256]))
+        before = lw.stats()
+        shapes = [_seconds(partial(lw.plan, lw.eltwise, "gelu", x[:rows])) for rows in range(1, 1001)]
+        after = lw.stats()
+    kernels = after.compiles + after.disk_hits - before.compiles - before.disk_hits
+    return {"map": map_seconds, "sort": sort_seconds, "shape": median(shapes), "kernels": kernels}
+
+
+def first_call_costs(bench: Bench) -> list[Cost]:
+    with TemporaryDirectory() as folder:
+        cold, warm = (json.loads(_child("-m", __name__, bench.device, LANEWISE_CACHE_DIR=folder)) for _ in range(2))
+    return [
+        Cost("first call of a map, empty cache", "ms", cold["map"] * 1e3, 500, 100),
+        Cost("first call of a sort, empty cache", "ms", cold["sort"] * 1e3, 4000, 1000),
+        Cost("first call of a map, warm disk cache", "ms", warm["map"] * 1e3, 30, 5),
+        Cost("first call of a sort, warm disk cache", "ms", warm["sort"] * 1e3, 30, 5),
+        Cost("planning a new shape, its kernel loaded", "us", warm["shape"] * 1e6, 500, 50),
+        Cost("gelu on (n, 4096), n = 1 to 1000", "compiles", cold["kernels"], 6, 2),
+        Cost(
+            "import lanewise, beyond NumPy", "ms", median(float(_child("-c", _IMPORT)) for _ in range(3)) * 1e3, 150, 50
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(_first_calls(Bench(sys.argv[1]))))

@@ -1,0 +1,65 @@
+"""Draws a report: a picture for each family of rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter
+
+from lanewise.bench.report import Report, Row
+
+_OURS = "#c2410c"
+_PEER_MARKS = "os^vDP"
+_PEER_COLOURS = ("#2563eb", "#059669", "#7c3aed", "#64748b", "#0891b2", "#a16207")
+_PEER_NAMES = {"compile": "torch.compile", "jax": "JAX", "cupy": "CuPy", "numpy": "NumPy", "cub": "CUB"}
+
+
+def _series(rows: Sequence[Row]) -> dict[str, list[float]]:
+    """Each contender's times over the copy's, NaN where it did not run."""
+    series = {"Lanewise": [row.copies or float("nan") for row in rows]}
+    for name in dict.fromkeys(name for row in rows for name in row.peers):
+        series[_PEER_NAMES.get(name, name)] = [row.peers.get(name, float("nan")) / (row.copy or 1) for row in rows]
+    return series
+
+
+def _draw_rows(axes: Axes, rows: Sequence[Row]) -> None:
+    (ours, ratios), *peers = _series(rows).items()
+    labels = [f"{row.id}  {row.title}" for row in rows]
+    axes.scatter(ratios, labels, label=ours, color=_OURS, s=60, zorder=3)
+    for (name, ratios), mark, colour in zip(peers, _PEER_MARKS, _PEER_COLOURS):
+        axes.scatter(ratios, labels, label=name, marker=mark, facecolors="none", edgecolors=colour, s=30)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+
+
+def _draw_distribution(axes: Axes, rows: Sequence[Row]) -> None:
+    for (name, ratios), colour in zip(_series(rows).items(), (_OURS, *_PEER_COLOURS)):
+        axes.ecdf([ratio for ratio in ratios if ratio > 0], label=name, color=colour)
+    axes.set_ylabel(f"share of {len(rows)} problems")
+
+
+def draw(report: Report, folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = []
+    for family, every_row in report.families().items():
+        if not (rows := [row for row in every_row if row.copies]):
+            continue
+        is_sweep = family.startswith("sweep")
+        figure = Figure((8, 4 if is_sweep else 1.5 + 0.22 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        (_draw_distribution if is_sweep else _draw_rows)(axes, rows)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.grid(alpha=0.25)
+        axes.set(xlabel="time over a copy's (less is better)", title=f"{family}: {report.about['hardware']}")
+        figure.legend(loc="outside lower center", ncols=6, frameon=False)
+        name = re.sub(r"\W+", "-", f"{report.about['device'].partition(':')[0]} {family}")
+        paths.append(folder / f"{name}.svg")
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": "lanewise"}):
+            figure.savefig(paths[-1], metadata={"Date": None})
+    return paths
