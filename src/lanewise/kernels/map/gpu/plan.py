@@ -183,7 +183,11 @@ class _Planner:
         if run.edge_elements:
             per_item = 2 if self.bits[writes[0].view] == 4 else 1
             self.arguments |= grid_arguments(f"edges{number}", rows, ceil_divide(run.edge_elements, per_item))
-        shape = (run.width, unroll, len(run.modes), len(run.rows), run.edge_elements > 0)
+        is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
+        band = self.tuning.band_rows
+        fits = rows * (run.length // run.width) % (8 * band) == 0 and rows % band == 0 and run.length >= 8 * run.width
+        self.arguments[f"band_shift{number}"] = (band.bit_length() - 1 if fits else 0,)
+        shape = (run.width, unroll, len(run.modes), len(run.rows), run.edge_elements > 0, is_banded)
         return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
 
     def _add_copy_out(self, number: int, stage: Stage) -> Sweep:

@@ -37,6 +37,7 @@ class Sweep(NamedTuple):
     run_modes: int
     row_modes: int
     has_edges: bool
+    is_banded: bool  # a set of lanes may take a few chunks from each of several rows
     run_column: int  # where the tile's run starts among all the runs that continue it
     row_columns: tuple[int, ...]  # a row exists while each of these is below its limit
     reads: tuple[Access, ...]

@@ -69,10 +69,16 @@ class _Sweeper:
                 self._move([self._edge_element(grid, item)])
 
     def _whole_chunk(self, grid: Grid, item: Value) -> Chunk:
-        row, place = grid.split(item)
+        row, place = self._split_in_bands(grid, item) if self._sweep.is_banded else grid.split(item)
         width = self._sweep.width
         position = place * width + self._head(row) if self._sweep.has_edges else place * width
         return self._chunk(row, position, width, item < grid.count if self._sweep.row_modes else None)
+
+    def _split_in_bands(self, grid: Grid, item: Value) -> tuple[Value, Value]:
+        """Eight chunks cover all banks, so further lanes would collide with them. In the next rows they do not."""
+        shift = self._tile.table.get(f"band_shift{self._number}", U32)
+        band, place = grid.split(item >> 3 >> shift << 3 | item & 7)
+        return band << shift | item >> 3 & (1 << shift) - 1, place
 
     def _edge_element(self, grid: Grid, item: Value) -> Chunk:
         """One element (or the two that share a byte) from before or after a row's whole chunks."""

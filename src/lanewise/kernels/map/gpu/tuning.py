@@ -10,6 +10,7 @@ class Tuning(NamedTuple):
     staged_chunks: int = 8  # the most chunks a thread takes of a staged tile
     # A contiguous stretch of memory costs as if it were this many bytes longer.
     aligned_overhead: int = 32
+    band_rows: int = 4
     write_bias: int = 1
     misaligned_read_overhead: int = 64
     misaligned_write_overhead: int = 128
