@@ -22,7 +22,6 @@ _SMALL_BYTES = [4 << 10 << 2 * step for step in range(7)]
 _WIDTHS = ("uint8", "int16", "bfloat16", "float16", "float32", "int32", "float64")
 _FLOATS = ("bfloat16", "float16", "float32")
 _KEYS = ("float32", "float32", "int32", "bfloat16", "float16", "int64", "uint8")
-_EAGER = ("numpy", "torch")
 
 Drawn = tuple[str, Case]
 
@@ -69,6 +68,7 @@ def _converting_permutation(random: Random, size: int) -> Drawn:
         [Input(_shape(random, rank, _elements(size, source)), source)],
         lambda x: Call(lw.permute, x, axes, dtype=target),
         lambda peer, x: peer.cast(peer.permute(x, axes), target),
+        cases.WITH_NUMPY,
     )
 
 
@@ -82,6 +82,7 @@ def _blocked(random: Random, size: int) -> Drawn:
         [cases.blocked_input(shape, dtype, block)],
         lambda x: Call(lw.reorder, cases.as_blocked(x, channels)),
         lambda peer, x: peer.dense(cases.out_of_blocks(peer, x, channels)),
+        cases.WITH_NUMPY,
         splits=True,
     )
 
@@ -110,6 +111,7 @@ def _mixed_layouts(random: Random, size: int) -> Drawn:
         [Input(tuple(shape[axis] for axis in axes), dtype), Input(shape, dtype)],
         lambda a, b: Call(lw.binary, "add", a, b.permute(axes)),
         lambda peer, a, b: a + peer.transposed(b, axes),
+        cases.WITH_NUMPY,
     )
 
 
@@ -127,6 +129,7 @@ def _view(random: Random, size: int) -> Drawn:
         [Input(whole, dtype)],
         lambda x: Call(lw.permute, x[tuple(cuts)], axes),
         lambda peer, x: peer.permute(x[tuple(cuts)], axes),
+        cases.WITH_NUMPY,
         traffic=2 * prod(shape) * getattr(torch, dtype).itemsize,
     )
 
@@ -137,6 +140,7 @@ def _sorting(rows: int, length: int, dtype: str, with_indices: bool) -> Case:
         [Input((rows, length), dtype)],
         lambda x: Call(getattr(lw, name), x),
         lambda peer, x: getattr(peer, name)(x),
+        cases.WITH_NUMPY,
         splits=True,
     )
 
@@ -152,6 +156,7 @@ def _selection(rows: int, length: int, dtype: str, k: int) -> Case:
         [Input((rows, length), dtype)],
         lambda x: Call(lw.topk, x, k),
         lambda peer, x: peer.topk(x, k),
+        cases.WITH_NUMPY,
         check=is_right,
         splits=True,
     )
@@ -176,6 +181,10 @@ _DRAWS: list[tuple[str, Callable[[Random, int], Drawn]]] = [
 ]
 
 
+def _against_frameworks(case: Case) -> Case:
+    return replace(case, peers=tuple(name for name in case.peers if name in ("numpy", "torch")))
+
+
 def sweep(kind: Kind, seed: int, number: int | None = None, *, is_tiny: bool = False) -> list[Job]:
     """Job W7 of a seed is the same problem however many are drawn."""
     jobs = []
@@ -184,7 +193,7 @@ def sweep(kind: Kind, seed: int, number: int | None = None, *, is_tiny: bool = F
         title, case = draw(random, 1 << 13 if is_tiny else _between(random, *_SWEEP_BYTES[kind]))
         must = Target(2 if kind == "gpu" and family == _DENSE else None, faster=1 / 1.1)
         offset = random.choice((0, 1, 3)) if draw is _view else 0
-        jobs.append(Job(f"W{index}", title, family, replace(case, peers=_EAGER), must, offset=offset))
+        jobs.append(Job(f"W{index}", title, family, _against_frameworks(case), must, offset=offset))
     return jobs
 
 
@@ -207,6 +216,6 @@ def small(*, is_tiny: bool = False) -> list[Job]:
             "top 50": _selection(size // 4 // vocabulary, vocabulary, "float32", 50),
         }
         for number, (title, case) in enumerate(problems.items(), 1):
-            case = replace(case, peers=_EAGER, splits=False, graph=True)
+            case = replace(_against_frameworks(case), splits=False, graph=True)
             jobs.append(Job(f"D{number}.{size >> 10}", title, "small sizes", case, Target(faster=1 / 1.03)))
     return sorted(jobs, key=lambda job: job.id.partition(".")[0])
