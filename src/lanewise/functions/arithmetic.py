@@ -29,8 +29,8 @@ def binary(
 ) -> Call:
     """`post(op(scales[0] * a, scales[1] * b))`, where `op` is one of: add sub mul div min max ge gt le lt eq ne.
 
-    `a`, `b` and the scales are arrays or numbers, and broadcast as in NumPy. By default the result has the layout of the
-    first full-size operand, and NumPy's promotion of the operands' types, with f32 for f64 unless an array has 64 bits.
+    `a`, `b` and the scales are arrays or numbers, and broadcast as in NumPy. By default the result has the layout of
+    the first full-size operand, and the type of NumPy's promotion, with f32 for f64 unless an array has 64 bits.
     """
     return arithmetic.binary, (op, layout, dtype, saturate), (a, b, scales, post, out)
 

@@ -64,7 +64,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _order(signature: inspect.Signature) -> Callable[[str], tuple[int, str]]:
-    """Sorts keywords as the function lists its parameters, so that its first array is the first however it is called."""
+    """Sorts keywords as the function lists its parameters, so that its first array comes first in any call."""
     names = list(signature.parameters)
     return lambda name: (names.index(name) if name in names else len(names), name)
 
