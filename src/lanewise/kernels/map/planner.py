@@ -29,7 +29,8 @@ def plan_map(problem: Problem, traits: Traits) -> Schedule:
     if all(view.dtype.bits > 4 for view in problem.outputs) or _writes_whole_bytes(problem):
         return Schedule(tuple(_launches(problem, traits)))
     # Two threads would share a byte, so 4-bit outputs are first written an element to a byte.
-    outputs, packing, scratch = [], [], 0
+    packing: list[Launch] = []
+    outputs, scratch = [], 0
     for view in problem.outputs:
         if view.dtype.bits == 4:
             unpacked, scratch = _unpacked(view, scratch)

@@ -80,6 +80,7 @@ class _Joiner:
         self._spec = spec
         self._rows, self._long_shift, self._chunks, self._rows_per_group = ir.parameters("sizes", U32, 4)
         # Neighbouring blocks read the same cache lines of a piece, so their groups are neighbours too.
+        self._block: Value | None
         rest, self._block = _divide(ir.group_index(), "blocks") if spec.is_blocked else (ir.group_index(), None)
         rest, self._column_tile = _divide(rest, "column_tiles")
         rest, self._row_tile = _divide(rest, "row_tiles")

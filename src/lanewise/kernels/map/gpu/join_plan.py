@@ -23,6 +23,7 @@ from lanewise.kernels.map.gpu.walk import grid_arguments
 from lanewise.kernels.map.joint import Joint, find_joint
 from lanewise.kernels.map.problem import Problem
 
+NARROW_SPAN = 1 << 31
 _LIMIT = 1 << 30  # rows, and the elements in a row, are counted in 32 bits
 
 
@@ -33,12 +34,16 @@ def plan_join(
     joint = find_joint(pieces, whole, axis, is_split)
     if joint is None:
         return None
-    is_small = whole.size < tuning.small_join_elements
+    is_small = whole.size < tuning.small_join_elements * traits.processors
     unit = 1 if is_small else _unit(joint)
     row_length = (joint.block or joint.ends[-1]) * joint.inner.extent
     if max(row_length * 16, joint.outer[0].extent) >= _LIMIT or not (is_small or _suits(joint, unit, tuning)):
         return None
-    stride_type = S32 if max(stop - start for start, stop in map(View.span, joint.views)) < _LIMIT // 16 else S64
+    # A long row's step is up to 16 rows', in bytes.
+    reach = max(
+        16 * 8 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
+    )
+    stride_type = S32 if reach < NARROW_SPAN else S64
     outer_modes = round_up(len(joint.outer) - 1, 2)
     piece_bytes = 12 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)

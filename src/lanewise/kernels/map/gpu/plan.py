@@ -23,6 +23,8 @@ from lanewise.kernels.map.gpu.walk import SMALL, grid_arguments, walk_arguments
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
+NARROW_REACH = 1 << 31
+
 
 class Description(NamedTuple):
     space: Space
@@ -119,7 +121,7 @@ class _Planner:
         for name, indices in self.walks:
             strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
             self.arguments |= walk_arguments(name, [self.tile[index] for index in indices], strides)
-        index_type = S32 if self._reach() < 1 << 31 else S64
+        index_type = S32 if self._reach() < NARROW_REACH else S64
         self.arguments |= {
             "views": [Address(view.slot, -view.misalignment) for view in views],
             "bases": self.bases,

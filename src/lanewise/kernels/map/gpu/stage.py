@@ -26,7 +26,8 @@ class StageLayout(NamedTuple):
 def lay_out(space: Space, tile: Sequence[int], column: int, bits: int) -> StageLayout:
     """Modes that lie close together form a line, gaps and all. Lines are packed, each at its global misalignment."""
     per_chunk, modes = chunk_elements(bits), space.modes
-    strides, line_modes = [0] * len(modes), []
+    strides = [0] * len(modes)
+    line_modes: list[int] = []
     span, lowest, starts = 1, 0, space.bases[column]
     for index in own_order(space, column):
         stride, extent = modes[index].strides[column], tile[index]

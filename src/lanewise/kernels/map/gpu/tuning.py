@@ -18,7 +18,7 @@ class Tuning(NamedTuple):
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 16  # a run this long has edges that cost less than decoding one more mode
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
-    small_join_elements: int = 1 << 16  # a smaller concat goes an element to a thread, so that all share one kernel
+    small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
     wide_piece_bytes: int = 1024  # a piece whose part of a row is this long can be moved alone
     narrow_join_bytes: int = 8  # a thread's chunk, where it is made of several units
     join_units: int = 4  # the most units in a chunk: each costs three registers

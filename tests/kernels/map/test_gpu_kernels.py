@@ -1,0 +1,95 @@
+"""The GPU's map kernels, run by the interpreter, which also checks bounds, alignment and races."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.schedules import Guarded, placed, run_schedule, view_of
+from support.views import check_random_concat, check_random_map
+
+from lanewise.core.dtypes import BF16, F32, S64, U8
+from lanewise.core.view import strided
+from lanewise.kernels.map import planner
+from lanewise.kernels.map.computation import move
+from lanewise.kernels.map.planner import plan_concat, plan_map
+from lanewise.kernels.map.problem import Problem
+from lanewise.targets import interpreter
+from lanewise.targets.cuda.traits import H100
+from lanewise.targets.interpreter.device import Interpreter
+
+# With one multiprocessor to fill, small problems get the tiles that large ones get on the whole GPU.
+ONE_PROCESSOR = Interpreter("one processor", dataclasses.replace(H100, processors=1))
+seeds = st.integers(0, 2**32)
+
+
+@settings(max_examples=120)
+@given(seeds)
+def test_any_layouts_move_rightly(seed):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "SPLIT_ELEMENTS", 500)
+        check_random_map(ONE_PROCESSOR, seed, 40_000)
+
+
+@settings(max_examples=100)
+@given(seeds)
+def test_any_pieces_join_and_split_rightly(seed):
+    check_random_concat(ONE_PROCESSOR, seed, 40_000)
+
+
+def copy_schedule(source, destination, traits=H100):
+    return plan_map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+def test_an_aligned_transposition_has_no_bank_conflict_and_moves_each_sector_once(dtype):
+    x = placed(np.random.default_rng(0).integers(0, 255, (256, 384)).astype(dtype)).T
+    y = Guarded(x.shape, dtype)
+    with interpreter.counting() as traffic:
+        run_schedule(
+            ONE_PROCESSOR, copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits), [x], [y.array]
+        )
+    np.testing.assert_array_equal(y.checked(), x)
+    assert traffic.local_passes and not traffic.bank_conflicts
+    assert traffic.sectors_read == traffic.sectors_written == x.nbytes // 32
+
+
+@pytest.mark.parametrize("dtype", [U8, BF16, F32])
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_a_thousand_sizes_share_a_few_kernels(dtype, axes):
+    sources = [strided(dtype, (n, 4096)).permute(axes) for n in range(1, 1001)]
+    schedules = [copy_schedule(source, strided(dtype, source.shape, slot=1)) for source in sources]
+    assert len({launch.spec for schedule in schedules for launch in schedule.launches}) <= 6
+
+
+@pytest.mark.parametrize("shape", [(3, 1 << 30), (1 << 16, (1 << 16) + 1)])
+def test_offsets_past_two_to_the_31_are_wide(shape):
+    source = strided(U8, shape).permute((1, 0))
+    (launch,) = copy_schedule(source, strided(U8, source.shape, slot=1)).launches
+    assert launch.spec.index_type is S64
+
+
+def test_wide_offsets_give_the_same_results(monkeypatch):
+    monkeypatch.setattr("lanewise.kernels.map.gpu.plan.NARROW_REACH", 0)
+    monkeypatch.setattr("lanewise.kernels.map.gpu.join_plan.NARROW_SPAN", 0)
+    for seed in range(15):
+        assert check_random_map(ONE_PROCESSOR, seed, 20_000).launches[0].spec.index_type is S64
+        check_random_concat(ONE_PROCESSOR, seed, 20_000)
+
+
+@pytest.mark.parametrize(("count", "launches"), [(400, 1), (1100, 3)])
+def test_hundreds_of_inputs_are_one_launch(count, launches):
+    random = np.random.default_rng(count)
+    arrays = [placed(random.integers(0, 255, (9, 1 + slot % 7), np.uint8)) for slot in range(count)]
+    expected = np.concatenate(arrays, 1)
+    result = Guarded(expected.shape, np.uint8)
+    whole, ends = view_of(result.array, count), np.cumsum([array.shape[1] for array in arrays]).tolist()
+    pieces = [
+        Problem(move(U8, U8), (view_of(array, slot),), (whole.slice(1, end - array.shape[1], end),))
+        for slot, (array, end) in enumerate(zip(arrays, ends))
+    ]
+    schedule = plan_concat(pieces, whole, 1, H100)
+    run_schedule(ONE_PROCESSOR, schedule, arrays, [result.array])
+    np.testing.assert_array_equal(result.checked(), expected)
+    assert len(schedule.launches) == launches
