@@ -1,0 +1,159 @@
+"""Blocks: the few ways in which elements get from an array into a tile's buffer, where they lie in the output's order.
+
+A tile is covered by blocks of one kind. None touches a byte outside itself, on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import UNSIGNED, DType
+from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.core.traits import Traits
+from lanewise.ir import Value
+from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, read
+from lanewise.kernels.map.cpu.tables import Level
+
+_STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
+_MOST_INTERLEAVED = 4
+
+
+class Block(NamedTuple):
+    """`columns` neighbours of the buffer by `rows` neighbours of the array, or with one row, a piece of both.
+
+    Where the "buffer" is dense its rows follow each other, and where the "array" is its columns do: three channels are
+    then moved by whole vectors.
+    """
+
+    columns: int = 1
+    rows: int = 1
+    step: int = 1  # the array's stride between its neighbours
+    dense: Literal["", "buffer", "array"] = ""
+
+    def __str__(self) -> str:
+        if self.rows > 1:
+            return f"{'interleaved' if self.dense else 'transposed'} in blocks of {self.columns}x{self.rows}"
+        return "gathered" if self.columns == 1 else f"copied in pieces of {self.columns}"
+
+
+class Cover(NamedTuple):
+    block: Block
+    levels: Sequence[Level]  # whose first two strides are the array's and the buffer's
+    column_stride: int = 0  # in the array
+    row_stride: int = 0  # in the buffer
+
+
+def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: Traits) -> Cover:
+    """The cheapest blocks for a tile. `is_even` says that a 4-bit array's neighbours fill whole bytes."""
+    best, least = Cover(Block(), levels), 1.0
+    if not levels or levels[0].strides[1] != 1:
+        return best
+    steps = _STEPS if dtype.bits > 4 else (0, 1) if is_even else (0,)
+    across, (stride, *_) = levels[0].extent, levels[0].strides
+    if stride in steps:
+        columns = floor_power_of_two(min(across, LINE_BYTES // dtype.bytes))
+        best = Cover(Block(columns, 1, stride), [levels[0]._replace(block=columns), *levels[1:]])
+        least = ceil_divide(across, columns) / across * (1 + columns * dtype.bytes / LINE_BYTES)
+    for place, level in enumerate(levels[1:], 1):
+        if level.strides[0] and level.strides[0] in steps:
+            block, cost = _transposition(levels[0], level, dtype, traits)
+            if cost < least:
+                first, second = level._replace(block=block.rows), levels[0]._replace(block=block.columns)
+                others = (*levels[1:place], *levels[place + 1 :])
+                best, least = Cover(block, [first, second, *others], stride, level.strides[1]), cost
+    return best
+
+
+def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) -> tuple[Block, float]:
+    """A block, and about how many scalar moves an element then costs."""
+    vector, lane, step = traits.vector_bytes // dtype.bytes, LANE_BYTES // dtype.bytes, along.strides[0]
+    columns, rows = floor_power_of_two(min(across.extent, lane)), floor_power_of_two(min(along.extent, vector))
+    if across.extent == along.strides[1] <= _MOST_INTERLEAVED:
+        block, moves = Block(across.extent, rows, step, "buffer"), 2 * across.extent
+    elif along.extent == across.strides[0] <= _MOST_INTERLEAVED and step == 1:
+        block, moves = Block(floor_power_of_two(min(across.extent, vector)), along.extent, 1, "array"), 2 * along.extent
+    else:
+        # Eight bytes take the blocks of four, which keeps the kernels for all extents of one axis down to six.
+        columns = 4 if (columns, dtype.bytes) == (8, 1) else columns
+        block, moves = Block(columns, rows, step), columns + rows
+    count = ceil_divide(across.extent, block.columns) * ceil_divide(along.extent, block.rows)
+    return block, count * (1 + moves / 2) / (across.extent * along.extent)
+
+
+class Ends(NamedTuple):
+    """Where a block comes from and goes to."""
+
+    array: Value
+    offset: Value
+    column_stride: Value
+    buffer: Value
+    row_stride: Value
+    ahead: Value  # from an element to the one that is to be prefetched
+
+
+def move_block(block: Block, dtype: DType, ends: Ends) -> None:
+    array, offset, column_stride, buffer, row_stride, ahead = ends
+    columns, rows, step, dense = block
+    if dense == "array":
+        for line in range(0, columns * rows, LINE_BYTES // dtype.bytes):
+            ir.prefetch(at(array, offset + ahead + line, dtype))
+        whole = read(array, offset, dtype, columns * rows)
+        for row in range(rows):
+            ir.store(buffer, row_stride * row, whole[row::rows])
+        return
+    if rows == 1:
+        if columns > 1:
+            ir.prefetch(at(array, offset + ahead, dtype))
+        ir.store(buffer, 0, read(array, offset, dtype, columns, step))
+        return
+    vectors = []
+    for _ in range(columns):
+        ir.prefetch(at(array, offset + ahead, dtype))
+        vectors.append(read(array, offset, dtype, rows, step))
+        offset += column_stride
+    if dense == "buffer":
+        order = [column * rows + row for row in range(rows) for column in range(columns)]
+        ir.store(buffer, 0, ir.permute([ir.join(vectors)], order))
+        return
+    for piece in _transposed(vectors):
+        ir.store(buffer, 0, piece)
+        buffer = ir.advance(buffer, row_stride, dtype.raw)
+
+
+def _transposed(columns: Sequence[Value]) -> list[Value]:
+    """The rows of a power of two of columns, which are at most a lane wide. Every shuffle stays within its lanes."""
+    dtype, count = columns[0].dtype, len(columns)
+    lane = LANE_BYTES // dtype.bytes
+    # Each vector with the row that each of its elements belongs to.
+    vectors = [(column, list(range(column.width))) for column in columns]
+    for stage in range(count.bit_length() - 1):
+        unit, distance, zipped = 1 << stage, len(vectors) // (count >> stage), []
+        for first in range(0, len(vectors), 2 * distance):
+            for (a, rows), (b, _) in zip(vectors[first : first + distance], vectors[first + distance :]):
+                for order in _zip_orders(a.width, unit, lane):
+                    zipped.append((ir.permute([a, b], order), [rows[index % a.width] for index in order]))
+        vectors = zipped
+    pieces = {
+        rows[start]: _piece(vector, start, count) for vector, rows in vectors for start in range(0, len(rows), count)
+    }
+    return [pieces[row] for row in sorted(pieces)]
+
+
+def _zip_orders(width: int, unit: int, lane: int) -> list[list[int]]:
+    """Units from two vectors in turn: of the lower and of the upper half of each lane, or of all of two short ones."""
+    if width < lane:
+        groups = [list(range(0, width, unit))]
+    else:
+        halves = (range(0, lane // 2, unit), range(lane // 2, lane, unit))
+        groups = [[base + start for base in range(0, width, lane) for start in half] for half in halves]
+    return [
+        [side + start + index for start in starts for side in (0, width) for index in range(unit)] for starts in groups
+    ]
+
+
+def _piece(vector: Value, start: int, count: int) -> Value:
+    """A slice to be stored. One that fits an integer is taken as such, which is a single instruction."""
+    bits = count * vector.dtype.bits
+    return vector.bits_as(UNSIGNED[bits])[start // count] if bits in UNSIGNED else vector[start : start + count]

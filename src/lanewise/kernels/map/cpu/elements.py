@@ -1,0 +1,74 @@
+"""Reading and writing neighbouring elements of any width, 4-bit ones included. Offsets count elements."""
+
+from __future__ import annotations
+
+from lanewise import ir
+from lanewise.core.dtypes import S64, U8, U16, DType
+from lanewise.ir import Operand, Value
+
+LINE_BYTES = 64
+LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
+
+
+def at(pointer: Value, offset: Operand, dtype: DType) -> Value:
+    """The address of the byte that holds an element."""
+    return ir.advance(pointer, offset >> 1 if dtype.bits == 4 else offset, dtype.raw)  # type: ignore[operator]
+
+
+def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: int = 1) -> Value:
+    """`length` elements that lie `step` apart, and no byte beyond the first and the last.
+
+    Several 4-bit elements must be neighbours and fill whole bytes.
+    """
+    if step == 0 or (length == 1 and step != 1):
+        return ir.fit(read(pointer, offset, dtype), dtype.raw, length)
+    if dtype.bits == 4:
+        if length == 1:
+            shift = ((ir.fit(offset, S64) & 1) << 2).to(U8)
+            return ir.load(at(pointer, offset, dtype), 0, U8) >> shift & 15
+        pairs = ir.load(at(pointer, offset, dtype), 0, U8, length // 2).to(U16)
+        return ((pairs | pairs << 4) & 0x0F0F).bits_as(U8)
+    start = at(pointer, offset, dtype)
+    if step == 1:
+        return ir.load(start, 0, dtype.raw, length)
+    if step == -1:
+        return ir.load(start, 1 - length, dtype.raw, length)[::-1]
+    # The second half is loaded so as to end on the last element.
+    half = length // 2 * step
+    halves = [ir.load(start, first, dtype.raw, half) for first in (0, half - step + 1)]
+    return ir.permute(halves, [*range(0, half, step), *range(half + step - 1, 2 * half, step)])
+
+
+def packed(elements: Value, dtype: DType) -> Value:
+    """Elements as memory holds them: 4-bit ones two to a byte."""
+    if dtype.bits > 4:
+        return elements
+    pairs = elements.bits_as(U16)
+    return (pairs | pairs >> 4).to(U8)
+
+
+def copy_bytes(destination: Value, source: Value, count: Value) -> None:
+    """Exactly `count` bytes, by accesses that may overlap. A masked access of bytes would be a branch for each."""
+
+    def move(offset: Operand, width: int) -> None:
+        ir.store(destination, offset, ir.load(source, offset, U8, width))
+
+    with ir.repeat():
+        for width in (16, 4):
+            with ir.when(count >= width):
+                with ir.count(0, count - width, width) as offset:
+                    move(offset, width)
+                move(count - width, width)
+            ir.leave_if(count >= width)
+        with ir.count(0, count) as offset:
+            move(offset, 1)
+        ir.leave_if(count.equal(count))
+
+
+def elements_to_line(pointer: Value, dtype: DType) -> Value:
+    """How many elements lie between the address and the start of a cache line, as s64."""
+    return ((0 - ir.address_bits(pointer)) & LINE_BYTES - 1).to(S64) * 8 >> dtype.bits.bit_length() - 1
+
+
+def line_elements(dtype: DType) -> int:
+    return LINE_BYTES * 8 // dtype.bits

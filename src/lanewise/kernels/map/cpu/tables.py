@@ -1,0 +1,86 @@
+"""Tables of offsets, which turn a loop nest of any depth into one flat loop.
+
+All tiles of a launch have one shape, so a group fills its tables once. The planner describes each as levels, the
+innermost first. A level of extent 10 and block 4 visits 0, 4 and 6: the last block steps back instead of being ragged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import S64, U8
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.ir import Value
+from lanewise.kernels.map.cpu.elements import LINE_BYTES
+
+MOST_LEVELS = 18  # a tile has at most 2^MOST_LEVELS elements
+_STEP_FIELDS = 7
+
+
+class Level(NamedTuple):
+    extent: int
+    block: int
+    strides: Sequence[int]  # one a column
+
+
+class LocalMemory:
+    """Hands out a launch's local bytes, and collects the steps that fill its tables."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.steps: list[int] = []
+
+    def reserve(self, size: int) -> int:
+        start = self.size
+        self.size += round_up(size, LINE_BYTES)
+        return start
+
+    def add_table(self, levels: Sequence[Level], columns: int) -> tuple[int, int]:
+        """The first byte of a new table, and the byte after its last entry."""
+        first, words = self.size // 8, columns
+        for extent, block, strides in levels:
+            if extent > block:
+                count = ceil_divide(extent, block)
+                for column, stride in enumerate(strides):
+                    self.steps += (first + column, words, columns, count, block, extent - block, stride)
+                words *= count
+        return self.reserve(8 * words), 8 * (first + words)
+
+    @property
+    def arguments(self) -> dict[str, Sequence[int]]:
+        return {"table_steps": self.steps, "table_step_words": (len(self.steps),)}
+
+
+class Table(NamedTuple):
+    """A table as a kernel sees it."""
+
+    start: Value
+    stop: Value
+    columns: int
+
+    @contextmanager
+    def entries(self) -> Iterator[list[Value]]:
+        with ir.count(self.start, self.stop, 8 * self.columns) as place:
+            yield [ir.load(local_bytes(place), column, S64) for column in range(self.columns)]
+
+
+def local_bytes(offset: Value) -> Value:
+    return ir.advance(ir.launch_local_memory(), offset, U8)
+
+
+def fill_tables(tables: Sequence[Table]) -> None:
+    """Each step repeats what one column holds so far, for one more level."""
+    for table in tables:
+        ir.store(local_bytes(table.start), 0, ir.constant(0, S64, table.columns))
+    memory, capacity = ir.launch_local_memory(), _STEP_FIELDS * MOST_LEVELS * sum(table.columns for table in tables)
+    with ir.count(0, ir.parameter("table_step_words", S64), _STEP_FIELDS) as step:
+        first, words, columns, count, block, last, stride = (
+            ir.parameter("table_steps", S64, capacity, step + field) for field in range(_STEP_FIELDS)
+        )
+        with ir.count(1, count) as repeat:
+            gain, distance = ir.minimum(repeat * block, last) * stride, repeat * words
+            with ir.count(first, first + words, columns) as word:
+                ir.store(memory, word + distance, ir.load(memory, word, S64) + gain)

@@ -1,0 +1,97 @@
+"""The shape of a tile: long enough runs of every array for whole cache lines, yet small enough for the first cache."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import NamedTuple
+
+from lanewise.core.dtypes import DType
+from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
+from lanewise.kernels.map.cpu.elements import LINE_BYTES, line_elements
+from lanewise.kernels.map.space import Mode
+
+TILE_BYTES = 16 << 10
+WRITTEN_BYTES = 256  # the least that a tile should write in one place
+LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
+SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
+_MOST_ELEMENTS = 1 << 15
+
+
+class Tiling(NamedTuple):
+    extents: list[int]  # one a mode
+    run: int  # the run's last mode
+    guide: int  # tiles follow one another in this column's order
+    has_direct_leader: bool
+
+
+def lies_along(modes: Sequence[Mode], column: int) -> bool:
+    """Whether the column is contiguous over these modes."""
+    expected = 1
+    for extent, strides in modes:
+        if strides[column] != expected:
+            return False
+        expected *= extent
+    return True
+
+
+def choose_tiling(
+    modes: Sequence[Mode], dtypes: Sequence[DType], folded: Collection[int], whole: Collection[int]
+) -> Tiling:
+    """The modes listed in `whole` are not cut."""
+    crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
+    size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
+    budget, written = TILE_BYTES // size, WRITTEN_BYTES // dtypes[0].bytes
+    wanted = {0: written} | {column: max(budget // written, line_elements(dtypes[column])) for column in crossing}
+    while True:
+        extents = [mode.extent if place in whole else 1 for place, mode in enumerate(modes)]
+        for column, elements in wanted.items():
+            _cover(extents, modes, column, elements)
+        if prod(extents) <= min(4 * budget, _MOST_ELEMENTS) or max(wanted.values()) == 1:
+            break
+        wanted = {column: max(elements // 2, 1) for column, elements in wanted.items()}
+    for place, mode in enumerate(modes):
+        extents[place] = min(mode.extent, extents[place] * max(budget // prod(extents), 1))
+    extents = [_balanced(mode.extent, extent, line_elements(dtypes[0])) for mode, extent in zip(modes, extents)]
+    if any(dtype.bits == 4 for dtype in dtypes):
+        extents = [extent + (extent % 2 > mode.extent % 2 and extent > 1) for mode, extent in zip(modes, extents)]
+
+    dense = 0 if 0 in folded else sum(lies_along(modes[: place + 1], 0) for place in range(len(modes)))
+    is_direct = (
+        dense == len(modes) or prod([mode.extent for mode in modes[:dense]]) * dtypes[0].bytes >= SHORT_RUN_BYTES
+    )
+    run, length = 0, extents[0] * dtypes[0].bytes
+    while (
+        run + 1 < (dense if is_direct else len(modes)) and extents[run] == modes[run].extent and length < LONG_RUN_BYTES
+    ):
+        run += 1
+        length *= extents[run]
+    return Tiling(extents, run, crossing[0] if crossing else 0, is_direct)
+
+
+def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
+    """Whether a walk in the output's order would use only a part of the column's cache lines."""
+    extent, strides = modes[0]
+    if strides[column] == 0 or (abs(strides[column]) == 1 and extent * dtype.bytes >= WRITTEN_BYTES):
+        return False
+    steps = [abs(mode.strides[column]) for mode in modes if mode.strides[column]]
+    return steps != sorted(steps)
+
+
+def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int) -> None:
+    """Widen the tile to hold about this many of the column's nearest elements."""
+    order = sorted([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
+    for _, place in order:
+        extent = modes[place].extent
+        extents[place] = max(extents[place], extent if extent < 2 * elements else elements)
+        elements = ceil_divide(elements, extents[place])
+        if elements == 1:
+            break
+
+
+def _balanced(extent: int, tile: int, line: int) -> int:
+    """Tiles that overlap little, and are a whole number of blocks or lines where they are that long."""
+    if tile >= extent:
+        return extent
+    grain = min(floor_power_of_two(tile), max(line, LINE_BYTES // 4))
+    return min(extent, round_up(ceil_divide(extent, ceil_divide(extent, tile)), grain))
