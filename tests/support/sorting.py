@@ -1,7 +1,12 @@
 """Keys that are hard on a sort, and what NumPy makes of them."""
 
+from itertools import pairwise
+
 import ml_dtypes
 import numpy as np
+
+import lanewise as lw
+from support.schedules import Guarded
 
 FLOATS = ("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8")
@@ -44,7 +49,7 @@ def make_keys(shape, dtype, distribution="random", seed=0):
     elif distribution == "clustered":
         keys, share = keys % 61 + raw.type(0x3F << 8 * dtype.itemsize - 8), 0.01
     keys = np.where(rng.random(shape) < share, rng.choice(specials, shape), keys).astype(raw)
-    keys = np.asarray(keys & 1 if dtype == bool else keys).view(dtype)
+    keys = np.asarray(keys & 1 if dtype.kind == "b" else keys).view(dtype)
     if distribution in ("sorted", "reversed") and keys.ndim:
         keys = np.take_along_axis(keys, stable_order(keys, -1, distribution == "reversed"), -1)
     return keys
@@ -65,13 +70,13 @@ def stable_order(keys, axis=-1, descending=False):
 
 def segmented_order(keys, offsets, descending=False):
     order = np.arange(len(keys))
-    for start, stop in zip(offsets[:-1], offsets[1:]):
+    for start, stop in pairwise(offsets):
         order[start:stop] = start + stable_order(keys[start:stop], 0, descending)
     return order
 
 
 def worst_value(dtype, largest):
-    if dtype == bool:
+    if dtype.kind == "b":
         return not largest
     if not is_float(dtype):
         return np.iinfo(dtype).min if largest else np.iinfo(dtype).max
@@ -102,3 +107,30 @@ def assert_sorted(found, expected, axis=-1):
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(comparable(found), comparable(expected))
     np.testing.assert_array_equal(np.sort(bits(found), axis), np.sort(bits(expected), axis))
+
+
+def guarded_call(function, *arguments, like, **keywords):
+    """Call with outputs that are full of junk and have the shapes and types of `like`."""
+    outs = [Guarded(each.shape, each.dtype) for each in like]
+    arrays = tuple(out.array for out in outs)
+    function(*arguments, out=arrays if len(arrays) > 1 else arrays[0], **keywords)
+    return [out.checked() for out in outs]
+
+
+def check_sort(keys, axis=-1, descending=False):
+    expected = np.take_along_axis(keys, stable_order(keys, axis, descending), axis)
+    assert_sorted(*guarded_call(lw.sort, keys, axis, descending=descending, like=[keys]), expected, axis)
+
+
+def check_sort_with_indices(keys, axis=-1, descending=False):
+    order = stable_order(keys, axis, descending)
+    values, indices = guarded_call(lw.sort_with_indices, keys, axis, descending=descending, like=[keys, order])
+    assert_same_bits(indices, order)
+    assert_same_bits(values, np.take_along_axis(keys, order, axis))
+
+
+def check_topk(keys, k, axis=-1, largest=True, lengths=None):
+    expected = expected_topk(keys, k, axis, largest, lengths)
+    values, indices = guarded_call(lw.topk, keys, k, axis, largest=largest, lengths=lengths, like=expected)
+    assert_same_bits(indices, expected[1])
+    assert_same_bits(values, expected[0])

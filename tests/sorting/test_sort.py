@@ -1,0 +1,252 @@
+"""sort, argsort, sort_with_indices and sort_pairs against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lanewise as lw
+from support.schedules import Guarded, placed
+from support.sorting import (
+    DISTRIBUTIONS,
+    KEY_TYPES,
+    assert_same_bits,
+    assert_sorted,
+    check_sort,
+    check_sort_with_indices,
+    make_keys,
+    stable_order,
+)
+
+
+@pytest.mark.parametrize("length", [32, 33, 128, 129])
+def test_negative_nans_come_last(device, length):
+    x = np.arange(length, dtype=np.float32)
+    x[:6] = -np.float32("nan")
+    assert_same_bits(lw.sort(x), np.roll(x, -6))
+
+
+def test_negative_nans_come_last_in_a_million_keys(fast_device):
+    x = np.arange(10**6, dtype=np.float32)
+    x[:6] = -np.float32("nan")
+    assert_same_bits(lw.sort(x), np.roll(x, -6))
+
+
+def test_the_two_zeros_tie_and_keep_their_signs(device):
+    x = np.array([0.0, -0.0, 0.0, -0.0], np.float32)
+    values, indices = lw.sort_with_indices(x)
+    assert indices.tolist() == [0, 1, 2, 3]
+    assert_same_bits(values, x)
+
+
+def test_a_descending_sort_is_stable(device):
+    assert lw.argsort(np.array([0, 1, 0], np.int32), descending=True).tolist() == [1, 0, 2]
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_rows_on_every_device(device, descending):
+    keys = make_keys((7, 100), "float32")
+    check_sort(keys, descending=descending)
+    check_sort_with_indices(keys, descending=descending)
+
+
+@pytest.mark.parametrize("dtype", KEY_TYPES)
+def test_every_type(fast_device, dtype):
+    for descending in (False, True):
+        keys = make_keys((19, 45), dtype, seed=descending)
+        check_sort(keys, descending=descending)
+        check_sort_with_indices(keys, descending=descending)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param(dtype, marks=() if dtype in ("float64", "bfloat16", "int8") else pytest.mark.large)
+        for dtype in KEY_TYPES
+    ],
+)
+@pytest.mark.parametrize("shape", [(3, 3001), (1, 70001)])
+def test_every_type_in_long_rows(fast_device, dtype, shape):
+    for descending, distribution in ((False, "random"), (True, "clustered")):
+        keys = make_keys(shape, dtype, distribution)
+        check_sort(keys, descending=descending)
+        check_sort_with_indices(keys, descending=descending)
+
+
+@pytest.mark.parametrize("power", range(18))
+def test_both_sides_of_every_size_at_which_the_algorithm_changes(fast_device, power):
+    """Every class of lengths ends at a power of two, or a whole number of quarters above one."""
+    lengths = {(1 << power) * quarters // 4 + step for quarters in (4, 5, 6, 7) for step in (0, 1)}
+    for length in sorted(lengths):
+        keys = make_keys((5 if power < 13 else 1, length), "float32", seed=length)
+        check_sort(keys)
+        check_sort_with_indices(keys)
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.parametrize("shape", [(41, 32), (9, 1000), (70, 9000), (2, 300007)])
+def test_skewed_keys(fast_device, shape, distribution):
+    keys = make_keys(shape, "float32", distribution)
+    check_sort(keys)
+    check_sort_with_indices(keys, descending=True)
+
+
+@pytest.mark.parametrize("extreme", [0, 2**32 - 1])
+def test_keys_that_equal_the_padding(fast_device, extreme):
+    for length in (20, 5000, 100000):
+        keys = np.where(np.arange(length) % 97, extreme, 7).astype(np.uint32)
+        check_sort(keys)
+        check_sort(keys, descending=True)
+
+
+@st.composite
+def views(draw):
+    shape = draw(st.lists(st.integers(1, 6), min_size=1, max_size=6))
+    steps = [draw(st.sampled_from([1, 1, 2, -1, -3])) for _ in shape]
+    base = make_keys([extent * abs(step) for extent, step in zip(shape, steps)], "float32", "clustered")
+    view = placed(base, 4 * draw(st.integers(0, 3)))[tuple(slice(None, None, step) for step in steps)]
+    view = view.transpose(draw(st.permutations(range(len(shape)))))
+    return np.broadcast_to(view, (3, *view.shape)) if draw(st.booleans()) else view
+
+
+@given(keys=views(), data=st.data())
+def test_any_axis_of_any_view(fast_device, keys, data):
+    check_sort_with_indices(keys, data.draw(st.integers(-keys.ndim, keys.ndim - 1)))
+
+
+@pytest.mark.parametrize("shape", [(40, 33), (300, 21), (20000, 3)])
+def test_the_first_axis(fast_device, shape):
+    check_sort(make_keys(shape, "float32"), 0)
+
+
+@pytest.mark.parametrize("length", [50, 3000, 70000])
+def test_strided_outputs_leave_their_gaps_alone(fast_device, length):
+    keys = make_keys((2, length), "float32")[:, ::-1]
+    values, indices = np.full((2, length, 2), 7, np.float32), np.full((2, 3 * length), 7, np.int32)
+    lw.sort_with_indices(keys, out=(values[..., 1], indices[::-1, ::-3]))
+    order = stable_order(keys)
+    assert_same_bits(values[..., 1], np.take_along_axis(keys, order, -1))
+    assert (indices[::-1, ::-3] == order).all()
+    assert (values[..., 0] == 7).all() and (indices.reshape(2, -1, 3)[..., :2] == 7).all()
+
+
+def check_in_place(shape):
+    keys, payload = make_keys(shape, "float32"), make_keys(shape, "int64", seed=1)
+    order = stable_order(keys)
+    expected_keys, expected_payload = (np.take_along_axis(x, order, -1) for x in (keys, payload))
+    x = keys.copy()
+    assert lw.sort(x, out=x) is x
+    assert_sorted(x, expected_keys)
+    x, y = keys.copy(), payload.copy()
+    lw.sort_pairs(x, y, out=(x[:], y[:]))
+    assert_same_bits(x, expected_keys)
+    assert_same_bits(y, expected_payload)
+    x, y = keys.copy(), np.empty(shape, np.int64)
+    lw.sort_with_indices(x, out=(x, y))
+    assert_same_bits(x, expected_keys)
+    assert_same_bits(y, order)
+
+
+def test_in_place(device):
+    check_in_place((7, 100))
+
+
+@pytest.mark.parametrize("shape", [(3, 3001), (2, 20011), (1, 100003)])
+def test_long_rows_in_place(fast_device, shape):
+    check_in_place(shape)
+
+
+def test_a_result_may_overwrite_another_kind_of_input(fast_device):
+    keys, payload = make_keys((19, 45), "int64"), make_keys((19, 45), "int64", seed=1)
+    order = stable_order(keys)
+    x, y = keys.copy(), payload.copy()
+    lw.sort_pairs(x, y, out=(y, x))
+    assert_same_bits(x, np.take_along_axis(payload, order, -1))
+    assert_same_bits(y, np.sort(keys))
+    assert_same_bits(lw.argsort(keys, out=keys), order)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "c8", "c16", "S3", "U5", "M8[s]", [("a", "i4"), ("b", "f8")]])
+def test_payloads_of_any_fixed_size(fast_device, dtype):
+    keys, dtype = make_keys((3, 45, 4), "float32", "few"), np.dtype(dtype)
+    payload = Guarded(keys.shape, dtype).array[:, ::-1]
+    sorted_keys, sorted_payload = lw.sort_pairs(keys, payload, 1, descending=True)
+    order = stable_order(keys, 1, descending=True)
+    assert_same_bits(sorted_keys, np.take_along_axis(keys, order, 1))
+    assert_same_bits(sorted_payload, np.take_along_axis(payload, order, 1))
+
+
+def test_wide_payloads_in_place(device):
+    keys = make_keys((7, 100), "float32")
+    payload, order = np.arange(700).reshape(7, 100) * (1 + 2j), stable_order(keys)
+    expected = np.take_along_axis(payload, order, -1)
+    lw.sort_pairs(keys, payload, out=(keys, payload))
+    assert_same_bits(payload, expected)
+
+
+def test_4_bit_payloads_come_back_packed(fast_device):
+    keys, payload = make_keys((19, 45), "float32"), (np.arange(19 * 45).reshape(19, 45) % 16 - 8).astype(ml_dtypes.int4)
+    expected = np.take_along_axis(payload, stable_order(keys), -1).astype(np.int8)
+    for given_payload in (payload, lw.reorder(payload)):
+        _, packed = lw.sort_pairs(keys, given_payload)
+        assert packed.dtype == "s4"
+        assert_same_bits(lw.reorder(packed, dtype="int8"), expected)
+
+
+def test_blocked_tensors(device):
+    keys = make_keys((2, 19, 3, 5), "float32")
+    blocked, out = lw.reorder(keys, "nChw8c"), lw.empty(keys.shape, "nChw16c", "float32")
+    out.data[:] = 0xAB
+    lw.sort_with_indices(blocked, 1, out=(out, None))
+    expected = np.take_along_axis(keys, stable_order(keys, 1), 1)
+    assert_same_bits(out.data, lw.reorder(expected, "nChw16c").data)
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("int32", 45), ("uint8", 256), ("int16", 45), ("uint64", 45)])
+def test_index_types(fast_device, dtype, length):
+    keys = make_keys((19, length), "float32")
+    assert_same_bits(lw.argsort(keys, index_dtype=dtype), stable_order(keys).astype(dtype))
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 5), (5, 0), (2, 0, 3)])
+def test_empty_arrays_launch_nothing(device, shape):
+    launches = lw.stats().launches
+    values, indices = lw.sort_with_indices(np.empty(shape, np.float32))
+    assert (values.shape, indices.shape, indices.dtype) == (shape, shape, np.int64)
+    assert lw.stats().launches == launches
+
+
+def test_rank_0_and_rank_12(fast_device):
+    values, indices = lw.sort_with_indices(np.array(2.5, np.float32))
+    assert (values.shape, values.item(), indices.shape, indices.item()) == ((), 2.5, (), 0)
+    check_sort_with_indices(make_keys((2,) * 12, "float32").transpose(np.random.default_rng(0).permutation(12)), 5)
+
+
+def test_a_plan_sorts_other_arrays_and_in_place(fast_device):
+    first, second = make_keys((2, 19, 45), "float32")
+    first, second = placed(first), placed(second)
+    plan = lw.plan(lw.sort_with_indices, first, out=(np.empty_like(first), np.empty(first.shape, np.int64)))
+    order, indices = stable_order(second), np.empty(first.shape, np.int64)
+    expected = np.take_along_axis(second, order, -1)
+    plan(second, out=(second, indices))
+    assert_same_bits(second, expected)
+    assert_same_bits(indices, order)
+
+
+def test_row_counts_and_lengths_share_few_kernels():
+    x = np.zeros(1 << 20, np.float32)
+    shapes = [(rows, length) for rows in (1, 2, 7, 100) for length in (*range(1, 300, 7), 1000, 4096, 9999)]
+    plans = [lw.plan(lw.sort, x[: rows * length].reshape(rows, length)) for rows, length in shapes]
+    before = lw.stats()
+    lw.sort(x[: 33 * 77].reshape(33, 77))
+    assert len(plans) > 100 and (lw.stats().compiles, lw.stats().disk_hits) == (before.compiles, before.disk_hits)
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_keys(fast_device):
+    count = (1 << 31) + 12345
+    keys = np.resize(np.random.default_rng(0).integers(0, 256, 1000003, np.uint8), count)
+    ends = np.cumsum(sum(np.bincount(part, minlength=256) for part in np.array_split(keys, 64)))
+    lw.sort(keys, out=keys)
+    assert all((keys[start:stop] == value).all() for value, (start, stop) in enumerate(zip([0, *ends], ends)))
