@@ -156,7 +156,7 @@ class Slabs:
     def _merge_on_shelves(self, keys: list[Key], run: int, flips: bool) -> list[Key]:
         block, own = self._block, self._block.own_place()
         chunks = block.height // block.chunk
-        widest = max(chunks & -chunks, block.height & -block.height & 2)
+        widest = max(chunks & -chunks, 2)
         if block.height == 1:
             return self._merge_single_keys(keys[0], run, flips)
         self._put(own, 0, keys)

@@ -22,7 +22,7 @@ from lanewise.kernels.sort.rows.launches import Shape, arguments, operands
 from lanewise.kernels.sort.rows.tile import Numbering, Source, Tile, Walk, element_at
 
 BIN_THREADS = 256
-MOST_CLASSES = 32  # a class is named by its length's exponent
+MOST_CLASSES = 16  # a class is named by its length's exponent
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ def plan_short_segments(sort: Sort, tiers: Sequence[Shape]) -> Schedule:
         "segments": (count,),
         "all_threads": (groups * threads,),
     }
-    binning = BinSegments(sort.segments.offsets.dtype, position, _copies(sort), max(threads, MOST_CLASSES))
+    binning = BinSegments(sort.segments.offsets.dtype, position, _copies(sort), threads)
     launches, first = [Launch(ClearCounts(), 1, given), Launch(binning, groups, given)], shortest.bit_length() - 1
     walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(sort).items()}
     for shape in tiers:

@@ -11,7 +11,7 @@ from lanewise.kernels.sort.rows.launches import Shape
 from lanewise.kernels.sort.slabs import Block
 
 GROUP_THREADS = 128
-SHORT_HEIGHTS = (2, 4, 8, 12, 16)
+SHORT_HEIGHTS = (2, 4, 8, 12, 16, 20)
 NARROW_HEIGHTS = (24, 32, 40)
 WIDE_HEIGHTS = (16, 24)
 LATENCY_HEIGHTS = (8,)

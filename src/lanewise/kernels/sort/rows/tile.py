@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
-from lanewise.core.integers import ceil_divide, ceil_power_of_two
+from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Entry, Value
 from lanewise.kernels.sort.problem import Rows, Strip
 from lanewise.kernels.sort.slabs import Block, Shelf, synchronise
