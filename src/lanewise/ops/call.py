@@ -48,8 +48,7 @@ def run(call: Call) -> Any:
     if not addresses and any(isinstance(operand, np.generic) for operand in operands):
         return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
     prepared = prepare(operation, options, signature)
-    name = host_device_name() if prepared.is_host else None
-    return prepared.run(prepared.bound.get(name) or prepared.bind(name), operands, addresses, numbers)
+    return prepared.run(host_device_name() if prepared.is_host else None, operands, addresses, numbers)
 
 
 def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:

@@ -34,6 +34,7 @@ class Scalar(NamedTuple):
 # A View, a Scalar, None, a Static's value, or a plain tuple of these for a list, a tuple or a Bundle.
 Operand: TypeAlias = Any
 Planner: TypeAlias = Callable[[Traits], Schedule]
+Aliases: TypeAlias = frozenset[tuple[int, int]]
 Operation: TypeAlias = Callable[..., Planner]
 
 
@@ -55,6 +56,9 @@ class Job:
         self.read_results: set[int] = set()  # slots of results whose earlier content is read
         # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.
         self.host_checks: list[tuple[View, Callable[[Any], None]]] = []
+        # For kernels that must know whether they run in place: the planner for a call in which, for each of these
+        # (output slot, input slot), the two are one view. Those outputs may then be read.
+        self.in_place_planner: Callable[[Aliases], Planner] | None = None
         # From the list of results to what the caller gets, unless all were given as `out`, which is then returned.
         # By default that is the only result, or a tuple.
         self.assemble: Callable[[list[Any]], Any] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.arrays.numpy_arrays import array_at
 from lanewise.core.errors import OverlapError
 from lanewise.core.view import View
-from lanewise.ops.job import Result, placement
+from lanewise.ops.job import Aliases, Result, placement
 
 # Whether two strided views meet is NP-hard in general. Slices of real arrays take a few steps; this many take 10 ms.
 MAX_WORK = 100_000
@@ -18,6 +18,10 @@ MAX_WORK = 100_000
 PAIRS_PER_ARRAY = 4
 REMEMBERED_PAIRS = 4096
 _ORIGIN = 1 << 60  # where the stand-ins of `_stand_in` pretend to lie
+_NONE: Aliases = frozenset()
+
+# An output's slot, another slot, and between which distances of the second address from the first their spans meet.
+_Pair = tuple[int, int, int, int]
 
 
 class OverlapCheck:
@@ -28,7 +32,7 @@ class OverlapCheck:
     ) -> None:
         self._views, self._spans, self._names = views, spans, names
         self._outputs = {output.view.slot: output for output in outputs}
-        self._cleared: set[tuple[int, int, int]] = set()
+        self._cleared: dict[tuple[int, int, int], Aliases] = {}
         self._slots = [view.slot for view in views if spans[view.slot][0] < spans[view.slot][1]]
         written = [slot for slot in self._slots if slot in self._outputs]
         for slot in written:
@@ -36,37 +40,36 @@ class OverlapCheck:
                 raise OverlapError(f"elements of {names[slot]} share memory with each other, as a broadcast view's do")
         self._pairs = None
         if len(written) <= PAIRS_PER_ARRAY:
-            self._pairs = [
-                (slot, other, spans[slot][0] - spans[other][1], spans[slot][1] - spans[other][0])
-                for slot in written
-                for other in self._slots
-                if other != slot
-            ]
+            self._pairs = [self._pair(slot, other) for slot in written for other in self._slots if other != slot]
 
-    def check(self, addresses: Sequence[int]) -> None:
-        if self._pairs is None:
-            for slot, other in self._neighbours(addresses):
-                self._check_pair(slot, other, addresses[other] - addresses[slot])
-            return
-        for slot, other, low, high in self._pairs:
+    def check(self, addresses: Sequence[int]) -> Aliases:
+        """Each (output slot, input slot) that are one view."""
+        aliases = _NONE
+        for slot, other, low, high in self._neighbours(addresses) if self._pairs is None else self._pairs:
             if low < addresses[other] - addresses[slot] < high:
-                self._check_pair(slot, other, addresses[other] - addresses[slot])
+                case = slot, other, addresses[other] - addresses[slot]
+                found = self._cleared.get(case)
+                aliases |= self._clear(*case) if found is None else found
+        return aliases
 
-    def _neighbours(self, addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
+    def _pair(self, slot: int, other: int) -> _Pair:
+        (start, stop), (other_start, other_stop) = self._spans[slot], self._spans[other]
+        return slot, other, start - other_stop, stop - other_start
+
+    def _neighbours(self, addresses: Sequence[int]) -> Iterator[_Pair]:
         """Each output with each other array whose span meets its own."""
         unfinished: list[tuple[int, int]] = []
         for start, slot in sorted([(addresses[slot] + self._spans[slot][0], slot) for slot in self._slots]):
             unfinished = [earlier for earlier in unfinished if earlier[0] > start]
             for _, other in unfinished:
                 if slot in self._outputs:
-                    yield slot, other
+                    yield self._pair(slot, other)
                 elif other in self._outputs:
-                    yield other, slot
+                    yield self._pair(other, slot)
             unfinished.append((addresses[slot] + self._spans[slot][1], slot))
 
-    def _check_pair(self, slot: int, other: int, distance: int) -> None:
-        if (slot, other, distance) in self._cleared:
-            return
+    def _clear(self, slot: int, other: int, distance: int) -> Aliases:
+        """The exact test, for two arrays whose spans meet."""
         output = self._outputs[slot]
         is_in_place = distance == 0 and any(
             view.slot == other and view.dtype is output.view.dtype and placement(view) == placement(output.view)
@@ -79,7 +82,8 @@ class OverlapCheck:
             )
         if len(self._cleared) >= REMEMBERED_PAIRS:
             self._cleared.clear()
-        self._cleared.add((slot, other, distance))
+        aliases = self._cleared[slot, other, distance] = frozenset([(slot, other)]) if is_in_place else _NONE
+        return aliases
 
     def _stand_in(self, slot: int, address: int) -> Any:
         view, (start, stop) = self._views[slot], self._spans[slot]

@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
-from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.core.errors import ArgumentError, ArrayError, LanewiseError
 from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare
 from lanewise.ops.choice import host_device_name
@@ -26,25 +26,56 @@ class Plan:
     def __init__(self, name: str, describe: Callable[..., Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._name, self._describe, self._args, self._kwargs = name, describe, args, kwargs
         self._operation, self._options, operands = describe(*args, **kwargs)
-        self._signature = read_all(operands, [], [])
+        self._operands = list(operands)
+        addresses: list[Any] = []
+        self._signature = read_all(operands, addresses, [])
         self._prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = host_device_name() if self._prepared.is_host else None
-        self._bound = self._prepared.bound.get(self._device_name) or self._prepared.bind(self._device_name)
+        self._bound = self._prepared.bind_for(self._device_name, addresses)
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
+        # For a count of positional arguments and some keywords: which operand each is, if each is simply one.
+        self._shortcuts: dict[tuple[object, ...], list[int] | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operation, options, operands = self._describe(*self._positional(args), **{**self._kwargs, **kwargs})
-        addresses: list[Any] = []
-        numbers: list[Any] = []
-        signature = read_all(operands, addresses, numbers)
+        places = self._shortcuts.get((len(args), *kwargs))
+        if places is not None:
+            operands = self._operands.copy()
+            for place, value in zip(places, (*args, *kwargs.values())):
+                operands[place] = value
+            addresses: list[Any] = []
+            numbers: list[Any] = []
+            if read_all(operands, addresses, numbers) == self._signature:
+                return self._prepared.run(self._device_name, operands, addresses, numbers)
+        return self._call_afresh(args, kwargs)
+
+    def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        positional, keywords = self._positional(args), {**self._kwargs, **kwargs}
+        operation, options, operands = self._describe(*positional, **keywords)
         if options != self._options:
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
-        prepared, bound = self._prepared, self._bound
+        addresses: list[Any] = []
+        numbers: list[Any] = []
+        signature, prepared = read_all(operands, addresses, numbers), self._prepared
         if signature != self._signature:
             self._check_alike(signature)
             prepared = prepare(operation, options, signature)
-            bound = prepared.bound.get(self._device_name) or prepared.bind(self._device_name)
-        return prepared.run(bound, operands, addresses, numbers)
+        elif (len(args), *kwargs) not in self._shortcuts:
+            self._shortcuts[(len(args), *kwargs)] = self._find_places(args, kwargs)
+        return prepared.run(self._device_name, operands, addresses, numbers)
+
+    def _find_places(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int] | None:
+        """Describes the call with a marker for each argument, and sees where the markers end up."""
+        given = [*args, *kwargs.values()]
+        if not all(map(_holds_arrays, given)):
+            return None
+        markers = [[value] if isinstance(value, (list, tuple)) else object() for value in given]
+        keywords = {**self._kwargs, **dict(zip(kwargs, markers[len(args) :]))}
+        try:
+            _, _, operands = self._describe(*self._positional(tuple(markers[: len(args)])), **keywords)
+        except LanewiseError:
+            return None
+        places = [place for marker in markers for place, operand in enumerate(operands) if operand is marker]
+        return places if len(places) == len(markers) else None
 
     def _positional(self, given: tuple[Any, ...]) -> list[Any]:
         """The plan's positional arguments, with these arrays in place of the first ones."""

@@ -16,7 +16,7 @@ from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LanewiseError, OutOfMemoryError
 from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
-from lanewise.ops.job import Job, Operation, Result
+from lanewise.ops.job import Aliases, Job, Operation, Planner, Result
 from lanewise.ops.operands import Argument, Operands, follow, memory_of, operand_names
 from lanewise.ops.overlap import OverlapCheck
 from lanewise.targets import registry
@@ -49,7 +49,8 @@ class Prepared:
         first = operands.first_array()
         self._library, self.place = first.description.library, first.description.place
         self.is_host = self.place == HOST
-        self.bound: dict[str | None, Bound] = {}  # by the name that `lw.use` gave; None for device arrays
+        self._bound: dict[str | None, Bound] = {}  # by the name that `lw.use` gave; None for device arrays
+        self._bound_in_place: dict[tuple[str | None, Aliases], Bound] = {}
 
         self._host_checks = job.host_checks if self.is_host else []
         self._find_like = _finder(first, memory=True)
@@ -71,25 +72,50 @@ class Prepared:
         ]
         self._assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
 
-    def bind(self, name: str | None) -> Bound:
-        """Plan and compile for the named device, or for the one that the arrays are on."""
+    def _bind_apart(self, name: str | None) -> Bound:
+        """For calls that are not in place."""
+        if name not in self._bound:
+            self._bound[name] = self._bind(name, self._planner, frozenset())
+        return self._bound[name]
+
+    def bind_for(self, name: str | None, addresses: Sequence[Any]) -> Bound:
+        """Check all that a call with these addresses would check, and compile what it would run."""
+        self._check_values(addresses)
+        aliases = self._check_overlap and self._check_overlap(addresses)
+        return self._bind_in_place(name, aliases) if aliases else self._bind_apart(name)
+
+    def _bind_in_place(self, name: str | None, aliases: Aliases) -> Bound:
+        if not self.job.in_place_planner:
+            return self._bind_apart(name)
+        if (name, aliases) not in self._bound_in_place:
+            self._bound_in_place[name, aliases] = self._bind(name, self.job.in_place_planner(aliases), aliases)
+        return self._bound_in_place[name, aliases]
+
+    def _bind(self, name: str | None, planner: Planner, aliases: Aliases) -> Bound:
         device = registry.device(name) if name else _device_at(self.place)
-        schedule = self._planner(device.traits)
+        schedule = planner(device.traits)
         allocate_scratch = None
         if schedule.scratch_bytes and not self.is_host:
             allocate_scratch = self._library.scratch_allocator(self.place, U8, schedule.scratch_bytes)
-        run = device.bind(schedule, self.footprints() if self.is_host else None) if schedule.launches else _nothing
-        bound = self.bound[name] = Bound(device, schedule, run, allocate_scratch)
-        return bound
+        footprints = self.footprints(aliases) if self.is_host else None
+        return Bound(
+            device, schedule, device.bind(schedule, footprints) if schedule.launches else _nothing, allocate_scratch
+        )
 
-    def run(self, bound: Bound, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Any:
-        job = self.job
-        if job.constants:
-            numbers += job.constants
+    def _check_values(self, addresses: Sequence[int]) -> None:
         for view, check in self._host_checks:
             check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
-        if self._check_overlap:
-            self._check_overlap(addresses)
+
+    def run(self, name: str | None, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Any:
+        """Make the call on the named device, or on the one that the arrays are on."""
+        if self.job.constants:
+            numbers += self.job.constants
+        if self._host_checks:
+            self._check_values(addresses)
+        if self._check_overlap and (aliases := self._check_overlap(addresses)):
+            bound = self._bind_in_place(name, aliases)
+        else:
+            bound = self._bound.get(name) or self._bind_apart(name)
         like = self._find_like(operands)
         arrays = self._allocate(bound, like, addresses) if self._new or bound.allocate_scratch else []
         bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
@@ -126,18 +152,19 @@ class Prepared:
         given = [argument.view for argument in self.arguments]
         return given + [result.view for result in self.job.results if result.geometry]
 
-    def footprints(self) -> list[Footprint]:
+    def footprints(self, aliases: Aliases = frozenset()) -> list[Footprint]:
         written = {result.view.slot for result in self.job.results}
+        read = self.job.read_results | {slot for slot, _ in aliases}
         footprints = []
         for view, geometry in zip(self.views(), self.job.geometries):
             start, stop = (0, geometry.size) if geometry else view.span()
             is_written = view.slot in written
             is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
-            is_read = not is_written or view.slot in self.job.read_results
+            is_read = not is_written or view.slot in read
             footprints.append(Footprint(start, stop, is_read, is_written, is_written and is_dense))
         return footprints
 
-    def _overlap_check(self, outputs: Sequence[Result]) -> Callable[[Sequence[Any]], None]:
+    def _overlap_check(self, outputs: Sequence[Result]) -> Callable[[Sequence[Any]], Aliases]:
         for out in [self.arguments[output.view.slot] for output in outputs]:
             if not out.description.is_writable:
                 raise ArgumentError(f"{out.name} is a read-only {out.description.library.name} array")
