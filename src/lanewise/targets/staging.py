@@ -8,15 +8,13 @@ from typing import NamedTuple
 from lanewise.core.integers import round_up
 from lanewise.targets.device import Footprint
 
-REGION_ALIGNMENT = 64  # all of an address that a kernel can see
-
 Span = tuple[int, int]  # host addresses, from and up to
 
 
 class Region(NamedTuple):
     """A stretch of host memory that gets one allocation, so that slots which overlap on the host still do."""
 
-    start: int  # rounded outwards to REGION_ALIGNMENT, like `stop`; only the spans may be copied
+    start: int  # rounded outwards to the alignment, like `stop`; only the spans may be copied
     stop: int
     slots: list[int]  # the address of each on the device is the allocation's, plus its own less `start`
     uploads: list[Span]
@@ -27,8 +25,8 @@ class Region(NamedTuple):
         return self.stop - self.start
 
 
-def regions(addresses: Sequence[int], footprints: Sequence[Footprint]) -> list[Region]:
-    """Group the slots of one call. Those that touch nothing are in no region."""
+def regions(addresses: Sequence[int], footprints: Sequence[Footprint], alignment: int = 64) -> list[Region]:
+    """Group the slots of one call. Those that touch nothing are in no region. A kernel sees an address modulo 64."""
     spans = {
         slot: (address + footprint.start, address + footprint.stop)
         for slot, (address, footprint) in enumerate(zip(addresses, footprints))
@@ -36,7 +34,7 @@ def regions(addresses: Sequence[int], footprints: Sequence[Footprint]) -> list[R
     }
     groups: list[tuple[int, int, list[int]]] = []
     for slot in sorted(spans, key=spans.__getitem__):
-        start, stop = spans[slot][0] & -REGION_ALIGNMENT, round_up(spans[slot][1], REGION_ALIGNMENT)
+        start, stop = spans[slot][0] & -alignment, round_up(spans[slot][1], alignment)
         slots = []
         if groups and start < groups[-1][1]:
             start, earlier_stop, slots = groups.pop()

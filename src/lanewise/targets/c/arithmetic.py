@@ -99,6 +99,8 @@ class Arithmetic:
     def _scalar(self, operation: str, dtype: DType, result: DType, scalars: Sequence[str]) -> str:
         if dtype.is_float and operation in ("minimum", "maximum"):
             return self._dialect.extreme_float(operation, dtype, *scalars)
+        if dtype.is_float and operation == "divide":
+            return self._dialect.divide_floats(dtype, *scalars)
         if operation not in _OPERATORS or (dtype.is_float and operation == "absolute"):
             return self._dialect.call(operation, dtype, *scalars)
         if operation == "absolute" and dtype.kind == "unsigned":

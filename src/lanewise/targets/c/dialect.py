@@ -144,6 +144,9 @@ class Dialect(ABC):
         """The signed integer of `size` bytes that starts at this byte."""
         return self.code.value("u32", f"(u32)((s32)({word} << {32 - 8 * (byte + size)}) >> {32 - 8 * size})")
 
+    def divide_floats(self, dtype: DType, a: str, b: str) -> str:
+        return self.code.value(dtype.name, f"{a} / {b}")
+
     def extreme_float(self, operation: str, dtype: DType, a: str, b: str) -> str:
         sign = "<" if operation == "minimum" else ">"
         return self.code.value(dtype.name, f"({a} {sign} {b}) | ({a} != {a}) ? {a} : {b}")

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lanewise.core.errors import DeviceError
 from lanewise.targets.device import Device
+from lanewise.targets.registry import device_number
 
 
 def open_device(argument: str) -> Device:
-    raise DeviceError("the opencl target is not there yet")
+    from lanewise.targets.opencl import discovery
+
+    return discovery.numbered(device_number("opencl", argument, len(discovery.hardware())))
 
 
 def available() -> list[Device]:
-    return []
+    try:
+        from lanewise.targets.opencl import discovery
+
+        count = len(discovery.hardware())
+    except (ImportError, DeviceError):
+        return []
+    return [discovery.numbered(number) for number in range(count)]
+
+
+def device_of(queue: Any) -> Device:
+    """The device that runs pyopencl's arrays on this queue, in the queue's own context."""
+    from lanewise.targets.opencl import discovery
+
+    return discovery.in_context(queue.context, queue.device)

@@ -1,17 +1,70 @@
-"""What planners know of OpenCL devices."""
+"""What planners know of OpenCL devices. No Intel GPU has been timed, so those figures are the vendor's."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from lanewise.core.dtypes import F16
 from lanewise.core.traits import Traits
 
-PORTABLE = Traits(
+# How lanes trade values. "intel" adds block reads and writes to sub-groups, and "nvidia" is inline PTX.
+Level = Literal["portable", "khronos", "intel", "nvidia"]
+
+EXCHANGE_BYTES = 8 << 10  # the local memory that stands in for shuffles at the portable level
+
+
+@dataclass(frozen=True, eq=False)
+class OpenCLTraits(Traits):
+    level: Level = "portable"
+    requires_lanes: bool = False  # a kernel can demand its sub-group size
+    block_sizes: tuple[int, ...] = ()  # the bytes a lane for which block reads and writes exist
+    rounds_division: bool = True  # f32 division and square root can be rounded correctly
+    architecture: int = 0  # NVIDIA's compute capability
+
+
+def argument_room(parameter_bytes: int) -> int:
+    """A planner counts 8 bytes a pointer, which here is a buffer and an offset. Local memory takes an argument too."""
+    return (parameter_bytes - 32) // 16 * 8
+
+
+# The least that OpenCL 1.2 promises.
+PORTABLE = OpenCLTraits(
     name="portable",
     kind="gpu",
     lanes=16,
     vector_bytes=16,
     registers=128,
     group_threads=256,
-    local_bytes=24 << 10,
+    local_bytes=(32 << 10) - EXCHANGE_BYTES,
     processors=8,
     cache_bytes=1 << 20,
-    argument_bytes=496,
+    argument_bytes=argument_room(1024),
+    native_conversions=(F16,),  # `vload_half` needs no extension
     has_shuffles=False,
 )
+
+
+def _intel(name: str, lanes: int, register_bytes: int, local_bytes: int, units: int, cache: int) -> OpenCLTraits:
+    """A hardware thread has 128 registers, which its lanes share."""
+    return replace(
+        PORTABLE,
+        name=name,
+        lanes=lanes,
+        registers=128 * register_bytes // (4 * lanes),
+        local_bytes=local_bytes,
+        processors=units,
+        cache_bytes=cache,
+        argument_bytes=argument_room(2048),
+        has_shuffles=True,
+        level="intel",
+        requires_lanes=True,
+        block_sizes=(1, 2, 4, 8),
+    )
+
+
+# A lane is 4 bytes of a register, which leaves each thread the most. `processors` counts subslices or Xe-cores.
+GEN9 = _intel("Gen9", 8, 32, 64 << 10, 3, 512 << 10)
+XE_LP = replace(_intel("Xe-LP", 8, 32, 64 << 10, 6, 3840 << 10), has_f64=False)
+XE_HPG = replace(_intel("Xe-HPG", 8, 32, 64 << 10, 32, 16 << 20), has_f64=False)
+XE_HPC = _intel("Xe-HPC", 16, 64, 128 << 10, 64, 192 << 20)

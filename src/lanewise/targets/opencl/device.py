@@ -1,0 +1,201 @@
+"""An OpenCL device in one context: its kernels, and runners for pyopencl's arrays and the host's."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pyopencl as cl
+
+from lanewise.core.dtypes import POINTER
+from lanewise.core.errors import CompileError, DeviceError, OutOfMemoryError
+from lanewise.ir import Address, Kernel, Launch, Schedule, Spec
+from lanewise.ir.program import Signature
+from lanewise.targets.arguments import ArgumentLayout, Packer
+from lanewise.targets.c.dialect import entry_name
+from lanewise.targets.cache import KernelCache
+from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.opencl import levels
+from lanewise.targets.opencl.traits import OpenCLTraits
+from lanewise.targets.staging import Region, regions
+from lanewise.targets.stats import counters, logged
+
+_PAGE_BYTES = 4096  # Intel's GPUs use host memory in place only if it starts on a page
+_FIRST_BUFFER = 2  # after the block and the local memory
+
+
+class _Loaded(NamedTuple):
+    signature: Signature
+    layout: ArgumentLayout
+    kernel: Any
+    lock: threading.Lock  # arguments are the kernel object's state until it is enqueued
+
+
+class _Step(NamedTuple):
+    loaded: _Loaded
+    pack: Packer
+    slots: list[int | None]  # for each buffer argument
+    local_memory: Any
+    threads: tuple[int]
+
+
+def sub_group_size(kernel: Any, device: Any, threads: int) -> int:
+    return int(kernel.get_sub_group_info(device, cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE, (threads,)))
+
+
+class OpenCLDevice(Device):
+    traits: OpenCLTraits
+
+    def __init__(self, name: str, context: Any, device: Any, traits: OpenCLTraits) -> None:
+        self.name, self.traits, self._context, self._device = name, traits, context, device
+        self.shares_host_memory = bool(device.host_unified_memory)
+        lacks = ["no float64"] * (not traits.has_f64)
+        lacks += ["inexact division"] * (not traits.has_f64 and not traits.rounds_division)
+        lacks += ["no subnormals"] * (not device.single_fp_config & cl.device_fp_config.DENORM)
+        self.description = ", ".join([device.name.strip(), traits.name, f"{traits.lanes} lanes", *lacks])
+        toolchain = f"{device.platform.version} {device.name} {device.driver_version}"
+        self._kernels = KernelCache(self, toolchain, self._compile, self._load)
+        self._just_built: dict[bytes, Any] = {}  # spares a new program the trip through its binary
+        self._process = os.getpid()
+
+    def source(self, spec: Spec) -> str:
+        return levels.source(spec.build(self.traits), self.traits)
+
+    def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
+        with self._runtime():
+            steps = [self._step(launch) for launch in schedule.launches]
+
+        def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
+            events = [event for array in arrays for event in array.events]
+            buffers, offsets = [array.base_data for array in arrays], [array.offset for array in arrays]
+            with self._runtime():
+                for event in _enqueue(steps, queue, buffers, offsets, numbers, events) if steps else ():
+                    for array in arrays:
+                        array.add_event(event)
+
+        def run_host(addresses: Sequence[int], numbers: Sequence[float], _: None) -> None:
+            with self._runtime():
+                self._run_on_host(steps, host_footprints or (), schedule.scratch_bytes, addresses, numbers)
+
+        return logged(run_arrays if host_footprints is None else run_host, self.name, schedule)
+
+    @contextmanager
+    def _runtime(self) -> Iterator[None]:
+        """Around calls into the runtime: refuses a forked child, in which it would hang, and translates its errors."""
+        if os.getpid() != self._process:
+            raise DeviceError("OpenCL does not survive a fork; start worker processes with 'spawn', or use the cpu")
+        try:
+            yield
+        except cl.Error as error:
+            is_memory = isinstance(error, cl.MemoryError) or error.code == cl.status_code.INVALID_BUFFER_SIZE
+            raise (OutOfMemoryError if is_memory else DeviceError)(f"on {self.name}, {error}") from error
+
+    @cached_property
+    def _queue(self) -> Any:
+        return cl.CommandQueue(self._context, self._device)
+
+    def _build(self, program: Any, options: list[str]) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)  # some runtimes report their successes
+            return program.build(options, [self._device], cache_dir=False)
+
+    def _compile(self, kernel: Kernel) -> bytes:
+        program = cl.Program(self._context, levels.source(kernel, self.traits))
+        options = levels.options(kernel, self.traits)
+        try:
+            self._build(program, options)
+        except cl.Error as error:
+            raise CompileError(f"{self.name} could not compile {kernel.signature.name}: {str(error)[:4000]}") from error
+        code = " ".join(options).encode() + b"\n" + bytes(program.binaries[program.devices.index(self._device)])
+        self._just_built[code] = program
+        return code
+
+    def _load(self, signature: Signature, code: bytes) -> _Loaded:
+        program = self._just_built.pop(code, None)
+        if program is None:
+            options, _, binary = code.partition(b"\n")
+            program = self._build(cl.Program(self._context, [self._device], [binary]), options.decode().split())
+        kernel, traits = cl.Kernel(program, entry_name(signature)), self.traits
+        if traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.lanes:
+            if sub_group_size(kernel, self._device, signature.threads) != traits.lanes:
+                raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
+        return _Loaded(signature, ArgumentLayout(signature), kernel, threading.Lock())
+
+    def _step(self, launch: Launch) -> _Step:
+        loaded = self._kernels.get(launch.spec)
+        signature, slots = loaded.signature, list[int | None]()
+        for name, dtype, count in signature.parameters:
+            if dtype is POINTER:
+                entries = launch.arguments.get(name, ())
+                slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
+                slots += [None] * (count - len(entries))
+        local_memory = cl.LocalMemory(max(signature.local_bytes + launch.local_bytes, 16))
+        return _Step(loaded, loaded.layout.packer(launch), slots, local_memory, (launch.groups * signature.threads,))
+
+    def _run_on_host(
+        self,
+        steps: list[_Step],
+        footprints: Sequence[Footprint],
+        scratch_bytes: int,
+        addresses: Sequence[int],
+        numbers: Sequence[float],
+    ) -> None:
+        staged = regions(addresses, footprints, _PAGE_BYTES if self.shares_host_memory else 64)
+        placed = [(region, self._upload(region)) for region in staged]
+        buffers: list[Any] = [None] * len(footprints)
+        offsets = [0] * (len(footprints) + 1)
+        for region, buffer in placed:
+            for slot in region.slots:
+                buffers[slot], offsets[slot] = buffer, addresses[slot] - region.start
+        if scratch_bytes:  # with room for a covering load
+            buffers.append(cl.Buffer(self._context, cl.mem_flags.READ_WRITE, scratch_bytes + 16))
+        try:
+            _enqueue(steps, self._queue, buffers, offsets, numbers, [])
+            for region, buffer in placed:
+                self._download(region, buffer)
+        finally:
+            self._queue.finish()
+
+    def _upload(self, region: Region) -> Any:
+        flags = cl.mem_flags.READ_WRITE if region.downloads else cl.mem_flags.READ_ONLY
+        if self.shares_host_memory:
+            return cl.Buffer(self._context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=_host(region.start, region.stop))
+        buffer = cl.Buffer(self._context, flags, region.size)
+        for start, stop in region.uploads:
+            cl.enqueue_copy(self._queue, buffer, _host(start, stop), dst_offset=start - region.start)
+        return buffer
+
+    def _download(self, region: Region, buffer: Any) -> None:
+        for start, stop in region.downloads:
+            offset = start - region.start
+            if self.shares_host_memory:  # mapping is what makes the device's writes visible
+                mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, offset, (stop - start,), "u1")
+                mapped.base.release(self._queue)
+            else:
+                cl.enqueue_copy(self._queue, _host(start, stop), buffer, src_offset=offset)
+
+
+def _host(start: int, stop: int) -> Any:
+    # One type and a slice, since ctypes keeps every array type that it makes.
+    return memoryview((ctypes.c_char * (1 << 46)).from_address(start))[: stop - start]
+
+
+def _enqueue(
+    steps: list[_Step], queue: Any, buffers: list[Any], offsets: list[int], numbers: Sequence[float], events: list[Any]
+) -> list[Any]:
+    """Launch each step after the one before it, on a queue that is out of order too. Gives what to wait for next."""
+    for (signature, _, kernel, lock), pack, slots, local_memory, threads in steps:
+        with lock:
+            kernel.set_arg(0, pack(offsets, numbers))
+            kernel.set_arg(1, local_memory)
+            for position, slot in enumerate(slots, _FIRST_BUFFER):
+                kernel.set_arg(position, None if slot is None else buffers[slot])
+            events = [cl.enqueue_nd_range_kernel(queue, kernel, threads, (signature.threads,), None, events)]
+    counters.launches += len(steps)
+    return events

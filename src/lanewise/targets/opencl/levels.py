@@ -1,0 +1,67 @@
+"""OpenCL C above the portable level: Khronos' sub-groups, Intel's, and NVIDIA's inline PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from lanewise.ir import Kernel
+from lanewise.targets.c.printer import print_kernel
+from lanewise.targets.c.ptx import Ptx
+from lanewise.targets.opencl.dialect import Portable
+from lanewise.targets.opencl.traits import OpenCLTraits
+
+
+class _Khronos(Portable):
+    shuffle_function = "sub_group_shuffle"
+    spellings: ClassVar = Portable.spellings | {
+        "lane_barrier": "sub_group_barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
+    }
+
+    def attributes(self) -> str:
+        if self.traits.requires_lanes and "sub_group_" in self.code.text():
+            return f"{super().attributes()} __attribute__((intel_reqd_sub_group_size({self.traits.lanes})))"
+        return super().attributes()
+
+    def shuffle(self, requests: Sequence[tuple[str, str | int]]) -> list[str]:
+        return [
+            self.code.fresh("u32", f"{self.shuffle_function}{'_xor' * isinstance(lane, int)}({word}, (u32){lane})")
+            for word, lane in requests
+        ]
+
+    def ballot(self, condition: str) -> str:
+        return self.code.fresh("u32", f"sub_group_reduce_add((u32){condition} << get_sub_group_local_id())")
+
+
+class _Intel(_Khronos):
+    shuffle_function = "intel_sub_group_shuffle"
+
+
+class _Nvidia(Ptx, Portable):
+    spellings: ClassVar = Portable.spellings | {"local_memory": "(u32)(size_t)local_memory + {0}"}
+
+    def __init__(self, kernel: Kernel, traits: OpenCLTraits) -> None:
+        super().__init__(kernel, traits)
+        self.architecture = traits.architecture
+
+    def loop_opening(self) -> str:
+        return "\n#pragma unroll 1\nfor (;;)"
+
+
+_DIALECTS = {"portable": Portable, "khronos": _Khronos, "intel": _Intel, "nvidia": _Nvidia}
+
+
+def source(kernel: Kernel, traits: OpenCLTraits) -> str:
+    return print_kernel(_DIALECTS[traits.level](kernel, traits))
+
+
+def options(kernel: Kernel, traits: OpenCLTraits) -> list[str]:
+    """What the device's compiler must be told."""
+    chosen = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * traits.rounds_division]
+    if traits.level == "khronos":
+        chosen.append("-cl-std=CL3.0")
+    if traits.level == "nvidia":
+        # Without a limit, the compiler may take more registers than let the group start.
+        threads = kernel.signature.threads * max(kernel.resident_groups, 1)
+        chosen.append(f"-cl-nv-maxrregcount={min(65536 // threads // 8 * 8, traits.registers)}")
+    return chosen
