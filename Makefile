@@ -6,7 +6,9 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := LANEWISE_CACHE_DIR=$(CURDIR)/build/kernels $(BIN)/python -m pytest
 # With an NVIDIA GPU, the quickstart keeps its arrays there, in CuPy.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),-e '.[cuda]' cupy-cuda13x)
-FUZZ_SECONDS ?= 600
+# For each operation on each device.
+FUZZ_SECONDS ?= 20
+SEED ?= 0
 
 .PHONY: quickstart test test-large lint fuzz bench docs wheel-test
 
@@ -26,7 +28,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/.dev
-	$(PYTEST) tests/fuzz -n auto --maxprocesses 8 --fuzz-seconds $(FUZZ_SECONDS) $(if $(SEED),--fuzz-seed $(SEED)) $(ARGS)
+	$(PYTEST) tests/fuzz -n auto --maxprocesses 8 --fuzz-seconds $(FUZZ_SECONDS) --fuzz-seed $(SEED) $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/lanewise bench $(ARGS)

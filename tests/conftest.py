@@ -4,6 +4,7 @@ import os
 import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,7 +21,6 @@ if INTEL_OPENCL.exists():
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=400, print_blob=True)
 settings.load_profile("seeded")
 
 
@@ -37,6 +37,16 @@ def require(name):
     """Skip the test if the device is missing. CI must have all but a GPU."""
     if reason := why_missing(name):
         (pytest.fail if os.environ.get("CI") and name != "cuda" else pytest.skip)(reason)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-seconds", type=float, default=0, help="how long each test in tests/fuzz goes on")
+    parser.addoption("--fuzz-seed", type=int, default=0, help="the seed of their first trial")
+
+
+@pytest.fixture
+def fuzzing(pytestconfig):
+    return SimpleNamespace(seconds=pytestconfig.getoption("fuzz_seconds"), seed=pytestconfig.getoption("fuzz_seed"))
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,97 @@
+"""The benchmark's machinery, on tiny sizes. No test here depends on a time."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+import lanewise as lw
+from lanewise.bench.report import FAULTS, Report, Row, summary
+
+pytest.importorskip("torch")
+
+from lanewise.bench import cases, drawn, plots, timing
+from lanewise.bench.runner import Bench
+from lanewise.bench.workload import Call, Job, Target
+from lanewise.bench.workloads import listed
+
+BENCH = Bench("cpu", batch_seconds=0)
+
+
+@pytest.fixture(autouse=True)
+def leave_the_allocator_alone(monkeypatch):
+    monkeypatch.setattr(timing, "keep_freed_pages", lambda: None)
+
+
+def tiny_jobs():
+    named = [job for kind in ("gpu", "cpu") for job in listed(kind, is_tiny=True)]
+    neighbours = listed("gpu", list("RCB"), seed=1, is_tiny=True)
+    return [*named, *neighbours, *drawn.sweep("gpu", 0, 14, is_tiny=True), *drawn.small(is_tiny=True)]
+
+
+@pytest.mark.parametrize("job", tiny_jobs(), ids=lambda job: job.id)
+def test_lanewise_and_the_peers_agree_on_what_a_workload_is(job):
+    row = BENCH.measure(job._replace(case=replace(job.case, rivals=())))
+    assert row.verdict not in FAULTS and not row.notes, row
+    assert row.time > 0 and row.copy > 0 and "torch" in row.peers
+
+
+def measured(call, check="exact"):
+    case = replace(cases.permutation((5, 5), (1, 0), "float32"), call=call, check=check)
+    return BENCH.measure(Job("T1", "test", "tests", case, Target(copies=1e9)))
+
+
+def test_a_wrong_result_is_not_timed():
+    assert measured(lambda x: Call(lw.permute, x, (1, 0))).verdict == "must"
+    assert measured(lambda x: Call(lw.permute, x, (1, 0), scale=1.000001), "close").verdict == "must"
+    for row in (
+        measured(lambda x: Call(lw.reorder, x)),
+        measured(lambda x: Call(lw.permute, x, (1, 0), scale=1.000001)),
+        measured(lambda x: Call(lw.permute, x, (1, 0), scale=1.001), "close"),
+        measured(lambda x: Call(lw.permute, x, (1, 0), dtype="f16"), "close"),
+    ):
+        assert (row.verdict, row.time) == ("WRONG", None)
+
+
+def test_an_error_costs_only_its_row():
+    row = measured(lambda x: Call(lw.permute, x, (1, 1)))
+    assert row.verdict == "ERROR" and "axes" in row.notes[0]
+
+
+def test_a_target_needs_all_its_parts():
+    target = Target(copies=1.15, faster=2)
+    assert [target.holds(110, 100, 220), target.holds(116, 100, 999), target.holds(110, 100, 219)] == [
+        True,
+        False,
+        False,
+    ]
+    assert target.holds(110, 100, None) is None
+
+
+def test_ids_choose_a_letter_or_one_workload():
+    assert [job.id for job in listed("cpu", ["H1", "H10"])] == ["H1", "H10"]
+    assert [job.id for job in listed("gpu", ["R"])] == [f"R{number}" for number in range(1, 10)]
+
+
+def test_a_seed_fixes_the_problems():
+    def inputs(jobs):
+        return [job.case.inputs for job in jobs]
+
+    assert inputs(listed("gpu", ["R"], 1)) == inputs(listed("gpu", ["R"], 1)) != inputs(listed("gpu", ["R"], 2))
+    assert inputs(drawn.sweep("gpu", 1))[:20] == inputs(drawn.sweep("gpu", 1, 20)) != inputs(drawn.sweep("gpu", 2, 20))
+
+
+def test_a_report_survives_json_and_is_drawn(tmp_path):
+    rows = [
+        Row(f"W{n}", "job", family, "8 float32", "", "", "must", time=100.0 + n, copy=100.0, peers={"torch": 300.0})
+        for family in ("maps", "sweep of maps")
+        for n in range(100)
+    ]
+    Report({"device": "cuda", "hardware": "a GPU"}, rows).save(tmp_path / "run.json")
+    report = Report.load(tmp_path / "run.json")
+    assert report.rows == rows and json.loads((tmp_path / "run.json").read_text())["rows"][3]["time"] == 103
+    assert "nine in ten within 1.89, worst 1.99" in summary(rows[:100])
+    assert [line[0] for line in report.tables()[1].lines[:2]] == ["W99", "W98"]
+    report.rows = rows[95:]
+    assert [path.name for path in plots.draw(report, tmp_path)] == ["cuda-maps.svg", "cuda-sweep-of-maps.svg"]
+    assert "a GPU" in (tmp_path / "cuda-maps.svg").read_text()

@@ -1,0 +1,36 @@
+"""Differential fuzzing: random calls of every operation on every device must equal NumPy's and stay in bounds.
+
+`make test` runs a few seeds, and `make fuzz` goes on for minutes. A failure names its seed, which `--fuzz-seed` replays.
+"""
+
+from itertools import count
+from time import monotonic
+
+import numpy as np
+import pytest
+from support.fuzz import maps, sorts
+from support.fuzz.trial import Trial
+
+OPERATIONS = [*maps.OPERATIONS, *sorts.OPERATIONS]
+TRIALS_IN_THE_SLICE = 2
+
+
+def most_elements(device, seed):
+    """One trial in four is large enough for the paths that only large arrays take."""
+    return 1 << ((12, 16) if device == "interpreter" else (15, 21))[seed % 4 == 3]
+
+
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.__name__)
+def test_random_calls_equal_numpys(operation, device, fuzzing):
+    deadline = monotonic() + fuzzing.seconds
+    for done, seed in enumerate(count(fuzzing.seed)):
+        if done >= TRIALS_IN_THE_SLICE and monotonic() > deadline:
+            break
+        trial = Trial([seed, *f"{operation.__name__} {device}".encode()], device, most_elements(device, seed))
+        try:
+            with np.errstate(all="ignore"):
+                operation(trial)
+        except Exception as error:
+            raise AssertionError(
+                "\n".join([f"--fuzz-seed {seed} on {type(trial.arrays).__name__}", *trial.log])
+            ) from error
