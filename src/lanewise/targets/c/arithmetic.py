@@ -31,7 +31,7 @@ _OPERATORS = {
     "maximum": "{a} < {b} ? {1} : {0}",
 }
 _BITWISE = ("and", "or", "xor", "not")
-_NEEDS_LOW_BITS_ONLY = ("add", "subtract", "multiply", "negate", *_BITWISE)
+_NEEDS_LOW_BITS_ONLY = ("add", "subtract", "multiply", "negate")
 _STAYS_IN_RANGE = ("minimum", "maximum", "shift_right", "remainder")
 
 
@@ -45,13 +45,10 @@ class Arithmetic:
             operation = value.attribute
         if not is_narrow(dtype):
             return [self._scalar(operation, dtype, value.dtype, scalars) for scalars in zip(*operands)]
-        packed = self._dialect.packed_operation(operation, dtype)
-        if operation in _BITWISE:
-            packed = f"$0 = {_OPERATORS[operation]};"
-        if packed is None or value.width == 1:
+        if operation not in _BITWISE:
             return [self._narrow(operation, dtype, value.dtype, elements) for elements in zip(*operands)]
         words = zip(*[self._packing.to_words(operand, dtype) for operand in operands])
-        results = [self._code.shared("u32", packed.format(*each))[0] for each in words]
+        results = [self._code.value("u32", _OPERATORS[operation].format(*each)) for each in words]
         return self._packing.from_words(results, dtype, value.width)
 
     def select(self, value: Value, operands: Sequence[list[Element]]) -> list[Element]:

@@ -107,10 +107,6 @@ class Dialect(ABC):
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:
         return self.code.value(result or self.c_type(dtype), self.spelling(operation, dtype).format(*operands))
 
-    def packed_operation(self, operation: str, dtype: DType) -> str | None:
-        """The format of a statement that does a narrow type's operation on whole words, if there is one."""
-        return None
-
     def loop_opening(self) -> str:
         return "for (;;)"
 

@@ -63,11 +63,6 @@ class Ptx(Dialect):
             return self._pure("u32", "shf.r.wrap.b32 %0, %1, %2, %3;", "rrr", *operands)
         return super().call(operation, dtype, *operands, result=result)
 
-    def packed_operation(self, operation: str, dtype: DType) -> str | None:
-        if self.architecture < 90 or dtype.bits != 16 or operation not in ("minimum", "maximum", "add"):
-            return None
-        return f'asm("{operation[:3]}.{dtype.name}x2 %0, %1, %2;" : "=r"($0) : "r"({{0}}), "r"({{1}}));'
-
     def advance(self, pointer: str, kind: DType, index: str, index_type: DType, size: int) -> str:
         if kind is LOCAL_POINTER or index_type.bits == 64 or literal_value(index) is not None:
             return super().advance(pointer, kind, index, index_type, size)

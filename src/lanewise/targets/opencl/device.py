@@ -122,9 +122,9 @@ class OpenCLDevice(Device):
             options, _, binary = code.partition(b"\n")
             program = self._build(cl.Program(self._context, [self._device], [binary]), options.decode().split())
         kernel, traits = cl.Kernel(program, entry_name(signature)), self.traits
-        if traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.lanes:
-            if sub_group_size(kernel, self._device, signature.threads) != traits.lanes:
-                raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
+        is_unsure = traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.lanes
+        if is_unsure and sub_group_size(kernel, self._device, signature.threads) != traits.lanes:
+            raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
         return _Loaded(signature, ArgumentLayout(signature), kernel, threading.Lock())
 
     def _step(self, launch: Launch) -> _Step:

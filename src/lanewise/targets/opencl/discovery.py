@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from functools import cache, lru_cache
 from typing import Any, get_args
 
@@ -104,7 +104,7 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
         # The runtime keeps a little local memory, and reports only the first level of the cache.
         local_bytes, cache_bytes = device.local_mem_size - 64, device.global_mem_cache_size
         cuda = nvidia_traits(_architecture(device), device.max_compute_units, local_bytes, cache_bytes)
-        family = OpenCLTraits(**asdict(cuda))
+        family = OpenCLTraits(**{field.name: getattr(cuda, field.name) for field in fields(cuda)})
     else:
         local_bytes = min(device.local_mem_size, 128 << 10) - EXCHANGE_BYTES * (level == "portable")
         family = replace(family, local_bytes=local_bytes, cache_bytes=device.global_mem_cache_size or 1 << 20)
