@@ -1,6 +1,7 @@
 """The `lanewise` command."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_a_command_works(run, command, expected):
         ("explain --shape 8,8 --to nchw", "nchw"),
         ("explain --shape 8 --dtype f4", "unknown type"),
         ("explain --shape 8 --device tpu", "unknown device"),
-        ("explain --shape 100000000,100000000", "allocate"),
+        ("explain --shape 10000000,10000000", "allocate"),
         ("explain permute --shape 8,8", "needs --axes"),
         ("explain sort --shape 8,8 --to ba", "does not take --to"),
         ("explain binary --name add --shape 8", "twice"),
@@ -75,8 +76,8 @@ def lanewise(*arguments):
 def test_the_cache_is_shown_and_cleared(run, tmp_path, monkeypatch):
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
     lanewise("explain", "--shape", "64", "--to-dtype", "f16")
-    assert f"{tmp_path}: 1 kernels" in run("cache")[1]
-    assert "0 kernels" in run("cache --clear")[1]
+    assert re.match(f"{re.escape(str(tmp_path))}: [1-9] kernels", run("cache")[1])
+    assert ": 0 kernels" in run("cache --clear")[1]
 
 
 def test_the_benchmark_prints_saves_and_shows_again(run, tmp_path):

@@ -1,6 +1,6 @@
 """Differential fuzzing: random calls of every operation on every device must equal NumPy's and stay in bounds.
 
-`make test` runs a few seeds, and `make fuzz` goes on for minutes. A failure names its seed, which `--fuzz-seed` replays.
+`make test` runs a few seeds, and `make fuzz` many. A failure names its seed, which `--fuzz-seed` replays.
 """
 
 from itertools import count

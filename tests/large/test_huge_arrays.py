@@ -1,5 +1,7 @@
 """Every operation past 2^31 and 2^32 elements, where a 32-bit index turns negative and where it wraps."""
 
+from itertools import pairwise
+
 import psutil
 import pytest
 
@@ -137,9 +139,9 @@ def test_one_array_is_sorted_and_grouped(x):
 
 def test_segments_are_sorted(x):
     flat = x.view(-1)
-    offsets = [10, 500, len(flat) - 3_000_000, len(flat) - 70_000, len(flat) - 50, len(flat) - 4]
-    out = lw.sort(flat, offsets=torch.tensor(offsets[2:], device=x.device), out=junk(flat))
-    for start, stop in zip(offsets[2:], offsets[3:]):
+    offsets = [len(flat) - 3_000_000, len(flat) - 70_000, len(flat) - 50, len(flat) - 4]
+    out = lw.sort(flat, offsets=torch.tensor(offsets, device=x.device), out=junk(flat))
+    for start, stop in pairwise(offsets):
         assert torch.equal(out[start:stop], flat[start:stop].sort().values)
     assert_rows(out.view(x.shape)[:-40], torch.clone, x[:-40])
 

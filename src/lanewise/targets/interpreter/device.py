@@ -49,8 +49,6 @@ class Interpreter(Device):
         if host_footprints is None:
             raise DeviceError("the interpreter takes host arrays only")
         programs = [self._program(launch.spec) for launch in schedule.launches]
-        for launch, program in zip(schedule.launches, programs):
-            self._check_limits(launch, program)
 
         def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
             counters.launches += len(programs)
@@ -80,6 +78,7 @@ class Interpreter(Device):
                 raise KernelError(f"kernel {name} has {number} {what}, where {least} to {most} are allowed")
 
     def _launch(self, launch: Launch, program: Program, memory: GlobalMemory, numbers: Sequence[float]) -> None:
+        self._check_limits(launch, program)
         _, threads, parameters, local_bytes = program.signature
         local_bytes += launch.local_bytes
         arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
