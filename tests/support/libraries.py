@@ -58,9 +58,11 @@ def _jax(platform):
 def _pyopencl():
     pyopencl, arrays = pytest.importorskip("pyopencl"), pytest.importorskip("pyopencl.array")
     try:
-        queue = pyopencl.CommandQueue(pyopencl.Context(pyopencl.get_platforms()[0].get_devices()[:1]))
+        context = pyopencl.Context(pyopencl.get_platforms()[0].get_devices()[:1])
     except pyopencl.Error as error:
         pytest.skip(f"no OpenCL device: {error}")
+    queue = pyopencl.CommandQueue(context)
+    queue.kept_context = context  # on Intel's runtime, a queue alone does not keep it alive
 
     def get(array):
         memory = np.empty(array.base_data.size if array.size else 0, np.uint8)

@@ -18,6 +18,8 @@ ADDRESS_MASK = ALIGNMENT - 1
 Signature: TypeAlias = Any
 # `read(operand, addresses, numbers)` appends to the two lists what changes from call to call.
 Reader: TypeAlias = Callable[[Any, list[Any], list[Any]], Signature]
+# `recognise(arrays)` gives their addresses if they have the signatures that it was made for, or else None.
+Recogniser: TypeAlias = Callable[[Sequence[Any]], "list[Any] | None"]
 # `allocate(like)` gives a new array and its address.
 Allocator: TypeAlias = Callable[[Any], tuple[Any, Any]]
 
@@ -72,6 +74,10 @@ class Library(ABC):
     @abstractmethod
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         """The bytes of a contiguous array from `start` on, as a row-major array."""
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """If the library can compare these arrays with later ones faster than it can read them."""
+        return None
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         """For a place other than the host: a function from an array there to the caller's current stream."""

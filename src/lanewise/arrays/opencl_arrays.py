@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import prod
 from operator import attrgetter
 from typing import Any
 
@@ -41,6 +42,8 @@ class OpenCLLibrary(Library):
         native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
 
         def allocate(like: Any) -> tuple[Any, Any]:
+            if prod(shape) * dtype.bytes > place[1].max_mem_alloc_size:  # NVIDIA's runtime would fail only at launch
+                raise MemoryError(f"a buffer on this device has at most {place[1].max_mem_alloc_size} bytes")
             array = Array(like.queue, shape, native, allocator=like.allocator, strides=byte_strides)
             return array, array
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -18,6 +18,7 @@ from lanewise.arrays.library import (
     Foreign,
     Library,
     Reader,
+    Recogniser,
     Signature,
     element_strides,
     opaque,
@@ -34,6 +35,9 @@ _FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 _is_grad_enabled = torch.is_grad_enabled
+_data_pointer = torch.Tensor.data_ptr
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _increment_version = torch._C._increment_version
 
 
@@ -72,8 +76,29 @@ class TorchLibrary(Library):
         is_lazy = array.is_neg() or array.is_conj()
         return self, array.dtype, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
 
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
+        """torch.compile's guards compare all of a tensor but its address, in a fifth of the time that `read` takes."""
+        if not all(isinstance(array, torch.Tensor) for array in arrays):
+            return None
+        are_alike = _TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        misalignments = [array.data_ptr() & ADDRESS_MASK for array in arrays]
+        wants_gradient = any(array.requires_grad for array in arrays)
+
+        def recognise(others: Sequence[Any]) -> list[int] | None:
+            if not are_alike(*others) or (wants_gradient and _is_grad_enabled()) or forward_ad._current_level >= 0:
+                return None
+            try:
+                addresses = list(map(_data_pointer, others))
+            except RuntimeError:
+                return None
+            return addresses if [address & ADDRESS_MASK for address in addresses] == misalignments else None
+
+        return recognise
+
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy = signature
+        if torch.jit.is_tracing():  # whose extents are tensors, so that no earlier signature matched
+            raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
         if device.type == "meta":
             raise Foreign("torch", "a meta tensor")
         if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
@@ -93,6 +118,8 @@ class TorchLibrary(Library):
         native, device, empty = to_torch(dtype), torch.device("cpu" if place == HOST else place), torch.empty_strided
 
         def allocate(like: Any) -> tuple[Any, int]:
+            if _count_dispatch_modes():  # a tracer would record this allocation and nothing else
+                raise Foreign("torch", "a tensor under one of torch's dispatch modes")
             try:
                 tensor = empty(shape, strides, dtype=native, device=device)
             except torch.OutOfMemoryError as error:

@@ -16,6 +16,7 @@ from lanewise.ops.prepared import Prepared
 
 # The operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
 # Operands are arrays, numbers, None, and lists, tuples and Bundles of these. Results follow the first array's library.
+# `out`, if the operation takes it, is the last.
 Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Any, ...]]
 
 # The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
@@ -48,7 +49,8 @@ def run(call: Call) -> Any:
     if not addresses and any(isinstance(operand, np.generic) for operand in operands):
         return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
     prepared = prepare(operation, options, signature)
-    return prepared.run(host_device_name() if prepared.is_host else None, operands, addresses, numbers)
+    name = host_device_name() if prepared.is_host else None
+    return prepared.run(name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
 
 def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:

@@ -11,9 +11,14 @@ from lanewise.core.errors import ArrayError
 
 _chosen: ContextVar[str | None] = ContextVar("lanewise_device", default=None)
 
+# `os.environ.get` takes 1 us to miss a variable, a tenth of a whole call. The dict behind it takes 0.03.
+_VARIABLE = "LANEWISE_DEVICE"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+_encoded_environment = os.environ._data  # type: ignore[attr-defined]
+
 
 def host_device_name() -> str:
-    return _chosen.get() or os.environ.get("LANEWISE_DEVICE") or "cpu"
+    return _chosen.get() or (_ENCODED_VARIABLE in _encoded_environment and os.environ[_VARIABLE]) or "cpu"
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lanewise.arrays.library import HOST, Description, Foreign, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle
+from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
 from lanewise.core.checks import check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
@@ -96,7 +96,7 @@ def operand_names(operation: Operation, count: int) -> tuple[str, ...]:
 
 def follow(operands: Any, path: Path) -> Any:
     for index in path:
-        operands = (operands.parts if isinstance(operands, Bundle) else operands)[index]
+        operands = (operands if isinstance(operands, (tuple, list)) else operands.parts)[index]
     return operands
 
 

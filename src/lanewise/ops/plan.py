@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
+from lanewise.arrays.reading import NUMBER, SEQUENCE, Bundle, read_all, recogniser
 from lanewise.core.errors import ArgumentError, ArrayError, LanewiseError
 from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare
 from lanewise.ops.choice import host_device_name
-from lanewise.ops.operands import Argument, Operands, operand_names
+from lanewise.ops.operands import Argument, Operands, follow, operand_names
+
+
+class _Shortcut(NamedTuple):
+    """For calls that give only arrays, and sequences of them."""
+
+    pick: Callable[[tuple[Any, ...]], Any]  # the array of each slot, from the plan's own and then those given
+    lengths: list[int | None] | None  # of each argument that is a sequence, if any is
+
+
+@dataclass
+class _Marker:
+    place: int
 
 
 class Plan:
@@ -26,31 +41,37 @@ class Plan:
     def __init__(self, name: str, describe: Callable[..., Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._name, self._describe, self._args, self._kwargs = name, describe, args, kwargs
         self._operation, self._options, operands = describe(*args, **kwargs)
-        self._operands = list(operands)
+        self._out = kwargs.get("out")
+        self._numbers: list[Any] = []
         addresses: list[Any] = []
-        self._signature = read_all(operands, addresses, [])
+        self._signature = read_all(operands, addresses, self._numbers)
         self._prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = host_device_name() if self._prepared.is_host else None
         self._bound = self._prepared.bind_for(self._device_name, addresses)
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
-        # For a count of positional arguments and some keywords: which operand each is, if each is simply one.
-        self._shortcuts: dict[tuple[object, ...], list[int] | None] = {}
+
+        self._arrays = tuple(follow(operands, argument.path) for argument in self._prepared.arguments)
+        self._flat_signature = read_all(self._arrays, [], [])
+        self._recognise = recogniser(self._arrays, self._flat_signature)
+        self._shortcuts: dict[tuple[object, ...], _Shortcut | None] = {}  # by the count of arguments, and the keywords
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        places = self._shortcuts.get((len(args), *kwargs))
-        if places is not None:
-            operands = self._operands.copy()
-            for place, value in zip(places, (*args, *kwargs.values())):
-                operands[place] = value
-            addresses: list[Any] = []
-            numbers: list[Any] = []
-            if read_all(operands, addresses, numbers) == self._signature:
-                return self._prepared.run(self._device_name, operands, addresses, numbers)
+        if shortcut := self._shortcuts.get((len(args), *kwargs)):
+            pick, lengths = shortcut
+            given = (*args, *kwargs.values())
+            if not lengths or list(map(_length, given)) == lengths:
+                arrays = pick(self._arrays + (_flattened(given) if lengths else given))
+                if addresses := (self._recognise and self._recognise(arrays)) or self._read(arrays):
+                    out = kwargs.get("out", self._out)
+                    return self._prepared.run(self._device_name, arrays[0], out, addresses, self._numbers)
         return self._call_afresh(args, kwargs)
 
+    def _read(self, arrays: tuple[Any, ...]) -> list[Any] | None:
+        addresses: list[Any] = []
+        return addresses if read_all(arrays, addresses, []) == self._flat_signature else None
+
     def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        positional, keywords = self._positional(args), {**self._kwargs, **kwargs}
-        operation, options, operands = self._describe(*positional, **keywords)
+        operation, options, operands = self._describe_with(args, kwargs)
         if options != self._options:
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         addresses: list[Any] = []
@@ -59,25 +80,36 @@ class Plan:
         if signature != self._signature:
             self._check_alike(signature)
             prepared = prepare(operation, options, signature)
-        elif (len(args), *kwargs) not in self._shortcuts:
-            self._shortcuts[(len(args), *kwargs)] = self._find_places(args, kwargs)
-        return prepared.run(self._device_name, operands, addresses, numbers)
+        elif (pattern := (len(args), *kwargs)) not in self._shortcuts:
+            self._shortcuts[pattern] = self._find_shortcut(args, kwargs)
+        return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
-    def _find_places(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int] | None:
-        """Describes the call with a marker for each argument, and sees where the markers end up."""
-        given = [*args, *kwargs.values()]
-        if not all(map(_holds_arrays, given)):
-            return None
-        markers = [[value] if isinstance(value, (list, tuple)) else object() for value in given]
-        keywords = {**self._kwargs, **dict(zip(kwargs, markers[len(args) :]))}
+    def _describe_with(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         try:
-            _, _, operands = self._describe(*self._positional(tuple(markers[: len(args)])), **keywords)
+            return self._describe(*self._positional(args), **{**self._kwargs, **kwargs})
+        except TypeError as error:
+            if isinstance(error, LanewiseError):
+                raise
+            raise ArrayError(f"this plan does not take these arguments: {error}") from None
+
+    def _find_shortcut(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Shortcut | None:
+        """Describes the call with a marker for each array that is given, and sees which slots the markers reach."""
+        given = (*args, *kwargs.values())
+        lengths, count = list(map(_length, given)), len(self._arrays)
+        if any(isinstance(value, Bundle) or not _holds_arrays(value) for value in _flattened(given)):
+            return None
+        markers = map(_Marker, itertools.count(count))
+        marked = [next(markers) if length is None else list(itertools.islice(markers, length)) for length in lengths]
+        try:
+            _, _, operands = self._describe_with(marked[: len(args)], dict(zip(kwargs, marked[len(args) :])))
         except LanewiseError:
             return None
-        places = [place for marker in markers for place, operand in enumerate(operands) if operand is marker]
-        return places if len(places) == len(markers) else None
+        found = [follow(operands, argument.path) for argument in self._prepared.arguments]
+        places = [value.place if isinstance(value, _Marker) else slot for slot, value in enumerate(found)]
+        pick = itemgetter(*places) if count > 1 else itemgetter(slice(places[0], places[0] + 1))
+        return _Shortcut(pick, lengths if any(length is not None for length in lengths) else None)
 
-    def _positional(self, given: tuple[Any, ...]) -> list[Any]:
+    def _positional(self, given: Sequence[Any]) -> list[Any]:
         """The plan's positional arguments, with these arrays in place of the first ones."""
         args, positions = list(self._args), self._array_positions
         if given and positions and isinstance(args[positions[0]], (list, tuple)):
@@ -130,6 +162,17 @@ class Plan:
         written = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_written)
         moved = f"  bytes moved: {read + written} ({read} read, {written} written); scratch: {schedule.scratch_bytes}"
         return "\n".join([*lines, moved])
+
+
+def _length(value: object) -> int | None:
+    return len(value) if isinstance(value, (list, tuple)) else None
+
+
+def _flattened(values: Sequence[Any]) -> tuple[Any, ...]:
+    flat: list[Any] = []
+    for value in values:
+        flat += value if isinstance(value, (list, tuple)) else (value,)
+    return tuple(flat)
 
 
 def _is_number(value: object) -> bool:

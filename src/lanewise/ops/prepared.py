@@ -17,7 +17,7 @@ from lanewise.core.errors import ArgumentError, DTypeError, LanewiseError, OutOf
 from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
 from lanewise.ops.job import Aliases, Job, Operation, Planner, Result
-from lanewise.ops.operands import Argument, Operands, follow, memory_of, operand_names
+from lanewise.ops.operands import Operands, Path, follow, memory_of, operand_names
 from lanewise.ops.overlap import OverlapCheck
 from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, Runner
@@ -53,23 +53,15 @@ class Prepared:
         self._bound_in_place: dict[tuple[str | None, Aliases], Bound] = {}
 
         self._host_checks = job.host_checks if self.is_host else []
-        self._find_like = _finder(first, memory=True)
+        self.find_first = _finder(first.path)
+        self._first_is_wrapped = first.geometry is not None
         self._find_stream = None if self.is_host else self._library.stream_finder(self.place)
         self._new = [new_array(self._library, self.place, result) for result in job.results if result.geometry]
-        given = [result for result in job.results if not result.geometry]
-        outs = [self.arguments[result.view.slot] for result in given]
-        self._check_overlap = self._overlap_check(given) if given else None
-        self._marks = [
-            (out.description.library.mark_written, _finder(out, memory=True))
-            for out in outs
-            if out.description.library.mark_written
-        ]
-        self._out_position = outs[0].path[0] if outs and not self._new else None
-        self._given = [
-            (position, _finder(self.arguments[result.view.slot], memory=False))
-            for position, result in enumerate(job.results)
-            if not result.geometry
-        ]
+        given = {at: result for at, result in enumerate(job.results) if not result.geometry}
+        outs = {at: self.arguments[result.view.slot] for at, result in given.items()}
+        self._check_overlap = self._overlap_check(list(given.values())) if given else None
+        self._given = [(at, out.path[1:]) for at, out in outs.items()]
+        self._marks = [(mark, out.path[1:]) for out in outs.values() if (mark := out.description.library.mark_written)]
         self._assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
 
     def _bind_apart(self, name: str | None) -> Bound:
@@ -106,32 +98,39 @@ class Prepared:
         for view, check in self._host_checks:
             check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
 
-    def run(self, name: str | None, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Any:
-        """Make the call on the named device, or on the one that the arrays are on."""
-        if self.job.constants:
-            numbers += self.job.constants
+    def run(self, name: str | None, first: Any, out: Any, addresses: list[Any], numbers: list[Any]) -> Any:
+        """Make the call on the named device, or on the one that the arrays are on. `first` is the first array."""
         if self._host_checks:
             self._check_values(addresses)
         if self._check_overlap and (aliases := self._check_overlap(addresses)):
             bound = self._bind_in_place(name, aliases)
         else:
             bound = self._bound.get(name) or self._bind_apart(name)
-        like = self._find_like(operands)
-        arrays = self._allocate(bound, like, addresses) if self._new or bound.allocate_scratch else []
+        like = first.buffer if self._first_is_wrapped else first
+        arrays = self._allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
+        if self.job.constants:
+            numbers = numbers + self.job.constants
         bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
-        for mark, find in self._marks:
-            mark(find(operands))
-        if self._out_position is not None:
-            return operands[self._out_position]
+        for mark, path in self._marks:
+            written = follow(out, path) if path else out
+            mark(written.buffer if type(written) is Tensor else written)
+        return self._results(arrays, like, out) if self._new else out
+
+    def unset_results(self, first: Any, out: Any) -> Any:
+        """What `run` would return, with nothing run."""
+        like = memory_of(first)
+        return self._results(self._allocate(None, like, []), like, out) if self._new else out
+
+    def _results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
         publish, results = self._library.publish, []
         for array, (_, wrap) in zip(arrays, self._new):
             array = publish(array, like) if publish else array
             results.append(wrap(array) if wrap else array)
-        for position, find in self._given:
-            results.insert(position, find(operands))
+        for position, path in self._given:
+            results.insert(position, follow(out, path))
         return self._assemble(results)
 
-    def _allocate(self, bound: Bound, like: Any, addresses: list[Any]) -> list[Any]:
+    def _allocate(self, allocate_scratch: Allocator | None, like: Any, addresses: list[Any]) -> list[Any]:
         """The new results and then the scratch, whose addresses take the next slots."""
         arrays = []
         try:
@@ -139,8 +138,8 @@ class Prepared:
                 array, address = allocate(like)
                 arrays.append(array)
                 addresses.append(address)
-            if bound.allocate_scratch:
-                array, address = bound.allocate_scratch(like)
+            if allocate_scratch:
+                array, address = allocate_scratch(like)
                 arrays.append(array)
                 addresses.append(address)
         except self._library.memory_errors as error:
@@ -199,11 +198,7 @@ def out_of_memory(library: Library, error: Exception) -> LanewiseError:
     return OutOfMemoryError(f"{library.name} could not allocate a result or its scratch: {error}")
 
 
-def _finder(argument: Argument, *, memory: bool) -> Callable[[Sequence[Any]], Any]:
-    """A function from a call's operands to this one, or to the framework's array that holds it."""
-    path = argument.path
-    if memory and argument.geometry:
-        return lambda operands: memory_of(follow(operands, path))
+def _finder(path: Path) -> Callable[[Sequence[Any]], Any]:
     return itemgetter(path[0]) if len(path) == 1 else partial(follow, path=path)
 
 
