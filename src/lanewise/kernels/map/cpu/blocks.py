@@ -32,6 +32,11 @@ class Block(NamedTuple):
     step: int = 1  # the array's stride between its neighbours
     dense: Literal["", "buffer", "array"] = ""
 
+    @property
+    def sources(self) -> int:
+        """In how many places of the array the block lies."""
+        return 1 if self.rows == 1 or self.dense == "array" else self.columns
+
     def __str__(self) -> str:
         if self.rows > 1:
             return f"{'interleaved' if self.dense else 'transposed'} in blocks of {self.columns}x{self.rows}"
@@ -82,20 +87,11 @@ def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) ->
     return block, count * (1 + moves / 2) / (across.extent * along.extent)
 
 
-class Ends(NamedTuple):
-    """Where a block comes from and goes to."""
-
-    array: Value
-    offset: Value
-    column_stride: Value
-    buffer: Value
-    row_stride: Value
-    ahead: Value  # from an element to the one that is to be prefetched
-
-
-def move_block(block: Block, dtype: DType, ends: Ends) -> None:
-    array, offset, column_stride, buffer, row_stride, ahead = ends
-    columns, rows, step, dense = block
+def move_block(
+    block: Block, dtype: DType, sources: Sequence[tuple[Value, Value]], ahead: Value, buffer: Value, row_stride: Value
+) -> None:
+    """Each source is a pointer and an offset. What lies `ahead` elements beyond each is prefetched."""
+    (columns, rows, step, dense), (array, offset) = block, sources[0]
     if dense == "array":
         for line in range(0, columns * rows, LINE_BYTES // dtype.bytes):
             ir.prefetch(at(array, offset + ahead + line, dtype))
@@ -109,10 +105,9 @@ def move_block(block: Block, dtype: DType, ends: Ends) -> None:
         ir.store(buffer, 0, read(array, offset, dtype, columns, step))
         return
     vectors = []
-    for _ in range(columns):
+    for array, offset in sources:
         ir.prefetch(at(array, offset + ahead, dtype))
         vectors.append(read(array, offset, dtype, rows, step))
-        offset += column_stride
     if dense == "buffer":
         order = [column * rows + row for row in range(rows) for column in range(columns)]
         ir.store(buffer, 0, ir.permute([ir.join(vectors)], order))

@@ -72,3 +72,8 @@ def elements_to_line(pointer: Value, dtype: DType) -> Value:
 
 def line_elements(dtype: DType) -> int:
     return LINE_BYTES * 8 // dtype.bits
+
+
+def padded_pitch(elements: int, dtype: DType) -> int:
+    """Room for a row of a buffer, such that the rows do not all fall into a few sets of the cache."""
+    return elements if elements * dtype.bytes % 512 else elements + LINE_BYTES // dtype.bytes

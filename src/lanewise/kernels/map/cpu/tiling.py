@@ -8,21 +8,24 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
+from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, line_elements
 from lanewise.kernels.map.space import Mode
 
 TILE_BYTES = 16 << 10
-WRITTEN_BYTES = 256  # the least that a tile should write in one place
+MOST_TILE_BYTES = 256 << 10
+READ_BYTES = 1024
+WRITTEN_BYTES = 512  # the least that a tile should write in one place
 LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
 SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
-_MOST_ELEMENTS = 1 << 15
+_LEAST_GROUP_WORK = 128 << 10
+_GROUPS_PER_CORE = 16
 
 
 class Tiling(NamedTuple):
     extents: list[int]  # one a mode
     run: int  # the run's last mode
     guide: int  # tiles follow one another in this column's order
-    has_direct_leader: bool
 
 
 def lies_along(modes: Sequence[Mode], column: int) -> bool:
@@ -41,15 +44,17 @@ def choose_tiling(
     """The modes listed in `whole` are not cut."""
     crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
-    budget, written = TILE_BYTES // size, WRITTEN_BYTES // dtypes[0].bytes
-    wanted = {0: written} | {column: max(budget // written, line_elements(dtypes[column])) for column in crossing}
+    budget = TILE_BYTES // size
+    wanted = {column: READ_BYTES // dtypes[column].bytes for column in crossing}
+    along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
+    wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])
     while True:
         extents = [mode.extent if place in whole else 1 for place, mode in enumerate(modes)]
         for column, elements in wanted.items():
             _cover(extents, modes, column, elements)
-        if prod(extents) <= min(4 * budget, _MOST_ELEMENTS) or max(wanted.values()) == 1:
+        if prod(extents) * size <= MOST_TILE_BYTES or max(wanted.values()) == 1:
             break
-        wanted = {column: max(elements // 2, 1) for column, elements in wanted.items()}
+        wanted[max(wanted, key=wanted.__getitem__)] //= 2
     for place, mode in enumerate(modes):
         extents[place] = min(mode.extent, extents[place] * max(budget // prod(extents), 1))
     extents = [_balanced(mode.extent, extent, line_elements(dtypes[0])) for mode, extent in zip(modes, extents)]
@@ -66,13 +71,13 @@ def choose_tiling(
     ):
         run += 1
         length *= extents[run]
-    return Tiling(extents, run, crossing[0] if crossing else 0, is_direct)
+    return Tiling(extents, run, crossing[0] if crossing else 0)
 
 
 def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
     """Whether a walk in the output's order would use only a part of the column's cache lines."""
     extent, strides = modes[0]
-    if strides[column] == 0 or (abs(strides[column]) == 1 and extent * dtype.bytes >= WRITTEN_BYTES):
+    if strides[column] == 0 or (abs(strides[column]) == 1 and extent * dtype.bytes >= READ_BYTES):
         return False
     steps = [abs(mode.strides[column]) for mode in modes if mode.strides[column]]
     return steps != sorted(steps)
@@ -83,7 +88,7 @@ def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int
     order = sorted([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
     for _, place in order:
         extent = modes[place].extent
-        extents[place] = max(extents[place], extent if extent < 2 * elements else elements)
+        extents[place] = max(extents[place], extent if 2 * extent < 3 * elements else elements)
         elements = ceil_divide(elements, extents[place])
         if elements == 1:
             break
@@ -95,3 +100,8 @@ def _balanced(extent: int, tile: int, line: int) -> int:
         return extent
     grain = min(floor_power_of_two(tile), max(line, LINE_BYTES // 4))
     return min(extent, round_up(ceil_divide(extent, ceil_divide(extent, tile)), grain))
+
+
+def tiles_per_group(tiles: int, work: int, traits: Traits) -> int:
+    """Enough groups to even out the threads' shares, and no more: each fills its tables anew."""
+    return ceil_divide(tiles, max(1, min(work // _LEAST_GROUP_WORK, _GROUPS_PER_CORE * traits.processors)))

@@ -1,0 +1,86 @@
+"""Cutting a problem into parts that each suit one launch of the tile kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+from lanewise.core.dtypes import DType
+from lanewise.ir import Value
+from lanewise.kernels.map.problem import Computation, Problem
+from lanewise.kernels.map.space import Mode, Space
+
+_LEAST_SPLIT_ELEMENTS = 1 << 15  # below this, a second launch costs more than checking every element
+_MOST_BOX_ELEMENTS = 1024
+
+
+class _Chosen(NamedTuple):
+    """Some outputs of a computation. The compiler drops what only the others need."""
+
+    whole: Computation
+    places: tuple[int, ...]
+
+    @property
+    def number_types(self) -> tuple[DType, ...]:
+        return self.whole.number_types
+
+    @property
+    def cost(self) -> int:
+        return self.whole.cost
+
+    def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+        results = self.whole.apply(inputs, numbers)
+        return [results[place] for place in self.places]
+
+
+def with_like_outputs(problem: Problem) -> list[Problem]:
+    """Outputs that lie differently would be scattered; reading the inputs again for each layout is quicker."""
+    layouts: dict[object, list[int]] = {}
+    for place, view in enumerate(problem.outputs):
+        layouts.setdefault((view.digits, view.starts), []).append(place)
+    # An output that lies like an input may be that input, so it is written last. Only one layout can be.
+    read = {(view.digits, view.starts) for view in problem.inputs}
+    if len(layouts) == 1 or len(read & layouts.keys()) > 1:
+        return [problem]
+    return [
+        problem._replace(
+            computation=_Chosen(problem.computation, tuple(places)), outputs=tuple(problem.outputs[p] for p in places)
+        )
+        for _, places in sorted(layouts.items(), key=lambda item: item[0] in read)
+    ]
+
+
+def interior_and_edges(space: Space) -> Iterator[Space]:
+    """Cut a padded axis before its last block, so that the blocks in front of that need no bound."""
+    for bound in space.bounds if space.size >= _LEAST_SPLIT_ELEMENTS else ():
+        column = bound.coordinate
+        places = [place for place, mode in enumerate(space.modes) if mode.strides[column]]
+        if len(places) < 2 or space.bases[column] or any(space.modes[place].strides[column] < 0 for place in places):
+            continue
+        place = max(places, key=lambda place: space.modes[place].strides[column])
+        inside = bound.limit // space.modes[place].strides[column]
+        if inside:
+            interior = _part(space, place, 0, inside)
+            yield from interior_and_edges(interior._replace(bounds=tuple(set(space.bounds) - {bound})))
+            yield from interior_and_edges(_part(space, place, inside, space.modes[place].extent))
+            return
+    yield space
+
+
+def _part(space: Space, place: int, start: int, stop: int) -> Space:
+    strides = space.modes[place].strides
+    kept = (Mode(stop - start, strides),) if stop - start > 1 else ()
+    bases = tuple([base + start * stride for base, stride in zip(space.bases, strides)])
+    return space._replace(modes=(*space.modes[:place], *kept, *space.modes[place + 1 :]), bases=bases)
+
+
+def box_of_data(space: Space) -> dict[int, int] | None:
+    """If the bounds only shorten some short modes, their extents without padding."""
+    box = {}
+    for column, limit in space.bounds:
+        places = [place for place, mode in enumerate(space.modes) if mode.strides[column]]
+        if len(places) != 1 or space.modes[places[0]].strides[column] != 1 or limit <= space.bases[column]:
+            return None
+        box[places[0]] = min(limit - space.bases[column], space.modes[places[0]].extent)
+    return box if prod([space.modes[place].extent for place in box]) <= _MOST_BOX_ELEMENTS else None

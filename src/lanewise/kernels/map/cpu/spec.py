@@ -1,0 +1,63 @@
+"""What the planner tells the tile kernel: the part that is compiled in, and the records that come at launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple
+
+from lanewise.core.dtypes import DType
+from lanewise.kernels.map.cpu.blocks import Block
+from lanewise.kernels.map.cpu.records import Word
+
+
+class Access(NamedTuple):
+    """How the kernel reaches an operand: "direct" along the run, "constant" along it, or staged by blocks."""
+
+    dtype: DType
+    way: Literal["direct", "constant"] | Block
+    folds: tuple[int, ...] = ()  # the coordinate of each; such an operand goes element by element
+    is_bounded: bool = False  # likewise, and each element is first checked against the bounds
+
+    @property
+    def has_coordinates(self) -> bool:
+        return bool(self.folds) or self.is_bounded
+
+
+class Operands(NamedTuple):
+    """The kernel's columns are the outputs, the inputs, a mask if there are bounds, and then the coordinates."""
+
+    accesses: tuple[Access, ...]
+    output_count: int
+    coordinate_count: int
+    bounds: tuple[int, ...]  # the coordinate of each
+
+    @property
+    def mask(self) -> int | None:
+        """The column of the buffer that tells data from padding."""
+        return len(self.accesses) - 1 if self.bounds else None
+
+    def table_columns(self, column: int) -> int:
+        """An entry holds offsets in the array and the buffer, an output's digits, and perhaps the coordinates."""
+        return 2 + (column < self.output_count) + self.accesses[column].has_coordinates * self.coordinate_count
+
+
+@dataclass
+class RunShape(Generic[Word]):
+    """The run is all of the modes below one mode, and a window of that one."""
+
+    extent: Word  # of that mode
+    inner: Word  # elements below it
+    step: Word
+    window: Word  # the step, and a halo that lets each row's share begin and end on a cache line
+    count: Word  # of windows
+    tiles_between: Word  # from one window to the next
+    field: Word  # where the mode's digit is packed
+    shift_mask: Word  # where all rows are misaligned alike, the windows shift by this mask instead of having a halo
+    share_mask: Word  # a line's elements less one, or 0 where shares are not aligned
+
+
+@dataclass
+class Staging(Generic[Word]):
+    buffer: Word  # its first local byte
+    column_stride: Word
+    row_stride: Word

@@ -1,0 +1,72 @@
+"""Moving one operand's part of a tile between its array and its buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import S64, U8, U64
+from lanewise.ir import Value
+from lanewise.kernels.map.cpu.blocks import Block, move_block
+from lanewise.kernels.map.cpu.elements import LANE_BYTES, at, packed
+from lanewise.kernels.map.cpu.records import declare
+from lanewise.kernels.map.cpu.spec import Operands, Staging
+from lanewise.kernels.map.cpu.tables import Table, local_bytes
+
+
+class Stager:
+    def __init__(self, operands: Operands, column: int, array: Value) -> None:
+        self._operands, self._column, self._array = operands, column, array
+        self._access = operands.accesses[column]
+        assert isinstance(self._access.way, Block)
+        self._block, self._dtype = self._access.way, self._access.dtype
+        self._staging: Staging[Value] = declare(f"staging{column}", Staging)
+        self.table = Table(f"table{column}", operands.table_columns(column))
+
+    def buffer(self, slot: Value) -> Value:
+        return ir.advance(local_bytes(self._staging.buffer), slot, self._dtype.raw)
+
+    def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
+        block, dtype = self._block, self._dtype
+        with self.table.entries() as entry:
+            offset, slot, *within = entry.values
+            coordinates = self._coordinates(origins, within)
+            inside = self._is_inside(coordinates)
+            if inside is not None and self._column == self._operands.mask:
+                ir.store(self.buffer(slot), 0, ir.select(inside, 255, 0, U8))
+                return
+            # Small blocks cannot afford to look ahead in the table, and come in small tiles.
+            is_small = block.columns * block.rows * dtype.bytes <= LANE_BYTES
+            ahead = to_next_tile if is_small else entry.ahead(0, to_next_tile)
+            offset = self._folded(origins[self._column] + offset, coordinates)
+            with ir.when(inside):
+                sources = [
+                    (self._array, offset + self._staging.column_stride * place) for place in range(block.sources)
+                ]
+                move_block(block, dtype, sources, ahead, self.buffer(slot), self._staging.row_stride)
+
+    def empty(self, origins: Sequence[Value], to_next_tile: Value, is_owned: Callable[[Value], Value]) -> None:
+        dtype = self._dtype
+        with self.table.entries() as entry, ir.when(is_owned(entry.values[2])):
+            offset, slot, _, *within = entry.values
+            offset = self._folded(origins[self._column] + offset, self._coordinates(origins, within))
+            ir.prefetch(at(self._array, offset + to_next_tile, dtype))
+            piece = ir.load(self.buffer(slot), 0, dtype.raw, self._block.columns)
+            ir.store(at(self._array, offset, dtype), 0, packed(piece, dtype))
+
+    def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
+        return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]
+
+    def _is_inside(self, coordinates: Sequence[Value]) -> Value | None:
+        if not self._access.is_bounded:
+            return None
+        limits = ir.parameters("limits", S64, len(self._operands.bounds))
+        return ir.all_of(coordinates[axis] < limit for axis, limit in zip(self._operands.bounds, limits))
+
+    def _folded(self, offset: Value, coordinates: Sequence[Value]) -> Value:
+        folds = self._access.folds
+        numbers = ir.parameters(f"folds{self._column}", S64, 3 * len(folds))
+        for place, coordinate in enumerate(folds):
+            start, divisor, stride = numbers[3 * place : 3 * place + 3]
+            offset += ((coordinates[coordinate] + start).to(U64) // divisor.to(U64)).to(S64) * stride
+        return offset
