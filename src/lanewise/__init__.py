@@ -19,9 +19,11 @@ from lanewise.core.layout import Layout
 from lanewise.functions.arithmetic import binary, eltwise, eltwise_backward, where
 from lanewise.functions.fusion import fuse
 from lanewise.functions.moving import concat, permute, reorder, split, stack
+from lanewise.functions.quantization import dequantize, quantize
 from lanewise.functions.runtime import devices, empty, plan, set_num_threads
 from lanewise.functions.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.ops.choice import use
+from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.plan import Plan
 from lanewise.targets.stats import stats
 
@@ -31,6 +33,7 @@ __all__ = [
     "CompileError",
     "DTypeError",
     "DeviceError",
+    "Format",
     "LanewiseError",
     "Layout",
     "LayoutError",
@@ -38,11 +41,13 @@ __all__ = [
     "OutOfMemoryError",
     "OverlapError",
     "Plan",
+    "Quantized",
     "ShapeError",
     "Tensor",
     "argsort",
     "binary",
     "concat",
+    "dequantize",
     "devices",
     "eltwise",
     "eltwise_backward",
@@ -52,6 +57,7 @@ __all__ = [
     "permute",
     "plan",
     "post",
+    "quantize",
     "reorder",
     "set_num_threads",
     "sort",

@@ -8,8 +8,9 @@ from typing import Any
 
 from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.functions.dispatch import operation
+from lanewise.functions.quantization import formats_for
 from lanewise.kernels.map.formula import Formula, trace
-from lanewise.ops import arithmetic
+from lanewise.ops import arithmetic, quantizing
 from lanewise.ops.call import Call
 
 _KEYWORDS = ("layout", "dtype", "saturate", "out", "quantize")
@@ -55,6 +56,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         formula = formulas.get(key) or formula_for(*key)
         if named:
             args += tuple([named[name] for name in key[1]])
+        if quantize is not None or formula.has_statistics:
+            options = formula, _hashable(layout), _hashable(dtype), saturate, formats_for(quantize, out)
+            return quantizing.fused, options, (args, out)
         return arithmetic.fused, (formula, _hashable(layout), _hashable(dtype), saturate), (args, out)
 
     # With the function's own names, pickle finds the fused function where it was defined.

@@ -144,7 +144,18 @@ def _narrow(x: Value, dtype: DType, saturate: bool) -> Value:
         return (word >> 23).to(U8)
     if dtype is BF16:
         return ir.select(x.equal(x), word + 0x7FFF + (word >> 16 & 1) >> 16, 0x7FFF).to(U16)
-    return _narrow_by_integers(x, dtype, dtype is F4_E2M1 or (saturate and dtype is not F16))
+    if dtype is F4_E2M1:
+        return _narrow_to_nibble(x)
+    return _narrow_by_integers(x, dtype, saturate and dtype is not F16)
+
+
+def _narrow_to_nibble(x: Value) -> Value:
+    """E2M1's code is the least of three lines in the magnitude, rounded. Each line is rounded by its own addition."""
+    whole = 2.0**23
+    code = ir.constant(whole + 7, F32).bits_as(U32)
+    for slope, intercept in ((2.0, 0), (1.0, 2), (0.5, 4)):
+        code = ir.minimum(code, ir.fma(abs(x), slope, whole + intercept).bits_as(U32))
+    return ir.select(x.equal(x), code | x.bits_as(U32) >> 28 & 8, 0).to(U8)
 
 
 def _narrow_by_integers(x: Value, dtype: DType, saturate: bool) -> Value:
@@ -159,7 +170,7 @@ def _narrow_by_integers(x: Value, dtype: DType, saturate: bool) -> Value:
     code = (magnitude.bits_as(F32) + rounder.bits_as(F32)).bits_as(U32)
     sign_bit = 1 << dtype.bits - 1
     code = code & sign_bit - 1 | x.bits_as(U32) >> 32 - dtype.bits & sign_bit
-    return ir.select(x.equal(x), code, 0 if dtype is F4_E2M1 else sign_bit - 1).to(dtype.raw)
+    return ir.select(x.equal(x), code, sign_bit - 1).to(dtype.raw)
 
 
 def _round_to_odd(x: Value) -> Value:

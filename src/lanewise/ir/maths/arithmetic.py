@@ -65,15 +65,15 @@ def divide_before_rounding(a: Value, b: Value) -> Value:
         return a / b
     # A scaled divisor that was small stays below 1, so the scaled dividend overflows only if the quotient does.
     factor = copy_sign(ir.select(abs(b) < 2.0**-75, 2.0**75, ir.select(abs(b) > 2.0**75, 2.0**-75, 1.0, F32)), b)
-    corrected, first = corrected_quotient(a * factor, b * factor)
-    return ir.select(corrected.equal(corrected), corrected, first)
+    a, b = a * factor, b * factor
+    corrected = corrected_quotient(a, b, 1.0 / b)
+    return ir.select(corrected.equal(corrected), corrected, a * (1.0 / b))
 
 
-def corrected_quotient(a: Value, b: Value) -> tuple[Value, Value]:
-    """IEEE's `a / b` for a positive `b`, barring underflow, and its first estimate. NaN where that is infinite."""
-    reciprocal = 1.0 / b
-    first = a * reciprocal
-    return ir.fma(-ir.fma(first, b, -a), reciprocal, first), first
+def corrected_quotient(a: Value, b: Value, reciprocal: Value) -> Value:
+    """IEEE's `a / b` for a positive `b` and its rounded reciprocal, barring underflow. NaN in place of infinity."""
+    estimate = a * reciprocal
+    return ir.fma(-ir.fma(estimate, b, -a), reciprocal, estimate)
 
 
 def by_precision(x: Value, single: Choice, double: Choice) -> Choice:

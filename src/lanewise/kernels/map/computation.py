@@ -8,14 +8,14 @@ from functools import lru_cache
 from lanewise.core.dtypes import F8_E4M3, F8_E5M2, S32, U4, DType
 from lanewise.core.errors import DTypeError
 from lanewise.ir import Value
-from lanewise.kernels.map.evaluation import Evaluation, Reducer, exact_steps
+from lanewise.kernels.map.evaluation import Evaluation, exact_steps
 from lanewise.kernels.map.formula import Formula, trace
 from lanewise.kernels.map.primitives import PRIMITIVES
 from lanewise.kernels.map.promotion import REAL, ArgumentType, Scalar, element_type, scalar_type, widest_float
 
-__all__ = ["Scalar", "TypedFormula", "compute", "move", "scalar_type"]
+__all__ = ["IDENTITY", "Scalar", "TypedFormula", "compute", "move", "scalar_type", "typed_formula"]
 
-_IDENTITY = trace(lambda x: x, 1)
+IDENTITY = trace(lambda x: x, 1)
 _CONVERSION_COST = 2
 
 
@@ -23,13 +23,9 @@ class TypedFormula:
     """A `Computation`. Its inputs are the formula's array arguments and its numbers the others, both in order."""
 
     def __init__(
-        self,
-        formula: Formula,
-        arguments: tuple[ArgumentType, ...],
-        outputs: tuple[DType, ...],
-        saturate: bool,
-        register: DType,
+        self, formula: Formula, arguments: tuple[ArgumentType, ...], outputs: tuple[DType, ...], saturate: bool
     ) -> None:
+        register = widest_float((*arguments, *outputs))
         self.formula, self.outputs, self.register = formula, outputs, register
         self.saturate = saturate or not {F8_E4M3, F8_E5M2} & set(outputs)
         self.exact = exact_steps(formula, arguments)
@@ -39,6 +35,8 @@ class TypedFormula:
             REAL if isinstance(dtype, Scalar) and position not in counted else dtype
             for position, dtype in enumerate(arguments)
         )
+        self.input_positions = [position for position, dtype in enumerate(arguments) if isinstance(dtype, DType)]
+        self.number_positions = [position for position, dtype in enumerate(arguments) if isinstance(dtype, Scalar)]
         self.number_types = tuple(
             register if dtype == REAL else S32 if dtype.dtype.bits < 32 else dtype.dtype
             for dtype in self.arguments
@@ -50,7 +48,7 @@ class TypedFormula:
     def _count_instructions(self) -> int:
         operations = [step.operation for step in self.formula.steps if step.operands]
         arithmetic = sum(PRIMITIVES[name].cost if name in PRIMITIVES else 1 for name in operations)
-        return arithmetic + _CONVERSION_COST * (len(self.arguments) - len(self.number_types) + len(self.outputs))
+        return arithmetic + _CONVERSION_COST * (len(self.input_positions) + len(self.outputs))
 
     def __repr__(self) -> str:
         return self._text
@@ -61,13 +59,8 @@ class TypedFormula:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TypedFormula) and self._text == other._text
 
-    def evaluate(self, inputs: Sequence[Value], numbers: Sequence[Value], reduce: Reducer | None = None) -> Evaluation:
-        arrays, scalars = iter(inputs), iter(numbers)
-        given = [next(scalars if isinstance(dtype, Scalar) else arrays) for dtype in self.arguments]
-        return Evaluation(self, given, reduce)
-
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-        evaluation = self.evaluate(inputs, numbers)
+        evaluation = Evaluation(self, dict(zip(self.input_positions + self.number_positions, [*inputs, *numbers])))
         return [evaluation.bits(result, dtype) for result, dtype in zip(self.formula.results, self.outputs)]
 
 
@@ -83,19 +76,27 @@ def _plain_bits(dtype: DType) -> DType:
 
 
 @lru_cache(maxsize=4096)
+def typed_formula(
+    formula: Formula, arguments: tuple[ArgumentType, ...], outputs: tuple[DType, ...], saturate: bool = True
+) -> TypedFormula:
+    """The formula for arguments and outputs of these types."""
+    assert len(arguments) == formula.argument_count and len(outputs) == len(formula.results)
+    if any(element_type(dtype).kind == "complex" for dtype in (*arguments, *outputs)):
+        raise DTypeError("complex arrays can be moved, but not converted or computed with; pass their real parts")
+    return TypedFormula(formula, arguments, outputs, saturate)
+
+
+@lru_cache(maxsize=4096)
 def compute(
     formula: Formula, arguments: tuple[ArgumentType, ...], outputs: tuple[DType, ...], saturate: bool = True
 ) -> TypedFormula:
-    """The formula for arguments and outputs of these types. Pure moves of one width are all the same computation."""
-    assert len(arguments) == formula.argument_count and len(outputs) == len(formula.results)
+    """As `typed_formula`, but pure moves of one width are all the same computation."""
     if _is_move(formula, arguments, outputs):
         arguments = tuple(dtype if isinstance(dtype, Scalar) else _plain_bits(dtype) for dtype in arguments)
         outputs = tuple(_plain_bits(dtype) for dtype in outputs)
-    elif any(element_type(dtype).kind == "complex" for dtype in (*arguments, *outputs)):
-        raise DTypeError("complex arrays can be moved, but not converted or computed with; pass their real parts")
-    return TypedFormula(formula, arguments, outputs, saturate, widest_float((*arguments, *outputs)))
+    return typed_formula(formula, arguments, outputs, saturate)
 
 
 def move(source: DType, destination: DType, saturate: bool = True) -> TypedFormula:
     """A copy, which converts if the types differ."""
-    return compute(_IDENTITY, (source,), (destination,), saturate)
+    return compute(IDENTITY, (source,), (destination,), saturate)

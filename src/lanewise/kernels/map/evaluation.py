@@ -7,8 +7,8 @@ through integers alone; one that feeds a float operation is computed as a float,
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from lanewise import ir
 from lanewise.core.dtypes import BOOL, F16, F32, F64, U8, DType
@@ -16,12 +16,9 @@ from lanewise.core.errors import DeviceError, DTypeError
 from lanewise.ir import Value, conversion, exact
 from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import divide_before_rounding
-from lanewise.kernels.map.formula import STATISTICS, Formula
+from lanewise.kernels.map.formula import Formula
 from lanewise.kernels.map.primitives import PRIMITIVES
 from lanewise.kernels.map.promotion import CLOSED, COMPARISONS, LOGICAL, ROUNDINGS, ArgumentType, Scalar, element_type
-
-# Gives a statistic, named by its operation, of the rows that a float's elements belong to.
-Reducer: TypeAlias = Callable[[str, Value], Value]
 
 _LOGIC: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
@@ -82,14 +79,25 @@ def exact_steps(formula: Formula, arguments: Sequence[ArgumentType]) -> frozense
 
 
 class Evaluation:
-    """The values of a formula's steps in the current kernel. Each is as narrow as its operands: often of width 1."""
+    """The values of a formula's steps in the current kernel, made when first asked for.
 
-    def __init__(self, typed: Typed, given: Sequence[Value], reduce: Reducer | None = None) -> None:
-        self._typed, self._steps, self._given, self._reduce = typed, typed.formula.steps, given, reduce
+    Each is as narrow as its operands: often of width 1. `given` holds the arguments by their position.
+    """
+
+    def __init__(self, typed: Typed, given: Mapping[int, Value]) -> None:
+        self._typed, self._steps, self._given = typed, typed.formula.steps, given
         self._values: dict[int, Value | Exact] = {}
-        for place, step in enumerate(self._steps):
-            if step.operands:
-                self._values[place] = self._compute(place)
+
+    def supply(self, place: int, value: Value) -> None:
+        """Give a statistic its value, which only a kernel that sees whole rows can find."""
+        self._values[place] = value
+
+    def _computed(self, place: int) -> Value | Exact:
+        # In order, and not by recursion: a formula can be deeper than Python's stack.
+        for needed in self._typed.formula.needed_by([place], self._values):
+            if self._steps[needed].operands:
+                self._values[needed] = self._compute(needed)
+        return self._values[place]
 
     def _compute(self, place: int) -> Value | Exact:
         operation, operands, _ = self._steps[place]
@@ -104,9 +112,6 @@ class Evaluation:
             result: Value | Exact = _EXACT[operation](*map(self._integer, operands))
             return result
         values = [self.real(operand) for operand in operands]
-        if operation in STATISTICS:
-            assert self._reduce is not None
-            return self._reduce(operation, values[0])
         if operation == "divide" and self._is_only_rounded(place):
             return divide_before_rounding(*values)
         return PRIMITIVES[operation].build(*values)
@@ -140,7 +145,7 @@ class Evaluation:
         if not step.operands:
             number = float.fromhex(step.attribute) if isinstance(step.attribute, str) else float(step.attribute)
             return ir.constant(conversion.nearest_f32(number) if register is F32 else number, register)
-        value = self._values[place]
+        value = self._computed(place)
         if isinstance(value, Exact):
             return exact.to_float(value, register)
         return ir.select(value, 1.0, 0.0, register) if value.dtype is BOOL else value
@@ -153,11 +158,11 @@ class Evaluation:
             given, dtype = self._argument(place)
             word = given if isinstance(dtype, Scalar) else conversion.to_integer(given, dtype)
             return Exact((word,), *element_type(dtype).limits)
-        value = self._values[place]
+        value = self._computed(place)
         return value if isinstance(value, Exact) else Exact((value.to(U8),), 0, 1)
 
     def _truth(self, place: int) -> Value:
-        value = self._values.get(place)
+        value = self._computed(place) if self._steps[place].operands else None
         if isinstance(value, Value) and value.dtype is BOOL:
             return value
         if self._steps[place].operation == "argument" and self._argument(place)[1] is BOOL:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from lanewise.core.errors import ArgumentError, ArrayError, LimitError
@@ -46,6 +46,16 @@ class Formula:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Formula) and self._text == other._text
+
+    def needed_by(self, places: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """These steps and all that they are made of, in order. Known steps and statistics are not looked into."""
+        needed, pending = set(), list(places)
+        while pending:
+            place = pending.pop()
+            if place not in needed and place not in known:
+                needed.add(place)
+                pending += () if self.steps[place].operation in STATISTICS else self.steps[place].operands
+        return sorted(needed)
 
     def replay(self, arguments: Sequence[Term]) -> list[Traced]:
         """Every step as part of a new trace, with these arguments."""

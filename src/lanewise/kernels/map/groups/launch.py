@@ -1,0 +1,224 @@
+"""From a piece of work and its tile to a kernel's spec and arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from math import gcd, prod
+from operator import mul
+from typing import Literal
+
+from lanewise import ir
+from lanewise.core.dtypes import S32, S64
+from lanewise.core.errors import LimitError
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import Traits
+from lanewise.core.view import ALIGNMENT, View
+from lanewise.kernels.map.groups import tiling
+from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
+from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record, Reduction, Write
+from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
+
+_MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
+
+
+class Draft:
+    """A launch as it would be. Its planner looks at `walks` and the accesses, and may settle some things first."""
+
+    def __init__(self, work: Work, known: Mapping[Statistic, View], traits: Traits) -> None:
+        self._work, self._known, self._traits = work, known, traits
+        self._statistics = work.statistics(known)
+        self._given = [statistic for statistic in self._statistics if statistic in known]
+        self._views = [*work.inputs, *(output.view for output in work.outputs), *(known[each] for each in self._given)]
+        arrays = len(work.inputs) + len(work.outputs)
+        strides = [strides_of(view) for view in self._views[:arrays]]
+        strides += [(0,) * len(work.shape) if each.is_of_tensor else strides_of(known[each]) for each in self._given]
+        strides += [coordinate for table in work.tables() for coordinate in table.coordinates]
+        self._frame = frame = frame_of(work, grouped_axes(self._statistics), strides)
+        rows, columns, *_ = frame.modes
+        self._extents = rows.extent, columns.extent
+        spans = {each: frame.spans(each) for each in self._statistics if each not in known and not each.is_of_tensor}
+        self.is_crossed = rows.extent > 1 < columns.extent and any(
+            down == 1 and across not in (0, 1) for down, across in zip(rows.strides[:arrays], columns.strides)
+        )
+        widest = max(view.dtype.bytes for view in self._views[:arrays])
+        self._shape = tiling.choose_shape(self._extents, list(spans.values()), widest, self.is_crossed, traits)
+        # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
+        self.walks = {
+            statistic: (mode, pair[mode])
+            for statistic, pair in spans.items()
+            for mode in (0, 1)
+            if (pair[mode] or self._extents[mode]) > self._shape.extents[mode]
+        }
+        self._is_tensor_pass = bool(work.goal and work.goal[0].is_of_tensor)
+
+    def is_too_long(self, statistic: Statistic) -> bool:
+        """Whether a whole row or column is better reduced in parts."""
+        mode, span = self.walks.get(statistic, (0, 1))
+        return span == WHOLE and self._extents[mode] > 2 * tiling.TUNING.part_spans[mode]
+
+    def is_awkward(self, statistic: Statistic) -> bool:
+        """Whether a whole row or column is better reduced by a launch of its own."""
+        if statistic not in self.walks or self.walks[statistic][1] != WHOLE:
+            return False
+        return self.is_too_long(statistic) or self.has_conflict or (self.walks[statistic][0] == 1 and self._is_tall)
+
+    @property
+    def has_conflict(self) -> bool:
+        return len(set(self.walks.values())) + self._is_tensor_pass > 1
+
+    @property
+    def _is_tall(self) -> bool:
+        """Too few groups of threads would walk whole rows, if each takes many rows."""
+        return self._shape.extents[0] >= tiling.TUNING.square and bool(self._work.outputs)
+
+    def access(self, column: int) -> Access:
+        view, (rows, columns, *_) = self._views[column], self._frame.modes
+        pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
+        is_output = 0 <= column - len(self._work.inputs) < len(self._work.outputs)
+        if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
+            pattern, along, length = "columns", columns, self._shape.width
+        elif columns.strides[column] == 0:
+            return Access(column, view.dtype, "same", view.dtype.bytes)
+        elif rows.strides[column] == 1 and self._shape.rows > 2:
+            pattern, along, length = "rows", rows, self._shape.rows
+        else:
+            return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
+        others = [mode.strides[column] for mode in self._frame.modes if mode is not along and mode.extent > 1]
+        bits = gcd(
+            8 * ALIGNMENT, 8 * view.misalignment + view.offset * view.dtype.bits, view.dtype.bits * gcd(length, *others)
+        )
+        if view.dtype.bits == 4 and along.extent % 2:
+            bits = 4
+        # A CPU does not mind misalignment, so it needs no kernel for each kind. 0 means that bytes would be shared.
+        return Access(
+            column, view.dtype, pattern, min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
+        )
+
+    def _reduction(self, statistic: Statistic) -> Reduction:
+        described = statistic.step, statistic.kind, self._frame.spans(statistic)
+        if statistic in self._known:
+            access = self.access(len(self._views) - len(self._given) + self._given.index(statistic))
+            return Reduction(*described, "parts" if statistic.is_of_tensor else "given", access)
+        return Reduction(*described, "loop" if statistic in self.walks or statistic.is_of_tensor else "tile")
+
+    def _records(self) -> Iterator[tuple[Record, Table]]:
+        work, column = self._work, len(self._views)
+        wanted = [
+            (table, output.recipe, output.statistics[level:])
+            for output in work.outputs
+            for level, table in enumerate(output.scales)
+        ]
+        for table, recipe, statistics in wanted + ([(work.goal[1], None, work.goal[:1])] if work.goal else []):
+            shifts = tuple(tuple(place.bit_length() - 1 for place in _places(digits)) for digits in table.view.digits)
+            reductions = tuple(map(self._statistics.index, statistics))
+            # Whether the layout has padding at all, so that sizes which need none share the kernel.
+            is_padded = len(table.coordinates) > 1
+            yield Record(column, recipe, reductions, () if self._is_tensor_pass else shifts, is_padded), table
+            column += len(table.coordinates)
+
+    @cached_property
+    def _walk(self) -> tuple[list[int], int, list[int]]:
+        """The number of tiles along each mode, the number of groups, and the kernel's `walk`."""
+        tuning, is_cpu = tiling.TUNING, self._traits.kind == "cpu"
+        down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
+        mode, span = next(iter(self.walks.values()), (1, 1))
+        tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
+        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else 1
+        if self.walks:
+            trips = span // self._shape.extents[mode] if span else tiles[0]
+            tiles[0] = round_up(tiles[0], trips)
+        total = prod(tiles)
+        if total >= ir.MAX_GROUPS - _MARGIN:
+            raise LimitError(f"shape {self._work.shape} is too large for one call with groups; split its first axis")
+        if self._is_tensor_pass:
+            groups = min(ceil_divide(total, trips), tuning.parts_per_processor * self._traits.processors)
+            if not is_cpu:
+                return tiles, groups, [1, 0, total, total, groups]
+            trips = ceil_divide(total, groups)
+        groups = ceil_divide(total, trips)
+        # A second reading starts from the end, which the first has left in the cache.
+        first = [-trips, (groups - 1) * trips] if self._given else [trips, 0]
+        return tiles, groups, [*first, trips, total, 1]
+
+    @property
+    def groups(self) -> int:
+        return self._walk[1]
+
+    def launch(self) -> ir.Launch:
+        work, modes, shape = self._work, self._frame.modes, self._shape
+        records = list(self._records())
+        views = self._views + [table.view for _, table in records for _ in table.coordinates]
+        reaches = [sum(abs(mode.strides[column]) * mode.extent for mode in modes) for column in range(len(views))]
+        reaches += [*self._extents, self.groups * shape.threads, *(prod(table.view.padded) for _, table in records)]
+        accesses = [self.access(column) for column in range(len(work.inputs) + len(work.outputs))]
+        has_row_runs = any(access.pattern == "rows" for access in accesses)
+        spec = GroupSpec(
+            work.computation,
+            shape,
+            tuple(zip(work.computation.input_positions, accesses)),
+            tuple(map(self._reduction, self._statistics)),
+            tuple(
+                (place, self._statistics.index(statistic))
+                for place, statistic in work.row_statistics().items()
+                if statistic in self._statistics
+            ),
+            tuple(
+                Write(output.step, access, output.recipe, tuple(map(self._statistics.index, output.statistics)))
+                for output, access in zip(work.outputs, accesses[len(work.inputs) :])
+            ),
+            tuple(record for record, _ in records),
+            len(views),
+            len(modes) - 2,
+            S32
+            if max(reaches) < (1 << 30 if any(record.is_padded for record, _ in records) else (1 << 31) - _MARGIN)
+            else S64,
+            (has_row_runs and self._extents[0] % shape.rows != 0, self._extents[1] % shape.width != 0),
+            self._loop(),
+        )
+        moved = sum(view.size * view.dtype.bits // 8 for view in views[: len(accesses)])
+        detail = f"{' x '.join(str(mode.extent) for mode in modes)} in tiles of {shape.extents[0]} x {shape.extents[1]}"
+        return ir.Launch(spec, self.groups, self._arguments(views, records), work=2 * moved, detail=detail)
+
+    def _loop(self) -> Literal["", "columns", "rows"]:
+        if any(mode == 0 for mode, _ in self.walks.values()):
+            return "rows"
+        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" else ""
+
+    def _arguments(self, views: list[View], records: list[tuple[Record, Table]]) -> dict[str, Sequence[ir.Entry]]:
+        work, (tiles, groups, walk) = self._work, self._walk
+        multipliers, shifts = zip(*map(ir.reciprocal, tiles[:-1]))
+        arguments: dict[str, Sequence[ir.Entry]] = {
+            "views": [ir.Address(view.slot, view.offset * view.dtype.bits // 8) for view in views],
+            "strides": [mode.strides[column] for column in range(len(views)) for mode in self._frame.modes],
+            "extents": self._extents,
+            "tiles": tiles[:-1],
+            "multipliers": multipliers,
+            "shifts": shifts,
+            "walk": walk,
+            "row_length": [float(work.shape[-1])],
+        }
+        arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(work.numbers)}
+        arguments |= {f"parts_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
+        for record, table in records:
+            arguments[f"steps_{record.view}"] = [step for digits in table.view.digits for step in _steps(digits)]
+            if record.is_padded:
+                (rows, columns), padded = table.view.shape, table.view.padded
+                extra, total = padded[1] - columns, prod(padded) - rows * columns
+                threads = groups * self._shape.threads
+                arguments[f"padding_{record.view}"] = [rows, columns, extra, rows * extra, total, threads]
+        return arguments
+
+
+def grouped_axes(statistics: Sequence[Statistic]) -> list[int]:
+    return sorted({axis for statistic in statistics if not statistic.is_of_tensor for axis in statistic.axes})
+
+
+def _places(digits: Sequence[tuple[int, int]]) -> list[int]:
+    return list(accumulate([size for size, _ in digits[:-1]], mul, initial=1))
+
+
+def _steps(digits: Sequence[tuple[int, int]]) -> list[int]:
+    """What each quotient of an index adds to its offset, beyond what the digits below it have covered."""
+    return [stride - size * below for (size, below), (_, stride) in zip([(0, 0), *digits], digits)]

@@ -1,0 +1,134 @@
+"""The entry point. What one launch cannot do is settled here: by scratch copies, earlier launches, or splitting."""
+
+from __future__ import annotations
+
+from lanewise.core.dtypes import UNPACKED, DType
+from lanewise.core.errors import LimitError
+from lanewise.core.integers import round_up
+from lanewise.core.traits import Traits
+from lanewise.core.view import ALIGNMENT, SCRATCH, View, row_major_strides, strided
+from lanewise.ir import Launch, Schedule
+from lanewise.kernels.map.computation import IDENTITY, move, typed_formula
+from lanewise.kernels.map.groups import tiling
+from lanewise.kernels.map.groups.launch import Draft, grouped_axes
+from lanewise.kernels.map.groups.problem import GroupProblem, Output, Statistic, Table
+from lanewise.kernels.map.groups.work import Work, strides_of
+from lanewise.kernels.map.planner import plan_map
+from lanewise.kernels.map.problem import Problem
+
+
+def plan_groups(problem: GroupProblem, traits: Traits) -> Schedule:
+    """The shape has no extent of 0."""
+    while len(problem.outputs[0].view.shape) < 2:  # so that a row is never the whole tensor
+        problem = problem.with_leading_axis()
+    planner = _planned(problem, traits, 0)
+    if planner.lent_bytes:
+        planner = _planned(problem, traits, planner.lent_bytes)
+    return Schedule(tuple(planner.launches), planner.scratch_bytes)
+
+
+def _planned(problem: GroupProblem, traits: Traits, reserved: int) -> _Planner:
+    planner = _Planner(traits, reserved)
+    inputs = tuple(map(planner.plain_input, problem.inputs))
+    planner.plan(Work(problem.computation, inputs, problem.numbers, problem.outputs[0].view.shape, problem.outputs), {})
+    return planner
+
+
+class _Planner:
+    def __init__(self, traits: Traits, reserved: int) -> None:
+        self._traits = traits
+        self.launches: list[Launch] = []
+        self.scratch_bytes = reserved
+        self.lent_bytes = 0  # the most that a plain map has used, from the start of the scratch
+
+    def _scratch(self, dtype: DType, shape: tuple[int, ...], like: View | None = None) -> View:
+        """A dense array whose axes lie in the order of another's."""
+        order = list(range(len(shape)))
+        if like is not None:
+            order.sort(key=lambda axis: -abs(strides_of(like)[axis]))
+        strides = dict(zip(order, row_major_strides([shape[axis] for axis in order])))
+        offset = self.scratch_bytes // dtype.bytes
+        view = strided(dtype, shape, [strides[axis] for axis in range(len(shape))], SCRATCH, 0, offset)
+        self.scratch_bytes += round_up(view.size * dtype.bytes, ALIGNMENT)
+        return view
+
+    def _copy(self, source: View, destination: View) -> None:
+        problem = Problem(move(source.dtype, destination.dtype), (source,), (destination,))
+        schedule = plan_map(problem, self._traits)
+        self.lent_bytes = max(self.lent_bytes, round_up(schedule.scratch_bytes, ALIGNMENT))
+        self.launches += schedule.launches
+
+    def plain_input(self, view: View) -> View:
+        """The kernel reads strided arrays of whole bytes."""
+        if view.strides is not None and view.dtype.bits > 4:
+            return view
+        copy = self._scratch(UNPACKED.get(view.dtype, view.dtype), view.shape)
+        self._copy(view, copy)
+        return copy
+
+    def plan(self, work: Work, known: dict[Statistic, View]) -> None:
+        """`known` collects the statistics that launches have left in scratch."""
+        for statistic in work.statistics(known):
+            if statistic.is_of_tensor and statistic not in known and not work.goal:
+                self._reduce_tensor(work, statistic, known)
+        if blocked := [output for output in work.outputs if output.view.strides is None]:
+            return self._by_way_of_scratch(work, blocked[0], known)
+        if len(grouped_axes(work.statistics(known))) > 2:
+            return self._split(work, known)
+        draft = self._settled(work, known)
+        if draft.has_conflict:
+            return self._split(work, known)
+        for column, output in enumerate(work.outputs, len(work.inputs)):
+            access = draft.access(column)
+            # A CPU has no tile that turns rows into columns, but its plain maps do.
+            is_slow = access.pattern == "scattered" and draft.is_crossed and output.view.slot != SCRATCH
+            if is_slow or not access.alignment:
+                return self._by_way_of_scratch(work, output, known)
+        self.launches.append(draft.launch())
+
+    def _settled(self, work: Work, known: dict[Statistic, View]) -> Draft:
+        """The draft, once the rows and columns that it should not walk have been reduced."""
+        while True:
+            draft = Draft(work, known, self._traits)
+            awkward = [each for each in draft.walks if draft.is_awkward(each) and (each,) != (work.goal or ())[:1]]
+            if not awkward:
+                return draft
+            known[awkward[0]] = self._reduce_axis(work, awkward[0], known).spread(work.shape)
+
+    def _reduce_tensor(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> None:
+        parts = self._scratch(work.computation.register, (tiling.TUNING.parts_per_processor * self._traits.processors,))
+        table = Table.of(parts, len(work.shape))
+        draft = self._settled(work._replace(outputs=(), goal=(statistic, table)), known)
+        self.launches.append(draft.launch())
+        known[statistic] = parts.slice(0, 0, draft.groups)
+
+    def _reduce_axis(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> View:
+        """Leave the statistic of whole rows or columns in scratch."""
+        register = work.computation.register
+        result = self._scratch(register, statistic.grid(work.shape))
+        draft = self._settled(work._replace(outputs=(), goal=(statistic, Table.of(result, len(work.shape)))), known)
+        if not draft.is_too_long(statistic):
+            self.launches.append(draft.launch())
+            return result
+        span = tiling.TUNING.part_spans[draft.walks[statistic][0]]
+        partial = statistic._replace(spans=tuple(each or span for each in statistic.spans))
+        parts = self._scratch(register, partial.grid(work.shape))
+        self.plan(work._replace(outputs=(), goal=(partial, Table.of(parts, len(work.shape)))), known)
+        rest = Work(typed_formula(IDENTITY, (register,), (register,)), (parts,), (), parts.shape)
+        return self._reduce_axis(rest, statistic._replace(step=0), {})
+
+    def _by_way_of_scratch(self, work: Work, output: Output, known: dict[Statistic, View]) -> None:
+        view = output.view
+        like = max(work.inputs, key=lambda each: (sum(map(bool, strides_of(each))), each.dtype.bits))
+        copy = self._scratch(UNPACKED.get(view.dtype, view.dtype), view.shape, like)
+        outputs = tuple(output._replace(view=copy) if each is output else each for each in work.outputs)
+        self.plan(work._replace(outputs=outputs), known)
+        self._copy(copy, view)
+
+    def _split(self, work: Work, known: dict[Statistic, View]) -> None:
+        """One quantised output first. Plain ones come last, because they may overwrite an input."""
+        first, *others = sorted(work.outputs, key=lambda output: output.recipe is None)
+        if not others:  # a block, and the formula's rows along a third axis
+            raise LimitError("a format whose groups span two axes can follow row statistics only on the last two")
+        self.plan(work._replace(outputs=(first,)), known)
+        self.plan(work._replace(outputs=tuple(others)), known)

@@ -1,0 +1,127 @@
+"""Quantisation rules: from a group's largest magnitude to its scale, and from its elements to their codes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import E8M0, F8_E4M3, F32, S32, U8, U32, DType
+from lanewise.ir import Value
+from lanewise.ir.conversion import FLOAT_FORMATS, from_float, to_float
+from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, maximum, minimum
+
+_MANTISSA = (1 << 23) - 1
+_LEAST_E4M3 = 2.0**-6  # the least normal one
+
+
+class Recipe(NamedTuple):
+    element: DType
+    scale_type: DType
+    rule: str
+    min_amax: float
+
+    @property
+    def largest(self) -> float:
+        return FLOAT_FORMATS[self.element].largest if self.element.is_float else float(self.element.limits[1])
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.rule == "two_level"
+
+
+class Scaling(NamedTuple):
+    bits: Value  # the scale as it is stored
+    apply: Callable[[Value], Value]  # from an element to the number that is rounded to its code
+
+
+def _plain_scale(recipe: Recipe, amax: Value) -> Value:
+    return maximum(amax, recipe.min_amax) / recipe.largest
+
+
+def _divide(recipe: Recipe, amax: Value) -> Scaling:
+    scale = _plain_scale(recipe, amax)
+    if ir.traits().kind == "cpu":
+        return Scaling(scale.bits_as(U32), lambda x: x / scale)
+    # With a finite stand-in for an infinite scale, finite elements come out as zeros, as IEEE's division has them.
+    reciprocal, finite = 1.0 / scale, minimum(scale, FLOAT_FORMATS[F32].largest)
+    return Scaling(scale.bits_as(U32), lambda x: corrected_quotient(x, finite, reciprocal))
+
+
+def _reciprocal(recipe: Recipe, amax: Value) -> Scaling:
+    scale = _plain_scale(recipe, amax)
+    return Scaling(scale.bits_as(U32), (1.0 / scale).__mul__)
+
+
+def _multiplier(recipe: Recipe, amax: Value) -> Scaling:
+    multiplier = recipe.largest / maximum(amax, recipe.min_amax)
+    return Scaling((1.0 / multiplier).bits_as(U32), multiplier.__mul__)
+
+
+def _power_of_two(recipe: Recipe, amax: Value) -> Scaling:
+    plain = _plain_scale(recipe, amax)
+    is_finite = plain < math.inf
+    rounded = plain.bits_as(U32) + _MANTISSA & ~_MANTISSA
+    scale = ir.select(is_finite, rounded.bits_as(F32), plain)
+    reciprocal = ir.select(is_finite, ((254 << 23) - rounded).bits_as(F32), math.nan)
+    return Scaling(from_float(scale, recipe.scale_type), reciprocal.__mul__)
+
+
+def _microscale(recipe: Recipe, amax: Value) -> Scaling:
+    """The rules differ in how much of a mantissa carries into the exponent. The edges are torchao's."""
+    fraction, exponent = math.frexp(recipe.largest)
+    carry = {
+        "floor": 0,
+        "ceil": _MANTISSA,
+        "even": 1 << 22 - FLOAT_FORMATS[recipe.element].mantissa_bits,
+        "rceil": _MANTISSA - int((2 * fraction - 1) * 2**23),
+    }[recipe.rule]
+    code = ir.maximum((amax.bits_as(U32) + carry >> 23).bits_as(S32) - (exponent - 1), 0)
+    if recipe.rule == "rceil":
+        code = ir.select(amax < math.inf, code, 254)
+        factor = ir.select(code.equal(0), 1.0, ir.maximum(254 - code << 23, 1 << 22).bits_as(F32))
+    else:
+        factor = (254 - ir.maximum(code, 1) << 23).bits_as(F32)
+    is_number = amax.equal(amax)
+    factor = ir.select(is_number, factor, math.nan if recipe.rule == "rceil" else 0.0)
+    return Scaling(ir.select(is_number, code, 255).to(U8), factor.__mul__)
+
+
+def tensor_scale(recipe: Recipe, amax: Value) -> Value:
+    return maximum(amax, recipe.min_amax) / (recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
+
+
+def _two_level(recipe: Recipe, amax: Value, tensor_amax: Value) -> Scaling:
+    outer = tensor_scale(recipe, tensor_amax)
+    wanted = clamp(amax / recipe.largest / outer, _LEAST_E4M3, FLOAT_FORMATS[F8_E4M3].largest)
+    bits = from_float(wanted, F8_E4M3)
+    return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3)).__mul__)
+
+
+_RULES: dict[DType, dict[str, Callable[..., Scaling]]] = {
+    F32: {"divide": _divide, "reciprocal": _reciprocal, "multiplier": _multiplier, "power_of_two": _power_of_two},
+    E8M0: {**dict.fromkeys(("floor", "rceil", "ceil", "even"), _microscale), "power_of_two": _power_of_two},
+    F8_E4M3: {"two_level": _two_level},
+}
+RULES = {scale_type: tuple(rules) for scale_type, rules in _RULES.items()}  # the default comes first
+
+
+def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
+    """From the group's largest magnitude as f32, and then the tensor's if the recipe has a tensor scale."""
+    return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
+
+
+class EmptyScale(NamedTuple):
+    """A `Computation` without inputs: the scale of a group, or of a tensor, that has no elements."""
+
+    recipe: Recipe
+    is_of_tensor: bool
+    number_types: tuple[DType, ...] = ()
+    cost: int = 1
+
+    def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+        zeros = [ir.constant(0.0, F32)] * (1 + self.recipe.has_tensor_scale)
+        return [
+            tensor_scale(self.recipe, zeros[0]).bits_as(U32) if self.is_of_tensor else scaling(self.recipe, *zeros).bits
+        ]

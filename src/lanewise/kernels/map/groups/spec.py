@@ -1,0 +1,89 @@
+"""All that shapes the code of a map with reductions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from lanewise.core.dtypes import DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Kernel
+from lanewise.kernels.map.computation import TypedFormula
+from lanewise.kernels.map.groups.problem import Kind
+from lanewise.kernels.map.groups.recipes import Recipe
+
+
+class Shape(NamedTuple):
+    """How the threads share a tile. Each holds `chunks` vectors in each of `rows` neighbouring rows."""
+
+    width: int
+    chunks: int
+    rows: int
+    threads_across: int = 1
+    threads_down: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.threads_across * self.threads_down
+
+    @property
+    def extents(self) -> tuple[int, int]:
+        """The tile's rows and columns."""
+        return self.rows * self.threads_down, self.width * self.chunks * self.threads_across
+
+
+class Access(NamedTuple):
+    """How a view's elements lie: side by side along the columns or the rows, one for a whole vector, or anyhow."""
+
+    view: int
+    dtype: DType
+    pattern: Literal["columns", "rows", "same", "scattered"]
+    alignment: int  # in bytes, of a thread's run
+
+
+class Reduction(NamedTuple):
+    step: int
+    kind: Kind
+    spans: tuple[int, int]  # in rows and columns
+    # "tile": each tile has whole groups. "loop": the tiles of one group of threads do. "given": it is read from
+    # `access`. "parts": it is the tensor's, and an earlier launch left a value for each of its groups of threads.
+    source: Literal["tile", "loop", "given", "parts"]
+    access: Access | None = None
+
+
+class Write(NamedTuple):
+    step: int
+    access: Access
+    recipe: Recipe | None
+    reductions: tuple[int, ...]
+
+
+class Record(NamedTuple):
+    """A value for each group of the first reduction: the reduction itself, or the scale that a recipe makes of it."""
+
+    view: int  # also the first of its coordinates' columns
+    recipe: Recipe | None
+    reductions: tuple[int, ...]
+    shifts: tuple[tuple[int, ...], ...]  # for each coordinate, where its digits start; none: by the group of threads
+    is_padded: bool
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    computation: TypedFormula
+    shape: Shape
+    reads: tuple[tuple[int, Access], ...]  # with the position of each among the formula's arguments
+    reductions: tuple[Reduction, ...]  # each after those that it needs
+    statistics: tuple[tuple[int, int], ...]  # for each of the formula's, its step and its reduction
+    writes: tuple[Write, ...]
+    records: tuple[Record, ...]
+    columns: int  # of strides: one for each view, and for each further coordinate of a table
+    batch_modes: int
+    index_type: DType
+    is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
+    loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
+
+    def build(self, traits: Traits) -> Kernel:
+        from lanewise.kernels.map.groups.kernel import build
+
+        return build(self, traits)

@@ -1,0 +1,239 @@
+"""quantize and dequantize, and the functions of `fuse` that quantise or take row statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from lanewise.core.dtypes import F32, U8, DType
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
+from lanewise.core.layout import plain_layout
+from lanewise.core.traits import Traits
+from lanewise.core.view import SCRATCH, View, strided
+from lanewise.ir import Schedule
+from lanewise.kernels.map.computation import IDENTITY, move, typed_formula
+from lanewise.kernels.map.formula import Formula, trace
+from lanewise.kernels.map.groups.problem import WHOLE, GroupProblem, Output, Statistic, Table
+from lanewise.kernels.map.groups.recipes import EmptyScale
+from lanewise.kernels.map.planner import plan_map
+from lanewise.kernels.map.problem import Problem
+from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
+from lanewise.ops.chain import Term, argument_types, default_types, map_problem, promotion_types
+from lanewise.ops.formats import Format, Quantized
+from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, kind_of, several
+from lanewise.ops.scales import ScaleArray
+
+_SCALED = trace(lambda data, scales: data * 1.0 * scales, 2)
+_TWICE_SCALED = trace(lambda data, scales, tensor_scale: data * 1.0 * scales * tensor_scale, 3)
+
+
+class _Result(NamedTuple):
+    output: Output
+    scale_views: tuple[View, ...] = ()
+    assemble: Callable[..., Any] = lambda data: data  # from the output's arrays to what the caller gets
+
+
+def quantize(job: Job, formats: Format | tuple[Format, ...], x: Operand, out: Operand) -> Planner:
+    x = array(x, "x")
+    copies = formats if isinstance(formats, tuple) else (formats,)
+    results = [
+        _quantized_result(job, IDENTITY.results[0], format, x.shape, given, name)
+        for format, (name, given) in zip(copies, _outs(out, len(copies), isinstance(formats, tuple)))
+    ]
+    return _planner(job, IDENTITY, [x], results, True, isinstance(formats, tuple))
+
+
+def fused(
+    job: Job,
+    formula: Formula,
+    layout: object,
+    dtype: object,
+    saturate: bool,
+    formats: Format | tuple[Format | None, ...] | None,
+    args: Operand,
+    out: Operand,
+) -> Planner:
+    """A function with one result gives a copy of it for each of a tuple of formats."""
+    terms, shape = fused_terms(args)
+    returns_tuple = formula.returns_tuple or isinstance(formats, tuple)
+    copies = len(formats) if isinstance(formats, tuple) and not formula.returns_tuple else 1
+    count, views = len(formula.results) * copies, [term for term in terms if isinstance(term, View)]
+    results = []
+    for step, default, (name, given), format, asked, tag in zip(
+        formula.results * copies,
+        default_types(formula, promotion_types(args)) * copies,
+        _outs(out, count, returns_tuple),
+        for_each(formats, count, "quantize"),
+        for_each(dtype, count, "dtype"),
+        for_each(layout, count, "layout"),
+    ):
+        if not isinstance(format, Format):
+            usual = first_layout(job, args, shape)
+            view = job.result(
+                given, shape, default, dtype=asked, layout=tag, default_layout=usual, in_place=views, name=name
+            )
+            results.append(_Result(Output(step, view)))
+        elif _is_misplaced(asked, dtype, formats) or _is_misplaced(tag, layout, formats):
+            raise ArgumentError(
+                "a quantised result takes its type and layout from its format, not from dtype or layout"
+            )
+        else:
+            results.append(_quantized_result(job, step, format, shape, given, name))
+    return _planner(job, formula, terms, results, saturate, returns_tuple)
+
+
+def _is_misplaced(entry: object, option: object, formats: object) -> bool:
+    """Whether an option reaches a quantised result. One that is given once is for the plain results, if any."""
+    return entry is not None and (type(option) is tuple or not (isinstance(formats, tuple) and None in formats))
+
+
+def _outs(out: Operand, count: int, returns_tuple: bool) -> list[tuple[str, Operand]]:
+    if not returns_tuple:
+        return [("out", out)]
+    if _is_quantized(out):
+        raise ArrayError(f"out must be a sequence of {count}, not one lw.Quantized")
+    return [(f"out[{index}]", given) for index, given in enumerate(several(out, count, "out"))]
+
+
+def _is_quantized(operand: Operand) -> bool:
+    return type(operand) is tuple and len(operand) == 4 and isinstance(operand[3], Format)
+
+
+def _parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
+    if not _is_quantized(operand):
+        raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
+    data, scales, tensor_scale, format = operand
+    if (tensor_scale is not None) != format.recipe.has_tensor_scale:
+        raise ArgumentError(f"{name} {'needs a' if tensor_scale is None else 'can have no'} tensor_scale in {format}")
+    if isinstance(tensor_scale, View) and (tensor_scale.size != 1 or tensor_scale.dtype is not F32):
+        raise ArgumentError(f"{name}.tensor_scale must be one f32, not {tensor_scale.size} of {tensor_scale.dtype}")
+    return array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, format
+
+
+def _elements(data: View, element: DType, name: str) -> View:
+    """The data as the format's elements. Bytes may stand for them, two 4-bit ones to a byte along the last axis."""
+    if (data.dtype.holds or data.dtype) is element:
+        return data
+    if data.dtype is U8 and element.bits == 8:
+        return data._replace(dtype=element)
+    if data.dtype is not U8 or not data.strides:
+        raise DTypeError(f"{name} has type {data.dtype}, but the format's elements are {element}")
+    *leading, last = data.shape
+    if last > 1 and data.strides[-1] != 1:
+        raise ArgumentError(f"{name} holds pairs of {element}, so its last axis must be contiguous")
+    strides = [*(2 * stride for stride in data.strides[:-1]), 1]
+    return strided(element, (*leading, 2 * last), strides, data.slot, data.misalignment, 2 * data.offset)
+
+
+def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...], out: Operand, name: str) -> _Result:
+    if out is not None and (held := _parts(out, name)[3]) != format:
+        raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
+    recipe, scales, rank = format.recipe, ScaleArray(format, shape), len(shape)
+    if out is None:
+        is_swapped = format.data_layout == "col_major" and rank > 1
+        layout = plain_layout((*range(rank - 2), rank - 1, rank - 2)) if is_swapped else None
+        data = job.result(None, shape, recipe.element, layout=layout)
+        views = [job.result(None, scales.storage[0], scales.dtype, layout=scales.storage[1])]
+        views += [job.result(None, (), F32)] if recipe.has_tensor_scale else []
+    else:
+        stored, stored_scales, tensor_scale, _ = _parts(out, name)
+        data = _elements(stored, recipe.element, f"{name}.data")
+        if data.shape != shape:
+            raise ShapeError(f"{name}.data has elements of shape {data.shape}, but the result has shape {shape}")
+        scales.check(stored_scales, f"{name}.scales")
+        views = [stored_scales, *([array(tensor_scale, f"{name}.tensor_scale")] if recipe.has_tensor_scale else [])]
+        for view in (stored, *views):
+            job.result(view, view.shape, view.dtype, name=name)
+
+    def assemble(data: Any, stored: Any, *tensor_scale: Any) -> Quantized:
+        is_ours = out is None or (views[0].shape == scales.storage[0] != scales.grid)
+        return Quantized.with_padding(
+            data, scales.visible(stored) if is_ours else stored, stored, format, *tensor_scale
+        )
+
+    statistics = Statistic(step, "amax", scales.spans), Statistic(step, "amax", (WHOLE,) * rank)
+    tables = scales.table(views[0]), *(Table.of(view, rank) for view in views[1:])
+    return _Result(Output(step, data, recipe, statistics[: len(views)], tables), tuple(views), assemble)
+
+
+def _planner(
+    job: Job, formula: Formula, terms: Sequence[Term], results: list[_Result], saturate: bool, returns_tuple: bool
+) -> Planner:
+    def assemble(arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        values = [each.assemble(*[next(remaining) for _ in range(1 + len(each.scale_views))]) for each in results]
+        return tuple(values) if returns_tuple else values[0]
+
+    job.assemble = assemble
+    outputs = tuple(result.output for result in results)
+    # A quantised result counts as f32, and of the copies of one result the widest decides the arithmetic's type.
+    typed = [output.view._replace(dtype=F32) if output.recipe else output.view for output in outputs]
+    if len(typed) > len(formula.results):
+        typed = [max(typed, key=lambda view: view.dtype.bits)]
+    for view in (*terms, *typed):
+        if view.dtype.kind == "complex":
+            raise DTypeError("complex arrays cannot be quantised or reduced; pass their real parts")
+
+    def plan(traits: Traits) -> Schedule:
+        from lanewise.kernels.map.groups.planner import plan_groups
+
+        if outputs[0].view.size == 0:
+            return _plan_empty(results, traits)
+        computation = typed_formula(formula, argument_types(terms), tuple(view.dtype for view in typed), saturate)
+        inputs = tuple(term for term in terms if isinstance(term, View))
+        numbers = tuple(term.position for term in terms if not isinstance(term, View))
+        return plan_groups(GroupProblem(computation, inputs, outputs, numbers), traits)
+
+    return plan
+
+
+def _plan_empty(results: Sequence[_Result], traits: Traits) -> Schedule:
+    """A row or a tensor without elements still has a scale."""
+    schedule = Schedule()
+    for output, views, _ in results:
+        for level, (view, table) in enumerate(zip(views, output.scales)):
+            assert output.recipe is not None
+            target = table.view if len(table.coordinates) > 1 else view
+            schedule = schedule.then(plan_map(Problem(EmptyScale(output.recipe, level > 0), (), (target,)), traits))
+    return schedule
+
+
+def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand) -> Planner:
+    stored, stored_scales, tensor_scale, format = _parts(q, "q")
+    data = _elements(stored, format.recipe.element, "q.data")
+    scales = ScaleArray(format, data.shape)
+    scales.check(stored_scales, "q.scales")
+    result = job.result(out, data.shape, F32, dtype=dtype)
+
+    def plan(traits: Traits) -> Schedule:
+        grid, schedule = _as_grid(scales.table(stored_scales), scales.grid, traits)
+        terms: list[Term] = [data, grid.spread(data.shape, scales.spans)]
+        if isinstance(tensor_scale, View):
+            terms.append(strided(F32, data.shape, (0,) * len(data.shape), tensor_scale.slot, tensor_scale.misalignment))
+        elif tensor_scale is not None:
+            terms.append(array_or_number(tensor_scale, "q.tensor_scale"))
+        mapped = plan_map(
+            map_problem(_SCALED if len(terms) == 2 else _TWICE_SCALED, terms, (result,), saturate), traits
+        )
+        if mapped.scratch_bytes and schedule.scratch_bytes:
+            raise DTypeError(
+                f"tiled scales of an array of rank {len(data.shape)} cannot be dequantised to {result.dtype}"
+            )
+        return schedule.then(mapped)
+
+    return plan
+
+
+def _as_grid(table: Table, grid: tuple[int, ...], traits: Traits) -> tuple[View, Schedule]:
+    """The scales as an array with an axis for each of the data's, and the launch that this takes, if any."""
+    view, coordinates = table
+    schedule = Schedule()
+    if len(coordinates) == len(grid) == 2:
+        return view.permute((1, 0) if coordinates[1][0] else (0, 1)), schedule
+    if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
+        dense = strided(view.dtype, view.shape, slot=SCRATCH)
+        copy = plan_map(Problem(move(view.dtype, view.dtype), (view,), (dense,)), traits)
+        view, schedule = dense, copy._replace(scratch_bytes=dense.size)
+    assert view.strides is not None
+    strides = [sum(step * stride for step, stride in zip(steps, view.strides)) for steps in zip(*coordinates)]
+    return strided(view.dtype, grid, strides, view.slot, view.misalignment, view.offset), schedule

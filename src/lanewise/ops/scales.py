@@ -1,0 +1,104 @@
+"""Where the scales of a quantised array lie, in each of the layouts that GEMMs read."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from lanewise.arrays.tensor import Tensor
+from lanewise.core.dtypes import S32, U8
+from lanewise.core.errors import DTypeError, LayoutError, ShapeError
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.layout import Layout, plain_layout
+from lanewise.core.view import View, row_major_strides
+from lanewise.kernels.map.groups.problem import Statistic, Table
+from lanewise.ops.formats import Format
+
+_TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes
+_SWIZZLE_TILE = (128, 4)
+
+
+class ScaleArray:
+    """The scales of one format for one shape.
+
+    The padded layouts see them as a matrix. Its columns are the last axis for `tma`, and the format's axis for the
+    tiled layouts; its rows are all other axes.
+    """
+
+    def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
+        self.spans = format.spans(shape)
+        self.grid = grid = Statistic(0, "amax", self.spans).grid(shape)
+        self._layout = format.scale_layout if shape else "row_major"
+        self._scale_type = format.recipe.scale_type
+        self._axis = (-1 if self._layout == "tma" else format.axis) % max(len(shape), 1)
+        self._leading = grid[: self._axis] + grid[self._axis + 1 :]
+        self._rows, self._columns = prod(self._leading), prod(grid[self._axis : self._axis + 1])
+        self.dtype = S32 if self._layout == "packed_e8m0" else self._scale_type
+        self._stored_columns = ceil_divide(self._columns, 4) if self._layout == "packed_e8m0" else self._columns
+
+    @property
+    def storage(self) -> tuple[tuple[int, ...], Layout | None]:
+        """The shape and layout of a new array, padding included."""
+        if self._layout == "swizzled_128x4":
+            return (prod(map(round_up, (self._rows, self._columns), _SWIZZLE_TILE)),), None
+        if self._layout in ("tma", "packed_e8m0"):
+            return (round_up(self._rows, _TMA_ROWS), self._stored_columns), plain_layout((1, 0))
+        rank = len(self.grid)
+        return self.grid, plain_layout((rank - 1, *range(rank - 1))) if self._layout == "col_major" else None
+
+    def visible(self, stored: Any) -> Any:
+        """A new array as the caller gets it. An lw.Tensor cannot be sliced, so it keeps its rows of padding."""
+        if self._layout not in ("tma", "packed_e8m0") or isinstance(stored, Tensor):
+            return stored
+        rows = stored[: self._rows]
+        return rows if len(self._leading) == 1 else rows.reshape((*self._leading, self._stored_columns))
+
+    def check(self, view: View, name: str) -> None:
+        """An array of the caller's. Outside the tiled layouts it may have any strides, and bytes may stand for FP8."""
+        if view.dtype is not self.dtype and not (view.dtype is U8 and self.dtype.bits == 8):
+            raise DTypeError(f"{name} has type {view.dtype}, but the format's scales are stored as {self.dtype}")
+        if view.strides is None:
+            raise LayoutError(f"{name} must be a strided array, not a blocked one")
+        shapes = [self.storage[0], self.grid]
+        if self._layout == "packed_e8m0":
+            shapes[1:] = [(self._rows, self._stored_columns), (*self._leading, self._stored_columns)]
+        elif self._layout == "swizzled_128x4":
+            shapes[1:] = [view.shape] if view.size == shapes[0][0] else []
+        if view.shape not in shapes and not view.size == prod(self.grid) == prod(shapes[0]) == 1:
+            raise ShapeError(f"{name} has shape {view.shape}, but {self._layout} scales have shape {shapes[-1]} here")
+        if self._layout == "swizzled_128x4" and _merged_stride(view.shape, view.strides) not in (0, 1):
+            raise LayoutError(f"{name} must be contiguous to hold swizzled scales")
+        if self._layout == "packed_e8m0" and _merged_stride(view.shape[:-1], view.strides[:-1]) is None:
+            raise LayoutError(f"the rows of {name} must be evenly spaced to hold packed scales")
+
+    def table(self, view: View) -> Table:
+        view = view._replace(dtype=self._scale_type)
+        assert view.strides is not None
+        if self._layout in ("row_major", "col_major") or (self._layout == "tma" and view.shape != self.storage[0]):
+            return Table.of(view, len(self.grid))
+        rows, columns = self._rows, self._columns
+        if self._layout == "swizzled_128x4":
+            padded = tuple(map(round_up, (rows, columns), _SWIZZLE_TILE))
+            digits = ((32, 16), (4, 4), (padded[0] // 128, 128 * padded[1])), ((4, 1), (padded[1] // 4, 512))
+            matrix = view._replace(digits=digits, padded=padded)
+        else:
+            count, down = prod(view.shape[:-1]), _merged_stride(view.shape[:-1], view.strides[:-1]) or 0
+            across = view.shape[-1], view.strides[-1]
+            if self._layout == "tma":
+                matrix = view._replace(digits=(((count, down),), (across,)), padded=(count, columns))
+            else:
+                digits_of_bytes = ((count, 4 * down),), ((4, 1), (across[0], 4 * across[1]))
+                matrix = view._replace(digits=digits_of_bytes, padded=(count, 4 * across[0]), offset=4 * view.offset)
+        row_numbers = list(row_major_strides(self._leading))
+        row_numbers.insert(self._axis, 0)
+        column_numbers = tuple(int(axis == self._axis) for axis in range(len(self.grid)))
+        return Table(matrix._replace(shape=(rows, columns), starts=(0, 0)), (tuple(row_numbers), column_numbers))
+
+
+def _merged_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    """The one stride of these axes taken as one, 0 if they hold at most one element, or None if there is none."""
+    moving = [(extent, stride) for extent, stride in zip(shape, strides) if extent > 1]
+    if not moving or 0 in shape:
+        return 0
+    dense = row_major_strides([extent for extent, _ in moving])
+    return moving[-1][1] if all(stride == step * moving[-1][1] for (_, stride), step in zip(moving, dense)) else None
