@@ -1,10 +1,10 @@
-"""The GPU's row kernels, each in shapes small enough for the interpreter, which also looks for races and stray accesses."""
+"""The GPU's row kernels, in shapes small enough for the interpreter, which also finds races and stray accesses."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import sorting
 from support.long_rows import rows_of, strip
@@ -125,8 +125,16 @@ def test_any_block_sorts_any_rows_that_fit(model, block, data):
     shape = Shape(block, max(block.row_threads, 64 if block.height < 8 else 32))
     length = data.draw(st.sampled_from([block.capacity, block.capacity // 2 + 1, max(block.capacity - 4, 1)]))
     outer = data.draw(st.sampled_from([(), (shape.rows + 1,), (3, 2), (2, 3, 5)]))
-    if 13 * block.capacity <= traits_of(model).local_bytes * 0.8:
-        check_sort(model, in_shape(plan_whole, shape), draw_keys(data, (*outer, length)), *draw_call(data))
+    assume(16 * block.capacity <= traits_of(model).local_bytes)
+    check_sort(model, in_shape(plan_whole, shape), draw_keys(data, (*outer, length)), *draw_call(data))
+
+
+@given(block=blocks(), dtype=st.sampled_from(["bfloat16", "int16", "uint8", "float8_e4m3fn"]), data=st.data())
+def test_narrow_keys_of_two_rows_share_a_word(block, dtype, data):
+    shape = Shape(replace(block, is_paired=True), max(block.row_threads, 32))
+    length = data.draw(st.sampled_from([block.capacity, block.capacity // 2 + 1]))
+    keys = make_keys((data.draw(st.integers(1, shape.rows + 1)), length), dtype)
+    check_sort("interpreter", in_shape(plan_whole, shape), keys, *draw_call(data, [None]))
 
 
 @pytest.mark.parametrize("carry", [None, "int64"])

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from lanewise import ir
-from lanewise.core.dtypes import U32, DType
+from lanewise.core.dtypes import U16, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
@@ -36,6 +36,7 @@ class Block:
     shuffled: int = 16  # the longest run of threads that merges by shuffles alone
     multiplied: int = 0  # of every 6 comparators, how many find their greater key on the multiplier
     skew: int = 0  # spare places after each row in local memory, for accesses that run across the rows
+    is_paired: bool = False  # each 32-bit word holds 16-bit keys of two rows
 
     @property
     def capacity(self) -> int:
@@ -100,7 +101,7 @@ class Shelf:
 class Slabs:
     """Sorts the rows that a group holds. The whole group must call it together.
 
-    `shelves` has one for each word of a key (of 32 or 64 bits), unless shuffles reach the whole row. Nobody may still be
+    `shelves` has one for each word of a key (of 32 or 64 bits), unless shuffles reach the whole row. Nobody may be
     reading them at the start. Afterwards a thread may write its own places at once, and others after a barrier.
     """
 
@@ -112,71 +113,88 @@ class Slabs:
         """Rows may have fewer threads than the block's: a power of two that is the same in the whole group."""
         result = self.apply(networks.sorter(len(keys)), keys)
         runs = [2 << level for level in range(self._block.row_threads.bit_length() - 1)]
-        if not isinstance(row_threads, Value):
-            for run in runs:
-                result = self._merge(result, run, flips=True) if run <= (row_threads or run) else result
+        if not runs:
             return result
-        cells = [[ir.Variable(word) for word in key] for key in result]
-        for run in runs:
-            with ir.when(row_threads >= run):
-                merged = self._merge([tuple(cell.get() for cell in key) for key in cells], run, flips=True)
-                for key_cells, key in zip(cells, merged):
-                    for cell, word in zip(key_cells, key):
-                        cell.set(word)
-        return [tuple(cell.get() for cell in key) for key in cells]
+        # A loop, so that the levels share their code: unrolled, long rows overflow the instruction cache.
+        cells, run = _Cells(result), ir.Variable(ir.constant(2, U32))
+        with ir.repeat():
+            ir.leave_if(run.get() > (runs[-1] if row_threads is None else row_threads))
+            self._merge(cells, run.get(), runs, flips=True)
+            run.set(run.get() * 2)
+        return cells.get()
 
     def clean(self, keys: Sequence[Key]) -> list[Key]:
         """Sort a bitonic row."""
-        return self._merge(list(keys), self._block.row_threads, flips=False)
+        cells, run = _Cells(keys), self._block.row_threads
+        self._merge(cells, ir.constant(run, U32), [run], flips=False)
+        return cells.get()
 
     def apply(self, network: networks.Network, keys: Sequence[Key]) -> list[Key]:
         return networks.apply(network, keys, self._order)
 
     def _order(self, a: Key, b: Key) -> tuple[Key, Key]:
-        if len(a) > 1 or a[0].dtype is not U32:
-            swaps = is_less(b, a)
-            return choose(swaps, b, a), choose(swaps, a, b)
-        least = ir.minimum(a[0], b[0])
+        least, greatest = self._extremes(a, b)
         share = self._block.multiplied
         if next(self._comparators) * share % 6 >= share:
-            return (least,), (ir.maximum(a[0], b[0]),)
-        # Minima and maxima share a pipe while the multiplier idles. A factor that the compiler cannot see sends
-        # `a + b - least` there.
-        return (least,), (least * ir.parameter("minus_one", U32) + (a[0] + b[0]),)
+            return least, greatest
+        return least, tuple(map(_other_of, a, b, least))
 
-    def _merge(self, keys: list[Key], run: int, flips: bool) -> list[Key]:
-        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic."""
-        if run > self._block.shuffled_run(ir.traits()):
-            keys = self._merge_on_shelves(keys, run, flips)
+    def _extremes(self, a: Key, b: Key) -> tuple[Key, Key]:
+        if not _is_narrow(a):
+            swaps = is_less(b, a)
+            return choose(swaps, b, a), choose(swaps, a, b)
+        mine, theirs = (word.bits_as(U16 if self._block.is_paired else U32) for word in (*a, *b))
+        return (ir.minimum(mine, theirs).bits_as(U32),), (ir.maximum(mine, theirs).bits_as(U32),)
+
+    def _keep(self, is_lower: Value, mine: Key, theirs: Key) -> Key:
+        if _is_narrow(mine):
+            return choose(is_lower, *self._extremes(mine, theirs))
+        return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
+
+    def _merge(self, cells: _Cells, run: Value, runs: Sequence[int], flips: bool) -> None:
+        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. It is one of `runs`."""
+        shuffled = self._block.shuffled_run(ir.traits())
+        by_stages = [each for each in runs if each <= shuffled or self._block.height == 1]
+        for each in by_stages:
+            with ir.when(run.equal(each)):
+                keys = cells.get()
+                for level in range(1, each.bit_length()):
+                    keys = self._meet(keys, each >> level, flips and level == 1)
+                cells.set(keys)
+        if by_windows := runs[len(by_stages) :]:
+            with ir.when(run >= by_windows[0]):
+                self._put(self._block.own_place(), 0, cells.get())
+                self._merge_on_shelves(run, by_windows, flips)
+                cells.set(self._get(self._block.own_place(), 0, self._block.height))
+        cells.set(self.apply(networks.cyclic_merger(self._block.height), cells.get()))
+
+    def _meet(self, keys: list[Key], distance: int, flips: bool) -> list[Key]:
+        """One stage between threads `distance` apart, or between mirror images in runs of twice that."""
+        block, thread = self._block, ir.thread_index()
+        partner = 2 * distance - 1 if flips else distance
+        if distance < block.shuffled_run(ir.traits()):
+            received = [tuple(ir.shuffle_xor(word, partner) for word in key) for key in keys]
         else:
-            for level in range(1, run.bit_length()):
-                keys = _meet_by_shuffles(keys, run >> level, flips and level == 1)
-        return self.apply(networks.cyclic_merger(len(keys)), keys)
+            self._put(block.own_place(), 0, keys)
+            synchronise(2 * distance)
+            received = self._get(block.own_place() + ((thread ^ partner) - thread) * block.pitch, 0, len(keys))
+            synchronise(2 * distance)
+        is_lower = (thread & distance).equal(0)
+        return [self._keep(is_lower, *pair) for pair in zip(keys, received[::-1] if flips else received)]
 
-    def _merge_on_shelves(self, keys: list[Key], run: int, flips: bool) -> list[Key]:
-        block, own = self._block, self._block.own_place()
-        chunks = block.height // block.chunk
+    def _merge_on_shelves(self, run: Value, runs: Sequence[int], flips: bool) -> None:
+        # Windows end on powers of the widest, where their accesses meet the fewest bank conflicts.
+        chunks = self._block.height // self._block.chunk
         widest = max(chunks & -chunks, 2)
-        if block.height == 1:
-            return self._merge_single_keys(keys[0], run, flips)
-        self._put(own, 0, keys)
-        synchronise(run)
-        while run > 1:
-            # Windows end on powers of the widest, where their accesses meet the fewest bank conflicts.
-            stride = max(widest**power for power in range(run.bit_length()) if widest**power < run)
-            self._merge_window(run // stride, stride, flips)
-            synchronise(run)
-            run, flips = stride, False
-        return self._get(own, 0, block.height)
-
-    def _merge_single_keys(self, key: Key, run: int, flips: bool) -> list[Key]:
-        """One key a thread leaves no room for a window, so the first stage alone goes through local memory."""
-        thread, own = ir.thread_index(), self._block.own_place()
-        self._put(own, 0, [key])
-        synchronise(run)
-        (theirs,) = self._get(own - thread + (thread ^ (run - 1 if flips else run // 2)), 0, 1)
-        synchronise(run)
-        return self._merge([_keep((thread & run // 2).equal(0), key, theirs)], run // 2, flips=False)
+        strides = [widest**power for power in range(runs[-1].bit_length()) if widest**power < runs[-1]]
+        for each in runs:
+            with ir.when(run.equal(each)):
+                synchronise(each)
+                stride = max(stride for stride in strides if stride < each)
+                self._merge_window(each // stride, stride, flips)
+        for stride in reversed(strides[:-1]):
+            with ir.when(run > stride * widest):
+                self._merge_window(widest, stride, flips=False)
 
     def _merge_window(self, members: int, stride: int, flips: bool) -> None:
         """Merge across `members` threads that lie `stride` apart. Each does so for its share of their keys."""
@@ -195,6 +213,7 @@ class Slabs:
         merged = zip(*[self.apply(network, column) for column in zip(*lists)])
         for (place, offset, direction), keys in zip(spots, merged):
             self._put(place, offset, keys[::direction])
+        synchronise(members * stride)
 
     def _put(self, place: Value, offset: int, keys: Sequence[Key]) -> None:
         for shelf, words in zip(self._shelves, zip(*keys), strict=True):
@@ -204,15 +223,30 @@ class Slabs:
         return list(zip(*[shelf.get(place, offset, number) for shelf in self._shelves]))
 
 
-def _meet_by_shuffles(keys: list[Key], distance: int, flips: bool) -> list[Key]:
-    """One stage between threads `distance` apart, or between mirror images in runs of twice that."""
-    is_lower = (ir.thread_index() & distance).equal(0)
-    partner, sent = (2 * distance - 1, keys[::-1]) if flips else (distance, keys)
-    received = [tuple(ir.shuffle_xor(word, partner) for word in key) for key in sent]
-    return [_keep(is_lower, mine, theirs) for mine, theirs in zip(keys, received)]
+class _Cells:
+    """Keys that outlast a branch or a loop."""
+
+    def __init__(self, keys: Sequence[Key]) -> None:
+        self._cells = [[ir.Variable(word) for word in key] for key in keys]
+
+    def get(self) -> list[Key]:
+        return [tuple(cell.get() for cell in cells) for cells in self._cells]
+
+    def set(self, keys: Sequence[Key]) -> None:
+        for cells, key in zip(self._cells, keys):
+            for cell, word in zip(cells, key):
+                cell.set(word)
 
 
-def _keep(is_lower: Value, mine: Key, theirs: Key) -> Key:
-    if len(mine) == 1 and mine[0].dtype is U32:
-        return (ir.select(is_lower, ir.minimum(mine[0], theirs[0]), ir.maximum(mine[0], theirs[0])),)
-    return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
+def _is_narrow(key: Key) -> bool:
+    return len(key) == 1 and key[0].dtype is U32
+
+
+def _other_of(a: Value, b: Value, one: Value) -> Value:
+    """Whichever of two words `one` is not.
+
+    Minima, maxima and selections share a pipe while the multiplier idles. A factor that the compiler cannot see sends
+    `a + b - one` there.
+    """
+    minus_one = ir.parameter("minus_one", U32) | ir.thread_index()
+    return (one.bits_as(U32) * minus_one + (a.bits_as(U32) + b.bits_as(U32))).bits_as(a.dtype)

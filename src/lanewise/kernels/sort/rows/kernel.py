@@ -50,28 +50,26 @@ class Sorting:
         words = [word_for(widest), U32] if self.is_stable else [word_for(widest)]
         return [round_up(self.block.shelf_bytes(self.threads, word), 64) for word in words]
 
-    def run(self, tile: Tile, memories: Sequence[Value]) -> None:
+    def run(self, tiles: Sequence[Tile], memories: Sequence[Value]) -> None:
+        """A paired block has two tiles, and others one."""
         shelf = Shelf(self.block, memories[0], word_for(self.keys.dtype))
         if self.is_stable:
-            self._sort_stably(tile, shelf, Shelf(self.block, memories[1], U32))
+            self._sort_stably(tiles[0], shelf, Shelf(self.block, memories[1], U32))
         else:
-            self._sort_plainly(tile, shelf)
+            self._sort_plainly(tiles, shelf)
 
-    def _sort_plainly(self, tile: Tile, shelf: Shelf) -> None:
+    def _sort_plainly(self, tiles: Sequence[Tile], shelf: Shelf) -> None:
         assert self.values
-        block, dtype, slabs = self.block, self.keys.dtype, Slabs(self.block, [shelf])
-        fill = last_bits(dtype, self.descending)
-        if self.cleans:
-            tile.stock(shelf, "keys", self.keys, fill)
-            tile.synchronise(self.keys)
-            elements = shelf.get(block.own_place(), 0, block.height)
-        else:
-            elements = tile.deal(shelf, "keys", self.keys, fill)
-        keys = [(to_key(bits, dtype, self.descending),) for bits in elements]
-        ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tile.row_threads)
-        shelf.put(block.own_place(), 0, [from_key(key, dtype, self.descending) for (key,) in ordered])
-        tile.synchronise(self.values)
-        tile.write("values", self.values, shelf)
+        dtype, slabs, shifts = self.keys.dtype, Slabs(self.block, [shelf]), range(0, 16 * len(tiles), 16)
+        dealt = [tile.deal(shelf, "keys", self.keys, last_bits(dtype, self.descending), self.cleans) for tile in tiles]
+        keys = [(_packed([to_key(bits, dtype, self.descending) for bits in pair]),) for pair in zip(*dealt)]
+        ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tiles[0].row_threads)
+        halves = [_unpacked(key) if self.block.is_paired else [key] for (key,) in ordered]
+        words = [_packed([from_key(key, dtype, self.descending) for key in pair]) for pair in halves]
+        shelf.put(self.block.own_place(), 0, words)
+        tiles[0].synchronise(self.values)
+        for tile, shift in zip(tiles, shifts):
+            tile.write("values", self.values, shelf, partial(_shifted, shift))
 
     def _sort_stably(self, tile: Tile, elements: Shelf, places: Shelf) -> None:
         tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
@@ -105,31 +103,44 @@ def stable_order(
     row = tile.row_place(tile.own_row())
     first = tile.member() * block.pitch
 
-    def sort_by_digit(bits: Sequence[Value], shift: int | Value) -> list[Value]:
+    def sort_by_digit(bits: Sequence[Value], shift: int | Value, first: Value) -> list[Value]:
         digits = [(to_stable_key(element, dtype, descending) >> shift).to(U32) for element in bits]
         words = [((digit << place_bits) + first + rank,) for rank, digit in enumerate(digits)]
         return [word & (1 << place_bits) - 1 for (word,) in Slabs(block, [places]).sort(words, tile.row_threads)]
 
     bits = elements.get(own, 0, block.height)
-    passes = ceil_divide(dtype.bits, digit_bits)
-    if passes == 1:
-        return sort_by_digit(bits, 0)
-    # One copy of the network in a loop halves the time to compile.
-    shift = ir.Variable(ir.constant(0, elements.word))
-    cells, order = [ir.Variable(element) for element in bits], [ir.Variable(first) for _ in bits]
+    if dtype.bits <= digit_bits:
+        return sort_by_digit(bits, 0, first)
+    shift, cells = ir.Variable(ir.constant(0, U32)), [ir.Variable(element) for element in bits]
+    order = [ir.Variable(first) for _ in bits]
+    earlier = [ir.Variable(first) for _ in bits[::2]]  # the last pass's order, two places a register
     with ir.repeat():
-        moves = sort_by_digit([cell.get() for cell in cells], shift.get())
-        with ir.when(shift.get().equal(0)):
-            _assign(order, moves)
+        # Adds 0, but keeps the compiler from giving every key's place a register of its own outside the loop.
+        varying = first + ir.multiply_high(shift.get(), first)
+        _assign(order, sort_by_digit([cell.get() for cell in cells], shift.get().to(elements.word), varying))
         with ir.when(shift.get().differs(0)):
-            places.put(own, 0, [cell.get() for cell in order])
+            places.put(own, 0, [place for cell in earlier for place in _unpacked(cell.get())][: block.height])
             tile.synchronise()
-            _assign(order, [gather(places, row, move) for move in moves])
+            _assign(order, [gather(places, row, cell.get()) for cell in order])
             tile.synchronise()
         shift.set(shift.get() + digit_bits)
         ir.leave_if(shift.get() >= dtype.bits)
-        _assign(cells, [gather(elements, row, cell.get()) for cell in order])
+        found = [cell.get() for cell in order]
+        _assign(earlier, [_packed(found[at : at + 2]) for at in range(0, len(found), 2)])
+        _assign(cells, [gather(elements, row, place) for place in found])
     return [cell.get() for cell in order]
+
+
+def _packed(halves: Sequence[Value]) -> Value:
+    return halves[0] if len(halves) == 1 else halves[0] + (halves[1] << 16)
+
+
+def _unpacked(word: Value) -> list[Value]:
+    return [word & 0xFFFF, word >> 16]
+
+
+def _shifted(shift: int, word: Value, visit: Visit) -> Value:
+    return word >> shift
 
 
 def _assign(cells: Sequence[ir.Variable], values: Sequence[Value]) -> None:
@@ -172,9 +183,11 @@ class RowSort:
         sorting, block = self.sorting, self.sorting.block
         name = "block_clean" if sorting.cleans else "block_sort" if self.takes_pieces else "row_sort"
         with ir.building(name, traits, sorting.threads, self.resident_groups) as builder:
+            rows, parts = sorting.threads // block.row_threads, 1 + block.is_paired
             if self.takes_pieces:
-                source: Source = Piece(self.numbering, block.capacity)
+                sources: list[Source] = [Piece(self.numbering, block.capacity)]
             else:
-                source = WholeRows(self.numbering, sorting.threads // block.row_threads)
-            sorting.run(Tile(block, sorting.threads, source), [ir.local_memory(size) for size in sorting.shelf_sizes])
+                sources = [WholeRows(self.numbering, ir.group_index() * parts + part, rows) for part in range(parts)]
+            tiles = [Tile(block, sorting.threads, source) for source in sources]
+            sorting.run(tiles, [ir.local_memory(size) for size in sorting.shelf_sizes])
         return builder.finish()

@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.threads // self.block.row_threads
+        return self.threads // self.block.row_threads * (1 + self.block.is_paired)
 
     def __str__(self) -> str:
         return f"{self.rows} rows a group, each in {self.block.row_threads} threads of {self.block.height} keys"
@@ -50,7 +50,9 @@ def runs_across(strip: Strip) -> bool:
 
 def walk_for(strip: Strip, length: int, shape: Shape) -> Walk:
     if strip.step != 1:
-        return Walk(strip.dtype, is_dense=False, is_across=shape.rows > 1 and runs_across(strip))
+        return Walk(
+            strip.dtype, is_dense=False, is_across=shape.threads > shape.block.row_threads and runs_across(strip)
+        )
     height = shape.block.height
     width = min(ir.CHUNK_BYTES // strip.dtype.bytes, height & -height)
     is_aligned = length % width == 0 and strip.row_alignment >= width * strip.dtype.bytes

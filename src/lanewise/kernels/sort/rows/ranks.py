@@ -79,13 +79,17 @@ class RankMerge:
         """In each run, where the keys that are no greater than its bound end."""
         ends, step = [ir.Variable(start) for start in starts], ir.Variable(1 << ir.parameter("run_shift", U32))
         before = ir.advance(runs, -1, self.dtype)
+        # Each turn ends with the next one's loads. Within a turn, the compiler would wait for each before the next.
+        found = [ir.Variable(ir.load(before, stop, self.dtype.raw)) for stop in stops]
+        probes = [ir.Variable(stop) for stop in stops]
         with ir.repeat():
-            probes = [ir.minimum(end.get() + step.get(), stop) for end, stop in zip(ends, stops)]
-            found = [ir.load(before, probe, self.dtype.raw) for probe in probes]
             for end, probe, bits, bound in zip(ends, probes, found, bounds):
-                end.set(ir.select(self._key(bits) <= bound, probe, end.get()))
+                end.set(ir.select(self._key(bits.get()) <= bound, probe.get(), end.get()))
             step.set(step.get() >> 1)
             ir.leave_if(step.get().equal(0))
+            for end, probe, bits, stop in zip(ends, probes, found, stops):
+                probe.set(ir.minimum(end.get() + step.get(), stop))
+                bits.set(ir.load(before, probe.get(), self.dtype.raw))
         return [end.get() for end in ends]
 
 

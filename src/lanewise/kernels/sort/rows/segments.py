@@ -131,7 +131,7 @@ class SegmentSort:
                 entry = first + (ir.thread_index() >> level)
                 pointer, size = _entry(exponent, entry, self.position), self.position.bytes
                 start, length = ir.load(pointer, 0, self.position, 2, alignment=2 * size, mask=entry < count).elements()
-                sorting.run(Tile(block, sorting.threads, _OwnSegment(start, length.to(U32)), 1 << level), memories)
+                sorting.run([Tile(block, sorting.threads, _OwnSegment(start, length.to(U32)), 1 << level)], memories)
         return builder.finish()
 
     def _find_work(self) -> list[Value]:

@@ -18,6 +18,7 @@ from lanewise.kernels.sort.problem import Rows, Strip
 from lanewise.kernels.sort.slabs import Block, Shelf, synchronise
 
 LINE_BYTES = 128
+LEAST_TEAM = 8
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,12 @@ class Numbering:
 
 
 class WholeRows(Source):
-    """Each group takes the next `count` rows."""
+    """The `count` rows of the tile with this number."""
 
-    def __init__(self, numbering: Numbering, count: int, length: Value | None = None) -> None:
-        self._numbering = numbering
-        self._first = ir.group_index().to(numbering.dtype) * count
-        self._present = ir.minimum(ir.parameter("rows", numbering.dtype) - self._first, count).to(U32)
+    def __init__(self, numbering: Numbering, number: Value, count: int, length: Value | None = None) -> None:
+        self._numbering, rows = numbering, ir.parameter("rows", numbering.dtype)
+        self._first = ir.minimum(number.to(numbering.dtype) * count, rows)
+        self._present = ir.minimum(rows - self._first, count).to(U32)
         self._length = ir.parameter("length", numbering.dtype).to(U32) if length is None else length
 
     def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
@@ -135,7 +136,7 @@ class Piece(Source):
 
 
 class Visit(NamedTuple):
-    """One access: in row `row + later`, at `position + further`. Constant parts stay apart, so that they cost nothing."""
+    """One access: in row `row + later`, at `position + further`. Constant parts stay apart and cost nothing."""
 
     row: Value
     later: int
@@ -183,13 +184,17 @@ class Tile:
             with ir.when(visit.position + visit.further < self.block.capacity if overhangs else None):
                 shelf.put(*self._place(visit), words)
 
-    def deal(self, shelf: Shelf, name: str, walk: Walk, fill: int) -> list[Value]:
-        """Give each thread its share of its row, in any order."""
-        if isinstance(self.row_threads, Value) or (self._team(walk) == self.row_threads and not walk.is_across):
+    def deal(self, shelf: Shelf, name: str, walk: Walk, fill: int, in_order: bool) -> list[Value]:
+        """Give each thread its share of its row."""
+        walks_own_row = isinstance(self.row_threads, Value) or self._team(walk) == self.row_threads
+        if walks_own_row and not (in_order or walk.is_across):
             return [word for _, words in self.fetch(name, walk, fill) for word in words]
         self.stock(shelf, name, walk, fill)
         self.synchronise(walk)
-        return shelf.get(self.block.own_place(), 0, self.block.height)
+        words = shelf.get(self.block.own_place(), 0, self.block.height)
+        if self.block.is_paired:
+            self.synchronise(walk)  # the other tile is next on this shelf
+        return words
 
     def write(self, name: str, walk: Walk, shelf: Shelf, finish: Callable[[Value, Visit], Value] | None = None) -> None:
         """Copy a shelf to an operand, each word as `finish` makes it."""
@@ -206,6 +211,9 @@ class Tile:
         if walk.is_across:
             return self.threads
         line = min(LINE_BYTES // (walk.width * walk.dtype.bytes), ir.traits().lanes)
+        if walk.width == 1:
+            # Single elements are bound by instructions, so lanes that would overhang the row cost more than a line.
+            line = min(line, max(block.capacity & -block.capacity, LEAST_TEAM))
         return max(block.row_threads, min(line, ceil_power_of_two(block.capacity // walk.width)))
 
     def _split(self, team: int | Value) -> tuple[Value, Value]:

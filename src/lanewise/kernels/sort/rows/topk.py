@@ -42,8 +42,8 @@ class RowTopK:
         block, threads, word = self.block, self.threads, word_for(self.keys.dtype)
         rows = threads // block.row_threads
         with ir.building("row_topk", traits, threads, self.resident_groups) as builder:
-            tile = Tile(block, threads, WholeRows(self.numbering, rows))
-            heads = Tile(block, threads, WholeRows(self.numbering, rows, ir.parameter("k", U32)))
+            tile = Tile(block, threads, WholeRows(self.numbering, ir.group_index(), rows))
+            heads = Tile(block, threads, WholeRows(self.numbering, ir.group_index(), rows, ir.parameter("k", U32)))
             elements = Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word)
             tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
             tile.synchronise(self.keys)
