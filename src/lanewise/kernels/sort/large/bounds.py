@@ -14,7 +14,7 @@ from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.keys import is_less
 from lanewise.kernels.sort.large.addressing import Row
-from lanewise.kernels.sort.large.together import increment, sum_before, sweep
+from lanewise.kernels.sort.large.together import increment, prefix_sums, sweep
 
 
 class Item(NamedTuple):
@@ -44,12 +44,22 @@ class Items(NamedTuple):
         self.keys.store(index, item.key, mask)
         self.positions.store(index, item.position, mask)
 
-    def batches(self, threads: int, depth: int) -> Iterator[list[tuple[Item, Value | None]]]:
+    def batches(self, threads: int, depth: int, ahead: int = 0) -> Iterator[list[tuple[Item, Value | None]]]:
         """A `sweep` of the items, each with the mask of its existence."""
         for batch in sweep(self.start, self.stop, threads, depth):
             keys = batch.load(self.keys)
+            if ahead:
+                self.prefetch(batch.first - ir.thread_index().to(batch.first.dtype) + ahead * threads * depth, threads * depth, threads)
             positions = batch.load(self.positions) if self.positions else batch.positions()
             yield list(zip(map(self._item, keys, positions), batch.masks))
+
+    def prefetch(self, start: Value, count: int, threads: int) -> None:
+        per_line = 128 // self.keys.dtype.bytes
+        for first in range(0, count, per_line * threads):
+            within = ir.thread_index() * per_line + first
+            index = start + within.to(start.dtype)
+            with ir.when((within < count) & (index < self.stop)):
+                ir.prefetch(self.keys.skip(index).pointer)
 
     def _item(self, key: Value, position: Value) -> Item:
         return Item(self.to_key(key) if self.to_key else key, position)
@@ -99,7 +109,7 @@ class BoundFinder:
     def _choose_digit(self) -> Value:
         thread, wanted = ir.thread_index(), self.wanted.get()
         count = ir.load(self.counters, thread, U32)
-        before = sum_before(count, self.threads)
+        before, _ = prefix_sums(count, self.threads)
         holds_it = (before < wanted) & (wanted <= before + count)
         ir.store(self.verdict, 0, ir.join([thread, before, count, count]), alignment=16, mask=holds_it)
         ir.barrier()

@@ -11,7 +11,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 from lanewise.kernels.sort.large.digits import INPUT, Radix, find_route
-from lanewise.kernels.sort.large.spans import Span, locate_span
+from lanewise.kernels.sort.large.spans import Span, own_spans
 from lanewise.kernels.sort.large.together import clear_local, increment, sweep
 
 
@@ -47,13 +47,11 @@ class CountDigits:
         return self.radix.places if self.radix.looks_back else 1
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("count_digits", traits, self.threads) as builder:
-            span = locate_span(self.radix, ir.group_index())
-            with ir.when(span.start < span.length):
-                if self.radix.looks_back:
-                    self._count_for_rows(span)
-                else:
-                    self._count_for_span(span)
+        with ir.building("count_digits", traits, self.threads) as builder, own_spans(self.radix) as span:
+            if self.radix.looks_back:
+                self._count_for_rows(span)
+            else:
+                self._count_for_span(span)
         return builder.finish()
 
     def _count_for_span(self, span: Span) -> None:
@@ -64,7 +62,11 @@ class CountDigits:
             ir.store(ir.parameter("tiles", POINTER), span.number * radix.bins + digit, total.to(radix.position))
 
     def _count_for_rows(self, span: Span) -> None:
-        radix, row, thread = self.radix, span.open("keys", self.radix.dtype.raw, INPUT), ir.thread_index()
+        radix, row, thread = (
+            self.radix,
+            span.open("keys", self.radix.dtype.raw, ir.constant(INPUT, U32)),
+            ir.thread_index(),
+        )
         first_key, varying = radix.key(row.load(0)), ir.local_memory(4)
         ir.store(varying, 0, ir.constant(0, U32), mask=thread.equal(0))
         counters, size = self._count(span, row, range(radix.places)), radix.places * radix.bins

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, SIGNED, U32, U64, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, to_key, worst_bits
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, last_bits, to_key
 
 # Keys go from the input through two spares, turn and turn about, to the output. The far spare may be the output.
 INPUT, NEAR_SPARE, FAR_SPARE, OUTPUT = range(4)
@@ -46,11 +46,10 @@ class Radix:
 
     def padding(self, place: int) -> int:
         """The bits of an element whose digit in this place no other exceeds."""
-        if self.dtype not in GREATEST_NUMBER:
-            return worst_bits(self.dtype, self.descending)
-        if not self.descending:
-            return (1 << self.dtype.bits) - 1
-        return worst_bits(self.dtype, True) if (place + 1) * self.digit_bits == self.dtype.bits else 0
+        is_top = (place + 1) * self.digit_bits == self.dtype.bits
+        if self.dtype in GREATEST_NUMBER and self.descending and not is_top:
+            return 0  # the last float has low digits that others exceed
+        return last_bits(self.dtype, self.descending)
 
 
 def word_type(dtype: DType) -> DType:

@@ -14,6 +14,7 @@ from lanewise.ir import Value
 from lanewise.kernels.sort.large.spans import Span
 
 NOT_YET, OWN_COUNT, RUNNING_TOTAL = range(3)
+SPANS_AT_ONCE = 16
 
 
 def publish_count(span: Span, turn: Value, digit: Value, count: Value) -> None:
@@ -50,12 +51,16 @@ def look_back(span: Span, turn: Value, digit: Value, count: Value, window: int) 
 def add_up_spans(span: Span, digit: Value) -> tuple[Value, Value]:
     """The count in the spans before this one and in the whole row, from what an earlier launch stored."""
     position, tiles = span.radix.position, ir.parameter("tiles", POINTER)
-    spans = ((span.length - 1) // ir.parameter("span_length", position) + 1).to(U32)
+    spans = ((span.length - 1) // span.room + 1).to(U32)
+    row_start = (span.number - span.order * span.pitch) * span.radix.bins + digit
     before, total = (ir.Variable(ir.constant(0, position)) for _ in range(2))
-    with ir.count(0, spans) as order:
-        count = ir.load(tiles, (span.number + (order - span.order) * span.pitch) * span.radix.bins + digit, position)
-        before.set(before.get() + ir.select(order < span.order, count, 0))
-        total.set(total.get() + count)
+    with ir.count(0, spans, SPANS_AT_ONCE) as first:
+        orders = [first + turn for turn in range(SPANS_AT_ONCE)]
+        pitch = span.pitch * span.radix.bins
+        counts = [ir.load(tiles, row_start + order * pitch, position, mask=order < spans) for order in orders]
+        for order, count in zip(orders, counts):
+            before.set(before.get() + ir.select(order < span.order, count, 0))
+            total.set(total.get() + count)
     return before.get(), total.get()
 
 

@@ -20,13 +20,14 @@ from lanewise.kernels.sort.large.addressing import (
     strip_arguments,
 )
 from lanewise.kernels.sort.large.counting import Clear, CountDigits
-from lanewise.kernels.sort.large.digits import Radix
+from lanewise.kernels.sort.large.digits import FAR_SPARE, OUTPUT, Radix
 from lanewise.kernels.sort.large.scatter import Scatter
 from lanewise.kernels.sort.large.spans import TABLE_FIELDS, ListSpans
-from lanewise.kernels.sort.problem import Sort, Strip
+from lanewise.kernels.sort.problem import Segments, Sort, Strip
 
 # Rows are sorted this many at a time, which keeps their counters within 10 MB.
 BATCH_ROWS = 1024
+NARROW_LENGTH = 1 << 30  # below this, a count and the two bits that tag it fit 32 bits
 TUNE: dict = {}
 COUNT_TUNE: dict = {}
 
@@ -46,24 +47,29 @@ def plan_radix(sort: Sort, part: Part, traits: Traits) -> Schedule:
 def _choose_scatter(sort: Sort, part: Part, traits: Traits) -> Scatter:
     """The first shape of tile that the device has room for."""
     length, strips = sort.rows.length, (sort.keys, sort.values, sort.indices, sort.payload, sort.sorted_payload)
+    position, dtype = U32 if length < NARROW_LENGTH else U64, sort.keys.dtype
     radix = Radix(
-        sort.keys.dtype,
+        dtype,
         sort.descending,
         8,
-        U32 if length < 1 << 30 else U64,
+        position,
         count_modes(sort.rows),
         any(strip.step != 1 for strip in strips if strip),
         sort.segments is not None,
         part.lengths.dtype if part.lengths else None,
-        traits.forward_progress,
+        traits.forward_progress and sort.segments is None,
     )
     payload = sort.payload.dtype if sort.payload else None
     if sort.indices:
         payload = U32 if length <= 1 << 32 else U64
     first = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, 256, 16)
+    first = replace(first, **TUNE)
+    # The look-back keeps a word a digit for every tile. Narrow keys by the billion cannot spare that.
+    keys = min(sort.rows.count, BATCH_ROWS) * length
+    if keys // first.tile * radix.bins * position.bytes > keys * dtype.bytes // 20 + (6 << 20) and not payload:
+        first = replace(first, radix=replace(radix, looks_back=False))
     if not traits.has_shuffles:
         first = replace(first, match="local")
-    first = replace(first, **TUNE)
     return next(
         shape
         for shape in _smaller_shapes(first, traits)
@@ -91,7 +97,9 @@ class _Planner:
         self.sort, self.part, self.traits, self.scratch = sort, part, traits, Scratch()
         self.scatter = _choose_scatter(sort, part, traits)
         self.counter, self.radix = _choose_counter(self.scatter, traits), self.scatter.radix
-        self.is_in_place = sort.keys == sort.values or (sort.payload and sort.payload == sort.sorted_payload)
+        self.is_in_place = sort.keys == sort.values or (
+            sort.payload is not None and sort.payload == sort.sorted_payload
+        )
         # A key of one digit needs no more unless it is sorted in place.
         self.passes = self.radix.places if self.is_in_place else self.radix.dtype.bits // self.radix.digit_bits
         self.batch = min(sort.rows.count, BATCH_ROWS)
@@ -99,80 +107,88 @@ class _Planner:
             self.batch = min(self.batch, sort.rows.count // 2)  # two spares of half the rows are one copy
 
     def plan(self) -> Schedule:
-        sort, rows, radix = self.sort, self.sort.rows, self.radix
-        span_length = self._span_length()
-        row_capacity, spans = self.batch, self.batch * ceil_divide(rows.length, span_length)
-        if sort.segments:
-            row_capacity = min(sort.segments.count, rows.length // (self.part.longer_than + 1))
-            spans = rows.length // span_length + row_capacity
-        word = radix.position.bytes
-        arguments: Arguments = {
-            "counters": [Address(SCRATCH)],
-            "varying": [self.scratch.take(4)],
-            "tickets": [self.scratch.take(4 * radix.places)],
-            "tallies": [self.scratch.take(16)],
-            "spans": [self.scratch.take(radix.is_ragged * spans * TABLE_FIELDS * word)],
-            "totals": [self.scratch.take(radix.looks_back * row_capacity * radix.places * radix.bins * word)],
-            "tiles": [self.scratch.take(spans * radix.bins * word)],
-            "chunks": [self.scratch.size // CHUNK_BYTES],
-            "row_capacity": [row_capacity],
-            "span_capacity": [spans],
-            "span_length": [span_length],
-            "length": [rows.length],
-            "is_in_place": [int(bool(self.is_in_place))],
-            **row_arguments(rows),
-        }
-        threads = self.counter.threads
-        clear = Launch(Clear(threads), ceil_divide(self.scratch.size, CHUNK_BYTES * threads), arguments)
-        arguments |= self._buffers("keys", radix.dtype, sort.keys, sort.values)
-        if self.scatter.payload:
-            arguments |= self._buffers(
-                "payload", self.scatter.payload, sort.payload, sort.sorted_payload or sort.indices
-            )
-        if self.part.lengths:
-            arguments |= strip_arguments("lengths", rows, self.part.lengths)
-        launches = []
-        for first_row in range(0, rows.count, self.batch):
-            count = min(self.batch, rows.count - first_row)
-            launches += [clear] if radix.looks_back or radix.is_ragged else []
-            launches += self._list_spans(arguments)
-            batch = {**arguments, "first_row": [first_row], **divisor_arguments("row_count", [count])}
-            launches += self._passes(batch, count, spans if radix.is_ragged else spans // self.batch * count)
+        launches = self._sort_segments(self.sort.segments) if self.sort.segments else self._sort_rows()
         return Schedule(tuple(launches), self.scratch.size)
 
-    def _span_length(self) -> int:
-        """A tile where passes look back. Elsewhere each span adds up all of its row, so they must be few."""
-        if self.radix.looks_back:
-            return self.scatter.tile
-        return self._share(self.batch, 4, self.scatter.tile)
+    def _sort_rows(self) -> list[Launch]:
+        rows, radix, launches = self.sort.rows, self.radix, []
+        # Without a look-back each span adds up the counts of all its row, so spans must be few.
+        span_length = self.scatter.tile if radix.looks_back else self._share(self.batch, 2, self.scatter.tile)
+        spans, counter_bytes = ceil_divide(rows.length, span_length), radix.bins * radix.position.bytes
+        arguments: Arguments = {
+            "varying": [self.scratch.take(4)],
+            "totals": [self.scratch.take(radix.looks_back * self.batch * radix.places * counter_bytes)],
+            "tiles": [self.scratch.take(self.batch * spans * counter_bytes)],
+            "span_length": [span_length],
+        }
+        clear = self._clear()
+        arguments |= self._operands()
+        for first_row in range(0, rows.count, self.batch):
+            count = min(self.batch, rows.count - first_row)
+            batch = {**arguments, "first_row": [first_row], **divisor_arguments("row_count", [count])}
+            launches += [clear, self._count_rows(batch, count)] if radix.looks_back else []
+            launches += self._passes(batch, count * spans)
+        return launches
+
+    def _sort_segments(self, segments: Segments) -> list[Launch]:
+        rows, position, threads = self.sort.rows, self.radix.position, self.counter.threads
+        capacity = rows.length // self.part.longer_than
+        groups = min(capacity, 2 * self.traits.processors)
+        arguments: Arguments = {
+            "tally": [self.scratch.take(4)],
+            "spans": [self.scratch.take(capacity * TABLE_FIELDS * position.bytes)],
+            "span_capacity": [capacity],
+            "groups": [groups],
+            "most_spans": [max(groups, rows.length >> 30)],
+            "tile": [self.scatter.tile],
+            "segment_count": [segments.count],
+            "longer_than": [self.part.longer_than],
+            **strip_arguments("offsets", rows, segments.offsets),
+        }
+        clear = self._clear()
+        arguments |= {"tiles": [self.scratch.take(capacity * self.radix.bins * position.bytes)], **self._operands()}
+        listing = Launch(
+            ListSpans(segments.offsets.dtype, position, threads), ceil_divide(segments.count, threads), arguments
+        )
+        return [clear, listing, *self._passes(arguments, groups)]
+
+    def _clear(self) -> Launch:
+        """Zero all the scratch that has been handed out so far."""
+        chunks, threads = self.scratch.size // CHUNK_BYTES, self.counter.threads
+        return Launch(
+            Clear(threads), ceil_divide(chunks, threads), {"counters": [Address(SCRATCH)], "chunks": [chunks]}
+        )
+
+    def _count_rows(self, arguments: Arguments, rows: int) -> Launch:
+        counter = self.counter
+        length = self._share(rows, 2048 // counter.threads, counter.threads * counter.depth)
+        groups = rows * ceil_divide(self.sort.rows.length, length)
+        return Launch(counter, groups, {**arguments, "span_length": [length]}, detail="count all digits")
+
+    def _passes(self, arguments: Arguments, groups: int) -> Iterator[Launch]:
+        for place in range(self.passes):
+            own = {**arguments, "place": [place], "place_again": [place], "padding": [self.radix.padding(place)]}
+            if not self.radix.looks_back:
+                yield Launch(self.counter, groups, own, detail=f"count digit {place}")
+            yield Launch(self.scatter, groups, own, detail=f"radix pass on digit {place}, tiles of {self.scatter.tile}")
 
     def _share(self, rows: int, per_processor: int, multiple: int) -> int:
         """The length of spans that fill the device, and whose counts fit 32 bits."""
         spans = max(self.traits.processors * per_processor // rows, 1)
         return round_up(min(ceil_divide(self.sort.rows.length, spans), 1 << 30), multiple)
 
-    def _list_spans(self, arguments: Arguments) -> list[Launch]:
-        segments, threads = self.sort.segments, self.counter.threads
-        if segments is None:
-            return []
-        own = {"segment_count": [segments.count], "longer_than": [self.part.longer_than]}
-        spec = ListSpans(segments.offsets.dtype, self.radix.position, threads)
-        offsets = strip_arguments("offsets", self.sort.rows, segments.offsets)
-        return [Launch(spec, ceil_divide(segments.count, threads), {**arguments, **own, **offsets})]
-
-    def _passes(self, arguments: Arguments, rows: int, spans: int) -> Iterator[Launch]:
-        radix, counter = self.radix, self.counter
-        if radix.looks_back and radix.is_ragged:
-            yield Launch(counter, spans, arguments, detail="count the digits of long segments")
-        elif radix.looks_back:
-            length = self._share(rows, 2048 // counter.threads, counter.threads * counter.depth)
-            groups = rows * ceil_divide(self.sort.rows.length, length)
-            yield Launch(counter, groups, {**arguments, "span_length": [length]}, detail="count the digits of rows")
-        for place in range(self.passes):
-            own = {**arguments, "place": [place], "padding": [radix.padding(place)]}
-            if not radix.looks_back:
-                yield Launch(counter, spans, own, detail=f"count digit {place}")
-            yield Launch(self.scatter, spans, own, detail=f"radix pass on digit {place}, tiles of {self.scatter.tile}")
+    def _operands(self) -> Arguments:
+        sort, rows = self.sort, self.sort.rows
+        arguments: Arguments = {"length": [rows.length], "is_in_place": [self.is_in_place], **row_arguments(rows)}
+        arguments["minus_one"] = [-1]
+        arguments |= self._buffers("keys", sort.keys.dtype, sort.keys, sort.values)
+        if self.scatter.payload:
+            arguments |= self._buffers(
+                "payload", self.scatter.payload, sort.payload, sort.sorted_payload or sort.indices
+            )
+        if self.part.lengths:
+            arguments |= strip_arguments("lengths", rows, self.part.lengths)
+        return arguments
 
     def _can_be_spare(self, output: Strip | None) -> bool:
         """Whether keys may pass through an output on their way. Columns are too slow for that."""
@@ -185,13 +201,10 @@ class _Planner:
         def spare(is_used: bool) -> Strip:
             return Strip(dtype, self.scratch.take(dtype.byte_count(is_used * self.batch * rows.length)))
 
-        near, is_shared = spare(self.passes > 1), self._can_be_spare(output)
-        if output and is_shared and output.dtype.bits == dtype.bits:
-            far = output
-        else:
-            far = spare(self.passes > 2)
+        is_shared = output is not None and output.dtype.bits == dtype.bits and self._can_be_spare(output)
+        near, far = spare(self.passes > 1), spare(self.passes > 2 and not is_shared)
         return {
             **strip_arguments(name, rows, source or near, near, far, output or near),
-            f"{name}_pitches": [0, rows.length, 0 if far is output else rows.length, 0],
-            f"{name}_limits": [0, rows.length, rows.length, self.part.head if output else 0],
+            f"{name}_far": [OUTPUT if is_shared else FAR_SPARE],
+            f"{name}_head": [self.part.head if output else 0],
         }

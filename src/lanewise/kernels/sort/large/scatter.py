@@ -16,8 +16,8 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort.large.digits import BUFFERS, INPUT, OUTPUT, Radix, Route, find_route, word_type
 from lanewise.kernels.sort.large.offsets import add_up_spans, look_back, publish_count
-from lanewise.kernels.sort.large.spans import Span, locate_span
-from lanewise.kernels.sort.large.together import clear_local, increment, sum_before
+from lanewise.kernels.sort.large.spans import Span, locate_span, own_spans
+from lanewise.kernels.sort.large.together import clear_local, increment, prefix_sums
 
 MASK_BITS = 32
 
@@ -37,10 +37,9 @@ class Scatter:
     resident_groups: int = 0
     window: int = 4
     match: str = "ballots"
-    counts_first: bool = True
-    ticket: bool = True
+    streaming: bool = False
+    recompute: bool = False
     ahead: int = 0
-    early_look: bool = False
 
     @property
     def tile(self) -> int:
@@ -53,23 +52,18 @@ class Scatter:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("scatter", traits, self.threads, self.resident_groups) as builder:
-            route = find_route(self.radix)
             counters = ir.local_memory(4 * self.threads // set_size(traits) * self.radix.bins)
             if self.radix.looks_back:
-                self._move_one_tile(route, counters)
+                self._move_one_tile(counters)
             else:
-                self._move_span(route, counters)
+                self._move_span(counters)
         return builder.finish()
 
-    def _move_one_tile(self, route: Route, counters: Value) -> None:
-        radix, thread, ticket = self.radix, ir.thread_index(), ir.local_memory(4)
-        # Tiles are dealt in the order that groups start, so a tile waits only for groups that are running.
-        if self.ticket:
-            with ir.when(thread.equal(0)):
-                ir.store(ticket, 0, increment(ir.parameter("tickets", POINTER), route.place))
+    def _move_one_tile(self, counters: Value) -> None:
+        radix, thread, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.group_index())
         clear_local(counters, self.threads // set_size(ir.traits()) * radix.bins, self.threads)
+        route = find_route(radix)
         ir.barrier()
-        span = locate_span(radix, ir.load(ticket, 0, U32) if self.ticket else ir.group_index())
         with ir.when(route.is_needed & (span.start < span.length)):
             index = (span.row * radix.places + route.place) * radix.bins + thread
             total = ir.load(ir.parameter("totals", POINTER), index, radix.position, mask=_owns_digit(self))
@@ -79,9 +73,9 @@ class Scatter:
                 lambda count: look_back(span, route.turn, thread, count, self.window),
             )
 
-    def _move_span(self, route: Route, counters: Value) -> None:
-        radix, span = self.radix, locate_span(self.radix, ir.group_index())
-        with ir.when(span.start < span.length):
+    def _move_span(self, counters: Value) -> None:
+        radix, route = self.radix, find_route(self.radix)
+        with own_spans(radix) as span:
             first, total = add_up_spans(span, ir.thread_index() & radix.bins - 1)
             running = ir.Variable(first)
 
@@ -107,6 +101,7 @@ class _Tile:
         self.lane, self.own_set = self.thread & self.lanes - 1, self.thread // self.lanes
         self.own_counters = ir.advance(counters, self.own_set * spec.radix.bins, U32)
         within = self.own_set * (self.lanes * spec.depth) + self.lane
+        self.start = start
         self.first = start + within.to(start.dtype)
         # How far the row goes on from this thread's first key.
         self.reach = ir.maximum(ir.minimum(span.length - start, spec.tile).to(U32), within) - within
@@ -119,49 +114,50 @@ class _Tile:
         spec, radix = self.spec, self.radix
         padding = ir.parameter("padding", word_type(radix.dtype))
         loaded = self._load("keys", radix.dtype.raw)
+        if spec.ahead:
+            self._prefetch()
         # Padding ranks after every key, so its position is past the row's end.
         elements = [ir.select(self._exists(turn), bits.to(padding.dtype), padding) for turn, bits in enumerate(loaded)]
-        if spec.ahead:
-            row = self.span.open("keys", radix.dtype.raw, self.route.source)
-            for line in range(0, spec.tile * radix.dtype.bytes // 128, spec.threads):
-                at = (
-                    self.span.start
-                    + (spec.ahead * spec.tile)
-                    + ((self.thread + line) * (128 // radix.dtype.bytes)).to(radix.position)
-                )
-                with ir.when((self.thread + line < spec.tile * radix.dtype.bytes // 128) & (at < self.span.length)):
-                    ir.prefetch(row.skip(at).pointer)
         digits = [self._digit(bits) for bits in elements]
         self.masks = None
-        if spec.match not in ("ballots", "atomic"):
+        if spec.match not in ("ballots", "asm_", "asmm", "hardware", "atomic"):
             self.masks = ir.local_memory(4 * spec.threads // self.lanes * radix.bins)
             clear_local(self.masks, spec.threads // self.lanes * radix.bins, spec.threads)
-            if not spec.counts_first:
-                ir.barrier()
-        if spec.counts_first:
-            for digit in digits:
-                increment(self.own_counters, digit)
-        else:
-            ranks = [self._rank(digit, turn) for turn, digit in enumerate(digits)]
+        for digit in digits:
+            increment(self.own_counters, digit)
+        if spec.recompute:
+            digits = [radix.digit(radix.key(bits), ir.parameter("place_again", U32)) for bits in elements]
         payload = self._load_payload()
         ir.barrier()
         count, shift = self._place_sets(total, announce)
         ir.barrier()
-        if spec.early_look:
-            with ir.when(_owns_digit(spec)):
-                ir.store(self.shifts, self.thread, shift + count_before(count))
         for turn, (bits, digit) in enumerate(zip(elements, digits)):
-            rank = (
-                self._rank(digit, turn) if spec.counts_first else ranks[turn] + ir.load(self.own_counters, digit, U32)
-            )
+            rank = self._rank(digit, turn)
             ir.store(self.sorted_keys, rank, bits.to(radix.dtype.raw))
             if self.sorted_payload is not None:
                 ir.store(self.sorted_payload, rank, payload[turn])
-        if not spec.early_look:
-            with ir.when(_owns_digit(spec)):
-                ir.store(self.shifts, self.thread, shift + count_before(count))
+        with ir.when(_owns_digit(spec)):
+            ir.store(self.shifts, self.thread, shift + count_before(count))
         ir.barrier()
         self._write_out()
+
+    def _prefetch(self) -> None:
+        spec, radix = self.spec, self.radix
+        if radix.looks_back:
+            number = self.span.number + spec.ahead
+            span = locate_span(radix, number)
+            start = span.start
+        else:
+            span, start = self.span, self.start + spec.tile
+        for name, dtype in (("keys", radix.dtype.raw), ("payload", spec.payload)):
+            if dtype:
+                row, per_line = span.open(name, dtype, self.route.source), 128 // dtype.bytes
+                for first in range(0, spec.tile, per_line * spec.threads):
+                    within = self.thread * per_line + first
+                    at = start + within.to(radix.position)
+                    is_read = self.route.source.differs(INPUT) if name == "payload" and spec.indices else None
+                    with ir.when(ir.all_of([within < spec.tile, at < span.length, is_read])):
+                        ir.prefetch(row.skip(at).pointer)
 
     def _exists(self, turn: int) -> Value:
         return self.reach > turn * self.lanes
@@ -172,7 +168,7 @@ class _Tile:
     def _load(self, name: str, dtype: DType, wanted: Value | None = None) -> list[Value]:
         row = self.span.open(name, dtype, self.route.source).skip(self.first)
         turns = range(self.spec.depth)
-        return [row.load(turn * self.lanes, ir.all_of([self._exists(turn), wanted])) for turn in turns]
+        return [row.load(turn * self.lanes, ir.all_of([self._exists(turn), wanted]), self.spec.streaming) for turn in turns]
 
     def _load_payload(self) -> list[Value]:
         dtype = self.spec.payload
@@ -196,7 +192,7 @@ class _Tile:
         count = sum(counts[1:], counts[0]).to(radix.position)
         with ir.when(owns):
             announce(count)
-        in_tile, in_row = sum_before(ir.join([count, total]), radix.bins).elements()
+        in_tile, in_row = prefix_sums(ir.join([count, total]), radix.bins)[0].elements()
         rank = in_tile.to(U32)
         for index, of_set in zip(indices, counts):
             ir.store(self.counters, index, rank, mask=owns)
@@ -209,18 +205,29 @@ class _Tile:
         if match == "atomic":
             return increment(self.own_counters, digit)
         wait = ir.lane_barrier if ir.traits().has_shuffles else ir.barrier
-        is_local = match == "local" or (match.startswith("mix") and turn % int(match[3:]) == 0)
+        is_local = match == "local" or (match.startswith("mix") and turn % int(match[3]) == 0)
         if is_local:
             masks = ir.advance(self.masks, self.own_set * self.radix.bins, U32)
             ir.atomic("or", masks, digit, 1 << self.lane)
             wait()
             peers = ir.load(masks, digit, U32)
+        elif match != "ballots":
+            from lanewise.ir.value import effect
+
+            peers = effect(
+                "match",
+                U32,
+                1,
+                (digit, ir.parameter("minus_one", U32)),
+                (8, "ballotsm" if match.endswith("m") else match),
+            )
         else:
             peers = ir.constant((1 << self.lanes) - 1, U32)
             for bit in range(self.radix.digit_bits):
                 is_set = (digit & 1 << bit).differs(0)
                 votes = ir.ballot(is_set)
-                peers &= ir.select(is_set, votes, ~votes)
+                minus_one = ir.parameter("minus_one", U32)
+                peers &= ir.select(is_set, votes, votes * minus_one + minus_one if match.endswith("m") else ~votes)
         rank = ir.load(self.own_counters, digit, U32) + ir.popcount(peers & (1 << self.lane) - 1)
         is_last = (peers & -2 << self.lane).equal(0)
         wait()
@@ -257,5 +264,5 @@ class _Tile:
 
     def _limit(self, name: str) -> Value:
         """How much of the row the destination takes: top-k wants its head, and argsort none of its keys."""
-        wanted = ir.parameter(f"{name}_limits", self.radix.position, BUFFERS, self.route.destination)
-        return ir.minimum(wanted, self.span.length)
+        head = ir.minimum(ir.parameter(f"{name}_head", self.radix.position), self.span.length)
+        return ir.select(self.route.destination.equal(OUTPUT), head, self.span.length)

@@ -41,7 +41,9 @@ class Select:
     capacity: int  # of the collected items
     winners: int  # a power of two from k up
     depth: int = 16
-    resident_groups: int = 0
+    ahead: int = 0
+    warm: int = 0
+    resident_groups: int = 2
 
     @property
     def block(self) -> Block:
@@ -107,7 +109,7 @@ class _Chunk:
                 variable.set(word)
         with ir.repeat():
             depth = spec.depth // 2 if spec.reads_candidates else spec.depth
-            count.set(self._collect(self.items, Item(*(word.get() for word in bound)), self.pool, depth))
+            count.set(self._collect(self.items, Item(*(word.get() for word in bound)), self.pool, depth, 0 if spec.reads_candidates else spec.ahead))
             ir.leave_if((count.get() >= self.wanted) & (count.get() <= spec.capacity))
             for variable, word in zip(bound, self.finder.find(self.items, self.wanted, self.pool.stop, 4)):
                 variable.set(word)
@@ -126,16 +128,18 @@ class _Chunk:
                 sampled.append(self.items.at(self.items.start + within.to(self.spec.position), slot < samples))
             for slot, item in zip(slots, sampled):
                 self.pool.put(slot, item, slot < samples)
+        if self.spec.warm and not self.spec.reads_candidates:
+            self.items.prefetch(self.items.start, self.spec.warm * threads * self.spec.depth, threads)
         expected = self.k.to(F32) * samples.to(F32) / self.count.to(F32)
         rank = ir.minimum((expected + DEVIATIONS * ir.sqrt(expected)).to(U32) + SAMPLE_RUN + 1, samples)
         return self.finder.find(self.pool._replace(stop=samples), rank, rank + rank // 8, 1)
 
-    def _collect(self, items: Items, bound: Item, into: Items, depth: int) -> Value:
+    def _collect(self, items: Items, bound: Item, into: Items, depth: int, ahead: int = 0) -> Value:
         """Copy the items within the bound, in any order, and give their number. If they do not fit, some are missing."""
         tally = ir.local_memory(4)
         ir.store(tally, 0, ir.constant(0, U32), mask=ir.thread_index().equal(0))
         ir.barrier()
-        for batch in items.batches(self.spec.threads, depth):
+        for batch in items.batches(self.spec.threads, depth, ahead):
             passes = [
                 item.is_within(bound) if exists is None else item.is_within(bound) & exists for item, exists in batch
             ]

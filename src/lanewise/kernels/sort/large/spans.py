@@ -7,6 +7,8 @@ array are found on the device, which lists their spans in a table.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +17,9 @@ from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.large.addressing import Row, clamp, open_row, split_number, split_row, valid_length
-from lanewise.kernels.sort.large.digits import BUFFERS, Radix
+from lanewise.kernels.sort.large.digits import BUFFERS, FAR_SPARE, NEAR_SPARE, Radix
 
-TABLE_FIELDS = 4  # a span's row, its place in that row, and the row's start and length
+TABLE_FIELDS = 4  # a span's order and room, and its segment's start and length
 
 
 class Span(NamedTuple):
@@ -26,45 +28,67 @@ class Span(NamedTuple):
     row: Value  # among the rows of this launch
     order: Value  # how many spans of its row come before it
     pitch: Operand  # between the numbers of a row's spans
+    room: Value  # the length of every span of the row but the last
     origin: Value  # where the row starts in its array, if it is a segment
     length: Value  # of the row
 
     @property
     def start(self) -> Value:
-        return self.order.to(self.radix.position) * ir.parameter("span_length", self.radix.position)
+        return self.order.to(self.radix.position) * self.room
 
     @property
     def stop(self) -> Value:
-        return ir.minimum(self.start + ir.parameter("span_length", self.radix.position), self.length)
+        return ir.minimum(self.start + self.room, self.length)
 
-    def open(self, name: str, dtype: DType, buffer: Operand) -> Row:
+    def open(self, name: str, dtype: DType, buffer: Value) -> Row:
         """The span's whole row in one of an operand's buffers."""
-        radix = self.radix
+        radix, buffer = self.radix, ir.select(buffer.equal(FAR_SPARE), ir.parameter(f"{name}_far", U32), buffer)
         if radix.is_ragged:
             return open_row(name, dtype, [], radix.is_strided, buffer, BUFFERS).skip(self.origin)
         digits = split_row(self.row + ir.parameter("first_row", U32), radix.modes)
         row = open_row(name, dtype, digits, radix.is_strided, buffer, BUFFERS)
-        # Spares in scratch hold only this launch's rows, end to end: they have a pitch in place of strides.
-        pitch = ir.parameter(f"{name}_pitches", U64, BUFFERS, buffer)
-        return row._replace(pointer=ir.advance(row.pointer, self.row.to(U64) * pitch, dtype))
+        # A spare has no strides: it holds this launch's rows alone, end to end.
+        spare_row = ir.select(buffer.equal(NEAR_SPARE) | buffer.equal(FAR_SPARE), self.row, 0)
+        start = spare_row.to(U64) * ir.parameter("length", radix.position).to(U64)
+        return row._replace(pointer=ir.advance(row.pointer, start, dtype))
 
 
 def locate_span(radix: Radix, number: Value) -> Span:
-    if radix.is_ragged:
-        row, order, origin, length = ir.load(
-            ir.parameter("spans", POINTER), number * TABLE_FIELDS, radix.position, TABLE_FIELDS, alignment=16
-        ).elements()
-        return Span(radix, number, row.to(U32), order.to(U32), 1, origin, length)
+    """A span of rows that have one length. It may lie past the end of a row that `lengths` cuts short."""
     row, order = split_number("row_count", number, 2)
     length = valid_length(split_row(row + ir.parameter("first_row", U32), radix.modes), radix.position, radix.lengths)
-    return Span(radix, number, row, order, ir.parameter("row_count", U32, 3), ir.constant(0, radix.position), length)
+    pitch, room = ir.parameter("row_count", U32, 3), ir.parameter("span_length", radix.position)
+    return Span(radix, number, row, order, pitch, room, ir.constant(0, radix.position), length)
+
+
+@contextmanager
+def own_spans(radix: Radix) -> Iterator[Span]:
+    """Run the body for each span that falls to this group and holds keys.
+
+    The host cannot know how many spans are listed. Often there are none, so a few groups take them in turns.
+    """
+    if not radix.is_ragged:
+        span = locate_span(radix, ir.group_index())
+        with ir.when(span.start < span.length):
+            yield span
+        return
+    listed = ir.minimum(ir.load(ir.parameter("tally", POINTER), 0, U32), ir.parameter("span_capacity", U32))
+    with ir.count(ir.group_index(), listed, ir.parameter("groups", U32)) as number:
+        entry = ir.load(
+            ir.parameter("spans", POINTER), number * TABLE_FIELDS, radix.position, TABLE_FIELDS, alignment=16
+        )
+        order, room, origin, length = entry.elements()
+        with ir.when(length.differs(0)):
+            yield Span(radix, number, ir.constant(0, U32), order.to(U32), 1, room, origin, length)
+            ir.barrier()
 
 
 @dataclass(frozen=True)
 class ListSpans:
     """A thread for each segment adds its spans to a cleared table, if it is long.
 
-    Offsets out of order can ask for more than the table holds; such segments are left out whole.
+    A segment gets at most one span for every `longer_than` keys, so the table has room for all unless offsets are out
+    of order. Segments that do not fit are left out whole.
     """
 
     offsets: DType
@@ -82,14 +106,11 @@ class ListSpans:
         return builder.finish()
 
     def _add_segment(self, start: Value, length: Value) -> None:
-        tallies = ir.parameter("tallies", POINTER)
-        row = ir.atomic("add", tallies, 0, ir.constant(1, U32))
-        with ir.when(row < ir.parameter("row_capacity", U32)):
-            spans = ((length - 1) // ir.parameter("span_length", self.position) + 1).to(U32)
-            # Tiles are many, and would wait for ever on a table that a wrapped tally had garbled.
-            tally = U64 if ir.traits().forward_progress else U32
-            first = ir.atomic("add", tallies, 1, spans.to(tally))
-            fits = first + spans.to(tally) <= ir.parameter("span_capacity", tally)
-            with ir.when(fits), ir.count(0, spans) as order:
-                entry = ir.join([row.to(self.position), order.to(self.position), start, length])
-                ir.store(ir.parameter("spans", POINTER), (first.to(U32) + order) * TABLE_FIELDS, entry, alignment=16)
+        least, most, tile = (ir.parameter(name, self.position) for name in ("longer_than", "most_spans", "tile"))
+        room = ((length - 1) // (ir.minimum(length // least, most) * tile) + 1) * tile
+        spans = ((length - 1) // room + 1).to(U32)
+        first = ir.atomic("add", ir.parameter("tally", POINTER), 0, spans)
+        fits = first.to(U64) + spans.to(U64) <= ir.parameter("span_capacity", U32).to(U64)
+        with ir.when(fits), ir.count(0, spans) as order:
+            entry = ir.join([order.to(self.position), room, start, length])
+            ir.store(ir.parameter("spans", POINTER), (first + order) * TABLE_FIELDS, entry, alignment=16)

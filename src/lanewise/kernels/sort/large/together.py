@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import U32
+from lanewise.core.integers import ceil_divide
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 
@@ -53,25 +54,31 @@ def clear_local(memory: Value, words: int, threads: int) -> None:
         ir.store(memory, index, ir.constant(0, U32, 4), alignment=16, mask=mask)
 
 
-def sum_before(value: Value, threads: int) -> Value:
-    """The sum of the value, element by element, over all earlier threads. Only the first `threads` threads count.
+def prefix_sums(value: Value, threads: int) -> tuple[Value, Value]:
+    """The sums of the value, element by element, over the earlier threads and over all of the first `threads`.
 
     The whole group must call this, and pass a barrier before it comes to the same call again.
     """
-    lanes, lane = ir.traits().lanes, ir.lane_index()
-    sets, own_set = -(-threads // lanes), ir.thread_index() // lanes
-    distances = [1 << bit for bit in range(lanes.bit_length() - 1)]
-    running = value
-    for distance in distances:
-        running += ir.select(lane >= distance, ir.shuffle(running, lane - distance & lanes - 1), 0)
-    size = value.dtype.bytes * value.width
-    totals = ir.local_memory(sets * size)
-    ir.store(totals, own_set * value.width, running, alignment=size, mask=lane.equal(lanes - 1) & (own_set < sets))
+    lanes, lane, dtype, width = ir.traits().lanes, ir.lane_index(), value.dtype, value.width
+    sets, own_set, size = ceil_divide(threads, lanes), ir.thread_index() // lanes, dtype.bytes * width
+    running, totals = _running_sum(value, lanes), ir.local_memory(sets * size)
+    ir.store(totals, own_set * width, running, alignment=size, mask=lane.equal(lanes - 1) & (own_set < sets))
     ir.barrier()
-    earlier = ir.constant(0, value.dtype, value.width)
+    before, total = running - value, ir.constant(0, dtype, width)
     for first in range(0, sets, lanes):
-        other, limit = lane + first, ir.minimum(own_set, sets)
-        earlier += ir.load(totals, other * value.width, value.dtype, value.width, alignment=size, mask=other < limit)
-    for distance in distances:
-        earlier += ir.shuffle_xor(earlier, distance)
-    return earlier + running - value
+        count = min(sets - first, lanes)
+        sums = _running_sum(
+            ir.load(totals, (lane + first) * width, dtype, width, alignment=size, mask=lane < count), count
+        )
+        last_earlier = ir.minimum(own_set - first - 1, count - 1)
+        before += ir.select(own_set > first, ir.shuffle(sums, last_earlier), 0)
+        total += ir.shuffle(sums, count - 1)
+    return before, total
+
+
+def _running_sum(value: Value, lanes: int) -> Value:
+    """Over the first so many lanes, each lane's own value included."""
+    lane = ir.lane_index()
+    for bit in range((lanes - 1).bit_length()):
+        value += ir.select(lane >= 1 << bit, ir.shuffle(value, lane - (1 << bit) & ir.traits().lanes - 1), 0)
+    return value

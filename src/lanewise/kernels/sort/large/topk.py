@@ -31,10 +31,10 @@ from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 FEWEST_WINNERS = 64
 MOST_WINNERS = 4096
 TUNE: dict = {}
-KNOBS = {"alone": 1 << 15, "resident": 2, "least": 4096, "samples": 512}
+KNOBS = {"alone": 1 << 15, "resident": 2, "least": 4096, "samples": 512, "ratio": 16}
 
 
-def plan_topk(problem: TopK, traits: Traits) -> Schedule:
+def plan_long_topk(problem: TopK, traits: Traits) -> Schedule:
     spec = _choose_select(problem, traits)
     return _plan_selection(problem, spec, traits) if spec else _plan_head_of_sort(problem, traits)
 
@@ -103,7 +103,7 @@ def _plan_selection(problem: TopK, spec: Select, traits: Traits) -> Schedule:
 def _chunk_length(rows: int, length: int, k: int, spec: Select, traits: Traits) -> int:
     """Rows are cut until the device is full, but not into chunks so short that most of their keys would be handed on."""
     chunks = 1 if length <= KNOBS["alone"] else max(traits.processors * KNOBS["resident"] // rows, 1)
-    shortest = max(KNOBS["least"], 8 * k)
+    shortest = max(KNOBS["least"], KNOBS["ratio"] * k)
     while True:
         chunk = max(round_up(ceil_divide(length, chunks), spec.threads), shortest)
         if chunk <= spec.capacity or _samples(chunk, k, spec):

@@ -1,0 +1,253 @@
+"""The GPU's plans for long rows, called directly so that short rows reach every path."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.schedules import Guarded, run_schedule, traits_of
+from support.sorting import (
+    DISTRIBUTIONS,
+    KEY_TYPES,
+    assert_same_bits,
+    expected_topk,
+    make_keys,
+    stable_order,
+)
+
+from lanewise.core import dtypes
+from lanewise.core.dtypes import S64, named
+from lanewise.ir import Address
+from lanewise.kernels.sort.large import planner, radix, selection
+from lanewise.kernels.sort.problem import Grouping, Rows, Segments, Sort, Strip, TopK
+from lanewise.targets.cuda.traits import H100
+from lanewise.targets.interpreter import Interpreter, counting
+from lanewise.targets.opencl.traits import PORTABLE
+
+# Few processors give each group several tiles, and waiting groups make a look-back meet unfinished tiles.
+MODELS = {
+    "h100": Interpreter("h100", replace(H100, processors=2), waiting_groups=7),
+    "portable": Interpreter("portable", replace(PORTABLE, processors=1)),
+    "narrow": Interpreter(
+        "narrow", replace(PORTABLE, lanes=8, has_shuffles=True, group_threads=128, local_bytes=16 << 10, processors=2)
+    ),
+}
+
+
+@pytest.fixture(params=[*MODELS, pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request):
+    return MODELS.get(request.param, request.param)
+
+
+@pytest.fixture(params=["h100", pytest.param("cuda", marks=pytest.mark.gpu)])
+def nvidia(request):
+    return MODELS.get(request.param, request.param)
+
+
+def strip(array, slot):
+    step, *strides = (stride // array.itemsize for stride in array.strides[::-1])
+    return Strip(named(array.dtype.name), Address(slot), step, tuple(strides))
+
+
+def rows_of(keys):
+    length, *extents = keys.shape[::-1]
+    return Rows(length, tuple(extents))
+
+
+def check_sort(device, keys, descending=False, carry=None, *, in_place=False, values=True, columns=False):
+    """`carry` is a signed type for indices, or an unsigned one for a payload. `columns` makes outputs column-major."""
+    order, payload = stable_order(keys, -1, descending), make_keys(keys.shape, carry or "uint8", seed=1)
+    is_indexed = payload.dtype.kind == "i"
+    expected = np.take_along_axis(keys, order, -1)
+    expected_carried = order.astype(carry) if is_indexed else np.take_along_axis(payload, order, -1)
+    guards = [Guarded(keys.shape[:: -1 if columns else 1], array.dtype) for array in (keys, payload)]
+    outputs = [guard.array.T if columns else guard.array for guard in guards]
+    targets = [strip(array, slot) for slot, array in enumerate(outputs, 2)]
+    sources = targets if in_place else [strip(keys, 0), strip(payload, 1)]
+    if in_place:
+        outputs[0][...], outputs[1][...] = keys, payload
+    sort = Sort(rows_of(keys), sources[0], descending, targets[0] if values else None)
+    if carry:
+        sort = sort._replace(
+            **{"indices": targets[1]} if is_indexed else {"payload": sources[1], "sorted_payload": targets[1]}
+        )
+    run_schedule(device, planner.plan_large(sort, traits_of(device)), [keys, payload], outputs, filled=False)
+    for guard in guards:
+        guard.checked()
+    if values:
+        assert_same_bits(outputs[0], expected)
+    if carry:
+        assert_same_bits(outputs[1], expected_carried)
+
+
+@pytest.mark.parametrize("dtype", KEY_TYPES)
+def test_every_type_sorts_stably_in_both_directions(nvidia, dtype):
+    for descending in (False, True):
+        check_sort(nvidia, make_keys(9001, dtype), descending, "int64")
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_many_tiles_of_skewed_keys(nvidia, distribution):
+    check_sort(nvidia, make_keys(70001, "float32", distribution))
+
+
+@pytest.mark.parametrize("varying", [0, 0xFF00, 0xFF0000FF, 0xFFFFFF00])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_any_number_of_passes_may_be_left_out(nvidia, varying, in_place):
+    check_sort(nvidia, make_keys((2, 8200), "uint32") & varying | 0x5A, True, "uint16", in_place=in_place)
+
+
+def test_places_where_all_keys_agree_cost_no_traffic():
+    def bytes_written(keys):
+        with counting() as traffic:
+            check_sort(MODELS["h100"], keys)
+        return traffic.bytes_written
+
+    keys = make_keys(20000, "uint64")
+    assert bytes_written(keys & 0xFFFF) < 0.4 * bytes_written(keys)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "carry", "options"),
+    [
+        (1, "int16", None, {}),
+        (21001, "uint16", None, {"in_place": True}),
+        ((2, 4097), "int8", "uint64", {"in_place": True}),
+        ((3, 2100), "float32", None, {"columns": True, "in_place": True}),
+        ((2, 2, 2, 300), "bfloat16", "uint8", {"columns": True}),
+        ((2, 2100), "float32", "int32", {"values": False}),
+        (2100, "float64", "int64", {}),
+    ],
+)
+def test_layouts_and_outputs(gpu, shape, dtype, carry, options):
+    check_sort(gpu, make_keys(shape, dtype)[..., ::-1], True, carry, **options)
+
+
+def test_rows_beyond_one_batch(nvidia, monkeypatch):
+    monkeypatch.setattr(radix, "BATCH_ROWS", 4)
+    check_sort(nvidia, make_keys((3, 2, 9000), "int32"), False, "int64")
+
+
+def test_positions_of_64_bits(gpu, monkeypatch):
+    monkeypatch.setattr(radix, "NARROW_LENGTH", 0)
+    check_sort(gpu, make_keys(17000, "int16"), False, "int64")
+
+
+@pytest.mark.parametrize("traits", [H100, PORTABLE], ids=["h100", "portable"])
+@pytest.mark.parametrize("dtype", [dtypes.U8, dtypes.F16, dtypes.U32, dtypes.F64])
+@pytest.mark.parametrize(("count", "length"), [(1, 1 << 28), (1, 3 << 30), (3, 1 << 26), (1 << 16, 40000)])
+def test_scratch_is_within_a_copy_and_a_little(traits, dtype, count, length):
+    rows, size = Rows(length, (count,)), count * length
+    for step, stride in ((1, length), (count, 1)):
+        keys, indices = (Strip(each, Address(slot), step, (stride,)) for slot, each in enumerate((dtype, S64)))
+        for sort, allowed in (
+            (Sort(rows, keys, values=keys), size * dtype.bytes),
+            (Sort(rows, keys, indices=indices), 2 * size * (dtype.bytes + 8)),
+        ):
+            assert planner.plan_large(sort, traits).scratch_bytes <= 1.05 * allowed + (16 << 20)
+
+
+def run_long_segments(device, keys, offsets):
+    """Segments of over 1000 keys. The values and indices are -1 wherever the plan writes nothing."""
+    values, indices = Guarded(keys.shape, keys.dtype), Guarded(keys.shape, "int64")
+    values.array[:] = indices.array[:] = -1
+    sort = Sort(rows_of(keys), strip(keys, 0), False, strip(values.array, 2), strip(indices.array, 3))
+    sort = sort._replace(segments=Segments(strip(offsets, 1), len(offsets) - 1))
+    schedule = planner.plan_long_segments(sort, 1000, traits_of(device))
+    run_schedule(device, schedule, [keys, offsets], [values.array, indices.array], filled=False)
+    return values.checked(), indices.checked()
+
+
+def test_long_segments_are_sorted_and_nothing_else_is_touched(gpu):
+    keys, expected = make_keys(24000, "int16"), np.full(24000, -1)
+    for start, stop in ((1003, 2004), (2004, 21000), (21010, 24000)):
+        expected[start:stop] = start + stable_order(keys[start:stop])
+    values, indices = run_long_segments(gpu, keys, np.array([3, 1003, 2004, 21000, 21000, 21010, 1 << 40]))
+    assert_same_bits(indices, expected)
+    assert_same_bits(values, np.where(expected < 0, -1, keys[expected]))
+
+
+def check_topk(device, keys, k, largest=True, *, is_sorted=True, lengths=None, index_dtype="int64"):
+    guards = [Guarded((*keys.shape[:-1], k), dtype) for dtype in (keys.dtype, index_dtype)]
+    values, indices = (guard.array for guard in guards)
+    problem = TopK(rows_of(keys), strip(keys, 0), k, strip(values, 2), strip(indices, 3), largest, is_sorted)
+    if lengths is not None:
+        problem = problem._replace(lengths=strip(lengths[..., None], 1))
+    schedule = planner.plan_long_topk(problem, traits_of(device))
+    run_schedule(device, schedule, [keys, keys if lengths is None else lengths], [values, indices])
+    found = [guard.checked() for guard in guards]
+    expected = expected_topk(keys, k, -1, largest, None if lengths is None else np.maximum(lengths, 0))
+    if not is_sorted:
+        assert np.array_equal(found[1] < 0, expected[1] < 0)
+        found, expected = (
+            [np.take_along_axis(array, np.argsort(pair[1], -1), -1) for array in pair] for pair in (found, expected)
+        )
+    assert_same_bits(found[1], expected[1].astype(index_dtype))
+    assert_same_bits(found[0], expected[0])
+    return schedule
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_topk_of_skewed_keys_through_candidates(nvidia, distribution):
+    assert len(check_topk(nvidia, make_keys(70001, "float32", distribution), 50).launches) > 1
+
+
+@pytest.mark.parametrize("dtype", KEY_TYPES)
+def test_topk_of_every_type(nvidia, dtype):
+    check_topk(nvidia, make_keys((2, 9001), dtype), 1500, dtype in KEY_TYPES[::2], index_dtype="int32")
+
+
+@pytest.mark.parametrize(("k", "is_sorted"), [(1, True), (65, False), (300, True)])
+def test_topk_with_lengths(gpu, k, is_sorted):
+    lengths = np.array([[-5, 40], [36000, 1 << 30]], "int32")
+    check_topk(gpu, make_keys((2, 2, 40001), "bfloat16")[..., ::-1], k, is_sorted=is_sorted, lengths=lengths)
+
+
+@pytest.mark.parametrize("k", [4096, 4097, 9000])
+def test_topk_of_any_size(nvidia, k):
+    check_topk(nvidia, make_keys((3, 9000), "float16"), k, lengths=np.array([0, 4500, 9000]))
+
+
+@pytest.mark.parametrize("deviations", [-100, 1000], ids=["too few", "too many"])
+@pytest.mark.parametrize("distribution", ["random", "few"])
+def test_a_misleading_sample_drops_no_candidate(deviations, distribution, monkeypatch):
+    monkeypatch.setattr(selection, "DEVIATIONS", deviations)
+    monkeypatch.setattr(selection, "SAMPLE_RUN", 1)
+    check_topk(Interpreter("uncached", H100), make_keys(20001, "float32", distribution), 700)
+
+
+def test_topk_pitfalls(nvidia):
+    check_topk(nvidia, np.random.default_rng(0).uniform(1, 1.245, (3, 16385)).astype("float32"), 2048)
+    sparse = np.full(40000, -np.inf, "float32")
+    sparse[[39999, 17]] = 1
+    check_topk(nvidia, sparse, 4)
+
+
+@settings(max_examples=12)
+@given(st.data(), st.integers(1, 50000), st.sampled_from(DISTRIBUTIONS), st.booleans())
+def test_topk_is_the_head_of_the_stable_order(data, length, distribution, largest):
+    k = data.draw(st.integers(1, min(length, 3000)))
+    check_topk(MODELS["h100"], make_keys(length, "float16", distribution, k), k, largest)
+
+
+@pytest.mark.parametrize("length", [1, 300, 2048, 2049, 9000])
+@pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 7, None), ("int8", 2, 20), ("uint8", 0, 3000)])
+def test_grouping(gpu, length, dtype, shift, group_count):
+    keys = make_keys(length, dtype)
+    order = stable_order(keys)
+    groups = keys[order].astype(np.int64) >> shift
+    starts = np.append(np.unique(groups, return_index=True)[1], length)
+    expected = starts if group_count is None else np.searchsorted(groups, np.arange(group_count + 1))
+    sizes = ((length, dtype), (length, "int64"), ((group_count or length) + 1, "int64"), (1, "int64"))
+    guards = [Guarded(*size) for size in sizes]
+    values, indices, offsets, run_count = (strip(guard.array, slot) for slot, guard in enumerate(guards, 1))
+    sort = Sort(rows_of(keys), strip(keys, 0), False, values, indices)
+    problem = Grouping(sort, shift, offsets, group_count, None if group_count else run_count)
+    schedule = planner.plan_grouping(problem, traits_of(gpu), planner.plan_large)
+    run_schedule(gpu, schedule, [keys], [guard.array for guard in guards], filled=False)
+    values, indices, offsets, run_count = (guard.checked() for guard in guards)
+    assert_same_bits(values, keys[order])
+    assert_same_bits(indices, order)
+    assert_same_bits(offsets[: len(expected)], expected)
+    assert group_count or run_count[0] == len(starts) - 1
