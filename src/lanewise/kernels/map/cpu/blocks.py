@@ -17,7 +17,7 @@ from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, read
 from lanewise.kernels.map.cpu.tables import Level
 
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
-_MOST_INTERLEAVED = 4
+MOST_INTERLEAVED = 4
 
 
 class Block(NamedTuple):
@@ -75,9 +75,9 @@ def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) ->
     """A block, and about how many scalar moves an element then costs."""
     vector, lane, step = traits.vector_bytes // dtype.bytes, LANE_BYTES // dtype.bytes, along.strides[0]
     columns, rows = floor_power_of_two(min(across.extent, lane)), floor_power_of_two(min(along.extent, vector))
-    if across.extent == along.strides[1] <= _MOST_INTERLEAVED:
+    if across.extent == along.strides[1] <= MOST_INTERLEAVED:
         block, moves = Block(across.extent, rows, step, "buffer"), 2 * across.extent
-    elif along.extent == across.strides[0] <= _MOST_INTERLEAVED and step == 1:
+    elif along.extent == across.strides[0] <= MOST_INTERLEAVED and step == 1:
         block, moves = Block(floor_power_of_two(min(across.extent, vector)), along.extent, 1, "array"), 2 * along.extent
     else:
         # Eight bytes take the blocks of four, which keeps the kernels for all extents of one axis down to six.

@@ -1,0 +1,167 @@
+"""From the pieces of a concat or split to launches of the kernel that takes them all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+from typing import NamedTuple
+
+from lanewise.core.dtypes import UNSIGNED, DType
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Address, Launch, Number
+from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block
+from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
+from lanewise.kernels.map.cpu.join_kernel import MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Planes, Whole
+from lanewise.kernels.map.cpu.records import words_of
+from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, STREAMING_BYTES, stream_arguments
+from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_group
+from lanewise.kernels.map.joint import Joint, find_joint
+from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.space import Mode
+
+RANGE_BYTES = 4096
+MOST_TILE_BYTES = 64 << 10
+_UNBLOCKED = 1 << 62
+# Pieces this large and wide that are not contiguous along the rows are better transposed one by one than gathered.
+_LARGE_PIECE, _WIDE_PIECE = 1 << 14, 16
+_SEGMENT_WORK = 16  # a copy moves this many bytes while one row of a short segment is staged
+
+
+def plan_join(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+    return _plan(pieces, whole, axis, False, traits)
+
+
+def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+    return _plan(pieces, whole, axis, True, traits)
+
+
+class _Batch(NamedTuple):
+    """Pieces that share a launch. Columns count from the first one's."""
+
+    problems: Sequence[Problem]
+    records: Sequence[Piece[int]]
+    addresses: Sequence[Address]
+    offset: int  # of the first column in the whole
+    columns: int
+
+
+def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, traits: Traits) -> list[Launch] | None:
+    joint = find_joint(pieces, whole, axis, is_split)
+    if joint is None or len(joint.outer) > MOST_OUTER_MODES or (joint.block and len(pieces) > MOST_PIECES):
+        return None
+    joint = joint._replace(outer=(*joint.outer, *[Mode(1, (0,) * len(joint.views))] * MOST_OUTER_MODES))
+    records, columns = _records(joint), whole.padded[axis] * joint.inner.extent
+    if records is None:
+        return None
+    is_large = whole.size >= _LARGE_PIECE * len(pieces) and columns >= _WIDE_PIECE * len(pieces)
+    if is_large and not joint.block and any(record.step != 1 for record in records):
+        return None
+    addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)][1:]
+    launches = []
+    for first in range(0, len(pieces), MOST_PIECES):
+        chosen, offset = slice(first, first + MOST_PIECES), records[first].start
+        own = [
+            replace(each, start=each.start - offset, stop=each.stop - offset) if first else each
+            for each in records[chosen]
+        ]
+        width = columns - offset if chosen.stop >= len(pieces) else own[-1].stop
+        launches.append(_launch(joint, _Batch(pieces[chosen], own, addresses[chosen], offset, width), is_split, traits))
+    return launches
+
+
+def _records(joint: Joint) -> list[Piece[int]] | None:
+    """None unless the columns of every piece lie one stride apart."""
+    inner, (rows, middle, outer, *_), start, records = joint.inner, joint.outer, 0, []
+    for column, end in enumerate(joint.ends, 1):
+        step = inner.strides[column] if inner.extent > 1 else joint.axis_strides[column]
+        if joint.axis_strides[column] != step * inner.extent and end - start > 1:
+            return None
+        step = 1 if (end - start) * inner.extent == 1 else step
+        strides = (joint.block_strides[column], rows.strides[column], middle.strides[column], outer.strides[column])
+        records.append(Piece(start * inner.extent, end * inner.extent, step, *strides))
+        start = end
+    return records
+
+
+def _planes(joint: Joint, batch: _Batch, dtype: DType, is_split: bool, traits: Traits) -> Planes | None:
+    count, length = len(batch.records), batch.records[0].stop
+    unit = UNSIGNED.get(length * dtype.bits)
+    if unit is None or joint.block or joint.own_block or count * length != batch.columns or count == 1:
+        return None
+    rows, is_dense = traits.vector_bytes // unit.bytes, count <= MOST_INTERLEAVED
+    if joint.outer[0].extent < rows or not (is_dense or (not is_split and unit.bytes <= 4)):
+        return None
+    if any((each.stop - each.start, each.step, each.row_stride) != (length, 1, length) for each in batch.records):
+        return None
+    return Planes(unit, Block(min(count, MOST_INTERLEAVED), rows, 1, "buffer" if is_dense else ""))
+
+
+def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
+    """Tiles that read about `READ_BYTES` of each piece at a time."""
+    (rows, middle, outer, *_), inner, columns = joint.outer, joint.inner.extent, batch.columns
+    size, mean_length = max(spec.whole_type.bytes, spec.piece_type.bytes), ceil_divide(columns, len(batch.records))
+    tile_rows = min(rows.extent, ceil_divide(READ_BYTES, mean_length * size))
+    width = max(RANGE_BYTES, TILE_BYTES // tile_rows) // size
+    if joint.block or spec.planes:
+        width = joint.block * inner or columns
+    else:
+        width = min(columns, round_up(ceil_divide(columns, ceil_divide(columns, width)), LINE_BYTES))
+    tile_rows = max(min(tile_rows, MOST_TILE_BYTES // (width * size)), TILE_BYTES // (width * size), 1)
+    tile_rows = ceil_divide(rows.extent, ceil_divide(rows.extent, tile_rows))
+    tile_rows = min(rows.extent, round_up(tile_rows, spec.planes.block.rows if spec.planes else 1))
+    is_one_run = width == rows.strides[0] and columns % width == 0
+    pitch = width if is_one_run or spec.planes else padded_pitch(width, spec.piece_type)
+    return Whole(
+        pieces=len(batch.records),
+        columns=columns,
+        data_columns=batch.records[-1].stop,
+        width=width,
+        ranges=ceil_divide(columns, width),
+        range_stride=joint.block_strides[0] if joint.block else width,
+        rows=rows.extent,
+        tile_rows=tile_rows,
+        row_tiles=ceil_divide(rows.extent, tile_rows),
+        row_stride=rows.strides[0],
+        middle_extent=middle.extent,
+        middle_stride=middle.strides[0],
+        outer_stride=outer.strides[0],
+        own_block=joint.own_block * inner or _UNBLOCKED,
+        pitch=pitch,
+        runs=1 if is_one_run else tile_rows,
+        buffer_slots=round_up(pitch * tile_rows + BUFFER_SLACK, LINE_BYTES),
+        ahead_rows=tile_rows if tile_rows < rows.extent else 0,
+        ahead_columns=0 if tile_rows < rows.extent else min(width, mean_length),
+    )
+
+
+def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Launch:
+    array, first, piece_type = joint.views[0], batch.problems[0], joint.views[1].dtype.raw
+    is_padded = not is_split and batch.columns > batch.records[-1].stop
+    has_own_numbers = any(problem.numbers != first.numbers for problem in batch.problems)
+    planes = _planes(joint, batch, piece_type, is_split, traits)
+    spec = JoinSpec(first.computation, is_split, array.dtype.raw, piece_type, is_padded, has_own_numbers, planes)
+    whole = _shape(joint, batch, spec)
+
+    rows = prod([mode.extent for mode in joint.outer])
+    tiles = rows // whole.rows * whole.row_tiles * whole.ranges
+    work = rows * whole.columns * (array.dtype.bytes + piece_type.bytes + first.computation.cost // 2)
+    work += 0 if planes else rows * whole.pieces * _SEGMENT_WORK
+    per_group = tiles_per_group(tiles, work, traits)
+    run_bytes = whole.width * whole.tile_rows // whole.runs * array.dtype.bytes
+    is_streaming = (
+        not is_split and array.dtype.byte_count(array.size) >= STREAMING_BYTES and run_bytes >= LONG_RUN_BYTES
+    )
+
+    arguments = stream_arguments(first.numbers, array.dtype, is_streaming)
+    arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)
+    arguments["array"] = (Address(array.slot, (joint.bases[0] + batch.offset) * array.dtype.bytes),)
+    arguments["pieces"] = [word for record in batch.records for word in words_of(record)]
+    for place in range(len(first.numbers) * has_own_numbers):
+        arguments[f"numbers{place}"] = [Number(problem.numbers[place]) for problem in batch.problems]
+    local_bytes = whole.buffer_slots * sum([dtype.bytes for dtype in spec.buffer_types])
+    way = planes.block if planes else "copied by segments"
+    detail = f"{whole.pieces} pieces {way}; tile {whole.width}x{whole.tile_rows}{'; streaming stores' * is_streaming}"
+    return Launch(spec, ceil_divide(tiles, per_group), arguments, local_bytes, work, detail)
