@@ -14,6 +14,7 @@ from lanewise.core.dtypes import POINTER, S64, U64
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
 from lanewise.kernels.sort.cpu.operands import GROUPS_PER_PROCESSOR, Line, Operands, Row, digits_of, sort_arguments
 from lanewise.kernels.sort.cpu.partition import partition
 from lanewise.kernels.sort.cpu.quicksort import heapsort, quicksort, quicksort_arguments
@@ -27,6 +28,7 @@ SAMPLES_PER_BUCKET = 16
 CACHED_BYTES = 1 << 18  # of words, in a chunk or a bucket
 MOST_BUCKETS = 256
 LEAST_BUCKET_KEYS = 4096
+PREFETCHED_PIECE_BYTES = 1024  # by then the hardware has noticed the stream
 
 
 class _Tables:
@@ -47,6 +49,10 @@ class _Tables:
 
     def chunk(self, chunk: Value) -> Buffer:
         return self._words.at(chunk * ir.parameter("chunk_keys", S64))
+
+    def piece(self, chunk: Value, bucket: Value) -> tuple[Buffer, Value]:
+        start, stop = ir.load(self.bounds(chunk), bucket, S64, 2).elements()
+        return self.chunk(chunk).at(start), stop - start
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class SplitChunks:
             start = chunk * ir.parameter("chunk_keys", S64)
             size = ir.minimum(ir.parameter("chunk_keys", S64), tables.length - start)
             store = tables.chunk(chunk).store
-            sweep(size, words.lanes(), lambda at, width: words.encode(keys.load(start + at, width), start + at), store)
+            sweep(size, words.reading_width, lambda at, n: words.encode(keys.load(start + at, n), start + at), store)
             ir.store(tables.bounds(chunk), 0, number(0))
             ir.store(tables.bounds(chunk), tables.buckets, size)
             # Depth first: the ranges of buckets that start here, from the longest down.
@@ -124,11 +130,14 @@ class SortBuckets:
             work, wanted = work_buffer(words, digits, group // buckets).at(start), ir.parameter("wanted", S64) - start
             with ir.when(wanted > 0):
                 with ir.count(0, tables.chunks) as chunk:
-                    low, high = ir.load(tables.bounds(chunk), bucket, S64, 2).elements()
-                    copy(tables.chunk(chunk).at(low), work.at(size.get()), high - low)
-                    size.set(size.get() + high - low)
-                count = size.get()
-                quicksort(work, count, ir.minimum(count, wanted), lambda rank, key: row.write(start + rank, key))
+                    later, later_size = tables.piece(ir.minimum(chunk + 2, tables.chunks - 1), bucket)
+                    for plane in later.planes:
+                        prefetch_bytes(plane, ir.minimum(later_size * words.word.bytes, PREFETCHED_PIECE_BYTES))
+                    piece, piece_size = tables.piece(chunk, bucket)
+                    copy(piece, work.at(size.get()), piece_size)
+                    size.set(size.get() + piece_size)
+                count, results = size.get(), [line.at(start) for line in row.results]
+                quicksort(work, count, ir.minimum(count, wanted), lambda rank, key: row.write(start + rank, key), results)
         return builder.finish()
 
 

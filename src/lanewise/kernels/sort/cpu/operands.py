@@ -34,8 +34,15 @@ class Line(NamedTuple):
         pointer = ir.advance(ir.parameter(name, POINTER), offset, dtype)
         return cls(pointer, dtype.raw, 1 if is_dense else ir.parameter(f"{name}_step", S64))
 
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.step, int)
+
+    def at(self, position: Operand) -> Line:
+        return self._replace(pointer=ir.advance(self.pointer, position * self.step, self.dtype))
+
     def load(self, position: Value, width: int = 1) -> Value:
-        if isinstance(self.step, int):
+        if self.is_dense:
             return ir.load(self.pointer, position, self.dtype, width)
         return self.gather([position + lane for lane in range(width)])
 
@@ -43,7 +50,7 @@ class Line(NamedTuple):
         return ir.join([ir.load(self.pointer, position * self.step, self.dtype) for position in positions])
 
     def store(self, position: Value, bits: Value) -> None:
-        if isinstance(self.step, int):
+        if self.is_dense:
             ir.store(self.pointer, position, bits)
         else:
             for lane, element in enumerate(bits.elements()):
@@ -85,6 +92,15 @@ class Row:
             Line.parameter("payload", operands.payload_type, digits),
             Line.parameter("sorted_payload", operands.payload_type, digits, is_dense),
         )
+
+    def upcoming(self, rows_ahead: int) -> list[Line]:
+        """What is accessed after this row is sorted: its results, and the keys of a later row."""
+        distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES)
+        return [self.keys._replace(pointer=ir.advance(self.keys.pointer, distance, self.keys.dtype)), *self.results]
+
+    @property
+    def results(self) -> list[Line]:
+        return [line for line in (self.values, self.indices, self.payloads and self.payloads[1]) if line]
 
     def read(self, position: Value, width: int = 1) -> Key:
         return self.words.encode(self.keys.load(position, width), position)

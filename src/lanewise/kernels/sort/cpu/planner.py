@@ -13,7 +13,7 @@ from lanewise.kernels.sort.cpu.long_rows import launch_long_rows
 from lanewise.kernels.sort.cpu.operands import Operands
 from lanewise.kernels.sort.cpu.segments import launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
-from lanewise.kernels.sort.cpu.shortlist import Shortlist, launch_block_bests
+from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
 from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
 from lanewise.kernels.sort.cpu.workspace import Scratch
 from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip, TopK
@@ -65,8 +65,8 @@ def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
 
 def _shortlist(problem: TopK, scratch: Scratch, traits: Traits) -> tuple[list[Launch], Shortlist]:
     rows, k, element = problem.rows, problem.k, problem.keys.dtype
-    # Ranking a block costs about what reading four listed keys does, and this size evens out the two.
-    block = floor_power_of_two(isqrt(4 * rows.length // k))
+    # Ranking a block costs about what reading eight listed keys does, and this size evens out the two.
+    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), block_lanes(element))
     blocks = rows._replace(length=ceil_divide(rows.length, block))
     bests, listed = _dense(element, blocks, scratch), rows._replace(length=k)
     shortlist = Shortlist(block, _dense(element, listed, scratch), _dense(S64, listed, scratch))

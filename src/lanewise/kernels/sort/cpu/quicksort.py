@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from lanewise import ir
@@ -10,7 +10,7 @@ from lanewise.core.dtypes import S64, U64
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.cpu.operands import Arguments
+from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
 from lanewise.kernels.sort.cpu.slab import Slab, transpose
 from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words, number, sweep
@@ -37,8 +37,13 @@ def quicksort_arguments(words: Words, traits: Traits) -> Arguments:
     return {**partition_arguments(words, traits), "depth_limit": [DEPTH_LIMIT]}
 
 
-def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, is_sorted: Value | None = None) -> None:
-    """Write the least `wanted` of `count` words in order. `write` may overwrite `work` at the ranks that it is given."""
+def quicksort(
+    work: Buffer, count: Value, wanted: Value, write: Write, upcoming: Sequence[Line], is_sorted: Value | None = None
+) -> None:
+    """Write the least `wanted` of `count` words in order. `write` may overwrite `work` at the ranks that it gets.
+
+    While a piece is in the slab, the same positions of the `upcoming` lines are fetched.
+    """
     lanes = work.words.lanes()
     # Pieces are finished from left to right, so the stack holds just where each ends, and its depth.
     stack, top = ir.local_memory(16 * (DEPTH_LIMIT + 2)), ir.Variable(number(0))
@@ -62,7 +67,7 @@ def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, is_sorted
         with ir.when(~is_cut):
             fits_slab = is_small & (depth >= 0) & (size > 1)
             with ir.when(fits_slab):
-                line = _sort_in_slab(piece, size)
+                line = _sort_in_slab(piece, size, [each.at(start) for each in upcoming])
                 sweep(needed, lanes, line.load, lambda rank, key: write(start + rank, key))
             with ir.when(~fits_slab):
                 with ir.when(depth >= 0):
@@ -97,7 +102,7 @@ def _pivot(piece: Buffer, size: Value, needed: Value, seed: Value) -> Key:
     return choose(needed < stride, ordered[1], ordered[4])
 
 
-def _sort_in_slab(piece: Buffer, size: Value) -> Buffer:
+def _sort_in_slab(piece: Buffer, size: Value, upcoming: Sequence[Line]) -> Buffer:
     words = piece.words
     lanes = words.lanes()
     # A last square that reaches past the slab's height needs room to be read and written.
@@ -112,7 +117,7 @@ def _sort_in_slab(piece: Buffer, size: Value) -> Buffer:
         is_inside = ir.vector(range(lanes), words.word) < (size - whole).to(words.word)
         last = tuple(ir.load(plane, whole, words.word, lanes, mask=is_inside) for plane in piece.planes)
         columns.store(whole, choose(is_inside, last, words.greatest(lanes)))
-    slab.sort(across_lanes=True)
+    slab.sort(True, upcoming, size)
     # From the last square to the first, since the last one's excess lands on the start of the next column.
     last_square = slab.height - 1 & -lanes
     with ir.count(0, last_square + 1, lanes) as back:

@@ -39,9 +39,9 @@ class RaggedSegments:
             with ir.count(first, end) as piece:
                 start = self._start(piece)
                 count, mine = ir.maximum(self._start(piece + 1) - start, 0), work.at(start)
-                sweep(count, row.words.lanes(), lambda at, width: row.read(start + at, width), mine.store)
+                sweep(count, row.words.reading_width, lambda at, width: row.read(start + at, width), mine.store)
                 is_outside = piece.equal(0) | piece.equal(last)
-                quicksort(mine, count, count, lambda rank, key: row.write(start + rank, key), is_outside)
+                quicksort(mine, count, count, lambda rank, key: row.write(start + rank, key), (), is_outside)
         return builder.finish()
 
     def _start(self, piece: Value) -> Value:

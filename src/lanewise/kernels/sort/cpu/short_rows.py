@@ -12,7 +12,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
-from lanewise.kernels.sort.cpu.slab import Slab, shape_for, transpose, units
+from lanewise.kernels.sort.cpu.slab import Slab, shape_for, transpose
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.problem import Rows, Sort
 
@@ -30,14 +30,14 @@ class ShortRows:
             words = self.operands.words
             lanes = words.lanes()
             columns = Buffer.local(words, LONGEST_ROW * lanes)
-            slab = Slab(columns, ir.parameter("unit", S64), ir.parameter("doublings", S64), units(words))
+            slab = Slab(columns, ir.parameter("unit", S64), ir.parameter("doublings", S64))
             with ir.count(*my_share(ir.parameter("rows", S64))) as batch:
                 first, *outer = digits_of(batch)
                 # Lanes past the last row repeat it, and write the same results again.
                 last = ir.parameter("last_row", S64)
                 rows = [Row(self.operands, [ir.minimum(first * lanes + lane, last), *outer]) for lane in range(lanes)]
                 self._read(rows, slab)
-                slab.sort(across_lanes=False)
+                slab.sort(False, rows[0].upcoming(2 * lanes), lanes * ir.parameter("length", S64))
                 self._write(rows, slab)
         return builder.finish()
 
@@ -49,7 +49,7 @@ class ShortRows:
                 square = transpose([row.read(position, width) for row in rows])
             else:
                 rank = words.rank(ir.join([row.keys.load(position) for row in rows]))
-                square = [words.with_index(rank, position.to(words.word) if words.is_stable else 0)]
+                square = [words.with_index(rank, position.to(words.word))]
             for place, key in enumerate(square):
                 slab.store(position + place, key)
         with ir.count(length, slab.height) as position:

@@ -15,6 +15,7 @@ from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES, prefetch_bytes
 from lanewise.kernels.sort.cpu.operands import (
     Arguments,
     Line,
@@ -27,11 +28,13 @@ from lanewise.kernels.sort.cpu.operands import (
     valid_length,
 )
 from lanewise.kernels.sort.cpu.partition import compress
-from lanewise.kernels.sort.cpu.words import Buffer, Words, number
-from lanewise.kernels.sort.keys import is_less
+from lanewise.kernels.sort.cpu.words import Buffer, number
+from lanewise.kernels.sort.keys import from_key, is_less, to_key
 from lanewise.kernels.sort.problem import Strip, TopK
 
 STRETCH_BLOCKS = 64  # neighbouring blocks of one row, which are the least that a group takes
+PREFETCH_BYTES = 2048
+PREFETCH_BLOCKS = 4
 
 
 class Shortlist(NamedTuple):
@@ -51,6 +54,7 @@ class BlockBests:
     """The best element of each block. One that lies beyond its row's length gets the last in the order."""
 
     element: DType
+    descending: bool
     is_dense: bool
     lengths_type: DType | None
 
@@ -66,33 +70,39 @@ class BlockBests:
                     bests.store(place, self._best(keys, place * block, ir.minimum((place + 1) * block, length)))
         return builder.finish()
 
-    def _best(self, keys: Line, start: Value, stop: Value) -> Value:
-        words = Words.narrowest(self.element, 1, is_stable=False)
-        least = ir.Variable(words.greatest(words.lanes())[0])
-        _visit(
-            start,
-            stop,
-            words.lanes(),
-            lambda at, width: least.set(ir.minimum(least.get(), words.rank(keys.load(at, width)))),
-        )
+    def _best(self, line: Line, start: Value, stop: Value) -> Value:
+        """Keys stay as narrow as their elements here, so that a vector holds as many as it can."""
+        raw, lanes = self.element.raw, block_lanes(self.element)
+        least = ir.Variable(ir.constant(raw.limits[1], raw, lanes))
+
+        def take(position: Value, width: int) -> None:
+            if line.is_dense and width > 1:
+                ir.prefetch(line.at(position + PREFETCH_BYTES // raw.bytes).pointer)
+            least.set(ir.minimum(least.get(), to_key(line.load(position, width), self.element, self.descending)))
+
+        _visit(start, stop, lanes, take)
         folded = least.get()
         while folded.width > 1:
             folded = ir.minimum(folded[: folded.width // 2], folded[folded.width // 2 :])
-        return words.bits((folded,))
+        return from_key(folded, self.element, self.descending)
+
+
+def block_lanes(element: DType) -> int:
+    """Elements that are read at once: the least that a block should have."""
+    return min(LINE_BYTES // element.bytes, 32)
 
 
 def _visit(start: Value, stop: Value, lanes: int, visit: Callable[[Value, int], None]) -> None:
-    """Each position once: by pairs of vectors, and what is left one by one."""
-    whole = start + (ir.maximum(stop - start, 0) & -2 * lanes)
-    with ir.count(start, whole, 2 * lanes) as position:
+    """Each position once: by vectors, and what is left one by one."""
+    whole = start + (ir.maximum(stop - start, 0) & -lanes)
+    with ir.count(start, whole, lanes) as position:
         visit(position, lanes)
-        visit(position + lanes, lanes)
     with ir.count(whole, stop) as position:
         visit(position, 1)
 
 
 def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffer) -> Value:
-    """Gather the words of the listed blocks, but for those that come after the last block's best. Gives their number."""
+    """Gather the listed blocks' words, but for those that come after the last block's best. Gives their number."""
     words, block, wanted = row.words, ir.parameter("block", S64), ir.parameter("wanted", S64)
     bests = Line.parameter("listed_bests", words.element, digits, is_dense=True)
     numbers = Line.parameter("listed_blocks", S64, digits, is_dense=True)
@@ -107,6 +117,9 @@ def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffe
         count.set(count.get() + kept)
 
     with ir.count(0, wanted) as place:
+        if row.keys.is_dense:
+            later = numbers.load(ir.minimum(place + PREFETCH_BLOCKS, wanted - 1)).to(S64) * block
+            prefetch_bytes(row.keys.at(later).pointer, block * words.element.bytes)
         start = numbers.load(place).to(S64) * block
         _visit(start, ir.minimum(start + block, length), words.lanes(), keep_contenders)
     return count.get()
@@ -123,11 +136,10 @@ def launch_block_bests(problem: TopK, block: int, bests: Strip, traits: Traits) 
         **strip_arguments("keys", keys),
         **strip_arguments("bests", bests),
         **strip_arguments("lengths", problem.lengths),
-        "flips": [Words.narrowest(keys.dtype, 1, is_stable=False).flips(problem.descending)],
         "block": [block],
         "blocks": [blocks],
         "stretches": [stretches],
     }
-    spec = BlockBests(keys.dtype, keys.step == 1, problem.lengths and problem.lengths.dtype)
+    spec = BlockBests(keys.dtype, problem.descending, keys.step == 1, problem.lengths and problem.lengths.dtype)
     work = 4 * rows.count * rows.length
     return Launch(spec, groups, arguments, work=work, detail=f"the best of every {block} keys")

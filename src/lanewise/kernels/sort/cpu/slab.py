@@ -1,6 +1,6 @@
 """HotSort's slab in the first-level cache: `height` vectors, each lane of which is a column of keys.
 
-Columns are sorted side by side with no shuffle at all. That sorts a short row in each lane; or else the columns are then
+Columns are sorted side by side with no shuffle at all. That sorts a short row in each lane; or the columns are then
 merged across the lanes, which leaves one sequence in slab order, lane after lane.
 
 The height is known only at run time: it is a *unit*, which a network sorts in registers, times a power of two. With
@@ -10,14 +10,15 @@ units a quarter apart at most, no length is padded by more than that.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
+from lanewise.kernels.sort.cpu.operands import Line
 from lanewise.kernels.sort.cpu.words import Buffer, Words, number
-from lanewise.kernels.sort.keys import Key, order
+from lanewise.kernels.sort.keys import Key, is_less
 
 
 def greatest_unit(words: Words) -> int:
@@ -36,26 +37,17 @@ def shape_for(words: Words, height: int) -> tuple[int, int]:
     return ((height - 1 >> doublings + 1) + 1) * 2, doublings
 
 
-class Slab(NamedTuple):
-    buffer: Buffer
-    unit: Value
-    doublings: Value
-    possible_units: Sequence[int]
+class Slab:
+    def __init__(self, buffer: Buffer, unit: Value, doublings: Value) -> None:
+        self.buffer, self.unit, self.doublings = buffer, unit, doublings
+        self.lanes, self.height = buffer.words.lanes(), unit << doublings
 
     @classmethod
     def at_least(cls, buffer: Buffer, height: Value) -> Slab:
         """`shape_for` at run time."""
         excess = (height - 1 >> greatest_unit(buffer.words).bit_length() - 1).bits_as(U64)
         doublings = 64 - ir.leading_zeros(excess).bits_as(S64)
-        return cls(buffer, ((height - 1 >> doublings + 1) + 1) * 2, doublings, units(buffer.words))
-
-    @property
-    def lanes(self) -> int:
-        return self.buffer.words.lanes()
-
-    @property
-    def height(self) -> Value:
-        return self.unit << self.doublings
+        return cls(buffer, ((height - 1 >> doublings + 1) + 1) * 2, doublings)
 
     def load(self, place: Value) -> Key:
         return self.buffer.load(place * self.lanes, self.lanes)
@@ -63,9 +55,12 @@ class Slab(NamedTuple):
     def store(self, place: Value, key: Key) -> None:
         self.buffer.store(place * self.lanes, key)
 
-    def sort(self, across_lanes: bool) -> None:
-        self._in_units(networks.sorter)
+    def sort(self, across_lanes: bool, upcoming: Sequence[Line], upcoming_count: Value) -> None:
+        """Meanwhile, so many elements of each upcoming line are fetched."""
         lane_stages = self.lanes.bit_length() - 1 if across_lanes else 0
+        passes = 1 + self.doublings + lane_stages * 3 // 2  # fewer than there are, so that the last lines arrive in time
+        self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes >> VECTORS_PER_TICK.bit_length() - 1)
+        self._in_units(networks.sorter)
         with ir.count(1, self.doublings + 1 + lane_stages) as stage:
             levels = ir.Variable(ir.minimum(stage, self.doublings))  # runs of `unit << levels` are left bitonic
             with ir.when(stage <= self.doublings):
@@ -79,7 +74,7 @@ class Slab(NamedTuple):
             self._in_units(_cleaner)
 
     def _in_units(self, network_of: Callable[[int], networks.Network]) -> None:
-        for unit in self.possible_units:
+        for unit in units(self.buffer.words):
             with ir.when(self.unit.equal(unit)), ir.count(0, self.height * self.lanes, unit * self.lanes) as start:
                 first = self.buffer.at(start)
                 self._apply(network_of(unit), [(first, place * self.lanes) for place in range(unit)])
@@ -105,6 +100,9 @@ class Slab(NamedTuple):
 
     def _apply(self, network: networks.Network, places: Sequence[tuple[Buffer, ir.Operand]]) -> None:
         """Each key is loaded for its first comparator and stored after its last, which spares registers."""
+        self._lookahead.tick(len(places))
+        words = self.buffer.words
+        order = _exchange if len(network) == 1 and words.word is S64 and not words.are_doubles else words.order
         last_use = {place: step for step, pair in enumerate(network) for place in pair}
         held: dict[int, Key] = {}
         for step, pair in enumerate(network):
@@ -118,9 +116,16 @@ class Slab(NamedTuple):
         """The levels of a merge of `span` columns that pair different lanes."""
         with ir.count(number(0), self.height >> 1) as place:
             mirror = self.height - 1 - place
-            top, bottom = _merge_pair(self.load(place), self.load(mirror), span)
+            top, bottom = _merge_pair(self.buffer.words, self.load(place), self.load(mirror), span)
             self.store(place, top)
             self.store(mirror, bottom)
+
+
+def _exchange(a: Key, b: Key) -> tuple[Key, Key]:
+    """A comparator with no select. LLVM makes one between a load and a store a masked store, which is slow on AMD."""
+    swaps = -is_less(b, a).to(S64)
+    changes = [(x ^ y) & swaps for x, y in zip(a, b)]
+    return tuple(map(Value.__xor__, a, changes)), tuple(map(Value.__xor__, b, changes))
 
 
 def _cleaner(size: int) -> networks.Network:
@@ -132,7 +137,7 @@ def _cleaner(size: int) -> networks.Network:
     return (*((place, place + half) for place in range(half)), *rest, *((a + half, b + half) for a, b in rest))
 
 
-def _merge_pair(top: Key, bottom: Key, span: int) -> tuple[Key, Key]:
+def _merge_pair(words: Words, top: Key, bottom: Key, span: int) -> tuple[Key, Key]:
     """HotSort's flip and halves on a vector and its mirror image.
 
     The flip orders each lane of `top` against the opposite lane of `bottom`. After it, and after each half, the keys
@@ -141,14 +146,14 @@ def _merge_pair(top: Key, bottom: Key, span: int) -> tuple[Key, Key]:
     lanes = top[0].width
     # A key's name is its lane, plus `lanes` if it belongs to `bottom`.
     pairs = [(lane, lanes + (lane ^ span - 1)) for lane in range(lanes)]
-    held = order(top, _pick(bottom, bottom, [name - lanes for _, name in pairs]))
+    held = words.order(top, _pick(bottom, bottom, [name - lanes for _, name in pairs]))
     names = _names_after(pairs, lanes)
     distance = span // 4
     while distance:
         # Exchanging between the vectors only the lanes that differ in one bit is a single shuffle for each.
         firsts = [lane if not lane & distance else lanes + (lane ^ distance) for lane in range(lanes)]
         seconds = [names.index(names[place] ^ distance) for place in firsts]
-        held = order(_pick(*held, firsts), _pick(*held, seconds))
+        held = words.order(_pick(*held, firsts), _pick(*held, seconds))
         names = _names_after([(names[a], names[b]) for a, b in zip(firsts, seconds)], lanes)
         distance //= 2
     places = [names.index(name) for name in range(2 * lanes)]

@@ -40,9 +40,9 @@ class WholeRows:
             if self.has_shortlist:
                 count = read_shortlist(row, digits, length, work)
             else:
-                sweep(length, words.lanes(), row.read, work.store)
+                sweep(length, words.reading_width, row.read, work.store)
             wanted = ir.parameter("wanted", S64)
-            quicksort(work, count, ir.minimum(wanted, count), row.write)
+            quicksort(work, count, ir.minimum(wanted, count), row.write, () if self.has_shortlist else row.upcoming(1))
             if self.lengths_type:
                 _fill_empty_slots(row, count, wanted)
         return builder.finish()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, S64, U64, DType
+from lanewise.core.dtypes import F64, POINTER, S32, S64, SIGNED, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import keys
@@ -18,6 +18,7 @@ from lanewise.kernels.sort.keys import Key
 
 # A partition looks its permutation up by the mask of a comparison, and a table for 16 lanes would not stay in cache.
 WIDEST_VECTOR_BYTES = 32
+_DOUBLE_BITS = 61
 
 Loaded = TypeVar("Loaded")
 
@@ -29,11 +30,14 @@ class Words(NamedTuple):
     word: DType  # S32 or S64
     is_stable: bool = False
     planes: int = 1
+    # The top bits are 001, which makes every word a normal positive double. AVX2 has a minimum for those, and none for
+    # 64-bit integers.
+    are_doubles: bool = False
 
     @classmethod
     def narrowest(cls, element: DType, length: int, is_stable: bool) -> Words:
         bits = element.bits + (max(length - 1, 1).bit_length() if is_stable else 0)
-        return cls(element, S32 if bits <= 32 else S64, is_stable, 1 if bits <= 64 else 2)
+        return cls(element, S32 if bits <= 32 else S64, is_stable, 1 if bits <= 64 else 2, 32 < bits <= _DOUBLE_BITS)
 
     @property
     def bytes(self) -> int:
@@ -42,48 +46,64 @@ class Words(NamedTuple):
     def lanes(self, traits: Traits | None = None) -> int:
         return min((traits or ir.traits()).vector_bytes, WIDEST_VECTOR_BYTES) // self.word.bytes
 
+    @property
+    def reading_width(self) -> int:
+        """Elements that fill a vector while they become keys, which may be two vectors of words."""
+        return self.lanes() * self.word.bits // self._rank_type.bits
+
     def greatest(self, width: int) -> Key:
-        return (ir.constant(self.word.limits[1], self.word, width),) * self.planes
+        greatest = 2 << _DOUBLE_BITS if self.are_doubles else self.word.limits[1]
+        return (ir.constant(greatest, self.word, width),) * self.planes
+
+    def order(self, a: Key, b: Key) -> tuple[Key, Key]:
+        if not self.are_doubles:
+            return keys.order(a, b)
+        x, y = a[0].bits_as(F64), b[0].bits_as(F64)
+        return (ir.select(x < y, x, y).bits_as(S64),), (ir.select(x > y, x, y).bits_as(S64),)
 
     def encode(self, bits: Value, position: Operand) -> Key:
         """The words of neighbouring elements, the first of which has this index."""
-        if not self.is_stable:
-            return (self.rank(bits),)
         indices = ir.fit(position, S64).to(self.word) + ir.vector(range(bits.width), self.word)
         return self.with_index(self.rank(bits), indices)
 
     def rank(self, bits: Value) -> Value:
-        """A signed number that orders as the element is to be sorted. A narrow element's key is its high bits."""
-        wide = bits.to(self._rank_type.raw)
+        """What orders as the element is to be sorted, with a narrow element's key in its high bits."""
+        wide = bits.to(self._rank_type)
         key = keys.to_canonical_key(wide, self.element) if self.is_stable else keys.to_key(wide, self.element)
-        return (key << self._rank_type.bits - self.element.bits ^ self._flips()).bits_as(self._rank_type)
+        return key << self._rank_type.bits - self.element.bits ^ self._flips()
 
-    def with_index(self, rank: Value, indices: Operand) -> Key:
+    def with_index(self, rank: Value, indices: Value) -> Key:
         if self.planes == 2:
-            return rank.to(S64), ir.fit(indices, S64, rank.width)
-        return (rank.bits_as(rank.dtype.raw).to(self.word) << self.word.bits - rank.dtype.bits | indices,)
+            return rank.bits_as(SIGNED[rank.dtype.bits]).to(S64), ir.fit(indices, S64, rank.width)
+        word = rank.to(self.word.raw).bits_as(self.word) << self._rank_shift
+        return (word | indices + (self.are_doubles << _DOUBLE_BITS) if self.is_stable else word,)
 
     def bits(self, key: Key) -> Value:
         """The element's raw bits, but for the sign of a zero and the payload of a NaN if the sort is stable."""
-        rank_type = self._rank_type.raw
-        rank = key[0] if self.planes == 2 else key[0].bits_as(self.word.raw) >> self.word.bits - rank_type.bits
-        unsigned = (rank.to(rank_type) ^ self._flips()) >> rank_type.bits - self.element.bits
+        rank = (key[0].bits_as(self.word.raw) >> self._rank_shift).to(self._rank_type)
+        unsigned = (rank ^ self._flips()) >> self._rank_type.bits - self.element.bits
         return keys.from_key(unsigned, self.element).to(self.element.raw)
 
     def index(self, key: Key) -> Value:
-        return key[1] if self.planes == 2 else key[0] & (1 << self.word.bits - self.element.bits) - 1
+        bits = self._rank_shift + self._rank_type.bits - self.element.bits
+        return key[1] if self.planes == 2 else key[0] & (1 << bits) - 1
 
     def flips(self, descending: bool) -> int:
         """The launch argument `flips`, by which one kernel serves both directions."""
         bits = self._rank_type.bits
-        return 1 << bits - 1 ^ ((1 << bits) - (1 << bits - self.element.bits) if descending else 0)
+        sign = 0 if self.are_doubles else 1 << bits - 1
+        return sign ^ ((1 << bits) - (1 << bits - self.element.bits) if descending else 0)
 
     def _flips(self) -> Value:
-        return ir.parameter("flips", U64).to(self._rank_type.raw)
+        return ir.parameter("flips", U64).to(self._rank_type)
 
     @property
     def _rank_type(self) -> DType:
-        return S64 if self.element.bits == 64 else S32
+        return U64 if self.element.bits == 64 else U32
+
+    @property
+    def _rank_shift(self) -> int:
+        return 0 if self.planes == 2 else (_DOUBLE_BITS if self.are_doubles else self.word.bits) - self._rank_type.bits
 
 
 class Buffer(NamedTuple):

@@ -1,0 +1,42 @@
+"""Prefetches that are spread over a slab's passes, so that memory works while the comparators do.
+
+Left to the hardware, a row is fetched only as it is read and written, and those phases then take as long as the sort.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import U8, U32
+from lanewise.ir import Value
+from lanewise.kernels.sort.cpu.operands import Line
+from lanewise.kernels.sort.cpu.words import number
+
+LINE_BYTES = 64
+VECTORS_PER_TICK = 4
+
+
+class Lookahead:
+    """Fetches the first `count` elements of each dense line, in about `ticks` steps."""
+
+    def __init__(self, lines: Sequence[Line], count: Value, ticks: Value) -> None:
+        self._lines = [line for line in lines if line.is_dense]
+        widest = max((line.dtype.bytes for line in self._lines), default=1)
+        share = count.to(U32) // (ticks.to(U32) | 1) + 1
+        self._step, self._last = ir.minimum(share.to(count.dtype), LINE_BYTES // widest), count - 1
+        self._position = ir.Variable(number(0))
+
+    def tick(self, vectors: int) -> None:
+        """Call for each piece of work on so many vectors."""
+        position = self._position.get()
+        for _ in range(vectors // VECTORS_PER_TICK):
+            for line in self._lines:
+                ir.prefetch(ir.advance(line.pointer, position, line.dtype))
+            position += self._step
+        self._position.set(ir.minimum(position, self._last))
+
+
+def prefetch_bytes(pointer: Value, count: Value) -> None:
+    with ir.count(0, count + LINE_BYTES - 1, LINE_BYTES) as offset:
+        ir.prefetch(ir.advance(pointer, offset, U8))
