@@ -21,9 +21,9 @@ _C_TYPES = {torch.float32: "float", torch.int32: "int", torch.int64: "int64_t"}
 @cache
 def library(algorithm: Algorithm, dtype: torch.dtype) -> ctypes.CDLL:
     with TemporaryDirectory() as folder:
-        options = ["-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", f"-D{algorithm.upper()}"]
+        options = ["-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", f"-DLANEWISE_{algorithm.upper()}"]
         source, built = Path(__file__).with_suffix(".cu"), Path(folder, "cub.so")
-        subprocess.run(["nvcc", *options, f"-DKEY={_C_TYPES[dtype]}", source, "-o", built], check=True)
+        subprocess.run(["nvcc", *options, f"-DLANEWISE_KEY={_C_TYPES[dtype]}", source, "-o", built], check=True)
         return ctypes.CDLL(str(built))
 
 

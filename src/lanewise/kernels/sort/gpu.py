@@ -20,4 +20,4 @@ def plan_topk(problem: TopK, traits: Traits) -> Schedule:
 
 
 def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
-    return large.plan_grouping(problem, traits)
+    return large.plan_grouping(problem, traits, plan_sort)
