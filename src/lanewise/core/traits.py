@@ -30,7 +30,9 @@ class Traits:
     fast_functions: bool = False
     # Where false, shuffles and ballots go through local memory and a barrier, so the whole group must reach each.
     has_shuffles: bool = True
-    # A group that has started keeps running, so a later one may wait for it.
+    # `ir.match` is one operation. Elsewhere it is built from ballots.
+    fast_match: bool = False
+    # Groups start in the order of their index and keep running, so a group may wait for an earlier one.
     forward_progress: bool = False
     has_f64: bool = True
 

@@ -7,8 +7,9 @@ or a lane barrier together, and the whole group must where the device lacks `has
 from __future__ import annotations
 
 from lanewise.core.dtypes import BOOL, U32
+from lanewise.ir.operations import select
 from lanewise.ir.program import traits
-from lanewise.ir.value import Operand, Value, effect, emit, fit
+from lanewise.ir.value import Operand, Value, constant, effect, emit, fit
 
 MAX_GROUPS = (1 << 31) - 1
 
@@ -41,6 +42,18 @@ def shuffle_xor(value: Value, distance: int) -> Value:
 def ballot(condition: Value) -> Value:
     """A u32 whose bit i is lane i's condition."""
     return effect("ballot", U32, 1, (fit(condition, BOOL),))
+
+
+def match(value: Value, bits: int) -> Value:
+    """A u32 whose bit i says that lane i's u32 has the same low `bits` bits (the attribute) as this lane's."""
+    if traits().fast_match:
+        return effect("match", U32, 1, (fit(value, U32),), bits)
+    alike = constant((1 << traits().lanes) - 1, U32)
+    for bit in range(bits):
+        is_set = (value & 1 << bit).differs(0)
+        votes = ballot(is_set)
+        alike = alike & select(is_set, votes, ~votes)
+    return alike
 
 
 def lane_barrier() -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
 from lanewise.ir import Value
@@ -55,6 +57,24 @@ class Tile:
         """The lowest index in the tile's first line, which is not its first element's if strides are negative."""
         return self.origin(stage.view) + self.per_column("lows", stage.column)
 
+    def folds(self, view: int, coordinate_at: Callable[[int], Value]) -> Value | int:
+        """What the view's folds add to its index."""
+        spec, unsigned = self.spec, UNSIGNED[self.spec.index_type.bits]
+        total: Value | int = 0
+        for number, (column, coordinate) in enumerate(spec.folds):
+            if column == view:
+                start, multiplier, shift, stride = (
+                    self.table.get("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
+                )
+                quotient = ir.divide(coordinate_at(coordinate).to(unsigned) + start, multiplier, shift)
+                total = (quotient * stride).to(spec.index_type) + total
+        return total
+
+    def local_folds(self, stage: Stage, folds: Value | int) -> Value | int:
+        """What they add in a stage: just enough to keep the misalignment."""
+        bits = self.spec.bits[stage.view]
+        return (folds & chunk_elements(bits) - 1) * local_units(bits) if stage.has_odd_folds else 0
+
     def holds_chunk(self, view: int, index: Value) -> Value:
         """Whether the aligned chunk of this index has any of the view's span."""
         unsigned = UNSIGNED[self.spec.index_type.bits]
@@ -104,7 +124,7 @@ class Chunk:
             for byte, part in zip(tile.local_byte(access.stage, index).elements(), parts):
                 store_chunk(ir.advance(ir.launch_local_memory(), byte, U8), ir.constant(0, U32), bits, part)
         elif is_vector:
-            store_chunk(tile.pointer(access.view), index, bits, value, tile.spec.streaming)
+            store_chunk(tile.pointer(access.view), index, bits, value)
         else:
             ir.store(tile.pointer(access.view), index, value)
 
@@ -145,15 +165,8 @@ class Chunk:
             if is_contiguous:
                 units = local_units(spec.bits[access.view]) if access.stage else 1
                 index = index + self._position.to(spec.index_type) * units
-        unsigned = UNSIGNED[spec.index_type.bits]
-        for number, (view, coordinate) in enumerate(spec.folds):
-            if view == column:
-                start, multiplier, shift, stride = (
-                    tile.table.get("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
-                )
-                quotient = ir.divide(self._offset(coordinate, width).to(unsigned) + start, multiplier, shift)
-                index = index + (quotient * stride).to(spec.index_type)
-        return index
+        folds = tile.folds(access.view, lambda coordinate: self._offset(coordinate, width))
+        return index + (tile.local_folds(access.stage, folds) if access.stage else folds)
 
     def _offset(self, column: int, width: int) -> Value:
         start = self._rows.offset(self._tile.origin(column), self._row, column)

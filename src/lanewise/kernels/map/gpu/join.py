@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U8, U32, UNSIGNED, DType
+from lanewise.core.dtypes import LOCAL_POINTER, POINTER, S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
-from lanewise.kernels.map.gpu.table import find_piece
+from lanewise.kernels.map.gpu.table import Table, find_piece
 from lanewise.kernels.map.gpu.walk import Grid
 from lanewise.kernels.map.problem import Computation
 
@@ -33,6 +33,7 @@ class JoinSpec(NamedTuple):
     unroll: int
     outer_modes: int  # beyond the rows' own
     is_blocked: bool
+    is_staged: bool  # the group first copies its rows of each piece into local memory
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("split" if self.is_split else "concat", traits, self.threads) as builder:
@@ -65,6 +66,8 @@ class _Cursor(NamedTuple):
         ir.store(self._at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
 
     def _at(self, row: Value) -> Value:
+        if self.pointer.dtype is LOCAL_POINTER:
+            return ir.advance(self.pointer, row.to(S32) * self.step.to(S32), U8)
         return ir.advance(self.pointer, row.to(self.step.dtype).to(S64) * self.step.to(S64), U8)
 
 
@@ -83,7 +86,8 @@ class _Joiner:
         self._block: Value | None
         rest, self._block = _divide(ir.group_index(), "blocks") if spec.is_blocked else (ir.group_index(), None)
         rest, self._column_tile = _divide(rest, "column_tiles")
-        rest, self._row_tile = _divide(rest, "row_tiles")
+        rest, row_tile = _divide(rest, "row_tiles")
+        self._start = row_tile * self._rows_per_group
         self._outer_digits = []
         for mode in range(spec.outer_modes):
             rest, digit = _divide(rest, f"outer{mode}")
@@ -93,17 +97,19 @@ class _Joiner:
         spec, grid = self._spec, Grid("threads")
         first_row, place = grid.split(ir.thread_index())
         chunk = self._column_tile * grid.per_row + place
+        if spec.is_staged:
+            self._stage()
         with ir.when((ir.thread_index() < grid.count) & (chunk < self._chunks)):
             column = chunk * spec.width
             whole = self._whole_cursor(column)
             units = [self._unit(column + offset) for offset in range(0, spec.width, spec.unit)]
             full_rows = (self._rows - units[-1].row + (1 << self._long_shift) - 1) >> self._long_shift
-            start, step = self._row_tile * self._rows_per_group, ir.parameter("row_step", U32)
+            start, step = self._start, ir.parameter("row_step", U32)
             stop = ir.minimum(start + self._rows_per_group, full_rows)
             with ir.count(start + first_row, stop, step * spec.unroll) as row:
                 rows = [row + step * turn if turn else row for turn in range(spec.unroll)]
                 self._move(whole, units, [(each, None if each is row else each < stop) for each in rows])
-            with ir.when((start + first_row).equal(0)):
+            with ir.when(first_row.equal(0) & (full_rows - start < self._rows_per_group)):
                 # The array may end inside a chunk.
                 for number, unit in enumerate(units[:-1]):
                     part = whole._replace(pointer=ir.advance(whole.pointer, number * spec.unit, whole.dtype))
@@ -129,17 +135,45 @@ class _Joiner:
             index = index + self._block * block
             is_data = index < extent
         table, index = find_piece(index, spec.capacity)
-        count = 4 + spec.outer_modes
-        row_stride, inner_stride, axis_stride, block_stride, *outer = (
-            table.get("piece_strides", wide, count, field) for field in range(count)
-        )
-        offset = self._outer_offset(row.to(wide) * row_stride + inner.to(wide) * inner_stride, outer)
+        row_stride, inner_stride, axis_stride, block_stride, *outer = self._strides(table)
+        dtype, offset = UNSIGNED[spec.piece_bits], row.to(wide) * row_stride + inner.to(wide) * inner_stride
         if spec.is_blocked:
             own_block, index = _divide(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
         offset = offset + index.to(wide) * axis_stride
-        cursor = self._cursor(table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
-        return _Unit(cursor, row, table.numbers(spec.computation), is_data)
+        if spec.is_staged:
+            pointer = self._staged_rows(table)[1]
+            offset = offset - (self._start << self._long_shift).to(wide) * row_stride
+        else:
+            pointer, offset = table.get("pointers", POINTER), self._outer_offset(offset, outer)
+        return _Unit(self._cursor(pointer, offset, row_stride, dtype), row, table.numbers(spec.computation), is_data)
+
+    def _strides(self, table: Table) -> list[Value]:
+        count = 4 + self._spec.outer_modes
+        return [table.get("piece_strides", self._spec.stride_type, count, field) for field in range(count)]
+
+    def _staged_rows(self, table: Table) -> tuple[Value, Value]:
+        """Where the group's first row of a piece is, and its copy, which is as misaligned."""
+        row_stride, _, _, _, *outer = self._strides(table)
+        offset = self._outer_offset((self._start << self._long_shift).to(row_stride.dtype) * row_stride, outer)
+        source = ir.advance(table.get("pointers", POINTER), offset, UNSIGNED[self._spec.piece_bits])
+        place = table.get("local_starts", U32) + (ir.address_bits(source) & ir.CHUNK_BYTES - 1)
+        return source, ir.advance(ir.launch_local_memory(), place, U8)
+
+    def _stage(self) -> None:
+        """Rows of a few bytes would cost a cache line's look-up for each; from local memory they cost a bank's."""
+        spec = self._spec
+        rows = ir.minimum(self._rows - (self._start << self._long_shift), self._rows_per_group << self._long_shift)
+        with ir.count(0, ir.parameter("pieces", U32)) as piece:
+            table = Table(spec.capacity, piece)
+            source, local = self._staged_rows(table)
+            skipped = (ir.address_bits(source) & ir.CHUNK_BYTES - 1).to(S32)
+            size = rows.to(S32) * self._strides(table)[0].to(S32) * (spec.piece_bits // 8)
+            first = ir.thread_index().to(S32) * ir.CHUNK_BYTES - skipped
+            with ir.count(first, size, spec.threads * ir.CHUNK_BYTES) as byte:
+                ir.copy_chunk(ir.advance(local, byte, U8), ir.advance(source, byte, U8))
+        ir.await_copies()
+        ir.barrier()
 
     def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
         for digit, stride in zip(self._outer_digits, strides):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import gcd, prod
 from typing import cast
 
@@ -17,7 +17,7 @@ from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.join import JoinSpec, divisor_arguments
 from lanewise.kernels.map.gpu.spec import TileSpec
-from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
+from lanewise.kernels.map.gpu.table import FEW_PIECES, search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_arguments
 from lanewise.kernels.map.joint import Joint, find_joint
@@ -49,17 +49,25 @@ def plan_join(
     capacity = table_capacity(len(pieces), piece_bytes, traits)
     if len(pieces) > capacity:
         return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
+    threads = min(tuning.threads, traits.group_threads)
+    is_staged = not (is_small or is_split) and _can_stage(joint, unit, row_length, threads, tuning)
+    if is_staged:
+        tuning = tuning._replace(
+            narrow_join_bytes=tuning.staged_join_units * whole.dtype.bytes, join_units=16, narrow_join_unroll=4
+        )
     width = 1 if is_small else _width(joint, unit, row_length, tuning)
     bits = (whole.dtype.bits, joint.views[1].dtype.bits)
     unroll = tuning.unroll if width * max(bits) >= 128 or is_small else tuning.narrow_join_unroll
-    shape = (min(tuning.threads, traits.group_threads), capacity, width, unit, unroll, outer_modes)
-    spec = JoinSpec(pieces[0].computation, is_split, *bits, stride_type, *shape, bool(joint.block or joint.own_block))
-    groups, arguments = _share_out(spec, joint, row_length, traits, tuning)
+    shape = (threads, capacity, width, unit, unroll, outer_modes)
+    spec = JoinSpec(
+        pieces[0].computation, is_split, *bits, stride_type, *shape, bool(joint.block or joint.own_block), is_staged
+    )
+    groups, local_bytes, arguments = _share_out(spec, joint, row_length, traits, tuning)
     arguments |= _locate(spec, joint)
     for index in range(len(pieces[0].numbers)):
         arguments[f"number{index}"] = [Number(piece.numbers[index]) for piece in pieces]
     detail = f"{len(pieces)} pieces in rows of {row_length}, chunks of {width} in units of {unit}"
-    return [Launch(spec, groups, arguments, 0, whole.size * sum(bits) // 8, detail)]
+    return [Launch(spec, groups, arguments, local_bytes, whole.size * sum(bits) // 8, detail)]
 
 
 def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
@@ -123,19 +131,35 @@ def _suits(joint: Joint, unit: int, tuning: Tuning) -> bool:
     return piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
 
 
+def _can_stage(joint: Joint, unit: int, row_length: int, threads: int, tuning: Tuning) -> bool:
+    """Whether the units are narrow, the pieces few and dense, and a group takes many whole rows."""
+    lengths = [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
+    rows, bits = joint.outer[0], joint.views[1].dtype.bits
+    return (
+        tuning.staged_join_bytes > 0
+        and unit * bits < 32
+        and len(lengths) <= FEW_PIECES
+        and not (joint.block or joint.own_block)
+        and row_length <= threads
+        and rows.extent * row_length >= 16 * threads
+        and list(rows.strides[1:]) == lengths
+        and all(_is_contiguous(joint, column) for column in range(1, len(joint.views)))
+    )
+
+
 def _width(joint: Joint, unit: int, row_length: int, tuning: Tuning) -> int:
     rows, *others = joint.outer
     starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
     if rows.strides[0] != row_length:  # then rows cannot be put together
         starts += [row_length, rows.strides[0]]
-    wanted = min(tuning.narrow_join_bytes * 8 // joint.views[0].dtype.bits, tuning.join_units * unit)
+    wanted = min(ceil_divide(tuning.narrow_join_bytes, joint.views[0].dtype.bytes), tuning.join_units * unit)
     return max(gcd(wanted, *starts), unit)
 
 
 def _share_out(
     spec: JoinSpec, joint: Joint, row_length: int, traits: Traits, tuning: Tuning
-) -> tuple[int, dict[str, Sequence[Entry]]]:
-    """The number of groups, and which rows and chunks each thread takes."""
+) -> tuple[int, int, dict[str, Sequence[Entry]]]:
+    """The number of groups, their local bytes, and which rows and chunks each thread takes."""
     rows, *others = joint.outer
     together = spec.width // gcd(spec.width, row_length)
     chunks, long_rows = row_length * together // spec.width, ceil_divide(rows.extent, together)
@@ -148,6 +172,8 @@ def _share_out(
     per_pass = row_step * spec.unroll
     spare = other_groups * long_rows // (per_pass * traits.processors * tuning.join_groups_per_processor)
     passes = min(max(spare, 1), tuning.join_passes)
+    if spec.is_staged:
+        passes = max(tuning.staged_join_bytes * 8 // (per_pass * together * row_length * spec.piece_bits), 1)
     row_tiles = ceil_divide(long_rows, per_pass * passes)
     rows_per_group = round_up(ceil_divide(long_rows, row_tiles), row_step)
     row_tiles = ceil_divide(long_rows, rows_per_group)
@@ -159,7 +185,11 @@ def _share_out(
         **divisor_arguments(blocks=blocks, column_tiles=column_tiles, row_tiles=row_tiles, row_length=row_length),
         **divisor_arguments(**{f"outer{mode}": extent for mode, extent in enumerate(extents)}),
     }
-    return other_groups * row_tiles, arguments
+    if not spec.is_staged:
+        return other_groups * row_tiles, 0, arguments
+    sizes = [rows_per_group * together * stride * spec.piece_bits // 8 for stride in rows.strides[1:]]
+    *starts, local_bytes = accumulate((round_up(size, ir.CHUNK_BYTES) + ir.CHUNK_BYTES for size in sizes), initial=0)
+    return other_groups * row_tiles, local_bytes, {**arguments, "local_starts": starts}
 
 
 def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:

@@ -44,8 +44,8 @@ def realign(low: Value, high: Value, skipped: Value, bits: int) -> Value:
     return ir.funnel_shift(words[: low.width], words[1 : low.width + 1], distance & 31)
 
 
-def store_chunk(pointer: Value, index: Value, bits: int, elements: Value, streaming: bool = False) -> None:
+def store_chunk(pointer: Value, index: Value, bits: int, elements: Value) -> None:
     """Store neighbours from `index` on, which is a multiple of their number."""
     if bits == 4:
         elements, index = elements[::2] | elements[1::2] << 4, index >> 1
-    ir.store(pointer, index, elements, alignment=elements.width * elements.dtype.bytes, streaming=streaming)
+    ir.store(pointer, index, elements, alignment=elements.width * elements.dtype.bytes)

@@ -9,21 +9,22 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import S32, S64
 from lanewise.core.errors import ArrayError
-from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements, local_units
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, pattern_of
-from lanewise.kernels.map.gpu.shape import choose_extents, own_order, wants_stage
+from lanewise.kernels.map.gpu.shape import wants_stage
 from lanewise.kernels.map.gpu.spec import Access, Stage, Sweep, TileSpec
-from lanewise.kernels.map.gpu.stage import StageLayout, lay_out, swizzle_shift
+from lanewise.kernels.map.gpu.stage import StageLayout, swizzle_shift
+from lanewise.kernels.map.gpu.tiling import choose_tiling
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.map.gpu.walk import SMALL, grid_arguments, walk_arguments
+from lanewise.kernels.map.gpu.walk import grid_arguments, walk_arguments
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
-NARROW_REACH = 1 << 31
+NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with room for a tile's overhang
 
 
 class Description(NamedTuple):
@@ -62,66 +63,40 @@ class _Planner:
     def __init__(self, problem: Problem, traits: Traits, tuning: Tuning) -> None:
         self.problem, self.traits, self.tuning = problem, traits, tuning
         self.views = (*problem.outputs, *problem.inputs)
-        self.space = space = normalise([from_aligned_address(view) for view in self.views])
+        space = normalise([from_aligned_address(view) for view in self.views])
         self.bits = bits = tuple([view.dtype.bits for view in self.views])
         self.outputs = len(problem.outputs)
-        self.threads = min(tuning.threads, traits.group_threads)
         first = self.outputs if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
-        self.staged = [c for c in range(first, len(bits)) if wants_stage(space, c, bits[c], tuning)]
-        self.tile, self.layouts, self.width, self.unroll = self._choose_tile()
+        staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
+        self.tiling = choose_tiling(space, staged, bits, self.outputs, traits, tuning)
+        self.space = space = self.tiling.space
+        self.tile = self.tiling.tile
         self.strides = [list(mode.strides) for mode in space.modes]
         self.bases = list(space.bases)
         # What these two mean depends on the column. A view: its span in whole chunks, from and how long. A stage: its
         # lines' lowest offset, and its swizzle. A run: a tile's length, and all runs'. Any other: nothing, and its end.
         self.lows, self.limits = [0] * len(self.bases), [0] * len(self.bases)
         self.arguments: dict[str, Sequence[Entry]] = {}
-        self.walks: list[tuple[str, Sequence[int]]] = []
+        self.walks: list[tuple[str, Sequence[int], Sequence[int]]] = []  # a name, the modes, and all extents
         self.local_bytes = 0
 
-    def _choose_tile(self) -> tuple[list[int], dict[int, StageLayout], int, int]:
-        space, bits, tuning, staged = self.space, self.bits, self.tuning, self.staged
-        local_limit = min(self.traits.local_bytes, 3 * tuning.staged_bytes)
-        share = space.size // (self.traits.processors * tuning.groups_per_processor)
-        while True:
-            direct = [c for c in range(len(bits)) if c not in staged and space.modes[0].strides[c] == 1]
-            width = choose_width(space, 0, max([bits[0], *(bits[column] for column in direct)]), bits[0])
-            unroll = tuning.unroll * (2 if width == 1 else 1)
-            least = self.threads * width
-            if staged:
-                capacity = tuning.staged_bytes * 8 // sum(bits[column] for column in staged)
-                capacity = min(capacity, self.threads * tuning.staged_chunks * chunk_elements(bits[0]), SMALL // 2)
-                unroll = unroll if any(column >= self.outputs for column in direct) else 1
-            else:
-                unroll = unroll if share >= least * unroll else 1
-                capacity = least * unroll
-            capacity = floor_power_of_two(min(capacity, max(share, least)))
-            while capacity >= 2 * width:
-                tile = choose_extents(space, [0, *staged], bits, self.outputs, capacity, tuning)
-                layouts = {column: lay_out(space, tile, column, bits[column]) for column in staged}
-                if sum(layout.size for layout in layouts.values()) <= local_limit:
-                    return tile, layouts, width, unroll
-                capacity //= 2
-            staged.pop()
-
     def launch(self) -> Launch:
-        space, views = self.space, self.views
-        stages = {column: self._add_stage(column, layout) for column, layout in self.layouts.items()}
-        run = choose_run(space, self.tile, 0, range(len(space.modes)), self.width, self.tuning)
+        space, views, run = self.space, self.views, self.tiling.run
+        stages = {column: self._add_stage(column, layout) for column, layout in self.tiling.layouts.items()}
         accesses = [
             Access(column, pattern_of(space, run, column, self.bits[column], column < self.outputs), stages.get(column))
             for column in range(len(views))
         ]
-        sweeps = [self._add_sweep(0, run, self.unroll, accesses[self.outputs :], accesses[: self.outputs])]
+        sweeps = [self._add_sweep(0, run, self.tiling.unroll, accesses[self.outputs :], accesses[: self.outputs])]
         for column, stage in stages.items():
             if column < self.outputs:
                 sweeps.append(self._add_copy_out(len(sweeps), stage))
-        if space.bounds or stages:
-            self._limit_views()
+        reach = self._limit_views()
         groups, outer_modes = self._add_outer_walk()
-        for name, indices in self.walks:
+        for name, indices, extents in self.walks:
             strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
-            self.arguments |= walk_arguments(name, [self.tile[index] for index in indices], strides)
-        index_type = S32 if self._reach() < NARROW_REACH else S64
+            self.arguments |= walk_arguments(name, [extents[index] for index in indices], strides)
+        index_type = S32 if reach < NARROW_REACH else S64
         self.arguments |= {
             "views": [Address(view.slot, -view.misalignment) for view in views],
             "bases": self.bases,
@@ -138,13 +113,12 @@ class _Planner:
             self.problem.computation,
             self.bits,
             index_type,
-            self.threads,
+            self.tiling.threads,
             len(self.bases),
             outer_modes,
             tuple([(bound.coordinate, run.moves(space, bound.coordinate)) for bound in space.bounds]),
             tuple([(fold.column, fold.coordinate) for fold in space.folds]),
             tuple(sweeps),
-            self.tuning.streaming,
         )
         work = space.size * sum(self.bits) // 8
         return Launch(spec, groups, self.arguments, self.local_bytes, work, Description(space, self.tile, sweeps[0]))
@@ -166,12 +140,13 @@ class _Planner:
     def _add_stage(self, view: int, layout: StageLayout) -> Stage:
         bits = self.bits[view]
         base = self.local_bytes * (2 if bits == 4 else 1) - layout.lowest * local_units(bits)
-        shift = swizzle_shift(layout, self.tile, bits, self.width)
+        shift = swizzle_shift(layout, self.tile, bits, self.tiling.run.width)
         self.local_bytes += layout.size
-        self.walks.append((f"lines{view}", layout.line_modes))
-        lines = prod([self.tile[index] for index in layout.line_modes])
+        self.walks.append((f"lines{view}", layout.line_modes, self.tiling.touched))
+        lines = prod([self.tiling.touched[index] for index in layout.line_modes])
         self.arguments |= grid_arguments(f"fill{view}", lines, layout.chunks_per_line)
-        return Stage(view, self._add_column(layout.strides, base, layout.lowest, shift), max(len(layout.line_modes), 1))
+        column = self._add_column(layout.strides, base, layout.lowest, shift)
+        return Stage(view, column, max(len(layout.line_modes), 1), layout.has_odd_folds)
 
     def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
         tile, last = self.tile, run.modes[-1]
@@ -180,14 +155,16 @@ class _Planner:
         partial = [index for index in run.rows if tile[index] < self.space.modes[index].extent] or run.rows[-1:]
         row_columns = tuple([self._add_position(index) for index in partial])
         rows = prod([tile[index] for index in run.rows])
-        self.walks += [(f"run{number}", run.modes), (f"rows{number}", run.rows)]
-        self.arguments |= grid_arguments(f"chunks{number}", rows, run.length // run.width)
+        self.walks += [(f"run{number}", run.modes, tile), (f"rows{number}", run.rows, tile)]
+        chunks = (round_up(run.length, run.alignment) if run.overhangs else run.length) // run.width
+        self.arguments |= grid_arguments(f"chunks{number}", rows, chunks)
         if run.edge_elements:
+            self.arguments[f"ends{number}"] = (run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
             per_item = 2 if self.bits[writes[0].view] == 4 else 1
             self.arguments |= grid_arguments(f"edges{number}", rows, ceil_divide(run.edge_elements, per_item))
         is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
         band = self.tuning.band_rows
-        fits = rows * (run.length // run.width) % (8 * band) == 0 and rows % band == 0 and run.length >= 8 * run.width
+        fits = rows * chunks % (8 * band) == 0 and rows % band == 0 and chunks >= 8
         self.arguments[f"band_shift{number}"] = (band.bit_length() - 1 if fits else 0,)
         shape = (run.width, unroll, len(run.modes), len(run.rows), run.edge_elements > 0, is_banded)
         return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
@@ -195,22 +172,26 @@ class _Planner:
     def _add_copy_out(self, number: int, stage: Stage) -> Sweep:
         space, view, bits = self.space, stage.view, self.bits[stage.view]
         width = choose_width(space, view, bits, bits)
-        run = choose_run(space, self.tile, view, own_order(space, view), width, self.tuning)
+        run = choose_run(space, self.tile, view, width, 0, self.tuning)
         pattern = pattern_of(space, run, view, bits, is_written=True)
         return self._add_sweep(number, run, 1, [Access(view, pattern, stage)], [Access(view, pattern)])
 
-    def _limit_views(self) -> None:
+    def _limit_views(self) -> int:
+        """Note where the views and bounds end. Gives the furthest that any index is from its pointer."""
+        reach = 0
         for bound in self.space.bounds:
             self.limits[bound.coordinate] = bound.limit
-        for column, view in enumerate(self.views[self.outputs :], self.outputs):
+        for column, view in enumerate(self.views):
             start, stop = (byte + view.misalignment for byte in view.span())
             per_chunk, first = chunk_elements(view.dtype.bits), start // ir.CHUNK_BYTES
             self.lows[column] = first * per_chunk
             self.limits[column] = (ceil_divide(stop, ir.CHUNK_BYTES) - first) * per_chunk
+            reach = max(reach, abs(self.lows[column]) + self.limits[column])
+        return reach
 
     def _add_outer_walk(self) -> tuple[int, int]:
         """Number the tiles so that groups which run together are neighbours in memory for every view that is big."""
-        leading = [0, *self.staged]
+        leading = [0, *self.tiling.layouts]
         outer = sorted(
             (
                 min(abs(mode.strides[c]) * extent * self.bits[c] or 1 << 62 for c in leading),
@@ -226,12 +207,3 @@ class _Planner:
         counts = [count for _, count, _ in outer]
         self.arguments |= walk_arguments("outer", counts, [strides for _, _, strides in outer], is_small=False)
         return prod(counts), modes
-
-    def _reach(self) -> int:
-        """More than the magnitude of any offset, in the tiles that overhang the end of a mode too."""
-        reach = [abs(base) + 64 for base in self.bases]
-        for mode, extent, strides in zip(self.space.modes, self.tile, self.strides):
-            reach = [total + (mode.extent + extent - 2) * abs(stride) for total, stride in zip(reach, strides)]
-        for fold in self.space.folds:
-            reach[fold.column] += (reach[fold.coordinate] + fold.start) // fold.divisor * abs(fold.stride)
-        return max(reach)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
+from lanewise.core.integers import ceil_divide
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.shape import contiguous_elements, own_order
 from lanewise.kernels.map.gpu.spec import Pattern
@@ -22,6 +23,9 @@ class Run(NamedTuple):
     length: int  # in a whole tile
     width: int
     edge_elements: int  # the most that a row can have outside its whole chunks
+    alignment: int  # each row's first chunk starts at a multiple of this many elements
+    # Whether a row goes on past the tile, up to the next tile's first chunk. Then only the run's own ends have edges.
+    overhangs: bool
 
     def moves(self, space: Space, column: int) -> bool:
         return any(space.modes[index].strides[column] for index in self.modes)
@@ -40,8 +44,12 @@ def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) 
     return max(gcd(width, length, space.bases[leader], *starts), 8 // leader_bits)
 
 
-def choose_run(space: Space, tile: Sequence[int], leader: int, order: Sequence[int], width: int, tuning: Tuning) -> Run:
-    """Take the leader's contiguous modes until chunks fit evenly or the edges are a small part."""
+def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, sector: int, tuning: Tuning) -> Run:
+    """Take the leader's contiguous modes until chunks fit evenly or the edges are a small part.
+
+    `sector` is how many elements no two tiles should share, or 0 if the sweep must keep to the tile.
+    """
+    order = own_order(space, leader) if leader else range(len(tile))
     modes = space.modes
     taken, length = [order[0]], tile[order[0]]
     for index in order[1:]:
@@ -54,11 +62,25 @@ def choose_run(space: Space, tile: Sequence[int], leader: int, order: Sequence[i
     rows = [index for index in order if tile[index] > 1 and index not in taken]
     whole_length = length // tile[taken[-1]] * modes[taken[-1]].extent
     starts = gcd(space.bases[leader], *(mode.strides[leader] for index, mode in enumerate(modes) if index not in taken))
-    if gcd(length, whole_length, starts) % width == 0:
-        edges = 0
+    cuts = gcd(length, starts)
+    overhangs = sector > 0 and width > 1 and length < whole_length and cuts % max(sector, width) != 0
+    alignment = max(sector, width) if overhangs else width
+    if overhangs:
+        edges = alignment + width - 2
+    elif gcd(length, whole_length) % width:
+        edges = 2 * width - 2
     else:
-        edges = width if gcd(length, whole_length) % width == 0 else 2 * width - 2
-    return Run(leader, taken, rows, length, width, edges)
+        edges = width if cuts % width else 0
+    return Run(leader, taken, rows, length, width, edges, alignment, overhangs)
+
+
+def with_overhang(space: Space, tile: Sequence[int], run: Run) -> list[int]:
+    """The extents of all that a sweep of this tile may touch."""
+    extents, last = list(tile), run.modes[-1]
+    if run.overhangs:
+        extra = ceil_divide(run.alignment - 1, run.length // tile[last])
+        extents[last] = min(tile[last] + extra, space.modes[last].extent)
+    return extents
 
 
 def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool) -> Pattern:

@@ -8,11 +8,12 @@ and doubles along the next mode of whichever view pays most, until it fills its 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import gcd, prod
 
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.kernels.map.gpu.tuning import Tuning
-from lanewise.kernels.map.space import Space
+from lanewise.kernels.map.space import Fold, Mode, Space
 
 SECTOR_BITS = 256  # the least that memory moves
 _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
@@ -53,6 +54,29 @@ def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
     return not (is_in_order and direct > 1 and (direct == space.size or direct * bits % 128 == 0))
 
 
+def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tuning) -> Space:
+    """Fuse the output's inner modes if they end inside a sector, so that a tile may end anywhere in them.
+
+    The other views get folds for it. That suits a stage only while those modes lie far apart in it.
+    """
+    modes, count, length = space.modes, 0, 1
+    for mode in modes:
+        is_far = all(abs(mode.strides[column]) * bits[column] >= tuning.far_bytes * 8 for column in staged)
+        is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.flat_bytes * 8
+        if is_enough or not is_far or mode.strides[0] != length:
+            break
+        count, length = count + 1, length * mode.extent
+    if count < 2 or space.folds or space.bounds:
+        return space
+    coordinate, place, folds = len(space.bases), 1, []
+    for inner, outer in pairwise(modes[:count]):
+        place *= inner.extent
+        jumps = [stride - inner.extent * below for stride, below in zip(outer.strides, inner.strides)]
+        folds += [Fold(column, coordinate, 0, place, jump) for column, jump in enumerate(jumps) if jump]
+    rest = [Mode(mode.extent, (*mode.strides, 0)) for mode in modes[count:]]
+    return Space((Mode(length, (*modes[0].strides, 1)), *rest), (*space.bases, 0), (), tuple(folds))
+
+
 def choose_extents(
     space: Space, columns: Sequence[int], bits: Sequence[int], outputs: int, capacity: int, tuning: Tuning
 ) -> list[int]:
@@ -77,7 +101,7 @@ def choose_extents(
         per_sector = 2 * SECTOR_BITS // bits[columns[worst]]
         granules[index] = max(granules[index], per_sector // gcd(per_sector, lengths[worst]))
         room = capacity // others
-        wanted = room if len(columns) == 1 else min(2 * tile[index], room)
+        wanted = room if len(columns) == 1 or 2 * tile[index] > room * _WHOLE else 2 * tile[index]
         wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)
         if extent <= min(2 * tile[index] * _WHOLE, room * (_WHOLE if len(columns) > 1 else 1)) or extent <= wanted:
             wanted = extent
@@ -96,7 +120,7 @@ def _overhead(space: Space, column: int, order: list[int], bits: int, is_written
             steps |= mode.strides[column]
         length *= mode.extent
     if steps * bits % SECTOR_BITS == 0:
-        return tuning.aligned_overhead * (tuning.write_bias if is_written else 1)
+        return tuning.aligned_overhead
     return tuning.misaligned_write_overhead if is_written else tuning.misaligned_read_overhead
 
 

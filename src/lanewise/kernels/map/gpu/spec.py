@@ -23,6 +23,7 @@ class Stage(NamedTuple):
     view: int
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
+    has_odd_folds: bool  # the view's folds change its misalignment from line to line
 
 
 class Access(NamedTuple):
@@ -54,7 +55,6 @@ class TileSpec(NamedTuple):
     bounds: tuple[tuple[int, bool], ...]  # the coordinate, and whether it changes along the first sweep's run
     folds: tuple[tuple[int, int], ...]  # the view and the coordinate
     sweeps: tuple[Sweep, ...]  # the first computes; each other copies a staged output to its place
-    streaming: bool
     capacity: int = 1  # how many problems a launch may hold
 
     def build(self, traits: Traits) -> Kernel:

@@ -40,9 +40,14 @@ def _fill(tile: Tile, stage: Stage) -> None:
     with ir.count(ir.thread_index(), grid.count, spec.threads) as item:
         line, place = grid.split(item)
         step = place.to(spec.index_type) * per_chunk
-        index = (lines.offset(tile.line_origin(stage), line, stage.view) & -per_chunk) + step
-        local = lines.offset(tile.origin(stage.column) + lowest * units, line, stage.column)
-        is_wanted = [lines.offset(tile.origin(c), line, c) < tile.per_column("limits", c) for c in limited]
+
+        def at(column: int) -> Value:
+            return lines.offset(tile.origin(column), line, column)
+
+        folds = tile.folds(stage.view, at)
+        index = (at(stage.view) + lowest + folds & -per_chunk) + step
+        local = at(stage.column) + lowest * units + tile.local_folds(stage, folds)
+        is_wanted = [at(column) < tile.per_column("limits", column) for column in limited]
         with ir.when(ir.all_of([tile.holds_chunk(stage.view, index), *is_wanted])):
             byte = tile.local_byte(stage, (local & -per_chunk * units) + step * units)
             source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
@@ -55,18 +60,25 @@ class _Sweeper:
         self._sweep = sweep = tile.spec.sweeps[number]
         self._rows = tile.walk(f"rows{number}", sweep.row_modes)
         self._run = tile.walk(f"run{number}", sweep.run_modes)
-        remaining = tile.per_column("limits", sweep.run_column) - tile.origin(sweep.run_column)
-        self._length = ir.minimum(remaining, tile.per_column("lows", sweep.run_column)).to(U32)
+        self._start = tile.origin(sweep.run_column)
+        self._length = tile.per_column("lows", sweep.run_column).to(U32)
+        # Both are a count less 1: of the elements that a row's chunks are aligned to, and that its end is rounded to.
+        self._alignment, self._overhang = (tile.table.get(f"ends{number}", U32, 2, field) for field in range(2))
+        reach = self._length + self._overhang + 1 if sweep.has_edges else self._length
+        remaining = tile.per_column("limits", sweep.run_column) - self._start
+        self._remaining = ir.minimum(remaining, reach.to(remaining.dtype)).to(U32)
 
     def run(self) -> None:
-        sweep, threads = self._sweep, self._tile.spec.threads
-        grid = Grid(f"chunks{self._number}", sweep.row_modes > 0, self._tile.table)
+        sweep, threads, table = self._sweep, self._tile.spec.threads, self._tile.table
+        grid = Grid(f"chunks{self._number}", sweep.row_modes > 0, table)
         with ir.count(ir.thread_index(), grid.count, threads * sweep.unroll) as item:
             self._move([self._whole_chunk(grid, item + turn * threads) for turn in range(sweep.unroll)])
         if sweep.has_edges:
-            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, self._tile.table)
-            with ir.count(ir.thread_index(), grid.count, threads) as item:
-                self._move([self._edge_element(grid, item)])
+            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, table)
+            has_head = self._start.equal(0) | self._overhang.equal(0)
+            has_tail = self._remaining <= self._length + self._overhang
+            with ir.when(has_head | has_tail), ir.count(ir.thread_index(), grid.count, threads) as item:
+                self._move([self._edge_element(grid, item, has_head)])
 
     def _whole_chunk(self, grid: Grid, item: Value) -> Chunk:
         row, place = self._split_in_bands(grid, item) if self._sweep.is_banded else grid.split(item)
@@ -80,26 +92,32 @@ class _Sweeper:
         band, place = grid.split(item >> 3 >> shift << 3 | item & 7)
         return band << shift | item >> 3 & (1 << shift) - 1, place
 
-    def _edge_element(self, grid: Grid, item: Value) -> Chunk:
+    def _edge_element(self, grid: Grid, item: Value, has_head: Value) -> Chunk:
         """One element (or the two that share a byte) from before or after a row's whole chunks."""
         row, place = grid.split(item)
         width = 2 if self._tile.spec.bits[self._sweep.writes[0].view] == 4 else 1
-        head = ir.minimum(self._head(row), self._length)
-        body = (self._length - head) & -self._sweep.width
-        position = place * width
+        head = ir.minimum(self._head(row), self._end(row))
+        body = (self._end(row) - head) & -self._sweep.width
+        position = place * width + ir.select(has_head, 0, head)
         return self._chunk(row, ir.select(position < head, position, position + body), width, None)
 
     def _head(self, row: Value) -> Value:
         """How many elements of a row come before its first aligned chunk."""
         leader = self._sweep.writes[0].view
-        return (-self._rows.offset(self._tile.origin(leader), row, leader)).to(U32) & self._sweep.width - 1
+        return (-self._rows.offset(self._tile.origin(leader), row, leader)).to(U32) & self._alignment
+
+    def _end(self, row: Value) -> Value:
+        """Where this tile's share of a row ends: at the next tile's first chunk, if it overhangs."""
+        if not self._sweep.has_edges:
+            return self._remaining
+        return ir.minimum(self._remaining, self._length + (self._head(row) - self._length & self._overhang))
 
     def _chunk(self, row: Value, position: Value, width: int, is_item: Value | None) -> Chunk:
         tile = self._tile
         is_row = [
             self._rows.offset(tile.origin(c), row, c) < tile.per_column("limits", c) for c in self._sweep.row_columns
         ]
-        exists = ir.all_of([position + width <= self._length, is_item, *is_row])
+        exists = ir.all_of([position + width <= self._end(row), is_item, *is_row])
         assert exists is not None
         return Chunk(tile, self._rows, self._run, row, position, width, exists)
 
