@@ -24,6 +24,9 @@ class Access(NamedTuple):
     # A load that may stray from its array, though never out of an aligned chunk that holds a byte of it, and so never
     # off its page. The stray bytes are any value, and others may be writing them.
     covering: bool = False
+    # A promise: all lanes of a set make this unmasked global access of one element together, each to the element after
+    # its lower neighbour's, and lane 0's starts a chunk.
+    block: bool = False
 
 
 def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0) -> Value:
@@ -78,6 +81,7 @@ def load(
     streaming: bool = False,
     coherent: bool = False,
     covering: bool = False,
+    block: bool = False,
 ) -> Value:
     """`width` neighbours from element `index` on, or, if `index` is a vector, the element at each of its entries.
 
@@ -87,7 +91,7 @@ def load(
     """
     position = _as_index(index)
     width = max(width, position.width)
-    access = Access(alignment or dtype.bytes, streaming, coherent, covering)
+    access = Access(alignment or dtype.bytes, streaming, coherent, covering, block)
     return effect("load", dtype, width, (pointer, position, *_checked(position, dtype, width, mask)), access)
 
 
@@ -100,10 +104,11 @@ def store(
     mask: Value | None = None,
     streaming: bool = False,
     coherent: bool = False,
+    block: bool = False,
 ) -> None:
     """The inverse of `load`. Operands: pointer, index, value and perhaps mask."""
     position = _as_index(index)
-    access = Access(alignment or value.dtype.bytes, streaming, coherent)
+    access = Access(alignment or value.dtype.bytes, streaming, coherent, block=block)
     operands = (pointer, position, value, *_checked(position, value.dtype, value.width, mask))
     effect("store", operands=operands, attribute=access)
 
