@@ -6,6 +6,7 @@ Each result is checked against NumPy, and timed beside NumPy and beside a plain 
 from importlib.util import find_spec
 from statistics import median
 from time import perf_counter
+from timeit import repeat
 
 import numpy as np
 from rich.console import Console
@@ -55,10 +56,7 @@ def arrays_of(result):
 
 def compare(title, with_numpy, function, x, *arguments, **keywords):
     """One row of the table."""
-    start = perf_counter()
     expected = arrays_of(with_numpy())
-    numpy_time = (perf_counter() - start) * 1e3
-
     result = function(x, *arguments, **keywords)
     for ours, theirs in zip(arrays_of(result), expected, strict=True):
         ours = ours.get() if ON_GPU else ours
@@ -69,7 +67,8 @@ def compare(title, with_numpy, function, x, *arguments, **keywords):
     half = (x.nbytes + sum(array.nbytes for array in expected)) // 2
     source, target = xp.asarray(np.ones(half, np.uint8)), xp.empty(half, np.uint8)
     copy_time = milliseconds(lambda: xp.copyto(target, source))
-    return title, f"{time:.2f}", f"{copy_time:.2f}", f"{numpy_time:.0f}", f"{numpy_time / time:.0f} x"
+    numpy_time = min(repeat(with_numpy, number=1, repeat=2)) * 1e3
+    return title, f"{time:.2f}", f"{copy_time:.2f}", f"{numpy_time:.0f}", f"{numpy_time / time:.1f} x"
 
 
 def rows(batch):
@@ -97,8 +96,9 @@ def rows(batch):
     pixels = grey.reshape(len(grey), -1)
 
     def brightest():
-        # Photographs are full of ties, which go to the lower index: that takes a stable sort.
-        indices = np.argsort(-pixels, kind="stable")[:, :50]
+        # Photographs are full of ties, which go to the lower index, so each key carries its index.
+        keys = -pixels.view(np.int32).astype(np.int64) << 32 | np.arange(pixels.shape[1])
+        indices = np.sort(np.partition(keys, 50)[:, :50]) & 0xFFFFFFFF
         return np.take_along_axis(pixels, indices, 1), indices
 
     yield compare("the 50 brightest pixels of each", brightest, lw.topk, xp.asarray(pixels), 50)
@@ -113,7 +113,7 @@ def main():
     for row in rows(batch):
         table.add_row(*row)
     Console().print(table)
-    print(f"Every result equals NumPy's. NumPy{'' if ON_GPU else ' and the copy'} ran on one CPU core.")
+    print("Every result equals NumPy's. NumPy works on one CPU core" + ("." if ON_GPU else ", and made the copy."))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ from time import monotonic
 
 import numpy as np
 import pytest
-from support.fuzz import maps, sorts
+from support.fuzz import maps, quantizing, sorts
 from support.fuzz.trial import Trial
 
-OPERATIONS = [*maps.OPERATIONS, *sorts.OPERATIONS]
+OPERATIONS = [*maps.OPERATIONS, *quantizing.OPERATIONS, *sorts.OPERATIONS]
 TRIALS_IN_THE_SLICE = 2
 
 

@@ -139,7 +139,7 @@ class Trial:
 
     def call(self, function, *arguments, **keywords):
         """The results as NumPy arrays, once nothing else has changed."""
-        given = [*map(self._text, arguments), *(f"{name}={self._text(value)}" for name, value in keywords.items())]
+        given = [*map(self.text, arguments), *(f"{name}={self.text(value)}" for name, value in keywords.items())]
         self.log.append(f"{function.__name__}({', '.join(given)})")
         if self.chance(0.2) and function is not lw.sort_and_group:
             result = lw.plan(function, *arguments, **keywords)()
@@ -191,11 +191,11 @@ class Trial:
         self._operands.append(Operand(before, buffer, self.arrays.view(buffer, *place), place, may_change))
         return self._operands[-1].array
 
-    def _text(self, value):
+    def text(self, value):
         if isinstance(value, lw.Tensor):
             return f"Tensor({value.dtype} {value.shape} {value.layout})"
         if isinstance(value, list | tuple):
-            return f"[{', '.join(map(self._text, value))}]"
+            return f"[{', '.join(map(self.text, value))}]"
         for operand in self._operands:
             if value is operand.array:
                 dtype, shape, strides, offset = operand.place

@@ -1,0 +1,31 @@
+site_name: Lanewise
+site_description: Memory-bound tensor kernels at the speed of a copy, on any shape
+exclude_docs: hooks.py
+hooks: [docs/hooks.py]
+watch: [README.md, CONTRIBUTING.md, src]
+validation:
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: { warn_missing_types: false }
+            filters: ["!^_", "^__call__$", "!^(spans|for_shape|view|with_padding|over)$"]
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,48 @@
+"""Random calls of quantize and dequantize, and what NumPy makes of them. Each function takes a Trial."""
+
+import numpy as np
+
+import lanewise as lw
+from support.fuzz.maps import assert_converted
+from support.fuzz.trial import name_of
+from support.quantization import NAMES, assert_quantized, sample
+
+RULES = {"f32": ("divide", "reciprocal", "multiplier", "power_of_two"), "e8m0": ("floor", "rceil", "ceil", "even")}
+TILED_LAYOUTS = {"f32": (), "e8m0": ("swizzled_128x4", "packed_e8m0"), "f8_e4m3": ("swizzled_128x4",)}
+
+
+def _format(trial, rank):
+    format = lw.Format(trial.pick([name for name in NAMES if rank > 1 or name != "fp8_128x128"]))
+    if format.group == "tensor":
+        return format
+    layouts = ("row_major", "col_major", "tma", *TILED_LAYOUTS[format.scale_type])
+    return lw.Format(
+        format,
+        axis=int(trial.random.integers(rank)) if trial.chance(0.4) else None,
+        rule=trial.pick(RULES.get(format.scale_type, [None])) if trial.chance(0.4) else None,
+        scale_layout=trial.pick(layouts) if rank == 2 else None,
+        group=trial.pick((2, 16, 64, 256)) if trial.chance(0.15) else None,
+    )
+
+
+def quantize(trial):
+    shape = tuple(max(extent, 1) for extent in trial.shape(trial.pick((1, 2, 2)))[:4])
+    x = sample(shape, trial.pick(("bfloat16", "float32")), trial.random.integers(1 << 32))
+    format, given = _format(trial, len(shape)), trial.input(x, blocked=False)
+    # A first result says what the arrays of `out` must be like.
+    q = lw.quantize(given, format)
+    if format.scale_layout == "row_major" and trial.chance(0.6):
+        parts = [trial.read(part) for part in (q.data, q.scales, q.tensor_scale)]
+        data, scales, tensor_scale = (
+            None if part is None else trial.output(part.shape, name_of(part.dtype), blocked=False) for part in parts
+        )
+        q = lw.Quantized(data, scales, format, tensor_scale)
+        trial.call(lw.quantize, given, format, out=q)
+    data, scales, tensor_scale = (trial.read(part) for part in (q.data, q.scales, q.tensor_scale))
+    trial.log.append(f"{format} of {trial.text(given)}")
+    value = assert_quantized(lw.Quantized(data, scales, format, tensor_scale), x)
+    target = trial.pick(("f32", "bf16", "f16"))
+    assert_converted(trial.call(lw.dequantize, q, out=trial.output(shape, target)), np.asarray(value), target, 2e-7)
+
+
+OPERATIONS = [quantize]
