@@ -263,9 +263,23 @@ def test_shuffles_and_ballots(gpu_like, dtype):
         carried = ir.Variable(c[0])
         with ir.count(0, 3):
             carried.set(ir.shuffle_xor(carried.get(), 1) + a[0])
+        made["match"] = ir.match(b.bits_as(U32)[0], 3)
         return made | {"ballot": ir.ballot(a[0] < b[0]), "carried": carried.get()}
 
     agrees(gpu_like, results, dtype, 3)
+
+
+@pytest.mark.parametrize("dtype", [U8, U16, F32, U64], ids=str)
+def test_block_accesses(gpu_like, dtype):
+    lanes, source = gpu_like.traits.lanes, samples(dtype, 0)
+    output = Guarded((4, 32), source.dtype)
+
+    def body(pointer, destination):
+        place = ir.thread_index() // lanes * 32 + ir.lane_index()
+        ir.store(destination, place, ir.load(pointer, place + 16, dtype, block=True), block=True)
+
+    run_kernel(gpu_like, body, [source], [output.array[:, :lanes]], threads=4 * lanes)
+    assert output.checked()[:, :lanes].tobytes() == source[16:144].reshape(4, 32)[:, :lanes].tobytes()
 
 
 def test_local_memory_up_to_the_limit(gpu_like):

@@ -34,8 +34,6 @@ class Place(NamedTuple):
     is_local: bool
     access: Access
     mask: str | None
-    # Every lane of the set takes part, and each one's place is `size` bytes after that of the lane before it.
-    is_block: bool = False
 
 
 class Dialect(ABC):
@@ -47,7 +45,6 @@ class Dialect(ABC):
     long_suffix = "ul"
     # How many words a thread may pass to `shuffle` at once, where it pays to gather independent shuffles.
     shuffle_batch = 0
-    has_block_accesses = False
 
     def __init__(self, kernel: Kernel, traits: Traits) -> None:
         self.kernel, self.traits = kernel, traits
@@ -106,6 +103,9 @@ class Dialect(ABC):
 
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:
         return self.code.value(result or self.c_type(dtype), self.spelling(operation, dtype).format(*operands))
+
+    def match(self, word: str, bits: int) -> str:
+        raise NotImplementedError("only traits with `fast_match` lead here")
 
     def loop_opening(self) -> str:
         return "for (;;)"

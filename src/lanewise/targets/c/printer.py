@@ -49,6 +49,7 @@ class _Printer:
             "atomic": memory.atomic,
             "copy_chunk": memory.copy_chunk,
             "ballot": lambda _, operands: [dialect.ballot(operands[0][0])],
+            "match": lambda value, operands: [dialect.match(operands[0][0], value.attribute)],
             "variable": self._variable,
             "read": self._read,
             "assign": self._assign,

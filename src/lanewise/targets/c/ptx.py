@@ -151,6 +151,19 @@ class Ptx(Dialect):
         instructions = "{.reg .pred p; setp.ne.u32 p, %1, 0; vote.sync.ballot.b32 %0, p, -1;}"
         return self.code.results("u32", f'asm volatile("{instructions}" : "=r"($0) : "r"((u32){condition}));')[0]
 
+    def match(self, word: str, bits: int) -> str:
+        """A ballot a bit, which is faster than `match.any`.
+
+        `m` is a -1 that the compiler cannot see, so the complements run on the multiplier while the logic unit is busy.
+        """
+        steps = "".join(
+            f" and.b32 t, %1, {1 << bit}; setp.ne.u32 p, t, 0; vote.sync.ballot.b32 v, p, -1;"
+            " @!p mad.lo.s32 v, v, m, m; and.b32 r, r, v;"
+            for bit in range(bits)
+        )
+        start = ".reg .pred p; .reg .b32 t, v, m, r; vote.sync.ballot.b32 m, 1, -1; mov.b32 r, -1;"
+        return self.code.results("u32", f'asm volatile("{{{start}{steps} mov.b32 %0, r;}}" : "=r"($0) : "r"({word}));')[0]
+
     @property
     def _has_async_copies(self) -> bool:
         return self.architecture >= 80

@@ -30,6 +30,7 @@ def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_by
         native_conversions=native_conversions(architecture),
         fast_functions=True,
         forward_progress=True,
+        fast_match=True,
         architecture=architecture,
     )
 

@@ -119,6 +119,7 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
         has_shuffles=level != "portable",
         has_f64="cl_khr_fp64" in extensions,
         requires_lanes=_REQUIRED_SIZE in extensions,
+        has_block_accesses=level == "intel",
         block_sizes=tuple(blocks) if level == "intel" else (),
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )

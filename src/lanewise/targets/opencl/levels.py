@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from lanewise.ir import Kernel
+from lanewise.targets.c.dialect import Place
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
 from lanewise.targets.opencl.dialect import Portable
 from lanewise.targets.opencl.traits import OpenCLTraits
+
+_BLOCKS = {1: ("_uc", "uchar"), 2: ("_us", "ushort"), 4: ("", "uint"), 8: ("_ul", "ulong")}
 
 
 class _Khronos(Portable):
@@ -35,6 +38,26 @@ class _Khronos(Portable):
 
 class _Intel(_Khronos):
     shuffle_function = "intel_sub_group_shuffle"
+
+    def load(self, place: Place) -> list[str]:
+        if not self._is_block(place):
+            return super().load(place)
+        loaded = f"intel_sub_group_block_read{_BLOCKS[place.size][0]}({_block_start(place)})"
+        return self.split_words(self.code.fresh("u64", loaded)) if place.size == 8 else [self.code.fresh("u32", loaded)]
+
+    def store(self, place: Place, words: Sequence[str]) -> None:
+        if not self._is_block(place):
+            return super().store(place, words)
+        (suffix, c_type), value = _BLOCKS[place.size], self.join_words(*words) if place.size == 8 else words[0]
+        return self.code.statement(f"intel_sub_group_block_write{suffix}({_block_start(place)}, ({c_type}){value});")
+
+    def _is_block(self, place: Place) -> bool:
+        return place.access.block and place.size in self.traits.block_sizes
+
+
+def _block_start(place: Place) -> str:
+    """The first lane's address, which all lanes must give."""
+    return f"(__global {_BLOCKS[place.size][1]}*)({place.pointer} + {place.offset}) - get_sub_group_local_id()"
 
 
 class _Nvidia(Ptx, Portable):

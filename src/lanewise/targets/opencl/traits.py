@@ -59,6 +59,7 @@ def _intel(name: str, lanes: int, register_bytes: int, local_bytes: int, units: 
         has_shuffles=True,
         level="intel",
         requires_lanes=True,
+        has_block_accesses=True,
         block_sizes=(1, 2, 4, 8),
     )
 

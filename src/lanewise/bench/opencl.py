@@ -1,0 +1,87 @@
+"""Times NVIDIA's OpenCL beside CUDA on one GPU, with the arrays on the device: `python -m lanewise.bench.opencl R S`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pyopencl
+import torch
+from pyopencl.array import Array, to_device
+
+import lanewise as lw
+from lanewise.bench import tensors, timing, workloads
+from lanewise.bench.workload import Call, Job
+from lanewise.targets.opencl.discovery import hardware
+
+BATCH_SECONDS = 0.01
+
+
+def mirrored(value: Any, queue: Any) -> Any:
+    """The same argument, with a copy in pyopencl for each torch tensor."""
+    if isinstance(value, lw.Tensor):
+        return lw.Tensor(mirrored(value.data, queue), value.shape, value.layout, value.dtype)
+    if type(value) in (list, tuple):
+        return type(value)(mirrored(part, queue) for part in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    name, size = str(value.dtype).removeprefix("torch."), value.element_size()
+    memory = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value.untyped_storage())
+    return Array(
+        queue,
+        tuple(value.shape),
+        np.dtype(getattr(ml_dtypes, name, name)),
+        data=to_device(queue, memory.cpu().numpy()).base_data,
+        offset=value.storage_offset() * size,
+        strides=tuple(stride * size for stride in value.stride()),
+    )
+
+
+def _contents(result: Any) -> Iterator[bytes]:
+    if isinstance(result, torch.Tensor):
+        yield tensors.bits(result).cpu().numpy().tobytes()
+    elif isinstance(result, Array):
+        yield result.get().tobytes()
+    else:
+        parts = result if isinstance(result, tuple | list) else (result.data, getattr(result, "scales", None))
+        yield from (content for part in parts if part is not None for content in _contents(part))
+
+
+def _planned(call: Call) -> tuple[Callable[[], Any], Any]:
+    result = call.function(*call.arguments, **call.keywords)
+    return lw.plan(call.function, *call.arguments, **call.keywords, out=result), result
+
+
+def prepare(job: Job, queue: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """The job's plans on CUDA and on OpenCL, once both have given the same bytes."""
+    call = job.case.call(*[tensors.make(wanted, "cuda", job.offset) for wanted in job.case.inputs])
+    keywords = {name: mirrored(value, queue) for name, value in call.keywords.items()}
+    on_cuda, expected = _planned(call)
+    on_opencl, got = _planned(Call(call.function, *mirrored(call.arguments, queue), **keywords))
+    if list(_contents(got)) != list(_contents(expected)):
+        raise AssertionError(f"OpenCL and CUDA disagree on {job.id}")
+    return on_cuda, on_opencl
+
+
+def row(job: Job, queue: Any, on_cuda: Callable[[], Any], on_opencl: Callable[[], Any]) -> str:
+    time = partial(timing.wall_time, batch_seconds=BATCH_SECONDS)
+    cuda, opencl = time(on_cuda, wait=lambda _: torch.cuda.synchronize()), time(on_opencl, wait=lambda _: queue.finish())
+    return f"{job.id:4} CUDA {cuda:7.1f} us   OpenCL {opencl:7.1f} us   {opencl / cuda:.2f} x   {job.title}"
+
+
+def main(only: list[str]) -> None:
+    device = next((device for device in hardware() if "NVIDIA" in device.vendor), None)
+    if device is None:
+        sys.exit("NVIDIA's OpenCL was not found; docs/devices.md says how to register it")
+    context = pyopencl.Context([device])
+    queue = pyopencl.CommandQueue(context)
+    for job in workloads.listed("gpu", only):
+        print(row(job, queue, *prepare(job, queue)), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
