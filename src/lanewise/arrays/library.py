@@ -18,8 +18,6 @@ ADDRESS_MASK = ALIGNMENT - 1
 Signature: TypeAlias = Any
 # `read(operand, addresses, numbers)` appends to the two lists what changes from call to call.
 Reader: TypeAlias = Callable[[Any, list[Any], list[Any]], Signature]
-# `recognise(arrays)` gives their addresses if they have the signatures that it was made for, or else None.
-Recogniser: TypeAlias = Callable[[Sequence[Any]], "list[Any] | None"]
 # `allocate(like)` gives a new array and its address.
 Allocator: TypeAlias = Callable[[Any], tuple[Any, Any]]
 
@@ -45,6 +43,14 @@ class Description(NamedTuple):
     strides: tuple[int, ...]  # in elements
     misalignment: int
     is_writable: bool
+
+
+class Recogniser(NamedTuple):
+    """If both tests hold, some arrays have the signatures of those that this was made for, misalignments aside."""
+
+    are_alike: Callable[..., bool]  # takes the arrays
+    is_plain: Callable[[], bool]
+    address_of: Callable[[Any], int]
 
 
 class Library(ABC):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.library import Description, Foreign, Library, Reader, Recogniser, Signature
+from lanewise.arrays.library import ADDRESS_MASK, Description, Foreign, Library, Reader, Recogniser, Signature
 from lanewise.arrays.types import from_numpy
 from lanewise.core.dtypes import BOOL, F64, S16, S32, S64, U64, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
@@ -63,7 +63,7 @@ class _Remembered(tuple[Signature, ...]):
 # Reading and hashing hundreds of arrays takes longer than joining them, so the last list of each length is remembered.
 _REMEMBERED_LENGTHS = range(16, 4097)
 _REMEMBERED_LISTS = 64
-_remembered: dict[int, tuple[Recogniser, _Remembered]] = {}
+_remembered: dict[int, tuple[Recogniser, list[int], _Remembered]] = {}
 
 
 def _read_sequence(operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Signature:
@@ -71,17 +71,25 @@ def _read_sequence(operands: Sequence[Any], addresses: list[Any], numbers: list[
         return _NOTHING
     if len(operands) not in _REMEMBERED_LENGTHS:
         return read_all(operands, addresses, numbers)
-    known = _remembered.get(len(operands))
-    if known and (found := known[0](operands)):
-        addresses += found
-        return known[1]
+    if entry := _remembered.get(len(operands)):
+        (are_alike, is_plain, address_of), misalignments, remembered = entry
+        if are_alike(*operands) and is_plain():
+            found = list(map(address_of, operands))
+            if [address & ADDRESS_MASK for address in found] == misalignments:
+                addresses += found
+                return remembered
     signature = read_all(operands, addresses, numbers)
-    if recognise := recogniser(operands, signature):
+    if known := recogniser(operands, signature):
         remembered = _Remembered(signature)
         remembered.digest = hash(signature)
         if len(_remembered) >= _REMEMBERED_LISTS:
             _remembered.clear()
-        _remembered[len(operands)] = recognise, remembered
+        _remembered[len(operands)] = (
+            known,
+            [address & ADDRESS_MASK for address in addresses[-len(operands) :]],
+            remembered,
+        )
+        return remembered
     return signature
 
 

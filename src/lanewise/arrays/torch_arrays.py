@@ -35,8 +35,7 @@ _FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 _is_grad_enabled = torch.is_grad_enabled
-_data_pointer = torch.Tensor.data_ptr
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_guards = torch._C._dynamo.guards
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _increment_version = torch._C._increment_version
 
@@ -64,7 +63,7 @@ class TorchLibrary(Library):
         return self.read if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _hand_over
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
-        if (array.requires_grad and _is_grad_enabled()) or (forward_ad._current_level >= 0 and _has_tangent(array)):
+        if (array.requires_grad and _is_grad_enabled()) or (forward_ad._current_level >= 0 and has_tangent(array)):
             raise Foreign("torch", "a tensor that needs a gradient")
         try:
             address, strides = array.data_ptr(), array.stride()
@@ -73,27 +72,17 @@ class TorchLibrary(Library):
                 raise ArrayError("sparse and nested tensors are not supported; pass a dense one") from None
             raise Foreign("torch", "a tensor that torch is transforming") from None
         addresses.append(address)
-        is_lazy = array.is_neg() or array.is_conj()
-        return self, array.dtype, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
+        native = array.dtype
+        is_lazy = array.is_neg() or (native.is_complex and array.is_conj())
+        return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """torch.compile's guards compare all of a tensor but its address, in a fifth of the time that `read` takes."""
         if not all(isinstance(array, torch.Tensor) for array in arrays):
             return None
-        are_alike = _TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        misalignments = [array.data_ptr() & ADDRESS_MASK for array in arrays]
-        wants_gradient = any(array.requires_grad for array in arrays)
-
-        def recognise(others: Sequence[Any]) -> list[int] | None:
-            if not are_alike(*others) or (wants_gradient and _is_grad_enabled()) or forward_ad._current_level >= 0:
-                return None
-            try:
-                addresses = list(map(_data_pointer, others))
-            except RuntimeError:
-                return None
-            return addresses if [address & ADDRESS_MASK for address in addresses] == misalignments else None
-
-        return recognise
+        are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        is_plain = _is_all_grad_off if any(array.requires_grad for array in arrays) else _is_forward_grad_off
+        return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr)
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy = signature
@@ -115,13 +104,18 @@ class TorchLibrary(Library):
         return isinstance(to_torch(dtype), torch.dtype)
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
-        native, device, empty = to_torch(dtype), torch.device("cpu" if place == HOST else place), torch.empty_strided
+        # Inductor's allocators, which skip the dispatcher and so take half the time of `torch.empty_strided`.
+        native, index = to_torch(dtype), None if place == HOST else torch.device(place).index
+        empty = _guards._empty_strided_cpu if index is None else _guards._empty_strided_cuda
 
         def allocate(like: Any) -> tuple[Any, int]:
             if _count_dispatch_modes():  # a tracer would record this allocation and nothing else
                 raise Foreign("torch", "a tensor under one of torch's dispatch modes")
+            if index is not None and index != torch._C._cuda_getDevice():
+                with torch.cuda.device(index):
+                    return allocate(like)
             try:
-                tensor = empty(shape, strides, dtype=native, device=device)
+                tensor = empty(shape, strides, native)
             except torch.OutOfMemoryError as error:
                 raise CudaOutOfMemoryError(str(error)) from None
             return tensor, tensor.data_ptr()
@@ -142,7 +136,15 @@ class TorchLibrary(Library):
         _increment_version((array,))
 
 
-def _has_tangent(tensor: torch.Tensor) -> bool:
+def _is_forward_grad_off() -> bool:
+    return forward_ad._current_level < 0
+
+
+def _is_all_grad_off() -> bool:
+    return forward_ad._current_level < 0 and not _is_grad_enabled()
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 

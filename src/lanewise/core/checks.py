@@ -14,7 +14,7 @@ MAX_ELEMENTS = 1 << 48  # beyond any address space, yet a product with an elemen
 
 
 def integer(value: Any, name: str) -> int:
-    if type(value) is int:
+    if type(value) is int or type(value).__name__ == "SymInt":  # torch.compile's, which `index` would make constant
         return value
     try:
         return operator.index(value)
@@ -25,7 +25,7 @@ def integer(value: Any, name: str) -> int:
 def integers(values: Any, name: str) -> tuple[int, ...]:
     """A sequence of integers, or one, as a tuple."""
     try:
-        return tuple(map(operator.index, values))
+        return tuple([value if type(value) is int else integer(value, name) for value in values])
     except TypeError:
         try:
             return (operator.index(values),)

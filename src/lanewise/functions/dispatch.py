@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
@@ -9,6 +10,7 @@ from typing import Any, ParamSpec
 
 from lanewise.arrays.library import Foreign
 from lanewise.ops.call import Call, run
+from lanewise.ops.registry import register
 
 Parameters = ParamSpec("Parameters")
 
@@ -18,6 +20,11 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
 
     @wraps(describe)
     def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        compiler = sys.modules.get("torch.compiler")
+        if compiler is not None and compiler.is_dynamo_compiling():
+            from lanewise.integrations.torch import compiled
+
+            return compiled.call(function, args, kwargs)
         try:
             return run(describe(*args, **kwargs))
         except Foreign as foreign:
@@ -25,5 +32,6 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
         return import_module(f"lanewise.integrations.{integration}").call(function, args, kwargs)
 
     function.describe = describe  # type: ignore[attr-defined]
+    function.key = register(function)  # type: ignore[attr-defined]
     function.__annotations__ = {**describe.__annotations__, "return": "Any"}
     return function

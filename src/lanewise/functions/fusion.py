@@ -43,6 +43,13 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         formula = trace(lambda *given: function(*given[:count], **dict(zip(names, given[count:]))), count + len(names))
         return formulas.setdefault((count, names), formula)
 
+    def unbind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
+        """A call's formula, all of its arguments in order, and the keywords that concern the results."""
+        names = tuple(sorted([name for name in kwargs if name not in _KEYWORDS], key=_order(signature)))
+        formula = formulas.get((len(args), names)) or formula_for(len(args), names)
+        keywords = {name: value for name, value in kwargs.items() if name in _KEYWORDS}
+        return formula, (*args, *[kwargs[name] for name in names]), keywords
+
     def describe(
         *args: Any,
         layout: Any = None,
@@ -52,10 +59,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         quantize: Any = None,
         **named: Any,
     ) -> Call:
-        key = len(args), tuple(sorted(named, key=_order(signature))) if named else ()
-        formula = formulas.get(key) or formula_for(*key)
-        if named:
-            args += tuple([named[name] for name in key[1]])
+        formula = None if named else formulas.get((len(args), ()))
+        if formula is None:
+            formula, args, _ = unbind(args, named)
         if quantize is not None or formula.has_statistics:
             options = formula, _hashable(layout), _hashable(dtype), saturate, formats_for(quantize, out)
             return quantizing.fused, options, (args, out)
@@ -64,7 +70,9 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     # With the function's own names, pickle finds the fused function where it was defined.
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(describe, attribute, getattr(function, attribute, "fused"))
-    return operation(describe)
+    fused = operation(describe)
+    fused.unbind = unbind  # type: ignore[attr-defined]
+    return fused
 
 
 def _order(signature: inspect.Signature) -> Callable[[str], tuple[int, str]]:

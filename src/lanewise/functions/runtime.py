@@ -27,7 +27,7 @@ def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """
     if not hasattr(function, "describe"):
         raise ArrayError(f"plan takes one of Lanewise's operations or a fused function, not {function!r:.60}")
-    return Plan(function.__name__, function.describe, args, kwargs)
+    return Plan.of(function, args, kwargs)
 
 
 def empty(

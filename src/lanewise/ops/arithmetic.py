@@ -223,4 +223,5 @@ def _plan_chain(
         out, shape, default_type, dtype=dtype, layout=layout, default_layout=default_layout, in_place=chain.views
     )
     problem = chain.problem(result, saturate)
+    job.problems.append(problem)
     return lambda traits: plan_map(problem, traits)

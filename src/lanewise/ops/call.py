@@ -48,22 +48,23 @@ def run(call: Call) -> Any:
     signature = read_all(operands, addresses, numbers)
     if not addresses and any(isinstance(operand, np.generic) for operand in operands):
         return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
-    prepared = prepare(operation, options, signature)
+    try:
+        prepared = _cache[operation, options, signature]
+    except TypeError:
+        _check_hashable(options)
+        raise
     name = host_device_name() if prepared.is_host else None
     return prepared.run(name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
 
 def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:
-    try:
-        return _cache[operation, options, signature]
-    except TypeError:
-        for option in options:
-            _check_hashable(option)
-        raise
+    _check_hashable(options)
+    return _cache[operation, options, signature]
 
 
-def _check_hashable(option: object) -> None:
-    try:
-        hash(option)
-    except TypeError:
-        raise ArrayError(f"{option!r:.60} is not a valid name, type, layout or flag") from None
+def _check_hashable(options: tuple[Hashable, ...]) -> None:
+    for option in options:
+        try:
+            hash(option)
+        except TypeError:
+            raise ArrayError(f"{option!r:.60} is not a valid name, type, layout or flag") from None

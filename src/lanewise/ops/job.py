@@ -21,6 +21,7 @@ from lanewise.core.layout import Layout, plain_layout
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
+from lanewise.kernels.map.problem import Problem
 
 
 class Scalar(NamedTuple):
@@ -52,6 +53,7 @@ class Job:
         self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
         self.number_count = number_count
         self.results: list[Result] = []
+        self.problems: list[Problem] = []  # the maps that make the results, for their gradients
         self.constants: list[float] = []
         self.read_results: set[int] = set()  # slots of results whose earlier content is read
         # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.

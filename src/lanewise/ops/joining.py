@@ -49,6 +49,7 @@ def concat(
         for stage, terms in stages:
             chain.add(stage, *[term.slice(axis, start, stop) if isinstance(term, View) else term for term in terms])
         pieces.append(chain.problem(whole.slice(axis, start, stop), saturate))
+    job.problems += pieces
     return lambda traits: plan_concat(pieces, in_words(whole), axis, traits)
 
 

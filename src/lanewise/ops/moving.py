@@ -59,6 +59,7 @@ def reorder(
         out, x.shape, x.dtype, dtype=dtype, layout=layout, compensation=compensation, in_place=chain.views
     )
     problem, geometry = chain.problem(result, saturate), job.geometries[result.slot]
+    job.problems.append(problem)
     if geometry and geometry.sums:
         return lambda traits: plan_map(problem, traits).then(_plan_sums(result, geometry, traits))
     return lambda traits: plan_map(problem, traits)

@@ -21,7 +21,7 @@ _ORIGIN = 1 << 60  # where the stand-ins of `_stand_in` pretend to lie
 _NONE: Aliases = frozenset()
 
 # An output's slot, another slot, and between which distances of the second address from the first their spans meet.
-_Pair = tuple[int, int, int, int]
+Pair = tuple[int, int, int, int]
 
 
 class OverlapCheck:
@@ -38,25 +38,25 @@ class OverlapCheck:
         for slot in written:
             if _meets_itself(views[slot]):
                 raise OverlapError(f"elements of {names[slot]} share memory with each other, as a broadcast view's do")
-        self._pairs = None
+        self.pairs = None
         if len(written) <= PAIRS_PER_ARRAY:
-            self._pairs = [self._pair(slot, other) for slot in written for other in self._slots if other != slot]
+            self.pairs = [self._pair(slot, other) for slot in written for other in self._slots if other != slot]
 
     def check(self, addresses: Sequence[int]) -> Aliases:
         """Each (output slot, input slot) that are one view."""
         aliases = _NONE
-        for slot, other, low, high in self._neighbours(addresses) if self._pairs is None else self._pairs:
+        for slot, other, low, high in self._neighbours(addresses) if self.pairs is None else self.pairs:
             if low < addresses[other] - addresses[slot] < high:
                 case = slot, other, addresses[other] - addresses[slot]
                 found = self._cleared.get(case)
                 aliases |= self._clear(*case) if found is None else found
         return aliases
 
-    def _pair(self, slot: int, other: int) -> _Pair:
+    def _pair(self, slot: int, other: int) -> Pair:
         (start, stop), (other_start, other_stop) = self._spans[slot], self._spans[other]
         return slot, other, start - other_stop, stop - other_start
 
-    def _neighbours(self, addresses: Sequence[int]) -> Iterator[_Pair]:
+    def _neighbours(self, addresses: Sequence[int]) -> Iterator[Pair]:
         """Each output with each other array whose span meets its own."""
         unfinished: list[tuple[int, int]] = []
         for start, slot in sorted([(addresses[slot] + self._spans[slot][0], slot) for slot in self._slots]):

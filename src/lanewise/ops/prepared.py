@@ -18,7 +18,7 @@ from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
 from lanewise.ops.job import Aliases, Job, Operation, Planner, Result
 from lanewise.ops.operands import Operands, Path, follow, memory_of, operand_names
-from lanewise.ops.overlap import OverlapCheck
+from lanewise.ops.overlap import OverlapCheck, Pair
 from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, Runner
 
@@ -30,6 +30,14 @@ class Bound(NamedTuple):
     schedule: Schedule
     run: Runner
     allocate_scratch: Allocator | None
+
+
+class BareLaunch(NamedTuple):
+    """What is left of a call that allocates nothing, for as long as none of the pairs' spans meet."""
+
+    pairs: Sequence[Pair]
+    find_stream: Callable[[Any], Any] | None
+    marks: Sequence[tuple[int, Callable[[Any], None]]]  # for the slots that are written
 
 
 class NewArray(NamedTuple):
@@ -48,7 +56,7 @@ class Prepared:
         self._planner = operation(job, *options, *operands.values)
         first = operands.first_array()
         self._library, self.place = first.description.library, first.description.place
-        self.is_host = self.place == HOST
+        self.is_host, self._has_addresses = self.place == HOST, isinstance(self.place, str)
         self._bound: dict[str | None, Bound] = {}  # by the name that `lw.use` gave; None for device arrays
         self._bound_in_place: dict[tuple[str | None, Aliases], Bound] = {}
 
@@ -59,10 +67,14 @@ class Prepared:
         self._new = [new_array(self._library, self.place, result) for result in job.results if result.geometry]
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         outs = {at: self.arguments[result.view.slot] for at, result in given.items()}
-        self._check_overlap = self._overlap_check(list(given.values())) if given else None
+        self._overlap = self._overlap_check(list(given.values())) if given else None
+        self._check_overlap = self._overlap and (self._overlap.check if self._has_addresses else self._check_buffers)
         self._given = [(at, out.path[1:]) for at, out in outs.items()]
         self._marks = [(mark, out.path[1:]) for out in outs.values() if (mark := out.description.library.mark_written)]
         self._assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
+        # Most calls give one new array of the library's own, and need nothing else.
+        is_simple = len(job.results) == len(self._new) == 1 and not (self._new[0].wrap or self._library.publish)
+        self._allocate_sole = self._new[0].allocate if is_simple and not job.assemble else None
 
     def _bind_apart(self, name: str | None) -> Bound:
         """For calls that are not in place."""
@@ -107,14 +119,35 @@ class Prepared:
         else:
             bound = self._bound.get(name) or self._bind_apart(name)
         like = first.buffer if self._first_is_wrapped else first
-        arrays = self._allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
         if self.job.constants:
             numbers = numbers + self.job.constants
+        if self._allocate_sole and not bound.allocate_scratch:
+            try:
+                array, address = self._allocate_sole(like)
+            except self._library.memory_errors as error:
+                raise out_of_memory(self._library, error) from error
+            addresses.append(address)
+            bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
+            return array
+        arrays = self._allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
         bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
         for mark, path in self._marks:
             written = follow(out, path) if path else out
             mark(written.buffer if type(written) is Tensor else written)
         return self._results(arrays, like, out) if self._new else out
+
+    def bare_launch(self, bound: Bound) -> BareLaunch | None:
+        if self._new or bound.allocate_scratch or self._host_checks or self.job.constants or not self._has_addresses:
+            return None
+        written = [self.arguments[result.view.slot] for result in self.job.results]
+        if not self._overlap or self._overlap.pairs is None or bound not in self._bound.values():
+            return None
+        marks = [(out.view.slot, mark) for out in written if (mark := out.description.library.mark_written)]
+        find_stream = self._find_stream
+        if any(argument.geometry for argument in self.arguments):
+            marks = [(slot, partial(_on_memory, mark)) for slot, mark in marks]
+            find_stream = find_stream and partial(_on_memory, find_stream)
+        return BareLaunch(self._overlap.pairs, find_stream, marks)
 
     def unset_results(self, first: Any, out: Any) -> Any:
         """What `run` would return, with nothing run."""
@@ -163,18 +196,23 @@ class Prepared:
             footprints.append(Footprint(start, stop, is_read, is_written, is_written and is_dense))
         return footprints
 
-    def _overlap_check(self, outputs: Sequence[Result]) -> Callable[[Sequence[Any]], Aliases]:
+    def _overlap_check(self, outputs: Sequence[Result]) -> OverlapCheck:
         for out in [self.arguments[output.view.slot] for output in outputs]:
             if not out.description.is_writable:
                 raise ArgumentError(f"{out.name} is a read-only {out.description.library.name} array")
         views = [argument.view for argument in self.arguments]
         spans = [(0, each.geometry.size) if each.geometry else each.view.span() for each in self.arguments]
-        check = OverlapCheck(views, spans, [argument.name for argument in self.arguments], outputs).check
-        if isinstance(self.place, str):
-            return check
+        return OverlapCheck(views, spans, [argument.name for argument in self.arguments], outputs)
+
+    def _check_buffers(self, arrays: Sequence[Any]) -> Aliases:
         from lanewise.arrays.opencl_arrays import position
 
-        return lambda arrays: check([position(array) for array in arrays])
+        assert self._overlap is not None
+        return self._overlap.check([position(array) for array in arrays])
+
+
+def _on_memory(function: Callable[[Any], Any], array: Any) -> Any:
+    return function(memory_of(array))
 
 
 def new_array(library: Library, place: Hashable, result: Result) -> NewArray:

@@ -1,0 +1,38 @@
+"""torch tensors that need a gradient, or that torch is tracing.
+
+eager with a gradient     call ──> gradients ──> the direct path
+fake tensors, export      call ──> operators ──> gradients, then the fake kernel or the direct path
+torch.compile             compiled ──> operators, as above
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lanewise.arrays.library import Foreign
+from lanewise.arrays.reading import read_all
+from lanewise.arrays.torch_arrays import has_tangent
+from lanewise.core.errors import ArgumentError
+from lanewise.integrations.torch import gradients
+from lanewise.integrations.torch.encoding import leaves, plain
+from lanewise.ops.call import prepare, run
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    operation, options, operands = stated = function.describe(*args, **kwargs)
+    numbers: list[Any] = []
+    try:
+        with torch.no_grad():
+            prepared = prepare(operation, options, read_all(operands, [], numbers))
+    except Foreign:
+        prepared = None
+    if prepared and not torch._C._len_torch_dispatch_stack():
+        request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
+        return gradients.attach(request, lambda: run(stated))
+    if any(isinstance(leaf, torch.Tensor) and has_tangent(leaf) for leaf in leaves(plain((args, kwargs)))):
+        raise ArgumentError("forward-mode differentiation is not supported; use backward mode")
+    from lanewise.integrations.torch import operators
+
+    return operators.call(function, args, kwargs)

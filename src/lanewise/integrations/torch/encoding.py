@@ -1,0 +1,129 @@
+"""Arguments and results as values that torch's graphs can hold.
+
+A *plain* value is a leaf (a tensor, a number, a string or None), or a tuple whose first entry says what it stands for.
+Dynamo traces `plain` and `rich`, so they keep to simple Python. `encode` goes on to JSON, with the tensors and symbolic
+sizes set aside. That text is all that an operator needs, so an exported graph also runs in another process.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from lanewise.arrays.tensor import Geometry, Sums, Tensor
+from lanewise.arrays.types import element_type
+from lanewise.core.dtypes import DType, named
+from lanewise.core.errors import ArrayError
+from lanewise.core.layout import Layout
+from lanewise.kernels.map.formula import Formula, Step
+from lanewise.ops.formats import Format, Quantized
+from lanewise.ops.post import PostOp
+
+# A graph names public functions and classes, which lie above this package.
+lanewise: Any = sys.modules["lanewise"]
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return ("tuple", *[plain(entry) for entry in value])
+    if isinstance(value, dict):
+        return ("dict", *[("tuple", key, plain(entry)) for key, entry in value.items()])
+    if isinstance(value, torch.Tensor) or value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, Layout):
+        return value.tag
+    if isinstance(value, PostOp):
+        return ("post", *[plain(entry) for entry in value.recipe])
+    if isinstance(value, Tensor):
+        shape, layout, dtype, sums, size = value.geometry
+        return "Tensor", value.buffer, plain(shape), layout.tag, dtype.name, plain(sums), size
+    if isinstance(value, Format):
+        return "Format", plain(value._given)
+    if isinstance(value, Quantized):
+        # Scales that are a view of padded memory travel as that memory, since an operator's results may not alias.
+        data, stored, tensor_scale, _ = value.parts
+        visible = None if stored is value.scales else (tuple(value.scales.shape), value.scales.stride())
+        return ("Quantized", *[plain(part) for part in (data, stored, visible, value.format, tensor_scale)])
+    return value
+
+
+def rich(value: Any) -> Any:
+    """The inverse of `plain`."""
+    if not isinstance(value, (list, tuple)):
+        return value
+    kind, entries = value[0], [rich(entry) for entry in value[1:]]
+    if kind == "tuple":
+        return tuple(entries)
+    if kind == "dict":
+        return dict(entries)
+    if kind == "post":
+        return getattr(lanewise.post, entries[0])(*entries[1:])
+    if kind == "Tensor":
+        buffer, shape, tag, dtype, sums, size = entries
+        return Tensor.over(buffer, Geometry(shape, Layout(tag), named(dtype), tuple([Sums(*s) for s in sums]), size))
+    if kind == "Format":
+        return Format(**entries[0])
+    data, stored, visible, format, tensor_scale = entries
+    scales = stored if visible is None else stored.as_strided(*visible)
+    return Quantized.with_padding(data, scales, stored, format, tensor_scale)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for entry in value:
+            yield from leaves(entry)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(plain(value)) if isinstance(leaf, torch.Tensor)]
+
+
+def encode(value: Any, tensors: list[torch.Tensor], sizes: list[Any]) -> Any:
+    """A plain value as JSON can hold it. Its tensors and symbolic integers are appended to the lists."""
+    if isinstance(value, tuple):
+        return [encode(entry, tensors, sizes) for entry in value]
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, torch.SymInt):
+        sizes.append(value)
+        return {"size": len(sizes) - 1}
+    if isinstance(value, (torch.SymFloat, torch.SymBool)):
+        return float(value) if isinstance(value, torch.SymFloat) else bool(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, (torch.dtype, np.dtype, type, DType)):
+        return element_type(value).name
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    raise ArrayError(f"while torch traces a call, its arrays must be torch tensors, not {type(value).__name__}")
+
+
+def decode(value: Any, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> Any:
+    """The inverse of `encode`."""
+    if isinstance(value, list):
+        return tuple([decode(entry, tensors, sizes) for entry in value])
+    if isinstance(value, dict):
+        return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
+    return value
+
+
+def encode_formula(formula: Formula) -> str:
+    return json.dumps([formula.steps, formula.results, formula.argument_count, formula.returns_tuple])
+
+
+@lru_cache(maxsize=1024)
+def fused_from(text: str) -> Any:
+    """The fused function of an encoded formula."""
+    listed, results, argument_count, returns_tuple = json.loads(text)
+    steps = [Step(operation, tuple(operands), attribute) for operation, operands, attribute in listed]
+    formula = Formula(steps, results, argument_count, returns_tuple)
+    return lanewise.fuse(formula if returns_tuple else lambda *arguments: formula(*arguments)[0])

@@ -1,0 +1,127 @@
+"""The operations as `torch.ops.lanewise.NAME`, and `NAME.out` for calls that write to `out=`.
+
+All have one schema: the call as JSON (see `encoding`), its tensors, and its symbolic sizes.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from lanewise.core.errors import ArgumentError
+from lanewise.integrations.torch import gradients
+from lanewise.integrations.torch.encoding import (
+    decode,
+    encode,
+    encode_formula,
+    fused_from,
+    lanewise,
+    plain,
+    rich,
+    tensors_in,
+)
+from lanewise.integrations.torch.outline import outline, unset_results
+from lanewise.ops.call import run
+
+FUSED = "fused"
+NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "describe"))]
+_library = torch.library.Library("lanewise", "DEF")
+_parse = lru_cache(maxsize=4096)(json.loads)
+
+Tensors = Sequence[torch.Tensor]
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call through its operator."""
+    name, formula = function.__name__, None
+    if hasattr(function, "unbind"):
+        formula, args, kwargs = function.unbind(args, kwargs)
+        name, formula = FUSED, encode_formula(formula)
+    tensors: list[torch.Tensor] = []
+    outs: list[torch.Tensor] = []
+    sizes: list[Any] = []
+    out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
+    text = json.dumps([formula, encode(plain((args, others)), tensors, sizes), encode(plain(out), outs, sizes)])
+    operator = getattr(torch.ops.lanewise, name)
+    # torch wraps what a fake kernel raises. From here, errors reach the caller as they do in an eager call.
+    request = outline(*_restore(name, text, tensors, sizes, outs))
+    if gradients.is_wanted([*tensors, *outs]):
+        gradients.check(request)
+    if outs:
+        if any(result.geometry for result in request.prepared.job.results):
+            raise ArgumentError("while torch traces a call, out= must give every result or none")
+        operator.out(text, tensors, sizes, outs)
+        return out
+    form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes := [])
+    return rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
+
+
+def _restore(
+    name: str, text: str, tensors: Tensors, sizes: Sequence[Any], outs: Tensors = ()
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    formula, arguments, out = _parse(text)
+    args, kwargs = rich(decode(arguments, tensors, sizes))
+    if outs:
+        kwargs["out"] = rich(decode(out, outs, sizes))
+    return fused_from(formula) if name == FUSED else getattr(lanewise, name), args, kwargs
+
+
+def _run(name: str, text: str, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
+    function, args, kwargs = _restore(name, text, tensors, sizes)
+    with torch.no_grad():
+        return tensors_in(run(function.describe(*args, **kwargs)))
+
+
+def _run_into(name: str, text: str, tensors: Tensors, sizes: Sequence[int], outs: Tensors) -> None:
+    function, args, kwargs = _restore(name, text, tensors, sizes, outs)
+    with torch.no_grad():
+        run(function.describe(*args, **kwargs))
+
+
+def _counts_runs(name: str, kwargs: dict[str, Any]) -> bool:
+    """Whether the extent of the last result depends on the data."""
+    return name == "sort_and_group" and kwargs.get("num_groups") is None
+
+
+def _unset_results(name: str, text: str, tensors: Tensors, sizes: Sequence[Any]) -> Any:
+    function, args, kwargs = _restore(name, text, tensors, sizes)
+    return unset_results(function, args, {**kwargs, "num_groups": 0} if _counts_runs(name, kwargs) else kwargs)
+
+
+def _fake(name: str, text: str, tensors: Tensors, sizes: Sequence[Any]) -> list[torch.Tensor]:
+    results = tensors_in(_unset_results(name, text, tensors, sizes))
+    if _counts_runs(name, _restore(name, text, tensors, sizes)[2]):
+        results[-1] = results[-1].new_empty(torch.library.get_ctx().new_dynamic_size(min=1))
+    return results
+
+
+def _with_gradient(name: str, text: str, tensors: Tensors, sizes: Sequence[Any]) -> list[torch.Tensor]:
+    def compute() -> tuple[torch.Tensor, ...]:
+        with torch._C._AutoDispatchBelowAutograd():
+            return tuple(getattr(torch.ops.lanewise, name).default(text, tensors, sizes))
+
+    if not gradients.is_wanted(tensors):
+        return list(compute())
+    return tensors_in(gradients.attach(outline(*_restore(name, text, tensors, sizes)), compute))
+
+
+def _define(name: str) -> None:
+    # A result's layout follows its operands', so a compiler must not give them other strides than it traced.
+    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    if name == "sort_and_group":
+        tags += (torch.Tag.dynamic_output_shape,)
+    _library.define(f"{name}(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=tags)
+    _library.impl(name, partial(_run, name), "CompositeExplicitAutograd")
+    _library.impl(name, partial(_with_gradient, name), "Autograd")
+    torch.library.register_fake(f"lanewise::{name}", partial(_fake, name), lib=_library)
+    _library.define(f"{name}.out(str call, Tensor[] tensors, SymInt[] sizes, Tensor(a!)[] outs) -> ()", tags=tags)
+    _library.impl(f"{name}.out", partial(_run_into, name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lanewise::{name}.out", lambda *_: None, lib=_library)
+
+
+for _name in NAMES:
+    _define(_name)

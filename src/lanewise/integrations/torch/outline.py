@@ -1,0 +1,69 @@
+"""Runs an operation's checks and shape logic on tensors that have no memory, and whose extents may be symbols."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.arrays.library import HOST, Allocator, Description, Signature
+from lanewise.arrays.reading import NUMBER, READERS, Bundle, Static, read_all
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.torch_arrays import TorchLibrary, from_torch, to_torch
+from lanewise.core.dtypes import S64, DType
+from lanewise.integrations.torch.gradients import Request
+from lanewise.ops.prepared import Prepared
+
+
+class _Outline(NamedTuple):
+    tensor: torch.Tensor
+
+
+class _OutlineLibrary(TorchLibrary):
+    memory_errors = ()
+
+    def describe(self, signature: Signature) -> Description:
+        tensor = signature[1]
+        place = HOST if tensor.device.type == "cpu" else str(tensor.device)
+        return Description(self, place, from_torch(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, True)
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        return lambda like: (like.new_empty_strided(shape, strides, dtype=to_torch(dtype)), 0)
+
+    def stream_finder(self, place: Any) -> Any:
+        return None
+
+
+_LIBRARY = _OutlineLibrary()
+
+
+def _read_size(size: torch.SymInt, addresses: list[Any], numbers: list[Any]) -> Signature:
+    numbers.append(size)
+    return NUMBER, S64, None
+
+
+READERS[_Outline] = lambda outline, addresses, numbers: (_LIBRARY, outline.tensor)
+READERS[torch.SymInt] = _read_size
+
+
+def _outlined(operand: Any) -> Any:
+    if isinstance(operand, torch.Tensor):
+        return _Outline(operand)
+    if isinstance(operand, Tensor):
+        return Tensor.over(_Outline(operand.buffer), operand.geometry)
+    if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
+        return [_outlined(part) for part in (operand.parts if isinstance(operand, Bundle) else operand)]
+    return operand
+
+
+def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    operation, options, operands = function.describe(*args, **kwargs)
+    numbers: list[Any] = []
+    prepared = Prepared(operation, options, read_all(_outlined(operands), [], numbers))
+    return Request(function, args, kwargs, operands, numbers, prepared)
+
+
+def unset_results(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the call would return, with tensors of the right shapes, strides and types."""
+    request = outline(function, args, kwargs)
+    return request.prepared.unset_results(request.prepared.find_first(request.operands), kwargs.get("out"))

@@ -1,0 +1,142 @@
+"""The operators under torch.compile, export and torch's own checks."""
+
+import pytest
+from support.libraries import TORCH_DEVICES
+
+import lanewise as lw
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.parametrize("place", TORCH_DEVICES)
+
+RELU = [lw.post.eltwise("relu")]
+BLOCKED = lw.Layout("aB8b")
+COLUMNS = lw.Format("fp8_1x128", scale_layout="tma")
+
+
+@lw.fuse
+def swiglu(gate, up, factor=1.0):
+    return lw.math.silu(gate) * up * factor
+
+
+def maps(x):
+    half = x.shape[1] // 2
+    left, right = lw.split(x, [half, x.shape[1] - half], 1)
+    joined = lw.concat([right, lw.eltwise("gelu", left)], -1, scales=[2, None])
+    biased = lw.binary("add", joined, x[0], post=[lw.post.eltwise("swish", 0.5), lw.post.binary("mul", x), *RELU])
+    chosen = lw.where(x > 0, swiglu(biased, up=x, factor=0.5), x.shape[0])
+    return lw.permute(lw.stack([chosen, lw.reorder(x, "ba")]), (2, 0, 1), dtype=torch.float64), chosen
+
+
+def sorts(x):
+    keys, values = lw.sort_pairs(x, x * 2, descending=True)
+    return lw.sort(x, 0), lw.argsort(x), *lw.sort_with_indices(keys), values, *lw.topk(x, 3, index_dtype="int32")
+
+
+def tensors(x):
+    x = x.detach()
+    blocked, quantized = lw.reorder(x, BLOCKED, dtype="bf16"), swiglu(x, x, quantize=COLUMNS)
+    packed = lw.quantize(x, "nvfp4")
+    narrow = quantized.data.view(torch.uint8), quantized.scales, lw.dequantize(quantized)
+    return lw.reorder(blocked), blocked.data, *narrow, packed.data.data, lw.dequantize(packed)
+
+
+def writes(x):
+    y, indices = x.detach().clone(), x.new_empty(x.shape, dtype=torch.int64)
+    lw.binary("mul", y, 3, post=[lw.post.sum()], out=y)
+    lw.sort_with_indices(y, out=(y, indices))
+    return y + 1, indices
+
+
+def sample(place, rows, columns=32):
+    return torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)).to(place).requires_grad_()
+
+
+def assert_same_results_and_gradients(function, reference, x):
+    got, expected = function(x), reference(x)
+    torch.testing.assert_close(got, expected)
+    assert [each.stride() for each in got] == [each.stride() for each in expected]
+    losses = [sum(each.square().sum() for each in results if each.requires_grad) for results in (got, expected)]
+    if torch.is_tensor(losses[1]):
+        torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+
+
+@pytest.mark.parametrize("function", [maps, sorts, tensors, writes])
+def test_one_graph_serves_every_shape(place, function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_results_and_gradients(compiled, function, sample(place, 5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_results_and_gradients(compiled, function, sample(place, 9, 48))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("function", [maps, sorts, tensors, writes])
+def test_inductor_gives_the_same(place, function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    for rows in (5, 9):
+        assert_same_results_and_gradients(compiled, function, sample(place, rows))
+
+
+def test_groups_that_depend_on_the_data_compile(place):
+    def groups(keys):
+        return *lw.sort_and_group(keys, indices=False)[::2], *lw.sort_and_group(keys, num_groups=4)
+
+    keys = torch.tensor([3, 1, 3, 0, 1], device=place)
+    torch.testing.assert_close(torch.compile(groups, backend="aot_eager", fullgraph=True)(keys), groups(keys))
+
+
+def test_an_exported_program_holds_the_operators(place, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return maps(x)
+
+    rows = {"x": {0: torch.export.Dim.DYNAMIC}}
+    program = torch.export.export(Model(), (sample(place, 5),), dynamic_shapes=rows)
+    assert "lanewise.fused" in str(program.graph)
+    torch.export.save(program, tmp_path / "model.pt2")
+    assert_same_results_and_gradients(torch.export.load(tmp_path / "model.pt2").module(), maps, sample(place, 7))
+
+
+class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "lanewise":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+def test_the_operators_pass_opcheck(place):
+    from lanewise.integrations.torch import operators
+
+    x = sample(place, 4)
+    with Recorder() as recorder:
+        maps(x), sorts(x), lw.eltwise_backward("tanh", x, dst=x)
+        lw.dequantize(lw.quantize(x.detach(), "int8_row"))
+        lw.sort_and_group(x[0].int(), num_groups=2)
+        operators.call(lw.reorder, (x.detach(),), {"out": torch.empty_like(x)})
+    calls = dict(recorder.calls)
+    assert {operator.overloadpacket.__name__ for operator in calls} == set(operators.NAMES)
+    for operator, (text, arrays, *others) in calls.items():
+        arrays = [array.detach().requires_grad_(array.requires_grad) for array in arrays]
+        torch.library.opcheck(operator, (text, arrays, *others))
+
+
+def test_meta_and_fake_tensors_get_shapes(place):
+    result = lw.permute(torch.empty(2, 3, device="meta"), (1, 0), dtype="f16")
+    assert (result.shape, result.dtype, result.device.type) == ((3, 2), torch.float16, "meta")
+    with torch._subclasses.FakeTensorMode():
+        assert lw.topk(torch.empty(4, 9, device=place), 2)[1].shape == (4, 2)
+        with pytest.raises(lw.ShapeError):
+            lw.binary("add", torch.empty(2, device=place), torch.empty(3, device=place))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_is_refused_rather_than_wrong(place):
+    x = sample(place, 3).detach()
+    lw.eltwise("relu", x)
+    with pytest.raises(lw.LanewiseError, match=r"jit\.trace"):
+        torch.jit.trace(lambda x: lw.eltwise("relu", x), x)
