@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lanewise.targets.cpu.device import CpuDevice
 from lanewise.targets.cpu.pool import set_num_threads
+from lanewise.targets.cpu.traits import host_processor
 from lanewise.targets.device import Device
 from lanewise.targets.registry import device_number
 
@@ -12,8 +13,8 @@ __all__ = ["available", "open_device", "set_num_threads"]
 
 def open_device(argument: str) -> Device:
     device_number("cpu", argument, 1)
-    return CpuDevice()
+    return CpuDevice(host_processor())
 
 
 def available() -> list[Device]:
-    return [CpuDevice()]
+    return [CpuDevice(host_processor())]

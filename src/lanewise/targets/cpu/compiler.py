@@ -18,8 +18,8 @@ if sys.platform != "win32":
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def toolchain() -> str:
-    return repr((llvm.llvm_version_info, host_processor()))
+def toolchain(processor: Processor) -> str:
+    return repr((llvm.llvm_version_info, processor))
 
 
 def compile_text(text: str, processor: Processor, *, as_assembly: bool = False) -> bytes:

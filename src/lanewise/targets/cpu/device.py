@@ -16,7 +16,7 @@ from lanewise.targets.cache import KernelCache
 from lanewise.targets.cpu import compiler
 from lanewise.targets.cpu.pool import shared_pool
 from lanewise.targets.cpu.printer import ENTRY_POINT, print_kernel
-from lanewise.targets.cpu.traits import host_processor, host_traits
+from lanewise.targets.cpu.traits import Processor, traits_of
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.stats import counters, logged
 
@@ -35,13 +35,18 @@ class _Loaded(NamedTuple):
 class CpuDevice(Device):
     name = "cpu"
 
-    def __init__(self) -> None:
-        self.traits = traits = host_traits()
+    def __init__(self, processor: Processor) -> None:
+        """The processor is the host's, or one whose instructions the host has too."""
+        self._processor = processor
+        self.traits = traits = traits_of(processor)
         self.description = f"{traits.name}, {traits.processors} cores, {traits.vector_bytes * 8}-bit vectors"
-        self._kernels = KernelCache(self, compiler.toolchain(), _compile, _load)
+        self._kernels = KernelCache(self, compiler.toolchain(processor), self._compile, _load)
 
     def source(self, spec: Spec) -> str:
-        return print_kernel(spec.build(self.traits), host_processor())
+        return print_kernel(spec.build(self.traits), self._processor)
+
+    def _compile(self, kernel: Kernel) -> bytes:
+        return compiler.compile_text(print_kernel(kernel, self._processor), self._processor)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
         kernels = [self._kernels.get(launch.spec) for launch in schedule.launches]
@@ -83,10 +88,6 @@ def _with_scratch(runner: Runner, size: int) -> Runner:
         runner([*addresses, start + -start % _LINE_BYTES], numbers, stream)
 
     return run
-
-
-def _compile(kernel: Kernel) -> bytes:
-    return compiler.compile_text(print_kernel(kernel, host_processor()), host_processor())
 
 
 def _load(signature: Signature, code: bytes) -> _Loaded:

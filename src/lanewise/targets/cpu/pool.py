@@ -116,7 +116,7 @@ def _limit_from_environment() -> int:
 
 def _pool_object() -> bytes:
     text = pool_text(host_processor())
-    key = sha256((compiler.toolchain() + text).encode()).hexdigest()
+    key = sha256((compiler.toolchain(host_processor()) + text).encode()).hexdigest()
     code = disk.read(key)
     if code is None:
         code = compiler.compile_text(text, host_processor())

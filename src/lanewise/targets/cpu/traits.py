@@ -46,7 +46,8 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def traits_of(processor: Processor, cores: int) -> Traits:
+@cache
+def traits_of(processor: Processor) -> Traits:
     return Traits(
         name=processor.name,
         kind="cpu",
@@ -55,7 +56,7 @@ def traits_of(processor: Processor, cores: int) -> Traits:
         registers=32 if processor.vector_bytes == 64 or processor.is_arm else 16,
         group_threads=1,
         local_bytes=1 << 24,
-        processors=cores,
+        processors=core_count(),
         # What one process can count on: a chiplet's L3 on AMD, and a fair share of a server's on Intel.
         cache_bytes=32 << 20,
         argument_bytes=1 << 20,
@@ -63,6 +64,5 @@ def traits_of(processor: Processor, cores: int) -> Traits:
     )
 
 
-@cache
 def host_traits() -> Traits:
-    return traits_of(host_processor(), core_count())
+    return traits_of(host_processor())

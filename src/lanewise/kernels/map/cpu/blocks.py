@@ -66,8 +66,9 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
             block, cost = _transposition(levels[0], level, dtype, traits)
             if cost < least:
                 first, second = level._replace(block=block.rows), levels[0]._replace(block=block.columns)
-                others = (*levels[1:place], *levels[place + 1 :])
-                best, least = Cover(block, [first, second, *others], stride, level.strides[1]), cost
+                # The array is read in its own order, so that short rows add up to long reads.
+                others = sorted([second, *levels[1:place], *levels[place + 1 :]], key=lambda x: abs(x.strides[0]))
+                best, least = Cover(block, [first, *others], stride, level.strides[1]), cost
     return best
 
 

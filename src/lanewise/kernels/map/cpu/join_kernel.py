@@ -1,8 +1,8 @@
 """The CPU's concat and split, for any number of like pieces.
 
 The whole is rows of columns, and each piece has some of the columns. A tile is some rows of one *range* of columns,
-gathered in a buffer in the whole's order. Seams cut the range into *segments*. Each is copied for all of the tile's rows
-by a loop that suits its length, so the choice costs nothing per row. The formula is applied between buffer and whole.
+gathered in a buffer in the whole's order. Seams cut the range into *segments*. Each is copied for all its rows by
+a loop that suits its length, so the choice costs nothing per row. The formula is applied between buffer and whole.
 """
 
 from __future__ import annotations

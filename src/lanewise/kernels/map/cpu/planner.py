@@ -54,8 +54,8 @@ class _Plan:
         self.output_count, self.dtypes = len(problem.outputs), [view.dtype for view in views]
         self.box = box_of_data(space)
         self.folded = {fold.column for fold in space.folds}
-        self.coordinates = sorted({each.coordinate for each in (*space.bounds, *space.folds)})
-        self.extents, self.run, self.guide = choose_tiling(space.modes, self.dtypes, self.folded, self.box or ())
+        self.coordinates = sorted({b.coordinate for b in space.bounds} | {f.coordinate for f in space.folds})
+        self.extents, self.run, self.crossing = choose_tiling(space.modes, self.dtypes, self.folded, self.box or ())
         self.accesses = [self._access(column) for column in range(len(views))]
         if space.bounds:
             self.accesses.append(Access(U8, Block(), is_bounded=True))
@@ -67,8 +67,8 @@ class _Plan:
 
     def launch(self) -> Launch:
         space, arguments, computation = self.space, self.arguments, self.problem.computation
-        tiles = self._lay_grid()
         self._lay_tables()
+        tiles = self._lay_grid()
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
         operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
 
@@ -138,12 +138,21 @@ class _Plan:
         mask = [0] if self.space.bounds else []
         return [*values[: len(self.views)], *mask, *[values[column] for column in self.coordinates]]
 
+    def _guide(self) -> int:
+        """The column in whose order the tiles go: the input with the smallest blocks, which is then staged least."""
+        sizes = [
+            (column not in self.crossing, access.way.columns * access.way.rows, column)
+            for column, access in enumerate(self.accesses[: len(self.views)])
+            if isinstance(access.way, Block) and column >= self.output_count
+        ]
+        return min(sizes)[-1] if sizes else 0
+
     def _lay_grid(self) -> int:
         """Order the tiles, and count them."""
-        modes, run, guide = self.space.modes, self.run, self.guide
+        modes, run, guide = self.space.modes, self.run, self._guide()
         cut = [place for place, mode in enumerate(modes) if place == run or self.extents[place] < mode.extent]
         if guide:
-            cut.sort(key=lambda place: abs(modes[place].strides[guide]) or 1 << 63)
+            cut.sort(key=lambda place: abs(modes[place].strides[guide]))
         grid: list[int] = []
         tiles = 1
         for place in cut:

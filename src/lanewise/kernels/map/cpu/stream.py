@@ -14,7 +14,7 @@ from lanewise.kernels.map.problem import Computation
 # Outputs of this size are written past the caches, which saves reading them first.
 STREAMING_BYTES = 6 << 20
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
-_LIGHT_COST = 20  # a heavier formula needs its registers for constants
+_LIGHT_COST = 12  # a heavier formula needs four vectors in flight to hide its latency
 
 
 class Run(NamedTuple):
@@ -61,9 +61,8 @@ class Stream:
         self._outputs, self._mask = outputs, mask
         # A step makes a cache line if the registers allow: a formula works on 32 bits or more.
         size = max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
-        vectors = 4 if computation.cost < _LIGHT_COST else 2
-        most = vectors * ir.traits().vector_bytes // size if computation.cost else LINE_BYTES
-        self._width = min(most, line_elements(outputs[0].dtype))
+        most = 4 * ir.traits().vector_bytes // size if computation.cost else LINE_BYTES
+        self._width = min(most, line_elements(outputs[0].dtype) * (1 if computation.cost < _LIGHT_COST else 2))
 
     def apply(self, start: Value, stop: Value) -> None:
         """Compute elements `start` up to `stop`. Only whole lines bypass the caches: the ends share theirs."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, line_elements
+from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.space import Mode
 
 TILE_BYTES = 16 << 10
@@ -25,7 +25,7 @@ _GROUPS_PER_CORE = 16
 class Tiling(NamedTuple):
     extents: list[int]  # one a mode
     run: int  # the run's last mode
-    guide: int  # tiles follow one another in this column's order
+    crossing: list[int]  # the columns whose order is not the output's
 
 
 def lies_along(modes: Sequence[Mode], column: int) -> bool:
@@ -71,7 +71,7 @@ def choose_tiling(
     ):
         run += 1
         length *= extents[run]
-    return Tiling(extents, run, crossing[0] if crossing else 0)
+    return Tiling(extents, run, crossing)
 
 
 def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
@@ -88,7 +88,7 @@ def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int
     order = sorted([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
     for _, place in order:
         extent = modes[place].extent
-        extents[place] = max(extents[place], extent if 2 * extent < 3 * elements else elements)
+        extents[place] = max(extents[place], extent if extent < 2 * elements else elements)
         elements = ceil_divide(elements, extents[place])
         if elements == 1:
             break
@@ -98,7 +98,7 @@ def _balanced(extent: int, tile: int, line: int) -> int:
     """Tiles that overlap little, and are a whole number of blocks or lines where they are that long."""
     if tile >= extent:
         return extent
-    grain = min(floor_power_of_two(tile), max(line, LINE_BYTES // 4))
+    grain = min(floor_power_of_two(tile), 2 * line)
     return min(extent, round_up(ceil_divide(extent, ceil_divide(extent, tile)), grain))
 
 
