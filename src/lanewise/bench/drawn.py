@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
-from math import isqrt, prod
+from math import exp, isqrt, log, prod
 from random import Random
 from typing import Any
 
@@ -33,7 +33,7 @@ def _elements(size: int, dtype: str) -> int:
 
 def _between(random: Random, low: float, high: float) -> int:
     """As likely in one octave as in another."""
-    return round(low * (high / low) ** random.random())
+    return round(exp(random.uniform(log(low), log(high))))
 
 
 def _extent_near(random: Random, size: float) -> int:

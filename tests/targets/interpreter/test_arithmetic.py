@@ -8,6 +8,7 @@ from support.schedules import run_kernel
 
 from lanewise import ir
 from lanewise.core.dtypes import named
+from lanewise.ir.value import effect
 
 COUNT = 512
 random = np.random.default_rng(0)
@@ -65,6 +66,14 @@ def test_bit_operations(dtype):
     assert computed(ir.multiply_high, a, b).tolist() == [x * y >> bits for x, y in zip(a.tolist(), b.tolist())]
     assert computed(ir.leading_zeros, b).tolist() == [bits - y.bit_length() for y in b.tolist()]
     assert computed(ir.popcount, b).tolist() == [y.bit_count() for y in b.tolist()]
+
+
+def test_match_finds_the_lanes_with_equal_low_bits():
+    x = any_bits(np.uint32)
+    expected = [
+        sum(1 << lane for lane in range(32) if (x[at // 32 * 32 + lane] ^ x[at]) % 8 == 0) for at in range(COUNT)
+    ]
+    assert computed(lambda x: effect("match", x.dtype, 1, (x,), 3), x).tolist() == expected
 
 
 def test_division_truncates():

@@ -202,7 +202,7 @@ class Accesses:
                 raise Violation(f"a {kind} of a chunk whose copy was not awaited", site.threads[is_early.argmax()])
         shadow = self._shadows[site.space]
         granules = shadow.granules(site.starts, site.size, site.alignment)
-        changes = None if is_changed is None else is_changed.reshape(*granules.shape, -1).any(axis=2)
+        changes: Any = None if is_changed is None else is_changed.reshape(*granules.shape, -1).any(axis=2)
         shadow.record(kind, granules, site.threads, changes)
 
     def _write(self, site: Site, data: Array, is_coherent: bool) -> None:

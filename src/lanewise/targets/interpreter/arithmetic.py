@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lanewise.core.dtypes import BF16, F16, DType
 from lanewise.ir import Value
+from lanewise.ir.conversion import FLOAT_FORMATS
 
 Array: TypeAlias = NDArray[Any]
 Function: TypeAlias = Callable[..., Any]
@@ -131,7 +132,7 @@ def _narrow(dtype: DType, x: Array) -> Any:
         whole = np.clip(np.rint(np.nan_to_num(x.astype(np.float64))), *dtype.limits).astype(np.int64)
         return (whole & (1 << dtype.bits) - 1).astype(raw)
     if dtype not in (F16, BF16):
-        largest = float(ml_dtypes.finfo(numpy_type(dtype)).max)
+        largest = FLOAT_FORMATS[dtype].largest
         x = np.clip(x, -largest, largest)
     return x.astype(numpy_type(dtype)).view(raw)
 

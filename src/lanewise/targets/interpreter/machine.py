@@ -72,7 +72,7 @@ class Machine:
         if is_wrong.any():
             raise Violation(reason, self._threads.flat[self._each_thread(is_wrong.any(axis=2, keepdims=True)).argmax()])
 
-    def _each_thread(self, flags: Array) -> Array:
+    def _each_thread(self, flags: Any) -> Array:
         return np.broadcast_to(flags, self._threads.shape)[:, :, 0]
 
     def _activate(self, active: Array | None) -> None:
@@ -195,12 +195,16 @@ class Machine:
         taken = np.take_along_axis(self._by_lanes(value, "shuffle"), self._by_lanes(lane % lanes, "shuffle"), axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
-    def _run_shuffle_xor(self, step: Step, value: Array) -> Array:
+    def _run_shuffle_xor(self, step: Step, value: Array) -> Any:
         taken = self._by_lanes(value, "shuffle").take(np.arange(self._traits.lanes) ^ step.value.attribute, axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
     def _run_ballot(self, step: Step, condition: Array) -> Any:
         return pack_bits(self._by_lanes(condition, "ballot")[..., 0]).repeat(self._traits.lanes, axis=1)
+
+    def _run_match(self, step: Step, value: Array) -> Any:
+        digits = self._by_lanes(value, "match") & (1 << step.value.attribute) - 1
+        return pack_bits(digits == digits.swapaxes(2, 3)).reshape(digits.shape[0], -1, 1)
 
     def _run_lane_barrier(self, step: Step) -> None:
         times = self._order.lane_barrier[self._groups[0] : self._groups[-1] + 1]

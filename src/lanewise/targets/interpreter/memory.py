@@ -32,7 +32,7 @@ def pieces(data: Array, size: int) -> Array:
 
 
 def _host_bytes(address: int, size: int) -> Array:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
 
 class Region(NamedTuple):
