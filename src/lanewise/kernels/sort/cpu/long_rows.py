@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U64
-from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
@@ -110,8 +110,11 @@ def _halve(tables: _Tables, chunk: Value, first: Value, span: Value) -> None:
     start, stop = ir.load(bounds, first, S64), ir.load(bounds, first + span, S64)
     *high, low = tables.samples.load(middle * SAMPLES_PER_BUCKET)
     takes_ties = (chunk < ir.load(tables.ties, middle, S64)) & (low < low.dtype.limits[1])
-    lesser = partition(tables.chunk(chunk).at(start), stop - start, (*high, low + takes_ties.to(low.dtype)))
-    ir.store(bounds, middle, start + lesser)
+    # Where only the least keys are wanted, the buckets that lie well past them stay as one.
+    lesser = ir.Variable(stop - start)
+    with ir.when(middle <= ir.parameter("last_cut", S64)):
+        lesser.set(partition(tables.chunk(chunk).at(start), stop - start, (*high, low + takes_ties.to(low.dtype))))
+    ir.store(bounds, middle, start + lesser.get())
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,7 @@ def launch_long_rows(problem: Sort, wanted: int, scratch: Scratch, traits: Trait
         "chunks": [chunks],
         "buckets": [buckets],
         "wanted": [wanted],
+        "last_cut": [ceil_power_of_two(buckets * wanted * 5 // (4 * length) + 2)],
     }
     work = 8 * rows * length * words.bytes
     split = SplitChunks(words, operands.is_input_dense)

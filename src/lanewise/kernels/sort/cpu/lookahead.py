@@ -18,12 +18,12 @@ VECTORS_PER_TICK = 4
 
 
 class Lookahead:
-    """Fetches the first `count` elements of each dense line, in about `ticks` steps."""
+    """Fetches the first `count` elements of each dense line, during work on about so many vectors."""
 
-    def __init__(self, lines: Sequence[Line], count: Value, ticks: Value) -> None:
+    def __init__(self, lines: Sequence[Line], count: Value, vectors: Value) -> None:
         self._lines = [line for line in lines if line.is_dense]
         widest = max((line.dtype.bytes for line in self._lines), default=1)
-        share = count.to(U32) // (ticks.to(U32) | 1) + 1
+        share = count.to(U32) * VECTORS_PER_TICK // (vectors.to(U32) | 1) + 1
         self._step, self._last = ir.minimum(share.to(count.dtype), LINE_BYTES // widest), count - 1
         self._position = ir.Variable(number(0))
 

@@ -30,7 +30,7 @@ def partition(piece: Buffer, count: Value, pivot: Key) -> Value:
     with ir.count(0, tail, lanes) as position:
         aside.store(head + position, piece.load(count - tail + position, lanes))
 
-    gaps = _Gaps(piece, count, tuple(ir.fit(word, word.dtype, lanes) for word in pivot))
+    gaps = _Gaps(piece, count, pivot)
     unread_start, unread_stop = ir.Variable(head), ir.Variable(count - tail)
     with ir.repeat():
         start, stop = unread_start.get(), unread_stop.get()
@@ -39,31 +39,28 @@ def partition(piece: Buffer, count: Value, pivot: Key) -> Value:
         source = piece.at(ir.select(is_left_narrow, start, stop - batch))
         unread_start.set(ir.select(is_left_narrow, start + batch, start))
         unread_stop.set(ir.select(is_left_narrow, stop, stop - batch))
-        for key in [source.load(position, lanes) for position in range(0, batch, lanes)]:
-            gaps.place_vector(key)
+        for packed in [gaps.pack(source.load(position, lanes)) for position in range(0, batch, lanes)]:
+            gaps.place(*packed)
 
     # The odd words go first, so that the last vector fills the gap exactly.
     odd = count & lanes - 1
     with ir.count(0, odd) as position:
-        gaps.place_one(aside.load(position), pivot)
+        gaps.place(*gaps.pack(aside.load(position)))
     with ir.count(odd, head + tail, lanes) as position:
-        gaps.place_vector(aside.load(position, lanes))
+        gaps.place(*gaps.pack(aside.load(position, lanes)))
     return gaps.left.get()
 
 
 class _Gaps:
-    def __init__(self, piece: Buffer, count: Value, pivots: Key) -> None:
-        self.piece, self.pivots = piece, pivots
+    def __init__(self, piece: Buffer, count: Value, pivot: Key) -> None:
+        self.piece, self.pivot = piece, pivot
         self.left = ir.Variable(number(0))
         self._unplaced = ir.Variable(count)  # the right gap ends this far beyond `left`
 
-    def place_vector(self, key: Key) -> None:
-        self._place(*compress(key, is_less(key, self.pivots)))
+    def pack(self, key: Key) -> tuple[Key, Value]:
+        return compress(key, is_less(key, self.pivot))
 
-    def place_one(self, key: Key, pivot: Key) -> None:
-        self._place(*compress(key, is_less(key, pivot)))
-
-    def _place(self, key: Key, lesser: Value) -> None:
+    def place(self, key: Key, lesser: Value) -> None:
         left, unplaced = self.left.get(), self._unplaced.get() - key[0].width
         self.piece.store(left, key)
         self.piece.store(left + unplaced, key)

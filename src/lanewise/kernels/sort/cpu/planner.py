@@ -8,9 +8,9 @@ from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
+from lanewise.kernels.sort.cpu.counting import launch_counting, suits_counting
 from lanewise.kernels.sort.cpu.grouping import launch_grouping
 from lanewise.kernels.sort.cpu.long_rows import launch_long_rows
-from lanewise.kernels.sort.cpu.operands import Operands
 from lanewise.kernels.sort.cpu.segments import launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
@@ -20,8 +20,9 @@ from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip, TopK
 
 SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
 ROWS_PER_PROCESSOR = 4
-SHORTLIST_LENGTH = 1024
-SHORTLIST_RATIO = 64  # of the length to k
+SHORTLIST_LENGTH = 257
+SHORTLIST_RATIO = 40  # of the length to k
+SHORTLIST_KEYS = 4096  # in all rows, to be worth two more launches
 
 
 def plan_sort(problem: Sort, traits: Traits) -> Schedule:
@@ -45,8 +46,10 @@ def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[
     rows = problem.rows
     if problem.segments:
         return [launch_segments(problem, problem.segments, scratch, traits)]
-    if suits_short_rows(rows, Operands.of(problem).words, traits):
+    if suits_short_rows(problem, traits):
         return [launch_short_rows(problem, wanted, traits)]
+    if suits_counting(problem):
+        return launch_counting(problem, scratch, traits)
     if rows.length >= SHARED_LENGTH and rows.count < ROWS_PER_PROCESSOR * traits.processors:
         return launch_long_rows(problem, wanted, scratch, traits)
     return [launch_whole_rows(problem, wanted, None, None, scratch, traits)]
@@ -55,7 +58,7 @@ def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[
 def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
     rows, k = problem.rows, problem.k
     sort = Sort(rows, problem.keys, problem.descending, problem.values, problem.indices)
-    if rows.length >= max(SHORTLIST_LENGTH, SHORTLIST_RATIO * k):
+    if rows.length >= max(SHORTLIST_LENGTH, SHORTLIST_RATIO * k, SHORTLIST_KEYS // rows.count):
         launches, shortlist = _shortlist(problem, scratch, traits)
         return [*launches, launch_whole_rows(sort, k, problem.lengths, shortlist, scratch, traits)]
     if problem.lengths:

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import S64
-from lanewise.core.integers import ceil_divide
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK
 from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
-from lanewise.kernels.sort.cpu.slab import Slab, shape_for, transpose
-from lanewise.kernels.sort.cpu.words import Buffer, Words
+from lanewise.kernels.sort.cpu.slab import Slab, greatest_unit, shape_for, transpose
+from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.problem import Rows, Sort
 
-LONGEST_ROW = 256
+LONGEST_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class ShortRows:
     operands: Operands
     reads_squares: bool  # a vector from each row, transposed; else one key from each
     writes_squares: bool
+    kept: int  # a power of two, if no more keys of each row are wanted; else 0
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("sort_short_rows", traits) as builder:
@@ -37,7 +39,11 @@ class ShortRows:
                 last = ir.parameter("last_row", S64)
                 rows = [Row(self.operands, [ir.minimum(first * lanes + lane, last), *outer]) for lane in range(lanes)]
                 self._read(rows, slab)
-                slab.sort(False, rows[0].upcoming(2 * lanes), lanes * ir.parameter("length", S64))
+                upcoming, count = rows[0].upcoming(2 * lanes), lanes * ir.parameter("length", S64)
+                if self.kept:
+                    slab.keep_least(self.kept, upcoming[:1], count)
+                else:
+                    slab.sort(False, upcoming, count)
                 self._write(rows, slab)
         return builder.finish()
 
@@ -73,8 +79,10 @@ def _steps(count: Value, width: int) -> Iterator[Value]:
         yield ir.minimum(position, count - width)
 
 
-def suits_short_rows(rows: Rows, words: Words, traits: Traits) -> bool:
-    return rows.length <= LONGEST_ROW and 2 * max(rows.extents[:1], default=1) > words.lanes(traits) // 2
+def suits_short_rows(problem: Sort, traits: Traits) -> bool:
+    """The slab fits the first-level cache, and more than a quarter of its lanes have a row."""
+    words, rows = Operands.of(problem).words, problem.rows
+    return rows.length <= LONGEST_ROW and 4 * max(rows.extents[:1], default=1) > words.lanes(traits)
 
 
 def launch_short_rows(problem: Sort, wanted: int, traits: Traits) -> Launch:
@@ -82,12 +90,12 @@ def launch_short_rows(problem: Sort, wanted: int, traits: Traits) -> Launch:
     lanes = operands.words.lanes(traits)
     inner, *outer = problem.rows.extents or (1,)
     batches = Rows(length, (ceil_divide(inner, lanes), *outer))
-    unit, doublings = shape_for(operands.words, length)
+    kept = ceil_power_of_two(wanted) if 2 * wanted <= length and wanted <= greatest_unit(operands.words) else 0
+    unit, doublings = (round_up(length, max(kept, VECTORS_PER_TICK)), 0) if kept else shape_for(operands.words, length)
     groups, share = shared_out(batches.count, lanes * length, traits)
     arguments = sort_arguments(problem._replace(rows=batches), operands.words) | share
     arguments |= {"unit": [unit], "doublings": [doublings], "last_row": [inner - 1], "wanted": [wanted]}
-    spec = ShortRows(
-        operands, operands.is_input_dense and length >= lanes, operands.are_outputs_dense and wanted >= lanes
-    )
+    squares = operands.is_input_dense and length >= lanes, operands.are_outputs_dense and wanted >= lanes
+    spec = ShortRows(operands, *squares, kept)
     work = 4 * problem.rows.count * length * operands.words.bytes
     return Launch(spec, groups, arguments, work=work, detail=f"a row in each of {lanes} lanes of a slab")

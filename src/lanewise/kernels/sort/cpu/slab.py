@@ -17,7 +17,7 @@ from lanewise.ir import Value
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
 from lanewise.kernels.sort.cpu.operands import Line
-from lanewise.kernels.sort.cpu.words import Buffer, Words, number
+from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words, number
 from lanewise.kernels.sort.keys import Key, is_less
 
 
@@ -59,7 +59,7 @@ class Slab:
         """Meanwhile, so many elements of each upcoming line are fetched."""
         lane_stages = self.lanes.bit_length() - 1 if across_lanes else 0
         passes = 1 + self.doublings + lane_stages * 3 // 2  # fewer than there are, so that the last lines arrive in time
-        self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes >> VECTORS_PER_TICK.bit_length() - 1)
+        self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes)
         self._in_units(networks.sorter)
         with ir.count(1, self.doublings + 1 + lane_stages) as stage:
             levels = ir.Variable(ir.minimum(stage, self.doublings))  # runs of `unit << levels` are left bitonic
@@ -72,6 +72,25 @@ class Slab:
                 ir.leave_if(levels.get().equal(0))
                 self._merge_levels(levels, is_flip=False)
             self._in_units(_cleaner)
+
+    def keep_least(self, kept: int, upcoming: Sequence[Line], upcoming_count: Value) -> None:
+        """Sort just the least `kept` keys of each column into its top. That is a power of two, and divides the height.
+
+        The flip of a merge leaves the lesser half in one run, so the other is never computed.
+        """
+        lookahead, order = Lookahead(upcoming, upcoming_count, self.height), self.buffer.words.order
+        least = [KeyVariable(self.buffer.words.greatest(self.lanes)) for _ in range(kept)]
+        step = max(kept, VECTORS_PER_TICK)
+        with ir.count(0, self.height, step) as start:
+            lookahead.tick(step)
+            for first in range(0, step, kept):
+                run = [self.load(start + first + place) for place in range(kept)]
+                run = networks.apply(networks.sorter(kept), run, order)
+                flipped = [order(mine.get(), key)[0] for mine, key in zip(least, reversed(run))]
+                for mine, key in zip(least, networks.apply(networks.bitonic_merger(kept), flipped, order)):
+                    mine.set(key)
+        for place, mine in enumerate(least):
+            self.store(number(place), mine.get())
 
     def _in_units(self, network_of: Callable[[int], networks.Network]) -> None:
         for unit in units(self.buffer.words):
