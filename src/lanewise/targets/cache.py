@@ -7,12 +7,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from lanewise.core.dtypes import POINTER, named
@@ -66,9 +68,31 @@ class KernelCache(Generic[Loaded]):
         load: Callable[[Signature, bytes], Loaded],
     ) -> None:
         self._device, self._toolchain, self._compile, self._load = device, toolchain, compile, load
-        self.get = lru_cache(MEMORY_KERNELS, typed=True)(self._fetch)
+        # The type is in the key because named tuples of different types compare equal. The latest used is last.
+        self._memory: OrderedDict[tuple[type, Spec], Loaded] = OrderedDict()
 
-    def _fetch(self, spec: Spec) -> Loaded:
+    def get(self, spec: Spec) -> Loaded:
+        return self.get_all((spec,))[0]
+
+    def get_all(self, specs: Iterable[Spec]) -> list[Loaded]:
+        """Those that are not in memory are compiled side by side."""
+        keys = [(type(spec), spec) for spec in specs]
+        with suppress(KeyError):
+            return [self._recall(key) for key in keys]
+        found = {key: self._memory.get(key) for key in keys}
+        missing = [spec for (_, spec), loaded in found.items() if loaded is None]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for spec, stored in zip(missing, (pool.map if len(missing) > 1 else map)(self._fetch, missing)):
+                found[type(spec), spec] = self._memory[type(spec), spec] = self._load(*_decode(stored))
+        while len(self._memory) > MEMORY_KERNELS:
+            self._memory.popitem(last=False)
+        return [cast(Loaded, found[key]) for key in keys]
+
+    def _recall(self, key: tuple[type, Spec]) -> Loaded:
+        self._memory.move_to_end(key)
+        return self._memory[key]
+
+    def _fetch(self, spec: Spec) -> bytes:
         origin = (_generator_digest(), _module_digest(type(spec).__module__), self._toolchain, self._device.traits.key)
         key = sha256(repr((origin, spec)).encode()).hexdigest()
         with _locks.setdefault(key, threading.Lock()):
@@ -79,7 +103,7 @@ class KernelCache(Generic[Loaded]):
             else:
                 counters.disk_hits += 1
                 log.debug("disk hit on %s: %s", self._device.name, spec)
-        return self._load(*_decode(stored))
+        return stored
 
     def _build(self, spec: Spec) -> bytes:
         count_compile(self._device, spec)

@@ -80,7 +80,8 @@ class CudaDevice(Device):
         return dialect.source(spec.build(self.traits), self.traits)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
-        runner = self._runner([self._step(launch) for launch in schedule.launches])
+        kernels = self._kernels.get_all([launch.spec for launch in schedule.launches])
+        runner = self._runner(list(map(_step, schedule.launches, kernels)))
         if host_footprints is not None:
             runner = self._staged(runner, host_footprints, schedule.scratch_bytes)
         return logged(runner, self.name, schedule)
@@ -97,12 +98,6 @@ class CudaDevice(Device):
             function = call("cuKernelGetFunction", kernel)
         handles = (ctypes.c_void_p(int(handle)) for handle in (function, kernel))
         return _Loaded(signature, ArgumentLayout(signature), *handles)
-
-    def _step(self, launch: Launch) -> _Step:
-        signature, layout, function, kernel = self._kernels.get(launch.spec)
-        local_bytes = signature.local_bytes + launch.local_bytes
-        geometry = _GEOMETRY.pack(launch.groups, 1, 1, signature.threads, 1, 1, local_bytes)
-        return _Step(layout.packer(launch), geometry, function, kernel)
 
     def _runner(self, steps: list[_Step]) -> Runner:
         launch, configure, attributes, count = driver.bare_launch(), _CONFIGURATION.pack, self._attributes, len(steps)
@@ -151,6 +146,12 @@ class CudaDevice(Device):
                 call("cuStreamSynchronize", stream)
 
         return run
+
+
+def _step(launch: Launch, loaded: _Loaded) -> _Step:
+    signature, layout, function, kernel = loaded
+    geometry = _GEOMETRY.pack(launch.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes + launch.local_bytes)
+    return _Step(layout.packer(launch), geometry, function, kernel)
 
 
 @cache

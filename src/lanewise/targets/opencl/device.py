@@ -69,7 +69,8 @@ class OpenCLDevice(Device):
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
         with self._runtime():
-            steps = [self._step(launch) for launch in schedule.launches]
+            kernels = self._kernels.get_all([launch.spec for launch in schedule.launches])
+        steps = list(map(_step, schedule.launches, kernels))
 
         def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
             events = [event for array in arrays for event in array.events]
@@ -127,17 +128,6 @@ class OpenCLDevice(Device):
             raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
         return _Loaded(signature, ArgumentLayout(signature), kernel, threading.Lock())
 
-    def _step(self, launch: Launch) -> _Step:
-        loaded = self._kernels.get(launch.spec)
-        signature, slots = loaded.signature, list[int | None]()
-        for name, dtype, count in signature.parameters:
-            if dtype is POINTER:
-                entries = launch.arguments.get(name, ())
-                slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
-                slots += [None] * (count - len(entries))
-        local_memory = cl.LocalMemory(max(signature.local_bytes + launch.local_bytes, 16))
-        return _Step(loaded, loaded.layout.packer(launch), slots, local_memory, (launch.groups * signature.threads,))
-
     def _run_on_host(
         self,
         steps: list[_Step],
@@ -179,6 +169,17 @@ class OpenCLDevice(Device):
                 mapped.base.release(self._queue)
             else:
                 cl.enqueue_copy(self._queue, _host(start, stop), buffer, src_offset=offset)
+
+
+def _step(launch: Launch, loaded: _Loaded) -> _Step:
+    signature, slots = loaded.signature, list[int | None]()
+    for name, dtype, count in signature.parameters:
+        if dtype is POINTER:
+            entries = launch.arguments.get(name, ())
+            slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
+            slots += [None] * (count - len(entries))
+    local_memory = cl.LocalMemory(max(signature.local_bytes + launch.local_bytes, 16))
+    return _Step(loaded, loaded.layout.packer(launch), slots, local_memory, (launch.groups * signature.threads,))
 
 
 def _host(start: int, stop: int) -> Any:

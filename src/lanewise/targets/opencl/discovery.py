@@ -27,6 +27,9 @@ _INTEL_FAMILIES = (
 )
 _PROBE = "__kernel void probe(__global uint* p) { p[get_global_id(0)] = get_sub_group_size(); }"
 
+# PoCL 7 otherwise repeats a load of local memory after the next barrier, when its value has been overwritten.
+os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
+
 
 @cache
 def hardware() -> list[Any]:
