@@ -13,9 +13,10 @@ pytest.importorskip("torch")
 from lanewise.bench import cases, drawn, plots, timing
 from lanewise.bench.runner import Bench
 from lanewise.bench.workload import Call, Job, Target
-from lanewise.bench.workloads import listed
+from lanewise.bench.workloads import is_chosen, listed
 
 BENCH = Bench("cpu", batch_seconds=0)
+QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "K3", "D-K3", "H5", "H6", "H11", "M9", "W"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,16 +25,19 @@ def leave_the_allocator_alone(monkeypatch):
 
 
 def tiny_jobs():
-    named = [job for kind in ("gpu", "cpu") for job in listed(kind, is_tiny=True)]
-    neighbours = listed("gpu", list("RCB"), seed=1, is_tiny=True)
-    return [*named, *neighbours, *drawn.sweep("gpu", 0, 14, is_tiny=True), *drawn.small(is_tiny=True)]
+    """One of each kind, and the others as `large`."""
+    jobs = [*listed("gpu", is_tiny=True), *listed("cpu", seed=1, is_tiny=True), *drawn.small(is_tiny=True)]
+    return [
+        pytest.param(job, id=job.id, marks=[] if is_chosen(job.id, QUICK) else [pytest.mark.large])
+        for job in [*jobs, *drawn.sweep("gpu", 0, 14, is_tiny=True)]
+    ]
 
 
-@pytest.mark.parametrize("job", tiny_jobs(), ids=lambda job: job.id)
+@pytest.mark.parametrize("job", tiny_jobs())
 def test_lanewise_and_the_peers_agree_on_what_a_workload_is(job):
     row = BENCH.measure(job._replace(case=replace(job.case, rivals=())))
     assert row.verdict not in FAULTS and not row.notes, row
-    assert row.time > 0 and row.copy > 0 and "torch" in row.peers
+    assert row.time > 0 and row.copy > 0 and set(row.peers) == {"numpy", "torch"} & set(job.case.peers)
 
 
 def measured(call, check="exact"):

@@ -217,5 +217,5 @@ def small(*, is_tiny: bool = False) -> list[Job]:
         }
         for number, (title, case) in enumerate(problems.items(), 1):
             case = replace(_against_frameworks(case), splits=False, graph=True)
-            jobs.append(Job(f"D{number}.{size >> 10}", title, "small sizes", case, Target(faster=1 / 1.03)))
+            jobs.append(Job(f"M{number}.{size >> 10}", title, "small sizes", case, Target(faster=1 / 1.03)))
     return sorted(jobs, key=lambda job: job.id.partition(".")[0])
