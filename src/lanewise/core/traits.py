@@ -35,6 +35,8 @@ class Traits:
     # Groups start in the order of their index and keep running, so a group may wait for an earlier one.
     forward_progress: bool = False
     has_f64: bool = True
+    # Integer multiply-adds run beside minima and maxima, at the same rate, and 16-bit minima go two to a word.
+    has_spare_multiplier: bool = False
     # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
     has_block_accesses: bool = False
 

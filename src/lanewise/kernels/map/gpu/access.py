@@ -70,11 +70,6 @@ class Tile:
                 total = (quotient * stride).to(spec.index_type) + total
         return total
 
-    def local_folds(self, stage: Stage, folds: Value | int) -> Value | int:
-        """What they add in a stage: just enough to keep the misalignment."""
-        bits = self.spec.bits[stage.view]
-        return (folds & chunk_elements(bits) - 1) * local_units(bits) if stage.has_odd_folds else 0
-
     def holds_chunk(self, view: int, index: Value) -> Value:
         """Whether the aligned chunk of this index has any of the view's span."""
         unsigned = UNSIGNED[self.spec.index_type.bits]
@@ -165,8 +160,7 @@ class Chunk:
             if is_contiguous:
                 units = local_units(spec.bits[access.view]) if access.stage else 1
                 index = index + self._position.to(spec.index_type) * units
-        folds = tile.folds(access.view, lambda coordinate: self._offset(coordinate, width))
-        return index + (tile.local_folds(access.stage, folds) if access.stage else folds)
+        return index if access.stage else index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
 
     def _offset(self, column: int, width: int) -> Value:
         start = self._rows.offset(self._tile.origin(column), self._row, column)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import gcd, prod
-from typing import cast
 
 from lanewise import ir
 from lanewise.core.dtypes import S32, S64
@@ -51,13 +50,9 @@ def plan_join(
         return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
     threads = min(tuning.threads, traits.group_threads)
     is_staged = not (is_small or is_split) and _can_stage(joint, unit, row_length, threads, tuning)
-    if is_staged:
-        tuning = tuning._replace(
-            narrow_join_bytes=tuning.staged_join_units * whole.dtype.bytes, join_units=16, narrow_join_unroll=4
-        )
     width = 1 if is_small else _width(joint, unit, row_length, tuning)
     bits = (whole.dtype.bits, joint.views[1].dtype.bits)
-    unroll = tuning.unroll if width * max(bits) >= 128 or is_small else tuning.narrow_join_unroll
+    unroll = tuning.unroll if is_small or is_staged else tuning.join_unroll
     shape = (threads, capacity, width, unit, unroll, outer_modes)
     spec = JoinSpec(
         pieces[0].computation, is_split, *bits, stride_type, *shape, bool(joint.block or joint.own_block), is_staged
@@ -136,8 +131,7 @@ def _can_stage(joint: Joint, unit: int, row_length: int, threads: int, tuning: T
     lengths = [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
     rows, bits = joint.outer[0], joint.views[1].dtype.bits
     return (
-        tuning.staged_join_bytes > 0
-        and unit * bits < 32
+        unit * bits < 32
         and len(lengths) <= FEW_PIECES
         and not (joint.block or joint.own_block)
         and row_length <= threads
@@ -152,7 +146,7 @@ def _width(joint: Joint, unit: int, row_length: int, tuning: Tuning) -> int:
     starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
     if rows.strides[0] != row_length:  # then rows cannot be put together
         starts += [row_length, rows.strides[0]]
-    wanted = min(ceil_divide(tuning.narrow_join_bytes, joint.views[0].dtype.bytes), tuning.join_units * unit)
+    wanted = ceil_divide(tuning.narrow_join_bytes, joint.views[0].dtype.bytes)
     return max(gcd(wanted, *starts), unit)
 
 
@@ -171,7 +165,7 @@ def _share_out(
     # Many rows a thread pay for its search, as long as there are groups enough.
     per_pass = row_step * spec.unroll
     spare = other_groups * long_rows // (per_pass * traits.processors * tuning.join_groups_per_processor)
-    passes = min(max(spare, 1), tuning.join_passes)
+    passes = min(max(spare, 1), tuning.narrow_join_passes if spec.unit * spec.whole_bits < 128 else 1)
     if spec.is_staged:
         passes = max(tuning.staged_join_bytes * 8 // (per_pass * together * row_length * spec.piece_bits), 1)
     row_tiles = ceil_divide(long_rows, per_pass * passes)
@@ -215,8 +209,11 @@ def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launc
     by_spec: dict[ir.Spec, list[Launch]] = defaultdict(list)
     for launch in launches:
         by_spec[launch.spec].append(launch)
-    for key, alike in by_spec.items():
-        spec, names = cast(TileSpec, key), alike[0].arguments
+    for spec, alike in by_spec.items():
+        if not isinstance(spec, TileSpec):
+            yield from alike
+            continue
+        names = alike[0].arguments
         piece_bytes = 4 + sum(
             len(entries) * (8 if name == "views" or name.startswith("number") else spec.index_type.bytes)
             for name, entries in names.items()

@@ -146,7 +146,7 @@ class _Planner:
         lines = prod([self.tiling.touched[index] for index in layout.line_modes])
         self.arguments |= grid_arguments(f"fill{view}", lines, layout.chunks_per_line)
         column = self._add_column(layout.strides, base, layout.lowest, shift)
-        return Stage(view, column, max(len(layout.line_modes), 1), layout.has_odd_folds)
+        return Stage(view, column, max(len(layout.line_modes), 1))
 
     def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
         tile, last = self.tile, run.modes[-1]

@@ -1,7 +1,7 @@
 """The cost model: which views to stage, and the extents of a tile.
 
 Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
-one) pays an overhead for each stretch, more if it is misaligned and most if it is written. A tile starts as one element
+one) pays an overhead for each stretch, and more if it is staged from misaligned addresses. A tile starts as one element
 and doubles along the next mode of whichever view pays most, until it fills its share of threads or local memory.
 """
 
@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd, prod
 
+from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.space import Fold, Mode, Space
 
+CHUNK_BITS = ir.CHUNK_BYTES * 8
 SECTOR_BITS = 256  # the least that memory moves
 _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
 
@@ -51,17 +53,19 @@ def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
     if direct * bits >= tuning.direct_bytes * 8:
         return False
     is_in_order = order == sorted(order) and order[0] == 0
-    return not (is_in_order and direct > 1 and (direct == space.size or direct * bits % 128 == 0))
+    return not (is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0))
 
 
 def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tuning) -> Space:
     """Fuse the output's inner modes if they end inside a sector, so that a tile may end anywhere in them.
 
-    The other views get folds for it. That suits a stage only while those modes lie far apart in it.
+    The other views get folds for it. That suits a stage only where those modes take long steps of whole chunks:
+    otherwise each element would have to find its line's misalignment, which costs more than the edges did.
     """
     modes, count, length = space.modes, 0, 1
     for mode in modes:
-        is_far = all(abs(mode.strides[column]) * bits[column] >= tuning.far_bytes * 8 for column in staged)
+        steps = [abs(mode.strides[column]) * bits[column] for column in staged]
+        is_far = all(step >= tuning.direct_bytes * 8 and step % CHUNK_BITS == 0 for step in steps)
         is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.flat_bytes * 8
         if is_enough or not is_far or mode.strides[0] != length:
             break
@@ -78,7 +82,7 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tu
 
 
 def choose_extents(
-    space: Space, columns: Sequence[int], bits: Sequence[int], outputs: int, capacity: int, tuning: Tuning
+    space: Space, columns: Sequence[int], bits: Sequence[int], capacity: int, tuning: Tuning
 ) -> list[int]:
     """The extents of a tile of about `capacity` elements, for the views in `columns`."""
     modes = space.modes
@@ -86,7 +90,7 @@ def choose_extents(
     # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
     pending = [own_order(space, column) for column in columns]
     lengths = [1] * len(columns)
-    overheads = [_overhead(space, c, order, bits[c], c < outputs, tuning) for c, order in zip(columns, pending)]
+    overheads = [_overhead(space, c, order, bits[c], tuning) for c, order in zip(columns, pending)]
     while True:
         worst, highest = -1, 0.0
         for number, order in enumerate(pending):
@@ -101,7 +105,7 @@ def choose_extents(
         per_sector = 2 * SECTOR_BITS // bits[columns[worst]]
         granules[index] = max(granules[index], per_sector // gcd(per_sector, lengths[worst]))
         room = capacity // others
-        wanted = room if len(columns) == 1 or 2 * tile[index] > room * _WHOLE else 2 * tile[index]
+        wanted = room if len(columns) == 1 or 2 * size > capacity * _WHOLE else 2 * tile[index]
         wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)
         if extent <= min(2 * tile[index] * _WHOLE, room * (_WHOLE if len(columns) > 1 else 1)) or extent <= wanted:
             wanted = extent
@@ -111,7 +115,7 @@ def choose_extents(
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
 
 
-def _overhead(space: Space, column: int, order: list[int], bits: int, is_written: bool, tuning: Tuning) -> int:
+def _overhead(space: Space, column: int, order: list[int], bits: int, tuning: Tuning) -> int:
     """The cost of a stretch of this view. It is aligned if every mode beyond its first few elements keeps it so."""
     steps, length = space.bases[column], 1
     for index in order:
@@ -119,9 +123,7 @@ def _overhead(space: Space, column: int, order: list[int], bits: int, is_written
         if length * bits >= 4 * SECTOR_BITS or mode.strides[column] != length:
             steps |= mode.strides[column]
         length *= mode.extent
-    if steps * bits % SECTOR_BITS == 0:
-        return tuning.aligned_overhead
-    return tuning.misaligned_write_overhead if is_written else tuning.misaligned_read_overhead
+    return tuning.misaligned_overhead if column and steps * bits % SECTOR_BITS else tuning.stretch_overhead
 
 
 def _balance(extent: int, tile: int, granule: int) -> int:

@@ -23,7 +23,6 @@ class Stage(NamedTuple):
     view: int
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
-    has_odd_folds: bool  # the view's folds change its misalignment from line to line
 
 
 class Access(NamedTuple):

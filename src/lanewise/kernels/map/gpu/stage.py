@@ -21,7 +21,6 @@ class StageLayout(NamedTuple):
     lowest: int  # from a line's first element to its lowest, in elements: 0 or negative
     chunks_per_line: int
     size: int  # in bytes
-    has_odd_folds: bool
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> StageLayout:
@@ -30,31 +29,28 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
     strides = [0] * len(modes)
     line_modes: list[int] = []
     span, lowest, starts = 1, 0, space.bases[column]
-    folds = [fold.stride for fold in space.folds if fold.column == column]  # of mode 0, by `flatten`
-    has_odd_folds = gcd(*folds) % per_chunk != 0
+    is_folded = any(fold.column == column for fold in space.folds)  # in mode 0 by whole chunks: see `flatten`
     for index in own_order(space, column):
         stride, extent = modes[index].strides[column], touched[index]
         if tile[index] < modes[index].extent:
             starts |= stride * tile[index]
         if extent == 1:
             continue
-        if line_modes or abs(stride) >= span + per_chunk or (folds and index == 0):
+        if line_modes or abs(stride) >= span + per_chunk or (is_folded and index == 0):
             line_modes.append(index)
             starts |= stride
         else:
             strides[index] = stride
             span += (extent - 1) * abs(stride)
             lowest += (extent - 1) * min(stride, 0)
-    worst_start = per_chunk - gcd(per_chunk, starts | lowest, *folds)
+    worst_start = per_chunk - gcd(per_chunk, starts | lowest)
     chunks = ceil_divide(worst_start + span, per_chunk)
-    pitch = (chunks + has_odd_folds) * per_chunk
+    pitch = chunks * per_chunk
     for index in line_modes:
         strides[index] = pitch + modes[index].strides[column] % per_chunk
         pitch = round_up(strides[index] * touched[index], per_chunk)
     size = round_up((pitch + per_chunk) * bits // 8, BANK_BYTES)
-    return StageLayout(
-        [stride * local_units(bits) for stride in strides], line_modes, lowest, chunks, size, has_odd_folds
-    )
+    return StageLayout([stride * local_units(bits) for stride in strides], line_modes, lowest, chunks, size)
 
 
 def swizzle_shift(layout: StageLayout, tile: Sequence[int], bits: int, width: int) -> int:

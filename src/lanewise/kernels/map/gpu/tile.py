@@ -44,9 +44,8 @@ def _fill(tile: Tile, stage: Stage) -> None:
         def at(column: int) -> Value:
             return lines.offset(tile.origin(column), line, column)
 
-        folds = tile.folds(stage.view, at)
-        index = (at(stage.view) + lowest + folds & -per_chunk) + step
-        local = at(stage.column) + lowest * units + tile.local_folds(stage, folds)
+        index = (at(stage.view) + lowest + tile.folds(stage.view, at) & -per_chunk) + step
+        local = at(stage.column) + lowest * units
         is_wanted = [at(column) < tile.per_column("limits", column) for column in limited]
         with ir.when(ir.all_of([tile.holds_chunk(stage.view, index), *is_wanted])):
             byte = tile.local_byte(stage, (local & -per_chunk * units) + step * units)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from lanewise.core.integers import floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, flatten
 from lanewise.kernels.map.gpu.stage import StageLayout, lay_out
@@ -35,16 +34,16 @@ def choose_tiling(
     width = _choose_width(space, direct, bits, max([bits[0], *(bits[column] for column in streamed)]), tuning)
     stages_output = bool(staged) and staged[0] < outputs
     # A staged output is copied out as a box, so the tile must be swept as one.
-    sector = 0 if stages_output else tuning.sectors * SECTOR_BITS // bits[0]
+    sector = 0 if stages_output else SECTOR_BITS // bits[0]
     share = space.size // (traits.processors * tuning.groups_per_processor)
     threads, unroll = min(tuning.threads, traits.group_threads), tuning.unroll * (2 if width == 1 else 1)
     if staged:
         space = space if stages_output else flatten(space, staged, bits, tuning)
-        is_odd = space.modes[0].extent * bits[0] % SECTOR_BITS and space.modes[0].extent * bits[0] > 4 * SECTOR_BITS
-        scale = tuning.odd_scale if is_odd else 1
-        threads = min(threads * (tuning.odd_threads if is_odd else 1), traits.group_threads)
-        capacity = scale * tuning.staged_bytes * 8 // sum(bits[column] for column in staged)
-        capacity = min(capacity, threads * tuning.staged_chunks * chunk_elements(bits[0]), SMALL // 2)
+        first_bits = space.modes[0].extent * bits[0]
+        is_odd = first_bits % SECTOR_BITS != 0 and first_bits > 4 * SECTOR_BITS
+        moved = sum(bits[column] for column in (0, *staged))
+        # In bits, and times about the root of 2, so that rounding down gives the nearest power of two.
+        capacity = min((tuning.odd_tile_bytes if is_odd else tuning.tile_bytes) * 11 // moved, SMALL // 2)
         unroll = unroll if streamed else 1
     else:
         if share < threads * width * unroll or _is_plain(space, bits, width):
@@ -52,11 +51,11 @@ def choose_tiling(
         capacity = threads * width * unroll
     capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
     while capacity >= 2 * width:
-        tile = choose_extents(space, [0, *staged], bits, outputs, capacity, tuning)
+        tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
         run = choose_run(space, tile, 0, width, sector, tuning)
         touched = with_overhang(space, tile, run)
         layouts = {column: lay_out(space, tile, touched, column, bits[column]) for column in staged}
-        if sum(layout.size for layout in layouts.values()) <= min(traits.local_bytes, tuning.most_staged_bytes):
+        if sum(layout.size for layout in layouts.values()) <= min(traits.local_bytes, tuning.most_local_bytes):
             return Tiling(space, threads, unroll, tile, touched, run, layouts)
         capacity //= 2
     return choose_tiling(space, staged[:-1], bits, outputs, traits, tuning)
@@ -66,10 +65,9 @@ def _choose_width(space: Space, direct: Sequence[int], bits: Sequence[int], wide
     """Narrower chunks pay if they keep a scale the same for a whole chunk, which then shares one division."""
     width, first = choose_width(space, 0, widest_bits, bits[0]), space.modes[0]
     narrower = gcd(width, first.extent)
-    if tuning.narrows and narrower * bits[0] >= 32 and narrower >= 4 and len(space.modes) > 1:
-        if any(not first.strides[column] and space.modes[1].strides[column] for column in direct):
-            return narrower
-    return width
+    if narrower < 4 or narrower * bits[0] < 32 or len(space.modes) == 1 or not tuning.band_rows > 1:
+        return width
+    return narrower if any(not first.strides[c] and space.modes[1].strides[c] for c in direct) else width
 
 
 def _is_plain(space: Space, bits: Sequence[int], width: int) -> bool:

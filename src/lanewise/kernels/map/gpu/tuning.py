@@ -1,38 +1,34 @@
-"""The tuned numbers of the GPU's map kernels."""
+"""The tuned numbers of the GPU's map kernels. Figures are times over a copy's, on an H100."""
 
 from typing import NamedTuple
 
 
 class Tuning(NamedTuple):
-    threads: int = 256
-    unroll: int = 4  # chunks that a thread loads before it uses the first
-    staged_bytes: int = 16384  # local memory that a tile aims at
-    staged_chunks: int = 8  # the most chunks a thread takes of a staged tile
-    # A contiguous stretch of memory costs as if it were this many bytes longer.
-    aligned_overhead: int = 32
-    band_rows: int = 4
-    misaligned_read_overhead: int = 64
-    misaligned_write_overhead: int = 96
-    direct_bytes: int = 128  # an input that is contiguous for this long in the output's order is not staged
-    cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
-    long_run_chunks: int = 64  # a run this long has edges that cost less than decoding one more mode
+    threads: int = 256  # 128 and 512 are within 2 % on large problems
+    unroll: int = 4  # chunks that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
+
+    tile_bytes: int = 32768  # staged and written; a u8 transposition takes 1.12 with half of it, and 1.06 with it
+    odd_tile_bytes: int = 65536  # where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it
+    most_local_bytes: int = 57344  # four groups still share a multiprocessor
+    # A contiguous stretch costs as if it were this much longer. Odd f32 transposes in 1.04; with the two swapped, 1.08.
+    stretch_overhead: int = 32
+    misaligned_overhead: int = 64
+    direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
+    cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
+    long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
+    flat_bytes: int = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
+    band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
+
     small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
-    wide_piece_bytes: int = 1024  # a piece whose part of a row is this long can be moved alone
-    narrow_join_bytes: int = 4  # a thread's chunk, where it is made of several units
-    join_units: int = 4  # the most units in a chunk: each costs three registers
-    narrow_join_unroll: int = 16
-    join_passes: int = 2  # of `unroll` rows, by one thread
-    join_groups_per_processor: int = 32
-    sectors: int = 1
-    odd_scale: int = 2
-    odd_threads: int = 2
-    most_staged_bytes: int = 57344
-    far_bytes: int = 128
-    flat_bytes: int = 4096
-    narrows: bool = True
-    staged_join_bytes: int = 16384
-    staged_join_units: int = 4
+    wide_piece_bytes: int = 1024  # a piece this wide is moved alone: 1.10 at 2 KB, but 4.4 at 30 bytes
+    join_unroll: int = 8  # rows in flight; 400 pieces take 1.04, and 1.08 with 4
+    narrow_join_bytes: int = (
+        4  # a chunk of several units, each of which costs three registers: 8 bytes take 1.10, 4 take 1.0
+    )
+    narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
+    join_groups_per_processor: int = 24
+    staged_join_bytes: int = 16384  # three u8 planes take 1.04; with half of it 1.44, and unstaged 1.35
 
 
 TUNING = Tuning()
