@@ -38,7 +38,7 @@ CASES = {
     "permute": (lambda x: lw.permute(x, (2, 0, -2)), [(2, 3, 4)]),
     "permute scaled": (lambda x, s: lw.permute(x, (1, 0), src_scale=s, zero_point=1), [(4, 3), (1, 2)]),
     "reorder": (lambda x, s, z: lw.reorder(x, "ba", scale=s, src_zero_point=z), [(3, 4), (3, 2), ()]),
-    "concat": (lambda a, b: lw.concat([a, b.detach(), b, a], -1), [(2, 3), (2, 1)]),
+    "concat": (lambda a, b: lw.concat([a, torch.ones_like(b), b, a], -1), [(2, 3), (2, 1)]),
     "concat scaled": (lambda a, b, s: lw.concat([a, b], scales=[0.5, s]), [(2, 3), (1, 3), (1, 1, 1)]),
     "concat post": (lambda a, b, w: lw.concat([a, b], post=[lw.post.prelu(w)]), [(2, 3), (1, 3), (3, 1)]),
     "stack": (lambda a, b: lw.stack([a, b], -1), [(2, 3), (2, 3)]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
@@ -134,6 +135,11 @@ class Tensor:
         return {sums.kind: reinterpret(self.buffer, sums.start, S32, sums.shape) for sums in self.geometry.sums}
 
     def _library(self) -> Library:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(self.buffer, torch.Tensor):  # which may be traced, and then cannot be read
+            from lanewise.arrays.torch_arrays import LIBRARY
+
+            return LIBRARY
         return describe_array(self.buffer, "a Tensor's buffer").library
 
 

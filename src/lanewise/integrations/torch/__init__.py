@@ -7,6 +7,7 @@ torch.compile             compiled ──> operators, as above
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -23,12 +24,11 @@ from lanewise.ops.call import prepare, run
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operation, options, operands = stated = function.describe(*args, **kwargs)
     numbers: list[Any] = []
-    try:
-        with torch.no_grad():
+    prepared = None
+    if not torch._C._len_torch_dispatch_stack() and not torch.compiler.is_compiling():
+        with suppress(Foreign), torch.no_grad():
             prepared = prepare(operation, options, read_all(operands, [], numbers))
-    except Foreign:
-        prepared = None
-    if prepared and not torch._C._len_torch_dispatch_stack():
+    if prepared:
         request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
         return gradients.attach(request, lambda: run(stated))
     if any(isinstance(leaf, torch.Tensor) and has_tangent(leaf) for leaf in leaves(plain((args, kwargs)))):

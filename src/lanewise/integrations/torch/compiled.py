@@ -8,38 +8,48 @@ import numpy as np
 import torch
 
 from lanewise.integrations.torch import operators
-from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, rich
+from lanewise.integrations.torch.encoding import encode, leaves, plain, rich
 from lanewise.ops.registry import function_for
-
-# A node of Dynamo's graph may give tensors and integers, but no text. So it gives the number of its result's form.
-_forms: list[Any] = []
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = plain((args, kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return _call_outside(function, args, kwargs)
-    form, tensors, sizes = _node(function.key, arguments)
+    results = _node(function.key, arguments)
     if kwargs.get("out") is not None:
         return kwargs["out"]
-    return rich(decode(_form(form), tensors, sizes))
+    return rich(_with_text(results[0])) if isinstance(results, list) else results
 
 
 @torch.compiler.allow_in_graph
-def _node(key: str, arguments: Any) -> tuple[int, tuple[torch.Tensor, ...], tuple[Any, ...]]:
+def _node(key: str, arguments: Any) -> Any:
+    """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text."""
     args, kwargs = rich(arguments)
     results = operators.call(function_for(key), args, kwargs)
-    tensors: list[torch.Tensor] = []
-    sizes: list[Any] = []
-    form = encode(plain(None if kwargs.get("out") is not None else results), tensors, sizes)
-    if form not in _forms:
-        _forms.append(form)
-    return _forms.index(form), tuple(tensors), tuple(sizes)
+    if kwargs.get("out") is not None:
+        return ()
+    entries = results if isinstance(results, tuple) else (results,)
+    return results if all(isinstance(entry, torch.Tensor) for entry in entries) else [_without_text(plain(results))]
 
 
-@torch.compiler.assume_constant_result
-def _form(number: int) -> Any:
-    return _forms[number]
+def _without_text(value: Any) -> Any:
+    """A node of Dynamo's graph may give tensors and integers only, so a string or a float is a list of characters."""
+    if isinstance(value, tuple):
+        return tuple([_without_text(entry) for entry in value])
+    if isinstance(value, (torch.Tensor, torch.SymInt, int)) or value is None:
+        return value
+    constant = encode(value, [], [])
+    return [ord(character) for character in (f"s{constant}" if isinstance(constant, str) else f"f{constant!r}")]
+
+
+def _with_text(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_with_text(entry) for entry in value])
+    if not isinstance(value, list):
+        return value
+    text = "".join([chr(code) for code in value])
+    return text[1:] if text[0] == "s" else float(text[1:])
 
 
 @torch.compiler.disable
