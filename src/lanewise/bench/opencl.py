@@ -69,7 +69,10 @@ def prepare(job: Job, queue: Any) -> tuple[Callable[[], Any], Callable[[], Any]]
 
 def row(job: Job, queue: Any, on_cuda: Callable[[], Any], on_opencl: Callable[[], Any]) -> str:
     time = partial(timing.wall_time, batch_seconds=BATCH_SECONDS)
-    cuda, opencl = time(on_cuda, wait=lambda _: torch.cuda.synchronize()), time(on_opencl, wait=lambda _: queue.finish())
+    cuda, opencl = (
+        time(on_cuda, wait=lambda _: torch.cuda.synchronize()),
+        time(on_opencl, wait=lambda _: queue.finish()),
+    )
     return f"{job.id:4} CUDA {cuda:7.1f} us   OpenCL {opencl:7.1f} us   {opencl / cuda:.2f} x   {job.title}"
 
 

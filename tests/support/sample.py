@@ -1,0 +1,85 @@
+"""A call of each kind of kernel, checked against NumPy. `python -m support.sample [NAME ...]` runs them on OpenCL."""
+
+import sys
+
+import numpy as np
+
+import lanewise as lw
+from support.layouts import logical, pack
+from support.schedules import placed
+
+
+def _numbers(shape, dtype):
+    return placed(np.random.default_rng(0).integers(0, 250, shape).astype(dtype))
+
+
+def _blocked(array, tag):
+    return lw.Tensor(placed(pack(array, tag).data), array.shape, tag, array.dtype)
+
+
+def aligned_transposition(call):
+    x = _numbers((2, 32, 48), "float32")
+    return call(lw.permute, x, (0, 2, 1), dtype="f16"), x.transpose(0, 2, 1)
+
+
+def odd_transposition(call):
+    x = _numbers((67, 131), "uint8")
+    return call(lw.permute, x, (1, 0)), x.T
+
+
+def broadcast_division(call):
+    x, y = _numbers((9, 260), "float32"), _numbers((9, 1), "float32") + 1
+    return call(lw.binary, "div", x, y), x / y
+
+
+def seam(call):
+    a, b = _numbers((2, 19, 4, 6), "float16"), _numbers((2, 45, 4, 6), "float16")
+    return call(lw.concat, [_blocked(a, "aBcd16b"), _blocked(b, "aBcd16b")], 1), np.concatenate([a, b], 1)
+
+
+def narrow_concat(call):
+    pieces = [_numbers((300, width), "uint16") for width in (3, 19, 7)]
+    return call(lw.concat, pieces, 1), np.concatenate(pieces, 1)
+
+
+def quantisation(call):
+    x = _numbers((5, 256), "float32")
+    x[:, 7] = 254
+    return call(lw.quantize, x, "int8_row"), np.rint(x / 2)
+
+
+def slab_sort(call):
+    x = _numbers((40, 60), "float32")
+    return call(lw.sort, x), np.sort(x)
+
+
+def block_argsort(call):
+    x = _numbers((3, 700), "int32")
+    return call(lw.argsort, x), np.argsort(x, kind="stable")
+
+
+def long_topk(call):
+    x = _numbers((2, 20000), "float32")
+    return call(lw.topk, x, 5), np.argsort(-x, kind="stable")[:, :5]
+
+
+SAMPLE = {
+    case.__name__: case
+    for case in (
+        *(aligned_transposition, odd_transposition, broadcast_division, seam, narrow_concat, quantisation),
+        *(slab_sort, block_argsort, long_topk),
+    )
+}
+
+
+def check(name):
+    result, expected = SAMPLE[name](lambda function, *arguments, **keywords: function(*arguments, **keywords))
+    result = result[1] if isinstance(result, tuple) else result.data if hasattr(result, "scales") else result
+    np.testing.assert_array_equal(logical(result), expected, err_msg=name)
+
+
+if __name__ == "__main__":
+    with lw.use("opencl"):
+        for name in sys.argv[1:] or SAMPLE:
+            print(name, flush=True)
+            check(name)
