@@ -20,7 +20,7 @@ from lanewise.functions.arithmetic import binary, eltwise, eltwise_backward, whe
 from lanewise.functions.fusion import fuse
 from lanewise.functions.moving import concat, permute, reorder, split, stack
 from lanewise.functions.quantization import dequantize, quantize
-from lanewise.functions.runtime import devices, empty, plan, set_num_threads
+from lanewise.functions.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
 from lanewise.functions.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.ops.choice import use
 from lanewise.ops.formats import Format, Quantized
@@ -52,6 +52,7 @@ __all__ = [
     "eltwise",
     "eltwise_backward",
     "empty",
+    "forbid_compiles",
     "fuse",
     "math",
     "permute",
@@ -69,5 +70,6 @@ __all__ = [
     "stats",
     "topk",
     "use",
+    "warmup",
     "where",
 ]

@@ -142,7 +142,7 @@ def _parse(tag: str) -> _Parsed:
         raise LayoutError(f"in layout {tag!r}, the upper-case axes must be those that have blocks, as in 'aBcd16b'")
     order = tuple(axes[letter] for letter in outer.lower())
     blocks = tuple((int(size), axes[letter]) for size, letter in inner)
-    if prod(size for size, _ in blocks) > MAX_BLOCK_ELEMENTS:
+    if prod([size for size, _ in blocks]) > MAX_BLOCK_ELEMENTS:
         raise LayoutError(f"the blocks of layout {tag!r} hold more than the limit of {MAX_BLOCK_ELEMENTS} elements")
     return _Parsed(order, blocks, _spell(order, blocks))
 

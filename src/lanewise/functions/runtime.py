@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,39 @@ def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
 
     `print(plan)` shows what was chosen, `plan.source` the generated code, and calling the plan runs it.
     """
+    return Plan.of(_checked(function), args, kwargs)
+
+
+def warmup(
+    function: Callable[..., Any], /, *args: Any, vary: Mapping[int, Iterable[int]] | None = None, **kwargs: Any
+) -> int:
+    """Compile the kernels that `function(*args, **kwargs)` needs at other sizes and alignments too. Runs nothing.
+
+    `vary` maps axes of the first array to all the extents that they will have, as in `{0: range(1, 257)}`. Axes of the
+    other arrays that have the same extent in this call vary along. By default axis 0 takes every extent up to 1024, and
+    sample extents up to 65536 or its own. Returns the number of kernels.
+    """
+    from lanewise.ops.warmup import warm_up
+
+    return warm_up(_checked(function).describe(*args, **kwargs), vary)
+
+
+def forbid_compiles() -> AbstractContextManager[Any]:
+    """From now on, a call in any thread that would compile raises `CompileError`. Kernels on disk may still be loaded.
+
+    In a `with` statement, the ban ends with the block.
+    """
+    from lanewise.targets.cache import set_compiles_forbidden
+
+    ban = ExitStack()
+    ban.callback(set_compiles_forbidden, set_compiles_forbidden(True))
+    return ban
+
+
+def _checked(function: Any) -> Any:
     if not hasattr(function, "describe"):
-        raise ArrayError(f"plan takes one of Lanewise's operations or a fused function, not {function!r:.60}")
-    return Plan.of(function, args, kwargs)
+        raise ArrayError(f"expected one of Lanewise's operations or a fused function, not {function!r:.60}")
+    return function
 
 
 def empty(

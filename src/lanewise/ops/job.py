@@ -36,6 +36,7 @@ class Scalar(NamedTuple):
 Operand: TypeAlias = Any
 Planner: TypeAlias = Callable[[Traits], Schedule]
 Aliases: TypeAlias = frozenset[tuple[int, int]]
+APART: Aliases = frozenset()
 Operation: TypeAlias = Callable[..., Planner]
 
 

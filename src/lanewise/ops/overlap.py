@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.arrays.numpy_arrays import array_at
 from lanewise.core.errors import OverlapError
 from lanewise.core.view import View
-from lanewise.ops.job import Aliases, Result, placement
+from lanewise.ops.job import APART, Aliases, Result, placement
 
 # Whether two strided views meet is NP-hard in general. Slices of real arrays take a few steps; this many take 10 ms.
 MAX_WORK = 100_000
@@ -18,7 +18,6 @@ MAX_WORK = 100_000
 PAIRS_PER_ARRAY = 4
 REMEMBERED_PAIRS = 4096
 _ORIGIN = 1 << 60  # where the stand-ins of `_stand_in` pretend to lie
-_NONE: Aliases = frozenset()
 
 # An output's slot, another slot, and between which distances of the second address from the first their spans meet.
 Pair = tuple[int, int, int, int]
@@ -44,7 +43,7 @@ class OverlapCheck:
 
     def check(self, addresses: Sequence[int]) -> Aliases:
         """Each (output slot, input slot) that are one view."""
-        aliases = _NONE
+        aliases = APART
         for slot, other, low, high in self._neighbours(addresses) if self.pairs is None else self.pairs:
             if low < addresses[other] - addresses[slot] < high:
                 case = slot, other, addresses[other] - addresses[slot]
@@ -82,7 +81,7 @@ class OverlapCheck:
             )
         if len(self._cleared) >= REMEMBERED_PAIRS:
             self._cleared.clear()
-        aliases = self._cleared[slot, other, distance] = frozenset([(slot, other)]) if is_in_place else _NONE
+        aliases = self._cleared[slot, other, distance] = frozenset([(slot, other)]) if is_in_place else APART
         return aliases
 
     def _stand_in(self, slot: int, address: int) -> Any:

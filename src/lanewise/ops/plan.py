@@ -62,7 +62,8 @@ class _Planned:
         self._signature = read_all(self._operands, addresses, self._numbers)
         self.prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = host_device_name() if self.prepared.is_host else None
-        self.bound = self.prepared.bind_for(self._device_name, addresses)
+        self._aliases = self.prepared.check(addresses)
+        self.bound = self.prepared.bind(self._device_name, self._aliases)
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
 
     def shortcut(self) -> Callable[..., Any]:
@@ -76,7 +77,7 @@ class _Planned:
         return make_shortcut(
             self.prepared,
             self._device_name,
-            self.bound,
+            None if self._aliases else self.bound,
             arrays,
             self._numbers,
             positional,

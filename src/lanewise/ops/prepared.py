@@ -16,7 +16,7 @@ from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LanewiseError, OutOfMemoryError
 from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
-from lanewise.ops.job import Aliases, Job, Operation, Planner, Result
+from lanewise.ops.job import APART, Aliases, Job, Operation, Result
 from lanewise.ops.operands import Operands, Path, follow, memory_of, operand_names
 from lanewise.ops.overlap import OverlapCheck, Pair
 from lanewise.targets import registry
@@ -57,8 +57,7 @@ class Prepared:
         first = operands.first_array()
         self._library, self.place = first.description.library, first.description.place
         self.is_host, self._has_addresses = self.place == HOST, isinstance(self.place, str)
-        self._bound: dict[str | None, Bound] = {}  # by the name that `lw.use` gave; None for device arrays
-        self._bound_in_place: dict[tuple[str | None, Aliases], Bound] = {}
+        self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
         self._host_checks = job.host_checks if self.is_host else []
         self.find_first = _finder(first.path)
@@ -76,48 +75,36 @@ class Prepared:
         is_simple = len(job.results) == len(self._new) == 1 and not (self._new[0].wrap or self._library.publish)
         self._allocate_sole = self._new[0].allocate if is_simple and not job.assemble else None
 
-    def _bind_apart(self, name: str | None) -> Bound:
-        """For calls that are not in place."""
-        if name not in self._bound:
-            self._bound[name] = self._bind(name, self._planner, frozenset())
-        return self._bound[name]
-
-    def bind_for(self, name: str | None, addresses: Sequence[Any]) -> Bound:
-        """Check all that a call with these addresses would check, and compile what it would run."""
-        self._check_values(addresses)
-        aliases = self._check_overlap and self._check_overlap(addresses)
-        return self._bind_in_place(name, aliases) if aliases else self._bind_apart(name)
-
-    def _bind_in_place(self, name: str | None, aliases: Aliases) -> Bound:
-        if not self.job.in_place_planner:
-            return self._bind_apart(name)
-        if (name, aliases) not in self._bound_in_place:
-            self._bound_in_place[name, aliases] = self._bind(name, self.job.in_place_planner(aliases), aliases)
-        return self._bound_in_place[name, aliases]
-
-    def _bind(self, name: str | None, planner: Planner, aliases: Aliases) -> Bound:
-        device = registry.device(name) if name else _device_at(self.place)
-        schedule = planner(device.traits)
-        allocate_scratch = None
-        if schedule.scratch_bytes and not self.is_host:
-            allocate_scratch = self._library.scratch_allocator(self.place, U8, schedule.scratch_bytes)
-        footprints = self.footprints(aliases) if self.is_host else None
-        return Bound(
-            device, schedule, device.bind(schedule, footprints) if schedule.launches else _nothing, allocate_scratch
-        )
-
-    def _check_values(self, addresses: Sequence[int]) -> None:
+    def check(self, addresses: Sequence[Any]) -> Aliases:
+        """Check what only a call's addresses can tell. Gives the outputs that are in place, if the kernels mind."""
         for view, check in self._host_checks:
             check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
+        aliases = self._check_overlap(addresses) if self._check_overlap else APART
+        return aliases if self.job.in_place_planner else APART
+
+    def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
+        """The launches on the named device, or with no name on the one that the arrays are on."""
+        planner = self.job.in_place_planner(aliases) if aliases and self.job.in_place_planner else self._planner
+        return planner(self._device(name).traits)
+
+    def bind(self, name: str | None, aliases: Aliases) -> Bound:
+        """Plan and compile, unless that was done before."""
+        if (name, aliases) not in self._bound:
+            device, schedule, allocate_scratch = self._device(name), self.schedule(name, aliases), None
+            if schedule.scratch_bytes and not self.is_host:
+                allocate_scratch = self._library.scratch_allocator(self.place, U8, schedule.scratch_bytes)
+            footprints = self.footprints(aliases) if self.is_host else None
+            run = device.bind(schedule, footprints) if schedule.launches else _nothing
+            self._bound[name, aliases] = Bound(device, schedule, run, allocate_scratch)
+        return self._bound[name, aliases]
+
+    def _device(self, name: str | None) -> Device:
+        return registry.device(name) if name else _device_at(self.place)
 
     def run(self, name: str | None, first: Any, out: Any, addresses: list[Any], numbers: list[Any]) -> Any:
         """Make the call on the named device, or on the one that the arrays are on. `first` is the first array."""
-        if self._host_checks:
-            self._check_values(addresses)
-        if self._check_overlap and (aliases := self._check_overlap(addresses)):
-            bound = self._bind_in_place(name, aliases)
-        else:
-            bound = self._bound.get(name) or self._bind_apart(name)
+        aliases = self.check(addresses) if self._check_overlap or self._host_checks else APART
+        bound = self._bound.get((name, aliases)) or self.bind(name, aliases)
         like = first.buffer if self._first_is_wrapped else first
         if self.job.constants:
             numbers = numbers + self.job.constants
@@ -137,10 +124,11 @@ class Prepared:
         return self._results(arrays, like, out) if self._new else out
 
     def bare_launch(self, bound: Bound) -> BareLaunch | None:
+        """`bound` is for calls that are not in place."""
         if self._new or bound.allocate_scratch or self._host_checks or self.job.constants or not self._has_addresses:
             return None
         written = [self.arguments[result.view.slot] for result in self.job.results]
-        if not self._overlap or self._overlap.pairs is None or bound not in self._bound.values():
+        if not self._overlap or self._overlap.pairs is None:
             return None
         marks = [(out.view.slot, mark) for out in written if (mark := out.description.library.mark_written)]
         find_stream = self._find_stream
@@ -184,7 +172,7 @@ class Prepared:
         given = [argument.view for argument in self.arguments]
         return given + [result.view for result in self.job.results if result.geometry]
 
-    def footprints(self, aliases: Aliases = frozenset()) -> list[Footprint]:
+    def footprints(self, aliases: Aliases = APART) -> list[Footprint]:
         written = {result.view.slot for result in self.job.results}
         read = self.job.read_results | {slot for slot, _ in aliases}
         footprints = []

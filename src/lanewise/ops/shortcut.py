@@ -34,7 +34,7 @@ Slots: TypeAlias = "int | list[int]"  # the slot that a parameter fills, or thos
 def make_shortcut(
     prepared: Prepared,
     device_name: str | None,
-    bound: Bound,
+    bound: Bound | None,
     arrays: Sequence[Any],
     numbers: list[Any],
     positional: Sequence[Slots],
@@ -113,10 +113,9 @@ def _read(arrays: Sequence[Any], names: dict[str, Any], give_up: str) -> list[st
     ]
 
 
-def _launch(prepared: Prepared, bound: Bound, names: dict[str, Any]) -> list[str]:
+def _launch(prepared: Prepared, bound: Bound | None, names: dict[str, Any]) -> list[str]:
     whole_run = "return run(device_name, array0, out, addresses, numbers)"
-    bare = prepared.bare_launch(bound)
-    if bare is None:
+    if bound is None or (bare := prepared.bare_launch(bound)) is None:
         return [whole_run]
     names.update(launch=bound.run, find_stream=bare.find_stream)
     lines = []
