@@ -110,7 +110,7 @@ class Row:
         if self.values:
             self.values.store(position, self._exact_bits(key))
         if self.indices:
-            self.indices.store(position, self.words.index(key).to(self.indices.dtype))
+            self.indices.store(position, self.words.position(key).to(self.indices.dtype))
         if self.payloads:
             source, target = self.payloads
             target.store(position, source.gather(self._positions(key)))
@@ -127,7 +127,7 @@ class Row:
         return exact.get()
 
     def _positions(self, key: Key) -> list[Value]:
-        return [index.to(S64) for index in self.words.index(key).elements()]
+        return [index.to(S64) for index in self.words.position(key).elements()]
 
 
 def digits_of(row: Value) -> list[Value]:

@@ -35,14 +35,16 @@ class RaggedSegments:
         with ir.building("sort_segments", traits) as builder:
             length, last = ir.parameter("length", S64), ir.parameter("segments", S64) + 1
             row, work = Row(self.operands, ()), work_buffer(self.operands.words, (), 0)
-            first, end = (first_where(0, last + 1, lambda p, at=at: self._start(p) >= at) for at in my_share(length))
-            with ir.count(first, end) as piece:
+            with ir.count(*map(self._first_piece_from, my_share(length))) as piece:
                 start = self._start(piece)
                 count, mine = ir.maximum(self._start(piece + 1) - start, 0), work.at(start)
                 sweep(count, row.words.reading_width, lambda at, width: row.read(start + at, width), mine.store)
                 is_outside = piece.equal(0) | piece.equal(last)
                 quicksort(mine, count, count, lambda rank, key: row.write(start + rank, key), (), is_outside)
         return builder.finish()
+
+    def _first_piece_from(self, position: Value) -> Value:
+        return first_where(0, ir.parameter("segments", S64) + 2, lambda piece: self._start(piece) >= position)
 
     def _start(self, piece: Value) -> Value:
         length, segments = ir.parameter("length", S64), ir.parameter("segments", S64)

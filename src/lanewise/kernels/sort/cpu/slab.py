@@ -71,7 +71,7 @@ class Slab:
             with ir.repeat():
                 ir.leave_if(levels.get().equal(0))
                 self._merge_levels(levels, is_flip=False)
-            self._in_units(_cleaner)
+            self._in_units(cleaner)
 
     def keep_least(self, kept: int, upcoming: Sequence[Line], upcoming_count: Value) -> None:
         """Sort just the least `kept` keys of each column into its top. That is a power of two, and divides the height.
@@ -147,12 +147,12 @@ def _exchange(a: Key, b: Key) -> tuple[Key, Key]:
     return tuple(map(Value.__xor__, a, changes)), tuple(map(Value.__xor__, b, changes))
 
 
-def _cleaner(size: int) -> networks.Network:
+def cleaner(size: int) -> networks.Network:
     """Sorts any bitonic list: halving works down to an odd size, where nothing short of a sort does."""
     if size % 2:
         return networks.sorter(size)
     half = size // 2
-    rest = _cleaner(half)
+    rest = cleaner(half)
     return (*((place, place + half) for place in range(half)), *rest, *((a + half, b + half) for a, b in rest))
 
 

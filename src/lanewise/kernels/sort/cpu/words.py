@@ -84,7 +84,7 @@ class Words(NamedTuple):
         unsigned = (rank ^ self._flips()) >> self._rank_type.bits - self.element.bits
         return keys.from_key(unsigned, self.element).to(self.element.raw)
 
-    def index(self, key: Key) -> Value:
+    def position(self, key: Key) -> Value:
         bits = self._rank_shift + self._rank_type.bits - self.element.bits
         return key[1] if self.planes == 2 else key[0] & (1 << bits) - 1
 

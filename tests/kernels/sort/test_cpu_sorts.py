@@ -1,0 +1,107 @@
+"""The CPU's sorts under the interpreter, which sees every stray access and race, and with other CPUs' vectors."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+import lanewise as lw
+from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows, slab
+from lanewise.kernels.sort.cpu.words import Words
+from lanewise.kernels.sort.planner import SortRequest, plan_sort
+from lanewise.targets.cpu.traits import host_traits
+from lanewise.targets.interpreter import Interpreter
+from support.schedules import Guarded, run_schedule, traits_of, view_of
+from support.sorting import (
+    assert_same_bits,
+    assert_sorted,
+    check_topk,
+    make_keys,
+    segmented_order,
+    stable_order,
+)
+
+
+def check(device, keys, offsets=None, is_stable=True):
+    values, indices = Guarded(keys.shape, keys.dtype), Guarded(keys.shape, np.int64)
+    inputs, outputs = [keys] if offsets is None else [keys, offsets], [values.array, indices.array][: 1 + is_stable]
+    views = [view_of(array, slot) for slot, array in enumerate([*inputs, *outputs])]
+    request = SortRequest(keys.ndim - 1, False, views[0], *views[len(inputs) :])
+    schedule = plan_sort(request._replace(offsets=None if offsets is None else views[1]), traits_of(device))
+    run_schedule(device, schedule, inputs, outputs)
+    order = stable_order(keys) if offsets is None else segmented_order(keys, offsets)
+    assert_sorted(values.checked(), np.take_along_axis(keys, order, -1))
+    if is_stable:
+        assert_same_bits(indices.checked(), order)
+    return [type(launch.spec).__name__ for launch in schedule.launches]
+
+
+@pytest.mark.parametrize("size", range(2, 17, 2))
+def test_a_cleaner_sorts_every_bitonic_list_of_zeros_and_ones(size):
+    for ones, turn in product(range(size + 1), range(size)):
+        items = list(np.roll(np.arange(size) < ones, turn))
+        assert networks.apply(slab.cleaner(size), items, lambda a, b: (a & b, a | b)) == sorted(items)
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "dtype", "is_stable"),
+    [(16, "float32", False), (32, "float32", False), (16, "float32", True), (32, "int64", True)],
+)
+def test_no_stray_access_with_either_vector_width(monkeypatch, vector_bytes, dtype, is_stable):
+    monkeypatch.setattr(quicksort, "SLAB_HEIGHT", 64 if dtype == "int64" else 16)
+    monkeypatch.setattr(short_rows, "LONGEST_ROW", 32)
+    device = Interpreter("narrow", replace(host_traits(), vector_bytes=vector_bytes))
+    for shape in ((5, 3), (3, 19), (1, 83 if is_stable else 203)):
+        check(device, make_keys(shape, dtype), is_stable=is_stable)
+
+
+@pytest.mark.parametrize("distribution", ["random", "equal", "few"])
+def test_groups_that_share_a_row_do_not_race(monkeypatch, distribution):
+    monkeypatch.setattr(planner, "SHARED_LENGTH", 600)
+    monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 200)
+    kernels = check("interpreter:cpu", make_keys((1, 1001), "int32", distribution), is_stable=False)
+    assert kernels == ["DrawSplitters", "SplitChunks", "SortBuckets"]
+
+
+def test_counted_parts_do_not_race(monkeypatch):
+    monkeypatch.setattr(counting, "LEAST_PART", 500)
+    assert check("interpreter:cpu", make_keys((1, 1101), "int8"), is_stable=False) == ["CountingSort"] * 2
+
+
+def test_segments_and_shortlists_stay_in_bounds():
+    check("interpreter:cpu", make_keys(300, "float32"), np.array([3, 3, 4, 30, 290]))
+    with lw.use("interpreter:cpu"):
+        check_topk(make_keys((2, 2103), "float32"), 2, lengths=np.array([403, 1]))
+        check_topk(make_keys((5, 35), "float32"), 3)
+
+
+@pytest.mark.parametrize("depth_limit", [0, 2])
+@pytest.mark.parametrize("is_stable", [False, True])
+def test_heapsort_finishes_what_is_cut_too_often(monkeypatch, depth_limit, is_stable):
+    arguments = quicksort.quicksort_arguments
+    shallow = lambda *given: {**arguments(*given), "depth_limit": [depth_limit]}  # noqa: E731
+    monkeypatch.setattr("lanewise.kernels.sort.cpu.whole_rows.quicksort_arguments", shallow)
+    assert check("cpu", make_keys((2, 30001), "float32"), is_stable=is_stable) == ["WholeRows"]
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("uint8", 1023), ("uint8", 1024), ("bool", 300001), ("float16", 1 << 18)])
+def test_both_sides_of_counting(dtype, length):
+    for descending in (False, True):
+        keys = make_keys((2, length), dtype)[:, ::-1]
+        expected = np.take_along_axis(keys, stable_order(keys, -1, descending), -1)
+        assert_sorted(lw.sort(keys, descending=descending), expected)
+
+
+@pytest.mark.parametrize("length", [1 << 16, (1 << 16) + 1])
+def test_the_last_index_that_shares_a_32_bit_word(length):
+    check("cpu", make_keys((1, length), "bfloat16", "reversed"))
+
+
+@pytest.mark.parametrize("length", [(1 << 29) + 1, (1 << 32) + 1])
+def test_the_widest_words_of_32_bit_keys(monkeypatch, length):
+    """Rows this long are beyond a test's memory, so short ones are given their words."""
+    narrowest = Words.narrowest
+    monkeypatch.setattr(Words, "narrowest", lambda element, _, is_stable: narrowest(element, length, is_stable))
+    check("cpu", make_keys((1, 70001), "float32"))
