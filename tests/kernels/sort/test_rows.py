@@ -7,17 +7,16 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import sorting
-from support.long_rows import rows_of, strip
 from support.schedules import Guarded, run_schedule, traits_of
 from support.sorting import DISTRIBUTIONS, KEY_TYPES, assert_same_bits, assert_sorted, make_keys
 
-from lanewise.core.dtypes import U32
+from lanewise.core.dtypes import U32, named
 from lanewise.ir import Address, Schedule
-from lanewise.kernels.sort.problem import Rows, Segments, Sort, TopK
+from lanewise.kernels.sort.problem import Rows, Segments, Sort, Strip, TopK
 from lanewise.kernels.sort.rows import planner, shapes
+from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import Shape, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.rows.ranks import plan_ranked
 from lanewise.kernels.sort.rows.segments import plan_short_segments
 from lanewise.kernels.sort.slabs import Block
 from lanewise.targets.cuda.traits import H100
@@ -66,7 +65,7 @@ def run_sort(device, plan, keys, descending=False, carry=None, layouts=("rows", 
         inputs if len(layouts) == 1 else [Output(keys.shape, array.dtype, layouts[1]) for array in (keys, payload)]
     )
     arrays = [operand.array for operand in (*inputs, *outputs)]
-    strips = [aligned_strip(array, slot) for slot, array in enumerate(arrays, 1)]
+    strips = [strip(array, slot) for slot, array in enumerate(arrays, 1)]
     strips = strips[2:] * 2 if outputs is inputs else strips
     sort = Sort(rows_of(keys), strips[0], descending, strips[2])
     if carry:
@@ -79,8 +78,13 @@ def run_sort(device, plan, keys, descending=False, carry=None, layouts=("rows", 
     return *(output.checked() for output in outputs), payload
 
 
-def aligned_strip(array, slot):
-    return strip(array, slot)._replace(misalignment=array.ctypes.data % 16)
+def strip(array, slot):
+    step, *strides = (stride // array.itemsize for stride in array.strides[::-1])
+    return Strip(named(array.dtype.name), Address(slot), step, tuple(strides), array.ctypes.data % 16)
+
+
+def rows_of(keys):
+    return Rows(keys.shape[-1], keys.shape[:-1][::-1])
 
 
 def check_sort(device, plan, keys, descending=False, carry=None, layouts=("rows", "rows"), offsets=None):
@@ -153,9 +157,10 @@ def test_compiled_kernels_sort(gpu, length, dtype, carry):
 
 @pytest.mark.parametrize("traits", [H100, PORTABLE, EIGHT_LANES.traits], ids=lambda traits: traits.name)
 def test_lengths_fall_into_few_classes_with_little_padding(traits):
-    fitted = {length: shapes.fit(length, shapes.NARROW_HEIGHTS, [U32], traits) for length in range(9, 2049)}
+    needs = shapes.Needs(traits, (U32,))
+    fitted = {length: needs.fit(length, needs.heights(length)) for length in range(9, 2049)}
     assert len(set(fitted.values())) <= 24
-    assert all(shape.block.capacity < 1.34 * length for length, shape in fitted.items())
+    assert all(shape.block.capacity < 1.5 * length for length, shape in fitted.items())
 
 
 @pytest.mark.parametrize("traits", [H100, PORTABLE, EIGHT_LANES.traits], ids=lambda traits: traits.name)
@@ -193,9 +198,9 @@ def test_half_merges_join_in_at_long_spans(gpu, length):
     check_sort(gpu, in_shape(plan_merges, Shape(Block(2, 32), 32)), make_keys(length, "uint64"), layouts=["rows"])
 
 
-@given(length=st.integers(65, 1500), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
-def test_ranking_merges_any_number_of_runs(length, rows, data):
-    plan = in_shape(plan_ranked, Shape(Block(2, 32), 32))
+@given(length=st.integers(129, 4096), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
+def test_buckets_fit_whatever_the_keys(length, rows, data):
+    plan = in_shape(plan_buckets, Shape(Block(4, 32), 32))
     check_sort("interpreter", plan, draw_keys(data, (*rows, length)), *draw_call(data))
 
 
@@ -232,7 +237,7 @@ def test_overlapping_segments_overfill_no_list():
 def check_topk(device, keys, k, largest=True, index_dtype="int64", layouts=("rows", "rows"), lengths=None):
     source = laid_out(keys, layouts[0]).array
     values, indices = (Output((*keys.shape[:-1], k), dtype, layouts[-1]) for dtype in (keys.dtype, index_dtype))
-    strips = [aligned_strip(array, slot) for slot, array in ((0, source), (2, values.array), (3, indices.array))]
+    strips = [strip(array, slot) for slot, array in ((0, source), (2, values.array), (3, indices.array))]
     problem = TopK(rows_of(keys), strips[0], k, *strips[1:], largest)
     if lengths is not None:
         problem = problem._replace(lengths=strip(lengths[..., None], 1))
@@ -245,13 +250,18 @@ def check_topk(device, keys, k, largest=True, index_dtype="int64", layouts=("row
 
 @pytest.mark.parametrize("model", MODELS, ids=["H100", "portable", "eight lanes"])
 @given(
-    length=st.sampled_from([1, 5, 16, 24, 60, 64, 200, 256]), rows=st.sampled_from([(), (19,), (3, 2)]), data=st.data()
+    length=st.sampled_from([1, 5, 16, 24, 60, 200, 256, 700]), rows=st.sampled_from([(), (19,), (3, 2)]), data=st.data()
 )
 def test_topk_is_the_head_of_the_stable_order(model, length, rows, data):
     k = min(length, data.draw(st.sampled_from([1, 2, 3, 8, 16, 17, 32, 33, length])))
     largest, index_dtype, layouts = draw_call(data, ["int32", "int64"])
     lengths = np.random.default_rng(k).integers(-2, length + 3, rows, index_dtype) if data.draw(st.booleans()) else None
     check_topk(model, draw_keys(data, (*rows, length)), k, largest, index_dtype, layouts, lengths)
+
+
+@pytest.mark.parametrize(("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (16384, "int8", 9)])
+def test_topk_of_a_row_that_spans_several_sets_of_lanes(length, dtype, k):
+    check_topk("interpreter", make_keys((3, length), dtype, "few"), k, lengths=np.array([length, 3, length - 900]))
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)

@@ -12,7 +12,7 @@ memory, and come back dealt out so that a *window* of several stages lies within
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from lanewise import ir
@@ -55,6 +55,10 @@ class Block:
         """The local memory that holds one word of every key of a group."""
         return threads // self.row_threads * self.row_pitch * word.bytes
 
+    def for_columns(self) -> Block:
+        """The block with its rows an odd number of places apart, so that a column is spread over the banks."""
+        return replace(self, chunk=1, skew=int(self.row_threads > 1))
+
     def shuffled_run(self, traits: Traits) -> int:
         return min(self.shuffled, traits.lanes) if traits.has_shuffles else 1
 
@@ -70,6 +74,15 @@ def synchronise(threads: int | Value) -> None:
         ir.barrier()
     elif threads > 1:
         ir.lane_barrier()
+
+
+def running_sum(value: Value, threads: int) -> tuple[Value, Value]:
+    """The sum over the earlier threads of each aligned run of lanes, and over all of it."""
+    before, total = ir.constant(0, value.dtype), value
+    for level in range(threads.bit_length() - 1):
+        theirs = ir.shuffle_xor(total, 1 << level)
+        before, total = before + ir.select((ir.thread_index() & 1 << level).differs(0), theirs, 0), total + theirs
+    return before, total
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from lanewise import ir
@@ -60,10 +59,7 @@ def walk_for(strip: Strip, length: int, shape: Shape) -> Walk:
 
 
 def block_for(shape: Shape, walks: Sequence[Walk]) -> Block:
-    """The shape's block, with rows an odd number of places apart if threads walk across them."""
-    if any(walk.is_across for walk in walks):
-        return replace(shape.block, chunk=1, skew=int(shape.block.row_threads > 1))
-    return shape.block
+    return shape.block.for_columns() if any(walk.is_across for walk in walks) else shape.block
 
 
 def sorting_for(sort: Sort, shape: Shape, cleans: bool = False) -> Sorting:

@@ -1,60 +1,79 @@
-"""Which sorts the row kernels take, and how."""
+"""Which sorts the row kernels take, and how. Times are an H100's."""
 
 from __future__ import annotations
 
-from lanewise.core.dtypes import U32, U64, DType
+from dataclasses import replace
+
+from lanewise.core.dtypes import U32, U64
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.large.planner import plan_long_segments
 from lanewise.kernels.sort.problem import Sort, TopK
-from lanewise.kernels.sort.rows import shapes
-from lanewise.kernels.sort.rows.launches import Shape, operands, runs_across, sort_rows
+from lanewise.kernels.sort.rows.buckets import plan_buckets
+from lanewise.kernels.sort.rows.launches import operands, runs_across, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.rows.ranks import plan_ranked
 from lanewise.kernels.sort.rows.segments import plan_short_segments
+from lanewise.kernels.sort.rows.shapes import SHORT_LENGTH, Needs
 from lanewise.kernels.sort.rows.tile import word_for
 from lanewise.kernels.sort.rows.topk import plan_row_topk, selects
 
-FEW_KEYS = 1 << 18
 SECTOR_BYTES = 32
+BEST_BLOCK = 8192  # 215 us for 2^25 keys, against 299 in blocks of 16384 and 379 of 32768
+# Up to FEW_KEYS the time goes to launches and to one group's work, so blocks are small: 2^16 keys take 14 us in blocks
+# of 2048, 21 of 4096, and 26 by radix passes, whose six launches take the host 36.
+FEW_KEYS, SMALL_BLOCK = 1 << 18, 2048
+# Big blocks need this many keys to fill the device: rows of 65536 take 46 us against 43 by radix passes with 2^20 keys
+# in all, and 92 against 117 with 2^22.
+MANY_KEYS = 1 << 21
+MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; by radix passes 1259, 928 and 920
+MOST_MERGED_BLOCKS = 32
+LONGEST_SELECTION = 16384
+LONGEST_TOPK_SORT = 2048  # 2^24 keys in rows this long: 177 us sorted whole, and 211 filtered
 
 
 def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     """None where a radix sort is faster."""
-    length, shelves = sort.rows.length, _shelves(sort)
-    is_few = length * sort.rows.count <= FEW_KEYS
-    if is_few and length > 4096:
-        if sort.keys == sort.values and not sort.is_stable:
-            return plan_merges(sort, shapes.longest(16, 4096, shelves, traits))
-        return plan_ranked(sort, shapes.longest(16, 4096, shelves, traits))
-    heights = shapes.WIDE_HEIGHTS if shelves == [U64] else shapes.NARROW_HEIGHTS
+    length, needs = sort.rows.length, _needs(sort, traits)
+    total = length * sort.rows.count
     rows = SECTOR_BYTES // sort.keys.dtype.bytes if any(map(runs_across, operands(sort).values())) else 1
-    shape = shapes.fit(length, heights, shelves, traits, rows)
-    return Schedule((sort_rows(sort, shape),)) if shape else None
+    shape = needs.fit(length, needs.heights(length), rows)
+    if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
+        is_paired = traits.has_spare_multiplier and not sort.is_stable and sort.keys.dtype.bits <= 16
+        return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
+    if sort.keys == sort.values and not sort.is_stable:
+        # Whoever sorts in place may have no memory to spare, so this is worth some time.
+        shape = needs.largest(needs.best_height, BEST_BLOCK)
+        return plan_merges(sort, shape) if length <= shape.block.capacity * MOST_MERGED_BLOCKS else None
+    if total <= FEW_KEYS:
+        height = 8 if length <= SMALL_BLOCK * traits.lanes or sort.is_stable else min(16, needs.best_height)
+        shape = needs.largest(height, SMALL_BLOCK * height // 8)
+        return plan_buckets(sort, shape, slack=2) if length <= shape.block.capacity * traits.lanes else None
+    shape = needs.largest(needs.best_height, BEST_BLOCK)
+    is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, traits.lanes)
+    return plan_buckets(sort, shape, slack=4) if is_faster else None
 
 
 def plan_segments(sort: Sort, traits: Traits) -> Schedule:
-    shelves = _shelves(sort)
-    height = 16 if shelves == [U64] else 32
-    short = shapes.fit(128, (8,), shelves, traits)
-    assert short
-    tiers = [short, shapes.longest(height, 8192, shelves, traits)]
-    schedule, longest = plan_short_segments(sort, tiers), tiers[-1].block.capacity
+    needs = _needs(sort, traits)
+    short, long = needs.fit(SHORT_LENGTH, (8,)), needs.largest(needs.best_height, BEST_BLOCK)
+    tiers = [short, long] if short and short.block.height < long.block.height else [long]
+    schedule, longest = plan_short_segments(sort, tiers), long.block.capacity
     return schedule.then(plan_long_segments(sort, longest, traits)) if sort.rows.length > longest else schedule
 
 
 def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     """None where filtering the row is faster."""
-    length, shelves = problem.rows.length, [word_for(problem.keys.dtype), U32]
-    shape: Shape | None = shapes.fit(length, (24, 32), shelves, traits)
-    if not shape or not (selects(problem.k, shape.block, traits) or length <= max(2048, 8 * problem.k)):
-        return None
-    return plan_row_topk(problem, shape, traits)
+    length, needs = problem.rows.length, Needs(traits, (word_for(problem.keys.dtype), U32))
+    heights = needs.heights(length)
+    shape = needs.fit(length, [height for height in heights if selects(problem.k, height, traits)])
+    if shape and length <= LONGEST_SELECTION:
+        return plan_row_topk(problem, shape, traits)
+    shape = needs.fit(length, heights)
+    return plan_row_topk(problem, shape, traits) if shape and length <= max(LONGEST_TOPK_SORT, 8 * problem.k) else None
 
 
-def _shelves(sort: Sort) -> list[DType]:
-    """The word of each shelf that the sort needs."""
+def _needs(sort: Sort, traits: Traits) -> Needs:
     word = word_for(sort.keys.dtype)
     if not sort.is_stable:
-        return [word]
-    return [U64 if sort.payload and sort.payload.dtype.bits == 64 else word, U32]
+        return Needs(traits, (word,))
+    return Needs(traits, (U64 if sort.payload and sort.payload.dtype.bits == 64 else word, U32))

@@ -1,51 +1,100 @@
-"""Which group sorts rows of a given length: the tuned numbers of the row kernels."""
+"""Which group sorts rows of a given length: the tuned numbers of the row kernels.
+
+Times are an H100's, for 2^25 f32 keys, whose copy takes 92 us.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from lanewise.core.dtypes import U32, DType
+from lanewise.core.dtypes import U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.kernels.sort.rows.launches import Shape
 from lanewise.kernels.sort.slabs import Block
 
 GROUP_THREADS = 128
-SHORT_HEIGHTS = (2, 4, 8, 12, 16, 20)
-NARROW_HEIGHTS = (24, 32, 40)
-WIDE_HEIGHTS = (16, 24)
-LATENCY_HEIGHTS = (8,)
+GROUP_REGISTERS = 1 << 16
+SPARE_LOCAL_BYTES = 512  # for rounding up, and a bucket's table
+
+# Several heights an octave keep the padding under a third. Short rows are bound by memory and want many light threads:
+# rows of 32 with indices take 186 us at 16 keys a thread and 208 at 32. Longer ones are bound by their stages between
+# threads: rows of 1024 take 155 us at 16 and 122 at 32, and rows of 8192 take 215 at 32 and 242 at 64.
+TINY_HEIGHTS = (2, 4, 8)
+SHORT_HEIGHTS, SHORT_LENGTH = (12, 16, 20), 128
+LONG_HEIGHTS = (24, 32, 40)
+WIDE_HEIGHTS = (16, 24)  # 64-bit keys in rows of 1024: 346 us at 16, 509 at 32
+# Where registers are few. Intel's CPU runtime sorts as fast with 8 keys a thread as with 32, and compiles in a third of
+# the time.
+LIGHT_HEIGHTS, LIGHT_REGISTERS = (8, 12), 128
 
 
-def fit(length: int, heights: Sequence[int], shelves: Sequence[DType], traits: Traits, rows: int = 1) -> Shape | None:
-    """The group with the least padding among these heights that the device has room for. It holds `rows` if it can."""
-    blocks = [_block(height, ceil_power_of_two(ceil_divide(length, height)), traits) for height in heights]
-    blocks += [_block(height, 1, traits) for height in SHORT_HEIGHTS if length <= height]
-    for block in sorted(blocks, key=lambda block: (block.capacity, block.row_threads)):
-        threads = max(GROUP_THREADS, block.row_threads * rows)
-        while threads >= max(block.row_threads, traits.lanes):
-            if _has_room(block, threads, shelves, traits):
-                return Shape(block, threads)
+@dataclass(frozen=True)
+class Needs:
+    """What a sort keeps in a group."""
+
+    traits: Traits
+    shelves: tuple[DType, ...]  # the word of each; a stable sort has a second one, for places
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the networks compare 64-bit words."""
+        return self.shelves == (U64,)
+
+    @property
+    def best_height(self) -> int:
+        return 8 if self.traits.registers <= LIGHT_REGISTERS else 16 if self.is_wide else 32
+
+    def heights(self, length: int) -> Sequence[int]:
+        if length <= TINY_HEIGHTS[-1]:
+            return TINY_HEIGHTS
+        if self.traits.registers <= LIGHT_REGISTERS:
+            return LIGHT_HEIGHTS
+        if length <= SHORT_LENGTH:
+            return SHORT_HEIGHTS
+        return WIDE_HEIGHTS if self.is_wide else LONG_HEIGHTS
+
+    def fit(self, length: int, heights: Sequence[int], rows: int = 1) -> Shape | None:
+        """The group with the least padding that the device has room for. It holds `rows` rows if it can."""
+        blocks = [self.block(height, ceil_power_of_two(ceil_divide(length, height))) for height in heights]
+        for block in sorted(blocks, key=lambda block: (block.capacity, block.row_threads)):
+            threads = max(GROUP_THREADS, block.row_threads * rows)
+            while threads >= max(block.row_threads, self.traits.lanes):
+                if shape := self._shape(block, threads):
+                    return shape
+                threads //= 2
+        return None
+
+    def largest(self, height: int, limit: int) -> Shape:
+        """The group of one row that holds the most keys, up to `limit`."""
+        threads = min(limit // height, floor_power_of_two(self.traits.group_threads))
+        while not (shape := self._shape(self.block(height, threads), threads)):
             threads //= 2
-    return None
+        return shape
 
+    def block(self, height: int, row_threads: int) -> Block:
+        # Rows of 1024: 137 us with no comparator on the multiplier, 127 with half, 134 with two thirds. With 64-bit
+        # keys, 468 us with none and 346 with all.
+        multiplied = (6 if self.is_wide else 3) if self.traits.has_spare_multiplier else 0
+        widest = min(16 // self.shelves[0].bytes, height & -height)
+        block = Block(height, row_threads, widest, shuffled=8, multiplied=multiplied)
+        if row_threads <= block.shuffled_run(self.traits):
+            return block
+        # A shuffle's stage costs two comparisons and a window's one: rows of 1024 take 158 us by shuffles alone and 122
+        # with windows from runs of 8. Wide accesses pay unless they cost a third window: rows of 8192 take 224 us with
+        # chunks of 4, 215 with 2 and 237 with 1.
+        chunks = [chunk for chunk in (4, 2) if chunk <= widest and height == floor_power_of_two(height)]
+        chunk = next((chunk for chunk in chunks if (height // chunk) ** 2 >= row_threads), 1)
+        return replace(block, chunk=chunk, shuffled=4)
 
-def longest(height: int, limit: int, shelves: Sequence[DType], traits: Traits) -> Shape:
-    """The group of one row that holds the most keys, up to `limit`."""
-    threads = min(limit // height, floor_power_of_two(traits.group_threads))
-    while not _has_room(_block(height, threads, traits), threads, shelves, traits):
-        threads //= 2
-    return Shape(_block(height, threads, traits), threads)
-
-
-def _block(height: int, row_threads: int, traits: Traits) -> Block:
-    shuffled = 32
-    needs_windows = row_threads > (min(shuffled, traits.lanes) if traits.has_shuffles else 1)
-    return Block(height, row_threads, 1 if needs_windows else min(4, height & -height), shuffled)
-
-
-def _has_room(block: Block, threads: int, shelves: Sequence[DType], traits: Traits) -> bool:
-    # A stable sort holds each key's word and its earlier place.
-    registers = block.height * (2 if len(shelves) > 1 else shelves[0].bytes // U32.bytes) + 24
-    local_bytes = sum(block.shelf_bytes(threads, word) + threads * word.bytes + 64 for word in shelves)
-    return threads <= traits.group_threads and local_bytes <= traits.local_bytes and registers * threads <= 1 << 16
+    def _shape(self, block: Block, threads: int) -> Shape | None:
+        # With 80 registers three groups sort rows of 8192 with indices in 518 us; with 89, two take 556.
+        registers = round(block.height * (2 if self.is_wide else 1.5 if len(self.shelves) > 1 else 1)) + 32
+        layouts = block, block.for_columns()
+        local_bytes = sum(max(each.shelf_bytes(threads, word) for each in layouts) for word in self.shelves)
+        local_bytes += SPARE_LOCAL_BYTES
+        resident = min(GROUP_REGISTERS // (registers * threads), self.traits.local_bytes // local_bytes)
+        if not resident or threads > self.traits.group_threads:
+            return None
+        return Shape(block, threads, resident if threads > GROUP_THREADS else 0)

@@ -36,6 +36,15 @@ def word_for(dtype: DType) -> DType:
     return U64 if dtype.bits == 64 else U32
 
 
+class Visit(NamedTuple):
+    """One access: in row `row + later`, at `position + further`. Constant parts stay apart and cost nothing."""
+
+    row: Value
+    later: int
+    position: Value
+    further: int
+
+
 class Source(ABC):
     """Which rows a group has. They are numbered from 0 within the group."""
 
@@ -46,6 +55,13 @@ class Source(ABC):
     @abstractmethod
     def length(self, row: Value, later: int) -> Value:
         """The length of that row as u32, or 0 if there is no such row."""
+
+    def element(self, name: str, walk: Walk, visit: Visit) -> tuple[Value, int]:
+        """A pointer, and the index from it."""
+        pointer = element_at(name, walk, self.origin(name, walk, visit.row, visit.later), visit.position)
+        if walk.is_dense or not visit.further:
+            return pointer, visit.further
+        return element_at(name, walk, pointer, ir.constant(visit.further, U32)), 0
 
     def first_index(self) -> Value | None:
         """What indices count from in this thread's row, unless it is 0."""
@@ -135,15 +151,6 @@ class Piece(Source):
         return self.start
 
 
-class Visit(NamedTuple):
-    """One access: in row `row + later`, at `position + further`. Constant parts stay apart and cost nothing."""
-
-    row: Value
-    later: int
-    position: Value
-    further: int
-
-
 class Tile:
     """The rows of one group, of `row_threads` threads each. If that is a value, each thread walks in its own row."""
 
@@ -172,7 +179,7 @@ class Tile:
         """Read an operand as words, with the bits `fill` beyond the end of each row."""
         fetched, raw, word = [], walk.dtype.raw, word_for(walk.dtype)
         for visit in self._visits(walk):
-            pointer, index, is_inside = self._locate(name, walk, visit)
+            (pointer, index), is_inside = self.source.element(name, walk, visit), self._is_inside(visit)
             bits = ir.load(pointer, index, raw, walk.width, alignment=walk.width * raw.bytes, mask=is_inside)
             fetched.append((visit, [ir.select(is_inside, element.to(word), fill) for element in bits.elements()]))
         return fetched
@@ -199,7 +206,7 @@ class Tile:
     def write(self, name: str, walk: Walk, shelf: Shelf, finish: Callable[[Value, Visit], Value] | None = None) -> None:
         """Copy a shelf to an operand, each word as `finish` makes it."""
         for visit in self._visits(walk):
-            pointer, index, is_inside = self._locate(name, walk, visit)
+            (pointer, index), is_inside = self.source.element(name, walk, visit), self._is_inside(visit)
             with ir.when(is_inside if self._overhangs(walk, visit) else None):
                 words = shelf.get(*self._place(visit), walk.width)
                 bits = ir.join([(finish(word, visit) if finish else word).to(walk.dtype.raw) for word in words])
@@ -243,13 +250,8 @@ class Tile:
             return False
         return visit.further + self._team(walk) * walk.width > self.block.capacity
 
-    def _locate(self, name: str, walk: Walk, visit: Visit) -> tuple[Value, int, Value]:
-        """A pointer, the index from it, and whether the element exists."""
-        pointer = element_at(name, walk, self.source.origin(name, walk, visit.row, visit.later), visit.position)
-        is_inside = visit.position + visit.further < self.source.length(visit.row, visit.later)
-        if walk.is_dense or not visit.further:
-            return pointer, visit.further, is_inside
-        return element_at(name, walk, pointer, ir.constant(visit.further, U32)), 0, is_inside
+    def _is_inside(self, visit: Visit) -> Value:
+        return visit.position + visit.further < self.source.length(visit.row, visit.later)
 
     def _place(self, visit: Visit) -> tuple[Value, int]:
         """A visit's place on a shelf, and its constant part."""

@@ -1,8 +1,10 @@
 """Top-k of rows that a group can hold.
 
-For a small k the row's threads first find the k-th key alone, which needs no positions and so only narrow comparators.
+For a small k each set of lanes first finds the k-th key alone, which needs no positions and so only narrow comparators.
 Then each thread lists its keys that are less than that one, and as many of the equal ones as are still wanted, lowest
-position first. Only those k are sorted with their positions. Otherwise the row is sorted whole, and its head written.
+position first. Only those k of each set are sorted with their positions.
+
+For a greater k the row is sorted whole, and its head written.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from lanewise.kernels.sort.problem import TopK
 from lanewise.kernels.sort.rows.kernel import gather, position_at, stable_order
 from lanewise.kernels.sort.rows.launches import Shape, arguments, block_for, walk_for
 from lanewise.kernels.sort.rows.tile import Numbering, Tile, Walk, WholeRows, element_at, word_for
-from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
+from lanewise.kernels.sort.slabs import Block, Shelf, Slabs, running_sum
 
 UNFILLED = (1 << 32) - 1  # stands for the place of an element that a short row does not have
 
@@ -83,16 +85,19 @@ class RowTopK:
     def _select(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
         block, row, member = self.block, tile.own_row(), tile.member()
         keys = [self._key(bits) for bits in elements.get(block.own_place(), 0, block.height)]
-        slots = ir.local_memory(self.threads // block.row_threads * (self.selected + 1) * 4)
-        slots = ir.advance(slots, row * (self.selected + 1), U32)
-        _list_least(tile, keys, _last_selected(block, keys, self.selected), slots, self.selected)
+        part = replace(block, row_threads=min(block.row_threads, ir.traits().lanes))
+        candidates = self.selected * block.row_threads // part.row_threads
+        slots = ir.local_memory(self.threads // block.row_threads * (candidates + 1) * U32.bytes)
+        slots = ir.advance(slots, row * (candidates + 1), U32)
+        own_slots = ir.advance(slots, member // part.row_threads * self.selected, U32)
+        _list_least(part, keys, member * block.pitch, own_slots, self.selected)
         tile.synchronise()
-        team = min(block.row_threads, self.selected)
-        share, row_place = self.selected // team, tile.row_place(row)
+        team = min(block.row_threads, candidates)
+        share, row_place = candidates // team, tile.row_place(row)
         first = (member & team - 1) * share
         places = [ir.load(slots, first + at, U32) for at in range(share)]
         pairs = [_paired(self._key(gather(elements, row_place, place)), place) for place in places]
-        for at, pair in enumerate(Slabs(replace(block, height=share, row_threads=team)).sort(pairs)):
+        for at, pair in enumerate(_sorted(Block(share, team, shuffled=team), self.threads, pairs)):
             rank = first + at
             place = _unless_beyond(valid, rank, pair[-1].to(U32))
             with ir.when((member < team) & (rank < tile.source.length(row, 0))):
@@ -123,6 +128,12 @@ def _paired(key: Value, place: Value) -> Key:
     return (key, place) if key.dtype is U64 else (key.to(U64) << 32 | place.to(U64),)
 
 
+def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
+    words = [word.dtype for word in keys[0]] if block.row_threads > block.shuffled_run(ir.traits()) else []
+    shelves = [Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word) for word in words]
+    return Slabs(block, shelves).sort(keys)
+
+
 def _last_selected(block: Block, keys: list[Value], count: int) -> Value:
     """The greatest of the row's `count` least keys, in each of its threads."""
     slabs = Slabs(block)
@@ -142,20 +153,16 @@ def _last_selected(block: Block, keys: list[Value], count: int) -> Value:
     return best[-1][0]
 
 
-def _list_least(tile: Tile, keys: list[Value], last: Value, slots: Value, count: int) -> None:
-    """Fill `count` slots with the places of the keys below `last`, and then of the first that equal it."""
+def _list_least(block: Block, keys: list[Value], first_place: Value, slots: Value, count: int) -> None:
+    """Fill `count` slots with the places of the least keys, among which the first of equal ones win."""
+    last = _last_selected(block, keys, count)
     less, equal = _mask([key < last for key in keys]), _mask([key.equal(last) for key in keys])
-    counts, member, threads = ir.popcount(less) + (ir.popcount(equal) << 16), tile.member(), tile.block.row_threads
-    through, total = counts, counts
-    for level in range(threads.bit_length() - 1):
-        theirs = ir.shuffle_xor(total, 1 << level)
-        through, total = through + ir.select((member & 1 << level).differs(0), theirs, 0), total + theirs
-    before = through - counts
+    before, total = running_sum(ir.popcount(less) + (ir.popcount(equal) << 16), block.row_threads)
     for mask, start in ((less, before & 0xFFFF), (equal, (total & 0xFFFF) + (before >> 16))):
         left = ir.Variable(mask)
         with ir.count(start, ir.minimum(start + ir.popcount(mask), count)) as slot:
             at = ir.leading_zeros(left.get())
-            ir.store(slots, slot, member * tile.block.pitch + at)
+            ir.store(slots, slot, first_place + at)
             left.set(left.get() ^ (1 << 31) >> at)
 
 
@@ -167,14 +174,14 @@ def _mask(conditions: list[Value]) -> Value:
     return mask
 
 
-def selects(k: int, block: Block, traits: Traits) -> bool:
-    """Whether the best k fit a thread's registers, its keys a mask, and shuffles reach the whole row."""
-    return ceil_power_of_two(k) <= block.height <= 32 and block.row_threads <= block.shuffled_run(traits)
+def selects(k: int, height: int, traits: Traits) -> bool:
+    """Whether the best k fit a thread's registers, and its keys a mask."""
+    return traits.has_shuffles and ceil_power_of_two(k) <= height <= 32
 
 
 def plan_row_topk(problem: TopK, shape: Shape, traits: Traits) -> Schedule:
     rows, k = problem.rows, problem.k
-    selected = ceil_power_of_two(k) if selects(k, shape.block, traits) else 0
+    selected = ceil_power_of_two(k) if selects(k, shape.block.height, traits) else 0
     keys = walk_for(problem.keys, rows.length, shape)
     # Selected keys are written one at a time, so no alignment is worth a kernel of its own.
     values, indices = (walk_for(strip, 1 if selected else k, shape) for strip in (problem.values, problem.indices))

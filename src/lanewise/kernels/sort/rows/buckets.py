@@ -1,0 +1,181 @@
+"""A sample sort in three launches, for rows of up to a few dozen blocks.
+
+The blocks are sorted into *runs*. Every `spacing`-th key of each run is a sample, and finds out by binary searches
+where it would cut every run, and so how many samples come before it. Every `quota`-th sample in that order ends a
+*bucket*. Then a group gathers each bucket's parts from the runs and sorts them.
+
+Equal keys count in the order of their positions, so a bucket has less than `spacing` keys a run more than its samples
+stand for, however the keys cluster or tie. It always fits a group, and a stable sort stays stable.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
+from lanewise.core.traits import Traits
+from lanewise.core.view import ALIGNMENT, SCRATCH
+from lanewise.ir import Address, Launch, Schedule, Value
+from lanewise.kernels.sort.keys import to_key, to_stable_key
+from lanewise.kernels.sort.problem import Rows, Sort, Strip
+from lanewise.kernels.sort.rows.kernel import Sorting
+from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, sort_pieces
+from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, element_at, word_for
+from lanewise.kernels.sort.slabs import running_sum
+
+CUT_THREADS = 128
+LEAST_TEAM = 4  # fewer runs share the kernels of this many
+WIDEST_SPACING = 256
+
+
+@dataclass(frozen=True)
+class CutRuns:
+    """A team of threads for each sample, one thread a run. Row `b` of the table gets the cuts before bucket `b`."""
+
+    dtype: DType
+    descending: bool
+    is_stable: bool
+    team: int
+    threads: int
+    numbering: Numbering
+
+    def build(self, traits: Traits) -> ir.Kernel:
+        with ir.building("cut_runs", traits, self.threads) as builder:
+            piece, run = Piece(self.numbering, self.threads // self.team), ir.thread_index() & self.team - 1
+            spacing, quota, samples, buckets = ir.parameters("sampling", U32, 4)
+            runs, sample = self.numbering.origin("keys", self.dtype, piece.row), piece.start.to(U32)
+            sample += ir.thread_index() // self.team
+            after = ir.minimum(sample + 1, samples) * spacing
+            start, stop = _run_bounds(run, self.numbering)
+            key, ties_count = self._key(runs, after), start < after
+            stop = ir.select(ties_count, ir.minimum(stop, after), stop)
+            cut, step = ir.Variable(start), ir.Variable(ir.parameter("run_length", U32))
+
+            def search(finest: Value | int) -> None:
+                with ir.repeat():
+                    ir.leave_if(step.get() < finest)
+                    probe = ir.minimum(cut.get() + step.get(), stop)
+                    other = self._key(runs, probe)
+                    cut.set(ir.select((other < key) | (other.equal(key) & ties_count), probe, cut.get()))
+                    step.set(step.get() >> 1)
+
+            search(spacing)
+            _, number = running_sum((cut.get() - start) // spacing, self.team)
+            with ir.when((sample < samples) & (number % quota).equal(0)):
+                search(1)
+                bucket = piece.row.to(S64) * buckets.to(S64) + (number // quota).to(S64)
+                ir.store(ir.advance(ir.parameter("cuts", POINTER), bucket * self.team, U32), run, cut.get())
+        return builder.finish()
+
+    def _key(self, runs: Value, after: Value) -> Value:
+        """The key just before a position."""
+        bits = ir.load(runs, after - 1, self.dtype.raw).to(word_for(self.dtype))
+        return (to_stable_key if self.is_stable else to_key)(bits, self.dtype, self.descending)
+
+
+def _run_bounds(run: Value, numbering: Numbering) -> tuple[Value, Value]:
+    size, length = ir.parameter("run_length", U32), ir.parameter("length", numbering.dtype).to(U32)
+    return ir.minimum(run * size, length), ir.minimum((run + 1) * size, length)
+
+
+class _Bucket(Source):
+    """A group's bucket. Its inputs are parts of the runs laid end to end, and its outputs follow earlier buckets'."""
+
+    def __init__(self, numbering: Numbering, team: int) -> None:
+        self._numbering, self._team, self._piece = numbering, team, Piece(numbering, 1)
+        run, bucket = ir.thread_index() & team - 1, self._piece.start.to(U32)
+        cuts = ir.advance(ir.parameter("cuts", POINTER), ir.group_index().to(S64) * team, U32)
+        start, stop = _run_bounds(run, numbering)
+        has_earlier, has_later = bucket.differs(0), bucket + 1 < ir.parameter("sampling", U32, 4, 3)
+        low = ir.select(has_earlier, ir.load(cuts, run, U32, mask=has_earlier), start)
+        high = ir.select(has_later, ir.load(cuts, run + team, U32, mask=has_later), stop)
+        before, self._length = running_sum(high - low, team)
+        _, self._start = running_sum(low - start, team)
+        self._parts = ir.local_memory(2 * team * U32.bytes)  # where each part starts, then how far on it is in the row
+        with ir.when(ir.thread_index() < team):
+            ir.store(self._parts, run, before)
+            ir.store(self._parts, run + team, low - before)
+        ir.barrier()
+
+    def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
+        return self._numbering.origin(name, walk.dtype, self._piece.row)
+
+    def length(self, row: Value, later: int) -> Value:
+        return self._length
+
+    def element(self, name: str, walk: Walk, visit: Visit) -> tuple[Value, int]:
+        if name not in ("keys", "payload"):
+            return super().element(name, walk, visit._replace(position=visit.position + self._start))
+        position, part = visit.position + visit.further, self._parts
+        for step in (self._team >> level for level in range(1, self._team.bit_length())):
+            part = ir.select(ir.load(part, step, U32) <= position, ir.advance(part, step, U32), part)
+        origin = self.origin(name, walk, visit.row, 0)
+        return element_at(name, walk, origin, position + ir.load(part, self._team, U32)), 0
+
+
+@dataclass(frozen=True)
+class BucketSort:
+    sorting: Sorting
+    team: int
+    numbering: Numbering
+    resident_groups: int
+
+    def build(self, traits: Traits) -> ir.Kernel:
+        sorting = self.sorting
+        with ir.building("bucket_sort", traits, sorting.threads, self.resident_groups) as builder:
+            tile = Tile(sorting.block, sorting.threads, _Bucket(self.numbering, self.team))
+            sorting.run([tile], [ir.local_memory(size) for size in sorting.shelf_sizes])
+        return builder.finish()
+
+
+def plan_buckets(sort: Sort, shape: Shape, slack: int = 4) -> Schedule:
+    """Any sort of rows of 2 to `lanes` blocks. The shape has one row, whose capacity is a power of two.
+
+    One part in `slack` of a bucket's room is kept for the keys between samples.
+    """
+    rows, size, numbering = sort.rows, shape.block.capacity, Numbering.of(sort.rows)
+    run_count = ceil_divide(rows.length, size)
+    team = max(ceil_power_of_two(run_count), LEAST_TEAM)
+    spacing = max(min(size // (slack * team), WIDEST_SPACING), 1)
+    quota, samples = (size - run_count * (spacing - 1)) // spacing, rows.length // spacing
+    buckets = samples // quota + 1
+    first, last, table = _through_scratch(sort)
+    given = {
+        **arguments(operands(last), rows),
+        "cuts": (Address(SCRATCH, table),),
+        "sampling": (spacing, quota, samples, buckets),
+        "run_length": (size,),
+    }
+    threads = min(CUT_THREADS, shape.threads)
+    pieces = ceil_divide(samples * team, threads)
+    cutting = CutRuns(sort.keys.dtype, sort.descending, sort.is_stable, team, threads, numbering)
+    walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(last).items()}
+    sorting = Sorting(shape.block, shape.threads, sort.descending, cleans=False, **walks)
+    finishing = BucketSort(sorting, team, numbering, shape.resident_groups)
+    launches = (
+        sort_pieces(first, shape, rows.length),
+        Launch(cutting, pieces * rows.count, {**given, **Piece.arguments(pieces)}, detail=f"{samples} samples a row"),
+        Launch(finishing, buckets * rows.count, {**given, **Piece.arguments(buckets)}, detail=f"{buckets} buckets"),
+    )
+    return Schedule(launches, table + rows.count * buckets * team * U32.bytes)
+
+
+def _through_scratch(sort: Sort) -> tuple[Sort, Sort, int]:
+    """The sort into runs, the sort out of them, for which indices are a payload, and the scratch that the runs take."""
+    runs, end = _dense(sort.keys.dtype, sort.rows, 0)
+    first, last = sort._replace(values=runs), sort._replace(keys=runs)
+    if sort.is_stable:
+        carried, end = _dense(sort.payload.dtype if sort.payload else S32, sort.rows, end)
+        first = first._replace(sorted_payload=carried) if sort.payload else first._replace(indices=carried)
+        last = last._replace(payload=carried, sorted_payload=sort.indices or sort.sorted_payload, indices=None)
+    return first, last, end
+
+
+def _dense(dtype: DType, rows: Rows, start: int) -> tuple[Strip, int]:
+    """Rows in scratch from byte `start`, and where they end."""
+    *strides, size = accumulate(rows.extents, mul, initial=rows.length)
+    return Strip(dtype, Address(SCRATCH, start), 1, tuple(strides)), round_up(start + size * dtype.bytes, ALIGNMENT)
