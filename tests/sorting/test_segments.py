@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import lanewise as lw
 from support.sorting import (
     DISTRIBUTIONS,
     INTEGERS,
@@ -16,6 +14,8 @@ from support.sorting import (
     segmented_order,
     stable_order,
 )
+
+import lanewise as lw
 
 
 def check_segments(keys, offsets, descending=False):

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
-import lanewise as lw
 from support.schedules import Guarded, placed
 from support.sorting import (
     DISTRIBUTIONS,
@@ -18,6 +16,8 @@ from support.sorting import (
     make_keys,
     stable_order,
 )
+
+import lanewise as lw
 
 
 @pytest.mark.parametrize("length", [32, 33, 128, 129])

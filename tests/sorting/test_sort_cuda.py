@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.sorting import make_keys
 
 import lanewise as lw
-from support.sorting import make_keys
 
 pytestmark = pytest.mark.gpu
 

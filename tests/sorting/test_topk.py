@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.sorting import DISTRIBUTIONS, KEY_TYPES, assert_same_bits, check_topk, expected_topk, make_keys
 
 import lanewise as lw
-from support.sorting import DISTRIBUTIONS, KEY_TYPES, assert_same_bits, check_topk, expected_topk, make_keys
 
 
 def test_the_least_integer_is_the_smallest(device):

@@ -5,14 +5,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-
-import lanewise as lw
-from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows, slab
-from lanewise.kernels.sort.cpu.words import Words
-from lanewise.kernels.sort.planner import SortRequest, plan_sort
-from lanewise.targets.cpu.traits import host_traits
-from lanewise.targets.interpreter import Interpreter
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 from support.sorting import (
     assert_same_bits,
@@ -22,6 +14,14 @@ from support.sorting import (
     segmented_order,
     stable_order,
 )
+
+import lanewise as lw
+from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows, slab
+from lanewise.kernels.sort.cpu.words import Words
+from lanewise.kernels.sort.planner import SortRequest, plan_sort
+from lanewise.targets.cpu.traits import host_traits
+from lanewise.targets.interpreter import Interpreter
 
 
 def check(device, keys, offsets=None, is_stable=True):
@@ -86,7 +86,9 @@ def test_heapsort_finishes_what_is_cut_too_often(monkeypatch, depth_limit, is_st
     assert check("cpu", make_keys((2, 30001), "float32"), is_stable=is_stable) == ["WholeRows"]
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("uint8", 1023), ("uint8", 1024), ("bool", 300001), ("float16", 1 << 18)])
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("uint8", 1023), ("uint8", 1024), ("bool", 300001), ("float16", 1 << 18)]
+)
 def test_both_sides_of_counting(dtype, length):
     for descending in (False, True):
         keys = make_keys((2, length), dtype)[:, ::-1]

@@ -22,7 +22,7 @@ COMPILED_LENGTH = 128  # torch.compile generates a sort of its own up to here, a
 OTHER_LENGTH_ALLOWANCE = 1.5  # times the time a key that the next longer listed row may take
 
 
-def _rows(verb: str, keys: int, listed: int) -> Build:
+def rows(verb: str, keys: int, listed: int) -> Build:
     def build(n: Sizes) -> Case:
         length = n(listed) if n.is_listed else min(n(listed * 4 // 5), listed)
         return Case(
@@ -69,9 +69,9 @@ def _segments(n: Sizes) -> Case:
     )
 
 
-def _top(k: int, rows: int, length: int) -> Build:
+def _top(k: int, count: int, length: int) -> Build:
     def build(n: Sizes) -> Case:
-        shape = (n(rows), n(length))
+        shape = (n(count), n(length))
         wanted = min(n(k), shape[1])
         return Case(
             [Input(shape)],
@@ -132,7 +132,7 @@ def _row_workloads() -> Iterator[Workload]:
     indexed = ((32, 1.8, 1.07, 1.05), (128, 3, 1.54, 1.1), (1024, 2.3, 2.75, 1.7), (8192, 2, 5.48, 3))
     for letter, verb, table in (("S", "sort", plain), ("A", "sort_with_indices", indexed)):
         for number, (length, faster, copies, goal) in enumerate(table, 1):
-            title, build = f"{verb.replace('_', ' ')}, rows of {length}", _rows(verb, 1 << 25, length)
+            title, build = f"{verb.replace('_', ' ')}, rows of {length}", rows(verb, 1 << 25, length)
             targets = Target(faster=faster), Target(goal), Target(OTHER_LENGTH_ALLOWANCE * copies)
             yield Workload(f"{letter}{number}", title, "gpu", build, *targets)
 
@@ -146,7 +146,7 @@ def _workload(id: str, title: str, build: Build, must: float, goal: float | Targ
 
 _ON_RANDOM_KEYS = [
     *_row_workloads(),
-    _workload("A5", "sort with indices, 64 long rows", _rows("sort_with_indices", 64 * 128256, 128256), 1.5, 3),
+    _workload("A5", "sort with indices, 64 long rows", rows("sort_with_indices", 64 * 128256, 128256), 1.5, 3),
     _workload("G1", "ragged segments", _segments, 5, 15),
     _workload("N12", "2^12 32-bit integers", _one_array(12, "int32"), 1, 1.5),
     _workload("N16", "2^16 32-bit integers", _one_array(16, "int32"), 1.5, 2.5),
@@ -160,10 +160,10 @@ _ON_RANDOM_KEYS = [
     _workload("K3", "top 8 experts of 256", _top(8, 65536, 256), 8, Target(1.3)),
     _workload("K4", "top 2048 of 65536", _top(2048, 1024, 65536), 3, Target(1.7)),
     _workload("K5", "top 1024 of 2^26", _top(1024, 1, 1 << 26), 6, Target(1.3)),
-    _workload("H11", "sort, rows of 32", _rows("sort", 1 << 22, 32), 3.5, 6),
-    _workload("H12", "sort, rows of 1024", _rows("sort", 1 << 22, 1024), 1.2, 2.5),
-    _workload("H13a", "stable argsort, rows of 32", _rows("argsort", 1 << 22, 32), 4, 10),
-    _workload("H13b", "stable argsort, rows of 1024", _rows("argsort", 1 << 22, 1024), 4, 10),
+    _workload("H11", "sort, rows of 32", rows("sort", 1 << 22, 32), 3.5, 6),
+    _workload("H12", "sort, rows of 1024", rows("sort", 1 << 22, 1024), 1.2, 2.5),
+    _workload("H13a", "stable argsort, rows of 32", rows("argsort", 1 << 22, 32), 4, 10),
+    _workload("H13b", "stable argsort, rows of 1024", rows("argsort", 1 << 22, 1024), 4, 10),
     _workload("H14", "2^24 32-bit integers", _one_array(24, "int32"), 1, 2),
     _workload("H15", "top 50 of a batch of logits", _top(50, 64, 128256), 2.5, Target(2)),
 ]

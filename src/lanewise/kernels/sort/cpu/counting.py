@@ -104,4 +104,6 @@ def launch_counting(problem: Sort, scratch: Scratch, traits: Traits) -> list[Lau
     }
     spec, work = CountingSort(problem.keys.dtype, operands.are_outputs_dense), 8 * rows * length
     phases = {_COUNT | _WRITE: "count and write"} if parts == 1 else {_COUNT: "count", _WRITE: "write"}
-    return [Launch(spec, groups, {**arguments, "phases": [key]}, work=work, detail=text) for key, text in phases.items()]
+    return [
+        Launch(spec, groups, {**arguments, "phases": [key]}, work=work, detail=text) for key, text in phases.items()
+    ]

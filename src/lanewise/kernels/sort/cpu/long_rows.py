@@ -140,7 +140,9 @@ class SortBuckets:
                     copy(piece, work.at(size.get()), piece_size)
                     size.set(size.get() + piece_size)
                 count, results = size.get(), [line.at(start) for line in row.results]
-                quicksort(work, count, ir.minimum(count, wanted), lambda rank, key: row.write(start + rank, key), results)
+                quicksort(
+                    work, count, ir.minimum(count, wanted), lambda rank, key: row.write(start + rank, key), results
+                )
         return builder.finish()
 
 

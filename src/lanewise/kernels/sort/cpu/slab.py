@@ -58,7 +58,9 @@ class Slab:
     def sort(self, across_lanes: bool, upcoming: Sequence[Line], upcoming_count: Value) -> None:
         """Meanwhile, so many elements of each upcoming line are fetched."""
         lane_stages = self.lanes.bit_length() - 1 if across_lanes else 0
-        passes = 1 + self.doublings + lane_stages * 3 // 2  # fewer than there are, so that the last lines arrive in time
+        passes = (
+            1 + self.doublings + lane_stages * 3 // 2
+        )  # fewer than there are, so that the last lines arrive in time
         self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes)
         self._in_units(networks.sorter)
         with ir.count(1, self.doublings + 1 + lane_stages) as stage:
