@@ -60,7 +60,8 @@ class View(NamedTuple):
         end = self.padded[axis] if start < stop == self.shape[axis] else stop
         view = self._replace(shape=_with(self.shape, axis, stop - start), padded=_with(self.padded, axis, end - start))
         *inner, (_, outer_stride) = self.digits[axis]
-        blocks, within = divmod(self.starts[axis] + start, prod(size for size, _ in inner))
+        index, block = self.starts[axis] + start, prod(size for size, _ in inner)
+        blocks, within = index // block, index % block  # torch's symbolic extents have no divmod
         return view._replace(offset=self.offset + blocks * outer_stride, starts=_with(self.starts, axis, within))
 
     def insert_axis(self, axis: int) -> View:
