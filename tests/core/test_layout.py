@@ -57,23 +57,9 @@ def test_a_view_puts_each_element_where_the_tag_says(data, shape):
 @pytest.mark.parametrize(
     "tag",
     [
-        "aab",
-        "ac",
-        "aB",
-        "ab16b",
-        "aB16a",
-        "aB0b",
-        "aB16",
-        "aB16B",
-        "a b",
-        "ab\n",
-        "aB-4b",
-        "aB٤b",
-        "axx",
-        "aX4x",
-        "nchwo",
-    ]
-    + ["abcdefghijklm", "A" + "2a" * 13, "A99999999a", "AB8192a8192b", "a" * 10**6],
+        *("aab", "ac", "aB", "ab16b", "aB16a", "aB0b", "aB16", "aB16B", "a b", "ab\n", "aB-4b", "aB٤b", "axx", "aX4x"),
+        *("nchwo", "abcdefghijklm", "A" + "2a" * 13, "A99999999a", "AB8192a8192b", "a" * 10**6),
+    ],
     ids=lambda tag: repr(tag[:20]),
 )
 def test_a_malformed_tag_is_refused(tag):

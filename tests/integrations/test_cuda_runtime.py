@@ -123,7 +123,8 @@ def test_device_arrays_ignore_use_and_mix_across_libraries(torch, cupy):
     with lw.use("interpreter"):
         assert "on cuda" in str(lw.plan(lw.reorder, x))
         assert lw.binary("add", cupy.ones(5, "f"), x).get().tolist() == [2] * 5
-    pytest.raises(lw.DeviceError, lw.reorder, x, out=torch.ones(5))
+    with pytest.raises(lw.DeviceError):
+        lw.reorder(x, out=torch.ones(5))
 
 
 def test_running_out_of_memory_is_torchs_error_too(torch):

@@ -79,4 +79,5 @@ def test_what_cannot_be_traced_points_to_lw_math(function):
     ],
 )
 def test_a_wrong_call_is_our_error(call):
-    pytest.raises(lw.LanewiseError, call)
+    with pytest.raises(lw.LanewiseError):
+        call()

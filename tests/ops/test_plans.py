@@ -25,7 +25,9 @@ def test_planning_compiles_and_runs_nothing(device):
     out, launches = np.full((6, 8), 7, np.float16, order="F"), lw.stats().launches
     plan = lw.plan(lw.reorder, X, "ba", dtype="f16", out=out)
     assert lw.stats().launches == launches and (out == 7).all()
-    assert plan.source and all(word in str(plan) for word in (device, "axes", "tile", "grid", "bytes moved: 288"))
+    assert plan.source and all(
+        word in str(plan) for word in (device, "6:(1, 8) 8:(6, 1)", "tile", "grid", "bytes moved: 288")
+    )
     with lw.forbid_compiles(), lw.use("interpreter:cpu"):  # a plan stays on its device
         assert plan() is out
     assert_array_equal(out, X)
@@ -69,7 +71,8 @@ def test_a_list_of_arrays_is_given_as_one_or_spread(library, count):
     others = [X + index for index in range(count)]
     for arguments in ([[*map(library.put, others)]], map(library.put, others)):
         assert_array_equal(library.get(plan(*arguments)), np.concatenate(others, 1))
-    pytest.raises(lw.ArgumentError, plan, [library.put(X)] * (count + 1))
+    with pytest.raises(lw.ArgumentError):
+        plan([library.put(X)] * (count + 1))
 
 
 def test_a_long_list_is_looked_at_again_in_every_call(library):
@@ -95,11 +98,15 @@ def test_a_plan_refuses_arrays_of_another_kind(library):
     x = library.put(square)
     plan = lw.plan(lw.eltwise, "relu", x, out=library.put(square))
     for other in (x[:5], x.T, library.put(square.astype("i4")), 2.0):
-        pytest.raises(lw.LanewiseError, plan, other)
-        pytest.raises(lw.LanewiseError, plan, out=other)
+        with pytest.raises(lw.LanewiseError):
+            plan(other)
+        with pytest.raises(lw.LanewiseError):
+            plan(out=other)
     for keywords in ({"dtype": "f16"}, {"post": [lw.post.eltwise("abs")]}, {"colour": x}):
-        pytest.raises(lw.LanewiseError, plan, x, **keywords)
-    pytest.raises(lw.LanewiseError, plan, x, x)
+        with pytest.raises(lw.LanewiseError):
+            plan(x, **keywords)
+    with pytest.raises(lw.LanewiseError):
+        plan(x, x)
 
 
 def test_neither_a_call_nor_a_dropped_plan_keeps_an_array_alive(library):

@@ -158,7 +158,8 @@ def test_overlap_is_decided_exactly(places):
         if is_legal:
             lw.reorder(x, out=out)
         else:
-            pytest.raises(lw.OverlapError, lw.reorder, x, out=out)
+            with pytest.raises(lw.OverlapError):
+                lw.reorder(x, out=out)
 
 
 MISTAKES = {
@@ -280,7 +281,8 @@ def test_the_device_is_chosen_by_use_and_else_by_the_environment(monkeypatch):
     with lw.use("cpu"):
         assert planned_device() == "cpu"
     monkeypatch.setenv("LANEWISE_DEVICE", "cuda:99")
-    pytest.raises(lw.DeviceError, lw.reorder, X)
+    with pytest.raises(lw.DeviceError):
+        lw.reorder(X)
 
 
 def test_use_is_local_to_its_thread_and_its_task():

@@ -86,7 +86,8 @@ def test_by_default_a_warmup_varies_the_first_axis(kernels):
 
 @pytest.mark.parametrize("vary", [{2: [1]}, {0: [-1]}, {0: [1.5]}, [1, 2], {0: range(10**12)}])
 def test_a_warmup_refuses_extents_that_it_cannot_cover(vary):
-    pytest.raises(lw.LanewiseError, lw.warmup, lw.reorder, np.ones((2, 2)), vary=vary)
+    with pytest.raises(lw.LanewiseError):
+        lw.warmup(lw.reorder, np.ones((2, 2)), vary=vary)
 
 
 def test_a_thousand_batch_sizes_share_a_few_kernels(device, kernels):

@@ -53,5 +53,5 @@ def check_shape(shape: Sequence[int]) -> None:
         raise LimitError(f"an array has rank {len(shape)}; the limit is {MAX_RANK}")
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {tuple(shape)} has a negative extent")
-    if prod(shape) > MAX_ELEMENTS:
+    if prod([extent or 1 for extent in shape]) > MAX_ELEMENTS:
         raise LimitError(f"shape {tuple(shape)} has more than the limit of 2^48 elements")

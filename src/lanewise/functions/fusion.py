@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+from lanewise.arrays.library import Foreign
+from lanewise.arrays.reading import READERS
 from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.functions.dispatch import operation
 from lanewise.functions.quantization import formats_for
-from lanewise.kernels.map.formula import Formula, trace
+from lanewise.kernels.map.formula import Formula, Traced, trace
 from lanewise.ops import arithmetic, quantizing
 from lanewise.ops.call import Call
 
@@ -73,6 +75,13 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     fused = operation(describe)
     fused.unbind = unbind  # type: ignore[attr-defined]
     return fused
+
+
+def _read_traced(value: Traced, addresses: list[Any], numbers: list[Any]) -> NoReturn:
+    raise Foreign("fusion", "a traced value")
+
+
+READERS[Traced] = _read_traced
 
 
 def _order(signature: inspect.Signature) -> Callable[[str], tuple[int, str]]:

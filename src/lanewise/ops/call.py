@@ -45,7 +45,10 @@ def run(call: Call) -> Any:
     operation, options, operands = call
     addresses: list[Any] = []
     numbers: list[Any] = []
-    signature = read_all(operands, addresses, numbers)
+    try:
+        signature = read_all(operands, addresses, numbers)
+    except RecursionError:
+        raise ArrayError("an operand is a list that contains itself, or is nested too deeply") from None
     if not addresses and any(isinstance(operand, np.generic) for operand in operands):
         return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
     try:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from lanewise.core.dtypes import C128, F64, U64, DType
-from lanewise.core.errors import DTypeError, LimitError, ShapeError
+from lanewise.core.errors import ArrayError, DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
 from lanewise.kernels.map import promotion
 from lanewise.kernels.map.computation import compute
@@ -17,6 +17,8 @@ from lanewise.ops.job import Scalar
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
+
+_ONLY_MOVED = "complex arrays can be moved, but not converted or computed with; pass their real parts"
 
 Term: TypeAlias = View | Scalar
 Stage: TypeAlias = Callable[..., Traced]  # defined once, not for each call: formulas are cached by their stages
@@ -70,11 +72,13 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
     """`terms` are the formula's arguments. The views among them have the outputs' shape."""
     if len(terms) + len(outputs) > MAX_OPERANDS:
         raise LimitError(f"a call has {len(terms) + len(outputs)} operands and results; the limit is {MAX_OPERANDS}")
+    if saturate not in (True, False):
+        raise ArrayError(f"saturate must be True or False, not {saturate!r:.40}")
     inputs = [term for term in terms if isinstance(term, View)]
     if any(view.dtype is C128 for view in (*inputs, *outputs)):
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
         if not is_move or any(view.dtype is not C128 for view in (*inputs, *outputs)):
-            raise DTypeError("complex arrays can be moved, but not converted or computed with; pass their real parts")
+            raise DTypeError(_ONLY_MOVED)
         terms = inputs = [in_words(view) for view in inputs]
         outputs = [in_words(view) for view in outputs]
     computation = compute(formula, argument_types(terms), tuple([view.dtype for view in outputs]), saturate)
@@ -103,6 +107,8 @@ def argument_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
 
 def promotion_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
     """As in NumPy, a scalar of its own brings its type. Only an array may bring 64 bits, though."""
+    if any(term.dtype.kind == "complex" for term in terms) and any(term.dtype is not terms[0].dtype for term in terms):
+        raise DTypeError(_ONLY_MOVED)
     return tuple(
         term.own_type if isinstance(term, Scalar) and term.own_type and term.own_type.bits < 64 else plain
         for term, plain in zip(terms, argument_types(terms))

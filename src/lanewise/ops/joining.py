@@ -11,7 +11,7 @@ from lanewise.core.errors import ArgumentError, ArrayError, LimitError, ShapeErr
 from lanewise.core.view import View
 from lanewise.kernels.map.planner import plan_concat, plan_split
 from lanewise.kernels.map.promotion import promote
-from lanewise.ops.chain import Chain, Term, identity, in_words, real, to_real
+from lanewise.ops.chain import Chain, Term, identity, in_words, promotion_types, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number, kind_of, several
 from lanewise.ops.post import post_stages
 
@@ -98,7 +98,7 @@ def _inputs(xs: Operand, axis: int, is_stack: bool) -> tuple[list[View], int]:
 
 
 def _common_type(views: list[View]) -> DType:
-    return promote(list(dict.fromkeys([view.dtype for view in views])))
+    return promote(promotion_types(list({view.dtype: view for view in views}.values())))
 
 
 def _single(operand: Operand, shape: tuple[int, ...], name: str) -> Term:
