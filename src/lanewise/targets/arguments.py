@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
-from lanewise.ir import Address, Launch, Number
+from lanewise.core.errors import LimitError
+from lanewise.ir import MAX_GROUPS, Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
 
 Packer: TypeAlias = Callable[[Sequence[int], Sequence[float]], bytes]
@@ -49,6 +50,10 @@ class ArgumentLayout:
 
     def packer(self, launch: Launch) -> Packer:
         """A function from a call's addresses and numbers to the block. It may be called from any thread."""
+        if launch.groups > MAX_GROUPS:
+            raise LimitError(
+                f"this call needs {launch.groups} groups of threads, and a launch has {MAX_GROUPS} at most"
+            )
         codes: list[str] = []
         template: list[Any] = []  # one field a code; neighbouring constants are packed now, into one string
         address_fields, number_fields = [], []

@@ -162,7 +162,9 @@ class Ptx(Dialect):
             for bit in range(bits)
         )
         start = ".reg .pred p; .reg .b32 t, v, m, r; vote.sync.ballot.b32 m, 1, -1; mov.b32 r, -1;"
-        return self.code.results("u32", f'asm volatile("{{{start}{steps} mov.b32 %0, r;}}" : "=r"($0) : "r"({word}));')[0]
+        return self.code.results("u32", f'asm volatile("{{{start}{steps} mov.b32 %0, r;}}" : "=r"($0) : "r"({word}));')[
+            0
+        ]
 
     @property
     def _has_async_copies(self) -> bool:

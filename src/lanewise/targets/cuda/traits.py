@@ -31,6 +31,7 @@ def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_by
         fast_functions=True,
         forward_progress=True,
         fast_match=True,
+        has_spare_multiplier=True,
         architecture=architecture,
     )
 

@@ -28,6 +28,7 @@ from lanewise.targets.stats import counters, logged
 
 _PAGE_BYTES = 4096  # Intel's GPUs use host memory in place only if it starts on a page
 _FIRST_BUFFER = 2  # after the block and the local memory
+_building = threading.Lock()  # the filters of warnings belong to the whole process
 
 
 class _Loaded(NamedTuple):
@@ -102,7 +103,7 @@ class OpenCLDevice(Device):
         return cl.CommandQueue(self._context, self._device)
 
     def _build(self, program: Any, options: list[str]) -> Any:
-        with warnings.catch_warnings():
+        with _building, warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)  # some runtimes report their successes
             return program.build(options, [self._device], cache_dir=False)
 
