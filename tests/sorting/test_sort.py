@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.schedules import Guarded, placed
+from lanewise.core.dtypes import F32
+from lanewise.core.view import strided
+from lanewise.kernels.sort.planner import SortRequest, plan_sort
+from support.schedules import Guarded, placed, traits_of
 from support.sorting import (
     DISTRIBUTIONS,
     KEY_TYPES,
@@ -235,18 +238,20 @@ def test_a_plan_sorts_other_arrays_and_in_place(fast_device):
 
 
 def test_row_counts_and_lengths_share_few_kernels():
-    x = np.zeros(1 << 20, np.float32)
-    shapes = [(rows, length) for rows in (1, 2, 7, 100) for length in (*range(1, 300, 7), 1000, 4096, 9999)]
-    plans = [lw.plan(lw.sort, x[: rows * length].reshape(rows, length)) for rows, length in shapes]
-    before = lw.stats()
-    lw.sort(x[: 33 * 77].reshape(33, 77))
-    assert len(plans) > 100 and (lw.stats().compiles, lw.stats().disk_hits) == (before.compiles, before.disk_hits)
+    def kernels(rows, length):
+        request = SortRequest(1, False, strided(F32, (rows, length)), strided(F32, (rows, length), slot=1))
+        return {launch.spec for launch in plan_sort(request, traits_of("cpu")).launches}
+
+    assert len(set().union(*(kernels(rows, 4096) for rows in range(1, 1001)))) == 1
+    assert len(set().union(*(kernels(100, length) for length in range(1, 5000)))) <= 3
 
 
 @pytest.mark.large
-def test_more_than_2_to_the_31_keys(fast_device):
-    count = (1 << 31) + 12345
-    keys = np.resize(np.random.default_rng(0).integers(0, 256, 1000003, np.uint8), count)
-    ends = np.cumsum(sum(np.bincount(part, minlength=256) for part in np.array_split(keys, 64)))
+@pytest.mark.parametrize("dtype", [np.uint8, np.int32])
+def test_more_than_2_to_the_31_keys(fast_device, dtype):
+    """The keys repeat a pattern, so the result is the sorted pattern with each key repeated."""
+    pattern, repeats = make_keys(1000003, dtype), 2148
+    keys = np.tile(pattern, repeats)
     lw.sort(keys, out=keys)
-    assert all((keys[start:stop] == value).all() for value, (start, stop) in enumerate(zip([0, *ends], ends)))
+    runs, expected = keys.reshape(-1, repeats), np.sort(pattern)
+    assert (runs.min(1) == expected).all() and (runs.max(1) == expected).all()

@@ -1,4 +1,4 @@
-"""What holds for arrays that live on a GPU: nothing is read back, so calls can be captured and bad bounds are clamped."""
+"""Arrays that live on a GPU: nothing is read back, so calls can be captured and bad bounds are clamped."""
 
 import numpy as np
 import pytest

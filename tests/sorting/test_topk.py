@@ -95,3 +95,10 @@ def test_a_whole_row_in_place(fast_device):
 @pytest.mark.parametrize(("shape", "k", "result"), [((3, 5), 0, (3, 0)), ((0, 5), 2, (0, 2)), ((), 0, (0,))])
 def test_empty_results(device, shape, k, result):
     assert [each.shape for each in lw.topk(np.zeros(shape, np.float32), k)] == [result, result]
+
+
+@pytest.mark.large
+def test_indices_past_2_to_the_32(fast_device):
+    keys, best = np.zeros((1 << 32) + 1000, np.uint8), [(1 << 32) + 999, 5, (1 << 31) + 1, 1 << 32]
+    keys[best] = 9, 7, 7, 7
+    assert lw.topk(keys, 6)[1].tolist() == [*best, 0, 1]

@@ -33,7 +33,7 @@ from lanewise.kernels.sort.keys import from_key, is_less, to_key
 from lanewise.kernels.sort.problem import Strip, TopK
 
 STRETCH_BLOCKS = 64  # neighbouring blocks of one row, which are the least that a group takes
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 4096  # 33 MB take 3.0 ms on one Zen 3 core at 512, and 2.6 from 2048 on
 PREFETCH_BLOCKS = 4
 
 
@@ -112,16 +112,19 @@ def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffe
 
     def keep_contenders(position: Value, width: int) -> None:
         key = row.read(position, width)
-        packed, kept = compress(key, ~is_less(bar, key))
-        work.store(count.get(), packed)
-        count.set(count.get() + kept)
+        contends = ~is_less(bar, key)
+        with ir.when(ir.mask_bits(contends).differs(0)):
+            for part in (slice(lane, lane + words.lanes()) for lane in range(0, width, words.lanes())):
+                packed, kept = compress(tuple(word[part] for word in key), contends[part])
+                work.store(count.get(), packed)
+                count.set(count.get() + kept)
 
     with ir.count(0, wanted) as place:
         if row.keys.is_dense:
             later = numbers.load(ir.minimum(place + PREFETCH_BLOCKS, wanted - 1)).to(S64) * block
             prefetch_bytes(row.keys.at(later).pointer, block * words.element.bytes)
         start = numbers.load(place).to(S64) * block
-        _visit(start, ir.minimum(start + block, length), words.lanes(), keep_contenders)
+        _visit(start, ir.minimum(start + block, length), words.reading_width, keep_contenders)
     return count.get()
 
 
