@@ -65,11 +65,21 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
         if level.strides[0] and level.strides[0] in steps:
             block, cost = _transposition(levels[0], level, dtype, traits)
             if cost < least:
-                first, second = level._replace(block=block.rows), levels[0]._replace(block=block.columns)
-                # The array is read in its own order, so that short rows add up to long reads.
-                others = sorted([second, *levels[1:place], *levels[place + 1 :]], key=lambda x: abs(x.strides[0]))
-                best, least = Cover(block, [first, *others], stride, level.strides[1]), cost
+                cut = _in_block_order(levels[0], level, [*levels[1:place], *levels[place + 1 :]], block, dtype)
+                best, least = Cover(block, cut, stride, level.strides[1]), cost
     return best
+
+
+SPAN = 16
+
+
+def _in_block_order(across: Level, along: Level, others: list[Level], block: Block, dtype: DType) -> list[Level]:
+    """First the blocks that share lines of the buffer, then the array's order, so that short rows add up."""
+    blocks = ceil_divide(across.extent, block.columns)
+    together = ceil_divide(blocks, ceil_divide(blocks * block.columns * dtype.bytes, SPAN))
+    span = min(together * block.columns, across.extent)
+    rest = sorted([across._replace(block=span), *others], key=lambda level: abs(level.strides[0]))
+    return [Level(span, block.columns, across.strides), along._replace(block=block.rows), *rest]
 
 
 def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) -> tuple[Block, float]:

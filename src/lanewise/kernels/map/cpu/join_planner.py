@@ -155,7 +155,7 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
         not is_split and array.dtype.byte_count(array.size) >= STREAMING_BYTES and run_bytes >= LONG_RUN_BYTES
     )
 
-    arguments = stream_arguments(first.numbers, array.dtype, is_streaming)
+    arguments = stream_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
     arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)
     arguments["array"] = (Address(array.slot, (joint.bases[0] + batch.offset) * array.dtype.bytes),)
     arguments["pieces"] = [word for record in batch.records for word in words_of(record)]

@@ -124,6 +124,7 @@ class _Walker:
 
     def _compute_row(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], row: Entry) -> None:
         runs: list[Run | Value] = []
+        near = ir.parameter("near", S64)  # a run that goes on beyond the tile prefetches this far along itself
         for column, (access, pointer, offset) in enumerate(zip(self.accesses, self.pointers, row.values)):
             if column in self.stagers:
                 runs.append(Run(self.stagers[column].buffer(offset), access.dtype))
@@ -131,7 +132,8 @@ class _Walker:
                 runs.append(read(pointer, origins[column] + offset, access.dtype))
             else:
                 first = at(pointer, origins[column] + offset, access.dtype)
-                runs.append(Run(first, access.dtype, row.ahead(column, to_next[column])))
+                ahead = ir.select(near.equal(0), row.ahead(column, to_next[column]), near)
+                runs.append(Run(first, access.dtype, ahead))
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
         stream = Stream(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)

@@ -11,7 +11,8 @@ from lanewise.ir import Value
 from lanewise.kernels.map.problem import Computation, Problem
 from lanewise.kernels.map.space import Mode, Space
 
-_LEAST_SPLIT_ELEMENTS = 1 << 15  # below this, a second launch costs more than checking every element
+_LEAST_SPLIT_ELEMENTS = 1 << 11  # below this, a second launch costs more than checking every element
+_SHORT_MODE = 64  # such a mode stays whole, since two launches would share its cache lines
 _MOST_BOX_ELEMENTS = 1024
 
 
@@ -52,25 +53,26 @@ def with_like_outputs(problem: Problem) -> list[Problem]:
 
 
 def interior_and_edges(space: Space) -> Iterator[Space]:
-    """Cut a padded axis before its last block, so that the blocks in front of that need no bound."""
+    """Cut a padded axis in front of its padding, so that most of it needs no bound."""
     for bound in space.bounds if space.size >= _LEAST_SPLIT_ELEMENTS else ():
-        column = bound.coordinate
-        places = [place for place, mode in enumerate(space.modes) if mode.strides[column]]
-        if len(places) < 2 or space.bases[column] or any(space.modes[place].strides[column] < 0 for place in places):
+        steps = sorted([(mode.strides[bound.coordinate], place) for place, mode in enumerate(space.modes)])
+        (step, place), is_one_mode = steps[-1], len(steps) == 1 or steps[-2][0] == 0
+        extent = space.modes[place].extent
+        if steps[0][0] < 0 or space.bases[bound.coordinate] or not step or (is_one_mode and extent <= _SHORT_MODE):
             continue
-        place = max(places, key=lambda place: space.modes[place].strides[column])
-        inside = bound.limit // space.modes[place].strides[column]
+        # The two halves of a byte stay together.
+        inside = bound.limit // step & (-2 if place == 0 else -1)
         if inside:
-            interior = _part(space, place, 0, inside)
-            yield from interior_and_edges(interior._replace(bounds=tuple(set(space.bounds) - {bound})))
-            yield from interior_and_edges(_part(space, place, inside, space.modes[place].extent))
+            others = tuple([other for other in space.bounds if other != bound])
+            yield from interior_and_edges(_part(space, place, 0, inside)._replace(bounds=others))
+            yield from interior_and_edges(_part(space, place, inside, extent))
             return
     yield space
 
 
 def _part(space: Space, place: int, start: int, stop: int) -> Space:
     strides = space.modes[place].strides
-    kept = (Mode(stop - start, strides),) if stop - start > 1 else ()
+    kept = (Mode(stop - start, strides),) if stop - start > 1 or len(space.modes) == 1 else ()
     bases = tuple([base + start * stride for base, stride in zip(space.bases, strides)])
     return space._replace(modes=(*space.modes[:place], *kept, *space.modes[place + 1 :]), bases=bases)
 

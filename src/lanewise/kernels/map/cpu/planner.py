@@ -22,6 +22,9 @@ from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, choose_tiling, lies_
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
+_ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
+# How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, and 16 KB a cached add by 15 %.
+_NEAR_BYTES = 2048
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 
 
@@ -59,10 +62,13 @@ class _Plan:
         self.accesses = [self._access(column) for column in range(len(views))]
         if space.bounds:
             self.accesses.append(Access(U8, Block(), is_bounded=True))
-        self.is_streaming = is_large and self._may_stream()
+        may_align = self._may_align()
+        self.is_streaming = is_large and may_align
         self.shape = self._shape_run()
         self.memory = LocalMemory()
-        self.arguments = stream_arguments(problem.numbers, self.dtypes[0], self.is_streaming)
+        self.run_bytes = self.shape.window * self.shape.inner * self.dtypes[0].bytes
+        is_aligned = self.is_streaming or (may_align and self.run_bytes >= _ALIGNED_RUN_BYTES)
+        self.arguments = stream_arguments(problem.numbers, self.dtypes[0], is_aligned, self.is_streaming)
         self.fields = self._pack_digits()
 
     def launch(self) -> Launch:
@@ -99,7 +105,7 @@ class _Plan:
     def _meets_padding(self, column: int) -> bool:
         return self.box is None or any([self.space.modes[place].strides[column] for place in self.box])
 
-    def _may_stream(self) -> bool:
+    def _may_align(self) -> bool:
         return (
             all(access.way == "direct" for access in self.accesses[: self.output_count])
             and all(dtype.bits > 4 for dtype in self.dtypes[1 : self.output_count])
@@ -174,8 +180,9 @@ class _Plan:
             strides = [mode.strides[column] if column < len(self.views) else 0 for mode in self.space.modes]
             row_strides.append(self._stage(column, strides) if isinstance(access.way, Block) else strides)
         rows = [Level(extent, 1, strides) for extent, *strides in zip(self.extents, *row_strides, self.fields)]
-        row_bytes = self.shape.window * self.shape.inner * self.dtypes[0].bytes
-        self.memory.add_table("rows", rows[self.run + 1 :], len(self.accesses) + 1, row_bytes)
+        self.memory.add_table("rows", rows[self.run + 1 :], len(self.accesses) + 1, self.run_bytes)
+        if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
+            self.arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
 
     def _stage(self, column: int, strides: Sequence[int]) -> list[int]:
         """Give an operand its blocks, table and buffer. Returns each mode's stride in the buffer."""

@@ -14,7 +14,8 @@ from lanewise.kernels.map.problem import Computation
 # Outputs of this size are written past the caches, which saves reading them first.
 STREAMING_BYTES = 6 << 20
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
-_LIGHT_COST = 12  # a heavier formula needs four vectors in flight to hide its latency
+_LIGHT_COST = 12  # a heavier formula needs four vectors in flight: with two, GELU took 1.5 times as long on a Zen 3
+_HEAVY_COST = 100  # from here on, compile time matters more
 
 
 class Run(NamedTuple):
@@ -40,9 +41,12 @@ def declare_numbers(computation: Computation) -> list[Run | Value]:
     return [ir.parameter(f"number{place}", dtype) for place, dtype in enumerate(computation.number_types)]
 
 
-def stream_arguments(numbers: Sequence[int], leader: DType, is_streaming: bool) -> dict[str, Sequence[Entry]]:
+def stream_arguments(
+    numbers: Sequence[int], leader: DType, is_aligned: bool, is_streaming: bool
+) -> dict[str, Sequence[Entry]]:
+    """Aligned steps start on the leader's cache lines, at the price of a partial step in front."""
     arguments: dict[str, Sequence[Entry]] = {f"number{place}": (Number(at),) for place, at in enumerate(numbers)}
-    arguments["line_mask"] = (line_elements(leader) - 1 if is_streaming else 0,)
+    arguments.update(line_mask=(line_elements(leader) - 1 if is_aligned else 0,), is_streaming=(is_streaming,))
     return arguments
 
 
@@ -59,10 +63,13 @@ class Stream:
     ) -> None:
         self._computation, self._inputs, self._numbers = computation, inputs, numbers
         self._outputs, self._mask = outputs, mask
-        # A step makes a cache line if the registers allow: a formula works on 32 bits or more.
-        size = max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
-        most = 4 * ir.traits().vector_bytes // size if computation.cost else LINE_BYTES
-        self._width = min(most, line_elements(outputs[0].dtype) * (1 if computation.cost < _LIGHT_COST else 2))
+        # A formula works on 32 bits or more. A light step makes a cache line if the registers allow.
+        lanes = ir.traits().vector_bytes // max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
+        if computation.cost < _LIGHT_COST:
+            self._width = min(4 * lanes if computation.cost else LINE_BYTES, line_elements(outputs[0].dtype))
+            self._part_width = self._width
+        else:
+            self._width, self._part_width = lanes * (4 if computation.cost < _HEAVY_COST else 2), lanes
 
     def apply(self, start: Value, stop: Value) -> None:
         """Compute elements `start` up to `stop`. Only whole lines bypass the caches: the ends share theirs."""
@@ -70,27 +77,24 @@ class Stream:
         if leader.ahead is not None:
             first = ir.minimum(start + (elements_to_line(leader.address(start), leader.dtype) & line_mask), stop)
         last = first + (stop - first & ~(line_mask | self._width - 1))
-        self._whole_steps(first, last, line_mask.differs(0))
+        self._whole_steps(first, last, ir.parameter("is_streaming", S64).differs(0))
 
         position = ir.Variable(start)
         with ir.repeat():
             here = ir.select(position.get().equal(first), last, position.get())
             ir.leave_if(here >= stop)
-            end = ir.minimum(here + self._width, ir.select(here < first, first, stop))
+            end = ir.minimum(here + self._part_width, ir.select(here < first, first, stop))
             self._part_of_step(here, end - here)
             position.set(end)
 
-    def _results(self, position: Value, source: Callable[[Run], Value]) -> list[Value]:
+    def _results(self, position: Value, width: int, source: Callable[[Run], Value]) -> list[Value]:
         inputs, numbers = (
-            [
-                each if isinstance(each, Value) else ir.load(source(each), 0, each.dtype, self._width)
-                for each in operands
-            ]
+            [each if isinstance(each, Value) else ir.load(source(each), 0, each.dtype, width) for each in operands]
             for operands in ([_as_bits(each) for each in self._inputs], self._numbers)
         )
-        results = [ir.fit(result, result.dtype, self._width) for result in self._computation.apply(inputs, numbers)]
+        results = [ir.fit(result, result.dtype, width) for result in self._computation.apply(inputs, numbers)]
         if isinstance(self._mask, Run):
-            keep = ir.load(self._mask.pointer, position, S8, self._width)
+            keep = ir.load(self._mask.pointer, position, S8, width)
             results = [result & keep.to(SIGNED[result.dtype.bits]).bits_as(result.dtype) for result in results]
         return [bits if run.ahead is None else packed(bits, run.dtype) for run, bits in zip(self._outputs, results)]
 
@@ -106,7 +110,8 @@ class Stream:
                 run.prefetch(position, self._width)
                 return run.address(position)
 
-            for run, result, size, bypass in zip(self._outputs, self._results(position, source), sizes, bypasses):
+            results = self._results(position, self._width, source)
+            for run, result, size, bypass in zip(self._outputs, results, sizes, bypasses):
                 if bypass is not None:
                     with ir.when(bypass):
                         ir.store(run.address(position), 0, result, alignment=size, streaming=True)
@@ -120,17 +125,17 @@ class Stream:
         def source(run: Run) -> Value:
             if run.ahead is None:
                 return run.address(position)
-            buffer = ir.local_memory(self._width * run.dtype.bytes)
+            buffer = ir.local_memory(self._part_width * run.dtype.bytes)
             # Junk might be subnormal, which is slow to compute with.
-            ir.store(buffer, 0, ir.constant(0, U8, self._width * run.dtype.bytes))
+            ir.store(buffer, 0, ir.constant(0, U8, self._part_width * run.dtype.bytes))
             copy_bytes(buffer, run.address(position), count * run.dtype.bytes)
             return buffer
 
-        for run, result in zip(self._outputs, self._results(position, source)):
+        for run, result in zip(self._outputs, self._results(position, self._part_width, source)):
             if run.ahead is None:
                 ir.store(run.address(position), 0, result)
             else:
-                buffer = ir.local_memory(self._width * run.dtype.bytes)
+                buffer = ir.local_memory(self._part_width * run.dtype.bytes)
                 ir.store(buffer, 0, result)
                 copy_bytes(run.address(position), buffer, count * run.dtype.bits >> 3)
 

@@ -1,0 +1,147 @@
+"""The CPU's map kernels. With the planners' thresholds lowered, small problems take the paths of large ones."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.processors import PROCESSORS
+from support.schedules import Guarded, open_device, placed
+from support.views import check_random_concat, check_random_map
+
+import lanewise as lw
+from lanewise.core.dtypes import BF16, F32, U8
+from lanewise.core.view import strided
+from lanewise.kernels.map import planner as shared_planner
+from lanewise.kernels.map.computation import move
+from lanewise.kernels.map.cpu import join_planner, planner, tiling
+from lanewise.kernels.map.planner import plan_map
+from lanewise.kernels.map.problem import Problem
+from lanewise.targets.cpu.traits import host_traits, traits_of
+
+seeds = st.integers(0, 2**32)
+
+
+@contextmanager
+def as_if_large():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shared_planner, "SPLIT_ELEMENTS", 5000)
+        for module in (planner, join_planner):
+            patch.setattr(module, "STREAMING_BYTES", 0)
+            patch.setattr(module, "LONG_RUN_BYTES", 128)
+        for module in (tiling, join_planner):
+            patch.setattr(module, "TILE_BYTES", 1024)
+            patch.setattr(module, "READ_BYTES", 128)
+        patch.setattr(join_planner, "RANGE_BYTES", 256)
+        patch.setattr(tiling, "WRITTEN_BYTES", 128)
+        yield
+
+
+def random_bits(shape, dtype, seed=0):
+    return np.random.default_rng(seed).integers(0, 100, shape).astype(dtype)
+
+
+@settings(max_examples=30)
+@given(seeds)
+def test_any_layouts_move_rightly(seed):
+    check_random_map(open_device("cpu"), seed, 100_000)
+    with as_if_large():
+        check_random_map(open_device("cpu"), seed, 100_000)
+
+
+@settings(max_examples=30)
+@given(seeds)
+def test_any_pieces_join_and_split_rightly(seed):
+    check_random_concat(open_device("cpu"), seed, 100_000)
+    with as_if_large():
+        check_random_concat(open_device("cpu"), seed, 100_000)
+
+
+@pytest.mark.parametrize("misalignment", [0, 16, 60])
+@pytest.mark.parametrize("shape", [(1280, 1280), (1283, 1279), (3, 1 << 20)])
+def test_large_outputs_are_whole_wherever_they_start(shape, misalignment):
+    x, y = random_bits(shape[::-1], np.float32), Guarded(shape, np.float32, misalignment)
+    y.array[...] = 1
+    lw.binary("add", y.array, x.T, out=y.array)
+    np.testing.assert_array_equal(y.checked(), x.T + 1)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x, lambda x: x[:, :3], lambda x: x[::2, 1::3], lambda x: x[::-1, :250].T],
+    ids=["dense", "short rows", "steps", "transposed"],
+)
+def test_overlapping_tiles_update_each_element_once(view):
+    x = random_bits((5003, 331), np.int32)
+    expected, other = x.copy(), np.asfortranarray(random_bits(view(x).shape, np.int32, 1))
+    view(expected)[...] += other
+    lw.binary("add", view(x), other, out=view(x))
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_two_outputs_in_different_layouts_may_both_be_inputs():
+    a, b = random_bits((301, 203), np.int32), np.asfortranarray(random_bits((301, 203), np.int32, 1))
+    expected = a + b, a - b
+    lw.fuse(lambda a, b: (a + b, a - b))(a, b, out=(a, b))
+    np.testing.assert_array_equal((a, b), expected)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("at_end", [False, True])
+def test_no_byte_beside_an_input_is_read(at_end):
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8)
+    for start in (0, 2 * page):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0) == 0
+    x = memory[2 * page - 1005 : 2 * page] if at_end else memory[page : page + 1005]
+    x[:] = random_bits(1005, np.uint8)
+    for view in (x, x[::-1], x[::2], x[::4], x.reshape(335, 3).T, x.reshape(3, 335).T, x.reshape(15, 67).T):
+        np.testing.assert_array_equal(lw.reorder(view), view)
+        np.testing.assert_array_equal(lw.stack([view] * 3, -1), np.stack([view] * 3, -1))
+
+
+@pytest.mark.parametrize("dtype", [U8, BF16, F32])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_a_thousand_sizes_share_a_few_kernels(dtype, is_transposed, name):
+    specs = set()
+    for rows in range(1, 1001):
+        result = strided(dtype, (rows, 4096), (1, rows) if is_transposed else None, slot=1)
+        problem = Problem(move(dtype, dtype), (strided(dtype, (rows, 4096)),), (result,))
+        specs |= {launch.spec for launch in plan_map(problem, traits_of(PROCESSORS[name])).launches}
+    assert len(specs) <= (6 if is_transposed else 1)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 9, 600])
+@pytest.mark.parametrize(("dtype", "width"), [("uint8", 1), ("uint16", 2), ("float32", 2), ("uint8", 7)])
+def test_narrow_pieces_join_and_split_in_one_launch_a_batch(count, dtype, width):
+    pieces = [placed(random_bits((131, width), dtype, seed), seed % 3 * 4) for seed in range(count)]
+    before = lw.stats().launches
+    whole = lw.concat(pieces, 1)
+    parts = lw.split(whole, [width] * count, 1)
+    assert lw.stats().launches - before == 2 * -(-count // join_planner.MOST_PIECES)
+    np.testing.assert_array_equal(whole, np.concatenate(pieces, 1))
+    np.testing.assert_array_equal(parts, pieces)
+
+
+def test_each_piece_keeps_its_own_scale_and_padding_stays_zero():
+    pieces = [random_bits((2, channels, 9, 31), np.float32, channels) for channels in (19, 3, 21)]
+    blocked = [lw.reorder(piece, "nChw16c") for piece in pieces]
+    expected = np.concatenate([piece * scale + 1 for piece, scale in zip(pieces, (2, 3, 5))], 1)
+    before = lw.stats().launches
+    joined = lw.concat(blocked, 1, layout="nChw16c", scales=(2.0, 3.0, 5.0), post=[lw.post.eltwise("linear", 1, 1)])
+    assert lw.stats().launches - before == 1
+    padded = np.pad(expected, ((0, 0), (0, 5), (0, 0), (0, 0))).reshape(2, 3, 16, 9, 31).transpose(0, 1, 3, 4, 2)
+    np.testing.assert_array_equal(joined.data.view(np.float32), padded.ravel())
+
+
+def test_offsets_beyond_32_bits_are_planned():
+    shape = (1 << 17, (1 << 16) + 1)
+    problem = Problem(move(U8, U8), (strided(U8, shape),), (strided(U8, shape, (1, shape[0]), slot=1),))
+    (launch,) = plan_map(problem, host_traits()).launches
+    tiles, per_group = launch.arguments["tiles"]
+    assert tiles < 1 << 31 and launch.groups * per_group >= tiles and launch.local_bytes < 1 << 20

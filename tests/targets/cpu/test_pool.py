@@ -1,0 +1,102 @@
+"""The threads that run a launch's groups."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.schedules import FunctionSpec, open_device
+
+import lanewise as lw
+from lanewise import ir
+from lanewise.core.dtypes import U32
+from lanewise.targets.cpu.traits import core_count
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+PRELUDE = """
+import os, numpy as np, lanewise as lw
+threads = lambda: len(os.listdir("/proc/self/task"))
+small, large = np.ones(1000, "f4"), np.arange(1 << 21, dtype="f4").reshape(1024, -1)
+is_right = lambda: np.array_equal(lw.permute(large, (1, 0)), large.T)
+"""
+
+
+def in_new_process(code, threads):
+    environment = {**os.environ, "LANEWISE_THREADS": threads}
+    return subprocess.run([sys.executable, "-c", PRELUDE + code], env=environment, capture_output=True, timeout=60)
+
+
+@pytest.fixture
+def five_threads():
+    lw.set_num_threads(5)
+    yield
+    lw.set_num_threads(int(os.environ.get("LANEWISE_THREADS") or core_count()))
+
+
+def visit(counts):
+    """Counts the group's visit, by way of local memory, so that a buffer shared by two threads would show."""
+    local = ir.local_memory(4)
+    ir.store(local, 0, ir.group_index(), coherent=True)
+    with ir.count(0, 50):
+        ir.fence()
+    ir.atomic("add", counts, ir.load(local, 0, U32, coherent=True), ir.constant(1, U32))
+
+
+VISIT = FunctionSpec(visit, 1)
+
+
+def visiting(groups, local_bytes=0):
+    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, local_bytes, work=1 << 30)
+    return open_device("cpu").bind(ir.Schedule((launch,)), [])
+
+
+@pytest.mark.parametrize("callers", [1, 4])
+@pytest.mark.parametrize("groups", [1, 2, 7, 1000])
+def test_every_group_runs_once_and_before_the_call_returns(five_threads, groups, callers):
+    run = visiting(groups)
+
+    def call_often(_):
+        counts = np.zeros(groups, np.uint32)
+        for turn in range(1, 100):
+            run([counts.ctypes.data], (), None)
+            assert (counts == turn).all()
+
+    with ThreadPoolExecutor(callers) as pool:
+        list(pool.map(call_often, range(callers)))
+
+
+def test_no_memory_for_a_buffer_is_an_error_and_the_next_call_works(five_threads):
+    counts = np.zeros(9, np.uint32)
+    with pytest.raises(MemoryError):
+        visiting(9, local_bytes=1 << 60)([counts.ctypes.data], (), None)
+    visiting(9)([counts.ctypes.data], (), None)
+    assert (counts == 1).all()
+
+
+@on_linux
+def test_threads_start_only_for_large_calls_up_to_the_limit_and_again_after_a_fork():
+    code = """
+before = threads()
+lw.eltwise("relu", small)
+assert threads() == before
+assert is_right() and threads() == before + 2
+lw.set_num_threads(4)
+assert is_right() and threads() == before + 3
+if (child := os.fork()) == 0:
+    os._exit(0 if is_right() and threads() == 4 else 1)
+assert os.waitpid(child, 0)[1] == 0 and is_right()
+"""
+    finished = in_new_process(code, "3")
+    assert finished.returncode == 0, finished.stderr.decode()
+
+
+@pytest.mark.parametrize("count", [0, -1, 1025, 2.0, "2", None, True])
+def test_a_bad_number_of_threads_is_refused(count):
+    with pytest.raises(ValueError, match="from 1 to 1024"):
+        lw.set_num_threads(count)
+
+
+def test_a_bad_number_in_the_environment_is_named():
+    assert b"LANEWISE_THREADS must be" in in_new_process("is_right()", "many").stderr

@@ -1,0 +1,105 @@
+"""Code for CPUs other than the host's. LLVM links a missing symbol silently, and the call then crashes."""
+
+import struct
+
+import numpy as np
+import pytest
+from support.processors import PROCESSORS
+from support.schedules import Guarded, run_kernel
+from support.views import check_random_concat, check_random_map
+
+import lanewise as lw
+from lanewise import ir
+from lanewise.core.dtypes import F32
+from lanewise.ops import call
+from lanewise.targets import registry
+from lanewise.targets.cpu.compiler import compile_text
+from lanewise.targets.cpu.device import CpuDevice
+from lanewise.targets.cpu.pool import pool_text
+from lanewise.targets.cpu.traits import host_processor
+
+# What the oldest x86 has no instruction for. Every C library has these, and so every Python process.
+FROM_THE_C_LIBRARY = {"sse2": {"fma", "floor", "floorf", "rint", "rintf"}, "sse4": {"fma"}}
+on_x86 = pytest.mark.skipif(not host_processor().is_x86, reason="runs x86 code")
+
+
+def undefined_symbols(elf):
+    (table,), (count,) = struct.unpack_from("<Q", elf, 40), struct.unpack_from("<H", elf, 60)
+    sections = [struct.unpack_from("<4xI16xQQI", elf, table + 64 * place) for place in range(count)]
+    _, start, size, link = next(section for section in sections if section[0] == 2)
+    symbols = struct.iter_unpack("<I2xH16x", elf[start : start + size])
+    return {elf[sections[link][1] + name :].split(b"\0")[0].decode() for name, home in symbols if name and not home}
+
+
+class ObjectsOnly(CpuDevice):
+    """Compiles what it is asked to run, and notes what the code needs from outside."""
+
+    def __init__(self, processor):
+        super().__init__(processor)
+        self.processor, self.kernels, self.needs = processor, 0, set()
+
+    def bind(self, schedule, host_footprints):
+        for launch in schedule.launches:
+            self.kernels += 1
+            self.needs |= undefined_symbols(compile_text(self.source(launch.spec), self.processor))
+        return lambda *_: None
+
+
+def forget_plans():
+    registry.device.cache_clear()
+    call._cache.clear()
+
+
+@lw.fuse
+def many_functions(x, y):
+    math = lw.math
+    return math.gelu(x) + math.log(y) * math.tanh(x) / math.sqrt(y) + math.maximum(x, y) + math.round(x) + x**y
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch):
+    device = ObjectsOnly(PROCESSORS[name])
+    forget_plans()
+    monkeypatch.setitem(registry._opened, "cpu", device)
+    try:
+        x = np.ones((40, 70), np.float32)
+        many_functions(x.astype(np.float16), x, dtype="bf16", layout="ba")
+        many_functions(x.astype(np.float64), x.astype(np.uint64), dtype="f16")
+        lw.fuse(lambda x: (x, x, x, x))(x, dtype=("f8_e4m3", "u64", "s8", "f16"))
+        lw.concat([x, x[:, :3]], 1, dtype="f8_e5m2")
+        lw.quantize(x[:, :64], "nvfp4")
+        lw.sort(x)
+    finally:
+        forget_plans()
+    assert device.kernels >= 6
+    assert device.needs <= FROM_THE_C_LIBRARY.get(name, set())
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_pool_needs_only_the_allocator_and_pythons_locks(name):
+    needs = undefined_symbols(compile_text(pool_text(PROCESSORS[name]), PROCESSORS[name]))
+    assert needs == {"malloc", "free", "PyThread_acquire_lock", "PyThread_release_lock"}
+
+
+@on_x86
+@pytest.mark.parametrize("seed", range(4))
+def test_maps_are_right_with_the_shortest_vectors(seed):
+    device = CpuDevice(PROCESSORS["sse2"])
+    check_random_map(device, seed, 20_000)
+    check_random_concat(device, seed, 20_000)
+
+
+@on_x86
+def test_fma_rounds_once_without_the_instruction():
+    # Each product is a hair off half a unit of its addend, so a sum rounded to f64 first would land on the tie.
+    above, below = 1 + 2.0**-23, 1 - 2.0**-23
+    a = np.array([above, -above, above, np.inf], np.float32)
+    b = np.array([below * 2.0**-24, below * 2.0**-24, 0.0, 1.0], np.float32)
+    c = np.array([above, above, -0.0, 1.0], np.float32)
+    result = Guarded(4, np.float32)
+
+    def body(*pointers):
+        ir.store(pointers[3], 0, ir.fma(*[ir.load(pointer, 0, F32, 4) for pointer in pointers[:3]]))
+
+    run_kernel(CpuDevice(PROCESSORS["sse2"]), body, [a, b, c], [result.array])
+    assert result.checked().tolist() == [above, above, 0.0, np.inf]
