@@ -97,16 +97,16 @@ def quick_exp(x: Value, factor: float = 1.0) -> Value:
     return quick_exp2(exponent if is_fast(x) else maximum(exponent, -127.0))
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: Value, is_negative: bool = False) -> Value:
     if is_fast(x):
-        return ir.select(abs(x) < 0.35, _small_expm1(x), quick_exp(x) - 1.0)
+        return ir.select(abs(x) < 0.35, _small_expm1(x), (quick_exp if is_negative else exp)(x) - 1.0)
     shifted, r = _reduce(clamp(x, -40.0, by_precision(x, 89.0, 710.0)))
     half_scale = _power_of_two(_whole_part(shifted) - 1, x)  # the whole scale can overflow where the result does not
     return ir.fma(_small_expm1(r), half_scale, half_scale - 0.5) * 2.0
 
 
 def tanh(x: Value) -> Value:
-    below = expm1(abs(x) * -2.0)
+    below = expm1(abs(x) * -2.0, is_negative=True)
     return copy_sign(minimum(abs(quotient(below, below + 2.0)), 1.0), x)
 
 

@@ -62,7 +62,7 @@ def pow(base: Term, exponent: Term) -> Traced:
 def sign(x: Term) -> Traced:
     """-1, 0 or 1; NaN of NaN."""
     x = as_traced(x)
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return where(x > 0, 1, where(x < 0, -1, trunc(x)))
 
 
 def square(x: Term) -> Traced:

@@ -18,7 +18,7 @@ from lanewise.kernels.map.groups.tile import Cell, Cells, Tile, pointer, table_o
 
 
 def build(spec: GroupSpec, traits: Traits) -> ir.Kernel:
-    with ir.building("groups", traits, spec.shape.threads) as builder:
+    with ir.building("groups", traits, spec.shape.threads, spec.shape.resident) as builder:
         _Kernel(spec).emit()
     return builder.finish()
 

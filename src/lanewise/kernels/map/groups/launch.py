@@ -20,6 +20,7 @@ from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
 from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record, Reduction, Write
 from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
 
+_LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
 
 
@@ -82,7 +83,7 @@ class Draft:
         elif columns.strides[column] == 0:
             return Access(column, view.dtype, "same", view.dtype.bytes)
         elif rows.strides[column] == 1 and self._shape.rows > 2:
-            pattern, along, length = "rows", rows, self._shape.rows
+            pattern, along, length = "rows", rows, _LONGEST_RUN
         else:
             return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
         others = [mode.strides[column] for mode in self._frame.modes if mode is not along and mode.extent > 1]
@@ -174,7 +175,7 @@ class Draft:
             S32
             if max(reaches) < (1 << 30 if any(record.is_padded for record, _ in records) else (1 << 31) - _MARGIN)
             else S64,
-            (has_row_runs and self._extents[0] % shape.rows != 0, self._extents[1] % shape.width != 0),
+            (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % shape.width != 0),
             self._loop(),
         )
         moved = sum(view.size * view.dtype.bits // 8 for view in views[: len(accesses)])

@@ -10,7 +10,7 @@ from lanewise import ir
 from lanewise.core.dtypes import E8M0, F8_E4M3, F32, S32, U8, U32, DType
 from lanewise.ir import Value
 from lanewise.ir.conversion import FLOAT_FORMATS, from_float, to_float
-from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, maximum, minimum
+from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum
 
 _MANTISSA = (1 << 23) - 1
 _LEAST_E4M3 = 2.0**-6  # the least normal one
@@ -41,11 +41,16 @@ def _plain_scale(recipe: Recipe, amax: Value) -> Value:
 
 
 def _divide(recipe: Recipe, amax: Value) -> Scaling:
-    scale = _plain_scale(recipe, amax)
-    if ir.traits().kind == "cpu":
-        return Scaling(scale.bits_as(U32), lambda x: x / scale)
+    if not is_fast(amax):
+        plain = _plain_scale(recipe, amax)
+        return Scaling(plain.bits_as(U32), lambda x: x / plain)
+    # The same quotients without the branches of a GPU's division, which doubled the time of column-wise groups.
     # With a finite stand-in for an infinite scale, finite elements come out as zeros, as IEEE's division has them.
-    reciprocal, finite = 1.0 / scale, minimum(scale, FLOAT_FORMATS[F32].largest)
+    bounded = clamp(amax, recipe.min_amax, FLOAT_FORMATS[F32].largest)
+    finite = corrected_quotient(bounded, ir.constant(recipe.largest, F32), ir.constant(1 / recipe.largest, F32))
+    scale = ir.select(amax < math.inf, finite, amax)
+    estimate = ir.approximate("reciprocal", scale)
+    reciprocal = ir.fma(ir.fma(-finite, estimate, 1.0), estimate, estimate)
     return Scaling(scale.bits_as(U32), lambda x: corrected_quotient(x, finite, reciprocal))
 
 

@@ -24,7 +24,7 @@ def load(run: Run, dtype: DType) -> Value:
     if is_gpu and size >= CHUNK_BYTES and (run.remaining is not None or run.alignment < CHUNK_BYTES):
         return _load_covering(run, dtype)
     if run.remaining is None:
-        return ir.load(run.pointer, 0, dtype, run.length, alignment=run.alignment, mask=run.exists)
+        return ir.load(run.pointer, 0, dtype, run.length, alignment=min(run.alignment, size), mask=run.exists)
     if is_gpu:
         return ir.load(run.pointer, 0, dtype, run.length, mask=_inside(run))
     # A CPU has no masks for narrow elements, so the rare short run goes through a buffer.
@@ -54,11 +54,14 @@ def _load_covering(run: Run, dtype: DType) -> Value:
 
 
 def store(run: Run, elements: Value, bits: int) -> None:
+    store_packed(run, packed(elements) if bits == 4 else elements, bits)
+
+
+def store_packed(run: Run, elements: Value, bits: int) -> None:
     if bits == 4:
-        elements = _packed(elements)
         run = run._replace(length=run.length // 2, remaining=None if run.remaining is None else run.remaining >> 1)
     is_whole = run.exists if run.remaining is None else run.exists & (run.remaining >= run.length)
-    ir.store(run.pointer, 0, elements, alignment=run.alignment, mask=is_whole)
+    ir.store(run.pointer, 0, elements, alignment=min(run.alignment, run.length * elements.dtype.bytes), mask=is_whole)
     if run.remaining is None:
         return
     with ir.when(run.exists & ~is_whole):
@@ -70,7 +73,34 @@ def store(run: Run, elements: Value, bits: int) -> None:
             _copy(run.pointer, buffer, run.remaining, elements.dtype)
 
 
-def _packed(nibbles: Value) -> Value:
+def store_realigned(pointer: Value, data: Value, lanes: int, count: Value, buffer: Value) -> None:
+    """Store the first `count` (s32) of the bytes that `lanes` neighbouring lanes hold, from a misaligned `pointer` on.
+
+    They pass through the lanes' own part of a local buffer, and leave as aligned chunks, with single bytes at the ends.
+    """
+    thread, unit = ir.thread_index().to(S32), min(data.width, CHUNK_BYTES)
+    lane, shared = thread & lanes - 1, ir.advance(buffer, (thread & -lanes) * data.width, U8)
+    ir.lane_barrier()
+    ir.store(shared, lane * data.width, data, alignment=unit)
+    ir.lane_barrier()
+    head = ir.minimum(-ir.address_bits(pointer).to(S32) & unit - 1, count)
+    for first in range(0, lanes * data.width, lanes * unit):
+        start = lane * unit + first
+        is_whole = start + head + unit <= count
+        low, high = (
+            ir.load(ir.advance(shared, start, U8), part * unit // 4, U32, unit // 4, alignment=unit, mask=mask)
+            for part, mask in enumerate((is_whole, is_whole & (head > 0)))
+        )
+        ir.store(ir.advance(pointer, start + head, U8), 0, realign(low, high, head, 8), alignment=unit, mask=is_whole)
+    tail = count - (count - head & unit - 1)
+    for first in range(0, 2 * unit, lanes):
+        is_head = lane + first < unit
+        byte = lane + first + ir.select(is_head, 0, tail - unit)
+        exists = byte < ir.select(is_head, head, count)
+        ir.store(pointer, byte, ir.load(shared, byte, U8, mask=exists), mask=exists)
+
+
+def packed(nibbles: Value) -> Value:
     word = U32 if nibbles.width >= 8 else U8
     return (nibbles[::2].bits_as(word) | nibbles[1::2].bits_as(word) << 4).bits_as(U8)
 

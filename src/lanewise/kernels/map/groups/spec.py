@@ -21,6 +21,7 @@ class Shape(NamedTuple):
     rows: int
     threads_across: int = 1
     threads_down: int = 1
+    resident: int = 0  # groups that should fit a processor, which caps their registers
 
     @property
     def threads(self) -> int:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S32, U8, U32
 from lanewise.ir import Value
+from lanewise.ir.program import current_builder
 from lanewise.kernels.map.groups import runs
 from lanewise.kernels.map.groups.problem import WHOLE
 from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record
@@ -29,6 +30,12 @@ def table_offset(spec: GroupSpec, record: Record, indices: list[Value]) -> Value
     return sum(terms[1:], terms[0])
 
 
+def _has_room(size: int) -> bool:
+    """Whether staging through this much more local memory is possible, and worth its barriers."""
+    traits = ir.traits()
+    return traits.has_shuffles and current_builder().local_bytes + size <= min(traits.local_bytes, 48 << 10)
+
+
 class Tile:
     """The tile with a given number. Tiles are counted along the loop's direction first, and by batch last."""
 
@@ -37,8 +44,9 @@ class Tile:
         first, second, *self._batch = [digit.to(index_type) for digit in self._digits(number)]
         down, across = (first, second) if spec.loop == "rows" else (second, first)
         thread = ir.thread_index().to(index_type) if shape.threads > 1 else ir.constant(0, index_type)
-        row = (down * shape.threads_down + (thread >> shape.threads_across.bit_length() - 1)) * shape.rows
-        column = across * shape.extents[1] + (thread & shape.threads_across - 1) * shape.width
+        self._origin = down * shape.extents[0], across * shape.extents[1]
+        row = self._origin[0] + (thread >> shape.threads_across.bit_length() - 1) * shape.rows
+        column = self._origin[1] + (thread & shape.threads_across - 1) * shape.width
         self._rows = [row + place for place in range(shape.rows)]
         self._columns = [column + chunk * shape.threads_across * shape.width for chunk in range(shape.chunks)]
         self._extents = ir.parameters("extents", index_type, 2)
@@ -74,13 +82,13 @@ class Tile:
             self._each_column(cell[1]) if each and self._spec.is_ragged[1] else self._columns[cell[1]]
         ) < self._extents[1]
 
-    def _run(self, access: Access, row: Value, column: Value, exists: Value) -> runs.Run:
+    def _run(self, access: Access, row: Value, column: Value, exists: Value, length: int = 0) -> runs.Run:
         mode, shape = int(access.pattern == "columns"), self._spec.shape
         along, across = (column, row) if mode else (row, column)
         index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
         base = pointer(self._spec, access.view)
         start = ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
-        length = shape.width if mode else shape.rows
+        length = length or (shape.width if mode else shape.rows)
         remaining = ir.minimum(self._extents[mode] - along, length).to(S32) if self._spec.is_ragged[mode] else None
         return runs.Run(start, length, access.alignment, exists, remaining)
 
@@ -120,17 +128,62 @@ class Tile:
         shape = self._spec.shape
         cells = {cell: ir.fit(value, value.dtype, shape.width) for cell, value in cells.items()}
         if access.pattern == "rows":
-            for chunk in range(shape.chunks):
-                for place, run in enumerate(self._column_runs(access, chunk)):
-                    runs.store(run, ir.join([cells[row, chunk][place] for row in range(shape.rows)]), access.dtype.bits)
-            return
-        for cell, value in cells.items():
-            if access.pattern == "columns":
-                runs.store(self._row_run(access, cell), value, access.dtype.bits)
-            else:
+            self._write_down(access, cells)
+        elif access.pattern == "columns":
+            self._write_across(access, cells)
+        else:
+            for cell, value in cells.items():
                 index = self._index(access.view, self._rows[cell[0]], self._each_column(cell[1]))
                 inside = self.has_row(cell) & self.has_columns(cell, each=True)
                 ir.store(pointer(self._spec, access.view), index, value, mask=inside)
+
+    def _write_across(self, access: Access, cells: Cells) -> None:
+        shape, bits = self._spec.shape, access.dtype.bits
+        lanes, size = min(shape.threads_across, ir.traits().lanes), shape.width * bits // 8
+        # On the H100, 16 stores of a byte took 5.8 times a copy's time, and 2 of 8 bytes no longer than a copy.
+        if not access.alignment < 8 <= min(size, lanes) or not _has_room(shape.threads * size):
+            for cell, value in cells.items():
+                runs.store(self._row_run(access, cell), value, bits)
+            return
+        buffer = ir.local_memory(shape.threads * size)
+        for cell, value in cells.items():
+            column = self._columns[cell[1]] & -lanes * shape.width
+            start = self._run(access, self._rows[cell[0]], column, self.has_row(cell))
+            count = ir.minimum(ir.maximum(self._extents[1] - column, 0), lanes * shape.width).to(S32) * bits >> 3
+            data = runs.packed(value) if bits == 4 else value.bits_as(U8)
+            runs.store_realigned(start.pointer, data, lanes, ir.select(start.exists, count, 0), buffer)
+
+    def _write_down(self, access: Access, cells: Cells) -> None:
+        """A thread's columns are its rows transposed. They are short, so local memory joins those of all threads."""
+        shape, bits = self._spec.shape, access.dtype.bits
+        columns = [ir.join([cells[row, 0][place] for row in range(shape.rows)]) for place in range(shape.width)]
+        size = shape.rows * bits // 8
+        line, total = size * shape.threads_down, size * shape.width * shape.threads
+        if size > ir.CHUNK_BYTES or min(line, size * shape.width) < ir.CHUNK_BYTES or not _has_room(total):
+            for run, column in zip(self._column_runs(access, 0), columns):
+                runs.store(run, column, bits)
+            return
+
+        def local_byte(column: Value, byte: Value) -> Value:
+            """Chunks trade places within a line, so that neighbouring threads meet different banks."""
+            return column * line + (byte ^ column // shape.width * ir.CHUNK_BYTES % line)
+
+        buffer, thread = ir.local_memory(total), ir.thread_index()
+        first = local_byte(thread % shape.threads_across * shape.width, thread // shape.threads_across * size)
+        for place, column in enumerate(columns):
+            data = runs.packed(column) if bits == 4 else column
+            ir.store(ir.advance(buffer, first, U8), place * line // data.dtype.bytes, data, alignment=size)
+        ir.barrier()
+        for start in range(0, total, shape.threads * ir.CHUNK_BYTES):
+            byte = thread * ir.CHUNK_BYTES + start
+            chunk = ir.load(buffer, local_byte(byte // line, byte % line), U8, ir.CHUNK_BYTES, alignment=ir.CHUNK_BYTES)
+            steps = byte % line * 8 // bits, byte // line
+            row, column = (origin + step.to(self._spec.index_type) for origin, step in zip(self._origin, steps))
+            exists = (row < self._extents[0]) & (column < self._extents[1])
+            run = self._run(access, row, column, exists, ir.CHUNK_BYTES * 8 // bits)
+            runs.store_packed(run, chunk.bits_as(access.dtype.raw), bits)
+        if self._spec.loop:
+            ir.barrier()
 
     def record(self, record: Record, spans: tuple[int, int], cells: Cells) -> None:
         """Each group's value is written by the thread that holds the group's first element."""

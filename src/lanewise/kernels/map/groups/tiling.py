@@ -16,12 +16,13 @@ class Tuning(NamedTuple):
     vector_bytes: int = 32  # of the widest array, in a thread's vector
     vector_elements: int = 16
     cells: int = 2  # vectors that a thread holds
-    columns: int = 256  # of a tile whose groups lie along its rows
+    columns: int = 512  # of a tile whose groups lie along its rows
     row_threads: int = 1024  # the most that share a whole row
     # A tile whose groups or arrays lie along its columns is a square.
     square: int = 128
     square_width: int = 8
     square_rows: int = 8
+    square_resident: int = 2
     parts_per_processor: int = 4  # of a tensor's statistic
     # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
     part_spans: tuple[int, int] = (512, 1 << 16)
@@ -43,24 +44,33 @@ def choose_shape(
     if traits.kind == "cpu":
         width = min(tuning.cpu_width, reach, *across)
         return Shape(width, max(min(tuning.cpu_columns, reach), least) // width, 1)
+    if traits.registers <= 128:
+        tuning = tuning._replace(vector_elements=8, cells=1)
     threads = min(tuning.threads, traits.group_threads)
     width = min(tuning.vector_bytes // widest_bytes, tuning.vector_elements, reach, *across)
     if is_crossed or any(span != 1 for span, _ in spans):
         width = min(width, tuning.square_width)
         threads_across = min(max(min(tuning.square, reach), least) // width, threads)
-        return Shape(width, 1, tuning.square_rows, threads_across, min(threads // threads_across, tuning.square // 2))
+        return Shape(
+            width,
+            1,
+            tuning.square_rows,
+            threads_across,
+            min(threads // threads_across, tuning.square // 2),
+            tuning.square_resident,
+        )
     if any(span == WHOLE or span > MAX_SPAN for _, span in spans):
-        return _for_whole_rows(ceil_divide(max(columns, least), width), width, threads, traits)
+        return _for_whole_rows(ceil_divide(max(columns, least), width), width, threads, tuning, traits)
     if rows < threads * width // tuning.columns and columns >= threads * width:
         return Shape(width, tuning.cells, 1, threads)
     threads_across = max(min(tuning.columns, reach), least) // width
     return Shape(width, 1, tuning.cells, threads_across, threads // threads_across)
 
 
-def _for_whole_rows(vectors: int, width: int, threads: int, traits: Traits) -> Shape:
-    chunks = TUNING.cells * max(1, TUNING.vector_elements // width)
+def _for_whole_rows(vectors: int, width: int, threads: int, tuning: Tuning, traits: Traits) -> Shape:
+    chunks = tuning.cells * max(1, tuning.vector_elements // width)
     needed = ceil_power_of_two(ceil_divide(vectors, chunks))
-    across = min(needed, TUNING.row_threads, traits.group_threads)
+    across = min(needed, tuning.row_threads, traits.group_threads)
     if across < traits.lanes:  # a short row is read by neighbouring lanes, and a thread takes several rows
         across = min(ceil_power_of_two(vectors), traits.lanes)
         used = ceil_power_of_two(ceil_divide(vectors, across))

@@ -1,0 +1,52 @@
+"""Every inexact function, on every 16-bit input and over the whole range of f32 and f64."""
+
+import numpy as np
+import pytest
+from support.accuracy import FUNCTIONS, errors, inputs
+
+import lanewise as lw
+
+
+def check(function, dtype):
+    x = inputs(dtype, 1024)
+    found, exact = errors(function, x)
+    if x.itemsize == 2:
+        allowed = 6 if function.floor else 0.51
+    else:
+        allowed = function.ulps + function.decays * 3 * abs(np.log(np.clip(np.nan_to_num(abs(exact)), 1e-320, 1)))
+    assert (found <= allowed).all(), f"{found.max()} ulp at {x[np.argmax(found - allowed)]!r}"
+
+
+# The interpreter has the GPU's special functions, each with its worst error; the CPU takes the portable path.
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    ("where", "dtype"),
+    [("interpreter", "bfloat16"), ("interpreter", "float32"), ("cpu", "float32"), ("interpreter", "float64")],
+)
+def test_functions_keep_their_bounds(name, where, dtype):
+    with lw.use(where):
+        check(FUNCTIONS[name], dtype)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_functions_keep_their_bounds_on_every_device(device, name, dtype):
+    check(FUNCTIONS[name], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_pow_has_the_edge_cases_of_c(device, dtype):
+    values = np.array([0, 1e-30, 0.5, 1, 1.001, 2, 3, 2.5, 700, 1e30, np.inf, np.nan], dtype)
+    values = np.concatenate([values, -values])
+    base, exponent = np.meshgrid(values, values)
+    with np.errstate(all="ignore"):
+        expected = np.power(base.astype(np.float64), exponent.astype(np.float64)).astype(dtype)
+    found = lw.fuse(lw.math.pow)(base, exponent)
+    np.testing.assert_allclose(found, expected, rtol=16 * np.finfo(dtype).eps)
+    assert np.array_equal(np.signbit(found[~np.isnan(found)]), np.signbit(expected[~np.isnan(found)]))
+
+
+def test_sigmoid_does_not_overflow_into_nan(device):
+    half, near_one, tiny = lw.eltwise("sigmoid", np.array([0, 10, -90], np.float32))
+    assert abs(half - 0.5) < 2e-7 and abs(near_one - 0.9999546) < 1e-6 and 0 <= tiny <= 1e-38
