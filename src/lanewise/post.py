@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.kernels.map.eltwise import choose
-from lanewise.ops import post as _stages
 from lanewise.ops.post import PostOp
 
 __all__ = ["PostOp", "binary", "eltwise", "prelu", "sum", "where"]
@@ -18,25 +16,24 @@ __all__ = ["PostOp", "binary", "eltwise", "prelu", "sum", "where"]
 
 def sum(scale: float = 1.0) -> PostOp:
     """`v + scale * out`, with what `out=` held before the call."""
-    return PostOp(("sum", scale), _stages.accumulate, scale)
+    return PostOp("sum", scale)
 
 
 def eltwise(name: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
     """`lw.eltwise(name, v, alpha=alpha, beta=beta)`."""
-    algorithm, parameters = choose(name, alpha, beta)
-    return PostOp(("eltwise", name, alpha, beta), algorithm.forward, *parameters)
+    return PostOp("eltwise", name, alpha, beta)
 
 
 def prelu(weights: Any) -> PostOp:
     """`v` where it is not negative, else `weights * v`."""
-    return PostOp(("prelu", weights), _stages.prelu, weights)
+    return PostOp("prelu", weights)
 
 
 def binary(op: str, other: Any) -> PostOp:
     """`lw.binary(op, v, other)`."""
-    return PostOp(("binary", op, other), _stages.binary_stage(op), other)
+    return PostOp("binary", op, other)
 
 
 def where(cond: Any, other: Any) -> PostOp:
     """`v` where `cond` is not zero, else `other`."""
-    return PostOp(("where", cond, other), _stages.keep_where, cond, other)
+    return PostOp("where", cond, other)

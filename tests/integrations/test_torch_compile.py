@@ -1,5 +1,6 @@
 """The operators under torch.compile, export and torch's own checks."""
 
+import numpy as np
 import pytest
 from support.libraries import TORCH_DEVICES
 
@@ -76,6 +77,27 @@ def test_inductor_gives_the_same(place, function):
     compiled = torch.compile(function, fullgraph=True)
     for rows in (5, 9):
         assert_same_results_and_gradients(compiled, function, sample(place, rows))
+
+
+def test_a_number_that_changes_is_not_taken_for_the_earlier_one(place):
+    def scaled(x, factor):
+        return lw.binary("mul", x, factor, post=[lw.post.eltwise("elu", factor)])
+
+    x, compiled = sample(place, 3), torch.compile(scaled, backend="aot_eager", fullgraph=True)
+    for factor in (0.5, 1.5, 2.5, 3):
+        torch.testing.assert_close(compiled(x, factor), scaled(x, factor))
+
+
+def test_numpy_arrays_and_plans_leave_the_graph(place):
+    x = sample(place, 3).detach()
+    plan = lw.plan(lw.eltwise, "abs", x)
+
+    def mixed(x):
+        return lw.eltwise("square", np.arange(3.0)), plan(x + 1) * 2
+
+    squares, doubled = torch.compile(mixed, backend="aot_eager")(x)
+    assert isinstance(squares, np.ndarray) and squares.tolist() == [0, 1, 4]
+    torch.testing.assert_close(doubled, 2 * abs(x + 1))
 
 
 def test_groups_that_depend_on_the_data_compile(place):

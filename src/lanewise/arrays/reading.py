@@ -147,6 +147,12 @@ def _read_lazy(array: Any, addresses: list[Any], numbers: list[Any]) -> Signatur
     raise Foreign("dask", "a Dask array")
 
 
+def is_compiling() -> bool:
+    """Whether torch.compile's Dynamo is tracing this Python, in which case no operand can be read."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
 def _is_from(kind: type, module: str, name: str) -> bool:
     """Whether `kind` derives from a framework's class. A framework that nobody has imported has no arrays."""
     return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))

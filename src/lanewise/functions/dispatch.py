@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from typing import Any, ParamSpec
 
 from lanewise.arrays.library import Foreign
+from lanewise.arrays.reading import is_compiling
 from lanewise.ops.call import Call, run
 from lanewise.ops.registry import register
 
@@ -20,8 +20,7 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
 
     @wraps(describe)
     def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        compiler = sys.modules.get("torch.compiler")
-        if compiler is not None and compiler.is_dynamo_compiling():
+        if is_compiling():
             from lanewise.integrations.torch import compiled
 
             return compiled.call(function, args, kwargs)

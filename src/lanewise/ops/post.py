@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.arrays.reading import Bundle, Static
+from lanewise.arrays.reading import Bundle, Static, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.kernels.map.eltwise import choose
 from lanewise.kernels.map.formula import Traced
 from lanewise.kernels.map.functions import BINARY, where
 from lanewise.ops.chain import Chain, Stage, Term, real, spread
@@ -17,18 +18,31 @@ class PostOp(Bundle):
 
     __slots__ = ("_parts", "recipe")
 
-    def __init__(self, recipe: tuple[Any, ...], stage: Stage, *operands: Any) -> None:
+    def __init__(self, *recipe: Any) -> None:
         self.recipe = recipe  # the name of the function in `lw.post`, and its arguments
-        self._parts = (Static(stage), *operands)
+        # Dynamo cannot trace the checks. They are made when it has handed the recipe to an operator.
+        self._parts = None if is_compiling() else _parts(*recipe)
 
     @property
     def parts(self) -> tuple[Any, ...]:
-        return self._parts
+        return self._parts or _parts(*self.recipe)
+
+    def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:
+        return PostOp, self.recipe
 
     def __repr__(self) -> str:
         name, *arguments = self.recipe
         shown = [f"<array {tuple(each.shape)}>" if getattr(each, "shape", ()) else repr(each) for each in arguments]
         return f"post.{name}({', '.join(shown)})"
+
+
+def _parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
+    if kind == "eltwise":
+        algorithm, parameters = choose(*arguments)
+        return Static(algorithm.forward), *parameters
+    if kind == "binary":
+        return Static(binary_stage(arguments[0])), arguments[1]
+    return Static({"sum": accumulate, "prelu": prelu, "where": keep_where}[kind]), *arguments
 
 
 def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:
