@@ -14,7 +14,7 @@ from lanewise.core.checks import check_shape, distinct_axes, integers
 from lanewise.core.dtypes import S8, S32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.integers import round_up
-from lanewise.core.layout import Layout, row_major
+from lanewise.core.layout import Layout, as_layout, row_major
 from lanewise.core.view import View
 
 COMPENSATION_KINDS = ("s8s8", "zp")  # in the order in which their sums lie
@@ -59,7 +59,7 @@ def geometry(
     shape: tuple[int, ...], layout: Layout | str | None, dtype: DType, compensation: Compensation = ()
 ) -> Geometry:
     check_shape(shape)
-    layout = row_major(len(shape)) if layout is None else Layout(layout).for_shape(shape)
+    layout = row_major(len(shape)) if layout is None else as_layout(layout).for_shape(shape)
     padded = layout.view(dtype, shape).padded if layout.blocks else shape
     size, sums = dtype.byte_count(prod(padded)), []
     if compensation and dtype is not S8:

@@ -110,6 +110,10 @@ class Layout:
         return View(dtype, tuple(shape), tuple(digits), tuple(padded), (0,) * len(shape), slot, misalignment)
 
 
+def as_layout(given: str | Layout) -> Layout:
+    return given if isinstance(given, Layout) else Layout(given)
+
+
 @lru_cache(maxsize=1024)
 def plain_layout(order: tuple[int, ...]) -> Layout:
     """The layout without blocks whose axes lie in this order, slowest first."""
@@ -128,7 +132,6 @@ def _spell(order: Sequence[int], blocks: Sequence[tuple[int, int]]) -> str:
     return "".join(outer + [f"{size}{_LETTERS[axis]}" for size, axis in blocks])
 
 
-@lru_cache(maxsize=1024)
 def _parse(tag: str) -> _Parsed:
     match = _GRAMMAR.fullmatch(_IRREGULAR.get(tag, tag))
     if not match:

@@ -17,7 +17,7 @@ from lanewise.arrays.tensor import Compensation, Geometry, geometry
 from lanewise.arrays.types import element_type
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
-from lanewise.core.layout import Layout, plain_layout
+from lanewise.core.layout import Layout, as_layout, plain_layout
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
@@ -98,7 +98,7 @@ class Job:
             raise ShapeError(f"{name} has shape {view.shape}, but the result has shape {shape}")
         if asked and (asked.holds or asked) is not (view.dtype.holds or view.dtype):
             raise DTypeError(f"{name} has type {view.dtype}, but the result's is to be {asked}")
-        if layout is not None and not self._has_layout(view, Layout(layout)):
+        if layout is not None and not self._has_layout(view, as_layout(layout)):
             raise LayoutError(f"{name} is in layout {self.layout_of(view).tag!r}, not {str(layout)!r}")
         self._check_compensation(view, compensation, name)
         self.results.append(Result(view, None, tuple(in_place)))

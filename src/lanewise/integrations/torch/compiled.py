@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lanewise.integrations.torch import operators
-from lanewise.integrations.torch.encoding import encode, leaves, plain, rich
+from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, rich
 from lanewise.ops.registry import function_for
 
 
@@ -25,7 +25,9 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @torch.compiler.allow_in_graph
 def _node(key: str, arguments: Any) -> Any:
     """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text."""
-    args, kwargs = rich(arguments)
+    tensors: list[torch.Tensor] = []
+    sizes: list[Any] = []
+    args, kwargs = rich(decode(encode(arguments, tensors, sizes), tensors, sizes))  # with floats made constant
     results = operators.call(function_for(key), args, kwargs)
     if kwargs.get("out") is not None:
         return ()

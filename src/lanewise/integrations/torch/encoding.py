@@ -38,6 +38,8 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, Layout):
         return value.tag
+    if isinstance(value, DType):
+        return value.name
     if isinstance(value, PostOp):
         return ("post", *[plain(entry) for entry in value.recipe])
     if isinstance(value, Tensor):
@@ -96,11 +98,11 @@ def encode(value: Any, tensors: list[torch.Tensor], sizes: list[Any]) -> Any:
     if isinstance(value, torch.SymInt):
         sizes.append(value)
         return {"size": len(sizes) - 1}
-    if isinstance(value, (torch.SymFloat, torch.SymBool)):
+    if isinstance(value, (torch.SymFloat, torch.SymBool)):  # each value gets a graph of its own
         return float(value) if isinstance(value, torch.SymFloat) else bool(value)
     if isinstance(value, np.generic):
         return value.item()
-    if isinstance(value, (torch.dtype, np.dtype, type, DType)):
+    if isinstance(value, (torch.dtype, np.dtype, type)):
         return element_type(value).name
     if value is None or isinstance(value, (str, int, float)):
         return value
