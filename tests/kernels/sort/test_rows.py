@@ -24,12 +24,13 @@ from lanewise.targets.interpreter import Interpreter
 from lanewise.targets.opencl.traits import PORTABLE
 
 EIGHT_LANES = Interpreter("eight", replace(PORTABLE, name="eight", lanes=8, has_shuffles=True, local_bytes=16 << 10))
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 MODELS = ("interpreter", "interpreter:portable", EIGHT_LANES)
 CARRIES = (None, "int64", "int32", "uint8", "uint64")  # signed for indices, unsigned for a payload
 LAYOUTS = ("rows", "misaligned", "columns", "stepped")
 
 
-@pytest.fixture(params=["interpreter", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["interpreter", "opencl", CUDA])
 def gpu(request):
     return request.param
 
@@ -142,10 +143,11 @@ def test_narrow_keys_of_two_rows_share_a_word(block, dtype, data):
 
 
 @pytest.mark.parametrize("carry", [None, "int64"])
-@pytest.mark.parametrize("length", [1, 3, 17, 32, 33, 100, 128, 129, 1024, 1025, 3000, 8192])
-def test_the_planned_shapes_sort(length, carry):
-    keys = make_keys((min(130, 2**19 // length + 1) if length < 200 else 3, length), "float32", "clustered")
-    check_sort("interpreter", planner.plan_rows, keys, carry=carry)
+@pytest.mark.parametrize("length", [1, 3, 17, 32, 33, 100, 128, 129, 1024, 1025, 3000, 8192, 8193])
+@pytest.mark.parametrize("gpu", ["interpreter", CUDA])
+def test_the_planned_shapes_sort(gpu, length, carry):
+    keys = make_keys((130 if length < 200 else 3, length), "float32", "clustered")
+    check_sort(gpu, planner.plan_rows, keys, carry=carry)
 
 
 @pytest.mark.parametrize(
@@ -198,10 +200,16 @@ def test_half_merges_join_in_at_long_spans(gpu, length):
     check_sort(gpu, in_shape(plan_merges, Shape(Block(2, 32), 32)), make_keys(length, "uint64"), layouts=["rows"])
 
 
-@given(length=st.integers(129, 4096), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
+@given(length=st.integers(129, 700), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
 def test_buckets_fit_whatever_the_keys(length, rows, data):
     plan = in_shape(plan_buckets, Shape(Block(4, 32), 32))
     check_sort("interpreter", plan, draw_keys(data, (*rows, length)), *draw_call(data))
+
+
+@pytest.mark.parametrize("distribution", ["few", "reversed"])
+def test_buckets_of_as_many_runs_as_there_are_lanes(distribution):
+    plan = in_shape(plan_buckets, Shape(Block(8, 32), 32))
+    check_sort("interpreter", plan, make_keys(32 * 256, "float32", distribution), carry="int64")
 
 
 TIERS = (Shape(Block(2, 4, 2), 32), Shape(Block(4, 64), 64))
@@ -216,6 +224,7 @@ def test_segments_sort_and_the_rest_is_copied(model, lengths, data):
 
 
 @pytest.mark.parametrize("carry", [None, "int64"])
+@pytest.mark.parametrize("gpu", ["interpreter", CUDA])
 def test_segments_of_every_class_in_one_call(gpu, carry):
     offsets = np.cumsum([5, 0, 1, 8, 9, 100, 128, 129, 1024, 0, 1025, 8192, 8193, 40])
     check_sort(gpu, planner.plan_segments, make_keys(offsets[-1] + 7, "float32"), False, carry, offsets=offsets)

@@ -24,6 +24,9 @@ from lanewise.kernels.sort.keys import Key, choose, is_less
 
 # What a launch must add to its arguments if its block has a `multiplied` share.
 MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
+# More levels share their code in a loop. Unrolled, rows of 8192 with indices overflow an H100's instruction cache: 2^25
+# keys take 902 us and 3.5 s to compile, against 542 us and 2.2 s.
+UNROLLED_LEVELS = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class Block:
     height: int  # keys a thread; even or 1 if a row has several threads
     row_threads: int = 1  # a power of two
     chunk: int = 1  # keys in one access of local memory: a power of two that divides the height
-    shuffled: int = 16  # the longest run of threads that merges by shuffles alone
+    # The longest run of threads that merges by shuffles alone. If it is a whole set of lanes, shuffles also do the last
+    # stages of longer runs, as in HotSort.
+    shuffled: int = 16
     multiplied: int = 0  # of every 6 comparators, how many find their greater key on the multiplier
     skew: int = 0  # spare places after each row in local memory, for accesses that run across the rows
     is_paired: bool = False  # each 32-bit word holds 16-bit keys of two rows
@@ -122,14 +127,15 @@ class Slabs:
         self._block, self._shelves = block, shelves
         self._comparators = count()
 
-    def sort(self, keys: Sequence[Key], row_threads: int | Value | None = None) -> list[Key]:
+    def sort(self, keys: Sequence[Key], row_threads: Value | None = None) -> list[Key]:
         """Rows may have fewer threads than the block's: a power of two that is the same in the whole group."""
-        result = self.apply(networks.sorter(len(keys)), keys)
+        cells = _Cells(self.apply(networks.sorter(len(keys)), keys))
         runs = [2 << level for level in range(self._block.row_threads.bit_length() - 1)]
-        if not runs:
-            return result
-        # A loop, so that the levels share their code: unrolled, long rows overflow the instruction cache.
-        cells, run = _Cells(result), ir.Variable(ir.constant(2, U32))
+        if row_threads is None and len(runs) <= UNROLLED_LEVELS:
+            for each in runs:
+                self._merge(cells, ir.constant(each, U32), [each], flips=True)
+            return cells.get()
+        run = ir.Variable(ir.constant(2, U32))
         with ir.repeat():
             ir.leave_if(run.get() > (runs[-1] if row_threads is None else row_threads))
             self._merge(cells, run.get(), runs, flips=True)
@@ -165,21 +171,26 @@ class Slabs:
         return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
 
     def _merge(self, cells: _Cells, run: Value, runs: Sequence[int], flips: bool) -> None:
-        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. It is one of `runs`."""
-        shuffled = self._block.shuffled_run(ir.traits())
-        by_stages = [each for each in runs if each <= shuffled or self._block.height == 1]
-        for each in by_stages:
-            with ir.when(run.equal(each)):
-                keys = cells.get()
-                for level in range(1, each.bit_length()):
-                    keys = self._meet(keys, each >> level, flips and level == 1)
-                cells.set(keys)
-        if by_windows := runs[len(by_stages) :]:
-            with ir.when(run >= by_windows[0]):
-                self._put(self._block.own_place(), 0, cells.get())
-                self._merge_on_shelves(run, by_windows, flips)
-                cells.set(self._get(self._block.own_place(), 0, self._block.height))
-        cells.set(self.apply(networks.cyclic_merger(self._block.height), cells.get()))
+        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. `run` is in `runs`."""
+        block, traits = self._block, ir.traits()
+        staged = runs[-1] if block.height == 1 else min(block.shuffled_run(traits), runs[-1])
+        finest = staged if staged == traits.lanes else 1
+        for each in runs:
+            if flips and each <= staged:
+                with ir.when(run.equal(each)):
+                    cells.set(self._meet(cells.get(), each // 2, flips=True))
+        if windowed := [each for each in runs if each > staged]:
+            with ir.when(run > staged):
+                self._put(block.own_place(), 0, cells.get())
+                self._merge_on_shelves(run, windowed, finest, flips)
+                cells.set(self._get(block.own_place(), 0, block.height))
+        # The length of the bitonic runs that are left, and the most that it can be.
+        left = ir.select(run > staged, finest, run >> int(flips))
+        longest = max(finest if each > staged else each >> int(flips) for each in runs)
+        for distance in (longest >> level for level in range(1, longest.bit_length())):
+            with ir.when(left > distance):
+                cells.set(self._meet(cells.get(), distance, flips=False))
+        cells.set(self.apply(networks.cyclic_merger(block.height), cells.get()))
 
     def _meet(self, keys: list[Key], distance: int, flips: bool) -> list[Key]:
         """One stage between threads `distance` apart, or between mirror images in runs of twice that."""
@@ -195,11 +206,12 @@ class Slabs:
         is_lower = (thread & distance).equal(0)
         return [self._keep(is_lower, *pair) for pair in zip(keys, received[::-1] if flips else received)]
 
-    def _merge_on_shelves(self, run: Value, runs: Sequence[int], flips: bool) -> None:
+    def _merge_on_shelves(self, run: Value, runs: Sequence[int], finest: int, flips: bool) -> None:
+        """The stages between threads that are `finest` or more apart."""
         # Windows end on powers of the widest, where their accesses meet the fewest bank conflicts.
         chunks = self._block.height // self._block.chunk
         widest = max(chunks & -chunks, 2)
-        strides = [widest**power for power in range(runs[-1].bit_length()) if widest**power < runs[-1]]
+        strides = [stride for power in range(runs[-1].bit_length()) if (stride := finest * widest**power) < runs[-1]]
         for each in runs:
             with ir.when(run.equal(each)):
                 synchronise(each)

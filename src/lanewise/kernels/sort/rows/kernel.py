@@ -63,7 +63,7 @@ class Sorting:
         dtype, slabs, shifts = self.keys.dtype, Slabs(self.block, [shelf]), range(0, 16 * len(tiles), 16)
         dealt = [tile.deal(shelf, "keys", self.keys, last_bits(dtype, self.descending), self.cleans) for tile in tiles]
         keys = [(_packed([to_key(bits, dtype, self.descending) for bits in pair]),) for pair in zip(*dealt)]
-        ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tiles[0].row_threads)
+        ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tiles[0].fewer_threads)
         halves = [_unpacked(key) if self.block.is_paired else [key] for (key,) in ordered]
         words = [_packed([from_key(key, dtype, self.descending) for key in pair]) for pair in halves]
         shelf.put(self.block.own_place(), 0, words)
@@ -106,7 +106,7 @@ def stable_order(
     def sort_by_digit(bits: Sequence[Value], shift: int | Value, first: Value) -> list[Value]:
         digits = [(to_stable_key(element, dtype, descending) >> shift).to(U32) for element in bits]
         words = [((digit << place_bits) + first + rank,) for rank, digit in enumerate(digits)]
-        return [word & (1 << place_bits) - 1 for (word,) in Slabs(block, [places]).sort(words, tile.row_threads)]
+        return [word & (1 << place_bits) - 1 for (word,) in Slabs(block, [places]).sort(words, tile.fewer_threads)]
 
     bits = elements.get(own, 0, block.height)
     if dtype.bits <= digit_bits:

@@ -26,7 +26,10 @@ FEW_KEYS, SMALL_BLOCK = 1 << 18, 2048
 # in all, and 92 against 117 with 2^22.
 MANY_KEYS = 1 << 21
 MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; by radix passes 1259, 928 and 920
-MOST_MERGED_BLOCKS = 32
+# Whoever sorts in place may have no memory to spare, so merges are worth some time.
+LONGEST_IN_PLACE = 1 << 18
+# Radix passes that cannot wait on each other read the keys twice. HotSort's lead over them ends about here.
+LONGEST_MERGED = 1 << 20
 LONGEST_SELECTION = 16384
 LONGEST_TOPK_SORT = 2048  # 2^24 keys in rows this long: 177 us sorted whole, and 211 filtered
 
@@ -40,16 +43,26 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
         is_paired = traits.has_spare_multiplier and not sort.is_stable and sort.keys.dtype.bits <= 16
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
-    if sort.keys == sort.values and not sort.is_stable:
-        # Whoever sorts in place may have no memory to spare, so this is worth some time.
-        shape = needs.largest(needs.best_height, BEST_BLOCK)
-        return plan_merges(sort, shape) if length <= shape.block.capacity * MOST_MERGED_BLOCKS else None
-    if total <= FEW_KEYS:
-        height = 8 if length <= SMALL_BLOCK * traits.lanes or sort.is_stable else min(16, needs.best_height)
-        shape = needs.largest(height, SMALL_BLOCK * height // 8)
-        return plan_buckets(sort, shape, slack=2) if length <= shape.block.capacity * traits.lanes else None
+    if sort.is_stable:
+        return _plan_buckets(sort, needs)
     shape = needs.largest(needs.best_height, BEST_BLOCK)
-    is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, traits.lanes)
+    if sort.keys == sort.values and length <= LONGEST_IN_PLACE:
+        return plan_merges(sort, shape)
+    schedule = _plan_buckets(sort, needs)
+    return (
+        plan_merges(sort, shape) if not (schedule or traits.forward_progress or length > LONGEST_MERGED) else schedule
+    )
+
+
+def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
+    length, lanes = sort.rows.length, needs.traits.lanes
+    total = length * sort.rows.count
+    if total <= FEW_KEYS:
+        height = 8 if length <= SMALL_BLOCK * lanes or sort.is_stable else min(16, needs.best_height)
+        shape = needs.largest(height, SMALL_BLOCK * height // 8)
+        return plan_buckets(sort, shape, slack=2) if length <= shape.block.capacity * lanes else None
+    shape = needs.largest(needs.best_height, BEST_BLOCK)
+    is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
     return plan_buckets(sort, shape, slack=4) if is_faster else None
 
 

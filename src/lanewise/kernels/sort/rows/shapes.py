@@ -43,13 +43,17 @@ class Needs:
         return self.shelves == (U64,)
 
     @property
+    def is_light(self) -> bool:
+        return self.traits.registers <= LIGHT_REGISTERS
+
+    @property
     def best_height(self) -> int:
-        return 8 if self.traits.registers <= LIGHT_REGISTERS else 16 if self.is_wide else 32
+        return 8 if self.is_light else 16 if self.is_wide else 32
 
     def heights(self, length: int) -> Sequence[int]:
         if length <= TINY_HEIGHTS[-1]:
             return TINY_HEIGHTS
-        if self.traits.registers <= LIGHT_REGISTERS:
+        if self.is_light:
             return LIGHT_HEIGHTS
         if length <= SHORT_LENGTH:
             return SHORT_HEIGHTS
@@ -79,6 +83,9 @@ class Needs:
         multiplied = (6 if self.is_wide else 3) if self.traits.has_spare_multiplier else 0
         widest = min(16 // self.shelves[0].bytes, height & -height)
         block = Block(height, row_threads, widest, shuffled=8, multiplied=multiplied)
+        if self.is_light:
+            # Intel's CPU runtime sorts blocks of 2048 a third faster with every stage that it can by shuffles.
+            return replace(block, chunk=1, shuffled=self.traits.lanes)
         if row_threads <= block.shuffled_run(self.traits):
             return block
         # A shuffle's stage costs two comparisons and a window's one: rows of 1024 take 158 us by shuffles alone and 122

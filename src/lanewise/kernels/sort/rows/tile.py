@@ -152,11 +152,11 @@ class Piece(Source):
 
 
 class Tile:
-    """The rows of one group, of `row_threads` threads each. If that is a value, each thread walks in its own row."""
+    """The rows of one group. They may have `fewer_threads` than the block's, and then each walks in its own row."""
 
-    def __init__(self, block: Block, threads: int, source: Source, row_threads: Value | None = None) -> None:
-        self.block, self.threads, self.source = block, threads, source
-        self.row_threads = block.row_threads if row_threads is None else row_threads
+    def __init__(self, block: Block, threads: int, source: Source, fewer_threads: Value | None = None) -> None:
+        self.block, self.threads, self.source, self.fewer_threads = block, threads, source, fewer_threads
+        self.row_threads = block.row_threads if fewer_threads is None else fewer_threads
 
     def row_place(self, row: Value) -> Value:
         return row * (self.row_threads * self.block.pitch + self.block.skew)
