@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from string import ascii_uppercase
 
 import pytest
 
@@ -16,7 +17,7 @@ from lanewise.bench.workload import Call, Job, Target
 from lanewise.bench.workloads import is_chosen, listed
 
 BENCH = Bench("cpu", batch_seconds=0)
-QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "K3", "D-K3", "H5", "H6", "H11", "M9", "W"]
+QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "K3", "D-K3-five", "H5", "H6", "H11", "M9", "W"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,11 @@ def leave_the_allocator_alone(monkeypatch):
 
 def tiny_jobs():
     """One of each kind, and the others as `large`."""
-    jobs = [*listed("gpu", is_tiny=True), *listed("cpu", seed=1, is_tiny=True), *drawn.small(is_tiny=True)]
+    jobs = [
+        *listed("gpu", ascii_uppercase, is_tiny=True),
+        *listed("cpu", seed=1, is_tiny=True),
+        *drawn.small(is_tiny=True),
+    ]
     return [
         pytest.param(job, id=job.id, marks=[] if is_chosen(job.id, QUICK) else [pytest.mark.large])
         for job in [*jobs, *drawn.sweep("gpu", 0, 14, is_tiny=True)]

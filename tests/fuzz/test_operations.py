@@ -8,6 +8,7 @@ from time import monotonic
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import as_strided
 from support.fuzz import maps, quantizing, sorts
 from support.fuzz.trial import Trial
 
@@ -34,3 +35,20 @@ def test_random_calls_equal_numpys(operation, device, fuzzing):
             raise AssertionError(
                 "\n".join([f"--fuzz-seed {seed} on {type(trial.arrays).__name__}", *trial.log])
             ) from error
+
+
+@pytest.mark.parametrize("fault", ["a wrong element", "a write behind the output", "a write to the input"])
+def test_the_fuzzer_notices(fault):
+    trial = Trial(0, "cpu", 100)
+    values = np.arange(8, dtype=np.float32)
+    x, out = trial.input(values, blocked=False), trial.output(values.shape, "f32", blocked=False)
+
+    def broken_copy():
+        out[...] = x
+        target = {"element": out, "output": as_strided(out, (9,), out.strides), "input": x}[fault.split()[-1]]
+        target[-1] = -1
+        return out
+
+    trial.chance = lambda _: False  # no plan can be made of this function
+    with pytest.raises(AssertionError, match="1 wrong" if "element" in fault else "stray bytes"):
+        maps.assert_converted(trial.call(broken_copy), values, "f32")

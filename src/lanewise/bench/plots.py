@@ -34,12 +34,31 @@ def _draw_rows(axes: Axes, rows: Sequence[Row]) -> None:
     for (name, ratios), mark, colour in zip(peers, _PEER_MARKS, _PEER_COLOURS):
         axes.scatter(ratios, labels, label=name, marker=mark, facecolors="none", edgecolors=colour, s=30)
     axes.set_ylim(len(rows) - 0.5, -0.5)
+    _scale_by_copies(axes)
 
 
 def _draw_distribution(axes: Axes, rows: Sequence[Row]) -> None:
     for (name, ratios), colour in zip(_series(rows).items(), (_OURS, *_PEER_COLOURS)):
         axes.ecdf([ratio for ratio in ratios if ratio > 0], label=name, color=colour)
     axes.set_ylabel(f"share of {len(rows)} problems")
+    _scale_by_copies(axes)
+
+
+def _draw_lengths(axes: Axes, rows: Sequence[Row]) -> None:
+    """A row's id holds its length, and each key is 4 bytes read and 4 written."""
+    lengths, copied = [int(row.id[1:]) for row in rows], [row.bytes / 8 / (row.copy or 1) * 1e6 for row in rows]
+    for (name, ratios), colour in zip(_series(rows).items(), (_OURS, *_PEER_COLOURS)):
+        speeds = [speed / ratio for speed, ratio in zip(copied, ratios)]
+        axes.loglog(lengths, speeds, "o-", label=name, color=colour, markersize=3)
+    axes.loglog(lengths, copied, label="a copy", color="black", linewidth=0.8)
+    axes.set(xlabel="row length", ylabel="f32 keys sorted per second")
+
+
+def _scale_by_copies(axes: Axes) -> None:
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("time over a copy's (less is better)")
 
 
 def draw(report: Report, folder: Path) -> list[Path]:
@@ -48,15 +67,12 @@ def draw(report: Report, folder: Path) -> list[Path]:
     for family, every_row in report.families().items():
         if not (rows := [row for row in every_row if row.copies]):
             continue
-        is_sweep = family.startswith("sweep")
-        figure = Figure((8, 4 if is_sweep else 1.5 + 0.22 * len(rows)), layout="constrained")
+        draw_kind = {"sweep": _draw_distribution, "lengths": _draw_lengths}.get(family.split()[0], _draw_rows)
+        figure = Figure((8, 1.5 + 0.22 * len(rows) if draw_kind is _draw_rows else 4), layout="constrained")
         axes = figure.subplots()
-        (_draw_distribution if is_sweep else _draw_rows)(axes, rows)
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-        axes.axvline(1, color="black", linewidth=0.8)
+        draw_kind(axes, rows)
         axes.grid(alpha=0.25)
-        axes.set(xlabel="time over a copy's (less is better)", title=f"{family}: {report.about['hardware']}")
+        axes.set_title(f"{family}: {report.about['hardware']}")
         figure.legend(loc="outside lower center", ncols=6, frameon=False)
         name = re.sub(r"\W+", "-", f"{report.about['device'].partition(':')[0]} {family}")
         paths.append(folder / f"{name}.svg")

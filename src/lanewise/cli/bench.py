@@ -107,14 +107,15 @@ def _jobs(
 
     if count and not is_sweep:
         raise typer.BadParameter("--count goes with --sweep")
+    names = only.replace(",", " ").split()
     jobs = drawn.sweep(runner.kind, seed or 0, count, is_tiny=is_tiny) if is_sweep else []
     jobs += drawn.small(is_tiny=is_tiny) if is_small else []
     if not jobs and (is_named or only):
-        jobs = workloads.listed(runner.kind, seed=seed, is_tiny=is_tiny)
-    names = only.replace(",", " ").split()
+        jobs = workloads.listed(runner.kind, names, seed, is_tiny=is_tiny)
     for name in names:
         if not any(workloads.is_chosen(job.id, [name]) for job in jobs):
-            known = " ".join(job.id for job in jobs[:120])
+            every = jobs if is_sweep or is_small else workloads.listed(runner.kind, is_tiny=True)
+            known = " ".join(job.id for job in every[:120])
             raise typer.BadParameter(f"{runner.device} has no workload {name!r}; it has {known}")
     return [job for job in jobs if workloads.is_chosen(job.id, names)]
 

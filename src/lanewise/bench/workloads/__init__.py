@@ -9,10 +9,14 @@ from string import digits
 
 from lanewise.bench.workload import Job, Kind, Sizes, job_of
 
+ON_REQUEST = ("D", "L")  # the sorts again, on skewed keys and at each length: a hundred rows
+
 
 def is_chosen(id: str, only: Sequence[str]) -> bool:
-    """ "R" chooses R1 to R9, and "H1" itself but not H10."""
-    return not only or any(
+    """The name R chooses R1 to R9, and H1 itself but not H10. No names choose all but those on request."""
+    if not only:
+        return not id.startswith(ON_REQUEST)
+    return any(
         id == name or (id.startswith(name) and not (name[-1] in digits and id[len(name)] in digits)) for name in only
     )
 
