@@ -18,6 +18,10 @@ from lanewise.kernels.map.cpu.tables import Level
 
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
 MOST_INTERLEAVED = 4
+_SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continues them: 1.3 x copy, not 1.8, at rank 6
+# On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
+# only 64 columns (NCHW to NHWC) square chunks took 0.8 x and long ones 1.05 x.
+_MOST_CHUNK_ROWS, _FEW_COLUMNS = 256, 64
 
 
 class Block(NamedTuple):
@@ -60,7 +64,7 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
     if stride in steps:
         columns = floor_power_of_two(min(across, LINE_BYTES // dtype.bytes))
         best = Cover(Block(columns, 1, stride), [levels[0]._replace(block=columns), *levels[1:]])
-        least = ceil_divide(across, columns) / across * (1 + columns * dtype.bytes / LINE_BYTES)
+        least = ceil_divide(across, columns) / across * (1 + max(stride, 1) ** 2 * columns * dtype.bytes / LINE_BYTES)
     for place, level in enumerate(levels[1:], 1):
         if level.strides[0] and level.strides[0] in steps:
             block, cost = _transposition(levels[0], level, dtype, traits)
@@ -70,16 +74,23 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
     return best
 
 
-SPAN = 16
-
-
 def _in_block_order(across: Level, along: Level, others: list[Level], block: Block, dtype: DType) -> list[Level]:
-    """First the blocks that share lines of the buffer, then the array's order, so that short rows add up."""
-    blocks = ceil_divide(across.extent, block.columns)
-    together = ceil_divide(blocks, ceil_divide(blocks * block.columns * dtype.bytes, SPAN))
-    span = min(together * block.columns, across.extent)
-    rest = sorted([across._replace(block=span), *others], key=lambda level: abs(level.strides[0]))
-    return [Level(span, block.columns, across.strides), along._replace(block=block.rows), *rest]
+    """Lines of the buffer are finished while they are in the first cache. Beyond that, the array's order leads."""
+    if along.extent * dtype.bytes < _SHORT_ROW_BYTES:
+        first, rest = [along._replace(block=block.rows)], across._replace(block=block.columns)
+    else:
+        most_rows = _FEW_COLUMNS if across.extent <= _FEW_COLUMNS else _MOST_CHUNK_ROWS
+        rows, row_chunks = _in_chunks(along, block.rows, most_rows)
+        columns, rest = _in_chunks(across, block.columns, LINE_BYTES // dtype.bytes)
+        first = [rows, columns, row_chunks]
+    return first + sorted([rest, *others], key=lambda level: abs(level.strides[0]))
+
+
+def _in_chunks(level: Level, block: int, most: int) -> tuple[Level, Level]:
+    """The blocks of a chunk, and the chunks."""
+    blocks = ceil_divide(level.extent, block)
+    chunk = min(ceil_divide(blocks, ceil_divide(blocks * block, max(most, block))) * block, level.extent)
+    return Level(chunk, block, level.strides), level._replace(block=chunk)
 
 
 def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) -> tuple[Block, float]:
@@ -111,8 +122,8 @@ def move_block(
             ir.store(buffer, row_stride * row, whole[row::rows])
         return
     if rows == 1:
-        if columns > 1:
-            ir.prefetch(at(array, offset + ahead, dtype))
+        for line in range(0, (columns - 1) * max(step, 1), LINE_BYTES // dtype.bytes):
+            ir.prefetch(at(array, offset + ahead + line, dtype))
         ir.store(buffer, 0, read(array, offset, dtype, columns, step))
         return
     vectors = []

@@ -23,7 +23,7 @@ from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
-# How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, and 16 KB a cached add by 15 %.
+# How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 

@@ -77,6 +77,11 @@ class Stream:
         if leader.ahead is not None:
             first = ir.minimum(start + (elements_to_line(leader.address(start), leader.dtype) & line_mask), stop)
         last = first + (stop - first & ~(line_mask | self._width - 1))
+        if leader.ahead is not None:
+            # A store that misses the caches would hold up all those behind it.
+            with ir.when(last - first < stop - start):
+                ir.prefetch(leader.address(ir.select(start < first, start, stop - 1)))
+                ir.prefetch(leader.address(ir.select(last < stop, stop - 1, start)))
         self._whole_steps(first, last, ir.parameter("is_streaming", S64).differs(0))
 
         position = ir.Variable(start)

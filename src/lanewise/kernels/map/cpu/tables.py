@@ -16,7 +16,7 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.ir import Value
 from lanewise.kernels.map.cpu.elements import LINE_BYTES
 
-PREFETCH_BYTES = 8 << 10
+PREFETCH_BYTES = 8 << 10  # 4 to 16 KB measured alike, on a Zen 3 and on a Xeon
 _MOST_LEVELS = 24  # each at least doubles a table
 _STEP_FIELDS = 7
 

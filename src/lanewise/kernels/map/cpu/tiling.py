@@ -1,4 +1,4 @@
-"""The shape of a tile: long enough runs of every array for whole cache lines, yet small enough for the first cache."""
+"""The shape of a tile: long enough runs of every array for whole cache lines, yet small enough for a core's caches."""
 
 from __future__ import annotations
 
@@ -12,10 +12,14 @@ from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.space import Mode
 
-TILE_BYTES = 16 << 10
-MOST_TILE_BYTES = 256 << 10
+# Measured on a Zen 3. Where nothing asks for more, 8 KB tiles were 10 to 20 % quicker than 16 KB.
+TILE_BYTES = 8 << 10
+MOST_TILE_BYTES = 256 << 10  # half of the second cache
+# The least that a tile should read and write in one place. A transposition that read 256 bytes took 1.4 times as long
+# as one that read 1 KB, and one that wrote 128 bytes 1.3 times as long as one that wrote 512.
 READ_BYTES = 1024
-WRITTEN_BYTES = 512  # the least that a tile should write in one place
+WRITTEN_BYTES = 512
+_FEW_STREAMS = 16
 LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
 SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
 _LEAST_GROUP_WORK = 128 << 10
@@ -45,7 +49,7 @@ def choose_tiling(
     crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
     budget = TILE_BYTES // size
-    wanted = {column: READ_BYTES // dtypes[column].bytes for column in crossing}
+    wanted = {column: _read_bytes(modes, column) // dtypes[column].bytes for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
     wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])
     while True:
@@ -81,6 +85,13 @@ def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
         return False
     steps = [abs(mode.strides[column]) for mode in modes if mode.strides[column]]
     return steps != sorted(steps)
+
+
+def _read_bytes(modes: Sequence[Mode], column: int) -> int:
+    """Where a tile reads only a few places, the next tile goes on in each, and short reads do no harm."""
+    _, nearest = min([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
+    streams = prod([mode.extent for mode in modes[:nearest]])
+    return READ_BYTES // 4 if 0 < nearest and streams <= _FEW_STREAMS else READ_BYTES
 
 
 def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int) -> None:
