@@ -53,6 +53,11 @@ def slab_sort(call):
     return call(lw.sort, x), np.sort(x)
 
 
+def long_sort(call):
+    x = _numbers(5001, "uint64")
+    return call(lw.sort, x), np.sort(x)
+
+
 def block_argsort(call):
     x = _numbers((3, 700), "int32")
     return call(lw.argsort, x), np.argsort(x, kind="stable")
@@ -67,7 +72,7 @@ SAMPLE = {
     case.__name__: case
     for case in (
         *(aligned_transposition, odd_transposition, broadcast_division, seam, narrow_concat, quantisation),
-        *(slab_sort, block_argsort, long_topk),
+        *(slab_sort, long_sort, block_argsort, long_topk),
     )
 }
 

@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,18 +32,20 @@ _FIRST_BUFFER = 2  # after the block and the local memory
 _building = threading.Lock()  # the filters of warnings belong to the whole process
 
 
-class _Loaded(NamedTuple):
+@dataclass
+class _Loaded:
     signature: Signature
     layout: ArgumentLayout
     kernel: Any
     lock: threading.Lock  # arguments are the kernel object's state until it is enqueued
+    local_bytes: int = 0  # as last set
 
 
 class _Step(NamedTuple):
     loaded: _Loaded
     pack: Packer
     slots: list[int | None]  # for each buffer argument
-    local_memory: Any
+    local_bytes: int
     threads: tuple[int]
 
 
@@ -179,8 +182,8 @@ def _step(launch: Launch, loaded: _Loaded) -> _Step:
             entries = launch.arguments.get(name, ())
             slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
             slots += [None] * (count - len(entries))
-    local_memory = cl.LocalMemory(max(signature.local_bytes + launch.local_bytes, 16))
-    return _Step(loaded, loaded.layout.packer(launch), slots, local_memory, (launch.groups * signature.threads,))
+    local_bytes = max(signature.local_bytes + launch.local_bytes, 16)
+    return _Step(loaded, loaded.layout.packer(launch), slots, local_bytes, (launch.groups * signature.threads,))
 
 
 def _host(start: int, stop: int) -> Any:
@@ -192,12 +195,16 @@ def _enqueue(
     steps: list[_Step], queue: Any, buffers: list[Any], offsets: list[int], numbers: Sequence[float], events: list[Any]
 ) -> list[Any]:
     """Launch each step after the one before it, on a queue that is out of order too. Gives what to wait for next."""
-    for (signature, _, kernel, lock), pack, slots, local_memory, threads in steps:
-        with lock:
-            kernel.set_arg(0, pack(offsets, numbers))
-            kernel.set_arg(1, local_memory)
+    for loaded, pack, slots, local_bytes, threads in steps:
+        kernel = loaded.kernel
+        with loaded.lock:
+            # `set_arg` finds an argument's kind by throwing C++ exceptions, which takes 10 us for these two.
+            kernel._set_arg_buf(0, pack(offsets, numbers))
+            if local_bytes != loaded.local_bytes:
+                kernel.set_arg(1, cl.LocalMemory(local_bytes))
+                loaded.local_bytes = local_bytes
             for position, slot in enumerate(slots, _FIRST_BUFFER):
                 kernel.set_arg(position, None if slot is None else buffers[slot])
-            events = [cl.enqueue_nd_range_kernel(queue, kernel, threads, (signature.threads,), None, events)]
+            events = [cl.enqueue_nd_range_kernel(queue, kernel, threads, (loaded.signature.threads,), None, events)]
     counters.launches += len(steps)
     return events

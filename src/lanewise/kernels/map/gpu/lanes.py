@@ -16,6 +16,7 @@ from lanewise.core.dtypes import POINTER, S64, U32, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
 from lanewise.ir import Address, Entry, Kernel, Launch, Number, Value
+from lanewise.ir.transposition import transposed
 from lanewise.kernels.map.gpu.table import Table
 from lanewise.kernels.map.gpu.walk import Walk, walk_arguments
 from lanewise.kernels.map.problem import Computation, Problem
@@ -59,24 +60,10 @@ class TurnSpec(NamedTuple):
             views, inputs = [_Rows.of(column, walk, self.bits) for column in range(len(self.bits))], []
             for view, pattern in zip(views[-len(self.patterns) :], self.patterns):
                 rows = view.read(traits.lanes, is_block=pattern != "scattered")
-                inputs.append(ir.join(_transposed(rows) if pattern == "columns" else rows))
+                inputs.append(ir.join(transposed(rows) if pattern == "columns" else rows))
             for view, value in zip(views, self.computation.apply(inputs, Table().numbers(self.computation))):
                 view.write(value, traits.lanes)
         return builder.finish()
-
-
-def _transposed(rows: list[Value]) -> list[Value]:
-    """Swap each bit of the row's number with the same bit of the lane's. A pair of rows takes one shuffle a bit."""
-    dtype = rows[0].dtype
-    rows = [row.to(U32) if dtype.bits < 32 else row for row in rows]
-    for bit in (1 << level for level in range(len(rows).bit_length() - 1)):
-        is_upper = (ir.lane_index() & bit).differs(0)
-        for row in range(len(rows)):
-            if not row & bit:
-                low, high = rows[row], rows[row | bit]
-                received = ir.shuffle_xor(ir.select(is_upper, low, high), bit)
-                rows[row], rows[row | bit] = ir.select(is_upper, received, low), ir.select(is_upper, high, received)
-    return [row.to(dtype) for row in rows]
 
 
 class SeamSpec(NamedTuple):
