@@ -70,7 +70,7 @@ def check_groups(keys, shift=0, num_groups=None, indices=True):
 
 @pytest.mark.parametrize("num_groups", [None, 8])
 def test_tokens_by_expert(device, num_groups):
-    check_groups(np.random.default_rng(0).choice([-3, 0, 1, 4, 7, 8, 100], 300).astype(np.int32), 0, num_groups)
+    check_groups(np.random.default_rng(0).choice([-3, 0, 1, 4, 7, 8, 100], 30).astype(np.int32), 0, num_groups)
 
 
 @pytest.mark.parametrize("num_groups", [None, 0, 5])

@@ -97,6 +97,9 @@ def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bo
     offsets = job.result(None, ((keys.size if num_groups is None else num_groups) + 1,), S64)
     run_count = job.result(None, (1,), S64) if num_groups is None else None
 
+    if run_count:
+        job.read_results.add(offsets.slot)  # it has room for a run at every key, and is only partly written
+
     def assemble(results: list[Any]) -> tuple[Any, Any, Any]:
         starts = results[-2][: results[-1].item() + 1] if run_count else results[-1]
         return results[0], results[1] if has_indices else None, starts

@@ -17,7 +17,7 @@ from lanewise.kernels.map.space import Space, normalise
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 
 # Rows this long that cross the cache lines are transposed first, as a kernel would use one element of each line.
-TRANSPOSED_LENGTH = {"cpu": 513, "gpu": 1 << 14}
+TRANSPOSED_LENGTH = {"cpu": 65, "gpu": 1 << 14}
 _TEMPORARY = 1 << 30  # the slot of temporaries, until it is known how much scratch the kernels take
 _SPACING = 256
 
