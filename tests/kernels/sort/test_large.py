@@ -19,7 +19,7 @@ from support.sorting import (
 from lanewise.core import dtypes
 from lanewise.core.dtypes import S64, named
 from lanewise.ir import Address
-from lanewise.kernels.sort.large import planner, radix, selection
+from lanewise.kernels.sort.large import bounds, job, planner, radix
 from lanewise.kernels.sort.problem import Grouping, Rows, Segments, Sort, Strip, TopK
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter, counting
@@ -124,13 +124,34 @@ def test_layouts_and_outputs(gpu, shape, dtype, carry, options):
     check_sort(gpu, make_keys(shape, dtype)[..., ::-1], True, carry, **options)
 
 
+@pytest.mark.parametrize(("carry", "in_place"), [(None, True), ("int64", False), ("uint8", False)])
+def test_wide_keys_take_the_shortcut_or_recover_from_it(nvidia, carry, in_place, monkeypatch):
+    monkeypatch.setattr(radix, "SHORTCUT_KEYS", 0)
+    keys = make_keys((4, 7000), "uint64", seed=2) * np.uint64(0x9E3779B97F4A7C15) + np.arange(7000, dtype="u8") ** 5
+    keys[0, :64] = keys[0, :64] % 7  # the longest run that is finished, at the row's end
+    keys[1, :65] = keys[1, :65] % 7  # one too long
+    keys[2, :70] = 1 << 63  # long, but in order
+    keys[3] %= 1 << 9
+    check_sort(nvidia, keys.view("int64"), True, carry, in_place=in_place)
+
+
+def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch):
+    keys, written = np.random.default_rng(0).integers(0, 1 << 63, 9000), []
+    for least in (0, 1 << 30):
+        monkeypatch.setattr(radix, "SHORTCUT_KEYS", least)
+        with counting() as traffic:
+            check_sort(MODELS["h100"], keys)
+        written.append(traffic.bytes_written)
+    assert written[0] < 0.5 * written[1]
+
+
 def test_rows_beyond_one_batch(nvidia, monkeypatch):
-    monkeypatch.setattr(radix, "BATCH_ROWS", 4)
+    monkeypatch.setattr(job, "BATCH_ROWS", 4)
     check_sort(nvidia, make_keys((3, 2, 9000), "int32"), False, "int64")
 
 
 def test_positions_of_64_bits(gpu, monkeypatch):
-    monkeypatch.setattr(radix, "NARROW_LENGTH", 0)
+    monkeypatch.setattr(job, "NARROW_LENGTH", 0)
     check_sort(gpu, make_keys(17000, "int16"), False, "int64")
 
 
@@ -209,12 +230,16 @@ def test_topk_of_any_size(nvidia, k):
     check_topk(nvidia, make_keys((3, 9000), "float16"), k, lengths=np.array([0, 4500, 9000]))
 
 
-@pytest.mark.parametrize("deviations", [-100, 1000], ids=["too few", "too many"])
-@pytest.mark.parametrize("distribution", ["random", "few"])
-def test_a_misleading_sample_drops_no_candidate(deviations, distribution, monkeypatch):
-    monkeypatch.setattr(selection, "DEVIATIONS", deviations)
-    monkeypatch.setattr(selection, "SAMPLE_RUN", 1)
-    check_topk(Interpreter("uncached", H100), make_keys(20001, "float32", distribution), 700)
+@pytest.mark.parametrize("deviations", [-3, 1000], ids=["too few", "too many"])
+@pytest.mark.parametrize(("distribution", "k"), [("random", 700), ("few", 700), ("few", 5000)])
+def test_a_misleading_sample_drops_no_candidate(deviations, distribution, k, monkeypatch):
+    monkeypatch.setattr(bounds, "DEVIATIONS", deviations)
+    check_topk(Interpreter("uncached", H100), make_keys(20001, "float32", distribution), k)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_large_k_sorts_only_what_passes_a_sieve(gpu, dtype):
+    check_topk(gpu, make_keys((3, 15001), dtype), 4500, lengths=np.array([3, 15001, 4600]), index_dtype="int32")
 
 
 def test_topk_pitfalls(nvidia):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
@@ -48,7 +49,7 @@ class Row(NamedTuple):
         return self.step * (index.to(S64) if isinstance(index, Value) else index)
 
 
-def count_modes(rows: Rows) -> int:
+def _count_modes(rows: Rows) -> int:
     """The digits that a kernel splits a row's number into. There are two classes, so that few kernels are compiled."""
     return 1 if len(rows.extents) <= 1 else MAX_MODES
 
@@ -68,16 +69,12 @@ def split_number(name: str, number: Value, count: int) -> list[Value]:
 
 
 def row_arguments(rows: Rows) -> Arguments:
-    return divisor_arguments("extents", (*rows.extents, *[1] * MAX_MODES)[: count_modes(rows) - 1])
-
-
-def split_row(row: Value, modes: int) -> list[Value]:
-    return split_number("extents", row, modes)
+    return divisor_arguments("extents", (*rows.extents, *[1] * MAX_MODES)[: _count_modes(rows) - 1])
 
 
 def strip_arguments(name: str, rows: Rows, *strips: Strip) -> Arguments:
     """The arguments of `open_row`, which chooses among the strips at run time."""
-    modes = count_modes(rows)
+    modes = _count_modes(rows)
     return {
         name: [strip.address for strip in strips],
         f"{name}_steps": [strip.step for strip in strips],
@@ -88,7 +85,7 @@ def strip_arguments(name: str, rows: Rows, *strips: Strip) -> Arguments:
 def open_row(
     name: str, dtype: DType, digits: Sequence[Value], is_strided: bool = True, choice: Operand = 0, choices: int = 1
 ) -> Row:
-    """The row with these digits, as `split_row` gives them, in one of the strips passed under a name."""
+    """The row with these digits, as `Input.digits` gives them, in one of the strips passed under a name."""
     pointer, modes = ir.parameter(name, POINTER, choices, choice), len(digits)
     for mode, digit in enumerate(digits):
         stride = ir.parameter(f"{name}_strides", S64, choices * modes, choice * modes + mode)
@@ -101,7 +98,26 @@ def clamp(number: Value, limit: Value) -> Value:
     return ir.minimum(ir.maximum(number, 0).to(S64), limit.to(S64)).to(limit.dtype)
 
 
-def valid_length(digits: Sequence[Value], position: DType, lengths: DType | None) -> Value:
-    """The parameter `length`, or less if the strip `lengths` says so."""
-    length = ir.parameter("length", position)
-    return length if lengths is None else clamp(open_row("lengths", lengths, digits, False).load(0), length)
+@dataclass(frozen=True)
+class Input:
+    """What is compiled into a kernel about where its rows lie."""
+
+    modes: int
+    is_strided: bool
+    lengths: DType | None
+
+    @staticmethod
+    def of(rows: Rows, strips: Sequence[Strip | None], lengths: Strip | None) -> Input:
+        is_strided = any(strip.step != 1 for strip in strips if strip)
+        return Input(_count_modes(rows), is_strided, lengths.dtype if lengths else None)
+
+    def digits(self, row: Value) -> list[Value]:
+        return split_number("extents", row, self.modes)
+
+    def open(self, name: str, dtype: DType, digits: Sequence[Value]) -> Row:
+        return open_row(name, dtype, digits, self.is_strided)
+
+    def length(self, digits: Sequence[Value], position: DType) -> Value:
+        """The parameter `length`, or less if the strip `lengths` says so."""
+        length = ir.parameter("length", position)
+        return clamp(open_row("lengths", self.lengths, digits, False).load(0), length) if self.lengths else length

@@ -1,104 +1,96 @@
 """Radix selection by one group: a bound that a wanted number of items do not exceed.
 
-An item is a key and the position it came from, compared in that order, so no two are equal and ties go to the lower
-position. A bound is found a digit at a time from the top, with a counter a thread.
+A bound is found a digit at a time from the top, with a counter a thread, and only as exactly as the caller needs it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
+from math import sqrt
 
 from lanewise import ir
-from lanewise.core.dtypes import U32, U64, DType
-from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import is_less
-from lanewise.kernels.sort.large.addressing import Row
-from lanewise.kernels.sort.large.together import increment, prefix_sums, sweep
+from lanewise.core.dtypes import F32, U32
+from lanewise.ir import Value
+from lanewise.kernels.sort.large.items import Item, Items, Order, Stored
+from lanewise.kernels.sort.large.together import increment, prefix_sums
+
+SAMPLE_RUN = 8  # neighbours that are sampled together, since memory delivers them together
+SAMPLE_DEPTH = 4
+# A guess allows for this many standard deviations, and for a whole run on the wrong side when the keys are sorted.
+DEVIATIONS = 4
+SLACK = 8  # it may be generous by this part, which spares its last digits
+GOLDEN_RATIO = 0x9E3779B9
 
 
-class Item(NamedTuple):
-    key: Value
-    position: Value
-
-    def is_within(self, bound: Item) -> Value:
-        if self.key.dtype is self.position.dtype is U32:  # one comparison with a carry
-            return ir.join(self[::-1]).bits_as(U64) <= ir.join(bound[::-1]).bits_as(U64)
-        return ~is_less(bound, self)
-
-
-class Items(NamedTuple):
-    """A stretch of items in global or local memory. Without `positions`, an item's position is where it lies."""
-
-    keys: Row
-    positions: Row | None
-    start: Value
-    stop: Value
-    to_key: Callable[[Value], Value] | None = None
-
-    def at(self, index: Value, mask: Value | None = None) -> Item:
-        return self._item(self.keys.load(index, mask), self.positions.load(index, mask) if self.positions else index)
-
-    def put(self, index: Operand, item: Item, mask: Value | None = None) -> None:
-        assert self.positions
-        self.keys.store(index, item.key, mask)
-        self.positions.store(index, item.position, mask)
-
-    def batches(self, threads: int, depth: int, ahead: int = 0) -> Iterator[list[tuple[Item, Value | None]]]:
-        """A `sweep` of the items, each with the mask of its existence."""
-        for batch in sweep(self.start, self.stop, threads, depth):
-            keys = batch.load(self.keys)
-            if ahead:
-                self.prefetch(batch.first - ir.thread_index().to(batch.first.dtype) + ahead * threads * depth, threads * depth, threads)
-            positions = batch.load(self.positions) if self.positions else batch.positions()
-            yield list(zip(map(self._item, keys, positions), batch.masks))
-
-    def prefetch(self, start: Value, count: int, threads: int) -> None:
-        per_line = 128 // self.keys.dtype.bytes
-        for first in range(0, count, per_line * threads):
-            within = ir.thread_index() * per_line + first
-            index = start + within.to(start.dtype)
-            with ir.when((within < count) & (index < self.stop)):
-                ir.prefetch(self.keys.skip(index).pointer)
-
-    def _item(self, key: Value, position: Value) -> Item:
-        return Item(self.to_key(key) if self.to_key else key, position)
-
-
-def greatest_item(key: DType, position: DType) -> Item:
-    return Item(ir.constant(-1, key), ir.constant(-1, position))
+def most_within_guess(count: int, wanted: int, samples: int) -> float:
+    """How many of `count` items `BoundFinder.guess` lets pass, at worst but for very bad luck."""
+    expected = wanted * samples / count
+    rank = (expected + DEVIATIONS * sqrt(expected) + SAMPLE_RUN + 1) * (1 + 1 / SLACK)
+    return (rank + DEVIATIONS * sqrt(rank)) * count / samples
 
 
 class BoundFinder:
-    def __init__(self, threads: int, key: DType, key_bits: int, position: DType) -> None:
-        self.threads, self.key, self.key_bits, self.position = threads, key, key_bits, position
-        self.counters, self.verdict = ir.local_memory(4 * threads), ir.local_memory(16)
+    """The whole group calls each method together."""
 
-    def find(self, items: Items, wanted: Value, most: Value, depth: int) -> Item:
-        """A bound with `wanted` to `most` of the items within it. The whole group calls this, with the items visible."""
+    def __init__(self, order: Order, threads: int) -> None:
+        self.order, self.threads = order, threads
+        # Each lane has one more counter, for the items that are out of the running. That is cheaper than a branch.
+        self.counters, self.verdict = ir.local_memory(4 * (threads + ir.traits().lanes)), ir.local_memory(16)
+
+    def guess(self, items: Items, pool: Stored, wanted: Value, samples: Value) -> Item:
+        """A bound that a few more than the wanted items are likely to be within, or all if they fit the pool.
+
+        `samples` is a power of two, and the pool holds them.
+        """
+        count = items.stop - items.start
+        bound = [ir.Variable(word) for word in self.order.greatest()]
+        with ir.when(count > pool.stop.to(count.dtype)):
+            self._draw(items, pool, samples)
+            expected = wanted.to(F32) * samples.to(F32) / count.to(F32)
+            rank = ir.minimum(expected + DEVIATIONS * ir.sqrt(expected) + (SAMPLE_RUN + 1), samples.to(F32)).to(U32)
+            for variable, word in zip(bound, self.find(replace(pool, stop=samples), rank, rank + rank // SLACK)):
+                variable.set(word)
+        return Item(*(word.get() for word in bound))
+
+    def find(self, items: Items, wanted: Value, most: Value, depth: int = 2) -> Item:
+        """A bound with `wanted` to `most` of the items within it."""
         count = (items.stop - items.start).to(U32)
         # Of the items that agree with the bound in all digits so far: how many are wanted, and how many may pass.
         self.wanted, self.most, self.is_found = ir.Variable(wanted), ir.Variable(most), ir.Variable(count <= most)
-        everything = greatest_item(self.key, self.position)
-        key = self._narrow(items, depth, everything.key, ir.constant(self.key_bits, U32), None)
-        return Item(key, self._narrow(items, depth, everything.position, ir.parameter("position_bits", U32), key))
+        greatest = self.order.greatest()
+        key = self._narrow(items, depth, greatest.key, ir.constant(self.order.dtype.bits, U32), None)
+        return Item(key, self._narrow(items, depth, greatest.position, ir.parameter("position_bits", U32), key))
+
+    def _draw(self, items: Items, pool: Stored, samples: Value) -> None:
+        """Take a run from each of many equal stretches, at an irregular place lest the keys have a period."""
+        stretch_bits, runs = 31 - ir.leading_zeros(samples // SAMPLE_RUN), (items.stop - items.start) // SAMPLE_RUN
+        with ir.count(ir.thread_index(), samples, SAMPLE_DEPTH * self.threads) as first:
+            slots, drawn = [first + turn * self.threads for turn in range(SAMPLE_DEPTH)], []
+            for slot in slots:
+                stretch = slot // SAMPLE_RUN
+                fraction = stretch << 32 - stretch_bits | stretch * GOLDEN_RATIO >> stretch_bits
+                run = ir.multiply_high(fraction.to(runs.dtype) << runs.dtype.bits - 32, runs)
+                within = run * SAMPLE_RUN + (slot % SAMPLE_RUN).to(run.dtype)
+                drawn.append(items.at(items.start + within, slot < samples))
+            for slot, item in zip(slots, drawn):
+                pool.put(slot, item, slot < samples)
 
     def _narrow(self, items: Items, depth: int, ones: Value, bits: Value, tied_key: Value | None) -> Value:
         """Find the bound's key, or its position among the items of `tied_key`. Digits left open are all ones."""
-        bound, open_bits, thread = ir.Variable(ones), ir.Variable(bits), ir.thread_index()
-        lowest = ir.Variable(ir.constant(0, ones.dtype))
+        bound, open_bits, lowest = ir.Variable(ones), ir.Variable(bits), ir.Variable(ir.constant(0, ones.dtype))
         with ir.repeat():
             ir.leave_if(self.is_found.get() | open_bits.get().equal(0))
             digit_bits = ir.minimum(open_bits.get(), self.threads.bit_length() - 1)
             shift, least = (open_bits.get() - digit_bits).to(ones.dtype), lowest.get()
-            ir.store(self.counters, thread, ir.constant(0, U32))
+            ir.store(self.counters, ir.thread_index(), ir.constant(0, U32))
             ir.barrier()
-            for batch in items.batches(self.threads, depth):
-                for item, exists in batch:
+            for found in items.batches(self.threads, depth):
+                for item, exists in found:
                     word, is_tied = (item.key, None) if tied_key is None else (item.position, item.key.equal(tied_key))
                     digit = (word ^ least) >> shift
-                    with ir.when(ir.all_of([exists, is_tied, digit < (1 << digit_bits).to(digit.dtype)])):
-                        increment(self.counters, digit.to(U32))
+                    counts = ir.all_of([digit < (1 << digit_bits).to(digit.dtype), exists, is_tied])
+                    assert counts is not None
+                    increment(self.counters, ir.select(counts, digit.to(U32), self.threads + ir.lane_index()))
             ir.barrier()
             least |= self._choose_digit().to(ones.dtype) << shift
             lowest.set(least)

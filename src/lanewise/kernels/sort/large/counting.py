@@ -55,7 +55,7 @@ class CountDigits:
         return builder.finish()
 
     def _count_for_span(self, span: Span) -> None:
-        radix, route = self.radix, find_route(self.radix)
+        radix, route = self.radix, find_route(self.radix, span.row)
         counters = self._count(span, span.open("keys", radix.dtype.raw, route.source), [route.place])
         with ir.count(ir.thread_index(), radix.bins, self.threads) as digit:
             total = self._total(counters, digit)
@@ -78,7 +78,7 @@ class CountDigits:
                     ir.atomic("or", varying, 0, 1 << place)
         ir.barrier()
         with ir.when(thread.equal(0)):
-            ir.atomic("or", ir.parameter("varying", POINTER), 0, ir.load(varying, 0, U32))
+            ir.atomic("or", ir.parameter("passes", POINTER), span.row, ir.load(varying, 0, U32))
 
     def _count(self, span: Span, row: Row, places: Sequence[Operand]) -> Value:
         radix, words = self.radix, len(places) * self.radix.bins * self.copies

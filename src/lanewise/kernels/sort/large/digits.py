@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, SIGNED, U32, U64, DType
+from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, last_bits, to_key
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, last_bits, to_stable_key
+from lanewise.kernels.sort.large.addressing import Input
 
 # Keys go from the input through two spares, turn and turn about, to the output. The far spare may be the output.
 INPUT, NEAR_SPARE, FAR_SPARE, OUTPUT = range(4)
 BUFFERS = 4
+# A row's word of passes has a bit for each place, one above them for a finishing pass, and this one if an odd number
+# of passes came before.
+ODD_TURN = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,8 @@ class Radix:
     descending: bool
     digit_bits: int
     position: DType  # holds a position in a row, and two bits more
-    modes: int
-    is_strided: bool
+    input: Input
     is_ragged: bool  # the rows are the long segments of one array
-    lengths: DType | None
     # Tiles learn where their keys go from the tiles before them, in the same launch. Else each pass counts first.
     looks_back: bool
 
@@ -38,7 +40,7 @@ class Radix:
         return max(self.dtype.bits // self.digit_bits, 2)
 
     def key(self, bits: Value) -> Value:
-        return comparable(bits, self.dtype, self.descending)
+        return stable_key(bits, self.dtype, self.descending)
 
     def digit(self, key: Value, place: Operand) -> Value:
         shift = place * self.digit_bits
@@ -46,9 +48,10 @@ class Radix:
 
     def padding(self, place: int) -> int:
         """The bits of an element whose digit in this place no other exceeds."""
-        is_top = (place + 1) * self.digit_bits == self.dtype.bits
-        if self.dtype in GREATEST_NUMBER and self.descending and not is_top:
-            return 0  # the last float has low digits that others exceed
+        is_top = (place + 1) * self.digit_bits >= self.dtype.bits
+        if self.dtype in GREATEST_NUMBER and not self.descending and not is_top:
+            # The key of NaN has low digits that others exceed. This small number's are all ones.
+            return ~GREATEST_NUMBER[self.dtype] & (1 << self.dtype.bits - self.digit_bits) - 1
         return last_bits(self.dtype, self.descending)
 
 
@@ -57,30 +60,17 @@ def word_type(dtype: DType) -> DType:
     return U64 if dtype.bits == 64 else U32
 
 
-def comparable(bits: Value, dtype: DType, descending: bool) -> Value:
-    """A key that is equal for equal elements. It takes half the operations of `to_canonical_key`.
-
-    Negative floats are negated rather than complemented. That joins the two zeros, and leaves trailing zero bits as
-    they are, so that floats of few significant bits skip passes whatever their signs.
-    """
-    word = word_type(dtype)
-    bits = bits.to(word)
-    if dtype not in GREATEST_NUMBER:
-        return to_key(bits, dtype, descending)
-    sign, ones = 1 << dtype.bits - 1, (1 << dtype.bits) - 1
-    is_negative = bits.bits_as(SIGNED[word.bits]) < 0 if word.bits == dtype.bits else bits >= sign
-    is_nan = (bits | sign) > (sign | GREATEST_NUMBER[dtype])
-    key = ir.select(is_nan, ones, ir.select(is_negative, ones + 1 - bits, bits | sign))
-    return key ^ ones if descending else key
+def stable_key(bits: Value, dtype: DType, descending: bool) -> Value:
+    return to_stable_key(bits.to(word_type(dtype)), dtype, descending)
 
 
 def restore(key: Value, dtype: DType, descending: bool) -> tuple[Value, Value | None]:
-    """The bits that `comparable` was given, and where they are in doubt: for zeros and NaNs."""
+    """The bits that `stable_key` was given, and where they are in doubt: for zeros and NaNs."""
     if dtype not in GREATEST_NUMBER:
         return from_key(key, dtype, descending), None
-    sign, ones = 1 << dtype.bits - 1, (1 << dtype.bits) - 1
-    key = key ^ ones if descending else key
-    return ir.select(key >= sign, key ^ sign, ones + 1 - key), key.equal(sign) | key.equal(ones)
+    sign, zero = 1 << dtype.bits - 1, GREATEST_NUMBER[dtype]
+    key = key ^ 2 * sign - 1 if descending else key
+    return ir.select(key >= zero, key - zero, sign + zero - key), key.equal(zero) | (key > 2 * zero)
 
 
 class Route(NamedTuple):
@@ -93,18 +83,20 @@ class Route(NamedTuple):
     destination: Value
 
 
-def find_route(radix: Radix) -> Route:
-    """Passes over places where all keys agree are left out, and the last that remains writes the output."""
+def find_route(radix: Radix, row: Value) -> Route:
+    """Passes over places where all of a row's keys agree are left out, and the last that remains writes the output."""
     place = ir.parameter("place", U32)
     if radix.looks_back:
-        needed = ir.load(ir.parameter("varying", POINTER), 0, U32)
+        word = ir.load(ir.parameter("passes", POINTER), row, U32)
     else:
-        needed = ir.constant((1 << radix.dtype.bits // radix.digit_bits) - 1, U32)
-    needed = ir.select(needed.equal(0), 1, needed)
+        word = ir.constant((1 << radix.dtype.bits // radix.digit_bits) - 1, U32)
+    needed = word & (2 << radix.places) - 1
+    needed = ir.select(needed.equal(0), ir.parameter("least_passes", U32), needed)
     # In place, the first pass must write the near spare, as it does when the passes are even in number.
     is_one_short = (ir.popcount(needed) & ir.parameter("is_in_place", U32)).differs(0)
     needed = ir.select(is_one_short, needed | needed + 1, needed)
     turn, left = ir.popcount(needed & (1 << place) - 1), ir.popcount(needed >> place + 1)
+    earlier = word // ODD_TURN & 1 if radix.looks_back else 0
     source = ir.select(turn.equal(0), INPUT, NEAR_SPARE + (left & 1))
     destination = ir.select(left.equal(0), OUTPUT, FAR_SPARE - (left & 1))
-    return Route(place, (needed >> place & 1).differs(0), turn, source, destination)
+    return Route(place, (needed >> place & 1).differs(0), turn + earlier, source, destination)

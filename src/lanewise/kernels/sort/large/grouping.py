@@ -12,17 +12,16 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
-from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.keys import from_key, to_key
 from lanewise.kernels.sort.large.addressing import Arguments, Row, Scratch, open_row, strip_arguments
+from lanewise.kernels.sort.large.compaction import HEIGHT, Compactor, Marked, cut_into_spans, existing
 from lanewise.kernels.sort.large.digits import word_type
-from lanewise.kernels.sort.large.together import prefix_sums
 from lanewise.kernels.sort.problem import Grouping, Sort
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 
-HEIGHT = 8  # neighbouring keys that a thread holds
 THREADS = 256
 
 
@@ -47,33 +46,23 @@ def plan_grouping(problem: Grouping, traits: Traits, plan_sort: Callable[[Sort, 
     if is_indexed:
         search = Launch(SearchGroups(dtype, threads), ceil_divide(bounds, threads), arguments)
         return plan_sort(sort, traits).then(Schedule((search,)))
-    scratch, span = Scratch(), round_up(ceil_divide(length, 8 * traits.processors), threads * HEIGHT)
-    groups = ceil_divide(length, span)
-    arguments |= {"span_length": [span], "counts": [scratch.take(8 * groups)]}
-    launches = tuple(Launch(FindRuns(dtype, threads, writes), groups, arguments) for writes in (False, True))
+    scratch = Scratch()
+    groups, spans = cut_into_spans(sort.rows, threads, scratch, traits)
+    launches = tuple(Launch(FindRuns(dtype, threads, writes), groups, arguments | spans) for writes in (False, True))
     return plan_sort(sort, traits).then(Schedule(launches, scratch.size))
 
 
-def _find_changes(previous: Value, keys: Sequence[Value], first: Value, stop: Value) -> list[Value]:
+def _mark_runs(previous: Value, keys: Sequence[Value], first: Value, stop: Value) -> Marked:
     """Which of a thread's neighbouring keys, at positions from `first`, start a run."""
     shift = ir.parameter("shift", U32).to(previous.dtype)
     changes = [((before ^ key) >> shift).differs(0) for before, key in zip([previous, *keys], keys)]
     changes[0] |= first.equal(0)
-    return [change & (first + turn < stop) for turn, change in enumerate(changes)]
+    marks = [change & exists for change, exists in zip(changes, existing(first, stop))]
 
+    def write(neighbour: int, run: Value) -> None:
+        ir.store(ir.parameter("offsets", POINTER), run, (first + neighbour).to(S64), mask=marks[neighbour])
 
-def _count(changes: Sequence[Value]) -> Value:
-    return sum((change.to(U32) for change in changes[1:]), changes[0].to(U32))
-
-
-def _write_starts(changes: Sequence[Value], first: Value, earlier_runs: Value, threads: int) -> Value:
-    """Gives the number of runs so far."""
-    before, total = prefix_sums(_count(changes), threads)
-    run = earlier_runs + before.to(U64)
-    for turn, change in enumerate(changes):
-        ir.store(ir.parameter("offsets", POINTER), run, (first + turn).to(S64), mask=change)
-        run += change.to(U64)
-    return earlier_runs + total.to(U64)
+    return Marked(marks, write)
 
 
 def _close_runs(runs: Value) -> None:
@@ -145,8 +134,8 @@ class SortAndGroup:
                 _search_group(lambda position: shared.load(position.to(U32)), group)
             return
         first = positions[0]
-        changes = _find_changes(shared.load(ir.maximum(first, 1) - 1), keys, first, ir.parameter("length", U64).to(U32))
-        _close_runs(_write_starts(changes, first, ir.constant(0, U64), self.threads))
+        runs = _mark_runs(shared.load(ir.maximum(first, 1) - 1), keys, first, ir.parameter("length", U64).to(U32))
+        _close_runs(runs.write_from(ir.constant(0, U64), self.threads))
 
 
 @dataclass(frozen=True)
@@ -165,7 +154,7 @@ class SearchGroups:
 
 @dataclass(frozen=True)
 class FindRuns:
-    """A group takes a span of sorted keys. A first launch counts the runs that start in it, and a second writes them."""
+    """Counts the runs that start in each span of sorted keys, or writes their starts."""
 
     dtype: DType
     threads: int
@@ -173,35 +162,18 @@ class FindRuns:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("write_runs" if self.writes else "count_runs", traits, self.threads) as builder:
-            span, length = ir.parameter("span_length", U64), ir.parameter("length", U64)
-            start, counts = ir.group_index().to(U64) * span, ir.parameter("counts", POINTER)
-            stop = ir.minimum(start + span, length)
-            runs = ir.Variable(self._earlier_runs(counts) if self.writes else ir.constant(0, U64))
-            with ir.count(start, stop, self.threads * HEIGHT) as tile:
-                first = tile + (ir.thread_index() * HEIGHT).to(U64)
-                changes = self._changes(first, stop)
-                if self.writes:
-                    runs.set(_write_starts(changes, first, runs.get(), self.threads))
-                    ir.barrier()
-                else:
-                    runs.set(runs.get() + _count(changes).to(U64))
+            span, length = Compactor(self.threads), ir.parameter("length", U64)
             if self.writes:
-                with ir.when(stop.equal(length)):
-                    _close_runs(runs.get())
+                before, total = span.add_up_counts()
+                span.write(length, self._mark, before)
+                with ir.when(span.order.equal(0)):
+                    _close_runs(total)
             else:
-                ir.store(
-                    counts, ir.group_index(), prefix_sums(runs.get(), self.threads)[1], mask=ir.thread_index().equal(0)
-                )
+                span.count(length, self._mark)
         return builder.finish()
 
-    def _earlier_runs(self, counts: Value) -> Value:
-        share = ir.Variable(ir.constant(0, U64))
-        with ir.count(ir.thread_index(), ir.group_index(), self.threads) as span:
-            share.set(share.get() + ir.load(counts, span, U64))
-        return prefix_sums(share.get(), self.threads)[1]
-
-    def _changes(self, first: Value, stop: Value) -> list[Value]:
+    def _mark(self, first: Value, stop: Value) -> Marked:
         values, word = open_row("values", self.dtype.raw, []).skip(first), word_type(self.dtype)
         previous = values.load(-1, first.differs(0) & (first < stop)).to(word)
-        keys = [values.load(turn, first + turn < stop).to(word) for turn in range(HEIGHT)]
-        return _find_changes(previous, keys, first, stop)
+        keys = [values.load(neighbour, exists).to(word) for neighbour, exists in enumerate(existing(first, stop))]
+        return _mark_runs(previous, keys, first, stop)

@@ -1,210 +1,132 @@
-"""Plans of least-significant-digit radix sorts."""
+"""The launches of least-significant-digit radix sorts."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
 
-from lanewise.core.dtypes import U32, U64, DType
-from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH
-from lanewise.ir import CHUNK_BYTES, Address, Launch, Schedule
-from lanewise.kernels.sort.large.addressing import (
-    Arguments,
-    Scratch,
-    count_modes,
-    divisor_arguments,
-    row_arguments,
-    strip_arguments,
-)
-from lanewise.kernels.sort.large.counting import Clear, CountDigits
-from lanewise.kernels.sort.large.digits import FAR_SPARE, OUTPUT, Radix
-from lanewise.kernels.sort.large.scatter import Scatter
+from lanewise.ir import CHUNK_BYTES, Address, Launch, Schedule, Spec
+from lanewise.kernels.sort.large import shortcut
+from lanewise.kernels.sort.large.addressing import Arguments, Scratch, divisor_arguments, strip_arguments
+from lanewise.kernels.sort.large.counting import Clear
+from lanewise.kernels.sort.large.job import Job, choose_counter, choose_scatter
 from lanewise.kernels.sort.large.spans import TABLE_FIELDS, ListSpans
-from lanewise.kernels.sort.problem import Segments, Sort, Strip
+from lanewise.kernels.sort.problem import Segments
 
-# Rows are sorted this many at a time, which keeps their counters within 10 MB.
-BATCH_ROWS = 1024
-NARROW_LENGTH = 1 << 30  # below this, a count and the two bits that tag it fit 32 bits
-TUNE: dict = {}
-COUNT_TUNE: dict = {}
+SHORTCUT_KEYS = 1 << 22  # fewer take less time than the shortcut's ten more launches
+SEGMENT_SPANS = 8192  # about the most that a whole ragged array is cut into, which bounds their counters
 
 
-class Part(NamedTuple):
-    """Which keys of a sort are read, and how many of the sorted ones are written."""
-
-    head: int
-    lengths: Strip | None = None
-    longer_than: int = 0  # of a ragged sort, only the segments longer than this
+def plan_radix(job: Job, traits: Traits, scratch: Scratch | None = None) -> Schedule:
+    planner = _Planner(job, traits, scratch or Scratch())
+    return Schedule(tuple(planner.sort_rows()), planner.scratch.size)
 
 
-def plan_radix(sort: Sort, part: Part, traits: Traits) -> Schedule:
-    return _Planner(sort, part, traits).plan()
-
-
-def _choose_scatter(sort: Sort, part: Part, traits: Traits) -> Scatter:
-    """The first shape of tile that the device has room for."""
-    length, strips = sort.rows.length, (sort.keys, sort.values, sort.indices, sort.payload, sort.sorted_payload)
-    position, dtype = U32 if length < NARROW_LENGTH else U64, sort.keys.dtype
-    radix = Radix(
-        dtype,
-        sort.descending,
-        8,
-        position,
-        count_modes(sort.rows),
-        any(strip.step != 1 for strip in strips if strip),
-        sort.segments is not None,
-        part.lengths.dtype if part.lengths else None,
-        traits.forward_progress and sort.segments is None,
-    )
-    payload = sort.payload.dtype if sort.payload else None
-    if sort.indices:
-        payload = U32 if length <= 1 << 32 else U64
-    first = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, 256, 16)
-    first = replace(first, **TUNE)
-    # The look-back keeps a word a digit for every tile. Narrow keys by the billion cannot spare that.
-    keys = min(sort.rows.count, BATCH_ROWS) * length
-    if keys // first.tile * radix.bins * position.bytes > keys * dtype.bytes // 20 + (6 << 20) and not payload:
-        first = replace(first, radix=replace(radix, looks_back=False))
-    if not traits.has_shuffles:
-        first = replace(first, match="local")
-    return next(
-        shape
-        for shape in _smaller_shapes(first, traits)
-        if shape.radix.bins <= shape.threads <= traits.group_threads and shape.local_bytes(traits) <= traits.local_bytes
-    )
-
-
-def _smaller_shapes(shape: Scatter, traits: Traits) -> Iterator[Scatter]:
-    yield shape
-    for depth in (16, 8, 4):
-        yield replace(shape, threads=256, depth=depth, resident_groups=0)
-    for threads in (128, 64, 32):
-        yield replace(shape, radix=replace(shape.radix, digit_bits=4), threads=threads, depth=8, resident_groups=0)
-
-
-def _choose_counter(scatter: Scatter, traits: Traits) -> CountDigits:
-    radix = scatter.radix
-    counter = CountDigits(radix, min(512, traits.group_threads), 16 if radix.dtype.bits < 64 else 8, 1)
-    room = min(traits.local_bytes // 2, 1 << 15) // (4 * counter.places * radix.bins)
-    return replace(replace(counter, copies=min(floor_power_of_two(room), traits.lanes)), **COUNT_TUNE)
+def plan_radix_segments(job: Job, segments: Segments, longer_than: int, traits: Traits) -> Schedule:
+    planner = _Planner(job, traits, Scratch())
+    return Schedule(tuple(planner.sort_segments(segments, longer_than)), planner.scratch.size)
 
 
 class _Planner:
-    def __init__(self, sort: Sort, part: Part, traits: Traits) -> None:
-        self.sort, self.part, self.traits, self.scratch = sort, part, traits, Scratch()
-        self.scatter = _choose_scatter(sort, part, traits)
-        self.counter, self.radix = _choose_counter(self.scatter, traits), self.scatter.radix
-        self.is_in_place = sort.keys == sort.values or (
-            sort.payload is not None and sort.payload == sort.sorted_payload
-        )
-        # A key of one digit needs no more unless it is sorted in place.
-        self.passes = self.radix.places if self.is_in_place else self.radix.dtype.bits // self.radix.digit_bits
-        self.batch = min(sort.rows.count, BATCH_ROWS)
-        if self.passes > 2 and not sort.is_stable and not self._can_be_spare(sort.values):
-            self.batch = min(self.batch, sort.rows.count // 2)  # two spares of half the rows are one copy
+    def __init__(self, job: Job, traits: Traits, scratch: Scratch) -> None:
+        self.job, self.rows, self.traits = job, job.sort.rows, traits
+        self.scratch, self.scratch_start = scratch, scratch.size
+        self.scatter = choose_scatter(job, traits)
+        self.radix, self.counter = self.scatter.radix, choose_counter(self.scatter.radix, traits)
+        self.counter_bytes = self.radix.bins * self.radix.position.bytes
+        self.resident = traits.processors * (self.scatter.resident_groups or 4)
 
-    def plan(self) -> Schedule:
-        launches = self._sort_segments(self.sort.segments) if self.sort.segments else self._sort_rows()
-        return Schedule(tuple(launches), self.scratch.size)
-
-    def _sort_rows(self) -> list[Launch]:
-        rows, radix, launches = self.sort.rows, self.radix, []
+    def sort_rows(self) -> Iterator[Launch]:
+        radix, batch, tile = self.radix, self.job.batch, self.scatter.tile
         # Without a look-back each span adds up the counts of all its row, so spans must be few.
-        span_length = self.scatter.tile if radix.looks_back else self._share(self.batch, 2, self.scatter.tile)
-        spans, counter_bytes = ceil_divide(rows.length, span_length), radix.bins * radix.position.bytes
+        span = tile if radix.looks_back else self._share(self.resident // batch, tile)
         arguments: Arguments = {
-            "varying": [self.scratch.take(4)],
-            "totals": [self.scratch.take(radix.looks_back * self.batch * radix.places * counter_bytes)],
-            "tiles": [self.scratch.take(self.batch * spans * counter_bytes)],
-            "span_length": [span_length],
+            "passes": [self.scratch.take(4 * batch)],
+            "redo": [self.scratch.take(4 * batch)],
+            "totals": [self.scratch.take(batch * radix.places * self.counter_bytes if radix.looks_back else 0)],
+            "tiles": [self.scratch.take(batch * ceil_divide(self.rows.length, span) * self.counter_bytes)],
+            "ahead": [self.traits.processors],  # tiles; twice as many measure the same
         }
         clear = self._clear()
-        arguments |= self._operands()
-        for first_row in range(0, rows.count, self.batch):
-            count = min(self.batch, rows.count - first_row)
-            batch = {**arguments, "first_row": [first_row], **divisor_arguments("row_count", [count])}
-            launches += [clear, self._count_rows(batch, count)] if radix.looks_back else []
-            launches += self._passes(batch, count * spans)
-        return launches
+        arguments |= self.job.operands(self.scatter, self.scratch)
+        for first_row in range(0, self.rows.count, batch):
+            rows, own = min(batch, self.rows.count - first_row), {**arguments, "first_row": [first_row]}
+            if radix.looks_back:
+                share = self._share(self.traits.processors // rows, self.counter.threads * self.counter.depth)
+                yield from (clear, self._over_spans(self.counter, rows, share, own, "count all digits"))
+            passes = self._over_spans(self.scatter, rows, span, own)
+            yield from self._take_shortcut(passes, rows) if self._has_shortcut() else self._passes(passes)
 
-    def _sort_segments(self, segments: Segments) -> list[Launch]:
-        rows, position, threads = self.sort.rows, self.radix.position, self.counter.threads
-        capacity = rows.length // self.part.longer_than
-        groups = min(capacity, 2 * self.traits.processors)
+    def sort_segments(self, segments: Segments, longer_than: int) -> Iterator[Launch]:
+        length, position, threads = self.rows.length, self.radix.position, self.counter.threads
+        shortest = self._share(SEGMENT_SPANS, self.scatter.tile)
+        capacity = length // shortest + min(length // longer_than, segments.count)
+        groups = min(capacity, self.resident)
         arguments: Arguments = {
             "tally": [self.scratch.take(4)],
             "spans": [self.scratch.take(capacity * TABLE_FIELDS * position.bytes)],
             "span_capacity": [capacity],
             "groups": [groups],
-            "most_spans": [max(groups, rows.length >> 30)],
-            "tile": [self.scatter.tile],
+            "most_spans": [max(groups, length >> 30)],
+            "span_length": [shortest],
             "segment_count": [segments.count],
-            "longer_than": [self.part.longer_than],
-            **strip_arguments("offsets", rows, segments.offsets),
+            "longer_than": [longer_than],
+            **strip_arguments("offsets", self.rows, segments.offsets),
         }
-        clear = self._clear()
-        arguments |= {"tiles": [self.scratch.take(capacity * self.radix.bins * position.bytes)], **self._operands()}
-        listing = Launch(
+        yield self._clear()
+        arguments["tiles"] = [self.scratch.take(capacity * self.counter_bytes)]
+        arguments |= self.job.operands(self.scatter, self.scratch)
+        yield Launch(
             ListSpans(segments.offsets.dtype, position, threads), ceil_divide(segments.count, threads), arguments
         )
-        return [clear, listing, *self._passes(arguments, groups)]
+        yield from self._passes(Launch(self.scatter, groups, arguments))
+
+    def _share(self, spans: int, multiple: int) -> int:
+        """The length that cuts a row into at most so many spans, unless their counts would not fit 32 bits."""
+        return round_up(min(ceil_divide(self.rows.length, max(spans, 1)), 1 << 30), multiple)
 
     def _clear(self) -> Launch:
-        """Zero all the scratch that has been handed out so far."""
-        chunks, threads = self.scratch.size // CHUNK_BYTES, self.counter.threads
-        return Launch(
-            Clear(threads), ceil_divide(chunks, threads), {"counters": [Address(SCRATCH)], "chunks": [chunks]}
-        )
+        """Zero all the scratch that this plan has taken so far."""
+        chunks, threads = (self.scratch.size - self.scratch_start) // CHUNK_BYTES, self.counter.threads
+        arguments: Arguments = {"counters": [Address(SCRATCH, self.scratch_start)], "chunks": [chunks]}
+        return Launch(Clear(threads), ceil_divide(chunks, threads), arguments)
 
-    def _count_rows(self, arguments: Arguments, rows: int) -> Launch:
-        counter = self.counter
-        length = self._share(rows, 2048 // counter.threads, counter.threads * counter.depth)
-        groups = rows * ceil_divide(self.sort.rows.length, length)
-        return Launch(counter, groups, {**arguments, "span_length": [length]}, detail="count all digits")
-
-    def _passes(self, arguments: Arguments, groups: int) -> Iterator[Launch]:
-        for place in range(self.passes):
-            own = {**arguments, "place": [place], "place_again": [place], "padding": [self.radix.padding(place)]}
-            if not self.radix.looks_back:
-                yield Launch(self.counter, groups, own, detail=f"count digit {place}")
-            yield Launch(self.scatter, groups, own, detail=f"radix pass on digit {place}, tiles of {self.scatter.tile}")
-
-    def _share(self, rows: int, per_processor: int, multiple: int) -> int:
-        """The length of spans that fill the device, and whose counts fit 32 bits."""
-        spans = max(self.traits.processors * per_processor // rows, 1)
-        return round_up(min(ceil_divide(self.sort.rows.length, spans), 1 << 30), multiple)
-
-    def _operands(self) -> Arguments:
-        sort, rows = self.sort, self.sort.rows
-        arguments: Arguments = {"length": [rows.length], "is_in_place": [self.is_in_place], **row_arguments(rows)}
-        arguments["minus_one"] = [-1]
-        arguments |= self._buffers("keys", sort.keys.dtype, sort.keys, sort.values)
-        if self.scatter.payload:
-            arguments |= self._buffers(
-                "payload", self.scatter.payload, sort.payload, sort.sorted_payload or sort.indices
-            )
-        if self.part.lengths:
-            arguments |= strip_arguments("lengths", rows, self.part.lengths)
-        return arguments
-
-    def _can_be_spare(self, output: Strip | None) -> bool:
-        """Whether keys may pass through an output on their way. Columns are too slow for that."""
-        rows = self.sort.rows
-        return output is not None and self.part.head == rows.length and (output.step == 1 or rows.count == 1)
-
-    def _buffers(self, name: str, dtype: DType, source: Strip | None, output: Strip | None) -> Arguments:
-        rows = self.sort.rows
-
-        def spare(is_used: bool) -> Strip:
-            return Strip(dtype, self.scratch.take(dtype.byte_count(is_used * self.batch * rows.length)))
-
-        is_shared = output is not None and output.dtype.bits == dtype.bits and self._can_be_spare(output)
-        near, far = spare(self.passes > 1), spare(self.passes > 2 and not is_shared)
-        return {
-            **strip_arguments(name, rows, source or near, near, far, output or near),
-            f"{name}_far": [OUTPUT if is_shared else FAR_SPARE],
-            f"{name}_head": [self.part.head if output else 0],
+    def _over_spans(self, spec: Spec, rows: int, span: int, arguments: Arguments, detail: str = "") -> Launch:
+        spans = ceil_divide(self.rows.length, span)
+        own = {
+            "span_length": [span],
+            "groups": [rows * spans],
+            **divisor_arguments("span_count", [spans]),
         }
+        return Launch(spec, rows * spans, {**arguments, **own}, detail=detail)
+
+    def _passes(self, scatter: Launch) -> Iterator[Launch]:
+        for place in range(self.job.passes(self.radix)):
+            own = {
+                **scatter.arguments,
+                "place": [place],
+                "place_again": [place],
+                "padding": [self.radix.padding(place)],
+            }
+            if not self.radix.looks_back:
+                yield Launch(self.counter, scatter.groups, own, detail=f"count digit {place}")
+            yield scatter._replace(arguments=own, detail=f"digit {place}, tiles of {self.scatter.tile}")
+
+    def _has_shortcut(self) -> bool:
+        """A row is sorted again from its input, which a stable sort must therefore have left as it was."""
+        job, sort = self.job, self.job.sort
+        is_whole = job.head is None and job.lengths is None and not (job.is_in_place and sort.is_stable)
+        is_wide = self.radix.dtype.bits == 64 and self.radix.digit_bits == 8 and self.radix.looks_back
+        return is_whole and is_wide and job.batch * self.rows.length >= SHORTCUT_KEYS and shortcut.fits(self.traits)
+
+    def _take_shortcut(self, scatter: Launch, rows: int) -> Iterator[Launch]:
+        radix, arguments, length = self.radix, dict(scatter.arguments), self.rows.length
+        yield self._over_spans(shortcut.ChooseDigits(radix), rows, length, arguments | shortcut.sampling(length))
+        yield from self._passes(scatter)
+        finish = shortcut.FinishRuns(radix, self.scatter.payload, self.scatter.indices or self.scatter.payload)
+        yield self._over_spans(finish, rows, shortcut.FINISH_TILE, arguments | {"place": [radix.places]})
+        yield from self._passes(
+            scatter._replace(arguments=arguments | {"passes": arguments["redo"], "least_passes": [0]})
+        )

@@ -1,30 +1,23 @@
 """One stable radix pass.
 
-A group takes a tile, of which each set of lanes holds a stretch. It counts each set's digits, which tells where the
-set's keys of each digit start in the sorted tile. Then it ranks the keys one register at a time and puts them in that
-order in local memory, from where each digit's run goes out in whole cache lines.
+A group ranks a tile's keys and puts them in that order in local memory. From there each digit's run goes out in one
+piece, to where the row's smaller digits and the earlier tiles' keys of this digit end.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U32, DType
+from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.large.digits import BUFFERS, INPUT, OUTPUT, Radix, Route, find_route, word_type
+from lanewise.kernels.sort.large.digits import INPUT, OUTPUT, Radix, Route, find_route, word_type
 from lanewise.kernels.sort.large.offsets import add_up_spans, look_back, publish_count
+from lanewise.kernels.sort.large.ranking import Ranking, ranking_bytes
 from lanewise.kernels.sort.large.spans import Span, locate_span, own_spans
-from lanewise.kernels.sort.large.together import clear_local, increment, prefix_sums
-
-MASK_BITS = 32
-
-
-def set_size(traits: Traits) -> int:
-    """Threads that rank their keys together. Without shuffles all barriers are the group's, so any 32 will do."""
-    return traits.lanes if traits.has_shuffles else MASK_BITS
+from lanewise.kernels.sort.large.together import prefetch, prefix_sums
 
 
 @dataclass(frozen=True)
@@ -35,47 +28,52 @@ class Scatter:
     threads: int
     depth: int  # keys a thread
     resident_groups: int = 0
-    window: int = 4
-    match: str = "ballots"
-    streaming: bool = False
-    recompute: bool = False
-    ahead: int = 0
 
     @property
     def tile(self) -> int:
         return self.threads * self.depth
 
+    @property
+    def is_paired(self) -> bool:
+        """A key and its payload travel as one word between passes: half the accesses, in runs twice as long.
+
+        2^26 keys with indices take 1757 us so on an H200, and 2226 apart.
+        """
+        return self.radix.dtype.bits == 32 and self.payload is U32 and self.radix.looks_back
+
     def local_bytes(self, traits: Traits) -> int:
-        counters = self.threads // set_size(traits) * self.radix.bins * (4 if traits.has_shuffles else 8)
-        element = self.radix.dtype.bytes + (self.payload.bytes if self.payload else 0)
-        return self.tile * element + counters + self.radix.bins * self.radix.position.bytes + 1024
+        element, radix = self.radix.dtype.bytes + (self.payload.bytes if self.payload else 0), self.radix
+        shifts = radix.bins * radix.position.bytes
+        return self.tile * element + ranking_bytes(self.threads, radix.bins, traits) + shifts + 1024
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("scatter", traits, self.threads, self.resident_groups) as builder:
-            counters = ir.local_memory(4 * self.threads // set_size(traits) * self.radix.bins)
             if self.radix.looks_back:
-                self._move_one_tile(counters)
+                self._move_one_tile()
             else:
-                self._move_span(counters)
+                self._move_spans()
         return builder.finish()
 
-    def _move_one_tile(self, counters: Value) -> None:
-        radix, thread, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.group_index())
-        clear_local(counters, self.threads // set_size(ir.traits()) * radix.bins, self.threads)
-        route = find_route(radix)
-        ir.barrier()
+    def _move_one_tile(self) -> None:
+        radix, digit, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.group_index())
+        route, ranking = find_route(radix, span.row), Ranking(self.threads, radix.digit_bits)
         with ir.when(route.is_needed & (span.start < span.length)):
-            index = (span.row * radix.places + route.place) * radix.bins + thread
-            total = ir.load(ir.parameter("totals", POINTER), index, radix.position, mask=_owns_digit(self))
-            _Tile(self, route, span, span.start, counters).move(
+            tile, later = _Tile(self, route, ranking, span, span.start), ir.group_index() + ir.parameter("ahead", U32)
+            loaded, ahead = tile.load(), locate_span(radix, ir.minimum(later, ir.parameter("groups", U32) - 1))
+            index = (span.row * radix.places + route.place) * radix.bins + digit
+            total = ir.load(ir.parameter("totals", POINTER), index, radix.position, mask=ranking.owns_digit)
+            tile.prefetch(ahead, ahead.start)
+            tile.move(
+                loaded,
                 total,
-                lambda count: publish_count(span, route.turn, thread, count),
-                lambda count: look_back(span, route.turn, thread, count, self.window),
+                lambda count: publish_count(span, route.turn, digit, count),
+                lambda count: look_back(span, route.turn, digit, count),
             )
 
-    def _move_span(self, counters: Value) -> None:
-        radix, route = self.radix, find_route(self.radix)
+    def _move_spans(self) -> None:
+        radix = self.radix
         with own_spans(radix) as span:
+            route = find_route(radix, span.row)
             first, total = add_up_spans(span, ir.thread_index() & radix.bins - 1)
             running = ir.Variable(first)
 
@@ -85,184 +83,150 @@ class Scatter:
                 return before
 
             with ir.count(span.start, span.stop, self.tile) as start:
-                clear_local(counters, self.threads // set_size(ir.traits()) * radix.bins, self.threads)
-                ir.barrier()
-                _Tile(self, route, span, start, counters).move(total, lambda _: None, count_before)
+                tile = _Tile(self, route, Ranking(self.threads, radix.digit_bits), span, start)
+                loaded = tile.load()
+                tile.prefetch(span, start + self.tile)
+                tile.move(loaded, total, lambda _: None, count_before)
 
 
-def _owns_digit(spec: Scatter) -> Value | None:
-    return ir.thread_index() < spec.radix.bins if spec.threads > spec.radix.bins else None
+Columns = list[list[Value]]  # a thread's keys, and its payloads if there are any
 
 
 class _Tile:
-    def __init__(self, spec: Scatter, route: Route, span: Span, start: Value, counters: Value) -> None:
-        self.spec, self.radix, self.route, self.span, self.counters = spec, spec.radix, route, span, counters
-        self.lanes, self.thread = set_size(ir.traits()), ir.thread_index()
-        self.lane, self.own_set = self.thread & self.lanes - 1, self.thread // self.lanes
-        self.own_counters = ir.advance(counters, self.own_set * spec.radix.bins, U32)
-        within = self.own_set * (self.lanes * spec.depth) + self.lane
-        self.start = start
-        self.first = start + within.to(start.dtype)
-        # How far the row goes on from this thread's first key.
-        self.reach = ir.maximum(ir.minimum(span.length - start, spec.tile).to(U32), within) - within
-        self.sorted_keys = ir.local_memory(spec.tile * spec.radix.dtype.bytes)
-        self.sorted_payload = ir.local_memory(spec.tile * spec.payload.bytes) if spec.payload else None
+    def __init__(self, spec: Scatter, route: Route, ranking: Ranking, span: Span, start: Value) -> None:
+        self.spec, self.radix, self.route, self.ranking, self.span = spec, spec.radix, route, ranking, span
+        within = ranking.own_set * (ranking.lanes * spec.depth) + ranking.lane
+        reach = ir.maximum(ir.minimum(span.length - start, spec.tile).to(U32), within) - within
+        self.first, self.exists = start + within.to(start.dtype), [reach > offset for offset in self._offsets()]
+        self.columns = {"keys": spec.radix.dtype.raw, **({"payload": spec.payload} if spec.payload else {})}
+        words = [U64] if spec.is_paired else self.columns.values()
+        self.shelves = [(ir.local_memory(spec.tile * word.bytes), word) for word in words]
         self.shifts = ir.local_memory(spec.radix.bins * spec.radix.position.bytes)
 
-    def move(self, total: Value, announce: Callable[[Value], None], count_before: Callable[[Value], Value]) -> None:
-        """The thread that owns a digit gives the row's `total` of it, and has the callbacks run on the tile's count."""
-        spec, radix = self.spec, self.radix
-        padding = ir.parameter("padding", word_type(radix.dtype))
-        loaded = self._load("keys", radix.dtype.raw)
-        if spec.ahead:
-            self._prefetch()
+    def load(self) -> Columns:
+        if not self.spec.is_paired:
+            return self._load_columns()
+        cells = [[ir.Variable(ir.constant(0, U32)) for _ in self.exists] for _ in self.columns]
+        is_first = self.route.source.equal(INPUT)
+        with ir.when(is_first):
+            _assign(cells, self._load_columns())
+        with ir.when(~is_first):
+            _assign(cells, _split(self._load("keys", U64)))
+        return [[cell.get() for cell in column] for column in cells]
+
+    def prefetch(self, span: Span, start: Value) -> None:
+        """Start a later tile on its way into the cache, which saves a tenth of the time."""
+        spec, is_first = self.spec, self.route.source.equal(INPUT)
+        if self.radix.input.is_strided:
+            return
+        wanted = [("keys", self.radix.dtype.raw, is_first if spec.is_paired else None)]
+        if spec.is_paired:
+            wanted.append(("keys", U64, ~is_first))
+        elif spec.payload:
+            wanted.append(("payload", spec.payload, ~is_first if spec.indices else None))
+        for name, dtype, applies in wanted:
+            with ir.when(applies):
+                prefetch(span.open(name, dtype, self.route.source), start, span.length, spec.tile, spec.threads)
+
+    def move(
+        self, loaded: Columns, total: Value, announce: Callable[[Value], None], count_before: Callable[[Value], Value]
+    ) -> None:
+        """The thread that owns a digit gives the row's `total` of it, and calls back with the tile's count of it."""
+        radix, ranking, padding = self.radix, self.ranking, ir.parameter("padding", word_type(self.radix.dtype))
         # Padding ranks after every key, so its position is past the row's end.
-        elements = [ir.select(self._exists(turn), bits.to(padding.dtype), padding) for turn, bits in enumerate(loaded)]
-        digits = [self._digit(bits) for bits in elements]
-        self.masks = None
-        if spec.match not in ("ballots", "asm_", "asmm", "hardware", "atomic"):
-            self.masks = ir.local_memory(4 * spec.threads // self.lanes * radix.bins)
-            clear_local(self.masks, spec.threads // self.lanes * radix.bins, spec.threads)
-        for digit in digits:
-            increment(self.own_counters, digit)
-        if spec.recompute:
-            digits = [radix.digit(radix.key(bits), ir.parameter("place_again", U32)) for bits in elements]
-        payload = self._load_payload()
+        keys = [ir.select(exists, bits.to(padding.dtype), padding) for exists, bits in zip(self.exists, loaded[0])]
         ir.barrier()
-        count, shift = self._place_sets(total, announce)
+        ranking.count([self._digit(bits, self.route.place) for bits in keys])
         ir.barrier()
-        for turn, (bits, digit) in enumerate(zip(elements, digits)):
-            rank = self._rank(digit, turn)
-            ir.store(self.sorted_keys, rank, bits.to(radix.dtype.raw))
-            if self.sorted_payload is not None:
-                ir.store(self.sorted_payload, rank, payload[turn])
-        with ir.when(_owns_digit(spec)):
-            ir.store(self.shifts, self.thread, shift + count_before(count))
+        counts = ranking.counts()
+        count = sum(counts[1:], counts[0]).to(radix.position)
+        with ir.when(ranking.owns_digit):
+            announce(count)
+        in_tile, in_row = prefix_sums(ir.join([count, total]), radix.bins)[0].elements()
+        ranking.start_at(in_tile.to(U32), counts)
+        ir.barrier()
+        self._shelve([keys, *loaded[1:]])
+        with ir.when(ranking.owns_digit):
+            ir.store(self.shifts, ir.thread_index(), in_row - in_tile + count_before(count))
         ir.barrier()
         self._write_out()
 
-    def _prefetch(self) -> None:
-        spec, radix = self.spec, self.radix
-        if radix.looks_back:
-            number = self.span.number + spec.ahead
-            span = locate_span(radix, number)
-            start = span.start
-        else:
-            span, start = self.span, self.start + spec.tile
-        for name, dtype in (("keys", radix.dtype.raw), ("payload", spec.payload)):
-            if dtype:
-                row, per_line = span.open(name, dtype, self.route.source), 128 // dtype.bytes
-                for first in range(0, spec.tile, per_line * spec.threads):
-                    within = self.thread * per_line + first
-                    at = start + within.to(radix.position)
-                    is_read = self.route.source.differs(INPUT) if name == "payload" and spec.indices else None
-                    with ir.when(ir.all_of([within < spec.tile, at < span.length, is_read])):
-                        ir.prefetch(row.skip(at).pointer)
+    def _offsets(self) -> range:
+        return range(0, self.spec.depth * self.ranking.lanes, self.ranking.lanes)
 
-    def _exists(self, turn: int) -> Value:
-        return self.reach > turn * self.lanes
+    def _digit(self, bits: Value, place: Value) -> Value:
+        return self.radix.digit(self.radix.key(bits), place)
 
-    def _digit(self, bits: Value) -> Value:
-        return self.radix.digit(self.radix.key(bits), self.route.place)
+    def _load(self, name: str, dtype: DType) -> list[Value]:
+        # A span completes the cache lines of one tile with the next, and its reads should not evict them meanwhile.
+        row, streaming = self.span.open(name, dtype, self.route.source).skip(self.first), not self.radix.looks_back
+        return [row.load(offset, exists, streaming) for offset, exists in zip(self._offsets(), self.exists)]
 
-    def _load(self, name: str, dtype: DType, wanted: Value | None = None) -> list[Value]:
-        row = self.span.open(name, dtype, self.route.source).skip(self.first)
-        turns = range(self.spec.depth)
-        return [row.load(turn * self.lanes, ir.all_of([self._exists(turn), wanted]), self.spec.streaming) for turn in turns]
+    def _load_columns(self) -> Columns:
+        spec = self.spec
+        if spec.indices is None or spec.payload is None:
+            return [self._load(name, dtype) for name, dtype in self.columns.items()]
+        keys, first = self._load("keys", self.radix.dtype.raw), (self.span.origin + self.first).to(spec.payload)
+        cells = [ir.Variable(first + offset) for offset in self._offsets()]
+        with ir.when(self.route.source.differs(INPUT) | ir.parameter("has_positions", U32).differs(0)):
+            _assign([cells], [self._load("payload", spec.payload)])
+        return [keys, [cell.get() for cell in cells]]
 
-    def _load_payload(self) -> list[Value]:
-        dtype = self.spec.payload
-        if dtype is None:
-            return []
-        if self.spec.indices is None:
-            return self._load("payload", dtype)
-        is_carried, first = self.route.source.differs(INPUT), (self.span.origin + self.first).to(dtype)
-        carried = self._load("payload", dtype, is_carried)
-        return [
-            ir.select(self._exists(turn) & is_carried, index, first + turn * self.lanes)
-            for turn, index in enumerate(carried)
-        ]
-
-    def _place_sets(self, total: Value, announce: Callable[[Value], None]) -> tuple[Value, Value]:
-        """Turn each set's counts into ranks in the tile. Gives the digit's count, and its start in the row less that
-        in the tile."""
-        radix, owns = self.radix, _owns_digit(self.spec)
-        indices = [self.thread + each * radix.bins for each in range(self.spec.threads // self.lanes)]
-        counts = [ir.load(self.counters, index, U32, mask=owns) for index in indices]
-        count = sum(counts[1:], counts[0]).to(radix.position)
-        with ir.when(owns):
-            announce(count)
-        in_tile, in_row = prefix_sums(ir.join([count, total]), radix.bins)[0].elements()
-        rank = in_tile.to(U32)
-        for index, of_set in zip(indices, counts):
-            ir.store(self.counters, index, rank, mask=owns)
-            rank += of_set
-        return count, in_row - in_tile
-
-    def _rank(self, digit: Value, turn: int) -> Value:
-        """Take the next ranks of each digit for one key a lane, the lowest lane first."""
-        match = self.spec.match
-        if match == "atomic":
-            return increment(self.own_counters, digit)
-        wait = ir.lane_barrier if ir.traits().has_shuffles else ir.barrier
-        is_local = match == "local" or (match.startswith("mix") and turn % int(match[3]) == 0)
-        if is_local:
-            masks = ir.advance(self.masks, self.own_set * self.radix.bins, U32)
-            ir.atomic("or", masks, digit, 1 << self.lane)
-            wait()
-            peers = ir.load(masks, digit, U32)
-        elif match != "ballots":
-            from lanewise.ir.value import effect
-
-            peers = effect(
-                "match",
-                U32,
-                1,
-                (digit, ir.parameter("minus_one", U32)),
-                (8, "ballotsm" if match.endswith("m") else match),
-            )
-        else:
-            peers = ir.constant((1 << self.lanes) - 1, U32)
-            for bit in range(self.radix.digit_bits):
-                is_set = (digit & 1 << bit).differs(0)
-                votes = ir.ballot(is_set)
-                minus_one = ir.parameter("minus_one", U32)
-                peers &= ir.select(is_set, votes, votes * minus_one + minus_one if match.endswith("m") else ~votes)
-        rank = ir.load(self.own_counters, digit, U32) + ir.popcount(peers & (1 << self.lane) - 1)
-        is_last = (peers & -2 << self.lane).equal(0)
-        wait()
-        ir.store(self.own_counters, digit, rank + 1, mask=is_last)
-        if is_local:
-            ir.store(masks, digit, ir.constant(0, U32), mask=is_last)
-        wait()
-        return rank
+    def _shelve(self, columns: Columns) -> None:
+        # The same number under another name makes the compiler work each digit out again. Keeping them from the count
+        # would take a register a key, and so a third of the tile.
+        place = ir.parameter("place_again", U32)
+        for words in zip(*columns):
+            rank = self.ranking.next_rank(self._digit(words[0], place))
+            for (shelf, dtype), word in zip(
+                self.shelves, [ir.join(words).bits_as(U64)] if self.spec.is_paired else words
+            ):
+                ir.store(shelf, rank, word.to(dtype))
 
     def _write_out(self) -> None:
-        spec, radix, destination = self.spec, self.radix, self.route.destination
-        ranks = [self.thread + turn * spec.threads for turn in range(spec.depth)]
-        row, limit = self.span.open("keys", radix.dtype.raw, destination), self._limit("keys")
-        positions = []
-        elements = [ir.load(self.sorted_keys, rank, radix.dtype.raw) for rank in ranks]
-        for rank, bits in zip(ranks, elements):
-            positions.append(ir.load(self.shifts, self._digit(bits), radix.position) + rank.to(radix.position))
-        for position, bits in zip(positions, elements):
-            row.store(position, bits, position < limit)
-        if spec.payload is None or self.sorted_payload is None:
+        spec, position = self.spec, self.radix.position
+        shelved = self._unshelve(0)
+        keys, *payloads = _split(shelved) if spec.is_paired else [shelved]
+        first = ir.thread_index().to(position)
+        positions = [
+            ir.load(self.shifts, self._digit(bits, self.route.place), position) + first + turn * spec.threads
+            for turn, bits in enumerate(keys)
+        ]
+        is_last = self.route.destination.equal(OUTPUT)
+        if spec.is_paired:
+            with ir.when(~is_last):
+                self._store("keys", U64, positions, shelved)
+            with ir.when(is_last):
+                self._store("keys", U32, positions, keys)
+                self._store("payload", spec.indices or U32, positions, payloads[0])
             return
-        final = spec.indices.raw if spec.indices else spec.payload
-        cases = (
-            {spec.payload: None}
-            if final is spec.payload
-            else {spec.payload: destination.differs(OUTPUT), final: destination.equal(OUTPUT)}
-        )
-        for dtype, applies in cases.items():
-            with ir.when(applies):
-                row, limit = self.span.open("payload", dtype, destination), self._limit("payload")
-                carried = [ir.load(self.sorted_payload, rank, spec.payload) for rank in ranks]
-                for position, item in zip(positions, carried):
-                    row.store(position, item, position < limit)
+        self._store("keys", self.radix.dtype.raw, positions, keys)
+        if spec.payload:
+            payload, final = self._unshelve(1), spec.indices.raw if spec.indices else spec.payload
+            cases = [(final, None)] if final is spec.payload else [(spec.payload, ~is_last), (final, is_last)]
+            for dtype, applies in cases:
+                with ir.when(applies):
+                    self._store("payload", dtype, positions, payload)
 
-    def _limit(self, name: str) -> Value:
-        """How much of the row the destination takes: top-k wants its head, and argsort none of its keys."""
-        head = ir.minimum(ir.parameter(f"{name}_head", self.radix.position), self.span.length)
-        return ir.select(self.route.destination.equal(OUTPUT), head, self.span.length)
+    def _unshelve(self, number: int) -> list[Value]:
+        shelf, dtype = self.shelves[number]
+        own = ir.advance(shelf, ir.thread_index(), dtype)
+        return [ir.load(own, rank, dtype) for rank in range(0, self.spec.tile, self.spec.threads)]
+
+    def _store(self, name: str, dtype: DType, positions: Sequence[Value], words: Sequence[Value]) -> None:
+        """The output may take less than the row: top-k wants its head, and argsort none of its keys."""
+        destination, length = self.route.destination, self.span.length
+        head = ir.minimum(ir.parameter(f"{name}_head", self.radix.position), length)
+        row, limit = self.span.open(name, dtype, destination), ir.select(destination.equal(OUTPUT), head, length)
+        for position, word in zip(positions, words):
+            row.store(position, word, position < limit)
+
+
+def _split(pairs: Sequence[Value]) -> Columns:
+    return [[pair.bits_as(U32)[half] for pair in pairs] for half in range(2)]
+
+
+def _assign(cells: Sequence[Sequence[ir.Variable]], columns: Columns) -> None:
+    for column_cells, column in zip(cells, columns):
+        for cell, value in zip(column_cells, column):
+            cell.set(value)

@@ -1,8 +1,8 @@
 """Spans: the stretches of a row that single groups work on.
 
-Rows of one length are cut by arithmetic, and neighbouring spans belong to neighbouring rows. So the groups that run
-together share cache lines when the rows are columns, and seldom wait for each other. The long segments of a ragged
-array are found on the device, which lists their spans in a table.
+Rows of one length are cut by arithmetic, and a row's spans have neighbouring numbers. The groups that write the two
+ends of a cache line then run together: 659 us for 512 rows of 65536 on an H200, against 825 with the rows interleaved.
+The long segments of a ragged array are found on the device, which lists their spans in a table.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
-from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.large.addressing import Row, clamp, open_row, split_number, split_row, valid_length
+from lanewise.ir import Value
+from lanewise.kernels.sort.large.addressing import Row, clamp, open_row, split_number
 from lanewise.kernels.sort.large.digits import BUFFERS, FAR_SPARE, NEAR_SPARE, Radix
 
 TABLE_FIELDS = 4  # a span's order and room, and its segment's start and length
@@ -27,7 +27,6 @@ class Span(NamedTuple):
     number: Value
     row: Value  # among the rows of this launch
     order: Value  # how many spans of its row come before it
-    pitch: Operand  # between the numbers of a row's spans
     room: Value  # the length of every span of the row but the last
     origin: Value  # where the row starts in its array, if it is a segment
     length: Value  # of the row
@@ -44,9 +43,9 @@ class Span(NamedTuple):
         """The span's whole row in one of an operand's buffers."""
         radix, buffer = self.radix, ir.select(buffer.equal(FAR_SPARE), ir.parameter(f"{name}_far", U32), buffer)
         if radix.is_ragged:
-            return open_row(name, dtype, [], radix.is_strided, buffer, BUFFERS).skip(self.origin)
-        digits = split_row(self.row + ir.parameter("first_row", U32), radix.modes)
-        row = open_row(name, dtype, digits, radix.is_strided, buffer, BUFFERS)
+            return open_row(name, dtype, [], radix.input.is_strided, buffer, BUFFERS).skip(self.origin)
+        digits = radix.input.digits(self.row + ir.parameter("first_row", U32))
+        row = open_row(name, dtype, digits, radix.input.is_strided, buffer, BUFFERS)
         # A spare has no strides: it holds this launch's rows alone, end to end.
         spare_row = ir.select(buffer.equal(NEAR_SPARE) | buffer.equal(FAR_SPARE), self.row, 0)
         start = spare_row.to(U64) * ir.parameter("length", radix.position).to(U64)
@@ -55,10 +54,10 @@ class Span(NamedTuple):
 
 def locate_span(radix: Radix, number: Value) -> Span:
     """A span of rows that have one length. It may lie past the end of a row that `lengths` cuts short."""
-    row, order = split_number("row_count", number, 2)
-    length = valid_length(split_row(row + ir.parameter("first_row", U32), radix.modes), radix.position, radix.lengths)
-    pitch, room = ir.parameter("row_count", U32, 3), ir.parameter("span_length", radix.position)
-    return Span(radix, number, row, order, pitch, room, ir.constant(0, radix.position), length)
+    order, row = split_number("span_count", number, 2)
+    length = radix.input.length(radix.input.digits(row + ir.parameter("first_row", U32)), radix.position)
+    room, origin = ir.parameter("span_length", radix.position), ir.constant(0, radix.position)
+    return Span(radix, number, row, order, room, origin, length)
 
 
 @contextmanager
@@ -79,7 +78,7 @@ def own_spans(radix: Radix) -> Iterator[Span]:
         )
         order, room, origin, length = entry.elements()
         with ir.when(length.differs(0)):
-            yield Span(radix, number, ir.constant(0, U32), order.to(U32), 1, room, origin, length)
+            yield Span(radix, number, ir.constant(0, U32), order.to(U32), room, origin, length)
             ir.barrier()
 
 
@@ -87,8 +86,7 @@ def own_spans(radix: Radix) -> Iterator[Span]:
 class ListSpans:
     """A thread for each segment adds its spans to a cleared table, if it is long.
 
-    A segment gets at most one span for every `longer_than` keys, so the table has room for all unless offsets are out
-    of order. Segments that do not fit are left out whole.
+    The table has room for all unless offsets are out of order. Segments that do not fit are left out whole.
     """
 
     offsets: DType
@@ -106,8 +104,8 @@ class ListSpans:
         return builder.finish()
 
     def _add_segment(self, start: Value, length: Value) -> None:
-        least, most, tile = (ir.parameter(name, self.position) for name in ("longer_than", "most_spans", "tile"))
-        room = ((length - 1) // (ir.minimum(length // least, most) * tile) + 1) * tile
+        shortest, most = (ir.parameter(name, self.position) for name in ("span_length", "most_spans"))
+        room = ((length - 1) // (most * shortest) + 1) * shortest
         spans = ((length - 1) // room + 1).to(U32)
         first = ir.atomic("add", ir.parameter("tally", POINTER), 0, spans)
         fits = first.to(U64) + spans.to(U64) <= ir.parameter("span_capacity", U32).to(U64)

@@ -11,20 +11,24 @@ from lanewise.core.integers import ceil_divide
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 
+PITCH = 32  # threads that take neighbouring positions of a sweep
+LINE_BYTES = 128
+
 
 class Batch(NamedTuple):
-    """A thread's positions in one step of a sweep: `first`, `first + threads` and so on, where their masks hold."""
+    """One step of a sweep. Every PITCH threads share a window of neighbouring positions, and take turns in it."""
 
-    first: Value
-    threads: int
+    start: Value  # the group's first position
+    window: Value  # the window's
+    first: Value  # the thread's
     masks: Sequence[Value | None]
 
     def positions(self) -> list[Value]:
-        return [self.first + turn * self.threads for turn in range(len(self.masks))]
+        return [self.first + turn * PITCH for turn in range(len(self.masks))]
 
     def load(self, row: Row) -> list[Value]:
-        mine = row.skip(self.first)
-        return [mine.load(turn * self.threads, mask) for turn, mask in enumerate(self.masks)]
+        own = row.skip(self.first)
+        return [own.load(turn * PITCH, mask) for turn, mask in enumerate(self.masks)]
 
 
 def sweep(start: Value, stop: Value, threads: int, depth: int) -> Iterator[Batch]:
@@ -32,14 +36,25 @@ def sweep(start: Value, stop: Value, threads: int, depth: int) -> Iterator[Batch
 
     The caller's loop body is built twice: inside a loop of full batches, and for a ragged last one.
     """
-    thread, stride = ir.thread_index().to(start.dtype), threads * depth
+    thread, stride = ir.thread_index(), threads * depth
+    window, lane = (thread // PITCH * (PITCH * depth)).to(start.dtype), (thread % PITCH).to(start.dtype)
     whole = start + (stop - start) // stride * stride
-    with ir.count(start + thread, whole, stride) as first:
-        yield Batch(first, threads, [None] * depth)
-    first = whole + thread
+    with ir.count(start, whole, stride) as base:
+        yield Batch(base, base + window, base + (window + lane), [None] * depth)
+    first = whole + (window + lane)
     with ir.when(first < stop):
         reach = (stop - first).to(U32)
-        yield Batch(first, threads, [None, *(reach > turn * threads for turn in range(1, depth))])
+        yield Batch(whole, whole + window, first, [None, *(reach > turn * PITCH for turn in range(1, depth))])
+
+
+def prefetch(row: Row, start: Value, stop: Value, count: int, threads: int) -> None:
+    """The group asks for the cache lines of `count` elements from `start`, as far as `stop`."""
+    per_line = LINE_BYTES // row.dtype.bytes
+    for first in range(0, count, per_line * threads):
+        within = ir.thread_index() * per_line + first
+        index = start + within.to(start.dtype)
+        with ir.when((within < count) & (index < stop)):
+            ir.prefetch(row.skip(index).pointer)
 
 
 def increment(counters: Value, index: Operand) -> Value:

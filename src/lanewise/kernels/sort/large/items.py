@@ -1,0 +1,134 @@
+"""What top-k selects among. An item is a key and the position it came from, compared in that order.
+
+So no two items of a row are equal, and a tie goes to the lower position.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+from lanewise import ir
+from lanewise.core.dtypes import U32, U64, DType
+from lanewise.ir import Operand, Value
+from lanewise.kernels.sort.keys import is_less
+from lanewise.kernels.sort.large.addressing import Row
+from lanewise.kernels.sort.large.digits import stable_key, word_type
+from lanewise.kernels.sort.large.together import PITCH, Batch, prefetch, sweep
+
+
+class Item(NamedTuple):
+    key: Value
+    position: Value
+
+    def is_within(self, bound: Item, exists: Value | None) -> Value:
+        if self.key.dtype is self.position.dtype is U32:  # one comparison with a carry
+            is_within = ir.join(self[::-1]).bits_as(U64) <= ir.join(bound[::-1]).bits_as(U64)
+        else:
+            is_within = ~is_less(bound, self)
+        return is_within if exists is None else is_within & exists
+
+
+Found: TypeAlias = list[tuple[Item, "Value | None"]]  # each with the mask of its existence
+Sifted: TypeAlias = list[tuple[Item, Value]]  # each with whether it passes
+
+
+@dataclass(frozen=True)
+class Order:
+    """How a problem's elements become items."""
+
+    dtype: DType
+    descending: bool
+    position: DType
+
+    @property
+    def word(self) -> DType:
+        """A stored item is two of these."""
+        return U64 if self.position is U64 else word_type(self.dtype)
+
+    def item(self, bits: Value, position: Value) -> Item:
+        return Item(stable_key(bits, self.dtype, self.descending), position.to(self.position))
+
+    def greatest(self) -> Item:
+        return Item(ir.constant(-1, word_type(self.dtype)), ir.constant(-1, self.position))
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A stretch of a row of the input."""
+
+    order: Order
+    row: Row
+    start: Value
+    stop: Value
+    prefetches: bool = False
+
+    def at(self, index: Value, mask: Value | None = None) -> Item:
+        return self.order.item(self.row.load(index, mask), index)
+
+    def batches(self, threads: int, depth: int) -> Iterator[Found]:
+        return (self._load(batch) for batch in sweep(self.start, self.stop, threads, depth))
+
+    def sift(self, bound: Item, threads: int, depth: int) -> Iterator[Sifted]:
+        """Test keys alone, which is cheaper. That moves the bound's position to the end of its window of the sweep."""
+        for batch in sweep(self.start, self.stop, threads, depth):
+            found = self._load(batch)
+            if self.prefetches:
+                prefetch(self.row, batch.start + threads * depth, self.stop, threads * depth, threads)
+            ties_pass = batch.window <= bound.position
+            last_key, any_pass = ir.select(ties_pass, bound.key, bound.key - 1), ties_pass | bound.key.differs(0)
+            yield [
+                (item, (item.key <= last_key) & (any_pass if exists is None else any_pass & exists))
+                for item, exists in found
+            ]
+
+    def _load(self, batch: Batch) -> Found:
+        return list(zip(map(self.order.item, batch.load(self.row), batch.positions()), batch.masks))
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A stretch of items in global or local memory."""
+
+    order: Order
+    pointer: Value
+    start: Value
+    stop: Value
+
+    @staticmethod
+    def in_local_memory(order: Order, size: int) -> Stored:
+        return Stored(order, ir.local_memory(2 * size * order.word.bytes), ir.constant(0, U32), ir.constant(size, U32))
+
+    def skip(self, count: Operand) -> Stored:
+        return replace(self, pointer=ir.advance(self.pointer, count * 2, self.order.word))
+
+    def at(self, index: Operand, mask: Value | None = None) -> Item:
+        word = self.order.word
+        key, position = ir.load(self.pointer, index * 2, word, 2, alignment=2 * word.bytes, mask=mask).elements()
+        return Item(key.to(word_type(self.order.dtype)), position.to(self.order.position))
+
+    def put(self, index: Operand, item: Item, mask: Value | None = None) -> None:
+        word = self.order.word
+        ir.store(
+            self.pointer, index * 2, ir.join([each.to(word) for each in item]), alignment=2 * word.bytes, mask=mask
+        )
+
+    def append(self, sifted: Sifted) -> None:
+        """Put the items that pass end to end, from index 0."""
+        end = self
+        for item, passes in sifted:
+            end.put(0, item, passes)
+            end = replace(end, pointer=ir.select(passes, end.skip(1).pointer, end.pointer))
+
+    def batches(self, threads: int, depth: int) -> Iterator[Found]:
+        for batch in sweep(self.start, self.stop, threads, depth):
+            own = self.skip(batch.first)
+            yield [(own.at(turn * PITCH, mask), mask) for turn, mask in enumerate(batch.masks)]
+
+    def sift(self, bound: Item, threads: int, depth: int) -> Iterator[Sifted]:
+        for found in self.batches(threads, depth):
+            yield [(item, item.is_within(bound, exists)) for item, exists in found]
+
+
+Items: TypeAlias = Elements | Stored

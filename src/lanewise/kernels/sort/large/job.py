@@ -1,0 +1,129 @@
+"""A radix sort to be planned, the kernels that suit it, and the buffers that its keys pass through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lanewise.core.dtypes import U32, U64, DType
+from lanewise.core.integers import floor_power_of_two
+from lanewise.core.traits import Traits
+from lanewise.kernels.sort.large.addressing import Arguments, Input, Scratch, row_arguments, strip_arguments
+from lanewise.kernels.sort.large.counting import CountDigits
+from lanewise.kernels.sort.large.digits import FAR_SPARE, INPUT, OUTPUT, Radix
+from lanewise.kernels.sort.large.scatter import Scatter
+from lanewise.kernels.sort.problem import Sort, Strip
+
+DIGIT_BITS = 8  # half that where a group has too few threads or too little memory for a counter each
+BATCH_ROWS = 1024  # rows are sorted this many at a time, which keeps their totals within 8 MB
+NARROW_LENGTH = 1 << 30  # below this, a count and the two bits that tag it fit 32 bits
+
+# Threads, keys a thread and groups a processor, by the bytes of registers that a key and its payload take. Tiles are as
+# large as the registers allow, since their runs are what memory sees: on an H100, 2^27 keys of 32 bits take 2477 us in
+# tiles of 384 x 32, 2651 in 512 x 16 and 2956 in 256 x 24.
+TILES = {4: (384, 32, 2), 8: (256, 32, 2), 12: (256, 16, 2), 16: (256, 16, 2)}
+# Long segments are mostly few and not very long, so their time is that of one tile.
+RAGGED_TILES = {4: (256, 16, 4), 8: (256, 16, 3), 12: (256, 12, 2), 16: (256, 12, 2)}
+
+
+@dataclass(frozen=True)
+class Job:
+    sort: Sort
+    head: int | None = None  # only so many sorted keys of a row are written
+    lengths: Strip | None = None  # only so many are read
+    # Given if the keys are some of a row's, copied to scratch: where each came from. Both may be overwritten.
+    positions: Strip | None = None
+
+    @property
+    def is_in_place(self) -> bool:
+        sort = self.sort
+        return bool(
+            sort.keys == sort.values or (sort.payload and sort.payload == sort.sorted_payload) or self.positions
+        )
+
+    @property
+    def payload(self) -> DType | None:
+        if self.sort.indices:
+            return U32 if self.sort.rows.length < 1 << 31 else U64
+        return self.sort.payload.dtype if self.sort.payload else None
+
+    @property
+    def batch(self) -> int:
+        """A plain sort that cannot use its output as a spare takes half the rows, so that two spares are one copy."""
+        count, is_roomy = self.sort.rows.count, self.sort.is_stable or self._can_be_spare(self.sort.values)
+        return min(count if is_roomy else count // 2, BATCH_ROWS)
+
+    def passes(self, radix: Radix) -> int:
+        return radix.places if self.is_in_place else radix.dtype.bits // radix.digit_bits
+
+    def operands(self, scatter: Scatter, scratch: Scratch) -> Arguments:
+        sort, rows = self.sort, self.sort.rows
+        arguments: Arguments = {
+            "length": [rows.length],
+            "is_in_place": [self.is_in_place],
+            "has_positions": [self.positions is not None],
+            "least_passes": [1],
+            **row_arguments(rows),
+            **(strip_arguments("lengths", rows, self.lengths) if self.lengths else {}),
+        }
+        columns = [("keys", sort.keys, sort.values, U64 if scatter.is_paired else sort.keys.dtype)]
+        if self.payload:
+            columns.append(
+                ("payload", sort.payload or self.positions, sort.sorted_payload or sort.indices, self.payload)
+            )
+        for name, source, output, dtype in columns:
+            far = FAR_SPARE if scatter.is_paired else self._far_spare(dtype, output)
+            spares = min(self.passes(scatter.radix) - 1, 2 if far == FAR_SPARE else 1)
+            size = 0 if scatter.is_paired and name == "payload" else self.batch * rows.length * dtype.bytes
+            near, own_far = (Strip(dtype, scratch.take(size if number < spares else 0)) for number in range(2))
+            arguments |= strip_arguments(name, rows, source or near, near, own_far, output or near)
+            arguments |= {f"{name}_far": [far], f"{name}_head": [(self.head or rows.length) if output else 0]}
+        return arguments
+
+    def _far_spare(self, dtype: DType, output: Strip | None) -> int:
+        if output and output.dtype.bits == dtype.bits and self._can_be_spare(output):
+            return OUTPUT
+        return INPUT if self.positions else FAR_SPARE
+
+    def _can_be_spare(self, output: Strip | None) -> bool:
+        """Whether keys may pass through an output on their way. Columns are too slow for that."""
+        return output is not None and self.head is None and (output.step == 1 or self.sort.rows.count == 1)
+
+
+def choose_scatter(job: Job, traits: Traits) -> Scatter:
+    """The first shape of tile that the device has room for."""
+    return next(
+        shape
+        for shape in _shapes(job, traits)
+        if shape.threads <= traits.group_threads and shape.local_bytes(traits) <= traits.local_bytes
+    )
+
+
+def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
+    sort, payload = job.sort, job.payload
+    dtype, keys, is_ragged = sort.keys.dtype, job.batch * sort.rows.length, sort.segments is not None
+    position = U32 if sort.rows.length < NARROW_LENGTH else U64
+    source = Input.of(sort.rows, (sort.keys, sort.values, sort.indices, sort.payload, sort.sorted_payload), job.lengths)
+    size = max(dtype.bytes, 4) + (max(payload.bytes, 4) if payload else 0)
+    threads, depth, resident = (RAGGED_TILES if is_ragged else TILES)[size]
+    # A look-back keeps a word a digit for every tile. Plain narrow keys by the billion cannot spare that scratch.
+    words = keys // (threads * depth) << DIGIT_BITS
+    can_spare = sort.is_stable or words * position.bytes <= keys * dtype.bytes // 20 + (6 << 20)
+    looks_back = traits.forward_progress and can_spare and not is_ragged
+    radix = Radix(dtype, sort.descending, DIGIT_BITS, position, source, is_ragged, looks_back)
+    shape = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, threads, depth, resident)
+    yield shape
+    for depth in (16, 8, 4):
+        yield replace(shape, threads=256, depth=depth, resident_groups=0)
+    for threads in (128, 64, 32):
+        yield replace(
+            shape, radix=replace(radix, digit_bits=DIGIT_BITS // 2), threads=threads, depth=8, resident_groups=0
+        )
+
+
+def choose_counter(radix: Radix, traits: Traits) -> CountDigits:
+    threads = min(1024 if radix.looks_back else 256, floor_power_of_two(traits.group_threads))
+    counter = CountDigits(radix, threads, 16 if radix.dtype.bits < 64 else 8, 1)
+    room = traits.local_bytes * 2 // 3 // (4 * counter.places * radix.bins) if radix.looks_back else 8
+    # Counting 2^27 keys takes 197 us on an H100 with a copy of each counter for every lane, and 240 with one.
+    return replace(counter, copies=min(floor_power_of_two(room), traits.lanes))

@@ -1,0 +1,75 @@
+"""Stable ranks of a tile's keys by one digit.
+
+Each set of lanes holds a stretch of the tile, a key a lane in each register, and has a counter for each digit. The sets
+count their digits. The group turns the counts into the rank of each set's first key of each digit. Then a set takes its
+registers in order: lanes with the same digit find each other and take that digit's next ranks, the lowest lane first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import U32
+from lanewise.core.traits import Traits
+from lanewise.ir import Value
+from lanewise.kernels.sort.large.together import clear_local, increment
+
+MASK_BITS = 32
+
+
+def set_size(traits: Traits) -> int:
+    """Without shuffles every barrier is the whole group's, so any threads that a mask has bits for can be a set."""
+    return traits.lanes if traits.has_shuffles else MASK_BITS
+
+
+def ranking_bytes(threads: int, bins: int, traits: Traits) -> int:
+    return threads // set_size(traits) * bins * (4 if traits.has_shuffles else 8)
+
+
+class Ranking:
+    """The first `bins` threads each own a digit. A barrier must come between any two steps."""
+
+    def __init__(self, threads: int, digit_bits: int) -> None:
+        self.lanes, thread = set_size(ir.traits()), ir.thread_index()
+        self.lane, self.own_set = thread & self.lanes - 1, thread // self.lanes
+        self._digit_bits, self._bins, self._sets = digit_bits, 1 << digit_bits, threads // self.lanes
+        self.owns_digit = thread < self._bins if threads > self._bins else None
+        size = ranking_bytes(threads, self._bins, ir.traits())
+        self._all_counters = ir.local_memory(size)
+        self._counters = ir.advance(self._all_counters, self.own_set * self._bins, U32)
+        clear_local(self._all_counters, size // 4, threads)
+
+    def count(self, digits: Sequence[Value]) -> None:
+        for digit in digits:
+            increment(self._counters, digit)
+
+    def counts(self) -> list[Value]:
+        """Each set's count of this thread's digit."""
+        owned = ir.advance(self._all_counters, ir.thread_index(), U32)
+        return [ir.load(owned, each * self._bins, U32, mask=self.owns_digit) for each in range(self._sets)]
+
+    def start_at(self, rank: Value, counts: Sequence[Value]) -> None:
+        """This thread's digit starts at this rank of the tile."""
+        owned = ir.advance(self._all_counters, ir.thread_index(), U32)
+        for each, count in enumerate(counts):
+            ir.store(owned, each * self._bins, rank, mask=self.owns_digit)
+            rank += count
+
+    def next_rank(self, digit: Value) -> Value:
+        has_shuffles, masks = ir.traits().has_shuffles, ir.advance(self._counters, self._sets * self._bins, U32)
+        wait = ir.lane_barrier if has_shuffles else ir.barrier
+        if has_shuffles:
+            alike = ir.match(digit, self._digit_bits)
+        else:
+            ir.atomic("or", masks, digit, 1 << self.lane)
+            wait()
+            alike = ir.load(masks, digit, U32)
+        rank = ir.load(self._counters, digit, U32) + ir.popcount(alike & (1 << self.lane) - 1)
+        is_last = (alike & -2 << self.lane).equal(0)
+        wait()
+        ir.store(self._counters, digit, rank + 1, mask=is_last)
+        if not has_shuffles:
+            ir.store(masks, digit, ir.constant(0, U32), mask=is_last)
+        wait()
+        return rank
