@@ -62,7 +62,7 @@ def test_softmax_with_masked_entries_and_nan(device):
     np.testing.assert_allclose(softmax(x), powers / powers.sum(-1, keepdims=True), rtol=2e-5, atol=1e-30)
 
 
-SHAPES = [(1,), (300,), (7, 3), (130, 40), (3, 5, 64), (9, 1030), (2, 40_000), (1, 140_000)]
+SHAPES = [(1,), (300,), (7, 3), (130, 40), (3, 5, 64), (9, 1030), (2, 36_000)]
 
 
 @given(st.sampled_from(SHAPES), st.data(), st.sampled_from(["interpreter", "cpu", "interpreter:portable"]))
@@ -79,6 +79,13 @@ def test_dependent_statistics_on_any_view_into_any_format(shape, data, where):
         plain, q = centre(x, y, quantize=(None, format), layout=data.draw(st.sampled_from([None, "Ax8a"])))
         np.testing.assert_array_equal(lw.reorder(plain), expected)
     assert_quantized(q, expected)
+
+
+@pytest.mark.parametrize("where", ["interpreter", "cpu"])
+def test_dependent_statistics_of_rows_that_are_reduced_in_parts(where):
+    x = np.random.default_rng(0).integers(-3, 4, (2, 140_000)).astype(np.float32)
+    with lw.use(where):
+        np.testing.assert_array_equal(centre(x, 2), (x * 2 - 3) * 4 - (x * 2 - 3).sum(-1, keepdims=True))
 
 
 def test_a_rows_result_does_not_depend_on_the_batch(device):

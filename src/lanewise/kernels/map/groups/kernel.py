@@ -11,6 +11,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.ir.conversion import from_float
 from lanewise.kernels.map.evaluation import Evaluation
+from lanewise.kernels.map.groups import writing
 from lanewise.kernels.map.groups.recipes import scaling, tensor_scale
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Reducer, across_threads, combine
 from lanewise.kernels.map.groups.spec import GroupSpec, Record, Write
@@ -84,7 +85,7 @@ class _Kernel:
 
     def emit(self) -> None:
         spec = self._spec
-        records = {source: [] for source in ("tile", "given", "loop", "parts")}  # type: dict[str, list[Record]]
+        records: dict[str, list[Record]] = {source: [] for source in ("tile", "given", "loop", "parts")}
         for record in spec.records:
             records[spec.reductions[record.reductions[0]].source].append(record)
         if spec.loop:
@@ -147,7 +148,7 @@ class _Kernel:
             results = current.reduce(self._held)
             for write in spec.writes:
                 cells = {cell: self._bits(write, current, results, cell) for cell in self._cells}
-                current.tile.write(write.access, cells)
+                writing.write(current.tile, write.access, cells)
             for record in records:
                 self._record(current.tile, record, results)
 

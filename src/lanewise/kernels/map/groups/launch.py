@@ -50,7 +50,7 @@ class Draft:
             statistic: (mode, pair[mode])
             for statistic, pair in spans.items()
             for mode in (0, 1)
-            if (pair[mode] or self._extents[mode]) > self._shape.extents[mode]
+            if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.extents[mode]
         }
         self._is_tensor_pass = bool(work.goal and work.goal[0].is_of_tensor)
 
@@ -98,7 +98,9 @@ class Draft:
         )
 
     def _reduction(self, statistic: Statistic) -> Reduction:
-        described = statistic.step, statistic.kind, self._frame.spans(statistic)
+        spans = self._frame.spans(statistic)
+        down, across = (span == WHOLE or extent % span != 0 for span, extent in zip(spans, self._extents))
+        described = statistic.step, statistic.kind, spans, (down, across)
         if statistic in self._known:
             access = self.access(len(self._views) - len(self._given) + self._given.index(statistic))
             return Reduction(*described, "parts" if statistic.is_of_tensor else "given", access)
@@ -128,7 +130,7 @@ class Draft:
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
         trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else 1
         if self.walks:
-            trips = span // self._shape.extents[mode] if span else tiles[0]
+            trips = min(span // self._shape.extents[mode], tiles[0]) if span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
         total = prod(tiles)
         if total >= ir.MAX_GROUPS - _MARGIN:

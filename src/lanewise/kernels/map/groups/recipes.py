@@ -69,7 +69,8 @@ def _power_of_two(recipe: Recipe, amax: Value) -> Scaling:
     is_finite = plain < math.inf
     rounded = plain.bits_as(U32) + _MANTISSA & ~_MANTISSA
     scale = ir.select(is_finite, rounded.bits_as(F32), plain)
-    reciprocal = ir.select(is_finite, ((254 << 23) - rounded).bits_as(F32), math.nan)
+    beyond = ir.select(plain.equal(plain), 0.0, plain)
+    reciprocal = ir.select(is_finite, ((254 << 23) - rounded).bits_as(F32), beyond)
     return Scaling(from_float(scale, recipe.scale_type), reciprocal.__mul__)
 
 

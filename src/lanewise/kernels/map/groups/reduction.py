@@ -44,21 +44,42 @@ def across_threads(kind: Kind, value: Value, sharing: int, threads: int) -> Valu
         value = combine(kind, value, ir.shuffle_xor(value, distance))
     if sharing < lanes:
         return value
+    if sharing & lanes - 1 == lanes - 1 and sharing & sharing + 1 == 0 and sharing < lanes * lanes:
+        return _across_sets(kind, value, sharing, threads, lanes)
+    return _through_local_memory(kind, value, sharing, threads, lanes)
+
+
+def _across_sets(kind: Kind, value: Value, sharing: int, threads: int, lanes: int) -> Value:
+    """Whole sets of lanes agree. Each lane fetches one set's value, and shuffles finish the work."""
+    thread, size = ir.thread_index(), value.width * value.dtype.bytes
+    shared, alignment = ir.local_memory(threads // lanes * size), min(size, ir.CHUNK_BYTES)
+    ir.store(shared, thread // lanes * value.width, value, alignment=alignment, mask=(thread % lanes).equal(0))
+    ir.barrier()
+    slot = (thread & ~sharing) // lanes + (thread & sharing // lanes)
+    fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment)
+    return across_threads(kind, fetched, sharing // lanes, threads)
+
+
+def _through_local_memory(kind: Kind, value: Value, sharing: int, threads: int, lanes: int) -> Value:
+    """Each element of the results is found by one thread, and then read by all that share it.
+
+    When every thread read all the others' values, column-wise groups were bound by local memory, at twice the time.
+    """
     thread, size = ir.thread_index(), value.width * value.dtype.bytes
     shared, alignment = ir.local_memory(threads * size), min(size, ir.CHUNK_BYTES)
-    # Where all lanes agree, one slot serves a whole set, and each lane fetches one set's.
-    is_uniform = sharing & lanes - 1 == lanes - 1 and sharing & sharing + 1 == 0 and sharing < lanes * lanes
-    shift = lanes.bit_length() - 1 if is_uniform else 0
-    is_writer = (thread & sharing & lanes - 1).equal(0)
-    ir.store(shared, (thread >> shift) * value.width, value, alignment=alignment, mask=is_writer)
+    ir.store(shared, thread * value.width, value, alignment=alignment, mask=(thread & sharing & lanes - 1).equal(0))
     ir.barrier()
-    first = (thread & ~sharing) >> shift
-    if is_uniform:
-        slots = [first + (thread & sharing >> shift)]
-    else:
-        slots = [first + other for other in range(0, threads, lanes) if other & ~sharing == 0]
-    fetched = [ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment) for slot in slots]
-    return across_threads(kind, _combine_all(kind, fetched), sharing >> shift if is_uniform else 0, threads)
+    kept = _bits(threads - 1 & ~sharing)  # the bits of a thread's number that tell its group
+    others = [other for other in range(0, threads, lanes) if other & ~sharing == 0]
+    count = value.width << len(kept)
+    for first in range(0, count, threads):
+        with ir.when(thread + first < count):
+            group, element = (thread + first) // value.width, (thread + first) % value.width
+            index = sum(((group >> place & 1) * (bit * value.width) for place, bit in enumerate(kept)), element)
+            own = ir.advance(shared, index, value.dtype)
+            ir.store(own, 0, _combine_all(kind, [ir.load(own, other * value.width, value.dtype) for other in others]))
+    ir.barrier()
+    return ir.load(shared, (thread & ~sharing) * value.width, value.dtype, value.width, alignment=alignment)
 
 
 def _bits(mask: int) -> list[int]:
@@ -70,7 +91,7 @@ class Reducer:
 
     def __init__(self, reduction: Reduction, shape: Shape) -> None:
         self._kind, self._shape = reduction.kind, shape
-        self._is_down, self._is_across = (span != 1 for span in reduction.spans)
+        self._is_across, self._is_cut = reduction.spans[1] != 1, reduction.is_cut
         rows, columns = (min(span or extent, extent) for span, extent in zip(reduction.spans, shape.extents))
         self._rows, self._chunks = min(rows, shape.rows), max(1, columns // (shape.width * shape.threads_across))
         across = min(max(1, columns // shape.width), shape.threads_across)
@@ -87,19 +108,13 @@ class Reducer:
         groups: dict[Cell, list[Value]] = {}
         for cell, value in cells.items():
             value = ir.fit(abs(value) if self._kind == "amax" else value, value.dtype, self._shape.width)
-            inside = ir.all_of(
-                [
-                    tile.has_row(cell) if self._is_down else None,
-                    tile.has_columns(cell, each=True) if self._is_across else None,
-                ]
-            )
-            assert inside is not None
-            if self._is_narrowed_first and inside.width == 1:
-                value = _within_vector(self._kind, value)
-            value = ir.select(inside, value, NEUTRAL[self._kind])
-            groups.setdefault(self.leader(cell), []).append(
-                _within_vector(self._kind, value) if self._is_narrowed_first else value
-            )
+            rows = tile.has_row(cell) if self._is_cut[0] else None
+            inside = ir.all_of([rows, tile.has_columns(cell, each=True) if self._is_cut[1] else None])
+            if inside is not None and inside.width > 1:
+                value, inside = ir.select(inside, value, NEUTRAL[self._kind]), None
+            value = _within_vector(self._kind, value) if self._is_narrowed_first else value
+            value = value if inside is None else ir.select(inside, value, NEUTRAL[self._kind])
+            groups.setdefault(self.leader(cell), []).append(value)
         return {leader: _combine_all(self._kind, values) for leader, values in groups.items()}
 
     def within_tile(self, own: Cells) -> Cells:

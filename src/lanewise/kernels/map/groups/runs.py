@@ -54,10 +54,7 @@ def _load_covering(run: Run, dtype: DType) -> Value:
 
 
 def store(run: Run, elements: Value, bits: int) -> None:
-    store_packed(run, packed(elements) if bits == 4 else elements, bits)
-
-
-def store_packed(run: Run, elements: Value, bits: int) -> None:
+    """4-bit elements come `packed`."""
     if bits == 4:
         run = run._replace(length=run.length // 2, remaining=None if run.remaining is None else run.remaining >> 1)
     is_whole = run.exists if run.remaining is None else run.exists & (run.remaining >= run.length)
@@ -100,9 +97,12 @@ def store_realigned(pointer: Value, data: Value, lanes: int, count: Value, buffe
         ir.store(pointer, byte, ir.load(shared, byte, U8, mask=exists), mask=exists)
 
 
-def packed(nibbles: Value) -> Value:
-    word = U32 if nibbles.width >= 8 else U8
-    return (nibbles[::2].bits_as(word) | nibbles[1::2].bits_as(word) << 4).bits_as(U8)
+def packed(elements: Value, bits: int) -> Value:
+    """4-bit elements two to a byte, and others as they are."""
+    if bits > 4:
+        return elements
+    word = U32 if elements.width >= 8 else U8
+    return (elements[::2].bits_as(word) | elements[1::2].bits_as(word) << 4).bits_as(U8)
 
 
 def _inside(run: Run) -> Value:

@@ -46,6 +46,7 @@ class Reduction(NamedTuple):
     step: int
     kind: Kind
     spans: tuple[int, int]  # in rows and columns
+    is_cut: tuple[bool, bool]  # whether an edge may pass through a group, whose part beyond it is then left out
     # "tile": each tile has whole groups. "loop": the tiles of one group of threads do. "given": it is read from
     # `access`. "parts": it is the tensor's, and an earlier launch left a value for each of its groups of threads.
     source: Literal["tile", "loop", "given", "parts"]

@@ -50,15 +50,12 @@ def choose_shape(
     width = min(tuning.vector_bytes // widest_bytes, tuning.vector_elements, reach, *across)
     if is_crossed or any(span != 1 for span, _ in spans):
         width = min(width, tuning.square_width)
-        threads_across = min(max(min(tuning.square, reach), least) // width, threads)
-        return Shape(
-            width,
-            1,
-            tuning.square_rows,
-            threads_across,
-            min(threads // threads_across, tuning.square // 2),
-            tuning.square_resident,
-        )
+        # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
+        most_down = next((down for down in (1, 4) if rows <= down * tuning.square_rows), threads)
+        side = max(tuning.square, threads // most_down * width)
+        threads_across = min(max(min(side, reach), least) // width, threads)
+        threads_down = min(threads // threads_across, most_down, tuning.square // 2)
+        return Shape(width, 1, tuning.square_rows, threads_across, threads_down, tuning.square_resident)
     if any(span == WHOLE or span > MAX_SPAN for _, span in spans):
         return _for_whole_rows(ceil_divide(max(columns, least), width), width, threads, tuning, traits)
     if rows < threads * width // tuning.columns and columns >= threads * width:
