@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import lanewise as lw
 from lanewise.bench.workload import Call, Case, Input, Rival, Sizes, Target, Workload
-from lanewise.ops.formats import NAMED
 
+_NAMES = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "int8_row", "int4_g128", "mxfp8", "mxfp4", "nvfp4")
 _EPSILON = 1e-6
 _TYPES = {"f8_e4m3": "float8_e4m3fn", "s8": "int8"}
 
@@ -159,7 +159,7 @@ def _two_way(name: str, **options: Any) -> tuple[lw.Format, ...]:
 
 
 _KINDS = [
-    *(_Kind(name, (lw.Format(name),)) for name in NAMED),
+    *(_Kind(name, (lw.Format(name),)) for name in _NAMES),
     _Kind("SwiGLU to fp8_1x128", (lw.Format("fp8_1x128"),), "swiglu"),
     _Kind("RMSNorm to fp8_1x128", (lw.Format("fp8_1x128"),), "rms_norm"),
     _Kind("RMSNorm to fp8_row", (lw.Format("fp8_row"),), "rms_norm"),

@@ -134,9 +134,12 @@ def _parameters(name: str, defaults: tuple[float, ...], alpha: object, beta: obj
             raise ArrayError(f"{name}'s {label} must be a number, not {type(given).__name__}")
         if position >= len(defaults):
             if given:
-                raise ArgumentError(f"{name} has no {label}, but {label}={given} was given; leave it None or 0")
+                raise ArgumentError(f"{name} has no {label}, but one was given; leave it None or 0")
             continue
-        values.append(defaults[position] if given is None else float(given))
+        try:
+            values.append(defaults[position] if given is None else float(given))
+        except OverflowError:
+            raise ArgumentError(f"{name}'s {label} is beyond the range of float64") from None
         if math.isnan(values[-1]):
             raise ArgumentError(f"{name}'s {label} is NaN")
     return tuple(values)

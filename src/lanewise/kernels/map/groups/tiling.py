@@ -54,7 +54,9 @@ def choose_shape(
         most_down = next((down for down in (1, 4) if rows <= down * tuning.square_rows), threads)
         side = max(tuning.square, threads // most_down * width)
         threads_across = min(max(min(side, reach), least) // width, threads)
-        threads_down = min(threads // threads_across, most_down, tuning.square // 2)
+        threads_down = min(
+            threads // threads_across, max(most_down, traits.lanes // threads_across), tuning.square // 2
+        )
         return Shape(width, 1, tuning.square_rows, threads_across, threads_down, tuning.square_resident)
     if any(span == WHOLE or span > MAX_SPAN for _, span in spans):
         return _for_whole_rows(ceil_divide(max(columns, least), width), width, threads, tuning, traits)
