@@ -1,10 +1,15 @@
 """A call of each kind of kernel, checked against NumPy. `python -m support.sample [NAME ...]` runs them on OpenCL."""
 
 import sys
+from unittest.mock import patch
+from uuid import uuid4
 
+import ml_dtypes
 import numpy as np
 
 import lanewise as lw
+from lanewise.targets import registry
+from lanewise.targets.interpreter import Interpreter
 from support.layouts import logical, pack
 from support.schedules import placed
 
@@ -30,6 +35,11 @@ def odd_transposition(call):
 def broadcast_division(call):
     x, y = _numbers((9, 260), "float32"), _numbers((9, 1), "float32") + 1
     return call(lw.binary, "div", x, y), x / y
+
+
+def fp8_clamp(call):
+    x = _numbers(1000, ml_dtypes.bfloat16)
+    return call(lw.binary, "min", x, 100.0, dtype="f8_e4m3"), np.minimum(x, 100).astype(ml_dtypes.float8_e4m3fn)
 
 
 def seam(call):
@@ -71,10 +81,20 @@ def long_topk(call):
 SAMPLE = {
     case.__name__: case
     for case in (
-        *(aligned_transposition, odd_transposition, broadcast_division, seam, narrow_concat, quantisation),
+        *(aligned_transposition, odd_transposition, broadcast_division, fp8_clamp, seam, narrow_concat, quantisation),
         *(slab_sort, long_sort, block_argsort, long_topk),
     )
 }
+
+
+def kernels_of(name, traits):
+    """What a device with these traits would be given to compile."""
+    device, launches = Interpreter(f"interpreter:{uuid4()}", traits), []
+    device.bind = lambda schedule, _: launches.extend(schedule.launches)
+    with patch.object(registry, "device", lambda _: device), lw.use(device.name):
+        SAMPLE[name](lw.plan)
+    assert launches
+    return [spec.build(traits) for spec in {launch.spec for launch in launches}]
 
 
 def check(name):

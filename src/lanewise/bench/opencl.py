@@ -1,4 +1,4 @@
-"""Times NVIDIA's OpenCL beside CUDA on one GPU, with the arrays on the device: `python -m lanewise.bench.opencl R S`."""
+"""Times NVIDIA's OpenCL beside CUDA on arrays that live on the GPU: `python -m lanewise.bench.opencl R S`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from pyopencl.array import Array, to_device
 import lanewise as lw
 from lanewise.bench import tensors, timing, workloads
 from lanewise.bench.workload import Call, Job
-from lanewise.targets.opencl.discovery import hardware
 
 BATCH_SECONDS = 0.01
 
@@ -36,7 +35,7 @@ def mirrored(value: Any, queue: Any) -> Any:
         tuple(value.shape),
         np.dtype(getattr(ml_dtypes, name, name)),
         data=to_device(queue, memory.cpu().numpy()).base_data,
-        offset=value.storage_offset() * size,
+        offset=int(value.storage_offset()) * size,
         strides=tuple(stride * size for stride in value.stride()),
     )
 
@@ -77,10 +76,10 @@ def row(job: Job, queue: Any, on_cuda: Callable[[], Any], on_opencl: Callable[[]
 
 
 def main(only: list[str]) -> None:
-    device = next((device for device in hardware() if "NVIDIA" in device.vendor), None)
-    if device is None:
+    platforms = [platform for platform in pyopencl.get_platforms() if "NVIDIA" in platform.vendor]
+    if not platforms:
         sys.exit("NVIDIA's OpenCL was not found; docs/devices.md says how to register it")
-    context = pyopencl.Context([device])
+    context = pyopencl.Context(platforms[0].get_devices()[:1])
     queue = pyopencl.CommandQueue(context)
     for job in workloads.listed("gpu", only):
         print(row(job, queue, *prepare(job, queue)), flush=True)

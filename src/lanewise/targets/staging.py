@@ -35,7 +35,7 @@ def regions(addresses: Sequence[int], footprints: Sequence[Footprint], alignment
     groups: list[tuple[int, int, list[int]]] = []
     for slot in sorted(spans, key=spans.__getitem__):
         start, stop = spans[slot][0] & -alignment, round_up(spans[slot][1], alignment)
-        slots = []
+        slots: list[int] = []
         if groups and start < groups[-1][1]:
             start, earlier_stop, slots = groups.pop()
             stop = max(stop, earlier_stop)

@@ -100,7 +100,7 @@ class Packing:
             return word, start
         return self.word(element), 0
 
-    def extend(self, element: Sequence[Byte], is_signed: bool) -> str:
+    def extend(self, element: tuple[Byte, ...], is_signed: bool) -> str:
         """A narrow integer as a word of the same value."""
         size = len(element)
         if element == bytes_of(element[0][0], size) and (element[0][0], size, is_signed) in self._extended:

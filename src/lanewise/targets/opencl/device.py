@@ -49,6 +49,12 @@ class _Step(NamedTuple):
     threads: tuple[int]
 
 
+def build(program: Any, options: list[str], device: Any) -> Any:
+    with _building, warnings.catch_warnings():
+        warnings.simplefilter("ignore", cl.CompilerWarning)  # some runtimes report their successes
+        return program.build(options, [device], cache_dir=False)
+
+
 def sub_group_size(kernel: Any, device: Any, threads: int) -> int:
     return int(kernel.get_sub_group_info(device, cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE, (threads,)))
 
@@ -105,16 +111,11 @@ class OpenCLDevice(Device):
     def _queue(self) -> Any:
         return cl.CommandQueue(self._context, self._device)
 
-    def _build(self, program: Any, options: list[str]) -> Any:
-        with _building, warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)  # some runtimes report their successes
-            return program.build(options, [self._device], cache_dir=False)
-
     def _compile(self, kernel: Kernel) -> bytes:
         program = cl.Program(self._context, levels.source(kernel, self.traits))
         options = levels.options(kernel, self.traits)
         try:
-            self._build(program, options)
+            build(program, options, self._device)
         except cl.Error as error:
             raise CompileError(f"{self.name} could not compile {kernel.signature.name}: {str(error)[:4000]}") from error
         code = " ".join(options).encode() + b"\n" + bytes(program.binaries[program.devices.index(self._device)])
@@ -125,7 +126,7 @@ class OpenCLDevice(Device):
         program = self._just_built.pop(code, None)
         if program is None:
             options, _, binary = code.partition(b"\n")
-            program = self._build(cl.Program(self._context, [self._device], [binary]), options.decode().split())
+            program = build(cl.Program(self._context, [self._device], [binary]), options.decode().split(), self._device)
         kernel, traits = cl.Kernel(program, entry_name(signature)), self.traits
         is_unsure = traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.lanes
         if is_unsure and sub_group_size(kernel, self._device, signature.threads) != traits.lanes:
@@ -169,8 +170,9 @@ class OpenCLDevice(Device):
         for start, stop in region.downloads:
             offset = start - region.start
             if self.shares_host_memory:  # mapping is what makes the device's writes visible
-                mapped, _ = cl.enqueue_map_buffer(self._queue, buffer, cl.map_flags.READ, offset, (stop - start,), "u1")
-                mapped.base.release(self._queue)
+                request: Any = (self._queue, buffer, cl.map_flags.READ, offset, (stop - start,), "uint8")
+                mapping: Any = cl.enqueue_map_buffer(*request)
+                mapping[0].base.release(self._queue)
             else:
                 cl.enqueue_copy(self._queue, _host(start, stop), buffer, src_offset=offset)
 

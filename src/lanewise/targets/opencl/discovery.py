@@ -13,7 +13,7 @@ from lanewise.core.errors import DeviceError
 from lanewise.core.integers import floor_power_of_two
 from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, nvidia_traits
 from lanewise.targets.opencl import traits as tables
-from lanewise.targets.opencl.device import OpenCLDevice, sub_group_size
+from lanewise.targets.opencl.device import OpenCLDevice, build, sub_group_size
 from lanewise.targets.opencl.traits import EXCHANGE_BYTES, PORTABLE, Level, OpenCLTraits, argument_room
 
 _REQUIRED_SIZE = "cl_intel_required_subgroup_size"
@@ -85,7 +85,7 @@ def _levels(context: Any, device: Any) -> dict[Level, int]:
 
 
 def _natural_lanes(context: Any, device: Any) -> int:
-    program = cl.Program(context, _PROBE).build(["-cl-std=CL3.0"], [device], cache_dir=False)
+    program = build(cl.Program(context, _PROBE), ["-cl-std=CL3.0"], device)
     return sub_group_size(cl.Kernel(program, "probe"), device, min(device.max_work_group_size, 256))
 
 

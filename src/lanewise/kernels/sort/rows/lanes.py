@@ -51,7 +51,9 @@ class Step:
             ]
             is_whole = starts[-1] + traits.lanes <= ir.parameter("aligned_length", U32)
             source, target = (self.numbering.origin(name, self.dtype, piece.row) for name in ("keys", "values"))
-            keys = [(to_key(bits, self.dtype, self.descending),) for bits in self._read(source, starts, is_whole)]
+            keys: list[Key] = [
+                (to_key(bits, self.dtype, self.descending),) for bits in self._read(source, starts, is_whole)
+            ]
             words = [from_key(key, self.dtype, self.descending) for (key,) in self._order(keys, traits.lanes)]
             self._write(target, starts, is_whole, [word.to(self.dtype.raw) for word in words])
         return builder.finish()

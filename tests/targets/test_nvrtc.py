@@ -1,0 +1,23 @@
+"""CUDA's kernels compile with no GPU, for the oldest and the newest architectures too."""
+
+import pytest
+from support.sample import SAMPLE, kernels_of
+
+from lanewise.targets.cuda.traits import H100, nvidia_traits
+
+pytest.importorskip("cuda.bindings")
+from lanewise.targets.cuda.compiler import compile_kernel
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_the_h100s_kernels_keep_everything_in_registers(name):
+    for kernel in kernels_of(name, H100):
+        assert " 0 bytes stack frame, 0 bytes spill stores" in compile_kernel(kernel, H100).log
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 89, 100, 120])
+def test_other_architectures_get_only_instructions_that_they_have(architecture):
+    traits = nvidia_traits(architecture, processors=40, local_bytes=64 << 10, cache_bytes=4 << 20)
+    for name in ("aligned_transposition", "quantisation", "fp8_clamp", "slab_sort"):
+        for kernel in kernels_of(name, traits):
+            assert compile_kernel(kernel, traits).cubin.startswith(b"\x7fELF")
