@@ -49,6 +49,8 @@ def test_a_plan_without_out_takes_one(library):
     plan, out = lw.plan(lw.reorder, library.put(X), dtype="f16"), library.put(np.zeros((6, 8), "f2"))
     assert plan(library.put(X + 1), out=out) is out and plan() is not plan()
     assert_array_equal(library.get(out), X + 1)
+    with pytest.raises(lw.DTypeError):
+        lw.plan(lw.permute, library.put(X), np.arange(2))(out=out)
 
 
 def test_positional_arrays_come_in_the_functions_order(library):

@@ -118,8 +118,8 @@ class DLPackLibrary(Library):
             return self.publish(carrier.reinterpret(adopted, start, dtype, shape), array)
         addresses: list[Any] = []
         is_writable = self.describe(self.read(array, addresses, [])).is_writable
-        memory = (ctypes.c_uint8 * (prod(shape) * dtype.bytes)).from_address(addresses[0] + start)
-        memory.owner = addresses[0]  # type: ignore[attr-defined]
+        memory: Any = (ctypes.c_uint8 * (prod(shape) * dtype.bytes)).from_address(addresses[0] + start)
+        memory.owner = addresses[0]
         view = np.frombuffer(memory, to_numpy(dtype)).reshape(shape)
         view.flags.writeable = is_writable
         return self.publish(view, array)

@@ -119,7 +119,9 @@ def _read_bool(number: bool, addresses: list[Any], numbers: list[Any]) -> Signat
 
 def _read_int(number: int, addresses: list[Any], numbers: list[Any]) -> Signature:
     if not -(1 << 63) <= number < 1 << 64:
-        raise ArgumentError("an integer operand must fit 64 bits; give a float instead")
+        if abs(number) > sys.float_info.max:
+            raise ArgumentError("an integer operand is beyond the range of float64")
+        return _read_float(float(number), addresses, numbers)
     numbers.append(number)
     if -(1 << 31) <= number < 1 << 31:
         return _S16 if -(1 << 15) <= number < 1 << 15 else _S32

@@ -79,6 +79,9 @@ class Tensor:
 
     __slots__ = ("buffer", "geometry")
 
+    buffer: Any
+    geometry: Geometry
+
     def __init__(
         self,
         buffer: Any,

@@ -35,7 +35,7 @@ _FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 _is_grad_enabled = torch.is_grad_enabled
-_guards = torch._C._dynamo.guards
+_guards: Any = torch._C._dynamo.guards
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _increment_version = torch._C._increment_version
 
@@ -56,7 +56,7 @@ def to_torch(dtype: DType) -> Any:
 
 class TorchLibrary(Library):
     name = "torch"
-    memory_errors = (RuntimeError,)  # all that its CPU allocator raises
+    memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:
         """Subclasses that redefine torch's operators, as fake and distributed tensors do, have no memory to read."""
@@ -86,7 +86,7 @@ class TorchLibrary(Library):
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy = signature
-        if torch.jit.is_tracing():  # whose extents are tensors, so that no earlier signature matched
+        if torch._C._get_tracing_state():  # whose extents are tensors, so that no earlier signature matched
             raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
         if device.type == "meta":
             raise Foreign("torch", "a meta tensor")
@@ -145,7 +145,7 @@ def _is_all_grad_off() -> bool:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _hand_over(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:

@@ -50,7 +50,8 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
         return np.dtype(dtype.long_name)
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, dtype.long_name))
+    scalar: type[np.generic] = getattr(ml_dtypes, dtype.long_name)
+    return np.dtype(scalar)
 
 
 class TypeName(str):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 from lanewise.core.errors import ArrayError, LimitError, ShapeError
 from lanewise.core.view import MAX_RANK
@@ -15,7 +15,7 @@ MAX_ELEMENTS = 1 << 48  # beyond any address space, yet a product with an elemen
 
 def integer(value: Any, name: str) -> int:
     if type(value) is int or type(value).__name__ == "SymInt":  # torch.compile's, which `index` would make constant
-        return value
+        return cast(int, value)
     try:
         return operator.index(value)
     except TypeError:

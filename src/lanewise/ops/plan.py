@@ -12,7 +12,7 @@ import numpy as np
 
 from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, Bundle, read_all
-from lanewise.core.errors import ArgumentError, ArrayError, LanewiseError
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare
 from lanewise.ops.choice import host_device_name
@@ -55,7 +55,8 @@ class Plan(partial[Any]):
 
 class _Planned:
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.name, self._describe, self._args, self._kwargs = function.__name__, function.describe, args, kwargs
+        self.name, self._args, self._kwargs = function.__name__, args, kwargs
+        self._describe: Callable[..., Call] = function.describe
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         self._numbers: list[Any] = []
         addresses: list[Any] = []
@@ -71,9 +72,8 @@ class _Planned:
         if len(arrays) > MAX_ARRAYS:
             return lambda *args, **kwargs: self.call_afresh(args, kwargs)
         names = operand_names(self._operation, len(self._operands))
-        found = {key: self._slots(key) for key in [*self._array_positions, *(n for n in names if n in self._kwargs)]}
-        positional = list(takewhile(lambda slots: slots is not None, [found[at] for at in self._array_positions]))
-        keywords = {name: found[name] for name in names if found.get(name) is not None}
+        positional = list(takewhile(lambda slots: slots is not None, map(self._slots, self._array_positions)))
+        keywords = {name: slots for name in names if name in self._kwargs and (slots := self._slots(name)) is not None}
         return make_shortcut(
             self.prepared,
             self._device_name,
@@ -98,7 +98,10 @@ class _Planned:
         markers = [object() for _ in entries]
         arguments[key] = markers if is_sequence else markers[0]
         args = [arguments.pop(position) for position in range(len(self._args))]
-        _, _, operands = self._describe(*args, **arguments)
+        try:
+            _, _, operands = self._describe(*args, **arguments)
+        except ArrayError:  # an option that was given as an array, as axes may be
+            return None
         slots = {id(follow(operands, each.path)): slot for slot, each in enumerate(self.prepared.arguments)}
         return [slots[id(marker)] for marker in markers] if is_sequence else slots[id(markers[0])]
 
@@ -112,6 +115,9 @@ class _Planned:
         if signature != self._signature:
             self._check_alike(signature)
             prepared = prepare(operation, options, signature)
+            for planned, result in zip(self.prepared.job.results, prepared.job.results):
+                if not result.geometry and result.view.dtype is not planned.view.dtype:
+                    raise DTypeError(f"out has type {result.view.dtype}, but the plan gives {planned.view.dtype}")
         return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
     def _describe_with(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:

@@ -22,7 +22,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return rich(_with_text(results[0])) if isinstance(results, list) else results
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(key: str, arguments: Any) -> Any:
     """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text."""
     tensors: list[torch.Tensor] = []
@@ -54,7 +54,7 @@ def _with_text(value: Any) -> Any:
     return text[1:] if text[0] == "s" else float(text[1:])
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_outside(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo would turn NumPy's arrays into tensors, and so the results too."""
     return function(*args, **kwargs)

@@ -27,13 +27,14 @@ from lanewise.ops.post import PostOp
 
 # A graph names public functions and classes, which lie above this package.
 lanewise: Any = sys.modules["lanewise"]
+_REALS = ("alpha", "beta")
 
 
 def plain(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return ("tuple", *[plain(entry) for entry in value])
     if isinstance(value, dict):
-        return ("dict", *[("tuple", key, plain(entry)) for key, entry in value.items()])
+        return ("dict", *[("tuple", key, plain(_real(x) if key in _REALS else x)) for key, x in value.items()])
     if isinstance(value, torch.Tensor) or value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, Layout):
@@ -41,7 +42,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, DType):
         return value.name
     if isinstance(value, PostOp):
-        return ("post", *[plain(entry) for entry in value.recipe])
+        return ("post", *[plain(_real(x) if value.recipe[0] == "eltwise" else x) for x in value.recipe])
     if isinstance(value, Tensor):
         shape, layout, dtype, sums, size = value.geometry
         return "Tensor", value.buffer, plain(shape), layout.tag, dtype.name, plain(sums), size
@@ -53,6 +54,11 @@ def plain(value: Any) -> Any:
         visible = None if stored is value.scales else (tuple(value.scales.shape), value.scales.stride())
         return ("Quantized", *[plain(part) for part in (data, stored, visible, value.format, tensor_scale)])
     return value
+
+
+def _real(value: Any) -> Any:
+    """An eltwise parameter chooses the algorithm, so it may not stay a symbolic integer."""
+    return float(value) if isinstance(value, (int, torch.SymInt)) else value
 
 
 def rich(value: Any) -> Any:

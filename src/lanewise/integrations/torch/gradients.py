@@ -107,7 +107,7 @@ def attach(request: Request, compute: Callable[[], Any]) -> Any:
     if request.name in ("concat", "stack") and request.kwargs.get("post"):
         return _join_and_then_post(request)
     tensors = request.tensors()
-    return _Differentiable.apply(compute, _RULES[request.name](request, tensors), *tensors)
+    return _Differentiable.apply(compute, _RULES[request.name](request, tensors), *tensors)  # type: ignore[no-untyped-call]
 
 
 class _Slot(NamedTuple):
@@ -176,7 +176,7 @@ def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         return grad.sum().reshape(shape)
     for axis in range(-len(shape), 0):
         if shape[axis] != 1 and shape[axis] != grad.shape[axis]:
-            grad = grad.unflatten(axis, (shape[axis], -1)).sum(axis)
+            grad = torch.unflatten(grad, axis, (shape[axis], -1)).sum(axis)
     return grad.sum_to_size(shape)
 
 

@@ -29,7 +29,7 @@ from lanewise.ops.call import run
 
 FUSED = "fused"
 NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "describe"))]
-_library = torch.library.Library("lanewise", "DEF")
+_library: Any = torch.library.Library("lanewise", "DEF")  # type: ignore[no-untyped-call]
 _parse = lru_cache(maxsize=4096)(json.loads)
 
 Tensors = Sequence[torch.Tensor]
@@ -56,7 +56,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise ArgumentError("while torch traces a call, out= must give every result or none")
         operator.out(text, tensors, sizes, outs)
         return out
-    form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes := [])
+    form_sizes: list[Any] = []
+    form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes)
     return rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
 
 
@@ -111,7 +112,7 @@ def _with_gradient(name: str, text: str, tensors: Tensors, sizes: Sequence[Any])
 
 def _define(name: str) -> None:
     # A result's layout follows its operands', so a compiler must not give them other strides than it traced.
-    tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+    tags: tuple[torch.Tag, ...] = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
     if name == "sort_and_group":
         tags += (torch.Tag.dynamic_output_shape,)
     _library.define(f"{name}(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=tags)
