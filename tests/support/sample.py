@@ -105,6 +105,7 @@ def check(name):
 
 if __name__ == "__main__":
     with lw.use("opencl"):
+        print(registry.device("opencl").description)
         for name in sys.argv[1:] or SAMPLE:
             print(name, flush=True)
             check(name)

@@ -1,5 +1,6 @@
 """The CUDA runner among streams, threads, contexts and graphs."""
 
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import pytest
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32
+from lanewise.core.errors import LanewiseError
 from lanewise.targets import registry
 from lanewise.targets.stats import stats
 
@@ -103,3 +105,17 @@ def test_a_context_of_the_callers_own_is_used_and_kept():
     finally:
         call("cuCtxDestroy", context)
     assert (result == 7).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_forked_child_gets_an_error(torch):
+    run, (_, addresses) = there_and_back(), pair(torch)
+
+    def work():
+        with pytest.raises(LanewiseError, match="spawn"):
+            run(addresses, (1,), 0)
+
+    child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0

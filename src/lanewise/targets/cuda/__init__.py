@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 from lanewise.core.errors import DeviceError
 from lanewise.targets.device import Device
 from lanewise.targets.registry import device_number
@@ -14,9 +16,11 @@ def open_device(argument: str) -> Device:
 
 
 def available() -> list[Device]:
-    try:
+    found: list[Device] = []
+    with suppress(ImportError, DeviceError):
         from lanewise.targets.cuda import device, driver
 
-        return [device.numbered(number) for number in range(driver.device_count())]
-    except (ImportError, DeviceError):
-        return []
+        for number in range(driver.device_count()):
+            with suppress(DeviceError):  # too old
+                found.append(device.numbered(number))
+    return found
