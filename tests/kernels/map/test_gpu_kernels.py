@@ -11,6 +11,7 @@ from support.views import check_random_concat, check_random_map
 
 from lanewise.core.dtypes import BF16, F32, S64, U8
 from lanewise.core.view import strided
+from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.map import planner
 from lanewise.kernels.map.computation import move
 from lanewise.kernels.map.planner import plan_concat, plan_map
@@ -78,18 +79,55 @@ def test_wide_offsets_give_the_same_results(monkeypatch):
         check_random_concat(ONE_PROCESSOR, seed, 20_000)
 
 
-@pytest.mark.parametrize(("count", "launches"), [(400, 1), (1100, 3)])
-def test_hundreds_of_inputs_are_one_launch(count, launches):
-    random = np.random.default_rng(count)
-    arrays = [placed(random.integers(0, 255, (9, 1 + slot % 7), np.uint8)) for slot in range(count)]
+@pytest.mark.parametrize(
+    ("rows", "lengths", "launches"),
+    [
+        (9, [1 + piece % 7 for piece in range(400)], 1),
+        (9, [1 + piece % 7 for piece in range(1100)], 3),
+        (1, [20_480, 30_001, 17_000, 16_384, 50_003], 1),
+        (20, [2048, 3001, 1600, 4096], 1),
+        (9001, [1, 1, 1], 1),
+        (777, [31, 19, 70], 1),
+    ],
+    ids=["hundreds", "beyond the table", "long", "wide", "planes", "narrow"],
+)
+def test_like_inputs_share_a_launch(rows, lengths, launches):
+    random = np.random.default_rng(rows)
+    arrays = [placed(random.integers(0, 255, (rows, length), np.uint8), length % 5) for length in lengths]
     expected = np.concatenate(arrays, 1)
     result = Guarded(expected.shape, np.uint8)
-    whole, ends = view_of(result.array, count), np.cumsum([array.shape[1] for array in arrays]).tolist()
+    whole, ends = view_of(result.array, len(arrays)), np.cumsum(lengths).tolist()
     pieces = [
         Problem(move(U8, U8), (view_of(array, slot),), (whole.slice(1, end - array.shape[1], end),))
         for slot, (array, end) in enumerate(zip(arrays, ends))
     ]
-    schedule = plan_concat(pieces, whole, 1, H100)
+    schedule = plan_concat(pieces, whole, 1, ONE_PROCESSOR.traits)
     run_schedule(ONE_PROCESSOR, schedule, arrays, [result.array])
     np.testing.assert_array_equal(result.checked(), expected)
     assert len(schedule.launches) == launches
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [
+        ((15, 15, 4, 15, 32), (4, 2, 0, 3, 1), "uint32"),
+        ((37, 41, 131), (2, 1, 0), "uint8"),
+        ((515, 261), (1, 0), "uint16"),
+        ((50, 157, 4, 4), (0, 1, 3, 2), "uint8"),
+    ],
+)
+def test_odd_transpositions_write_few_sectors_twice(shape, axes, dtype):
+    x = placed(np.random.default_rng(0).integers(0, 255, shape).astype(dtype)).transpose(axes)
+    y = Guarded(x.shape, dtype)
+    schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
+    with interpreter.counting() as traffic:
+        run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+    assert traffic.sectors_written * 32 < 1.25 * x.nbytes
+
+
+def test_small_division_is_exact():
+    numbers = np.arange(SMALL + 1, dtype=np.uint32)
+    for divisor in [*range(1, 300), *range(SMALL - 50, SMALL + 1), 4095, 4097, 16385]:
+        multiplier, shift = small_reciprocal(divisor)
+        np.testing.assert_array_equal(numbers * np.uint32(multiplier) >> shift, numbers // divisor)

@@ -66,7 +66,7 @@ def _kernels(traits: Traits) -> ModuleType:
 
 
 def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
-    schedules = [plan_map(piece, traits) for piece in pieces]
+    schedules = [plan_map(piece._replace(among=len(pieces)), traits) for piece in pieces]
     launches = [launch for schedule in schedules for launch in schedule.launches]
     scratch = max((schedule.scratch_bytes for schedule in schedules), default=0)
     if traits.kind == "gpu" and not scratch:

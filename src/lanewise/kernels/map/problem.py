@@ -42,3 +42,4 @@ class Problem(NamedTuple):
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     numbers: tuple[int, ...] = ()  # for each of the computation's numbers, its position among the call's
+    among: int = 1  # how many such problems run together, and so share the device

@@ -13,7 +13,8 @@ is staged too, and written by a sweep of its own.
 the kernel. `join` is the variant for concat and split.
 """
 
-from lanewise.kernels.map.gpu.join_plan import merge_launches, plan_join, plan_part
+from lanewise.kernels.map.gpu.join_plan import plan_join, plan_part
+from lanewise.kernels.map.gpu.merging import merge_launches
 from lanewise.kernels.map.gpu.plan import plan_launches
 
 __all__ = ["merge_launches", "plan_join", "plan_launches", "plan_part"]

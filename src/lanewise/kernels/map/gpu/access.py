@@ -10,7 +10,7 @@ from lanewise.ir import Value
 from lanewise.kernels.map.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
 from lanewise.kernels.map.gpu.spec import Access, Stage, TileSpec
 from lanewise.kernels.map.gpu.table import find_piece
-from lanewise.kernels.map.gpu.walk import Walk
+from lanewise.kernels.map.gpu.walk import Period, Walk
 
 
 def chunk_elements(bits: int) -> int:
@@ -78,13 +78,17 @@ class Tile:
     def local_byte(self, stage: Stage, offset: Value) -> Value:
         """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
         byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
+        if not stage.is_swizzled:
+            return byte
         return byte ^ (byte >> self.per_column("limits", stage.column).to(U32) & 0x70)
 
 
 class Chunk:
     """`width` elements from a position in one row's run. `exists` is false beyond the end of the space."""
 
-    def __init__(self, tile: Tile, rows: Walk, run: Walk, row: Value, position: Value, width: int, exists: Value):
+    def __init__(
+        self, tile: Tile, rows: Walk, run: Walk | Period, row: Value, position: Value, width: int, exists: Value
+    ):
         self._tile, self._rows, self._run, self._row = tile, rows, run, row
         self._position, self.width, self.exists = position, width, exists
 
@@ -96,6 +100,7 @@ class Chunk:
         )
 
     def read(self, access: Access, mask: Value | None) -> Value:
+        """The chunk's elements; of those that are the same, only the first."""
         bits = self._tile.spec.bits[access.view]
         if access.pattern in ("same", "scattered") or self.width == 1:
             return self._read_elements(access, bits, mask)
@@ -125,7 +130,7 @@ class Chunk:
 
     def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
         width = self.width if access.pattern == "scattered" else 1
-        index = self._index(access, width, is_contiguous=access.pattern in ("vector", "shifted"))
+        index = self._index(access, width, is_contiguous=access.pattern in ("vector", "shifted"))[:: access.repeat]
         if access.stage:
             pointers = [
                 ir.advance(ir.launch_local_memory(), byte, U8)
@@ -134,8 +139,8 @@ class Chunk:
             value = ir.join([ir.load(pointer, 0, UNSIGNED[max(bits, 8)]) for pointer in pointers])
             return value if bits >= 8 else (value.to(U32) >> (index.to(U32) & 1) * 4 & 15).to(U8)
         is_data = self.is_data()
-        if is_data is not None and is_data.width > width:
-            is_data = ir.mask_bits(is_data).differs(0)
+        if is_data is not None and is_data.width > 1:
+            is_data = is_data[:: access.repeat] if width > 1 else ir.mask_bits(is_data).differs(0)
         return load_elements(self._tile.pointer(access.view), index, bits, ir.all_of([mask, is_data]))
 
     def _read_aligned(self, access: Access, index: Value, mask: Value | None) -> Value:

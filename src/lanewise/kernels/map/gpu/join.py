@@ -162,15 +162,15 @@ class _Joiner:
 
     def _stage(self) -> None:
         """Rows of a few bytes would cost a cache line's look-up for each; from local memory they cost a bank's."""
-        spec = self._spec
+        spec, lanes = self._spec, ir.traits().lanes
         rows = ir.minimum(self._rows - (self._start << self._long_shift), self._rows_per_group << self._long_shift)
-        with ir.count(0, ir.parameter("pieces", U32)) as piece:
+        with ir.count(ir.thread_index() // lanes, ir.parameter("pieces", U32), spec.threads // lanes) as piece:
             table = Table(spec.capacity, piece)
             source, local = self._staged_rows(table)
             skipped = (ir.address_bits(source) & ir.CHUNK_BYTES - 1).to(S32)
             size = rows.to(S32) * self._strides(table)[0].to(S32) * (spec.piece_bits // 8)
-            first = ir.thread_index().to(S32) * ir.CHUNK_BYTES - skipped
-            with ir.count(first, size, spec.threads * ir.CHUNK_BYTES) as byte:
+            first = ir.lane_index().to(S32) * ir.CHUNK_BYTES - skipped
+            with ir.count(first, size, lanes * ir.CHUNK_BYTES) as byte:
                 ir.copy_chunk(ir.advance(local, byte, U8), ir.advance(source, byte, U8))
         ir.await_copies()
         ir.barrier()

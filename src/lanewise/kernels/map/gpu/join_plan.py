@@ -1,9 +1,8 @@
-"""Concat and split in few launches: by the join kernel where it suits, else by tile kernels with a table of pieces."""
+"""Whether the join kernel suits a concat or a split, and its launch if so."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from math import gcd, prod
 
@@ -15,7 +14,7 @@ from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.join import JoinSpec, divisor_arguments
-from lanewise.kernels.map.gpu.spec import TileSpec
+from lanewise.kernels.map.gpu.lanes import plan_seam
 from lanewise.kernels.map.gpu.table import FEW_PIECES, search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_arguments
@@ -30,6 +29,8 @@ def plan_join(
     pieces: Sequence[Problem], whole: View, axis: int, traits: Traits, tuning: Tuning = TUNING, is_split: bool = False
 ) -> list[Launch] | None:
     """None means that each piece is better planned as a map of its own."""
+    if not is_split and (seam := plan_seam(pieces, whole, axis, traits)):
+        return [seam]
     joint = find_joint(pieces, whole, axis, is_split)
     if joint is None:
         return None
@@ -50,6 +51,8 @@ def plan_join(
         return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
     threads = min(tuning.threads, traits.group_threads)
     is_staged = not (is_small or is_split) and _can_stage(joint, unit, row_length, threads, tuning)
+    if is_staged and row_length <= tuning.staged_join_threads // 4:
+        threads = min(threads, tuning.staged_join_threads)
     width = 1 if is_small else _width(joint, unit, row_length, tuning)
     bits = (whole.dtype.bits, joint.views[1].dtype.bits)
     unroll = tuning.unroll if is_small or is_staged else tuning.join_unroll
@@ -202,32 +205,3 @@ def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:
         **search_arguments((0, *joint.ends[:-1])),
         **divisor_arguments(inner=joint.inner.extent, own_block=joint.own_block or _LIMIT),
     }
-
-
-def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launch]:
-    """Independent launches of one tile kernel become one, which finds each group's arguments in a table."""
-    by_spec: dict[ir.Spec, list[Launch]] = defaultdict(list)
-    for launch in launches:
-        by_spec[launch.spec].append(launch)
-    for spec, alike in by_spec.items():
-        if not isinstance(spec, TileSpec):
-            yield from alike
-            continue
-        names = alike[0].arguments
-        piece_bytes = 4 + sum(
-            len(entries) * (8 if name == "views" or name.startswith("number") else spec.index_type.bytes)
-            for name, entries in names.items()
-        )
-        capacity = table_capacity(len(alike), piece_bytes, traits) if len(alike) > 1 else 1
-        for first in range(0, len(alike), capacity):
-            batch = alike[first : first + capacity]
-            *starts, groups = accumulate((launch.groups for launch in batch), initial=0)
-            arguments = {name: [entry for launch in batch for entry in launch.arguments[name]] for name in names}
-            yield Launch(
-                spec._replace(capacity=capacity),
-                groups,
-                {**arguments, **search_arguments(starts)},
-                max(launch.local_bytes for launch in batch),
-                sum(launch.work for launch in batch),
-                batch[0].detail,
-            )

@@ -14,13 +14,14 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements, local_units
-from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, pattern_of
+from lanewise.kernels.map.gpu.lanes import plan_in_lanes
+from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
 from lanewise.kernels.map.gpu.shape import wants_stage
 from lanewise.kernels.map.gpu.spec import Access, Stage, Sweep, TileSpec
-from lanewise.kernels.map.gpu.stage import StageLayout, swizzle_shift
+from lanewise.kernels.map.gpu.stage import NO_SWIZZLE, StageLayout, swizzle_shift
 from lanewise.kernels.map.gpu.tiling import choose_tiling
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.map.gpu.walk import grid_arguments, walk_arguments
+from lanewise.kernels.map.gpu.walk import grid_arguments, period_entries, walk_arguments
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
@@ -54,7 +55,7 @@ def from_aligned_address(view: View) -> View:
 
 
 def plan_launches(problem: Problem, traits: Traits, tuning: Tuning = TUNING) -> list[Launch]:
-    return [_Planner(problem, traits, tuning).launch()]
+    return [plan_in_lanes(problem, traits) or _Planner(problem, traits, tuning).launch()]
 
 
 class _Planner:
@@ -68,7 +69,7 @@ class _Planner:
         self.outputs = len(problem.outputs)
         first = self.outputs if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
         staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
-        self.tiling = choose_tiling(space, staged, bits, self.outputs, traits, tuning)
+        self.tiling = choose_tiling(space, staged, bits, problem, traits, tuning)
         self.space = space = self.tiling.space
         self.tile = self.tiling.tile
         self.strides = [list(mode.strides) for mode in space.modes]
@@ -144,9 +145,15 @@ class _Planner:
         self.local_bytes += layout.size
         self.walks.append((f"lines{view}", layout.line_modes, self.tiling.touched))
         lines = prod([self.tiling.touched[index] for index in layout.line_modes])
-        self.arguments |= grid_arguments(f"fill{view}", lines, layout.chunks_per_line)
+        # A thread that copies several chunks of a line finds the line only once.
+        chunks = layout.chunks_per_line
+        turns = max(min(chunks // self.tuning.line_threads, lines * chunks // self.tiling.threads), 1)
+        self.arguments |= grid_arguments(f"fill{view}", lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
+        self.arguments[f"line_length{view}"] = (chunks * chunk_elements(bits),)
         column = self._add_column(layout.strides, base, layout.lowest, shift)
-        return Stage(view, column, max(len(layout.line_modes), 1))
+        # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
+        is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
+        return Stage(view, column, max(len(layout.line_modes), 1), is_swizzled)
 
     def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
         tile, last = self.tile, run.modes[-1]
@@ -155,19 +162,42 @@ class _Planner:
         partial = [index for index in run.rows if tile[index] < self.space.modes[index].extent] or run.rows[-1:]
         row_columns = tuple([self._add_position(index) for index in partial])
         rows = prod([tile[index] for index in run.rows])
-        self.walks += [(f"run{number}", run.modes, tile), (f"rows{number}", run.rows, tile)]
+        self.walks.append((f"rows{number}", run.rows, tile))
+        if is_periodic := run.is_periodic(tile):
+            reads = self._add_period(number, run, reads, writes)
+        # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
+        self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
         chunks = (round_up(run.length, run.alignment) if run.overhangs else run.length) // run.width
         self.arguments |= grid_arguments(f"chunks{number}", rows, chunks)
-        if run.edge_elements:
-            self.arguments[f"ends{number}"] = (run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
-            per_item = 2 if self.bits[writes[0].view] == 4 else 1
-            self.arguments |= grid_arguments(f"edges{number}", rows, ceil_divide(run.edge_elements, per_item))
+        self.arguments[f"ends{number}"] = (run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
+        edge_items = ceil_divide(run.edge_elements, 2 if self.bits[writes[0].view] == 4 else 1)
+        self.arguments |= grid_arguments(f"edges{number}", rows, edge_items, is_small=False)
         is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
         band = self.tuning.band_rows
         fits = rows * chunks % (8 * band) == 0 and rows % band == 0 and chunks >= 8
         self.arguments[f"band_shift{number}"] = (band.bit_length() - 1 if fits else 0,)
-        shape = (run.width, unroll, len(run.modes), len(run.rows), run.edge_elements > 0, is_banded)
+        shape = (
+            run.width,
+            unroll,
+            0 if is_periodic else len(run.modes),
+            len(run.rows),
+            run.edge_elements > 0,
+            is_banded,
+        )
         return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
+
+    def _add_period(self, number: int, run: Run, reads: list[Access], writes: list[Access]) -> list[Access]:
+        """Say where a chunk's elements lie in each column that is not contiguous. Gives the reads with repeats."""
+        scattered = [access for access in reads + writes if access.pattern == "scattered"]
+        columns = [access.stage.column if access.stage else access.view for access in scattered]
+        extents = [self.tile[index] for index in run.modes]
+        for column in (*columns, *range(len(self.views), len(self.space.bases))):
+            strides = [self.strides[index][column] for index in run.modes]
+            self.arguments[f"period{number}_{column}"] = period_entries(extents, strides, run.width)
+        return [
+            access._replace(repeat=repeat_of(self.space, run, access.view)) if access in scattered else access
+            for access in reads
+        ]
 
     def _add_copy_out(self, number: int, stage: Stage) -> Sweep:
         space, view, bits = self.space, stage.view, self.bits[stage.view]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
+from itertools import takewhile
+from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide
@@ -26,6 +27,10 @@ class Run(NamedTuple):
     alignment: int  # each row's first chunk starts at a multiple of this many elements
     # Whether a row goes on past the tile, up to the next tile's first chunk. Then only the run's own ends have edges.
     overhangs: bool
+
+    def is_periodic(self, tile: Sequence[int]) -> bool:
+        """Whether all chunks hold the same digits of all modes but the last."""
+        return self.width > 1 and not self.edge_elements and self.width % (self.length // tile[self.modes[-1]]) == 0
 
     def moves(self, space: Space, column: int) -> bool:
         return any(space.modes[index].strides[column] for index in self.modes)
@@ -53,7 +58,8 @@ def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, secto
     modes = space.modes
     taken, length = [order[0]], tile[order[0]]
     for index in order[1:]:
-        is_even = length % width == 0 and space.bases[leader] % width == 0
+        starts = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
+        is_even = gcd(length, space.bases[leader], *starts) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length
         if is_even or length >= tuning.long_run_chunks * width or not continues or tile[index] == 1:
             break
@@ -101,3 +107,11 @@ def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool)
     if gcd(*differences) % run.width == 0 and run.width * bits >= 8:
         return "vector"
     return "shifted" if run.width * bits >= 32 and not is_written else "scattered"
+
+
+def repeat_of(space: Space, run: Run, column: int) -> int:
+    """How many neighbours in a periodic run have the same element of this view."""
+    if any(fold.column == column for fold in space.folds):
+        return 1
+    still = takewhile(lambda mode: not mode.strides[column], (space.modes[index] for index in run.modes[:-1]))
+    return prod(mode.extent for mode in still)

@@ -96,8 +96,12 @@ def choose_extents(
         for number, order in enumerate(pending):
             while order and tile[order[0]] == modes[order[0]].extent:
                 lengths[number] *= tile[order.pop(0)]
-            if order and (cost := overheads[number] / (lengths[number] * tile[order[0]])) > highest:
-                worst, highest = number, cost
+            if order:
+                overhead = overheads[number]
+                if not number and lengths[0] * bits[0] % SECTOR_BITS:
+                    overhead += min(lengths[0] * bits[0] // 8, 96)  # rows overhang by all of the inner modes
+                if (cost := overhead / (lengths[number] * tile[order[0]])) > highest:
+                    worst, highest = number, cost
         if worst < 0:
             break
         index = pending[worst][0]
@@ -109,6 +113,13 @@ def choose_extents(
         wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)
         if extent <= min(2 * tile[index] * _WHOLE, room * (_WHOLE if len(columns) > 1 else 1)) or extent <= wanted:
             wanted = extent
+        if len(columns) == 1 and len(pending[0]) > 1 and wanted >= 256:
+            used = _balance(extent, wanted, granules[index]) * others / capacity
+            if extent > room // 2 and used < 0.75:  # a few shorter rows leave fewer threads idle
+                tile[index] = _balance(extent, min(room // 4, extent), granules[index])
+                size, lengths[0] = others * tile[index], 2 * SECTOR_BITS
+                pending[0].pop(0)
+                continue
         if wanted <= tile[index]:
             break
         tile[index], size = wanted, others * wanted

@@ -23,18 +23,20 @@ class Stage(NamedTuple):
     view: int
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
+    is_swizzled: bool
 
 
 class Access(NamedTuple):
     view: int
     pattern: Pattern
     stage: Stage | None = None
+    repeat: int = 1  # scattered elements come in runs of this many that are the same
 
 
 class Sweep(NamedTuple):
     width: int  # elements in a chunk
     unroll: int
-    run_modes: int
+    run_modes: int  # 0 if the run is periodic: see `Period`
     row_modes: int
     has_edges: bool
     is_banded: bool  # a set of lanes may take a few chunks from each of several rows

@@ -12,7 +12,7 @@ from lanewise.kernels.map.gpu.shape import own_order
 from lanewise.kernels.map.space import Space
 
 BANK_BYTES = 128  # all the banks, once
-_NO_SWIZZLE = 31
+NO_SWIZZLE = 31
 
 
 class StageLayout(NamedTuple):
@@ -54,12 +54,15 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
 
 
 def swizzle_shift(layout: StageLayout, tile: Sequence[int], bits: int, width: int) -> int:
-    """The shift that brings the bits in which neighbouring threads' addresses differ down to those that pick a bank."""
+    """The shift that brings the bits in which neighbouring threads' addresses differ down to those that pick a bank.
+
+    It is NO_SWIZZLE if they differ there already.
+    """
     inside = 1
     for extent, stride in zip(tile, layout.strides):
         step = abs(stride) * (width // gcd(width, inside)) // (2 if bits == 4 else 1)
         inside *= extent
         if inside > width and extent > 1 and step > 16:
             lowest_bit = step & -step
-            return max(lowest_bit, BANK_BYTES).bit_length() - 5 if lowest_bit > 16 else _NO_SWIZZLE
-    return _NO_SWIZZLE
+            return max(lowest_bit, BANK_BYTES).bit_length() - 5 if lowest_bit > 16 else NO_SWIZZLE
+    return NO_SWIZZLE

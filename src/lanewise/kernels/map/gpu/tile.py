@@ -10,7 +10,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.kernels.map.gpu.access import Chunk, Tile, chunk_elements, local_units
 from lanewise.kernels.map.gpu.spec import Stage, TileSpec
-from lanewise.kernels.map.gpu.walk import Grid
+from lanewise.kernels.map.gpu.walk import Grid, Period, Walk
 
 
 def build_tile(spec: TileSpec, traits: Traits) -> Kernel:
@@ -37,20 +37,23 @@ def _fill(tile: Tile, stage: Stage) -> None:
     grid, lines = Grid(f"fill{stage.view}", table=tile.table), tile.walk(f"lines{stage.view}", stage.line_modes)
     limited = [first.run_column, *first.row_columns, *(coordinate for coordinate, _ in spec.bounds)]
     lowest = tile.per_column("lows", stage.column)
+    length = tile.table.get(f"line_length{stage.view}", spec.index_type)
     with ir.count(ir.thread_index(), grid.count, spec.threads) as item:
         line, place = grid.split(item)
-        step = place.to(spec.index_type) * per_chunk
 
         def at(column: int) -> Value:
             return lines.offset(tile.origin(column), line, column)
 
-        index = (at(stage.view) + lowest + tile.folds(stage.view, at) & -per_chunk) + step
-        local = at(stage.column) + lowest * units
-        is_wanted = [at(column) < tile.per_column("limits", column) for column in limited]
-        with ir.when(ir.all_of([tile.holds_chunk(stage.view, index), *is_wanted])):
-            byte = tile.local_byte(stage, (local & -per_chunk * units) + step * units)
-            source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
-            ir.copy_chunk(ir.advance(ir.launch_local_memory(), byte, U8), source)
+        start = at(stage.view) + lowest + tile.folds(stage.view, at) & -per_chunk
+        local = at(stage.column) + lowest * units & -per_chunk * units
+        is_wanted = ir.all_of(at(column) < tile.per_column("limits", column) for column in limited)
+        first, stride = (count.to(spec.index_type) * per_chunk for count in (place, grid.per_row))
+        with ir.when(is_wanted), ir.count(first, length, stride) as step:
+            index = start + step
+            with ir.when(tile.holds_chunk(stage.view, index)):
+                source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
+                byte = tile.local_byte(stage, local + step * units)
+                ir.copy_chunk(ir.advance(ir.launch_local_memory(), byte, U8), source)
 
 
 class _Sweeper:
@@ -58,7 +61,9 @@ class _Sweeper:
         self._tile, self._number = tile, number
         self._sweep = sweep = tile.spec.sweeps[number]
         self._rows = tile.walk(f"rows{number}", sweep.row_modes)
-        self._run = tile.walk(f"run{number}", sweep.run_modes)
+        self._run: Walk | Period = tile.walk(f"run{number}", sweep.run_modes)
+        if not sweep.run_modes:
+            self._run = Period(f"period{number}", sweep.width, tile.spec.index_type, tile.table)
         self._start = tile.origin(sweep.run_column)
         self._length = tile.per_column("lows", sweep.run_column).to(U32)
         # Both are a count less 1: of the elements that a row's chunks are aligned to, and that its end is rounded to.
@@ -73,7 +78,7 @@ class _Sweeper:
         with ir.count(ir.thread_index(), grid.count, threads * sweep.unroll) as item:
             self._move([self._whole_chunk(grid, item + turn * threads) for turn in range(sweep.unroll)])
         if sweep.has_edges:
-            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, table)
+            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, table, is_small=False)
             has_head = self._start.equal(0) | self._overhang.equal(0)
             has_tail = self._remaining <= self._length + self._overhang
             with ir.when(has_head | has_tail), ir.count(ir.thread_index(), grid.count, threads) as item:
@@ -144,5 +149,18 @@ class _Sweeper:
             return inputs
         computation = self._tile.spec.computation
         numbers = self._tile.table.numbers(computation)
-        outputs, is_data = computation.apply(inputs, numbers), chunk.is_data()
+        # A scale that is the same for a part of the chunk is given once, so that the part shares its reciprocal.
+        part = min((access.repeat for access in self._sweep.reads if access.repeat > 1), default=chunk.width)
+        parts = [
+            computation.apply([_part_of(value, chunk.width, first, part) for value in inputs], numbers)
+            for first in range(0, chunk.width, part)
+        ]
+        outputs = [ir.join([ir.fit(value, value.dtype, part) for value in values]) for values in zip(*parts)]
+        is_data = chunk.is_data()
         return outputs if is_data is None else [ir.select(is_data, output, 0) for output in outputs]
+
+
+def _part_of(value: Value, width: int, first: int, count: int) -> Value:
+    """Elements `first` on of a chunk, of which the value may hold only one in every few."""
+    repeat = width // value.width
+    return value[first // repeat : (first + count - 1) // repeat + 1]

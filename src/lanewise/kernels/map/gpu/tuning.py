@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 class Tuning(NamedTuple):
     threads: int = 256  # 128 and 512 are within 2 % on large problems
+    converting_threads: int = 128  # a staged tile that changes width has few chunks; on an H200, 1.11 against 1.28
     unroll: int = 4  # chunks that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
 
@@ -18,6 +19,7 @@ class Tuning(NamedTuple):
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
     flat_bytes: int = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
+    line_threads: int = 8  # the fewest that copy a line together: one cache line
     band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
 
     small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
@@ -28,6 +30,7 @@ class Tuning(NamedTuple):
     )
     narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
     join_groups_per_processor: int = 24
+    staged_join_threads: int = 128  # for short rows, so that each takes more of them; on an H200, 1.13 against 1.21
     staged_join_bytes: int = 16384  # three u8 planes take 1.04; with half of it 1.44, and unstaged 1.35
 
 

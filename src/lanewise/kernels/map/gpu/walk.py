@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import U32, DType
-from lanewise.core.integers import ceil_divide
 from lanewise.ir import Entry, Value
+from lanewise.ir.division import divide_small, small_reciprocal
 from lanewise.kernels.map.gpu.table import Table
 
-SMALL = 1 << 16  # positions and products up to here are divided exactly by one high multiplication
 _SINGLE = Table()
 
 
@@ -29,7 +28,7 @@ def walk_arguments(
     for extent, inner, outer in zip(extents, strides, strides[1:]):
         place *= extent
         steps += [stride - extent * below for stride, below in zip(outer, inner)]
-        multiplier, shift = (ceil_divide(1 << 32, place), 0) if is_small else ir.reciprocal(place)
+        multiplier, shift = (small_reciprocal if is_small else ir.reciprocal)(place)
         multipliers.append(multiplier)
         shifts.append(shift)
     return {f"{name}_steps": steps, f"{name}_multipliers": multipliers, f"{name}_shifts": shifts}
@@ -40,7 +39,7 @@ class Walk(NamedTuple):
     modes: int
     columns: int
     index_type: DType
-    is_small: bool = True  # then every extent but the last is 2 or more
+    is_small: bool = True  # positions are at most SMALL
     table: Table = _SINGLE
 
     def offset(self, start: Value, position: Value, column: int, width: int = 1) -> Value:
@@ -49,39 +48,63 @@ class Walk(NamedTuple):
             return start
         steps = [self._step(mode, column) for mode in range(self.modes)]
         offset = start + position.to(self.index_type) * steps[0]
+        places = ir.vector(range(width), U32)
         if width > 1:
-            offset = offset + ir.vector(range(width), self.index_type) * steps[0]
-            position = position + ir.vector(range(width), U32)
+            offset = offset + places.to(self.index_type) * steps[0]
         for mode, step in enumerate(steps[1:]):
-            offset = offset + self._quotient(position, mode).to(self.index_type) * step
+            multiplier, shift = (
+                self.table.get(f"{self.name}_{part}", U32, self.modes - 1, mode) for part in ("multipliers", "shifts")
+            )
+            quotient = (divide_small if self.is_small else ir.divide)(position + places, multiplier, shift)
+            offset = offset + quotient.to(self.index_type) * step
         return offset
 
     def _step(self, mode: int, column: int) -> Value:
         count = self.modes * self.columns
         return self.table.get(f"{self.name}_steps", self.index_type, count, mode * self.columns + column)
 
-    def _quotient(self, position: Value, mode: int) -> Value:
-        multiplier = self.table.get(f"{self.name}_multipliers", U32, self.modes - 1, mode)
-        if self.is_small:
-            return ir.multiply_high(position, multiplier)
-        return ir.divide(position, multiplier, self.table.get(f"{self.name}_shifts", U32, self.modes - 1, mode))
+
+def period_entries(extents: Sequence[int], strides: Sequence[int], width: int) -> list[int]:
+    """What a `Period` reads for a column: the step from chunk to chunk, then each further element's offset."""
+    offsets = [0]
+    for extent, stride in zip(extents[:-1], strides):
+        offsets = [digit * stride + offset for digit in range(extent) for offset in offsets]
+    count = width // len(offsets)
+    offsets = [digit * strides[-1] + offset for digit in range(count) for offset in offsets]
+    return [count * strides[-1], *offsets[1:]]
 
 
-def grid_arguments(name: str, rows: int, per_row: int) -> dict[str, Sequence[Entry]]:
+class Period(NamedTuple):
+    """A walk whose inner modes divide a chunk, so that every chunk's elements lie alike and need no decoding."""
+
+    name: str
+    width: int
+    index_type: DType
+    table: Table
+
+    def offset(self, start: Value, position: Value, column: int, width: int = 1) -> Value:
+        step, *others = (
+            self.table.get(f"{self.name}_{column}", self.index_type, self.width, entry) for entry in range(self.width)
+        )
+        first = start + (position // self.width).to(self.index_type) * step
+        return ir.join([first, *(first + other for other in others[: width - 1])])
+
+
+def grid_arguments(name: str, rows: int, per_row: int, is_small: bool = True) -> dict[str, Sequence[Entry]]:
     """What the `Grid` of this name reads."""
-    return {name: (rows * per_row, per_row, *ir.reciprocal(max(per_row, 1)))}
+    return {name: (rows * per_row, per_row, *(small_reciprocal if is_small else ir.reciprocal)(max(per_row, 1)))}
 
 
 class Grid:
     """Items in rows of equal length, which the threads of a group share out by their flat number."""
 
-    def __init__(self, name: str, has_rows: bool = True, table: Table = _SINGLE) -> None:
+    def __init__(self, name: str, has_rows: bool = True, table: Table = _SINGLE, is_small: bool = True) -> None:
         self.count, self.per_row, *self._reciprocal = (table.get(name, U32, 4, field) for field in range(4))
-        self._has_rows = has_rows
+        self._has_rows, self._divide = has_rows, divide_small if is_small else ir.divide
 
     def split(self, item: Value) -> tuple[Value, Value]:
         """The item's row, and its place in that row."""
         if not self._has_rows:
             return ir.constant(0, U32), item
-        row = ir.divide(item, *self._reciprocal)
+        row = self._divide(item, *self._reciprocal)
         return row, item - row * self.per_row

@@ -1,0 +1,54 @@
+"""Independent launches of a tile kernel become one, in which each group finds its piece's arguments in a table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from lanewise.core.traits import Traits
+from lanewise.ir import Entry, Launch
+from lanewise.kernels.map.gpu.spec import TileSpec
+from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
+
+
+def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launch]:
+    kinds: dict[TileSpec, list[Launch]] = defaultdict(list)
+    for launch in launches:
+        if isinstance(launch.spec, TileSpec):
+            kinds[_at_any_alignment(launch.spec)].append(launch)
+        else:
+            yield launch
+    for general, alike in kinds.items():
+        spec = alike[0].spec if len({launch.spec for launch in alike}) == 1 else general
+        assert isinstance(spec, TileSpec)
+        names = list(alike[0].arguments)
+        piece_bytes = 4 + sum(
+            len(alike[0].arguments[name]) * (8 if name.startswith(("views", "number")) else spec.index_type.bytes)
+            for name in names
+        )
+        capacity = table_capacity(len(alike), piece_bytes, traits) if len(alike) > 1 else 1
+        for first in range(0, len(alike), capacity):
+            yield _merged(spec._replace(capacity=capacity), alike[first : first + capacity], names)
+
+
+def _at_any_alignment(spec: TileSpec) -> TileSpec:
+    """The kernel that also serves pieces which differ from this one only in where they start and end."""
+    sweep = spec.sweeps[0]
+    is_contiguous = all(access.pattern != "scattered" and not access.stage for access in sweep.reads + sweep.writes)
+    if not is_contiguous or spec.bounds or spec.folds or len(sweep.writes) > 1 or sweep.width * min(spec.bits) < 32:
+        return spec
+    reads = tuple(
+        access._replace(pattern="shifted") if access.pattern == "vector" else access for access in sweep.reads
+    )
+    return spec._replace(sweeps=(sweep._replace(run_modes=1, has_edges=True, reads=reads),))
+
+
+def _merged(spec: TileSpec, batch: Sequence[Launch], names: Sequence[str]) -> Launch:
+    *starts, groups = accumulate((launch.groups for launch in batch), initial=0)
+    arguments: dict[str, Sequence[Entry]] = {
+        name: [entry for launch in batch for entry in launch.arguments[name]] for name in names
+    }
+    arguments |= search_arguments(starts)
+    local_bytes, work = max(launch.local_bytes for launch in batch), sum(launch.work for launch in batch)
+    return Launch(spec, groups, arguments, local_bytes, work, batch[0].detail)
