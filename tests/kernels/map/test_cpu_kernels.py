@@ -31,7 +31,7 @@ def as_if_large():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shared_planner, "SPLIT_ELEMENTS", 5000)
         for module in (planner, join_planner):
-            patch.setattr(module, "STREAMING_BYTES", 0)
+            patch.setattr(module, "outgrows_cache", lambda *_: True)
             patch.setattr(module, "LONG_RUN_BYTES", 128)
         for module in (tiling, join_planner):
             patch.setattr(module, "TILE_BYTES", 1024)
@@ -45,7 +45,7 @@ def random_bits(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(0, 100, shape).astype(dtype)
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(seeds)
 def test_any_layouts_move_rightly(seed):
     check_random_map(open_device("cpu"), seed, 100_000)
@@ -53,7 +53,7 @@ def test_any_layouts_move_rightly(seed):
         check_random_map(open_device("cpu"), seed, 100_000)
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(seeds)
 def test_any_pieces_join_and_split_rightly(seed):
     check_random_concat(open_device("cpu"), seed, 100_000)
@@ -62,12 +62,13 @@ def test_any_pieces_join_and_split_rightly(seed):
 
 
 @pytest.mark.parametrize("misalignment", [0, 16, 60])
-@pytest.mark.parametrize("shape", [(1280, 1280), (1283, 1279), (3, 1 << 20)])
+@pytest.mark.parametrize("shape", [(1536, 1536), (1543, 1531), (3, 1 << 20)])
 def test_large_outputs_are_whole_wherever_they_start(shape, misalignment):
     x, y = random_bits(shape[::-1], np.float32), Guarded(shape, np.float32, misalignment)
-    y.array[...] = 1
-    lw.binary("add", y.array, x.T, out=y.array)
-    np.testing.assert_array_equal(y.checked(), x.T + 1)
+    other = random_bits(shape, np.float32, 1)
+    assert "streaming" in str(lw.plan(lw.binary, "add", other, x.T, out=y.array))
+    lw.binary("add", other, x.T, out=y.array)
+    np.testing.assert_array_equal(y.checked(), x.T + other)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ A tile is covered by blocks of one kind. None touches a byte outside itself, on 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
 from lanewise import ir
@@ -18,6 +18,7 @@ from lanewise.kernels.map.cpu.tables import Level
 
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
 MOST_INTERLEAVED = 4
+_MOST_GATHERED = 8
 _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continues them: 1.3 x copy, not 1.8, at rank 6
 # On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
 # only 64 columns (NCHW to NHWC) square chunks took 0.8 x and long ones 1.05 x.
@@ -33,18 +34,18 @@ class Block(NamedTuple):
 
     columns: int = 1
     rows: int = 1
-    step: int = 1  # the array's stride between its neighbours
+    step: int | None = 1  # the array's stride between its neighbours; None if it comes at launch
     dense: Literal["", "buffer", "array"] = ""
 
     @property
     def sources(self) -> int:
         """In how many places of the array the block lies."""
-        return 1 if self.rows == 1 or self.dense == "array" else self.columns
+        return self.columns if self.step is None or (self.rows > 1 and self.dense != "array") else 1
 
     def __str__(self) -> str:
         if self.rows > 1:
             return f"{'interleaved' if self.dense else 'transposed'} in blocks of {self.columns}x{self.rows}"
-        return "gathered" if self.columns == 1 else f"copied in pieces of {self.columns}"
+        return "gathered" if self.columns == 1 or self.step is None else f"copied in pieces of {self.columns}"
 
 
 class Cover(NamedTuple):
@@ -56,15 +57,14 @@ class Cover(NamedTuple):
 
 def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: Traits) -> Cover:
     """The cheapest blocks for a tile. `is_even` says that a 4-bit array's neighbours fill whole bytes."""
-    best, least = Cover(Block(), levels), 1.0
     if not levels or levels[0].strides[1] != 1:
-        return best
+        return Cover(Block(), levels)
     steps = _STEPS if dtype.bits > 4 else (0, 1) if is_even else (0,)
     across, (stride, *_) = levels[0].extent, levels[0].strides
-    if stride in steps:
-        columns = floor_power_of_two(min(across, LINE_BYTES // dtype.bytes))
-        best = Cover(Block(columns, 1, stride), [levels[0]._replace(block=columns), *levels[1:]])
-        least = ceil_divide(across, columns) / across * (1 + max(stride, 1) ** 2 * columns * dtype.bytes / LINE_BYTES)
+    best = in_pieces(levels, dtype, steps)
+    columns = best.block.columns
+    moves = columns / 2 if best.block.step is None else max(stride, 1) ** 2 * columns * dtype.bytes / LINE_BYTES
+    least = ceil_divide(across, columns) * (1 + moves) / across
     for place, level in enumerate(levels[1:], 1):
         if level.strides[0] and level.strides[0] in steps:
             block, cost = _transposition(levels[0], level, dtype, traits)
@@ -72,6 +72,14 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
                 cut = _in_block_order(levels[0], level, [*levels[1:place], *levels[place + 1 :]], block, dtype)
                 best, least = Cover(block, cut, stride, level.strides[1]), cost
     return best
+
+
+def in_pieces(levels: Sequence[Level], dtype: DType, steps: Collection[int]) -> Cover:
+    """Blocks along the first level: vectors if the array's stride is one of `steps`, else a few single elements."""
+    first, stride = levels[0], levels[0].strides[0]
+    most, step = (LINE_BYTES // dtype.bytes, stride) if stride in steps else (_MOST_GATHERED, None)
+    columns = floor_power_of_two(min(first.extent, most))
+    return Cover(Block(columns, 1, step), [first._replace(block=columns), *levels[1:]], stride)
 
 
 def _in_block_order(across: Level, along: Level, others: list[Level], block: Block, dtype: DType) -> list[Level]:
@@ -114,6 +122,12 @@ def move_block(
 ) -> None:
     """Each source is a pointer and an offset. What lies `ahead` elements beyond each is prefetched."""
     (columns, rows, step, dense), (array, offset) = block, sources[0]
+    if step is None:
+        for place, (array, offset) in enumerate(sources):
+            if place % 2 == 0:
+                ir.prefetch(at(array, offset + ahead, dtype))
+            ir.store(buffer, place, read(array, offset, dtype))
+        return
     if dense == "array":
         for line in range(0, columns * rows, LINE_BYTES // dtype.bytes):
             ir.prefetch(at(array, offset + ahead + line, dtype))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, fields
 from typing import Generic, NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U8, U32, DType
+from lanewise.core.dtypes import POINTER, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block
@@ -236,7 +236,7 @@ class _Joiner:
                 row = ir.minimum(nominal_row, whole.tile_rows - block.rows)
                 buffer = ir.advance(self.buffers[0].pointer, row * whole.pieces + first, unit)
                 if self.spec.is_split:
-                    _part_planes(buffer, arrays, row, whole.tile_rows, planes)
+                    _part_planes(buffer, arrays, row, whole, planes)
                 else:
                     move_block(block, unit, [(array, row) for array in arrays], whole.tile_rows, buffer, whole.pieces)
 
@@ -246,8 +246,16 @@ def _piece(number: Value) -> Piece[Value]:
     return Piece(*[ir.parameter("pieces", S64, count * MOST_PIECES, number * count + field) for field in range(count)])
 
 
-def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, ahead: Value, planes: Planes) -> None:
-    interleaved = ir.load(buffer, 0, planes.unit, len(arrays) * planes.block.rows)
+def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
+    unit, (columns, rows, _, dense) = planes
+    if dense:
+        interleaved = ir.load(buffer, 0, unit, columns * rows)
+    else:
+        word = UNSIGNED[min(64, columns * unit.bits)]
+        starts = [ir.advance(buffer, whole.pieces * place, unit) for place in range(rows)]
+        interleaved = ir.join([ir.load(start, 0, word, columns * unit.bits // word.bits) for start in starts]).bits_as(
+            unit
+        )
     for place, array in enumerate(arrays):
-        ir.prefetch(ir.advance(array, row + ahead, planes.unit))
+        ir.prefetch(ir.advance(array, row + whole.tile_rows, unit))
         ir.store(array, row, interleaved[place :: len(arrays)])

@@ -16,7 +16,7 @@ from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
 from lanewise.kernels.map.cpu.join_kernel import MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Planes, Whole
 from lanewise.kernels.map.cpu.records import words_of
-from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, STREAMING_BYTES, stream_arguments
+from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
 from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_group
 from lanewise.kernels.map.joint import Joint, find_joint
 from lanewise.kernels.map.problem import Problem
@@ -25,8 +25,9 @@ from lanewise.kernels.map.space import Mode
 RANGE_BYTES = 4096
 MOST_TILE_BYTES = 64 << 10
 _UNBLOCKED = 1 << 62
-# Pieces this large and wide that are not contiguous along the rows are better transposed one by one than gathered.
-_LARGE_PIECE, _WIDE_PIECE = 1 << 14, 16
+# Large pieces get a launch each if they are wide and not contiguous along the rows, and so better transposed than
+# gathered, or if a tile would hold only a few elements of each.
+_LARGE_PIECE, _WIDE_PIECE, _LEAST_SEGMENT = 1 << 14, 16, 64
 _SEGMENT_WORK = 16  # a copy moves this many bytes while one row of a short segment is staged
 
 
@@ -56,9 +57,10 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
     records, columns = _records(joint), whole.padded[axis] * joint.inner.extent
     if records is None:
         return None
-    is_large = whole.size >= _LARGE_PIECE * len(pieces) and columns >= _WIDE_PIECE * len(pieces)
-    if is_large and not joint.block and any(record.step != 1 for record in records):
-        return None
+    if whole.size >= _LARGE_PIECE * len(pieces) and not joint.block:
+        is_crossing = columns >= _WIDE_PIECE * len(pieces) and any(record.step != 1 for record in records)
+        if is_crossing or joint.outer[0].extent * columns < _LEAST_SEGMENT * len(pieces):
+            return None
     addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)][1:]
     launches = []
     for first in range(0, len(pieces), MOST_PIECES):
@@ -92,7 +94,7 @@ def _planes(joint: Joint, batch: _Batch, dtype: DType, is_split: bool, traits: T
     if unit is None or joint.block or joint.own_block or count * length != batch.columns or count == 1:
         return None
     rows, is_dense = traits.vector_bytes // unit.bytes, count <= MOST_INTERLEAVED
-    if joint.outer[0].extent < rows or not (is_dense or (not is_split and unit.bytes <= 4)):
+    if joint.outer[0].extent < rows or not (is_dense or unit.bytes <= 4):
         return None
     if any((each.stop - each.start, each.step, each.row_stride) != (length, 1, length) for each in batch.records):
         return None
@@ -151,9 +153,7 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
     work += 0 if planes else rows * whole.pieces * _SEGMENT_WORK
     per_group = tiles_per_group(tiles, work, traits)
     run_bytes = whole.width * whole.tile_rows // whole.runs * array.dtype.bytes
-    is_streaming = (
-        not is_split and array.dtype.byte_count(array.size) >= STREAMING_BYTES and run_bytes >= LONG_RUN_BYTES
-    )
+    is_streaming = not is_split and run_bytes >= LONG_RUN_BYTES and outgrows_cache([array], [array], traits)
 
     arguments = stream_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
     arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)

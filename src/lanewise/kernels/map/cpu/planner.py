@@ -10,13 +10,13 @@ from lanewise.core.dtypes import U8
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Launch
-from lanewise.kernels.map.cpu.blocks import Block, Cover, choose_cover
+from lanewise.kernels.map.cpu.blocks import Block, Cover, choose_cover, in_pieces
 from lanewise.kernels.map.cpu.elements import line_elements, padded_pitch
 from lanewise.kernels.map.cpu.kernel import TileSpec
 from lanewise.kernels.map.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape, Staging
-from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, STREAMING_BYTES, stream_arguments
+from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
 from lanewise.kernels.map.cpu.tables import Level, LocalMemory
 from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, choose_tiling, lies_along, tiles_per_group
 from lanewise.kernels.map.problem import Problem
@@ -32,7 +32,7 @@ def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
     launches = []
     for part in with_like_outputs(problem):
         whole = normalise([*part.outputs, *part.inputs])
-        is_large = part.outputs[0].dtype.byte_count(whole.size) * len(part.outputs) >= STREAMING_BYTES
+        is_large = outgrows_cache(part.inputs, part.outputs, traits)
         launches += [_Plan(part, space, is_large, traits).launch() for space in interior_and_edges(whole)]
     return launches
 
@@ -79,7 +79,7 @@ class _Plan:
         operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
 
         blocks = [access.way for access in self.accesses if isinstance(access.way, Block)]
-        staging = sum([_BLOCK_WORK // (block.columns * block.rows) for block in blocks])
+        staging = sum([_BLOCK_WORK // (2 if block.step is None else block.columns * block.rows) for block in blocks])
         work = space.size * (sum([dtype.bytes for dtype in self.dtypes]) + staging + computation.cost // 2)
         per_group = tiles_per_group(tiles, work, self.traits)
         arguments.update(self.memory.arguments, tiles=(tiles, per_group))
@@ -213,12 +213,13 @@ class _Plan:
         access = self.accesses[column]
         if column >= self.output_count and not access.has_coordinates:
             return choose_cover(levels, access.dtype, self._holds_whole_bytes(column), self.traits)
-        # A piece of an output must belong to one tile as a whole.
-        if not access.has_coordinates and levels and levels[0].strides == [1, 1, 0]:
-            columns = choose_cover(levels[:1], access.dtype, True, self.traits).block.columns
-        else:
-            columns = 2 if column < self.output_count and access.dtype.bits == 4 else 1
-        return Cover(Block(columns), [level._replace(block=columns) for level in levels[:1]] + levels[1:])
+        if access.has_coordinates or not levels or levels[0].strides[1] != 1:
+            return Cover(Block(), levels)
+        # A vector of an output must belong to one tile as a whole. The two halves of a byte always do.
+        if access.dtype.bits == 4 and levels[0].strides[2]:
+            return Cover(Block(2), [levels[0]._replace(block=2), *levels[1:]])
+        digit_stride = levels[0].strides[2]
+        return in_pieces(levels, access.dtype, () if digit_stride else (1,))._replace(row_stride=digit_stride)
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""

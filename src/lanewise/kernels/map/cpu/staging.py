@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U64
-from lanewise.ir import Value
+from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block
 from lanewise.kernels.map.cpu.elements import LANE_BYTES, at, packed
 from lanewise.kernels.map.cpu.records import declare
@@ -46,13 +46,27 @@ class Stager:
                 move_block(block, dtype, sources, ahead, self.buffer(slot), self._staging.row_stride)
 
     def empty(self, origins: Sequence[Value], to_next_tile: Value, is_owned: Callable[[Value], Value]) -> None:
-        dtype = self._dtype
-        with self.table.entries() as entry, ir.when(is_owned(entry.values[2])):
-            offset, slot, _, *within = entry.values
+        dtype, block, staging = self._dtype, self._block, self._staging
+        with self.table.entries() as entry:
+            offset, slot, digits, *within = entry.values
             offset = self._folded(origins[self._column] + offset, self._coordinates(origins, within))
-            ir.prefetch(at(self._array, offset + to_next_tile, dtype))
-            piece = ir.load(self.buffer(slot), 0, dtype.raw, self._block.columns)
-            ir.store(at(self._array, offset, dtype), 0, packed(piece, dtype))
+
+            def write(place: Operand, length: int) -> None:
+                piece = ir.load(self.buffer(slot), place, dtype.raw, length)
+                ir.store(at(self._array, offset + staging.column_stride * place, dtype), 0, packed(piece, dtype))
+
+            with ir.when(is_owned(digits)):
+                ir.prefetch(at(self._array, offset + to_next_tile, dtype))
+                for place in range(block.sources):
+                    write(place, block.columns // block.sources)
+            if block.sources > 1:
+                # The tile's share may begin inside the block.
+                with (
+                    ir.when(~is_owned(digits)),
+                    ir.count(1, block.columns, dtype=S64) as later,
+                    ir.when(is_owned(digits + later * staging.row_stride)),
+                ):
+                    write(later, 1)
 
     def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
         return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]

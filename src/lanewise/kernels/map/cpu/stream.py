@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, copy_bytes, elements_to_line, line_elements, packed
 from lanewise.kernels.map.problem import Computation
 
-# Outputs of this size are written past the caches, which saves reading them first.
-STREAMING_BYTES = 6 << 20
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
 _LIGHT_COST = 12  # a heavier formula needs four vectors in flight: with two, GELU took 1.5 times as long on a Zen 3
 _HEAVY_COST = 100  # from here on, compile time matters more
@@ -35,6 +35,18 @@ class Run(NamedTuple):
         if self.ahead is not None:
             for line in range(0, width, line_elements(self.dtype)):
                 ir.prefetch(at(at(self.pointer, self.ahead + line, self.dtype), position, self.dtype))
+
+
+def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Traits) -> bool:
+    """Whether the outputs should be written past the caches, which saves reading them first.
+
+    On a Zen 3 with 32 MB, that costs 15 % at 16 MB of traffic and saves 30 % at 64 MB.
+    """
+    written = sum([view.dtype.byte_count(view.size) for view in outputs])
+    if written < traits.cache_bytes // 8:
+        return False
+    read = sum([stop - start for start, stop in map(View.span, inputs)])
+    return written + read >= traits.cache_bytes * 3 // 4
 
 
 def declare_numbers(computation: Computation) -> list[Run | Value]:
@@ -82,7 +94,7 @@ class Stream:
             with ir.when(last - first < stop - start):
                 ir.prefetch(leader.address(ir.select(start < first, start, stop - 1)))
                 ir.prefetch(leader.address(ir.select(last < stop, stop - 1, start)))
-        self._whole_steps(first, last, ir.parameter("is_streaming", S64).differs(0))
+        self._whole_steps(first, last, self._is_streaming())
 
         position = ir.Variable(start)
         with ir.repeat():
@@ -91,6 +103,14 @@ class Stream:
             end = ir.minimum(here + self._part_width, ir.select(here < first, first, stop))
             self._part_of_step(here, end - here)
             position.set(end)
+
+    def _is_streaming(self) -> Value:
+        """Not in place, where the lines are in the cache already and pushing them out takes twice as long."""
+        is_streaming, leader = ir.parameter("is_streaming", S64).differs(0), self._outputs[0]
+        for run in self._inputs:
+            if isinstance(run, Run) and run.ahead is not None and leader.ahead is not None:
+                is_streaming &= ir.address_bits(run.pointer).differs(ir.address_bits(leader.pointer))
+        return is_streaming
 
     def _results(self, position: Value, width: int, source: Callable[[Run], Value]) -> list[Value]:
         inputs, numbers = (

@@ -91,7 +91,7 @@ def _read_bytes(modes: Sequence[Mode], column: int) -> int:
     """Where a tile reads only a few places, the next tile goes on in each, and short reads do no harm."""
     _, nearest = min([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
     streams = prod([mode.extent for mode in modes[:nearest]])
-    return READ_BYTES // 4 if 0 < nearest and streams <= _FEW_STREAMS else READ_BYTES
+    return READ_BYTES // 4 if nearest > 0 and streams <= _FEW_STREAMS else READ_BYTES
 
 
 def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int) -> None:
