@@ -5,9 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from lanewise.core.dtypes import F32
-from lanewise.core.view import strided
-from lanewise.kernels.sort.planner import SortRequest, plan_sort
 from support.schedules import Guarded, placed, traits_of
 from support.sorting import (
     DISTRIBUTIONS,
@@ -21,6 +18,9 @@ from support.sorting import (
 )
 
 import lanewise as lw
+from lanewise.core.dtypes import F32
+from lanewise.core.view import strided
+from lanewise.kernels.sort.planner import SortRequest, plan_sort
 
 
 @pytest.mark.parametrize("length", [32, 33, 128, 129])

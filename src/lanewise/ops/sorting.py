@@ -101,13 +101,18 @@ def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bo
         job.read_results.add(offsets.slot)  # it has room for a run at every key, and is only partly written
 
     def assemble(results: list[Any]) -> tuple[Any, Any, Any]:
-        starts = results[-2][: results[-1].item() + 1] if run_count else results[-1]
+        starts = results[-2][: _read_back(results[-1]) + 1] if run_count else results[-1]
         return results[0], results[1] if has_indices else None, starts
 
     job.assemble = assemble
     return partial(
         plan_grouping, GroupingRequest(SortRequest(0, False, keys, values, indices), shift, offsets, run_count)
     )
+
+
+def _read_back(count: Any) -> int:
+    """The only element of an array. pyopencl's must be fetched first."""
+    return int((count.get() if hasattr(count, "get") else count)[0])
 
 
 def _sorted(job: Job, axis: int, descending: bool, offsets: Operand, keys: View, **others: View) -> Planner:

@@ -1,10 +1,12 @@
 """The CPU's sorts under the interpreter, which sees every stray access and race, and with other CPUs' vectors."""
 
+import re
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
+from support.processors import PROCESSORS
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 from support.sorting import (
     assert_same_bits,
@@ -16,10 +18,15 @@ from support.sorting import (
 )
 
 import lanewise as lw
+from lanewise.core.dtypes import F32, S64
+from lanewise.core.view import strided
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows, slab
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.planner import SortRequest, plan_sort
+from lanewise.targets.cpu import traits as target_traits
+from lanewise.targets.cpu.compiler import compile_text
+from lanewise.targets.cpu.printer import print_kernel
 from lanewise.targets.cpu.traits import host_traits
 from lanewise.targets.interpreter import Interpreter
 
@@ -107,3 +114,15 @@ def test_the_widest_words_of_32_bit_keys(monkeypatch, length):
     narrowest = Words.narrowest
     monkeypatch.setattr(Words, "narrowest", lambda element, _, is_stable: narrowest(element, length, is_stable))
     check("cpu", make_keys((1, 70001), "float32"))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_the_kernels_compile_for_other_processors(name):
+    processor = PROCESSORS[name]
+    traits = target_traits.traits_of(processor)
+    for shape in ((64, 32), (1, 1 << 20)):
+        views = [strided(dtype, shape, slot=slot) for slot, dtype in enumerate((F32, F32, S64))]
+        for launch in plan_sort(SortRequest(1, False, *views), traits).launches:
+            text = compile_text(print_kernel(launch.spec.build(traits), processor), processor, as_assembly=True)
+            assert not re.search(rb"^\s*(callq?|bl)\s", text, re.MULTILINE), "nothing would provide a library function"

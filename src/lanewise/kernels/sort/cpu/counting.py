@@ -21,7 +21,7 @@ from lanewise.kernels.sort.keys import from_key
 from lanewise.kernels.sort.problem import Sort
 
 COUNTED_LENGTH = {8: 1024, 16: 1 << 18}  # by the keys' bits: from four keys a pattern on, counting beats the networks
-LEAST_PART = 1 << 17
+LEAST_PART = 1 << 17  # each part clears and reads all the counters
 MOST_PART = 1 << 31  # so that a part's counts fit 32 bits
 _WIDTH = 8
 _COUNT, _WRITE = 1, 2  # the bits of the launch argument `phases`

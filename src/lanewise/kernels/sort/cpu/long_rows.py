@@ -24,9 +24,9 @@ from lanewise.kernels.sort.cpu.workspace import Scratch, work_arguments, work_bu
 from lanewise.kernels.sort.keys import is_less
 from lanewise.kernels.sort.problem import Sort
 
-SAMPLES_PER_BUCKET = 16
+SAMPLES_PER_BUCKET = 16  # buckets then vary by a quarter, which many buckets a thread even out
 CACHED_BYTES = 1 << 18  # of words, in a chunk or a bucket
-MOST_BUCKETS = 256
+MOST_BUCKETS = 256  # with more, a chunk's pieces would be a few cache lines each
 LEAST_BUCKET_KEYS = 4096
 PREFETCHED_PIECE_BYTES = 1024  # by then the hardware has noticed the stream
 

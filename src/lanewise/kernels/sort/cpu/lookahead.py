@@ -14,7 +14,7 @@ from lanewise.kernels.sort.cpu.operands import Line
 from lanewise.kernels.sort.cpu.words import number
 
 LINE_BYTES = 64
-VECTORS_PER_TICK = 4
+VECTORS_PER_TICK = 4  # at 8, the few passes over rows of 32 fetch only half their lines
 
 
 class Lookahead:

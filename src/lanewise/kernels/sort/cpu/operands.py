@@ -18,7 +18,7 @@ from lanewise.kernels.sort.problem import MAX_MODES, Rows, Sort, Strip
 Arguments = dict[str, Sequence[Entry]]
 
 GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
-LEAST_GROUP_KEYS = 4096
+LEAST_GROUP_KEYS = 4096  # some microseconds of work
 
 
 class Line(NamedTuple):

@@ -20,8 +20,8 @@ from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip, TopK
 
 SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
 ROWS_PER_PROCESSOR = 4
-SHORTLIST_LENGTH = 257
-SHORTLIST_RATIO = 40  # of the length to k
+SHORTLIST_LENGTH = 257  # shorter rows are faster side by side in the lanes
+SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 SHORTLIST_KEYS = 4096  # in all rows, to be worth two more launches
 
 

@@ -34,7 +34,7 @@ from lanewise.kernels.sort.problem import Strip, TopK
 
 STRETCH_BLOCKS = 64  # neighbouring blocks of one row, which are the least that a group takes
 PREFETCH_BYTES = 4096  # 33 MB take 3.0 ms on one Zen 3 core at 512, and 2.6 from 2048 on
-PREFETCH_BLOCKS = 4
+PREFETCH_BLOCKS = 4  # listed blocks lie anywhere, so the hardware foresees none
 
 
 class Shortlist(NamedTuple):
