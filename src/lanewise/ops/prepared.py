@@ -181,7 +181,7 @@ class Prepared:
             is_written = view.slot in written
             is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
             is_read = not is_written or view.slot in read
-            footprints.append(Footprint(start, stop, is_read, is_written, is_written and is_dense))
+            footprints.append(Footprint(start, stop, is_read, is_written, is_dense and not is_read))
         return footprints
 
     def _overlap_check(self, outputs: Sequence[Result]) -> OverlapCheck:
