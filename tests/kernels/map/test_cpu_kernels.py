@@ -45,20 +45,13 @@ def random_bits(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(0, 100, shape).astype(dtype)
 
 
+@pytest.mark.parametrize("check", [check_random_map, check_random_concat])
 @settings(max_examples=60)
-@given(seeds)
-def test_any_layouts_move_rightly(seed):
-    check_random_map(open_device("cpu"), seed, 100_000)
+@given(seed=seeds)
+def test_any_layouts_give_the_right_elements(check, seed):
+    check(open_device("cpu"), seed, 100_000)
     with as_if_large():
-        check_random_map(open_device("cpu"), seed, 100_000)
-
-
-@settings(max_examples=60)
-@given(seeds)
-def test_any_pieces_join_and_split_rightly(seed):
-    check_random_concat(open_device("cpu"), seed, 100_000)
-    with as_if_large():
-        check_random_concat(open_device("cpu"), seed, 100_000)
+        check(open_device("cpu"), seed, 100_000)
 
 
 @pytest.mark.parametrize("misalignment", [0, 16, 60])

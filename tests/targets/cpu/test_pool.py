@@ -12,6 +12,7 @@ from support.schedules import FunctionSpec, open_device
 import lanewise as lw
 from lanewise import ir
 from lanewise.core.dtypes import U32
+from lanewise.core.view import SCRATCH
 from lanewise.targets.cpu.traits import core_count
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
@@ -73,6 +74,25 @@ def test_no_memory_for_a_buffer_is_an_error_and_the_next_call_works(five_threads
         visiting(9, local_bytes=1 << 60)([counts.ctypes.data], (), None)
     visiting(9)([counts.ctypes.data], (), None)
     assert (counts == 1).all()
+
+
+def test_calls_at_the_same_time_never_share_scratch():
+    def through_scratch(source, scratch, destination):
+        ir.store(scratch, 0, ir.load(source, 0, U32), coherent=True)
+        with ir.count(0, 20_000):
+            ir.fence()
+        ir.store(destination, 0, ir.load(scratch, 0, U32, coherent=True))
+
+    pointers = {"pointers": [ir.Address(0), ir.Address(SCRATCH), ir.Address(1)]}
+    run = open_device("cpu").bind(ir.Schedule((ir.Launch(FunctionSpec(through_scratch, 3), 1, pointers),), 4), [])
+
+    def copied(number):
+        cells = np.array([number, 0], np.uint32)
+        run([cells.ctypes.data, cells.ctypes.data + 4], (), None)
+        return cells[1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(copied, range(300))) == list(range(300))
 
 
 @on_linux

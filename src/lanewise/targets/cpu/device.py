@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import struct
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise.core.errors import OutOfMemoryError
+from lanewise.core.integers import round_up
 from lanewise.ir import Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
 from lanewise.targets.arguments import ArgumentLayout
@@ -22,6 +25,8 @@ from lanewise.targets.stats import counters, logged
 
 # A thread is worth waking for this many bytes of `Launch.work`.
 WORK_PER_THREAD = 256 << 10
+# One scratch up to this size waits for the next call. On fresh pages, a sort of 10^6 keys took 2.5 times as long.
+KEPT_SCRATCH_BYTES = 128 << 20
 _LINE_BYTES = 64
 
 
@@ -78,14 +83,33 @@ def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
     return struct.pack("4Q", kernel.address, kernel.local_bytes + launch.local_bytes, launch.groups, _threads(launch))
 
 
+class _Scratch(NamedTuple):
+    memory: object
+    address: int
+    size: int
+
+
+_spare_scratch: deque[_Scratch] = deque(maxlen=1)
+
+
+def _take_scratch(size: int) -> _Scratch:
+    with suppress(IndexError):
+        if (spare := _spare_scratch.pop()).size >= size:
+            return spare
+        del spare  # before its successor is made
+    try:
+        memory = np.empty(size + _LINE_BYTES, np.uint8)  # NumPy asks for huge pages
+    except MemoryError:
+        raise OutOfMemoryError(f"the host has no room for {size} bytes of scratch") from None
+    return _Scratch(memory, round_up(memory.ctypes.data, _LINE_BYTES), size)
+
+
 def _with_scratch(runner: Runner, size: int) -> Runner:
     def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
-        try:
-            scratch = np.empty(size + _LINE_BYTES, np.uint8)  # NumPy asks for huge pages
-        except MemoryError:
-            raise OutOfMemoryError(f"the host has no room for {size} bytes of scratch") from None
-        start = scratch.ctypes.data
-        runner([*addresses, start + -start % _LINE_BYTES], numbers, stream)
+        scratch = _take_scratch(size)
+        runner([*addresses, scratch.address], numbers, stream)
+        if scratch.size <= KEPT_SCRATCH_BYTES:
+            _spare_scratch.append(scratch)
 
     return run
 
