@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from lanewise.core.errors import ArgumentError
@@ -17,7 +16,7 @@ MAX_COPIES = 16
 @operation
 def quantize(
     x: Any,
-    format: str | Format | Sequence[str | Format],
+    format: str | Format | tuple[str | Format, ...] | list[str | Format],
     *,
     axis: int = -1,
     scale_layout: str = "row_major",

@@ -170,7 +170,8 @@ def _recipe(given: dict[str, Any], scale_layout: str) -> Recipe:
     if "min_amax" in given:
         if scale_type is E8M0 and rule != "power_of_two":
             raise ArgumentError(f"the rule {rule!r} takes no min_amax")
-        if not isinstance(min_amax, numbers.Real) or not (min_amax >= LEAST_AMAX and min_amax <= 1 / LEAST_AMAX):
+        is_number = isinstance(min_amax, numbers.Real)
+        if not is_number or not LEAST_AMAX <= min_amax <= 1 / LEAST_AMAX:
             raise ArgumentError(f"min_amax is {min_amax!r:.40}; give a number from {LEAST_AMAX} to {1 / LEAST_AMAX}")
     return Recipe(element, scale_type, rule, float(min_amax))
 

@@ -122,13 +122,14 @@ def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
     down, across = (max(format.spans((1, 1))[axis] for format in formats) or 1 for axis in (0, 1))
     rows, columns = n(listed_rows, down), n(7168, across)
     dtype = n.dtype("bfloat16", ("float16", "float32"))
-    inputs, produce = [Input((rows, columns), dtype)], lambda x: x
+    inputs = [Input((rows, columns), dtype)]
+    produce: Callable[..., Any] = lambda x: x  # noqa: E731
     call: Callable[..., Call] = partial(Call, lw.quantize, format=formats)
     if kind.producer == "swiglu":
         inputs, produce = [Input((rows, 2 * columns), dtype)], _torch_swiglu
         call = lambda h: Call(_swiglu, *h.chunk(2, -1), quantize=formats)  # noqa: E731
     elif kind.producer == "rms_norm":
-        inputs, produce = [*inputs, Input((columns,), dtype)], _torch_rms_norm  # type: ignore[assignment]
+        inputs, produce = [*inputs, Input((columns,), dtype)], _torch_rms_norm
         call = partial(Call, _rms_norm, quantize=formats)
 
     def formula(_: object, *given: Any) -> Any:

@@ -46,7 +46,8 @@ def power_slope(base: Traced, exponent: Traced) -> Traced:
 def _bound_shares(value: Traced, grad: Traced) -> list[Term]:
     a, b = value.operands
     a_wins, b_wins = (a > b, a < b) if value.operation == "maximum" else (a < b, a > b)
-    a_tie, b_tie = {"first": (grad, 0.0), "second": (0.0, grad)}.get(value.attribute, (grad * 0.5, grad * 0.5))
+    ties: dict[str, tuple[Term, Term]] = {"first": (grad, 0.0), "second": (0.0, grad), "": (grad * 0.5, grad * 0.5)}
+    a_tie, b_tie = ties[value.attribute]
     return [where(a_wins, grad, where(b_wins, 0.0, a_tie)), where(b_wins, grad, where(a_wins, 0.0, b_tie))]
 
 

@@ -141,7 +141,8 @@ class _Kernel:
     def _write(self, records: list[Record]) -> None:
         spec = self._spec
         with self._tiles() as number:
-            wanted = [index for user in (*spec.writes, *records) for index in user.reductions]
+            wanted = [index for write in spec.writes for index in write.reductions]
+            wanted += [index for record in records for index in record.reductions]
             current = _Pass(spec, number, [write.step for write in spec.writes], wanted)
             if not spec.loop:
                 self._gather_parts()  # while the tile's loads are in flight

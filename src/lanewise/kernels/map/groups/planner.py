@@ -129,6 +129,6 @@ class _Planner:
         """One quantised output first. Plain ones come last, because they may overwrite an input."""
         first, *others = sorted(work.outputs, key=lambda output: output.recipe is None)
         if not others:  # a block, and the formula's rows along a third axis
-            raise LimitError("a format whose groups span two axes can follow row statistics only on the last two")
+            raise LimitError("a format whose groups span two axes can follow row statistics only if one is the last")
         self.plan(work._replace(outputs=(first,)), known)
         self.plan(work._replace(outputs=tuple(others)), known)

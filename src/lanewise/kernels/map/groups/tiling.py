@@ -13,6 +13,7 @@ from lanewise.kernels.map.groups.spec import Shape
 
 class Tuning(NamedTuple):
     threads: int = 256
+    # On an H100, bf16 to MXFP4 took 1.01 times a copy's time with these, and 1.07 with half the width or one cell.
     vector_bytes: int = 32  # of the widest array, in a thread's vector
     vector_elements: int = 16
     cells: int = 2  # vectors that a thread holds

@@ -34,7 +34,9 @@ class Work(NamedTuple):
         """All that the results need, each after those that it is made of."""
         found = {statistic for output in self.outputs for statistic in output.statistics}
         found.update(self.goal[:1] if self.goal else ())
-        places = set(self.computation.formula.needed_by([each.step for each in (*self.outputs, *found)]))
+        places = set(
+            self.computation.formula.needed_by([each.step for each in self.outputs] + [each.step for each in found])
+        )
         for place, statistic in reversed(self.row_statistics().items()):
             if place in places:
                 found.add(statistic)
