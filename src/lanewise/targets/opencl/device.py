@@ -83,7 +83,7 @@ class OpenCLDevice(Device):
         steps = list(map(_step, schedule.launches, kernels))
 
         def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
-            events = [event for array in arrays for event in array.events]
+            events = list({id(event): event for array in arrays for event in array.events}.values())
             buffers, offsets = [array.base_data for array in arrays], [array.offset for array in arrays]
             with self._runtime():
                 for event in _enqueue(steps, queue, buffers, offsets, numbers, events) if steps else ():
