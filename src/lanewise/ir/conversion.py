@@ -145,17 +145,20 @@ def _narrow(x: Value, dtype: DType, saturate: bool) -> Value:
     if dtype is BF16:
         return ir.select(x.equal(x), word + 0x7FFF + (word >> 16 & 1) >> 16, 0x7FFF).to(U16)
     if dtype is F4_E2M1:
-        return _narrow_to_nibble(x)
+        return ir.select(x.equal(x), e2m1_code(x, x), 0).to(U8)
     return _narrow_by_integers(x, dtype, saturate and dtype is not F16)
 
 
-def _narrow_to_nibble(x: Value) -> Value:
-    """E2M1's code is the least of three lines in the magnitude, rounded. Each line is rounded by its own addition."""
+def e2m1_code(x: Value, sign: Value) -> Value:
+    """In the low byte of a u32, the E2M1 with one f32's magnitude and another's sign. NaN counts as large.
+
+    The code is the least of three lines in the magnitude, each rounded by its own addition.
+    """
     whole = 2.0**23
     code = ir.constant(whole + 7, F32).bits_as(U32)
     for slope, intercept in ((2.0, 0), (1.0, 2), (0.5, 4)):
         code = ir.minimum(code, ir.fma(abs(x), slope, whole + intercept).bits_as(U32))
-    return ir.select(x.equal(x), code | x.bits_as(U32) >> 28 & 8, 0).to(U8)
+    return code | sign.bits_as(U32) >> 28 & 8
 
 
 def _narrow_by_integers(x: Value, dtype: DType, saturate: bool) -> Value:

@@ -9,10 +9,9 @@ from lanewise import ir
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.ir.conversion import from_float
 from lanewise.kernels.map.evaluation import Evaluation
 from lanewise.kernels.map.groups import writing
-from lanewise.kernels.map.groups.recipes import scaling, tensor_scale
+from lanewise.kernels.map.groups.recipes import encode, scaling, tensor_scale
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Reducer, across_threads, combine
 from lanewise.kernels.map.groups.spec import GroupSpec, Record, Write
 from lanewise.kernels.map.groups.tile import Cell, Cells, Tile, pointer, table_offset
@@ -157,8 +156,8 @@ class _Kernel:
         evaluation = current.evaluations[cell]
         if write.recipe is None:
             return evaluation.bits(write.step, write.access.dtype)
-        scaled = scaling(write.recipe, *[results[index][cell].to(F32) for index in write.reductions]).apply
-        return from_float(scaled(evaluation.real(write.step).to(F32)), write.recipe.element)
+        found = scaling(write.recipe, *[results[index][cell].to(F32) for index in write.reductions])
+        return encode(write.recipe, found, evaluation.real(write.step).to(F32))
 
     def _recorded(self, record: Record, results: dict[int, Cells], cell: Cell) -> Value:
         values = [results[index][cell] for index in record.reductions]

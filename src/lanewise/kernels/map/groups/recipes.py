@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import E8M0, F8_E4M3, F32, S32, U8, U32, DType
+from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S32, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.ir.conversion import FLOAT_FORMATS, from_float, to_float
+from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_code, from_float, to_float
 from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum
 
 _MANTISSA = (1 << 23) - 1
@@ -116,6 +116,13 @@ RULES = {scale_type: tuple(rules) for scale_type, rules in _RULES.items()}  # th
 def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
     """From the group's largest magnitude as f32, and then the tensor's if the recipe has a tensor scale."""
     return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
+
+
+def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Value:
+    """The raw bits of an f32's element."""
+    if recipe.element is F4_E2M1:  # NaN needs no code of its own, since its group's scale is NaN
+        return e2m1_code(scaling.apply(x), x).to(U8)
+    return from_float(scaling.apply(x), recipe.element)
 
 
 class EmptyScale(NamedTuple):

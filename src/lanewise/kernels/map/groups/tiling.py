@@ -20,6 +20,7 @@ class Tuning(NamedTuple):
     columns: int = 512  # of a tile whose groups lie along its rows
     row_threads: int = 1024  # the most that share a whole row
     # A tile whose groups or arrays lie along its columns is a square.
+    # On an H200, both ways of 1x128 took 1.13 times a copy's time, and 1.4 with three groups resident, which spill.
     square: int = 128
     square_width: int = 8
     square_rows: int = 8
