@@ -38,7 +38,8 @@ def tensors(x):
     blocked, quantized = lw.reorder(x, BLOCKED, dtype="bf16"), swiglu(x, x, quantize=COLUMNS)
     packed = lw.quantize(x, "nvfp4")
     narrow = quantized.data.view(torch.uint8), quantized.scales, lw.dequantize(quantized)
-    return lw.reorder(blocked), blocked.data, *narrow, packed.data.data, lw.dequantize(packed)
+    transposed = lw.reorder(lw.Tensor(x, (x.shape[1], x.shape[0]), "ba", torch.float32))
+    return transposed, lw.reorder(blocked), blocked.data, *narrow, packed.data.data, lw.dequantize(packed)
 
 
 def writes(x):

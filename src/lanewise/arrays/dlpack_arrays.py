@@ -75,16 +75,9 @@ class DLPackLibrary(Library):
     name = "DLPack"
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
-        place = _place(array)
-        capsule = _export(array, None if place == HOST else self.stream_finder(place)(array) or _LEGACY_STREAM)
-        name = _capsule_name(capsule)
-        if name == b"dltensor_versioned":
-            versioned = _Versioned.from_address(_capsule_pointer(capsule, name))
-            tensor, is_writable = versioned.tensor, not versioned.flags & (_READ_ONLY | _COPIED)
-        else:
-            tensor, is_writable = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
-        address = _HeldAddress(tensor.data + tensor.byte_offset)
-        address.capsule = capsule
+        place = place_of(array)
+        stream = None if place == HOST else self.stream_finder(place)(array) or _LEGACY_STREAM
+        address, tensor, is_writable = _open(_export(array, stream))
         addresses.append(address)
         shape = tuple(tensor.shape[: tensor.rank])
         strides = tuple(tensor.strides[: tensor.rank]) if tensor.strides else row_major_strides(shape)
@@ -111,7 +104,7 @@ class DLPackLibrary(Library):
         return like.__array_namespace__().from_dlpack(array)
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
-        place = _place(array)
+        place = place_of(array)
         if place != HOST:
             carrier = _carrier(place)
             adopted = sys.modules[carrier.name.lower()].from_dlpack(array)
@@ -128,11 +121,28 @@ class DLPackLibrary(Library):
         return _carrier(place).stream_finder(place)
 
 
-def _place(array: Any) -> str:
+def place_of(array: Any) -> str:
     kind, index = array.__dlpack_device__()
     if kind not in _HOST_KINDS + _CUDA_KINDS:
         raise DeviceError(f"a DLPack array must be on the host or on CUDA, not on a device of kind {kind}")
     return HOST if kind in _HOST_KINDS else f"cuda:{index}"
+
+
+def address_of(array: Any) -> int:
+    return _open(_export(array, None))[0]
+
+
+def _open(capsule: object) -> tuple[int, _Tensor, bool]:
+    """The address, the description, and whether the memory may be written."""
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        versioned = _Versioned.from_address(_capsule_pointer(capsule, name))
+        tensor, is_writable = versioned.tensor, not versioned.flags & (_READ_ONLY | _COPIED)
+    else:
+        tensor, is_writable = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
+    address = _HeldAddress(tensor.data + tensor.byte_offset)
+    address.capsule = capsule
+    return address, tensor, is_writable
 
 
 def _export(array: Any, stream: int | None) -> object:

@@ -1,11 +1,11 @@
 """JAX's arrays outside a trace. They are never written once the caller has them.
 
-JAX shows no stream that its own work is ordered on, so a call waits for its inputs, and on a GPU for its results.
+On the CPU a call waits for its inputs and reads them where they lie. JAX shows no stream that its work on a GPU is
+ordered on, so there the arrays are only described here, and `integrations.jax` has XLA make the call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -32,22 +32,23 @@ class JaxLibrary(Library):
             raise DTypeError(f"JAX arrays of {array.dtype} are not supported")
         if array.is_deleted() or len(array.devices()) != 1:
             raise ArrayError("a JAX array must be on one device, and not deleted or donated")
-        address = array.block_until_ready().unsafe_buffer_pointer()
+        (device,) = array.devices()
+        address = array.block_until_ready().unsafe_buffer_pointer() if device.platform == "cpu" else 0
         addresses.append(address)
         order, size = array.format.layout.major_to_minor, array.on_device_size_in_bytes()
-        return self, array.dtype, array.shape, order, address & ADDRESS_MASK, _device(array), size
+        return self, array.dtype, array.shape, order, address & ADDRESS_MASK, device, size
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, order, misalignment, device, size = signature
-        if device.platform != "cpu" and "cuda" not in device.client.platform_version.lower():
-            raise DeviceError(f"it is on {device}; JAX arrays must be on the CPU or on an NVIDIA GPU")
         dtype = from_numpy(native)
         if dtype.holds and size < prod(shape):
             dtype = dtype.holds
-        place = HOST if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
         strides = plain_layout(tuple(order)).view(dtype, shape).strides
         assert strides is not None
-        return Description(self, place, dtype, shape, strides, misalignment, False)
+        return Description(self, place_of(device), dtype, shape, strides, misalignment, False)
+
+    def integration(self, place: Any) -> str | None:
+        return None if place == HOST else "jax"
 
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return is_row_major and dtype.bits >= 8 and dtype.kind != "void"
@@ -55,43 +56,26 @@ class JaxLibrary(Library):
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         if place == HOST:
             return aligned_allocator(dtype, shape, strides)  # which JAX adopts without a copy
-        native = to_numpy(dtype)
-
-        def allocate(like: Any) -> tuple[Any, int]:
-            with jax.enable_x64(True), jax.ensure_compile_time_eval():
-                array = jnp.empty(shape, native, device=_device(like)).block_until_ready()
-            return array, array.unsafe_buffer_pointer()
-
-        return allocate
+        return lambda like: (jnp.empty(shape, to_numpy(dtype), device=like.device), 0)
 
     @staticmethod
     def publish(array: Any, like: Any) -> Any:
-        if isinstance(array, np.ndarray):
-            with jax.enable_x64(True), jax.ensure_compile_time_eval():  # or 64-bit results would be cut short
-                return jax.device_put(array, _device(like), may_alias=True)
-        from cuda.bindings import driver
-
-        (status,) = driver.cuStreamSynchronize(_stream(like))
-        if status:
-            raise DeviceError(f"CUDA failed with {status.name}")
-        return array
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # or 64-bit results would be cut short
+            return jax.device_put(array, *like.devices(), may_alias=True)
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.reshape(-1)
         flat = flat.astype(np.uint8) if from_numpy(array.dtype) is BOOL else flat.view(to_numpy(U8))
         return flat[start : start + prod(shape) * dtype.bytes].view(to_numpy(dtype)).reshape(shape)
 
-    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
-        return _stream
+    def stream_finder(self, place: Any) -> Any:
+        return None
 
 
-def _device(array: Any) -> Any:
-    (device,) = array.devices()
-    return device
-
-
-def _stream(like: Any) -> Any:
-    return _device(like).get_stream_for_external_ready_events()
+def place_of(device: Any) -> str:
+    if device.platform != "cpu" and "cuda" not in device.client.platform_version.lower():
+        raise DeviceError(f"JAX arrays must be on the CPU or on an NVIDIA GPU, not on {device}")
+    return HOST if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
 
 
 LIBRARY = JaxLibrary()

@@ -81,6 +81,10 @@ class Library(ABC):
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         """The bytes of a contiguous array from `start` on, as a row-major array."""
 
+    def integration(self, place: Any) -> str | None:
+        """The integration that must make every call on the library's arrays there, if they have no address for us."""
+        return None
+
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """If the library can compare these arrays with later ones faster than it can read them."""
         return None

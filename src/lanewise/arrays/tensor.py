@@ -8,7 +8,7 @@ from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.arrays.library import Description, Library, Signature
-from lanewise.arrays.reading import READERS, TENSOR, describe_array
+from lanewise.arrays.reading import READERS, TENSOR, describe_array, is_compiling
 from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.checks import check_shape, distinct_axes, integers
 from lanewise.core.dtypes import S8, S32, U8, DType
@@ -95,7 +95,8 @@ class Tensor:
         self.geometry = geometry(
             integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation)
         )
-        check_buffer(describe_array(self.buffer, "a Tensor's buffer"), self.geometry)
+        if not is_compiling() and not _is_traced_by_jax(self.buffer):  # those are checked when they are used
+            check_buffer(describe_array(self.buffer, "a Tensor's buffer"), self.geometry)
 
     @classmethod
     def over(cls, buffer: Any, geometry: Geometry) -> Tensor:
@@ -138,12 +139,21 @@ class Tensor:
         return {sums.kind: reinterpret(self.buffer, sums.start, S32, sums.shape) for sums in self.geometry.sums}
 
     def _library(self) -> Library:
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(self.buffer, torch.Tensor):  # which may be traced, and then cannot be read
-            from lanewise.arrays.torch_arrays import LIBRARY
+        # A buffer that torch or JAX is tracing cannot be read.
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+        if torch is not None and isinstance(self.buffer, torch.Tensor):
+            from lanewise.arrays import torch_arrays
 
-            return LIBRARY
+            return torch_arrays.LIBRARY
+        if jax is not None and isinstance(self.buffer, jax.Array):
+            from lanewise.arrays import jax_arrays
+
+            return jax_arrays.LIBRARY
         return describe_array(self.buffer, "a Tensor's buffer").library
+
+
+def _is_traced_by_jax(buffer: object) -> bool:
+    return "jax.core" in sys.modules and isinstance(buffer, sys.modules["jax.core"].Tracer)
 
 
 def check_buffer(buffer: Description, geometry: Geometry) -> None:

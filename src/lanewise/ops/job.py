@@ -44,7 +44,6 @@ class Result(NamedTuple):
     view: View
     geometry: Geometry | None  # what to allocate; None if the caller gave the array
     in_place: tuple[View, ...]
-    strides: tuple[int, ...] | None = None
 
 
 class Job:
@@ -102,14 +101,6 @@ class Job:
             raise LayoutError(f"{name} is in layout {self.layout_of(view).tag!r}, not {str(layout)!r}")
         self._check_compensation(view, compensation, name)
         self.results.append(Result(view, None, tuple(in_place)))
-        return view
-
-    def strided_result(self, shape: Sequence[int], dtype: DType, strides: Sequence[int], size: int) -> View:
-        """A new array with these strides, in memory of `size` elements, for a result that has gaps."""
-        flat = self.result(None, (size,), dtype)
-        digits = tuple([(digit,) for digit in zip(shape, strides)])
-        view = flat._replace(shape=tuple(shape), digits=digits, padded=tuple(shape), starts=(0,) * len(shape))
-        self.results[-1] = self.results[-1]._replace(view=view, strides=tuple(strides))
         return view
 
     def constant(self, value: float, dtype: DType) -> Scalar:

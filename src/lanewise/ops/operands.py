@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lanewise.arrays.library import HOST, Description, Foreign, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR
+import numpy as np
+
+from lanewise.arrays.library import HOST, Description, Foreign, Library, Signature
+from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, Static
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
 from lanewise.core.checks import check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
@@ -67,6 +69,10 @@ class Operands:
         self.arguments.append(Argument(name, path, found, geometry, view))
         return view
 
+    @property
+    def libraries(self) -> set[Library]:
+        return {argument.description.library for argument in self.arguments}
+
     def first_array(self) -> Argument:
         """The array whose library and device the results follow. All others must be on that device."""
         if not self.arguments:
@@ -98,6 +104,15 @@ def follow(operands: Any, path: Path) -> Any:
     for index in path:
         operands = (operands if isinstance(operands, (tuple, list)) else operands.parts)[index]
     return operands
+
+
+def replace_arrays(operand: Any, replace: Callable[[Any], Any]) -> Any:
+    """An operand that reads as this one does, with something else for each array and for each lw.Tensor's buffer."""
+    if isinstance(operand, Tensor):
+        return Tensor.over(replace(operand.buffer), operand.geometry)
+    if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
+        return [replace_arrays(part, replace) for part in (operand.parts if isinstance(operand, Bundle) else operand)]
+    return replace(operand) if hasattr(operand, "shape") and not isinstance(operand, np.generic) else operand
 
 
 def memory_of(array: Any) -> Any:

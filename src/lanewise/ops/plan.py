@@ -55,7 +55,7 @@ class Plan(partial[Any]):
 
 class _Planned:
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.name, self._args, self._kwargs = function.__name__, args, kwargs
+        self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
         self._describe: Callable[..., Call] = function.describe
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         self._numbers: list[Any] = []
@@ -69,7 +69,7 @@ class _Planned:
 
     def shortcut(self) -> Callable[..., Any]:
         arrays = [follow(self._operands, argument.path) for argument in self.prepared.arguments]
-        if len(arrays) > MAX_ARRAYS:
+        if len(arrays) > MAX_ARRAYS or self.prepared.integration:
             return lambda *args, **kwargs: self.call_afresh(args, kwargs)
         names = operand_names(self._operation, len(self._operands))
         positional = list(takewhile(lambda slots: slots is not None, map(self._slots, self._array_positions)))
@@ -118,6 +118,8 @@ class _Planned:
             for planned, result in zip(self.prepared.job.results, prepared.job.results):
                 if not result.geometry and result.view.dtype is not planned.view.dtype:
                     raise DTypeError(f"out has type {result.view.dtype}, but the plan gives {planned.view.dtype}")
+        if prepared.integration:
+            return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
         return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
     def _describe_with(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:

@@ -8,7 +8,7 @@ from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from lanewise.arrays.library import HOST, Allocator, Library, Signature
+from lanewise.arrays.library import HOST, Allocator, Foreign, Library, Signature
 from lanewise.arrays.numpy_arrays import array_at
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
@@ -59,6 +59,7 @@ class Prepared:
         self.is_host, self._has_addresses = self.place == HOST, isinstance(self.place, str)
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
+        self.integration = next(filter(None, (library.integration(self.place) for library in operands.libraries)), None)
         self._host_checks = job.host_checks if self.is_host else []
         self.find_first = _finder(first.path)
         self._first_is_wrapped = first.geometry is not None
@@ -103,6 +104,8 @@ class Prepared:
 
     def run(self, name: str | None, first: Any, out: Any, addresses: list[Any], numbers: list[Any]) -> Any:
         """Make the call on the named device, or on the one that the arrays are on. `first` is the first array."""
+        if self.integration:
+            raise Foreign(self.integration, "an array that has no address")
         aliases = self.check(addresses) if self._check_overlap or self._host_checks else APART
         bound = self._bound.get((name, aliases)) or self.bind(name, aliases)
         like = first.buffer if self._first_is_wrapped else first
@@ -116,12 +119,12 @@ class Prepared:
             addresses.append(address)
             bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
             return array
-        arrays = self._allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
+        arrays = self.allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
         bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
         for mark, path in self._marks:
             written = follow(out, path) if path else out
             mark(written.buffer if type(written) is Tensor else written)
-        return self._results(arrays, like, out) if self._new else out
+        return self.results(arrays, like, out) if self._new else out
 
     def bare_launch(self, bound: Bound) -> BareLaunch | None:
         """`bound` is for calls that are not in place."""
@@ -140,9 +143,10 @@ class Prepared:
     def unset_results(self, first: Any, out: Any) -> Any:
         """What `run` would return, with nothing run."""
         like = memory_of(first)
-        return self._results(self._allocate(None, like, []), like, out) if self._new else out
+        return self.results(self.allocate(None, like, []), like, out) if self._new else out
 
-    def _results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
+    def results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
+        """What the caller gets, from the new arrays once they are written."""
         publish, results = self._library.publish, []
         for array, (_, wrap) in zip(arrays, self._new):
             array = publish(array, like) if publish else array
@@ -151,7 +155,7 @@ class Prepared:
             results.insert(position, follow(out, path))
         return self._assemble(results)
 
-    def _allocate(self, allocate_scratch: Allocator | None, like: Any, addresses: list[Any]) -> list[Any]:
+    def allocate(self, allocate_scratch: Allocator | None, like: Any, addresses: list[Any]) -> list[Any]:
         """The new results and then the scratch, whose addresses take the next slots."""
         arrays = []
         try:

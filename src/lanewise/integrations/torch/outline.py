@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lanewise.arrays.library import HOST, Allocator, Description, Signature
-from lanewise.arrays.reading import NUMBER, READERS, Bundle, Static, read_all
-from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.reading import NUMBER, READERS, read_all
 from lanewise.arrays.torch_arrays import TorchLibrary, from_torch, to_torch
 from lanewise.core.dtypes import S64, DType
 from lanewise.integrations.torch.gradients import Request
+from lanewise.ops.operands import replace_arrays
 from lanewise.ops.prepared import Prepared
 
 
@@ -46,20 +46,10 @@ READERS[_Outline] = lambda outline, addresses, numbers: (_LIBRARY, outline.tenso
 READERS[torch.SymInt] = _read_size
 
 
-def _outlined(operand: Any) -> Any:
-    if isinstance(operand, torch.Tensor):
-        return _Outline(operand)
-    if isinstance(operand, Tensor):
-        return Tensor.over(_Outline(operand.buffer), operand.geometry)
-    if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
-        return [_outlined(part) for part in (operand.parts if isinstance(operand, Bundle) else operand)]
-    return operand
-
-
 def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
     operation, options, operands = function.describe(*args, **kwargs)
     numbers: list[Any] = []
-    prepared = Prepared(operation, options, read_all(_outlined(operands), [], numbers))
+    prepared = Prepared(operation, options, read_all(replace_arrays(operands, _Outline), [], numbers))
     return Request(function, args, kwargs, operands, numbers, prepared)
 
 

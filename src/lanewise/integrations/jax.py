@@ -1,0 +1,150 @@
+"""JAX arrays under a trace, and on a GPU. The call becomes an operation of XLA, through its foreign function interface.
+
+XLA then orders it with its own work, allocates its results and scratch, and keeps its inputs alive. jaxlib ships the
+handler that calls back into Python with the buffers and the stream, so nothing needs compiling.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from lanewise.arrays import dlpack_arrays
+from lanewise.arrays.jax_arrays import JaxLibrary, place_of
+from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Signature
+from lanewise.arrays.reading import READERS, read_all
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.types import from_numpy, to_numpy
+from lanewise.core.dtypes import DType
+from lanewise.core.errors import ArgumentError, ArrayError, DeviceError, DTypeError
+from lanewise.core.view import row_major_strides
+from lanewise.ops.call import prepare
+from lanewise.ops.choice import host_device_name
+from lanewise.ops.formats import Quantized
+from lanewise.ops.job import APART, Operation
+from lanewise.ops.operands import replace_arrays
+
+
+class _Staged(NamedTuple):
+    """An array as XLA will hand it over: row-major, aligned, and at this place."""
+
+    array: Any
+    place: str
+
+
+class _StagedLibrary(JaxLibrary):
+    publish = None  # type: ignore[assignment]
+
+    def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+        addresses.append(array.array)
+        return self, array.array.dtype, array.array.shape, array.place
+
+    def describe(self, signature: Signature) -> Description:
+        _, native, shape, place = signature
+        if not isinstance(native, np.dtype) or from_numpy(native).holds:
+            raise DTypeError(f"XLA cannot hand over an array of {native}; for 4-bit types, pass an lw.Tensor of bytes")
+        if not all(isinstance(extent, int) for extent in shape):
+            raise ArrayError(f"its shape {shape} is symbolic")
+        return Description(self, place, from_numpy(native), shape, row_major_strides(shape), 0, False)
+
+    def integration(self, place: Any) -> None:
+        return None
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)
+
+    def stream_finder(self, place: Any) -> Any:
+        return None
+
+
+READERS[_Staged] = _StagedLibrary().read
+
+
+def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("out") is not None:
+        raise ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
+    operation, options, operands = function.describe(*args, **kwargs)
+    signatures = []
+    for place in _places(operands):
+        arrays: list[Any] = []
+        numbers: list[Any] = []
+        staged = replace_arrays(operands, lambda array: _Staged(array, place))  # noqa: B023  # used at once
+        signatures.append((place, read_all(staged, arrays, numbers)))
+    # The text tells apart numbers that are equal, as the two zeros are.
+    launch = _launcher(operation, options, tuple(signatures), host_device_name(), tuple(numbers), repr(numbers))
+    with jax.enable_x64(True):  # or 64-bit results would get buffers of half the size
+        results = launch(*arrays)
+    return prepare(operation, options, signatures[0][1]).results(results, None, None)
+
+
+def _places(operands: tuple[Any, ...]) -> list[str]:
+    """Where the call may run, the likeliest first. A trace does not tell on which device it will."""
+    arrays: list[Any] = []
+    replace_arrays(operands, arrays.append)
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    for array in arrays:
+        if not isinstance(array, (jax.Array, np.ndarray) if is_traced else jax.Array):
+            raise DeviceError(
+                f"JAX arrays that are traced or on a GPU cannot share a call with a {type(array).__name__}; "
+                "put all arrays on one device of JAX's"
+            )
+    if is_traced:
+        return list(dict.fromkeys([*map(place_of, jax.local_devices()), HOST]))
+    return [place_of(*arrays[0].devices())]
+
+
+@lru_cache(maxsize=1024)
+def _launcher(
+    operation: Operation,
+    options: tuple[Hashable, ...],
+    signatures: tuple[tuple[str, Signature], ...],
+    host_device: str,
+    numbers: tuple[Any, ...],
+    _: str,
+) -> Callable[..., Any]:
+    """A function of JAX's from the arrays to the results, and then the scratch."""
+
+    @cache
+    def bound_at(place: str) -> Any:
+        prepared = prepare(operation, options, dict(signatures)[place])
+        return prepared, prepared.bind(host_device if place == HOST else place, APART)
+
+    likeliest, bound = bound_at(signatures[0][0])
+    shapes, scratch_bytes = likeliest.allocate(bound.allocate_scratch, None, []), bound.schedule.scratch_bytes
+    result_count = len(likeliest.job.results)
+
+    def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
+        place = dlpack_arrays.place_of(inputs[0])
+        prepared, bound = bound_at(place)
+        buffers = [*inputs, *(outputs if bound.allocate_scratch else outputs[:result_count])]
+        addresses = [dlpack_arrays.address_of(buffer) for buffer in buffers]
+        if any(address & ADDRESS_MASK for address in addresses):
+            raise ArrayError("XLA gave a buffer that does not start on a multiple of 16 bytes")
+        if bound.allocate_scratch and bound.schedule.scratch_bytes > scratch_bytes:
+            raise DeviceError(f"{place} needs more scratch than {signatures[0][0]}, for which the call was traced")
+        prepared.check(addresses)
+        bound.run(addresses, [*numbers, *prepared.job.constants], None if place == HOST else context.stream)
+
+    def launch(*arrays: Any) -> Any:
+        if not bound.schedule.launches:
+            return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+        return buffer_callback(run, shapes, vmap_method="sequential")(*arrays)
+
+    return jax.jit(launch)
+
+
+# So that a function under `jit` may return them, and take them.
+jax.tree_util.register_pytree_node(
+    Tensor, lambda tensor: ((tensor.buffer,), tensor.geometry), lambda geometry, parts: Tensor.over(parts[0], geometry)
+)
+jax.tree_util.register_pytree_node(
+    Quantized,
+    lambda quantized: ((quantized.data, quantized.scales, quantized.tensor_scale), quantized.format),
+    lambda format, parts: Quantized(parts[0], parts[1], format, parts[2]),
+)

@@ -1,0 +1,88 @@
+"""JAX's arrays, eagerly and under its transformations. Rules that all libraries share are in tests/arrays."""
+
+import numpy as np
+import pytest
+import support.libraries  # noqa: F401  # sets how JAX takes a GPU's memory
+from numpy.testing import assert_allclose, assert_array_equal
+
+import lanewise as lw
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+X = np.random.default_rng(0).standard_normal((6, 256), np.float32)
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def x(request):
+    return jax.device_put(X, jax.devices(request.param)[0])
+
+
+@lw.fuse
+def swiglu(gate, up):
+    return lw.math.silu(gate) * up
+
+
+def everything(x):
+    hidden = lw.binary("add", x.T.T * 2, X[0], post=[lw.post.eltwise("relu")], dtype="bf16")
+    left, right = lw.split(hidden, [128, 128], 1)
+    joined = lw.concat([swiglu(left, right, dtype="f32"), lw.reorder(lw.reorder(x, "aB16b"))], 1)
+    restored = lw.dequantize(lw.quantize(x, "int4_g128"))
+    return lw.permute(joined, (1, 0)) + 1, restored, lw.sort(x.reshape(-1)), lw.concat([x[:0], x[:0]]), *lw.topk(x, 5)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_results_are_numpys_on_the_inputs_device(x, transform):
+    for found, expected in zip(transform(everything)(x), everything(X), strict=True):
+        assert isinstance(found, jax.Array) and found.dtype == expected.dtype
+        assert not found.size or found.devices() == x.devices()
+        assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_indices_can_be_used_inside_the_trace(x):
+    def take(x):
+        return jnp.take_along_axis(x, lw.argsort(x, index_dtype="int32"), -1), lw.argsort(x).astype("int32") + 1
+
+    ordered, indices = jax.jit(take)(x)
+    assert_array_equal(ordered, np.sort(X))
+    assert_array_equal(indices, X.argsort(kind="stable") + 1)
+
+
+def test_tensors_and_quantised_arrays_pass_through_jit(x):
+    blocked, quantized = jax.jit(lambda x: (lw.reorder(x, "Ab4a"), lw.quantize(x, "nvfp4")))(x)
+    assert_array_equal(jax.jit(lambda tensor: tensor.data)(blocked), lw.reorder(X, "Ab4a").data)
+    assert_array_equal(jax.jit(lambda data: lw.reorder(lw.Tensor(data, X.shape, "Ab4a", "f32")))(blocked.data), X)
+    assert_array_equal(jax.jit(lw.dequantize)(quantized), lw.dequantize(lw.quantize(X, "nvfp4")))
+
+
+def test_loops_and_vmap(x):
+    halved = jax.lax.fori_loop(0, 3, lambda index, value: lw.binary("mul", value, 0.5), x)
+    assert_array_equal(halved, X / 8)
+    assert_array_equal(jax.vmap(lw.sort, 1, 1)(x[:, :4]), np.sort(X[:, :4], 0))
+
+
+def test_a_call_is_ordered_between_jaxs_own_work_and_leaves_its_input_alone(x):
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 3000, lambda index, value: jnp.floor(value) + 1, x))
+    for _ in range(2):
+        produced = slow(x)
+        consumed = lw.binary("sub", produced, 3000) * 2
+        assert_array_equal(consumed, 2 * np.floor(X))
+        assert_array_equal(produced, np.floor(X) + 3000)
+
+
+def test_numbers_that_are_equal_but_differ_are_told_apart(x):
+    signs = [np.signbit(jax.jit(lambda x, zero=zero: lw.binary("mul", abs(x), zero))(x)).all() for zero in (0.0, -0.0)]
+    assert signs == [False, True]
+
+
+def test_mistakes_are_raised_during_the_trace(x):
+    for call in (lambda x: lw.reorder(x, out=x), lambda x: lw.binary("add", x, x.T), lambda x: lw.plan(lw.sort, x)):
+        with pytest.raises(lw.LanewiseError):
+            jax.jit(call)(x)
+    with pytest.raises(ValueError, match="JVP"):
+        jax.grad(lambda x: lw.eltwise("tanh", x).sum())(x)
+
+
+def test_offsets_on_the_host_are_checked_under_jit():
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="must not decrease"):
+        jax.jit(lambda x, offsets: lw.sort(x, offsets=offsets))(X[0], np.array([5, 2], "i4")).block_until_ready()
