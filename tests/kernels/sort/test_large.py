@@ -189,6 +189,12 @@ def test_long_segments_are_sorted_and_nothing_else_is_touched(gpu):
     assert_same_bits(values, np.where(expected < 0, -1, keys[expected]))
 
 
+def test_segments_that_overflow_the_table_are_left_out():
+    """Offsets out of order name the same keys again and again. All are equal, so their writes agree."""
+    values, _ = run_long_segments(MODELS["h100"], np.ones(3000, "int8"), np.array([0, 3000] * 20))
+    assert (values == 1).all()
+
+
 def check_topk(device, keys, k, largest=True, *, is_sorted=True, lengths=None, index_dtype="int64"):
     guards = [Guarded((*keys.shape[:-1], k), dtype) for dtype in (keys.dtype, index_dtype)]
     values, indices = (guard.array for guard in guards)

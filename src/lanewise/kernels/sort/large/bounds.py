@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from math import sqrt
+from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import F32, U32
@@ -27,6 +28,16 @@ def most_within_guess(count: int, wanted: int, samples: int) -> float:
     expected = wanted * samples / count
     rank = (expected + DEVIATIONS * sqrt(expected) + SAMPLE_RUN + 1) * (1 + 1 / SLACK)
     return (rank + DEVIATIONS * sqrt(rank)) * count / samples
+
+
+class _Place(NamedTuple):
+    """Where the next digit of a bound lies."""
+
+    is_tied: Value  # in the position, among the items of `key`; else in the key
+    key: Value
+    least: Value  # that word's digits so far, with zeros below
+    shift: Value
+    digits: Value
 
 
 class BoundFinder:
@@ -53,13 +64,33 @@ class BoundFinder:
         return Item(*(word.get() for word in bound))
 
     def find(self, items: Items, wanted: Value, most: Value, depth: int = 2) -> Item:
-        """A bound with `wanted` to `most` of the items within it."""
-        count = (items.stop - items.start).to(U32)
-        # Of the items that agree with the bound in all digits so far: how many are wanted, and how many may pass.
-        self.wanted, self.most, self.is_found = ir.Variable(wanted), ir.Variable(most), ir.Variable(count <= most)
-        greatest = self.order.greatest()
-        key = self._narrow(items, depth, greatest.key, ir.constant(self.order.dtype.bits, U32), None)
-        return Item(key, self._narrow(items, depth, greatest.position, ir.parameter("position_bits", U32), key))
+        """A bound with `wanted` to `most` of the items within it. Digits that are left open are all ones.
+
+        The key's digits come first, and then those of the position among the items that tie with it.
+        """
+        word, greatest, position_bits = self.order.word, self.order.greatest(), ir.parameter("position_bits", U32)
+        key, position = (ir.Variable(each) for each in greatest)
+        open_bits, lowest = ir.Variable(position_bits + self.order.dtype.bits), ir.Variable(ir.constant(0, word))
+        # Of the items that agree with the bound so far: how many there are, how many are wanted, how many may pass.
+        left = [ir.Variable(number) for number in ((items.stop - items.start).to(U32), wanted, most)]
+        with ir.repeat():
+            count, wanted, most = (number.get() for number in left)
+            ir.leave_if((count <= most) | open_bits.get().equal(0))
+            is_tied = open_bits.get() <= position_bits
+            word_bits = ir.select(is_tied, open_bits.get(), open_bits.get() - position_bits)
+            width = ir.minimum(word_bits, self.threads.bit_length() - 1)
+            place = _Place(is_tied, key.get(), lowest.get(), (word_bits - width).to(word), (1 << width).to(word))
+            self._count_digits(items, place, depth)
+            digit, before, count = self._choose_digit(wanted)
+            least = place.least | digit.to(word) << place.shift
+            last = least | (1 << place.shift) - 1
+            key.set(ir.select(is_tied, place.key, last.to(greatest.key.dtype)))
+            position.set(ir.select(is_tied, last.to(greatest.position.dtype), greatest.position))
+            lowest.set(ir.select(place.shift.equal(0), 0, least))
+            open_bits.set(open_bits.get() - width)
+            for variable, number in zip(left, (count, wanted - before, most - before)):
+                variable.set(number)
+        return Item(key.get(), position.get())
 
     def _draw(self, items: Items, pool: Stored, samples: Value) -> None:
         """Take a run from each of many equal stretches, at an irregular place lest the keys have a period."""
@@ -75,38 +106,24 @@ class BoundFinder:
             for slot, item in zip(slots, drawn):
                 pool.put(slot, item, slot < samples)
 
-    def _narrow(self, items: Items, depth: int, ones: Value, bits: Value, tied_key: Value | None) -> Value:
-        """Find the bound's key, or its position among the items of `tied_key`. Digits left open are all ones."""
-        bound, open_bits, lowest = ir.Variable(ones), ir.Variable(bits), ir.Variable(ir.constant(0, ones.dtype))
-        with ir.repeat():
-            ir.leave_if(self.is_found.get() | open_bits.get().equal(0))
-            digit_bits = ir.minimum(open_bits.get(), self.threads.bit_length() - 1)
-            shift, least = (open_bits.get() - digit_bits).to(ones.dtype), lowest.get()
-            ir.store(self.counters, ir.thread_index(), ir.constant(0, U32))
-            ir.barrier()
-            for found in items.batches(self.threads, depth):
-                for item, exists in found:
-                    word, is_tied = (item.key, None) if tied_key is None else (item.position, item.key.equal(tied_key))
-                    digit = (word ^ least) >> shift
-                    counts = ir.all_of([digit < (1 << digit_bits).to(digit.dtype), exists, is_tied])
-                    assert counts is not None
-                    increment(self.counters, ir.select(counts, digit.to(U32), self.threads + ir.lane_index()))
-            ir.barrier()
-            least |= self._choose_digit().to(ones.dtype) << shift
-            lowest.set(least)
-            bound.set(least | (1 << shift) - 1)
-            open_bits.set(shift.to(U32))
-        return bound.get()
+    def _count_digits(self, items: Items, place: _Place, depth: int) -> None:
+        ir.store(self.counters, ir.thread_index(), ir.constant(0, U32))
+        ir.barrier()
+        for found in items.batches(self.threads, depth):
+            for item, exists in found:
+                word = ir.select(place.is_tied, item.position.to(self.order.word), item.key.to(self.order.word))
+                digit = (word ^ place.least) >> place.shift
+                counts = (digit < place.digits) & (~place.is_tied | item.key.equal(place.key))
+                counts = counts if exists is None else counts & exists
+                increment(self.counters, ir.select(counts, digit.to(U32), self.threads + ir.lane_index()))
+        ir.barrier()
 
-    def _choose_digit(self) -> Value:
-        thread, wanted = ir.thread_index(), self.wanted.get()
+    def _choose_digit(self, wanted: Value) -> list[Value]:
+        """The digit of the last wanted item, and how many items have a lesser digit and that one."""
+        thread = ir.thread_index()
         count = ir.load(self.counters, thread, U32)
         before, _ = prefix_sums(count, self.threads)
         holds_it = (before < wanted) & (wanted <= before + count)
         ir.store(self.verdict, 0, ir.join([thread, before, count, count]), alignment=16, mask=holds_it)
         ir.barrier()
-        digit, before, count, _ = ir.load(self.verdict, 0, U32, 4, alignment=16).elements()
-        self.wanted.set(wanted - before)
-        self.most.set(self.most.get() - before)
-        self.is_found.set(count <= self.most.get())
-        return digit
+        return ir.load(self.verdict, 0, U32, 4, alignment=16).elements()[:3]

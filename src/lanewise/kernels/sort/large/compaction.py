@@ -27,13 +27,13 @@ class Marked(NamedTuple):
     marks: Sequence[Value]
     write: Callable[[int, Value], None]
 
-    def count(self) -> Value:
+    def number(self) -> Value:
         return sum((mark.to(U32) for mark in self.marks[1:]), self.marks[0].to(U32))
 
     def write_from(self, first_slot: Value, threads: int) -> Value:
         """Write the whole group's, and give the slot after them."""
-        before, total = prefix_sums(self.count(), threads)
-        with ir.when(self.count().differs(0)):
+        before, total = prefix_sums(self.number(), threads)
+        with ir.when(self.number().differs(0)):
             slot = first_slot + before.to(U64)
             for neighbour, mark in enumerate(self.marks):
                 self.write(neighbour, slot)
@@ -43,7 +43,7 @@ class Marked(NamedTuple):
 
 def cut_into_spans(rows: Rows, threads: int, scratch: Scratch, traits: Traits) -> tuple[int, Arguments]:
     """The groups of both launches, and what `Compactor` reads."""
-    wanted = max(traits.processors * 1024 // threads // rows.count, 1)
+    wanted = max(traits.processors * 2048 // threads // rows.count, 1)
     length = round_up(ceil_divide(rows.length, wanted), threads * HEIGHT)
     spans = ceil_divide(rows.length, length)
     arguments: Arguments = {"span_length": [length], "spans": [spans], "counts": [scratch.take(8 * rows.count * spans)]}
@@ -79,7 +79,7 @@ class Compactor:
     def count(self, length: Value, mark: Callable[[Value, Value], Marked]) -> None:
         share, stop = ir.Variable(ir.constant(0, U32)), self.stop(length)
         with ir.count(self.start + (ir.thread_index() * HEIGHT).to(U64), stop, self.threads * HEIGHT) as first:
-            share.set(share.get() + mark(first, stop).count())
+            share.set(share.get() + mark(first, stop).number())
         self.store_count(share.get())
 
     def write(self, length: Value, mark: Callable[[Value, Value], Marked], first_slot: Value) -> None:

@@ -66,6 +66,7 @@ class Job:
             **row_arguments(rows),
             **(strip_arguments("lengths", rows, self.lengths) if self.lengths else {}),
         }
+        columns: list[tuple[str, Strip | None, Strip | None, DType]]
         columns = [("keys", sort.keys, sort.values, U64 if scatter.is_paired else sort.keys.dtype)]
         if self.payload:
             columns.append(
@@ -112,8 +113,10 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
     looks_back = traits.forward_progress and can_spare and not is_ragged
     radix = Radix(dtype, sort.descending, DIGIT_BITS, position, source, is_ragged, looks_back)
     shape = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, threads, depth, resident)
-    yield shape
-    for depth in (16, 8, 4):
+    if traits.fast_match:
+        yield shape
+    # Ranks by ballots or barriers are slow to compile: over 10 s for 32 keys a thread with Intel's OpenCL.
+    for depth in (16, 8, 4) if traits.fast_match else (8, 4):
         yield replace(shape, threads=256, depth=depth, resident_groups=0)
     for threads in (128, 64, 32):
         yield replace(

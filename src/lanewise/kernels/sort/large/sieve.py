@@ -26,7 +26,7 @@ from lanewise.kernels.sort.large.addressing import (
     strip_arguments,
 )
 from lanewise.kernels.sort.large.bounds import BoundFinder
-from lanewise.kernels.sort.large.compaction import Compactor, Marked, cut_into_spans, existing
+from lanewise.kernels.sort.large.compaction import HEIGHT, Compactor, Marked, cut_into_spans, existing
 from lanewise.kernels.sort.large.items import Elements, Item, Order, Stored
 from lanewise.kernels.sort.large.job import Job
 from lanewise.kernels.sort.large.radix import plan_radix
@@ -117,6 +117,7 @@ class Sieve:
         def mark(first: Value, stop: Value) -> Marked:
             exists, own = existing(first, stop), row.row.skip(first)
             elements = [own.load(neighbour, mask) for neighbour, mask in enumerate(exists)]
+            ir.prefetch(own.skip(ir.constant(2 * self.threads * HEIGHT, U32)).pointer)
             items = [self.order.item(bits, first + neighbour) for neighbour, bits in enumerate(elements)]
             marks = [item.is_within(bound, mask) for item, mask in zip(items, exists)]
 

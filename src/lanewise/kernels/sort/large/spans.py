@@ -71,7 +71,7 @@ def own_spans(radix: Radix) -> Iterator[Span]:
         with ir.when(span.start < span.length):
             yield span
         return
-    listed = ir.minimum(ir.load(ir.parameter("tally", POINTER), 0, U32), ir.parameter("span_capacity", U32))
+    listed = ir.load(ir.parameter("tally", POINTER), 0, U32)
     with ir.count(ir.group_index(), listed, ir.parameter("groups", U32)) as number:
         entry = ir.load(
             ir.parameter("spans", POINTER), number * TABLE_FIELDS, radix.position, TABLE_FIELDS, alignment=16
@@ -107,8 +107,11 @@ class ListSpans:
         shortest, most = (ir.parameter(name, self.position) for name in ("span_length", "most_spans"))
         room = ((length - 1) // (most * shortest) + 1) * shortest
         spans = ((length - 1) // room + 1).to(U32)
-        first = ir.atomic("add", ir.parameter("tally", POINTER), 0, spans)
-        fits = first.to(U64) + spans.to(U64) <= ir.parameter("span_capacity", U32).to(U64)
+        tally, capacity = ir.parameter("tally", POINTER), ir.parameter("span_capacity", U32)
+        first = ir.atomic("add", tally, 0, spans)
+        fits = first + spans <= capacity
+        with ir.when(~fits):
+            ir.atomic("minimum", tally, 0, capacity)  # so that it never wraps, or ends past the table
         with ir.when(fits), ir.count(0, spans) as order:
             entry = ir.join([order.to(self.position), room, start, length])
             ir.store(ir.parameter("spans", POINTER), (first + order) * TABLE_FIELDS, entry, alignment=16)

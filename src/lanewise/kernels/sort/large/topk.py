@@ -8,7 +8,7 @@ from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.sort.large.addressing import Input, Scratch
+from lanewise.kernels.sort.large.addressing import Arguments, Input, Scratch
 from lanewise.kernels.sort.large.bounds import most_within_guess
 from lanewise.kernels.sort.large.selection import Result, Select
 from lanewise.kernels.sort.large.sieve import order_of, plan_head_of_sort, topk_arguments
@@ -54,7 +54,7 @@ def _plan_selection(problem: TopK, spec: Select, traits: Traits) -> Schedule:
         groups, length = rows * ceil_divide(length, chunk), length // chunk * k + min(length % chunk, k)
         candidates, lengths = scratch.take(rows * length * 2 * spec.order.word.bytes), scratch.take(8 * rows)
         handing_on = replace(spec, result=None, prefetches=not (spec.reads_candidates or spec.input.is_strided))
-        outputs = {"next": [candidates], "next_pitch": [length], "next_lengths": [lengths]}
+        outputs: Arguments = {"next": [candidates], "next_pitch": [length], "next_lengths": [lengths]}
         launches.append(Launch(handing_on, groups, {**arguments, **outputs}, detail=f"top {k} of each {chunk}"))
         arguments = {**arguments, "candidates": [candidates], "candidates_pitch": [length]}
         arguments |= {"lengths": [lengths], "lengths_strides": [1]}
