@@ -47,7 +47,10 @@ def test_arrays_that_are_not_given_again_are_read_afresh(library):
 
 def test_a_plan_without_out_takes_one(library):
     plan, out = lw.plan(lw.reorder, library.put(X), dtype="f16"), library.put(np.zeros((6, 8), "f2"))
-    assert plan(library.put(X + 1), out=out) is out and plan() is not plan()
+    first = library.put(np.zeros((6, 8), "f2"))
+    assert plan(out=first) is first and plan(library.put(X + 1), out=out) is out
+    assert len({id(result) for result in (plan(), plan(), first, out)}) == 4
+    assert_array_equal(library.get(first), X)
     assert_array_equal(library.get(out), X + 1)
     with pytest.raises(lw.DTypeError):
         lw.plan(lw.permute, library.put(X), np.arange(2))(out=out)

@@ -129,7 +129,7 @@ def _launcher(
         if bound.allocate_scratch and bound.schedule.scratch_bytes > scratch_bytes:
             raise DeviceError(f"{place} needs more scratch than {signatures[0][0]}, for which the call was traced")
         prepared.check(addresses)
-        bound.run(addresses, [*numbers, *prepared.job.constants], None if place == HOST else context.stream)
+        bound.run(addresses, numbers, None if place == HOST else context.stream)
 
     def launch(*arrays: Any) -> Any:
         if not bound.schedule.launches:

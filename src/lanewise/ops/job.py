@@ -49,12 +49,10 @@ class Result(NamedTuple):
 class Job:
     """Collects an operation's results, in the order in which the caller gets them."""
 
-    def __init__(self, geometries: Sequence[Geometry | None], number_count: int) -> None:
+    def __init__(self, geometries: Sequence[Geometry | None]) -> None:
         self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
-        self.number_count = number_count
         self.results: list[Result] = []
         self.problems: list[Problem] = []  # the maps that make the results, for their gradients
-        self.constants: list[float] = []
         self.read_results: set[int] = set()  # slots of results whose earlier content is read
         # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.
         self.host_checks: list[tuple[View, Callable[[Any], None]]] = []
@@ -102,11 +100,6 @@ class Job:
         self._check_compensation(view, compensation, name)
         self.results.append(Result(view, None, tuple(in_place)))
         return view
-
-    def constant(self, value: float, dtype: DType) -> Scalar:
-        """A number that is the same in every call, yet no part of the kernel."""
-        self.constants.append(value)
-        return Scalar(self.number_count + len(self.constants) - 1, dtype)
 
     def layout_of(self, view: View) -> Layout:
         """An lw.Tensor's layout, or the plain one in which the axes lie in the order of the view's strides."""

@@ -33,7 +33,7 @@ class Operands:
 
     def __init__(self, signature: Signature, names: Sequence[str]) -> None:
         self.arguments: list[Argument] = []
-        self.number_count = 0
+        self._number_count = 0
         self.values = [
             self._convert(part, name, (index,)) for index, (part, name) in enumerate(zip(signature[1:], names))
         ]
@@ -48,8 +48,8 @@ class Operands:
         if kind is STATIC:
             return signature[1]
         if kind is NUMBER:
-            self.number_count += 1
-            return Scalar(self.number_count - 1, *signature[1:])
+            self._number_count += 1
+            return Scalar(self._number_count - 1, *signature[1:])
         try:
             return self._add_array(signature, name, path)
         except Foreign:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
@@ -16,9 +17,12 @@ from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, Lanewise
 from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare
 from lanewise.ops.choice import host_device_name
+from lanewise.ops.job import APART
 from lanewise.ops.operands import Argument, Operands, follow, operand_names
 from lanewise.ops.prepared import Bound, Prepared
-from lanewise.ops.shortcut import MAX_ARRAYS, make_shortcut
+from lanewise.ops.shortcut import MAX_ARRAYS, Parameters, make_shortcut
+
+_ACCEPTED_SIGNATURES = 64  # a plan's own, and others that differ in alignment, in the kind of a number, or by an out
 
 
 class Plan(partial[Any]):
@@ -33,8 +37,8 @@ class Plan(partial[Any]):
     @classmethod
     def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         planned = _Planned(function, args, kwargs)
-        plan = cls(planned.shortcut())
-        plan._planned = planned
+        plan = cls(planned.shortcut(planned.prepared))
+        plan._planned, planned.plan = planned, weakref.ref(plan)
         return plan
 
     @property
@@ -57,43 +61,41 @@ class _Planned:
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
         self._describe: Callable[..., Call] = function.describe
-        self._operation, self._options, self._operands = self._describe(*args, **kwargs)
+        self._operation, self._options, operands = self._describe(*args, **kwargs)
         self._numbers: list[Any] = []
         addresses: list[Any] = []
-        self._signature = read_all(self._operands, addresses, self._numbers)
+        self._signature = read_all(operands, addresses, self._numbers)
         self.prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = host_device_name() if self.prepared.is_host else None
         self._aliases = self.prepared.check(addresses)
         self.bound = self.prepared.bind(self._device_name, self._aliases)
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
+        self._accepted = {self._signature: self.prepared}
+        self.plan: Callable[[], Plan | None] = lambda: None
 
-    def shortcut(self) -> Callable[..., Any]:
-        arrays = [follow(self._operands, argument.path) for argument in self.prepared.arguments]
-        if len(arrays) > MAX_ARRAYS or self.prepared.integration:
+    def shortcut(self, prepared: Prepared, out: Any = None) -> Callable[..., Any]:
+        """For the planned call, or for that call with an `out` like this one, which is not kept."""
+        if len(prepared.arguments) > MAX_ARRAYS or prepared.integration:
             return lambda *args, **kwargs: self.call_afresh(args, kwargs)
-        names = operand_names(self._operation, len(self._operands))
-        positional = list(takewhile(lambda slots: slots is not None, map(self._slots, self._array_positions)))
-        keywords = {name: slots for name in names if name in self._kwargs and (slots := self._slots(name)) is not None}
-        return make_shortcut(
-            self.prepared,
-            self._device_name,
-            None if self._aliases else self.bound,
-            arrays,
-            self._numbers,
-            positional,
-            keywords,
-            self._kwargs.get("out"),
-            self.call_afresh,
+        kwargs = self._kwargs if out is None else {**self._kwargs, "out": out}
+        operands = self._describe(*self._args, **kwargs)[2]
+        arrays = [follow(operands, argument.path) for argument in prepared.arguments]
+        find, names = partial(self._slots, prepared, kwargs), operand_names(self._operation, len(operands))
+        parameters = Parameters(
+            positional=list(takewhile(lambda slots: slots is not None, map(find, self._array_positions))),
+            keywords={name: slots for name in names if name in kwargs and (slots := find(name)) is not None},
+            defaults=[x if slot < len(self.prepared.arguments) else None for slot, x in enumerate(arrays)],
+            out=self._kwargs.get("out"),
         )
+        bound = None if self._aliases else prepared.bind(self._device_name, APART)
+        return make_shortcut(prepared, self._device_name, bound, arrays, self._numbers, parameters, self.call_afresh)
 
-    def _slots(self, key: int | str) -> Any:
+    def _slots(self, prepared: Prepared, kwargs: dict[str, Any], key: int | str) -> Any:
         """Which slots an argument fills, if it is an array or a sequence of them: those that markers for it reach."""
-        arguments: dict[Any, Any] = {**dict(enumerate(self._args)), **self._kwargs}
+        arguments: dict[Any, Any] = {**dict(enumerate(self._args)), **kwargs}
         is_sequence = isinstance(arguments[key], (list, tuple))
         entries = arguments[key] if is_sequence else [arguments[key]]
-        if not entries or any(
-            isinstance(entry, (Bundle, list, tuple)) or not _holds_arrays(entry) for entry in entries
-        ):
+        if not entries or any(isinstance(x, (Bundle, list, tuple)) or not _holds_arrays(x) for x in entries):
             return None
         markers = [object() for _ in entries]
         arguments[key] = markers if is_sequence else markers[0]
@@ -102,25 +104,35 @@ class _Planned:
             _, _, operands = self._describe(*args, **arguments)
         except ArrayError:  # an option that was given as an array, as axes may be
             return None
-        slots = {id(follow(operands, each.path)): slot for slot, each in enumerate(self.prepared.arguments)}
+        slots = {id(follow(operands, each.path)): slot for slot, each in enumerate(prepared.arguments)}
         return [slots[id(marker)] for marker in markers] if is_sequence else slots[id(markers[0])]
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        operation, options, operands = self._describe_with(args, kwargs)
+        _, options, operands = self._describe_with(args, kwargs)
         if options != self._options:
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         addresses: list[Any] = []
         numbers: list[Any] = []
-        signature, prepared = read_all(operands, addresses, numbers), self.prepared
-        if signature != self._signature:
-            self._check_alike(signature)
-            prepared = prepare(operation, options, signature)
-            for planned, result in zip(self.prepared.job.results, prepared.job.results):
-                if not result.geometry and result.view.dtype is not planned.view.dtype:
-                    raise DTypeError(f"out has type {result.view.dtype}, but the plan gives {planned.view.dtype}")
+        signature = read_all(operands, addresses, numbers)
+        prepared = self._accepted.get(signature) or self._accept(signature, kwargs.get("out"))
         if prepared.integration:
             return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
         return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
+
+    def _accept(self, signature: Signature, out: Any) -> Prepared:
+        self._check_alike(signature)
+        prepared = prepare(self._operation, self._options, signature)
+        for planned, result in zip(self.prepared.job.results, prepared.job.results):
+            if not result.geometry and result.view.dtype is not planned.view.dtype:
+                raise DTypeError(f"out has type {result.view.dtype}, but the plan gives {planned.view.dtype}")
+        if len(self._accepted) >= _ACCEPTED_SIGNATURES:
+            self._accepted = {self._signature: self.prepared}
+        self._accepted[signature] = prepared
+        # A plan that was made without `out` and is given one will likely be given one again.
+        gains_out = out is not None and self._signature[-1] is None and signature[:-1] == self._signature[:-1]
+        if gains_out and (plan := self.plan()):
+            plan.__setstate__((self.shortcut(prepared, out), (), {}, vars(plan)))  # type: ignore[attr-defined]
+        return prepared
 
     def _describe_with(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         try:

@@ -52,7 +52,7 @@ class Prepared:
         names = operand_names(operation, len(signature) - 1)
         operands = Operands(signature, names)
         self.arguments = operands.arguments
-        self.job = job = Job([argument.geometry for argument in self.arguments], operands.number_count)
+        self.job = job = Job([argument.geometry for argument in self.arguments])
         self._planner = operation(job, *options, *operands.values)
         first = operands.first_array()
         self._library, self.place = first.description.library, first.description.place
@@ -109,8 +109,6 @@ class Prepared:
         aliases = self.check(addresses) if self._check_overlap or self._host_checks else APART
         bound = self._bound.get((name, aliases)) or self.bind(name, aliases)
         like = first.buffer if self._first_is_wrapped else first
-        if self.job.constants:
-            numbers = numbers + self.job.constants
         if self._allocate_sole and not bound.allocate_scratch:
             try:
                 array, address = self._allocate_sole(like)
@@ -128,7 +126,7 @@ class Prepared:
 
     def bare_launch(self, bound: Bound) -> BareLaunch | None:
         """`bound` is for calls that are not in place."""
-        if self._new or bound.allocate_scratch or self._host_checks or self.job.constants or not self._has_addresses:
+        if self._new or bound.allocate_scratch or self._host_checks or not self._has_addresses:
             return None
         written = [self.arguments[result.view.slot] for result in self.job.results]
         if not self._overlap or self._overlap.pairs is None:

@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.arrays.library import ADDRESS_MASK
 from lanewise.arrays.reading import read_all, recogniser
@@ -31,15 +31,20 @@ ABSENT = object()
 Slots: TypeAlias = "int | list[int]"  # the slot that a parameter fills, or those that a sequence's entries do
 
 
+class Parameters(NamedTuple):
+    positional: Sequence[Slots]
+    keywords: Mapping[str, Slots]
+    defaults: Sequence[Any]  # for each slot, the array that is used if none is given, or None
+    out: Any  # what is returned if `out` is not given
+
+
 def make_shortcut(
     prepared: Prepared,
     device_name: str | None,
     bound: Bound | None,
     arrays: Sequence[Any],
     numbers: list[Any],
-    positional: Sequence[Slots],
-    keywords: Mapping[str, Slots],
-    out: Any,
+    parameters: Parameters,
     call_afresh: Callable[[Sequence[Any], dict[str, Any]], Any],
 ) -> Callable[..., Any]:
     """A function that takes arrays like these for the parameters, and hands any other call to `call_afresh`."""
@@ -48,11 +53,12 @@ def make_shortcut(
         given = {name: value for name, value in kwargs.items() if value is not ABSENT}
         return call_afresh([value for value in args if value is not ABSENT], given)
 
-    names: dict[str, Any] = {"ABSENT": ABSENT, "own": arrays, "own_out": out, "numbers": numbers}
+    positional, keywords, defaults, out = parameters
+    names: dict[str, Any] = {"ABSENT": ABSENT, "own": defaults, "own_out": out, "numbers": numbers}
     names.update(fall_back=fall_back, run=prepared.run, device_name=device_name)
     given = [f"given{position}" for position in range(len(positional))]
-    parameters = [*(f"{name}=ABSENT" for name in given), *["/"] * bool(given), "*more"]
-    parameters += [*(f"{name}=ABSENT" for name in keywords), "**others"]
+    listed = [*(f"{name}=ABSENT" for name in given), *["/"] * bool(given), "*more"]
+    listed += [*(f"{name}=ABSENT" for name in keywords), "**others"]
     passed = ", ".join([*(f"{name!r}: {name}" for name in keywords), "**others"])
     give_up = f"return fall_back(({', '.join([*given, '*more'])},), {{{passed}}})"
 
@@ -61,7 +67,7 @@ def make_shortcut(
     lines += _read(arrays, names, give_up)
     lines.append("if out is ABSENT: out = own_out" if "out" in keywords else "out = own_out")
     lines += _launch(prepared, bound, names)
-    exec(_compiled(f"def call({', '.join(parameters)}):\n " + "\n ".join(lines)), names)
+    exec(_compiled(f"def call({', '.join(listed)}):\n " + "\n ".join(lines)), names)
     call: Callable[..., Any] = names.pop("call")  # or the function and its globals would keep the arrays alive
     return call
 
