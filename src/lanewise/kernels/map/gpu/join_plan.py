@@ -17,7 +17,7 @@ from lanewise.kernels.map.gpu.join import JoinSpec, divisor_arguments
 from lanewise.kernels.map.gpu.lanes import plan_seam
 from lanewise.kernels.map.gpu.table import FEW_PIECES, search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.map.gpu.walk import grid_arguments
+from lanewise.kernels.map.gpu.walk import grid_entries
 from lanewise.kernels.map.joint import Joint, find_joint
 from lanewise.kernels.map.problem import Problem
 
@@ -178,7 +178,7 @@ def _share_out(
     arguments: dict[str, Sequence[Entry]] = {
         "sizes": (rows.extent, together.bit_length() - 1, chunks, rows_per_group),
         "row_step": (row_step,),
-        **grid_arguments("threads", row_step, per_row),
+        "threads": grid_entries(row_step, per_row),
         **divisor_arguments(blocks=blocks, column_tiles=column_tiles, row_tiles=row_tiles, row_length=row_length),
         **divisor_arguments(**{f"outer{mode}": extent for mode, extent in enumerate(extents)}),
     }

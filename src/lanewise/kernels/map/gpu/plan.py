@@ -21,7 +21,7 @@ from lanewise.kernels.map.gpu.spec import Access, Stage, Sweep, TileSpec
 from lanewise.kernels.map.gpu.stage import NO_SWIZZLE, StageLayout, swizzle_shift
 from lanewise.kernels.map.gpu.tiling import choose_tiling
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.map.gpu.walk import grid_arguments, period_entries, walk_arguments
+from lanewise.kernels.map.gpu.walk import grid_entries, period_entries, walk_arguments
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 
@@ -148,7 +148,7 @@ class _Planner:
         # A thread that copies several chunks of a line finds the line only once.
         chunks = layout.chunks_per_line
         turns = max(min(chunks // self.tuning.line_threads, lines * chunks // self.tiling.threads), 1)
-        self.arguments |= grid_arguments(f"fill{view}", lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
+        self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
         self.arguments[f"line_length{view}"] = (chunks * chunk_elements(bits),)
         column = self._add_column(layout.strides, base, layout.lowest, shift)
         # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
@@ -168,14 +168,17 @@ class _Planner:
         # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
         self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
         chunks = (round_up(run.length, run.alignment) if run.overhangs else run.length) // run.width
-        self.arguments |= grid_arguments(f"chunks{number}", rows, chunks)
+        self.arguments[f"chunks{number}"] = grid_entries(rows, chunks)
         self.arguments[f"ends{number}"] = (run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
-        edge_items = ceil_divide(run.edge_elements, 2 if self.bits[writes[0].view] == 4 else 1)
-        self.arguments |= grid_arguments(f"edges{number}", rows, edge_items, is_small=False)
+        # The most edge elements in a row of a tile that holds neither end of the run, its start, its end, or both.
+        edges = (0, run.alignment - 1, run.tail_elements, run.edge_elements) if run.edge_elements else (0,) * 4
+        per_item = 2 if self.bits[writes[0].view] == 4 else 1
+        self.arguments[f"edges{number}"] = [
+            entry for count in edges for entry in grid_entries(rows, ceil_divide(count, per_item), is_small=False)
+        ]
         is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
-        band = self.tuning.band_rows
-        fits = rows * chunks % (8 * band) == 0 and rows % band == 0 and chunks >= 8
-        self.arguments[f"band_shift{number}"] = (band.bit_length() - 1 if fits else 0,)
+        if is_banded:
+            self._add_bands(number, run, rows, chunks)
         shape = (
             run.width,
             unroll,
@@ -185,6 +188,15 @@ class _Planner:
             is_banded,
         )
         return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
+
+    def _add_bands(self, number: int, run: Run, rows: int, chunks: int) -> None:
+        """Bands are one row high where they would leave many lanes idle, or cut sectors."""
+        band = self.tuning.band_rows
+        if chunks < 8 or round_up(rows, band) * 3 > rows * 4 or (run.edge_elements and not run.overhangs):
+            band = 1
+        self.arguments[f"bands{number}"] = (band.bit_length() - 1, rows)
+        items, *division = grid_entries(ceil_divide(rows, band), chunks)
+        self.arguments[f"chunks{number}"] = (round_up(items, 8) * band, *division)
 
     def _add_period(self, number: int, run: Run, reads: list[Access], writes: list[Access]) -> list[Access]:
         """Say where a chunk's elements lie in each column that is not contiguous. Gives the reads with repeats."""

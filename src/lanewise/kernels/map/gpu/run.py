@@ -24,6 +24,7 @@ class Run(NamedTuple):
     length: int  # in a whole tile
     width: int
     edge_elements: int  # the most that a row can have outside its whole chunks
+    tail_elements: int  # the most of those that come after them
     alignment: int  # each row's first chunk starts at a multiple of this many elements
     # Whether a row goes on past the tile, up to the next tile's first chunk. Then only the run's own ends have edges.
     overhangs: bool
@@ -71,13 +72,14 @@ def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, secto
     cuts = gcd(length, starts)
     overhangs = sector > 0 and width > 1 and length < whole_length and cuts % max(sector, width) != 0
     alignment = max(sector, width) if overhangs else width
+    tail = width - gcd(width, whole_length, cuts)
     if overhangs:
-        edges = alignment + width - 2
+        edges = alignment - 1 + tail
     elif gcd(length, whole_length) % width:
         edges = 2 * width - 2
     else:
         edges = width if cuts % width else 0
-    return Run(leader, taken, rows, length, width, edges, alignment, overhangs)
+    return Run(leader, taken, rows, length, width, edges, tail, alignment, overhangs)
 
 
 def with_overhang(space: Space, tile: Sequence[int], run: Run) -> list[int]:

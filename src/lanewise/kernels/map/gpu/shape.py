@@ -106,8 +106,8 @@ def choose_extents(
             break
         index = pending[worst][0]
         extent, others = modes[index].extent, size // tile[index]
-        per_sector = 2 * SECTOR_BITS // bits[columns[worst]]
-        granules[index] = max(granules[index], per_sector // gcd(per_sector, lengths[worst]))
+        aligned = min(len(columns), 2) * SECTOR_BITS // bits[columns[worst]]
+        granules[index] = max(granules[index], aligned // gcd(aligned, lengths[worst]))
         room = capacity // others
         wanted = room if len(columns) == 1 or 2 * size > capacity * _WHOLE else 2 * tile[index]
         wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)

@@ -28,7 +28,7 @@ class Table(NamedTuple):
     capacity: int = 1
     piece: Value | int = 0
 
-    def get(self, name: str, dtype: DType, count: int = 1, index: int = 0) -> Value:
+    def get(self, name: str, dtype: DType, count: int = 1, index: Value | int = 0) -> Value:
         return ir.parameter(name, dtype, self.capacity * count, self.piece * count + index)
 
     def numbers(self, computation: Computation) -> list[Value]:

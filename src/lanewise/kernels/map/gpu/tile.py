@@ -78,23 +78,26 @@ class _Sweeper:
         with ir.count(ir.thread_index(), grid.count, threads * sweep.unroll) as item:
             self._move([self._whole_chunk(grid, item + turn * threads) for turn in range(sweep.unroll)])
         if sweep.has_edges:
-            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, table, is_small=False)
             has_head = self._start.equal(0) | self._overhang.equal(0)
-            has_tail = self._remaining <= self._length + self._overhang
-            with ir.when(has_head | has_tail), ir.count(ir.thread_index(), grid.count, threads) as item:
+            has_tail = (self._remaining <= self._length + self._overhang) | self._overhang.equal(0)
+            ends = has_head.to(U32) + has_tail.to(U32) * 2
+            grid = Grid(f"edges{self._number}", sweep.row_modes > 0, table, is_small=False, among=(4, ends))
+            with ir.count(ir.thread_index(), grid.count, threads) as item:
                 self._move([self._edge_element(grid, item, has_head)])
 
     def _whole_chunk(self, grid: Grid, item: Value) -> Chunk:
-        row, place = self._split_in_bands(grid, item) if self._sweep.is_banded else grid.split(item)
-        width = self._sweep.width
-        position = place * width + self._head(row) if self._sweep.has_edges else place * width
-        return self._chunk(row, position, width, item < grid.count if self._sweep.row_modes else None)
-
-    def _split_in_bands(self, grid: Grid, item: Value) -> tuple[Value, Value]:
-        """Eight chunks cover all banks, so further lanes would collide with them. In the next rows they do not."""
-        shift = self._tile.table.get(f"band_shift{self._number}", U32)
-        band, place = grid.split(item >> 3 >> shift << 3 | item & 7)
-        return band << shift | item >> 3 & (1 << shift) - 1, place
+        sweep = self._sweep
+        if sweep.is_banded:
+            # Eight chunks cover all banks, so further lanes would collide with them. In the next rows they do not.
+            shift, rows = (self._tile.table.get(f"bands{self._number}", U32, 2, field) for field in range(2))
+            band, place = grid.split(item >> 3 >> shift << 3 | item & 7)
+            row = band << shift | item >> 3 & (1 << shift) - 1
+            is_item = row < rows
+        else:
+            row, place = grid.split(item)
+            is_item = item < grid.count
+        position = place * sweep.width + self._head(row) if sweep.has_edges else place * sweep.width
+        return self._chunk(row, position, sweep.width, is_item if sweep.row_modes else None)
 
     def _edge_element(self, grid: Grid, item: Value, has_head: Value) -> Chunk:
         """One element (or the two that share a byte) from before or after a row's whole chunks."""

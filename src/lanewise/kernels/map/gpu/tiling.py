@@ -10,7 +10,7 @@ from lanewise.core.integers import floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, flatten
+from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, flatten, own_order
 from lanewise.kernels.map.gpu.stage import StageLayout, lay_out
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.problem import Problem
@@ -39,11 +39,12 @@ def choose_tiling(
     threads, unroll = min(tuning.threads, traits.group_threads), tuning.unroll * (2 if width == 1 else 1)
     if staged:
         space = space if stages_output else flatten(space, staged, bits, tuning)
-        first_bits = space.modes[0].extent * bits[0]
-        is_odd = first_bits % SECTOR_BITS != 0 and first_bits > 4 * SECTOR_BITS
+        steps = [mode.strides[0] * bits[0] for mode in space.modes]
+        is_odd = any(
+            step % SECTOR_BITS and step > 4 * SECTOR_BITS for step in steps[: own_order(space, staged[0])[0] + 1]
+        )
         moved = sum(bits[column] for column in (0, *staged))
-        # In bits, and times about the root of 2, so that rounding down gives the nearest power of two.
-        capacity = (tuning.odd_tile_bytes if is_odd else tuning.tile_bytes) * 11 // moved
+        capacity = (tuning.odd_tile_bytes if is_odd else tuning.tile_bytes) * 8 // moved
         capacity = min(capacity, SMALL // 2 if stages_output or width == 1 else SMALL)
         if bits[staged[0]] != bits[0]:
             threads = min(threads, tuning.converting_threads)

@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
     flat_bytes: int = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
-    line_threads: int = 8  # the fewest that copy a line together: one cache line
+    line_threads: int = 32  # the fewest that copy a long line together; on an H200, 8 cost odd transpositions 3 %
     band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
 
     small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel

@@ -55,7 +55,10 @@ class Walk(NamedTuple):
             multiplier, shift = (
                 self.table.get(f"{self.name}_{part}", U32, self.modes - 1, mode) for part in ("multipliers", "shifts")
             )
-            quotient = (divide_small if self.is_small else ir.divide)(position + places, multiplier, shift)
+            if self.is_small:  # `divide_small`, with one multiplication for all the positions
+                quotient = position * multiplier + places * multiplier >> shift
+            else:
+                quotient = ir.divide(position + places, multiplier, shift)
             offset = offset + quotient.to(self.index_type) * step
         return offset
 
@@ -90,21 +93,33 @@ class Period(NamedTuple):
         return ir.join([first, *(first + other for other in others[: width - 1])])
 
 
-def grid_arguments(name: str, rows: int, per_row: int, is_small: bool = True) -> dict[str, Sequence[Entry]]:
-    """What the `Grid` of this name reads."""
-    return {name: (rows * per_row, per_row, *(small_reciprocal if is_small else ir.reciprocal)(max(per_row, 1)))}
+def grid_entries(rows: int, per_row: int, is_small: bool = True) -> tuple[int, ...]:
+    """What a `Grid` reads."""
+    return rows * per_row, per_row, *(small_reciprocal if is_small else ir.reciprocal)(max(per_row, 1))
 
 
 class Grid:
     """Items in rows of equal length, which the threads of a group share out by their flat number."""
 
-    def __init__(self, name: str, has_rows: bool = True, table: Table = _SINGLE, is_small: bool = True) -> None:
-        self.count, self.per_row, *self._reciprocal = (table.get(name, U32, 4, field) for field in range(4))
+    def __init__(
+        self,
+        name: str,
+        has_rows: bool = True,
+        table: Table = _SINGLE,
+        is_small: bool = True,
+        among: tuple[int, Value | int] = (1, 0),
+    ) -> None:
+        """The argument may hold several grids, end to end: `among` says how many, and which one this is."""
+        grids, number = among
+        self.count, self.per_row, *self._reciprocal = (
+            table.get(name, U32, 4 * grids, number * 4 + field) for field in range(4)
+        )
         self._has_rows, self._divide = has_rows, divide_small if is_small else ir.divide
 
     def split(self, item: Value) -> tuple[Value, Value]:
         """The item's row, and its place in that row."""
         if not self._has_rows:
-            return ir.constant(0, U32), item
+            # The minimum hides that items advance evenly. A compiler that sees it keeps a register for each element.
+            return ir.constant(0, U32), ir.minimum(item, self.count)
         row = self._divide(item, *self._reciprocal)
         return row, item - row * self.per_row
