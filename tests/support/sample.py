@@ -44,7 +44,8 @@ def fp8_clamp(call):
 
 def seam(call):
     a, b = _numbers((2, 19, 4, 6), "float16"), _numbers((2, 45, 4, 6), "float16")
-    return call(lw.concat, [_blocked(a, "aBcd16b"), _blocked(b, "aBcd16b")], 1), np.concatenate([a, b], 1)
+    pieces = [_blocked(a, "aBcd16b"), _blocked(b, "aBcd16b")]
+    return call(lw.concat, pieces, 1, layout="aBcd16b"), np.concatenate([a, b], 1)
 
 
 def narrow_concat(call):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 from typing import Any
 
 import ml_dtypes
@@ -72,7 +73,25 @@ def row(job: Job, queue: Any, on_cuda: Callable[[], Any], on_opencl: Callable[[]
         time(on_cuda, wait=lambda _: torch.cuda.synchronize()),
         time(on_opencl, wait=lambda _: queue.finish()),
     )
-    return f"{job.id:4} CUDA {cuda:7.1f} us   OpenCL {opencl:7.1f} us   {opencl / cuda:.2f} x   {job.title}"
+    text = f"{job.id:4} CUDA {cuda:7.1f} us   OpenCL {opencl:7.1f} us   {opencl / cuda:.2f} x   {job.title}"
+    if job.case.graph:  # the host is the limit, so the kernels are timed alone as well
+        cuda, opencl = timing.graph_time(on_cuda, BATCH_SECONDS), _kernel_time(on_opencl, queue)
+        text += f"\n     kernels alone: CUDA {cuda:.1f} us, OpenCL {opencl:.1f} us, {opencl / cuda:.2f} x"
+    return text
+
+
+def _kernel_time(call: Callable[[], Any], queue: Any) -> float:
+    """All of a call's launches are enqueued behind a gate, and the queue's own clock times them."""
+    times = []
+    for _ in range(timing.BATCHES):
+        gate = pyopencl.UserEvent(queue.context)
+        start = pyopencl.enqueue_barrier(queue, wait_for=[gate])
+        call()
+        stop = pyopencl.enqueue_marker(queue)
+        gate.set_status(pyopencl.command_execution_status.COMPLETE)
+        queue.finish()
+        times.append((stop.profile.end - start.profile.end) / 1e3)
+    return float(median(times))
 
 
 def main(only: list[str]) -> None:
@@ -80,7 +99,7 @@ def main(only: list[str]) -> None:
     if not platforms:
         sys.exit("NVIDIA's OpenCL was not found; docs/devices.md says how to register it")
     context = pyopencl.Context(platforms[0].get_devices()[:1])
-    queue = pyopencl.CommandQueue(context)
+    queue = pyopencl.CommandQueue(context, properties=pyopencl.command_queue_properties.PROFILING_ENABLE)
     for job in workloads.listed("gpu", only):
         print(row(job, queue, *prepare(job, queue)), flush=True)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -83,7 +84,8 @@ class OpenCLDevice(Device):
         steps = list(map(_step, schedule.launches, kernels))
 
         def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
-            events = list({id(event): event for array in arrays for event in array.events}.values())
+            listed = list(chain.from_iterable([array.events for array in arrays]))
+            events = list(dict(zip(map(id, listed), listed)).values())
             buffers, offsets = [array.base_data for array in arrays], [array.offset for array in arrays]
             with self._runtime():
                 for event in _enqueue(steps, queue, buffers, offsets, numbers, events) if steps else ():
