@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.marks import large_on_opencl
 
 import lanewise as lw
 
@@ -18,6 +19,7 @@ import lanewise as lw
         ((4, 0), "ab", (0,)),
     ],
 )
+@large_on_opencl
 def test_sums_are_those_of_the_stored_values(device, shape, tag, axes):
     x = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
     out = lw.empty(shape, tag, "s8", compensation={"s8s8": axes, "zp": axes})

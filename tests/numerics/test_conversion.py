@@ -5,6 +5,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
+from support.marks import large_on_opencl
 from support.quantization import elements_of
 
 import lanewise as lw
@@ -83,6 +84,7 @@ def test_packed_and_unpacked_nibbles_hold_the_same_values(device):
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float16", "int8"])
+@large_on_opencl
 def test_dividing_by_a_shared_scale_rounds_as_ieee_division_does(device, name):
     random = np.random.default_rng(0)
     steps = np.arange(129.0) if name == "int8" else ladder(name)

@@ -1,6 +1,7 @@
 """The bytes against torchao's, and the products of torch's FP8 GEMM."""
 
 import pytest
+from support.marks import large_on_opencl
 from support.quantization import sample
 
 import lanewise as lw
@@ -40,10 +41,12 @@ def test_mx_rules_are_torchaos(where, dtype, kind, rule):
         check_mx(*kind, rule, "row_major", dtype)
 
 
+@large_on_opencl
 def test_swizzled_mx_is_torchaos(device):
     check_mx("mxfp8", "float8_e4m3fn", "rceil", "swizzled_128x4", torch.bfloat16)
 
 
+@large_on_opencl
 def test_nvfp4_is_torchaos(device):
     nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     x = tensor((130, 208), torch.bfloat16)

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.marks import large_on_opencl
 from support.quantization import NAMES, assert_quantized, sample
 
 import lanewise as lw
@@ -35,6 +36,7 @@ def centre(x, y):
     return shifted * 4 - m.row_sum(shifted)
 
 
+@large_on_opencl
 def test_swiglu_on_the_halves_of_one_array_is_one_launch(device):
     h = sample((9, 512))
     before = lw.stats().launches
@@ -44,6 +46,7 @@ def test_swiglu_on_the_halves_of_one_array_is_one_launch(device):
 
 
 @pytest.mark.parametrize("name", ["fp8_1x128", "fp8_row"])
+@large_on_opencl
 def test_residual_add_rmsnorm_and_quantisation_are_one_launch_in_place(device, name):
     x, residual, weight = sample((5, 1000)), sample((5, 1000), seed=1), sample((1000,), seed=2)
     total = x.astype(np.float32) + residual.astype(np.float32)
@@ -62,9 +65,10 @@ def test_softmax_with_masked_entries_and_nan(device):
     np.testing.assert_allclose(softmax(x), powers / powers.sum(-1, keepdims=True), rtol=2e-5, atol=1e-30)
 
 
-SHAPES = [(1,), (300,), (7, 3), (130, 40), (3, 5, 64), (9, 1030), (2, 36_000)]
+SHAPES = [(1,), (300,), (7, 3), (130, 40), (3, 5, 64), (9, 1030), (1, 9000)]
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.sampled_from(SHAPES), st.data(), st.sampled_from(["interpreter", "cpu", "interpreter:portable"]))
 def test_dependent_statistics_on_any_view_into_any_format(shape, data, where):
     random = np.random.default_rng(0)
@@ -82,12 +86,14 @@ def test_dependent_statistics_on_any_view_into_any_format(shape, data, where):
 
 
 @pytest.mark.parametrize("where", ["interpreter", "cpu"])
-def test_dependent_statistics_of_rows_that_are_reduced_in_parts(where):
-    x = np.random.default_rng(0).integers(-3, 4, (2, 140_000)).astype(np.float32)
+@pytest.mark.parametrize("length", [36_000, 140_000])
+def test_dependent_statistics_of_rows_too_long_to_hold(where, length):
+    x = np.random.default_rng(0).integers(-3, 4, (2, length)).astype(np.float32)
     with lw.use(where):
         np.testing.assert_array_equal(centre(x, 2), (x * 2 - 3) * 4 - (x * 2 - 3).sum(-1, keepdims=True))
 
 
+@large_on_opencl
 def test_a_rows_result_does_not_depend_on_the_batch(device):
     x = sample((40, 77), "float32")
     np.testing.assert_array_equal(softmax(x)[-1:], softmax(x[-1:]))

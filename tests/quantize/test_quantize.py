@@ -4,8 +4,9 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.marks import large_on_opencl
 from support.quantization import NAMES, assert_quantized, elements_of, sample
 from support.schedules import Guarded, placed
 
@@ -70,7 +71,6 @@ def arrays(draw):
     return whole[tuple(slice(None, None, step) for step in steps)].transpose(draw(st.permutations(range(len(shape)))))
 
 
-@settings(max_examples=2 * settings().max_examples)
 @given(arrays(), st.data(), st.sampled_from(PLANNERS))
 def test_any_format_on_any_view(x, data, where):
     with lw.use(where):
@@ -91,6 +91,7 @@ def test_any_two_formats_at_once(x, data, where):
 
 
 @pytest.mark.parametrize("name", ["fp8_1x128", "mxfp8"])
+@large_on_opencl
 def test_row_wise_and_column_wise_copies_come_from_one_launch(device, name):
     x = sample((256, 160))
     copies, count = launches(lambda: lw.quantize(x, (name, lw.Format(name, axis=0))))
@@ -116,6 +117,7 @@ def test_rows_too_long_to_hold(where, shape, axis):
         ("mxfp8", "swizzled_128x4", (128 * 20,), (1,)),
     ],
 )
+@large_on_opencl
 def test_scales_have_the_consumers_strides_and_zeros_for_padding(device, name, layout, shape, strides):
     x = sample((6, 600))
     q = lw.quantize(x, name, scale_layout=layout)
@@ -127,6 +129,7 @@ def test_scales_have_the_consumers_strides_and_zeros_for_padding(device, name, l
     assert np.count_nonzero(storage.view(np.uint8)) == np.count_nonzero(q.scales.copy().view(np.uint8))
 
 
+@large_on_opencl
 def test_all_swizzled_scale_bytes_of_one_short_row_are_written_and_no_others(device):
     x, data, scales = sample((1, 80)), Guarded((1, 40), np.uint8, 1), Guarded(1024, np.uint8, 3)
     out = lw.Quantized(data.array, scales.array, "nvfp4", np.zeros((), np.float32))

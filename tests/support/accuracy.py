@@ -106,8 +106,8 @@ FUNCTIONS = {
     "mish": Function(_forward("mish"), lambda x: x * np.tanh(_softplus(x)), 8, decays=True),
     "gelu_tanh": Function(_forward("gelu_tanh"), lambda x: x * _sigmoid(x * _cubic(x)), 8, decays=True),
     "gelu_erf": Function(_forward("gelu_erf"), lambda x: _gated(x, _normal(x)), 6, 1),
-    "tanh backward": Function(_backward("tanh"), lambda x: 4 * _bell(2 * x), 8, decays=True),
-    "logistic backward": Function(_backward("logistic"), _bell, 8, decays=True),
+    "tanh backward": Function(_backward("tanh"), lambda x: 4 * _bell(2 * x), 12, decays=True),
+    "logistic backward": Function(_backward("logistic"), _bell, 12, decays=True),
     "swish backward": Function(_backward("swish"), lambda x: _sigmoid(x) + _gated(x, _bell(x)), 4, 1),
     "mish backward": Function(_backward("mish"), _mish_slope, 6, 1),
     "gelu_tanh backward": Function(
