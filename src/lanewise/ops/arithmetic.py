@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
+from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError
@@ -29,6 +30,16 @@ from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, seve
 from lanewise.ops.post import add_post, binary_stage
 
 
+class _Ending(NamedTuple):
+    """The keywords that say what becomes of an operation's value."""
+
+    layout: object
+    dtype: object
+    saturate: bool
+    post: Operand
+    out: Operand
+
+
 def binary(
     job: Job,
     op: str,
@@ -44,7 +55,7 @@ def binary(
     stage = binary_stage(op)
     terms = {"a": array_or_number(a, "a"), "b": array_or_number(b, "b")}
     (default_type,) = default_types(_bare_formula(stage), promotion_types([a, b]))
-    return _plan_pair(job, stage, terms, scales, default_type, layout, dtype, saturate, post, out)
+    return _plan_pair(job, stage, terms, scales, default_type, _Ending(layout, dtype, saturate, post, out))
 
 
 def where(
@@ -60,7 +71,9 @@ def where(
     out: Operand,
 ) -> Planner:
     terms = {"a": array_or_number(a, "a"), "b": array_or_number(b, "b"), "cond": array_or_number(cond, "cond")}
-    return _plan_pair(job, _select, terms, scales, promote(promotion_types([a, b])), layout, dtype, saturate, post, out)
+    return _plan_pair(
+        job, _select, terms, scales, promote(promotion_types([a, b])), _Ending(layout, dtype, saturate, post, out)
+    )
 
 
 def eltwise(
@@ -76,7 +89,7 @@ def eltwise(
 ) -> Planner:
     x = array(x, "x")
     chain = Chain().add(forward, x, *parameters)
-    return _plan_chain(job, chain, [x], x.shape, x.dtype, layout, dtype, saturate, post, out)
+    return _plan_chain(job, chain, [x], x.shape, x.dtype, _Ending(layout, dtype, saturate, post, out))
 
 
 def eltwise_backward(
@@ -95,7 +108,9 @@ def eltwise_backward(
     terms = {"grad": array_or_number(grad, "grad"), name: array_or_number(data, name)}
     shape, given = broadcast_shape(terms), list(terms.values())
     chain = Chain().add(_backward_stage(derivative), *[spread(terms[name], shape, name) for name in terms], *parameters)
-    return _plan_chain(job, chain, given, shape, promote(promotion_types(given)), layout, dtype, saturate, None, out)
+    return _plan_chain(
+        job, chain, given, shape, promote(promotion_types(given)), _Ending(layout, dtype, saturate, None, out)
+    )
 
 
 def fused(
@@ -181,16 +196,7 @@ def _with_scales(stage: Stage, scaled: tuple[tuple[int, bool], ...]) -> Stage:
 
 
 def _plan_pair(
-    job: Job,
-    stage: Stage,
-    terms: dict[str, Term],
-    scales: Operand,
-    default_type: DType,
-    layout: object,
-    dtype: object,
-    saturate: bool,
-    post: Operand,
-    out: Operand,
+    job: Job, stage: Stage, terms: dict[str, Term], scales: Operand, default_type: DType, ending: _Ending
 ) -> Planner:
     """A stage whose first two operands may be scaled."""
     shape, given = broadcast_shape(terms), list(terms.values())
@@ -202,21 +208,13 @@ def _plan_pair(
     scaled = tuple([(at, not (factor.dtype.is_float or given[at].dtype.is_float)) for at, factor in factors.items()])
     operands = [spread(term, shape, name) for name, term in terms.items()]
     chain = Chain().add(_with_scales(stage, scaled), *factors.values(), *operands)
-    return _plan_chain(job, chain, given, shape, default_type, layout, dtype, saturate, post, out)
+    return _plan_chain(job, chain, given, shape, default_type, ending)
 
 
 def _plan_chain(
-    job: Job,
-    chain: Chain,
-    operands: list[Term],
-    shape: tuple[int, ...],
-    default_type: DType,
-    layout: object,
-    dtype: object,
-    saturate: bool,
-    post: Operand,
-    out: Operand,
+    job: Job, chain: Chain, operands: list[Term], shape: tuple[int, ...], default_type: DType, ending: _Ending
 ) -> Planner:
+    layout, dtype, saturate, post, out = ending
     add_post(job, chain, post, shape, out)
     default_layout = first_layout(job, operands, shape) if out is None and layout is None else None
     result = job.result(

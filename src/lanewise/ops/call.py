@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,18 +26,30 @@ MAX_CACHED_ARRAYS = 1 << 14
 
 
 class _Cache(dict[Hashable, Prepared]):
-    """Starts afresh when it is full. That needs no lock, and kernels stay compiled, so little is lost."""
+    """The oldest entries go first, so that a hit has nothing to update. Each step is atomic, so there is no lock."""
 
-    arrays = 0
+    def __init__(self) -> None:
+        self.arrays = 0
+        self._order: deque[Hashable] = deque()
 
     def __missing__(self, key: Any) -> Prepared:
         prepared = Prepared(*key)
-        if self.arrays > MAX_CACHED_ARRAYS:
-            self.clear()
-            self.arrays = 0
-        self.arrays += len(prepared.job.geometries)
-        self[key] = prepared
-        return prepared
+        with suppress(IndexError):  # another thread took the last
+            while self.arrays > MAX_CACHED_ARRAYS:
+                self._count(-len(self.pop(self._order.popleft()).job.geometries))
+        kept = self.setdefault(key, prepared)
+        if kept is prepared:
+            self._order.append(key)
+            self._count(len(prepared.job.geometries))
+        return kept
+
+    def clear(self) -> None:
+        super().clear()
+        self._order.clear()
+        self.arrays = 0
+
+    def _count(self, change: int) -> None:
+        self.arrays += change
 
 
 _cache = _Cache()
