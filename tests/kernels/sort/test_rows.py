@@ -1,6 +1,7 @@
 """The GPU's row kernels, in shapes small enough for the interpreter, which also finds races and stray accesses."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -146,7 +147,7 @@ def test_narrow_keys_of_two_rows_share_a_word(block, dtype, data):
 @pytest.mark.parametrize("length", [1, 3, 17, 32, 33, 100, 128, 129, 1024, 1025, 3000, 8192, 8193])
 @pytest.mark.parametrize("gpu", ["interpreter", CUDA])
 def test_the_planned_shapes_sort(gpu, length, carry):
-    keys = make_keys((130 if length < 200 else 3, length), "float32", "clustered")
+    keys = make_keys((130 if length < 200 else 3 if length < 8000 else 1, length), "float32", "clustered")
     check_sort(gpu, planner.plan_rows, keys, carry=carry)
 
 
@@ -202,7 +203,7 @@ def test_half_merges_join_in_at_long_spans(gpu, length):
 
 @given(length=st.integers(129, 700), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
 def test_buckets_fit_whatever_the_keys(length, rows, data):
-    plan = in_shape(plan_buckets, Shape(Block(4, 32), 32))
+    plan = in_shape(partial(plan_buckets, waits=data.draw(st.booleans())), Shape(Block(4, 32), 32))
     check_sort("interpreter", plan, draw_keys(data, (*rows, length)), *draw_call(data))
 
 
@@ -268,7 +269,7 @@ def test_topk_is_the_head_of_the_stable_order(model, length, rows, data):
     check_topk(model, draw_keys(data, (*rows, length)), k, largest, index_dtype, layouts, lengths)
 
 
-@pytest.mark.parametrize(("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (16384, "int8", 9)])
+@pytest.mark.parametrize(("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (8192, "int8", 9)])
 def test_topk_of_a_row_that_spans_several_sets_of_lanes(length, dtype, k):
     check_topk("interpreter", make_keys((3, length), dtype, "few"), k, lengths=np.array([length, 3, length - 900]))
 

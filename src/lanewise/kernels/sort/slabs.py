@@ -24,9 +24,9 @@ from lanewise.kernels.sort.keys import Key, choose, is_less
 
 # What a launch must add to its arguments if its block has a `multiplied` share.
 MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
-# More levels share their code in a loop. Unrolled, rows of 8192 with indices overflow an H100's instruction cache: 2^25
-# keys take 902 us and 3.5 s to compile, against 542 us and 2.2 s.
-UNROLLED_LEVELS = 3
+# In longer rows the levels share their code in a loop, to spare the instruction cache. An H100 sorts 2^25 keys with
+# indices in rows of 256 in 203 us so and 251 unrolled, and in rows of 8192 in 542 us and 902.
+LONGEST_UNROLLED = 128
 
 
 @dataclass(frozen=True)
@@ -129,9 +129,9 @@ class Slabs:
 
     def sort(self, keys: Sequence[Key], row_threads: Value | None = None) -> list[Key]:
         """Rows may have fewer threads than the block's: a power of two that is the same in the whole group."""
-        cells = _Cells(self.apply(networks.sorter(len(keys)), keys))
+        cells = Cells(self.apply(networks.sorter(len(keys)), keys))
         runs = [2 << level for level in range(self._block.row_threads.bit_length() - 1)]
-        if row_threads is None and len(runs) <= UNROLLED_LEVELS:
+        if row_threads is None and self._block.capacity <= LONGEST_UNROLLED:
             for each in runs:
                 self._merge(cells, ir.constant(each, U32), [each], flips=True)
             return cells.get()
@@ -144,7 +144,7 @@ class Slabs:
 
     def clean(self, keys: Sequence[Key]) -> list[Key]:
         """Sort a bitonic row."""
-        cells, run = _Cells(keys), self._block.row_threads
+        cells, run = Cells(keys), self._block.row_threads
         self._merge(cells, ir.constant(run, U32), [run], flips=False)
         return cells.get()
 
@@ -170,7 +170,7 @@ class Slabs:
             return choose(is_lower, *self._extremes(mine, theirs))
         return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
 
-    def _merge(self, cells: _Cells, run: Value, runs: Sequence[int], flips: bool) -> None:
+    def _merge(self, cells: Cells, run: Value, runs: Sequence[int], flips: bool) -> None:
         """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. `run` is in `runs`."""
         block, traits = self._block, ir.traits()
         staged = runs[-1] if block.height == 1 else min(block.shuffled_run(traits), runs[-1])
@@ -248,7 +248,7 @@ class Slabs:
         return list(zip(*[shelf.get(place, offset, number) for shelf in self._shelves]))
 
 
-class _Cells:
+class Cells:
     """Keys that outlast a branch or a loop."""
 
     def __init__(self, keys: Sequence[Key]) -> None:

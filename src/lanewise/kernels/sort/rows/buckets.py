@@ -1,4 +1,4 @@
-"""A sample sort in three launches, for rows of up to a few dozen blocks.
+"""A sample sort in two or three launches, for rows of up to a few dozen blocks.
 
 The blocks are sorted into *runs*. Every `spacing`-th key of each run is a sample, and finds out by binary searches
 where it would cut every run, and so how many samples come before it. Every `quota`-th sample in that order ends a
@@ -19,15 +19,14 @@ from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH
-from lanewise.ir import Address, Launch, Schedule, Value
+from lanewise.ir import Address, Launch, Operand, Schedule, Value
 from lanewise.kernels.sort.keys import to_key, to_stable_key
 from lanewise.kernels.sort.problem import Rows, Sort, Strip
 from lanewise.kernels.sort.rows.kernel import Sorting
-from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, sort_pieces
+from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting, sort_pieces
 from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, element_at, word_for
 from lanewise.kernels.sort.slabs import running_sum
 
-CUT_THREADS = 128
 LEAST_TEAM = 4  # fewer runs share the kernels of this many
 WIDEST_SPACING = 256
 
@@ -45,31 +44,34 @@ class CutRuns:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("cut_runs", traits, self.threads) as builder:
-            piece, run = Piece(self.numbering, self.threads // self.team), ir.thread_index() & self.team - 1
-            spacing, quota, samples, buckets = ir.parameters("sampling", U32, 4)
-            runs, sample = self.numbering.origin("keys", self.dtype, piece.row), piece.start.to(U32)
-            sample += ir.thread_index() // self.team
-            after = ir.minimum(sample + 1, samples) * spacing
-            start, stop = _run_bounds(run, self.numbering)
-            key, ties_count = self._key(runs, after), start < after
-            stop = ir.select(ties_count, ir.minimum(stop, after), stop)
-            cut, step = ir.Variable(start), ir.Variable(ir.parameter("run_length", U32))
-
-            def search(finest: Value | int) -> None:
-                with ir.repeat():
-                    ir.leave_if(step.get() < finest)
-                    probe = ir.minimum(cut.get() + step.get(), stop)
-                    other = self._key(runs, probe)
-                    cut.set(ir.select((other < key) | (other.equal(key) & ties_count), probe, cut.get()))
-                    step.set(step.get() >> 1)
-
-            search(spacing)
-            _, number = running_sum((cut.get() - start) // spacing, self.team)
-            with ir.when((sample < samples) & (number % quota).equal(0)):
-                search(1)
-                bucket = piece.row.to(S64) * buckets.to(S64) + (number // quota).to(S64)
-                ir.store(ir.advance(ir.parameter("cuts", POINTER), bucket * self.team, U32), run, cut.get())
+            self.run()
         return builder.finish()
+
+    def run(self) -> None:
+        piece, run = Piece(self.numbering, self.threads // self.team), ir.thread_index() & self.team - 1
+        spacing, quota, samples = ir.parameters("sampling", U32, 3)
+        runs, sample = self.numbering.origin("keys", self.dtype, piece.row), piece.start.to(U32)
+        sample += ir.thread_index() // self.team
+        after = ir.minimum(sample + 1, samples) * spacing
+        start, stop = _run_bounds(run, self.numbering)
+        key, ties_count = self._key(runs, after), start < after
+        stop = ir.select(ties_count, ir.minimum(stop, after), stop)
+        cut, step = ir.Variable(start), ir.Variable(ir.parameter("run_length", U32))
+
+        def search(finest: Value | int) -> None:
+            with ir.repeat():
+                ir.leave_if(step.get() < finest)
+                probe = ir.minimum(cut.get() + step.get(), stop)
+                other = self._key(runs, probe)
+                cut.set(ir.select((other < key) | (other.equal(key) & ties_count), probe, cut.get()))
+                step.set(step.get() >> 1)
+
+        search(spacing)
+        _, number = running_sum((cut.get() - start) // spacing, self.team)
+        with ir.when((sample < samples) & (number % quota).equal(0)):
+            search(1)
+            bucket = piece.row.to(S64) * ir.parameter("buckets", U32, 3).to(S64) + (number // quota).to(S64)
+            ir.store(ir.advance(ir.parameter("cuts", POINTER), bucket * self.team, U32), run, cut.get())
 
     def _key(self, runs: Value, after: Value) -> Value:
         """The key just before a position."""
@@ -85,12 +87,12 @@ def _run_bounds(run: Value, numbering: Numbering) -> tuple[Value, Value]:
 class _Bucket(Source):
     """A group's bucket. Its inputs are parts of the runs laid end to end, and its outputs follow earlier buckets'."""
 
-    def __init__(self, numbering: Numbering, team: int) -> None:
-        self._numbering, self._team, self._piece = numbering, team, Piece(numbering, 1)
+    def __init__(self, numbering: Numbering, team: int, earlier_groups: Operand) -> None:
+        self._numbering, self._team, self._piece = numbering, team, Piece(numbering, 1, "buckets", earlier_groups)
         run, bucket = ir.thread_index() & team - 1, self._piece.start.to(U32)
-        cuts = ir.advance(ir.parameter("cuts", POINTER), ir.group_index().to(S64) * team, U32)
+        cuts = ir.advance(ir.parameter("cuts", POINTER), (ir.group_index() - earlier_groups).to(S64) * team, U32)
         start, stop = _run_bounds(run, numbering)
-        has_earlier, has_later = bucket.differs(0), bucket + 1 < ir.parameter("sampling", U32, 4, 3)
+        has_earlier, has_later = bucket.differs(0), bucket + 1 < ir.parameter("buckets", U32, 3)
         low = ir.select(has_earlier, ir.load(cuts, run, U32, mask=has_earlier), start)
         high = ir.select(has_later, ir.load(cuts, run + team, U32, mask=has_later), stop)
         before, self._length = running_sum(high - low, team)
@@ -119,49 +121,79 @@ class _Bucket(Source):
 
 @dataclass(frozen=True)
 class BucketSort:
+    """With `cutting`, the launch's first groups cut the runs while the others wait for them."""
+
     sorting: Sorting
     team: int
     numbering: Numbering
     resident_groups: int
+    cutting: CutRuns | None
 
     def build(self, traits: Traits) -> ir.Kernel:
-        sorting = self.sorting
-        with ir.building("bucket_sort", traits, sorting.threads, self.resident_groups) as builder:
-            tile = Tile(sorting.block, sorting.threads, _Bucket(self.numbering, self.team))
-            sorting.run([tile], [ir.local_memory(size) for size in sorting.shelf_sizes])
+        with ir.building("bucket_sort", traits, self.sorting.threads, self.resident_groups) as builder:
+            if self.cutting:
+                self._cut_or_sort(self.cutting)
+            else:
+                self._sort(0)
         return builder.finish()
 
+    def _cut_or_sort(self, cutting: CutRuns) -> None:
+        cutters, finished = ir.parameter("cutters", U32), ir.parameter("counter", POINTER)
+        with ir.when(ir.group_index() < cutters):
+            cutting.run()
+            ir.fence()
+            ir.barrier()
+            with ir.when(ir.thread_index().equal(0)):
+                ir.fence()
+                ir.atomic("add", finished, 0, ir.constant(1, U32))
+        with ir.when(ir.group_index() >= cutters):
+            with ir.when(ir.thread_index().equal(0)):
+                with ir.repeat():
+                    ir.leave_if(ir.load(finished, 0, U32, coherent=True).equal(cutters))
+                ir.fence()
+            ir.barrier()
+            self._sort(cutters)
 
-def plan_buckets(sort: Sort, shape: Shape, slack: int = 4) -> Schedule:
+    def _sort(self, earlier_groups: Operand) -> None:
+        sorting = self.sorting
+        tile = Tile(sorting.block, sorting.threads, _Bucket(self.numbering, self.team, earlier_groups))
+        sorting.run([tile], [ir.local_memory(size) for size in sorting.shelf_sizes])
+
+
+def plan_buckets(sort: Sort, shape: Shape, slack: int = 4, waits: bool = False) -> Schedule:
     """Any sort of rows of 2 to `lanes` blocks. The shape has one row, whose capacity is a power of two.
 
-    One part in `slack` of a bucket's room is kept for the keys between samples.
+    One part in `slack` of a bucket's room is kept for the keys between samples. If groups may wait for earlier ones,
+    `waits` saves a launch.
     """
     rows, size, numbering = sort.rows, shape.block.capacity, Numbering.of(sort.rows)
     run_count = ceil_divide(rows.length, size)
     team = max(ceil_power_of_two(run_count), LEAST_TEAM)
     spacing = max(min(size // (slack * team), WIDEST_SPACING), 1)
     quota, samples = (size - run_count * (spacing - 1)) // spacing, rows.length // spacing
-    buckets = samples // quota + 1
+    buckets, pieces = samples // quota + 1, ceil_divide(samples * team, shape.threads)
     first, last, table = _through_scratch(sort)
+    counter = Address(SCRATCH, table + rows.count * buckets * team * U32.bytes)
     given = {
         **arguments(operands(last), rows),
+        **Piece.arguments(pieces),
+        **Piece.arguments(buckets, "buckets"),
         "cuts": (Address(SCRATCH, table),),
-        "sampling": (spacing, quota, samples, buckets),
+        "sampling": (spacing, quota, samples),
         "run_length": (size,),
+        "cutters": (pieces * rows.count,),
+        "counter": (counter,),
     }
-    threads = min(CUT_THREADS, shape.threads)
-    pieces = ceil_divide(samples * team, threads)
-    cutting = CutRuns(sort.keys.dtype, sort.descending, sort.is_stable, team, threads, numbering)
-    walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(last).items()}
-    sorting = Sorting(shape.block, shape.threads, sort.descending, cleans=False, **walks)
-    finishing = BucketSort(sorting, team, numbering, shape.resident_groups)
-    launches = (
-        sort_pieces(first, shape, rows.length),
-        Launch(cutting, pieces * rows.count, {**given, **Piece.arguments(pieces)}, detail=f"{samples} samples a row"),
-        Launch(finishing, buckets * rows.count, {**given, **Piece.arguments(buckets)}, detail=f"{buckets} buckets"),
+    cutting = CutRuns(sort.keys.dtype, sort.descending, sort.is_stable, team, shape.threads, numbering)
+    finishing = BucketSort(
+        scalar_sorting(last, shape), team, numbering, shape.resident_groups, cutting if waits else None
     )
-    return Schedule(launches, table + rows.count * buckets * team * U32.bytes)
+    launches = (
+        sort_pieces(first, shape, rows.length, counter=counter if waits else None),
+        *([] if waits else [Launch(cutting, pieces * rows.count, given, detail=f"{samples} samples a row")]),
+        Launch(finishing, (buckets + pieces * waits) * rows.count, given, detail=f"{buckets} buckets a row"),
+    )
+    return Schedule(launches, counter.offset + U32.bytes)
 
 
 def _through_scratch(sort: Sort) -> tuple[Sort, Sort, int]:

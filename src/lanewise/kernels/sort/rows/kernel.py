@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lanewise import ir
-from lanewise.core.dtypes import U32, DType
+from lanewise.core.dtypes import POINTER, U32, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
@@ -178,11 +178,15 @@ class RowSort:
     numbering: Numbering
     takes_pieces: bool = False
     resident_groups: int = 0
+    clears_counter: bool = False  # for the next launch
 
     def build(self, traits: Traits) -> ir.Kernel:
         sorting, block = self.sorting, self.sorting.block
         name = "block_clean" if sorting.cleans else "block_sort" if self.takes_pieces else "row_sort"
         with ir.building(name, traits, sorting.threads, self.resident_groups) as builder:
+            if self.clears_counter:
+                is_first = (ir.group_index() | ir.thread_index()).equal(0)
+                ir.store(ir.parameter("counter", POINTER), 0, ir.constant(0, U32), mask=is_first)
             rows, parts = sorting.threads // block.row_threads, 1 + block.is_paired
             if self.takes_pieces:
                 sources: list[Source] = [Piece(self.numbering, block.capacity)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide
-from lanewise.ir import Entry, Launch
+from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.sort.problem import Rows, Sort, Strip
 from lanewise.kernels.sort.rows.kernel import RowSort, Sorting
 from lanewise.kernels.sort.rows.tile import Numbering, Piece, Walk, strip_arguments
@@ -67,14 +67,24 @@ def sorting_for(sort: Sort, shape: Shape, cleans: bool = False) -> Sorting:
     return Sorting(block_for(shape, list(walks.values())), shape.threads, sort.descending, cleans=cleans, **walks)
 
 
+def scalar_sorting(sort: Sort, shape: Shape) -> Sorting:
+    """For rows whose starts and lengths only the device knows."""
+    walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(sort).items()}
+    return Sorting(shape.block, shape.threads, sort.descending, cleans=False, **walks)
+
+
 def sort_rows(sort: Sort, shape: Shape) -> Launch:
     spec = RowSort(sorting_for(sort, shape), Numbering.of(sort.rows), resident_groups=shape.resident_groups)
     return Launch(spec, ceil_divide(sort.rows.count, shape.rows), arguments(operands(sort), sort.rows), detail=shape)
 
 
-def sort_pieces(sort: Sort, shape: Shape, length: int, cleans: bool = False) -> Launch:
-    """Sort each block of the first `length` keys of every row. The shape has one row."""
-    spec = RowSort(sorting_for(sort, shape, cleans), Numbering.of(sort.rows), True, shape.resident_groups)
+def sort_pieces(sort: Sort, shape: Shape, length: int, cleans: bool = False, counter: Address | None = None) -> Launch:
+    """Sort each block of the first `length` keys of every row. The shape has one row. `counter` is zeroed."""
+    spec = RowSort(
+        sorting_for(sort, shape, cleans), Numbering.of(sort.rows), True, shape.resident_groups, bool(counter)
+    )
     pieces = ceil_divide(length, shape.block.capacity)
     given = {**arguments(operands(sort), sort.rows), **Piece.arguments(pieces)}
+    if counter:
+        given["counter"] = (counter,)
     return Launch(spec, pieces * sort.rows.count, given, detail=f"blocks of {shape.block.capacity}")

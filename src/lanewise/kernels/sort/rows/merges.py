@@ -8,7 +8,9 @@ because no comparator ever moves the greatest key down.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import DType
@@ -69,11 +71,17 @@ class Merge:
         return [(element_at("values", walk, origin, position), position < length) for position in positions]
 
 
-def plan_merges(sort: Sort, shape: Shape) -> Schedule:
-    """A plain sort of rows of any length. The shape has one row, whose capacity is a power of two."""
-    assert sort.values and not sort.is_stable
-    length, block = sort.rows.length, shape.block.capacity
-    launches, in_place = [sort_pieces(sort, shape, length)], sort._replace(keys=sort.values)
+class Pass(NamedTuple):
+    """Stages over the first `covered` keys of a row, among `members` keys that lie `stride` apart."""
+
+    kind: Literal["flip", "half", "clean"]
+    covered: int
+    members: int
+    stride: int
+
+
+def merge_passes(length: int, block: int, most_members: int) -> Iterator[Pass]:
+    """All that follows the sort of a row's blocks."""
     span = 2 * block
     while span // 2 < length:
         # A last span with no right half is sorted already.
@@ -82,17 +90,28 @@ def plan_merges(sort: Sort, shape: Shape) -> Schedule:
         while reach > block:
             # The flip takes the odd stages, so that all half merges are one kernel.
             stride = block
-            while stride * MOST_MEMBERS < reach:
-                stride *= MOST_MEMBERS
-            launches.append(_merge(in_place, covered, reach // stride, stride, flips=reach == span))
+            while stride * most_members < reach:
+                stride *= most_members
+            yield Pass("flip" if reach == span else "half", covered, reach // stride, stride)
             reach = stride
-        launches.append(sort_pieces(in_place, shape, covered, cleans=True))
+        yield Pass("clean", covered, block, 1)
         span *= 2
-    return Schedule(tuple(launches))
 
 
-def _merge(sort: Sort, covered: int, members: int, stride: int, flips: bool) -> Launch:
-    threads, strip = min(MERGE_THREADS, stride), sort.keys
+def plan_merges(sort: Sort, shape: Shape) -> Schedule:
+    """A plain sort of rows of any length. The shape has one row, whose capacity is a power of two."""
+    assert sort.values and not sort.is_stable
+    in_place = sort._replace(keys=sort.values)
+    launches = [
+        sort_pieces(in_place, shape, each.covered, cleans=True) if each.kind == "clean" else _merge(in_place, each)
+        for each in merge_passes(sort.rows.length, shape.block.capacity, MOST_MEMBERS)
+    ]
+    return Schedule((sort_pieces(sort, shape, sort.rows.length), *launches))
+
+
+def _merge(sort: Sort, work: Pass) -> Launch:
+    kind, covered, members, stride = work
+    threads, strip, flips = min(MERGE_THREADS, stride), sort.keys, kind == "flip"
     spec = Merge(strip.dtype, sort.descending, members, flips, threads, strip.step == 1, Numbering.of(sort.rows))
     pieces = ceil_divide(covered, members * stride) * stride // threads
     given = {**arguments({"values": strip}, sort.rows), **Piece.arguments(pieces), "stride": (stride,)}

@@ -30,8 +30,10 @@ MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; 
 LONGEST_IN_PLACE = 1 << 18
 # Radix passes that cannot wait on each other read the keys twice. HotSort's lead over them ends about here.
 LONGEST_MERGED = 1 << 20
-LONGEST_SELECTION = 16384
-LONGEST_TOPK_SORT = 2048  # 2^24 keys in rows this long: 177 us sorted whole, and 211 filtered
+# 2^24 keys on an H200. The top 8 of 8192: 37 us selected here and 69 filtered; the top 32 of 16384: 88 and 47.
+LONGEST_SELECTION = 8192
+# Rows of 2048 take 177 us sorted whole, and 223 filtered. The top 1024 of 8192 take 254 and 154.
+LONGEST_TOPK_SORT = 2048
 
 
 def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
@@ -60,7 +62,11 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
     if total <= FEW_KEYS:
         height = 8 if length <= SMALL_BLOCK * lanes or sort.is_stable else min(16, needs.best_height)
         shape = needs.largest(height, SMALL_BLOCK * height // 8)
-        return plan_buckets(sort, shape, slack=2) if length <= shape.block.capacity * lanes else None
+        return (
+            plan_buckets(sort, shape, 2, needs.traits.forward_progress)
+            if length <= shape.block.capacity * lanes
+            else None
+        )
     shape = needs.largest(needs.best_height, BEST_BLOCK)
     is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
     return plan_buckets(sort, shape, slack=4) if is_faster else None
@@ -82,7 +88,7 @@ def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     if shape and length <= LONGEST_SELECTION:
         return plan_row_topk(problem, shape, traits)
     shape = needs.fit(length, heights)
-    return plan_row_topk(problem, shape, traits) if shape and length <= max(LONGEST_TOPK_SORT, 8 * problem.k) else None
+    return plan_row_topk(problem, shape, traits) if shape and length <= max(LONGEST_TOPK_SORT, 4 * problem.k) else None
 
 
 def _needs(sort: Sort, traits: Traits) -> Needs:

@@ -18,7 +18,7 @@ from lanewise.core.view import SCRATCH
 from lanewise.ir import Address, Launch, Schedule, Value
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.kernel import Sorting
-from lanewise.kernels.sort.rows.launches import Shape, arguments, operands
+from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting
 from lanewise.kernels.sort.rows.tile import Numbering, Source, Tile, Walk, element_at
 
 BIN_THREADS = 256
@@ -169,14 +169,13 @@ def plan_short_segments(sort: Sort, tiers: Sequence[Shape]) -> Schedule:
         "all_threads": (groups * threads,),
     }
     binning = BinSegments(sort.segments.offsets.dtype, position, _copies(sort), threads)
-    launches, first = [Launch(ClearCounts(), 1, given), Launch(binning, groups, given)], shortest.bit_length() - 1
-    walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(sort).items()}
+    launches, first = [Launch(ClearCounts(), 1, given, detail="clear the counts")], shortest.bit_length() - 1
+    launches.append(Launch(binning, groups, given, detail="list the segments by length"))
     for shape in tiers:
         exponents, slots = range(first, shape.block.capacity.bit_length()), shape.threads * shape.block.height
         if rooms[first]:
-            sorting = Sorting(shape.block, shape.threads, sort.descending, cleans=False, **walks)
             padded = min(2 * length + rooms[first] * shortest, count * shape.block.capacity)
-            spec = SegmentSort(sorting, exponents, position, shape.resident_groups)
+            spec = SegmentSort(scalar_sorting(sort, shape), exponents, position, shape.resident_groups)
             detail = f"segments of up to {shape.block.capacity}"
             launches.append(Launch(spec, min(padded // slots + len(exponents), count), given, detail=detail))
         first = exponents.stop

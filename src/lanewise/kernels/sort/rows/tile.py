@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.integers import ceil_power_of_two
-from lanewise.ir import Entry, Value
+from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort.problem import Rows, Strip
 from lanewise.kernels.sort.slabs import Block, Shelf, synchronise
 
@@ -130,16 +130,16 @@ class WholeRows(Source):
 class Piece(Source):
     """Each group takes the next `size` elements of a longer row, or what is left of it."""
 
-    def __init__(self, numbering: Numbering, size: int) -> None:
-        self.numbering, dtype = numbering, numbering.dtype
-        pieces, multiplier, shift = ir.parameters("pieces", U32, 3)
-        row = ir.divide(ir.group_index(), multiplier, shift)
-        self.row, self.start = row.to(dtype), (ir.group_index() - row * pieces).to(dtype) * size
+    def __init__(self, numbering: Numbering, size: int, name: str = "pieces", earlier_groups: Operand = 0) -> None:
+        self.numbering, dtype, group = numbering, numbering.dtype, ir.group_index() - earlier_groups
+        pieces, multiplier, shift = ir.parameters(name, U32, 3)
+        row = ir.divide(group, multiplier, shift)
+        self.row, self.start = row.to(dtype), (group - row * pieces).to(dtype) * size
         self._length = ir.minimum(ir.parameter("length", dtype) - self.start, size).to(U32)
 
     @staticmethod
-    def arguments(pieces: int) -> dict[str, Sequence[Entry]]:
-        return {"pieces": (pieces, *ir.reciprocal(pieces))}
+    def arguments(pieces: int, name: str = "pieces") -> dict[str, Sequence[Entry]]:
+        return {name: (pieces, *ir.reciprocal(pieces))}
 
     def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
         return element_at(name, walk, self.numbering.origin(name, walk.dtype, self.row), self.start)

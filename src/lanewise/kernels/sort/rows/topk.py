@@ -22,7 +22,7 @@ from lanewise.kernels.sort.problem import TopK
 from lanewise.kernels.sort.rows.kernel import gather, position_at, stable_order
 from lanewise.kernels.sort.rows.launches import Shape, arguments, block_for, walk_for
 from lanewise.kernels.sort.rows.tile import Numbering, Tile, Walk, WholeRows, element_at, word_for
-from lanewise.kernels.sort.slabs import Block, Shelf, Slabs, running_sum
+from lanewise.kernels.sort.slabs import Block, Cells, Shelf, Slabs, running_sum
 
 UNFILLED = (1 << 32) - 1  # stands for the place of an element that a short row does not have
 
@@ -147,10 +147,15 @@ def _last_selected(block: Block, keys: list[Value], count: int) -> Value:
     best, *rest = [slabs.apply(networks.sorter(len(part)), part) for part in parts]
     for part in rest:
         best = slabs.apply(networks.bitonic_merger(count), least_of(best, part))
-    for level in range(block.row_threads.bit_length() - 1):
-        theirs: list[Key] = [(ir.shuffle_xor(key, 1 << level),) for (key,) in best]
-        best = slabs.apply(networks.bitonic_merger(count), least_of(best, theirs))
-    return best[-1][0]
+    # Unrolled, the top 32 of 4096 take 6 s to compile.
+    cells, distance = Cells(best), ir.Variable(ir.constant(1, U32))
+    with ir.repeat():
+        ir.leave_if(distance.get() >= block.row_threads)
+        mine = cells.get()
+        theirs: list[Key] = [(ir.shuffle(key, ir.lane_index() ^ distance.get()),) for (key,) in mine]
+        cells.set(slabs.apply(networks.bitonic_merger(count), least_of(mine, theirs)))
+        distance.set(distance.get() * 2)
+    return cells.get()[-1][0]
 
 
 def _list_least(block: Block, keys: list[Value], first_place: Value, slots: Value, count: int) -> None:
