@@ -108,6 +108,8 @@ def test_integer_operations(target, dtype):
         made |= {"divide": a // divisor, "remainder": a % divisor, "by constant": a // 7, "bits": ~a & b | a ^ c}
         made |= {"shift_left": a << count, "shift_right": a >> count, "chained": (a + b >> 1) < (a * c >> 2)}
         made |= {"minimum": ir.minimum(a, b), "maximum": ir.maximum(ir.minimum(a, c), b), "clamp": ir.maximum(a, -3)}
+        made |= {"pairs": ir.maximum(ir.minimum(a[:4], c[1:]), b[:4])}
+        made |= {"constant pairs": ir.minimum(a[:4], ir.vector([-2, 9, 0, 1], dtype))}
         if dtype in (U32, U64):
             made |= {"high": ir.multiply_high(a, b), "popcount": ir.popcount(a), "zeros": ir.leading_zeros(a)}
         if dtype is U32:

@@ -45,6 +45,11 @@ class Arithmetic:
             operation = value.attribute
         if not is_narrow(dtype):
             return [self._scalar(operation, dtype, value.dtype, scalars) for scalars in zip(*operands)]
+        if operation in ("minimum", "maximum") and dtype.bits == 16 and value.width % 2 == 0:
+            pairs = zip(*[self._packing.to_words(operand, dtype) for operand in operands])
+            paired = [word for a, b in pairs if (word := self._dialect.paired_extreme(operation, dtype, a, b))]
+            if 2 * len(paired) == value.width:
+                return self._packing.from_words(paired, dtype, value.width)
         if operation not in _BITWISE:
             return [self._narrow(operation, dtype, value.dtype, elements) for elements in zip(*operands)]
         words = zip(*[self._packing.to_words(operand, dtype) for operand in operands])

@@ -104,6 +104,10 @@ class Dialect(ABC):
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:
         return self.code.value(result or self.c_type(dtype), self.spelling(operation, dtype).format(*operands))
 
+    def paired_extreme(self, operation: str, dtype: DType, a: str, b: str) -> str | None:
+        """The minimum or maximum of each half of two words, if one instruction gives it."""
+        return None
+
     def match(self, word: str, bits: int) -> str:
         raise NotImplementedError("only traits with `fast_match` lead here")
 

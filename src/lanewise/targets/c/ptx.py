@@ -30,6 +30,7 @@ from lanewise.ir.memory import Access
 from lanewise.targets.c.code import literal_value
 from lanewise.targets.c.dialect import Dialect, Place
 
+PAIRS_SINCE = 90
 _CONVERSIONS_SINCE = {75: (S8, U8, S16, U16, S32, U32), 80: (F16, BF16), 89: (F8_E4M3, F8_E5M2)}
 _FP8 = {F8_E4M3: "e4m3x2", F8_E5M2: "e5m2x2"}
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
@@ -86,6 +87,12 @@ class Ptx(Dialect):
         if dtype is F32 and self.architecture >= 80:
             return self._pure("f32", f"{operation[:3]}.NaN.f32 %0, %1, %2;", "ff", a, b)
         return super().extreme_float(operation, dtype, a, b)
+
+    def paired_extreme(self, operation: str, dtype: DType, a: str, b: str) -> str | None:
+        # Constants are left out, since the H100 added one wrongly in `add.u16x2`, whose immediates these share.
+        if self.architecture < PAIRS_SINCE or literal_value(a) is not None or literal_value(b) is not None:
+            return None
+        return self._pure("u32", f"{operation[:3]}.{dtype.name}x2 %0, %1, %2;", "rr", a, b)
 
     def widen(self, dtype: DType, word: str, byte: int) -> str:
         if dtype is BF16:
