@@ -12,7 +12,7 @@ from lanewise import ir
 from lanewise.core.dtypes import UNSIGNED, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.ir import Value
+from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, read
 from lanewise.kernels.map.cpu.tables import Level
 
@@ -118,7 +118,7 @@ def _transposition(across: Level, along: Level, dtype: DType, traits: Traits) ->
 
 
 def move_block(
-    block: Block, dtype: DType, sources: Sequence[tuple[Value, Value]], ahead: Value, buffer: Value, row_stride: Value
+    block: Block, dtype: DType, sources: Sequence[tuple[Value, Operand]], ahead: Value, buffer: Value, row_stride: Value
 ) -> None:
     """Each source is a pointer and an offset. What lies `ahead` elements beyond each is prefetched."""
     (columns, rows, step, dense), (array, offset) = block, sources[0]

@@ -207,25 +207,37 @@ class _Joiner:
         array, buffer = self._first_row(tile, number, offset), self.buffers[0].address(column - tile.column)
         ahead = whole.ahead_rows * piece.row_stride + whole.ahead_columns
 
-        def move(row: Value, place: Operand, width: int, step: Operand = 1) -> Value:
-            ends = [(array, row * piece.row_stride + place * step), (buffer, row * whole.pitch + place)]
-            source, destination = reversed(ends) if self.spec.is_split else ends
-            ir.store(*destination, ir.load(*source, dtype, width))
-            return ir.advance(array, ends[0][1] + ahead, dtype)
+        @contextmanager
+        def rows(place: Operand = 0) -> Iterator[tuple[Value, Value]]:
+            """The source and destination of each row, from the segment's column `place` on."""
+            ends = [
+                ir.Variable(ir.advance(array, piece.step * place, dtype)),
+                ir.Variable(ir.advance(buffer, place, dtype)),
+            ]
+            with ir.count(0, whole.tile_rows):
+                in_array, in_buffer = (end.get() for end in ends)
+                ir.prefetch(ir.advance(in_array, ahead, dtype))
+                yield (in_buffer, in_array) if self.spec.is_split else (in_array, in_buffer)
+                ends[0].set(ir.advance(in_array, piece.row_stride, dtype))
+                ends[1].set(ir.advance(in_buffer, whole.pitch, dtype))
+
+        def move(ends: tuple[Value, Value], place: Operand, width: int) -> None:
+            ir.store(ends[1], place, ir.load(ends[0], place, dtype, width))
 
         is_scattered, line = piece.step.differs(1) | length.equal(1), LINE_BYTES // dtype.bytes
-        with ir.when(is_scattered), ir.count(0, length) as place, ir.count(0, whole.tile_rows) as row:
-            ir.prefetch(move(row, place, 1, piece.step))
+        with ir.when(is_scattered), ir.count(0, length) as place, rows(place) as ends:
+            move(ends, 0, 1)
         length = ir.select(is_scattered, 0, length)
-        with ir.when(length >= line), ir.count(0, whole.tile_rows) as row:
+        with ir.when(length > line), rows() as ends:
             with ir.count(0, length - line, line) as place:
-                ir.prefetch(move(row, place, line))
-            ir.prefetch(move(row, length - line, line))
+                ir.prefetch(ir.advance(ends[self.spec.is_split], ahead + line + place, dtype))
+                move(ends, place, line)
+            move(ends, length - line, line)
         # Two moves that overlap cover any length up to twice theirs.
-        for width in [line >> halvings for halvings in range(1, line.bit_length() - 1)]:
-            with ir.when((length >= width) & (length < 2 * width)), ir.count(0, whole.tile_rows) as row:
-                ir.prefetch(move(row, 0, width))
-                move(row, length - width, width)
+        for width in [line >> halvings for halvings in range(1, line.bit_length())]:
+            with ir.when((length > width) & (length <= 2 * width)), rows() as ends:
+                move(ends, 0, width)
+                move(ends, length - width, width)
 
     def _move_planes(self, tile: _Tile, planes: Planes) -> None:
         whole, (unit, block) = self.whole, planes

@@ -61,7 +61,7 @@ class _Plan:
         self.extents, self.run, self.crossing = choose_tiling(space.modes, self.dtypes, self.folded, self.box or ())
         self.accesses = [self._access(column) for column in range(len(views))]
         if space.bounds:
-            self.accesses.append(Access(U8, Block(), is_bounded=True))
+            self.accesses.append(Access(U8, Block(), is_bounded=self.box is None))
         may_align = self._may_align()
         self.is_streaming = is_large and may_align
         self.shape = self._shape_run()
@@ -186,14 +186,15 @@ class _Plan:
 
     def _stage(self, column: int, strides: Sequence[int]) -> list[int]:
         """Give an operand its blocks, table and buffer. Returns each mode's stride in the buffer."""
-        access, is_output = self.accesses[column], column < self.output_count
+        access, is_output, is_mask = self.accesses[column], column < self.output_count, column == len(self.views)
         coordinates = self.coordinates if access.has_coordinates else []
         levels: list[Level] = []
         slots, size = [], 1
         for place, (mode, extent) in enumerate(zip(self.space.modes, self.extents)):
             others = [self.fields[place]] * is_output + [mode.strides[other] for other in coordinates]
             size = padded_pitch(size, access.dtype) if place == self.run + 1 else size
-            if place > self.run and not strides[place] and not any(others) and not is_output:
+            varies = is_output or strides[place] or any(others) or (is_mask and place in (self.box or ()))
+            if place > self.run and not varies:
                 slots.append(0)  # all these rows read one copy
                 continue
             data = self.box.get(place, extent) if self.box and not is_output and not access.is_bounded else extent
@@ -205,7 +206,7 @@ class _Plan:
         columns, block_bytes = 2 + is_output + len(coordinates), block.columns * block.rows * access.dtype.bytes
         self.memory.add_table(f"table{column}", cut, columns, block_bytes)
         buffer = self.memory.reserve((size + BUFFER_SLACK) * access.dtype.bytes)
-        self.arguments[f"staging{column}"] = words_of(Staging(buffer, column_stride, row_stride))
+        self.arguments[f"staging{column}"] = words_of(Staging(buffer, size, column_stride, row_stride))
         self.arguments[f"folds{column}"] = [n for fold in self.space.folds if fold.column == column for n in fold[2:]]
         return slots
 
@@ -223,7 +224,7 @@ class _Plan:
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""
-        if self.dtypes[column].bits > 4 or self.box or self.space.bases[column] % 2:
+        if self.accesses[column].dtype.bits > 4 or self.box or self.space.bases[column] % 2:
             return False
         odd = [place for place, mode in enumerate(self.space.modes) if mode.strides[column] % 2]
         is_shifted_oddly = self.shape.shift_mask and self.views[0].misalignment // self.dtypes[0].bytes % 2

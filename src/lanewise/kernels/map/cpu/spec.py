@@ -59,5 +59,6 @@ class RunShape(Generic[Word]):
 @dataclass
 class Staging(Generic[Word]):
     buffer: Word  # its first local byte
+    slots: Word
     column_stride: Word  # in the array
     row_stride: Word  # in the buffer; for an output, the stride of the packed digits from column to column

@@ -8,7 +8,7 @@ from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U64
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block
-from lanewise.kernels.map.cpu.elements import LANE_BYTES, at, packed
+from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, packed
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.tables import Table, local_bytes
@@ -27,23 +27,35 @@ class Stager:
         return ir.advance(local_bytes(self._staging.buffer), slot, self._dtype.raw)
 
     def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
+        if self._column == self._operands.mask:
+            self._fill_mask(origins)
+            return
         block, dtype = self._block, self._dtype
         with self.table.entries() as entry:
             offset, slot, *within = entry.values
             coordinates = self._coordinates(origins, within)
-            inside = self._is_inside(coordinates)
-            if inside is not None and self._column == self._operands.mask:
-                ir.store(self.buffer(slot), 0, ir.select(inside, 255, 0, U8))
-                return
             # Small blocks cannot afford to look ahead in the table, and come in small tiles.
             is_small = block.columns * block.rows * dtype.bytes <= LANE_BYTES
             ahead = to_next_tile if is_small else entry.ahead(0, to_next_tile)
-            offset = self._folded(origins[self._column] + offset, coordinates)
-            with ir.when(inside):
-                sources = [
-                    (self._array, offset + self._staging.column_stride * place) for place in range(block.sources)
-                ]
+            sources = self._sources(self._folded(origins[self._column] + offset, coordinates))
+            with ir.when(self._is_inside(coordinates)):
                 move_block(block, dtype, sources, ahead, self.buffer(slot), self._staging.row_stride)
+
+    def _sources(self, offset: Value) -> list[tuple[Value, Operand]]:
+        stride, count = self._staging.column_stride, self._block.sources
+        if self._dtype.bits == 4:
+            return [(self._array, offset + stride * place) for place in range(count)]
+        # Each address comes from the one before: multiples of the stride would each be kept, and spill.
+        pointers = [at(self._array, offset, self._dtype)]
+        while len(pointers) < count:
+            pointers.append(at(pointers[-1], stride, self._dtype))
+        return [(pointer, 0) for pointer in pointers]
+
+    def _fill_mask(self, origins: Sequence[Value]) -> None:
+        with ir.count(0, self._staging.slots, LINE_BYTES) as slot:
+            ir.store(self.buffer(slot), 0, ir.constant(0, U8, LINE_BYTES))
+        with self.table.entries() as entry, ir.when(self._is_inside(self._coordinates(origins, entry.values[2:]))):
+            ir.store(self.buffer(entry.values[1]), 0, ir.constant(255, U8, self._block.columns))
 
     def empty(self, origins: Sequence[Value], to_next_tile: Value, is_owned: Callable[[Value], Value]) -> None:
         dtype, block, staging = self._dtype, self._block, self._staging
