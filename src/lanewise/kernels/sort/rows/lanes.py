@@ -22,6 +22,7 @@ from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.keys import Key, choose, from_key, is_less, last_bits, to_key
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.launches import arguments
+from lanewise.kernels.sort.rows.merges import merge_passes
 from lanewise.kernels.sort.rows.tile import Numbering, Piece, word_for
 from lanewise.kernels.sort.slabs import Block, Slabs
 
@@ -120,21 +121,9 @@ def plan_in_lanes(sort: Sort, traits: Traits) -> Schedule | None:
     if length * sort.rows.count > ir.MAX_GROUPS * traits.lanes:
         return None
     launches, in_place = [_step(sort, "sort", HEIGHT, traits.lanes, length, traits)], sort._replace(keys=sort.values)
-    span = 2 * slab
-    while span // 2 < length:
-        covered = length if length % span > span // 2 else length - length % span  # a lone left half is sorted already
-        reach = span
-        while reach > slab:
-            # The flip takes the odd stages, so that all half merges are one kernel.
-            stride = slab
-            while stride * MEMBERS < reach:
-                stride *= MEMBERS
-            launches.append(
-                _step(in_place, "flip" if reach == span else "half", reach // stride, stride, covered, traits)
-            )
-            reach = stride
-        launches.append(_step(in_place, "clean", HEIGHT, traits.lanes, covered, traits))
-        span *= 2
+    for kind, covered, members, stride in merge_passes(length, slab, MEMBERS):
+        lines, stride = (HEIGHT, traits.lanes) if kind == "clean" else (members, stride)
+        launches.append(_step(in_place, kind, lines, stride, covered, traits))
     return Schedule(tuple(launches))
 
 
