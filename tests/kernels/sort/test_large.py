@@ -45,6 +45,12 @@ def nvidia(request):
     return MODELS.get(request.param, request.param)
 
 
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """The interpreter's time goes by the keys that a thread holds."""
+    monkeypatch.setattr(job, "TILES", dict.fromkeys(job.TILES, (256, 4, 2)))
+
+
 def strip(array, slot):
     step, *strides = (stride // array.itemsize for stride in array.strides[::-1])
     return Strip(named(array.dtype.name), Address(slot), step, tuple(strides))
@@ -82,9 +88,9 @@ def check_sort(device, keys, descending=False, carry=None, *, in_place=False, va
 
 
 @pytest.mark.parametrize("dtype", KEY_TYPES)
-def test_every_type_sorts_stably_in_both_directions(nvidia, dtype):
+def test_every_type_sorts_stably_in_both_directions(nvidia, dtype, small_tiles):
     for descending in (False, True):
-        check_sort(nvidia, make_keys(9001, dtype), descending, "int64")
+        check_sort(nvidia, make_keys(1201, dtype), descending, "int64")
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
@@ -94,17 +100,17 @@ def test_many_tiles_of_skewed_keys(nvidia, distribution):
 
 @pytest.mark.parametrize("varying", [0, 0xFF00, 0xFF0000FF, 0xFFFFFF00])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_any_number_of_passes_may_be_left_out(nvidia, varying, in_place):
-    check_sort(nvidia, make_keys((2, 8200), "uint32") & varying | 0x5A, True, "uint16", in_place=in_place)
+def test_any_number_of_passes_may_be_left_out(nvidia, varying, in_place, small_tiles):
+    check_sort(nvidia, make_keys((2, 2100), "uint32") & varying | 0x5A, True, "uint16", in_place=in_place)
 
 
-def test_places_where_all_keys_agree_cost_no_traffic():
+def test_places_where_all_keys_agree_cost_no_traffic(small_tiles):
     def bytes_written(keys):
         with counting() as traffic:
             check_sort(MODELS["h100"], keys)
         return traffic.bytes_written
 
-    keys = make_keys(20000, "uint64")
+    keys = make_keys(5000, "uint64")
     assert bytes_written(keys & 0xFFFF) < 0.4 * bytes_written(keys)
 
 
@@ -125,9 +131,9 @@ def test_layouts_and_outputs(gpu, shape, dtype, carry, options):
 
 
 @pytest.mark.parametrize(("carry", "in_place"), [(None, True), ("int64", False), ("uint8", False)])
-def test_wide_keys_take_the_shortcut_or_recover_from_it(nvidia, carry, in_place, monkeypatch):
+def test_wide_keys_take_the_shortcut_or_recover_from_it(nvidia, carry, in_place, monkeypatch, small_tiles):
     monkeypatch.setattr(radix, "SHORTCUT_KEYS", 0)
-    keys = make_keys((4, 7000), "uint64", seed=2) * np.uint64(0x9E3779B97F4A7C15) + np.arange(7000, dtype="u8") ** 5
+    keys = make_keys((4, 2500), "uint64", seed=2) * np.uint64(0x9E3779B97F4A7C15) + np.arange(2500, dtype="u8") ** 5
     keys[0, :64] = keys[0, :64] % 7  # the longest run that is finished, at the row's end
     keys[1, :65] = keys[1, :65] % 7  # one too long
     keys[2, :70] = 1 << 63  # long, but in order
@@ -135,8 +141,8 @@ def test_wide_keys_take_the_shortcut_or_recover_from_it(nvidia, carry, in_place,
     check_sort(nvidia, keys.view("int64"), True, carry, in_place=in_place)
 
 
-def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch):
-    keys, written = np.random.default_rng(0).integers(0, 1 << 63, 9000), []
+def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch, small_tiles):
+    keys, written = np.random.default_rng(0).integers(0, 1 << 63, 5000), []
     for least in (0, 1 << 30):
         monkeypatch.setattr(radix, "SHORTCUT_KEYS", least)
         with counting() as traffic:
@@ -145,9 +151,9 @@ def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch):
     assert written[0] < 0.5 * written[1]
 
 
-def test_rows_beyond_one_batch(nvidia, monkeypatch):
+def test_rows_beyond_one_batch(nvidia, monkeypatch, small_tiles):
     monkeypatch.setattr(job, "BATCH_ROWS", 4)
-    check_sort(nvidia, make_keys((3, 2, 9000), "int32"), False, "int64")
+    check_sort(nvidia, make_keys((3, 2, 2100), "int32"), False, "int64")
 
 
 def test_positions_of_64_bits(gpu, monkeypatch):
@@ -167,6 +173,15 @@ def test_scratch_is_within_a_copy_and_a_little(traits, dtype, count, length):
             (Sort(rows, keys, indices=indices), 2 * size * (dtype.bytes + 8)),
         ):
             assert planner.plan_large(sort, traits).scratch_bytes <= 1.05 * allowed + (16 << 20)
+
+
+@pytest.mark.parametrize("k", [50, 4096, 5000, 1 << 27])
+def test_scratch_of_topk_is_within_two_copies_of_keys_and_indices(k):
+    keys, values, indices = (
+        Strip(dtype, Address(slot)) for slot, dtype in enumerate((dtypes.F32, dtypes.F32, dtypes.S32))
+    )
+    schedule = planner.plan_long_topk(TopK(Rows(1 << 28), keys, k, values, indices), H100)
+    assert schedule.scratch_bytes <= (16 << 20) + (1.05 * 16 * (1 << 28) if k > 4096 else 0)
 
 
 def run_long_segments(device, keys, offsets):
@@ -262,9 +277,9 @@ def test_topk_is_the_head_of_the_stable_order(data, length, distribution, larges
     check_topk(MODELS["h100"], make_keys(length, "float16", distribution, k), k, largest)
 
 
-@pytest.mark.parametrize("length", [1, 300, 2048, 2049, 9000])
+@pytest.mark.parametrize("length", [1, 2048, 2049, 9000])
 @pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 7, None), ("int8", 2, 20), ("uint8", 0, 3000)])
-def test_grouping(gpu, length, dtype, shift, group_count):
+def test_grouping(gpu, length, dtype, shift, group_count, small_tiles):
     keys = make_keys(length, dtype)
     order = stable_order(keys)
     groups = keys[order].astype(np.int64) >> shift

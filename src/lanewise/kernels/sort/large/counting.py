@@ -62,11 +62,8 @@ class CountDigits:
             ir.store(ir.parameter("tiles", POINTER), span.number * radix.bins + digit, total.to(radix.position))
 
     def _count_for_rows(self, span: Span) -> None:
-        radix, row, thread = (
-            self.radix,
-            span.open("keys", self.radix.dtype.raw, ir.constant(INPUT, U32)),
-            ir.thread_index(),
-        )
+        radix, thread = self.radix, ir.thread_index()
+        row = span.open("keys", radix.dtype.raw, ir.constant(INPUT, U32))
         first_key, varying = radix.key(row.load(0)), ir.local_memory(4)
         ir.store(varying, 0, ir.constant(0, U32), mask=thread.equal(0))
         counters, size = self._count(span, row, range(radix.places)), radix.places * radix.bins

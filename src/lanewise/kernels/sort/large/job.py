@@ -112,10 +112,12 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
     can_spare = sort.is_stable or words * position.bytes <= keys * dtype.bytes // 20 + (6 << 20)
     looks_back = traits.forward_progress and can_spare and not is_ragged
     radix = Radix(dtype, sort.descending, DIGIT_BITS, position, source, is_ragged, looks_back)
-    shape = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, threads, depth, resident)
+    # Pairs need two spares of their own, which copied keys leave no room for.
+    is_paired = dtype.bits == 32 and payload is U32 and looks_back and job.positions is None
+    shape = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, is_paired, threads, depth, resident)
     if traits.fast_match:
         yield shape
-    # Ranks by ballots or barriers are slow to compile: over 10 s for 32 keys a thread with Intel's OpenCL.
+    # Ranks by ballots or barriers are slow to compile: 3.6 s for even 8 keys a thread with Intel's OpenCL on a CPU.
     for depth in (16, 8, 4) if traits.fast_match else (8, 4):
         yield replace(shape, threads=256, depth=depth, resident_groups=0)
     for threads in (128, 64, 32):

@@ -25,6 +25,9 @@ class Scatter:
     radix: Radix
     payload: DType | None
     indices: DType | None  # if given, the payload starts as each key's position and ends in this type
+    # A 32-bit key and its payload travel as one word between passes: half the accesses, in runs twice as long. On an
+    # H200, 2^26 keys with indices take 1757 us so, and 2226 apart.
+    is_paired: bool
     threads: int
     depth: int  # keys a thread
     resident_groups: int = 0
@@ -32,14 +35,6 @@ class Scatter:
     @property
     def tile(self) -> int:
         return self.threads * self.depth
-
-    @property
-    def is_paired(self) -> bool:
-        """A key and its payload travel as one word between passes: half the accesses, in runs twice as long.
-
-        2^26 keys with indices take 1757 us so on an H200, and 2226 apart.
-        """
-        return self.radix.dtype.bits == 32 and self.payload is U32 and self.radix.looks_back
 
     def local_bytes(self, traits: Traits) -> int:
         element, radix = self.radix.dtype.bytes + (self.payload.bytes if self.payload else 0), self.radix
