@@ -46,13 +46,14 @@ class Row:
 
 
 class Cost(NamedTuple):
-    """One of the costs of a call. Less is better."""
+    """A figure that is no kernel's time. Less is better."""
 
     title: str
     unit: str
     value: float
     must: float
     goal: float
+    family: str = "The cost of a call"
 
     @property
     def verdict(self) -> str:
@@ -90,12 +91,13 @@ class Report:
 
     def tables(self) -> list[Table]:
         tables = [_table(family, rows) for family, rows in self.families().items()]
-        if self.costs:
+        for family in dict.fromkeys(cost.family for cost in self.costs):
             lines = [
                 [cost.title, *(f"{_number(x)} {cost.unit}" for x in (cost.value, cost.must, cost.goal)), cost.verdict]
                 for cost in self.costs
+                if cost.family == family
             ]
-            tables.append(Table("The cost of a call", ("", "measured", "must", "goal", "verdict"), lines))
+            tables.append(Table(family, ("", "measured", "must", "goal", "verdict"), lines))
         return tables
 
     def notes(self) -> list[str]:

@@ -34,6 +34,7 @@ def bench(
     count: Annotated[int | None, Option(min=1, help="How many the sweep draws.", rich_help_panel=_WHAT)] = None,
     small: Annotated[bool, Option("--small", help="Sizes from 4 KB to 16 MB.", rich_help_panel=_WHAT)] = False,
     calls: Annotated[bool, Option("--calls", help="Dispatch, compile and import.", rich_help_panel=_WHAT)] = False,
+    dask: Annotated[bool, Option("--dask", help="A cluster, at 1 and 10 x a size.", rich_help_panel=_WHAT)] = False,
     device: Annotated[
         str | None, Option(envvar="LANEWISE_DEVICE", help="By default cuda, or else cpu.", rich_help_panel=_HOW)
     ] = None,
@@ -50,7 +51,7 @@ def bench(
     ] = None,
 ) -> None:
     """Check each result, and time it beside a copy and the peers. Exits with 1 if a result is wrong."""
-    for package in ["torch"] * (load is None) + ["matplotlib"] * (plots is not None):
+    for package in ["torch"] * (load is None) + ["matplotlib"] * (plots is not None) + ["distributed"] * dask:
         if not find_spec(package):
             raise SystemExit(f"lanewise: the benchmark needs {package}; run `pip install '.[bench]'` in the checkout")
     for path in filter(None, (json, markdown)):
@@ -59,8 +60,14 @@ def bench(
         report = _loaded(load)
     else:
         runner = _runner(device, is_quick=quick or sweep, with_compiled=compiled)
-        jobs = _jobs(runner, only, random, count, is_sweep=sweep, is_small=small, is_named=not calls, is_tiny=tiny)
+        jobs = _jobs(
+            runner, only, random, count, is_sweep=sweep, is_small=small, is_named=not (calls or dask), is_tiny=tiny
+        )
         report = _measured(runner, jobs, calls)
+        if dask:
+            from lanewise.bench.cluster import scaling_costs
+
+            report.costs += scaling_costs(is_tiny=tiny)
     _show(report)
     if json:
         report.save(json)

@@ -1,0 +1,150 @@
+"""One call for each chunk: how operands are cut to fit each other, and how the results become arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from math import lcm
+from operator import getitem
+from typing import Any, NamedTuple, TypeAlias
+
+import dask.array as da
+import numpy as np
+
+from lanewise.arrays.reading import describe_array
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.types import from_numpy
+from lanewise.core.errors import DTypeError, LayoutError
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.integrations.dask.outline import replace_arrays
+from lanewise.ops.choice import host_device_name, use
+
+Lazy: TypeAlias = Any  # a Dask array; Dask's own annotations are partial
+Chunks: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class OnDevice:
+    """A task that runs on the device which was chosen when the graph was built, on whichever worker."""
+
+    def __init__(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> None:
+        """These arguments go before the task's."""
+        self._call, self._device = (function, arguments, keywords), host_device_name()
+
+    def __call__(self, *chunks: Any) -> Any:
+        function, arguments, keywords = self._call
+        with use(self._device):
+            return function(*arguments, *map(_readable, chunks), **keywords)
+
+
+def _readable(chunk: Any) -> Any:
+    """A chunk from the network may start at any byte, and a reduction's is a scalar, which would count as a number."""
+    return np.require(chunk, requirements="A") if isinstance(chunk, np.ndarray | np.generic) else chunk
+
+
+class Slot(NamedTuple):
+    """Stands for an array among a call's arguments. With a shape and a type, it is found wherever one would be."""
+
+    position: int
+    shape: None = None
+    dtype: None = None
+
+
+def without_arrays(arguments: Any) -> tuple[Any, list[Any]]:
+    """The arguments with a Slot for each array, and those arrays."""
+    arrays: list[Any] = []
+
+    def take(array: Any) -> Slot:
+        arrays.append(array)
+        return Slot(len(arrays) - 1)
+
+    return replace_arrays(arguments, take), arrays
+
+
+def call_with(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *chunks: Any) -> Any:
+    args, kwargs = replace_arrays((args, kwargs), lambda slot: chunks[slot.position])
+    return function(*args, **kwargs)
+
+
+class Operand(NamedTuple):
+    """An array, and for each of its axes the result's axis that it follows and how many of those it shares an entry."""
+
+    array: Any
+    axes: tuple[int, ...]
+    groups: tuple[int, ...]  # 0 for the whole axis
+
+
+def broadcast(array: Any, shape: Sequence[int], axes: Sequence[int] | None = None) -> Operand:
+    """Aligned at the last axis, unless `axes` are given. An extent that divides the result's is shared by groups."""
+    axes = tuple(range(len(shape) - array.ndim, len(shape)) if axes is None else axes)
+    wanted = [shape[axis] for axis in axes]
+    return Operand(array, axes, tuple(1 if n == m else 0 if n == 1 else m // n for n, m in zip(array.shape, wanted)))
+
+
+def common_chunks(shape: Sequence[int], operands: Sequence[Operand], spans: Sequence[Sequence[int]] = ()) -> Chunks:
+    """The first chunks that an operand has along each axis, moved so that they cut no group and none of the spans."""
+    chunks: dict[int, Any] = {}
+    for axis, extent in enumerate(shape):
+        along = [
+            (array.chunks[own] if isinstance(array, da.Array) else None, group)
+            for array, axes, groups in operands
+            for own, group in enumerate(groups)
+            if axes[own] == axis and group
+        ]
+        sizes = next(([size * group for size in sizes] for sizes, group in along if sizes), [extent])
+        unit = lcm(*(group for _, group in along), *(each[axis] or max(extent, 1) for each in spans))
+        ends = sorted({0, *(min(round_up(end, unit), extent) for end in accumulate(sizes))})
+        chunks[axis] = tuple(stop - start for start, stop in pairwise(ends)) or (0,)
+    return tuple(chunks.values())
+
+
+def grouped(chunks: Sequence[Sequence[int]], groups: Sequence[int]) -> Chunks:
+    """The chunks of an array with an entry for each group."""
+    return tuple(
+        tuple(ceil_divide(size, group) for size in sizes) if group else (1,) for sizes, group in zip(chunks, groups)
+    )
+
+
+def lazy(array: Any, chunks: Any) -> Lazy:
+    library: Any = da
+    return array.rechunk(chunks) if isinstance(array, da.Array) else library.from_array(array, chunks, asarray=False)
+
+
+def meta_of(result: Any, arrays: Sequence[Any]) -> Any:
+    """An empty chunk of a result whose outline is given, in the library of the first Dask array."""
+    like = next(array._meta for array in arrays if isinstance(array, da.Array))
+    like = np.asarray(like) if isinstance(like, np.generic) else like
+    if isinstance(result, Tensor):
+        raise LayoutError("a chunk is a plain array, so it holds no blocked layout, 4-bit type or compensation")
+    library = describe_array(like, "a chunk").library
+    if not library.expresses(from_numpy(result.dtype), True):
+        raise DTypeError(f"the chunks are {library.name} arrays, which have no type {result.dtype}")
+    return np.empty_like(like, result.dtype, shape=(0,) * result.ndim)
+
+
+def each_chunk(name: str, task: OnDevice, operands: Sequence[Operand], chunks: Chunks, meta: Any) -> Lazy:
+    """Gives the task a chunk of each operand. If it returns a tuple, take the result apart with `part`."""
+    pairs: list[Any] = []
+    for array, axes, groups in operands:
+        pairs += [lazy(array, grouped([chunks[axis] for axis in axes], groups)), axes]
+    library: Any = da
+    return library.blockwise(
+        task,
+        tuple(range(len(chunks))),
+        *pairs,
+        token=f"lanewise-{name}",
+        align_arrays=False,
+        adjust_chunks=dict(enumerate(chunks)),
+        meta=np.empty_like(meta, shape=(0,) * len(chunks)),
+    )
+
+
+def part(tuples: Lazy, position: int, chunks: Chunks, meta: Any) -> Lazy:
+    return tuples.map_blocks(getitem, position, chunks=chunks, meta=meta)
+
+
+def from_tasks(name: str, tasks: Mapping[Any, Any], inputs: Sequence[Lazy], chunks: Chunks, meta: Any) -> Lazy:
+    """An array whose chunks are the tasks called `name`. Other tasks may stand among them."""
+    from dask.highlevelgraph import HighLevelGraph
+
+    library: Any = da
+    return library.Array(HighLevelGraph.from_collections(name, tasks, inputs), name, chunks, meta=meta)

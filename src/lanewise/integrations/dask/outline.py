@@ -1,0 +1,73 @@
+"""Runs an operation's checks and shape logic on the whole problem, with arrays that have no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import isnan
+from typing import Any
+
+import numpy as np
+
+from lanewise.arrays.library import Allocator, Description, Signature
+from lanewise.arrays.numpy_arrays import NumPyLibrary
+from lanewise.arrays.reading import READERS, read_all
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.types import to_numpy
+from lanewise.core.dtypes import DType
+from lanewise.core.errors import ArrayError, ShapeError
+from lanewise.core.view import row_major_strides
+from lanewise.ops.formats import Quantized
+from lanewise.ops.post import PostOp
+from lanewise.ops.prepared import Prepared
+
+
+def replace_arrays(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """The arguments of a call, with each array among them replaced."""
+    if type(value) in (list, tuple):
+        return type(value)(replace_arrays(part, replace) for part in value)
+    if type(value) is dict:
+        return {name: replace_arrays(part, replace) for name, part in value.items()}
+    if isinstance(value, PostOp):
+        return PostOp(*replace_arrays(value.recipe, replace))
+    if isinstance(value, Quantized):
+        data, scales, tensor_scale = replace_arrays((value.data, value.scales, value.tensor_scale), replace)
+        return Quantized(data, scales, value.format, tensor_scale)
+    is_array = hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
+    return replace(value) if is_array else value
+
+
+class _Outline(np.ndarray[Any, Any]):
+    """One element, repeated."""
+
+
+def _repeated(shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Outline:
+    return np.broadcast_to(np.zeros((), dtype), shape).view(_Outline)
+
+
+class _OutlineLibrary(NumPyLibrary):
+    def describe(self, signature: Signature) -> Description:
+        found = super().describe(signature)
+        return found._replace(strides=row_major_strides(found.shape))
+
+    def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
+        return lambda like: (_repeated(shape, to_numpy(dtype)), 0)
+
+
+READERS[_Outline] = _OutlineLibrary().read
+
+
+def _outlined(array: Any) -> _Outline:
+    if not isinstance(array.dtype, np.dtype) or isinstance(array, Tensor):
+        raise ArrayError(f"beside a Dask array, operands are Dask, NumPy or CuPy arrays, not {type(array).__name__}")
+    if any(map(isnan, array.shape)):
+        raise ShapeError("a Dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
+    return _repeated(array.shape, array.dtype)
+
+
+def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the call would return, with arrays of the right shapes and types."""
+    operation, options, operands = function.describe(
+        *replace_arrays(args, _outlined), **replace_arrays(kwargs, _outlined)
+    )
+    prepared = Prepared(operation, options, read_all(operands, [], []))
+    return prepared.unset_results(prepared.find_first(operands), None)

@@ -1,0 +1,168 @@
+"""Quantisation and fused functions: maps with several results, whose chunks must hold whole groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.arrays.tensor import Tensor
+from lanewise.core.errors import ArgumentError, LayoutError, ShapeError
+from lanewise.integrations.dask.blocks import (
+    Chunks,
+    Lazy,
+    OnDevice,
+    Operand,
+    broadcast,
+    call_with,
+    common_chunks,
+    each_chunk,
+    grouped,
+    meta_of,
+    part,
+    without_arrays,
+)
+from lanewise.kernels.map.groups.problem import WHOLE
+from lanewise.ops.formats import Format, Quantized
+
+_PAIR = 2  # 4-bit elements travel as bytes, two to a byte along the last axis
+
+
+def _listed(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _data(result: Any) -> Any:
+    return result.data if isinstance(result, Quantized) else result
+
+
+def _needs_whole_amax(format: Format) -> bool:
+    return format.group == "tensor" or format.recipe.has_tensor_scale
+
+
+def _scale_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if format.scale_layout in ("packed_e8m0", "swizzled_128x4"):
+        raise LayoutError(f"{format.scale_layout} scales are one tiled array, which has no chunks; use row_major")
+    return format.spans(shape)
+
+
+def _data_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    is_packed = format.recipe.element.bits == 4
+    if is_packed and (not shape or shape[-1] % _PAIR or format.data_layout != "row_major"):
+        raise ShapeError(f"4-bit chunks are bytes that pair neighbours along an even last axis, which {shape} lacks")
+    return (1,) * (len(shape) - 1) + (_PAIR,) if is_packed else (1,) * len(shape)
+
+
+def _as_bytes(data: Any) -> Any:
+    return data.data.reshape(*data.shape[:-1], data.shape[-1] // _PAIR) if isinstance(data, Tensor) else data
+
+
+def _data_meta(q: Quantized, like: Lazy) -> Any:
+    return meta_of(np.empty((0,) * len(q.data.shape), np.uint8) if isinstance(q.data, Tensor) else q.data, [like])
+
+
+def _flattened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *chunks: Any) -> tuple[Any, ...]:
+    results = _listed(call_with(function, args, kwargs, *chunks))
+    parts = [(_as_bytes(each.data), each.scales) if isinstance(each, Quantized) else (each,) for each in results]
+    return tuple(array for arrays in parts for array in arrays)
+
+
+def _taken_apart(tuples: Lazy, results: Sequence[Any], chunks: Chunks) -> Iterator[Any]:
+    position = 0
+    for result in results:
+        if isinstance(result, Quantized):
+            format, shape = result.format, result.data.shape
+            data = part(
+                tuples,
+                position,
+                grouped(chunks, _data_groups(format, shape)),
+                _data_meta(result, tuples),
+            )
+            scale_chunks = grouped(chunks, _scale_groups(format, shape))
+            yield Quantized(data, part(tuples, position + 1, scale_chunks, meta_of(result.scales, [tuples])), format)
+        else:
+            yield part(tuples, position, chunks, meta_of(result, [tuples]))
+        position += 1 + isinstance(result, Quantized)
+
+
+def _spans(results: Sequence[Any], shape: tuple[int, ...]) -> list[Sequence[int]]:
+    """What no chunk may cut. The whole tensor's amax is found apart."""
+    formats = [result.format for result in results if isinstance(result, Quantized)]
+    return [_data_groups(format, shape) for format in formats] + [
+        _scale_groups(format, shape) for format in formats if format.group != "tensor"
+    ]
+
+
+def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, has_statistics: bool = False) -> Any:
+    results, ((args, kwargs), arrays) = _listed(whole), without_arrays((args, kwargs))
+    shape = _data(results[0]).shape
+    operands = [broadcast(array, shape) for array in arrays]
+    chunks = common_chunks(
+        shape, operands, _spans(results, shape) + [(1,) * (len(shape) - 1) + (WHOLE,)] * has_statistics
+    )
+    task = OnDevice(_flattened, function, args, kwargs)
+    tuples = each_chunk(function.__name__, task, operands, chunks, meta_of(np.empty(()), arrays))
+    lazies = tuple(_taken_apart(tuples, results, chunks))
+    return lazies if isinstance(whole, tuple) else lazies[0]
+
+
+def fused(function: Any, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
+        raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
+    return _within_chunks(function, whole, args, kwargs, function.unbind(args, kwargs)[0].has_statistics)
+
+
+def quantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
+    x = arguments["x"]
+    if not any(_needs_whole_amax(result.format) for result in _listed(whole)):
+        return _within_chunks(function, whole, (), arguments)
+    if isinstance(whole, tuple):
+        return tuple(quantize(function, each, {"x": x, "format": each.format}) for each in whole)
+    if not x.ndim or not x.size:
+        raise ShapeError(f"a Dask array of shape {x.shape} has no chunks to share a scale; compute it first")
+    format = whole.format
+    amax = x.map_blocks(_amax, chunks=(1,) * x.ndim, meta=meta_of(np.empty((0,) * x.ndim, np.float32), [x])).max()
+    operands = [broadcast(x, x.shape), broadcast(amax, x.shape)]
+    chunks = common_chunks(x.shape, operands, _spans([whole], x.shape))
+    tuples = each_chunk("quantize", OnDevice(_beside_amax, function, format), operands, chunks, amax._meta)
+    scale = amax.map_blocks(OnDevice(_scale_of, function, format), meta=amax._meta)
+    if format.group == "tensor":
+        data = part(tuples, 0, grouped(chunks, _data_groups(format, x.shape)), _data_meta(whole, x))
+        return Quantized(data, scale.reshape(whole.scales.shape), format)
+    (q,) = _taken_apart(tuples, [whole], chunks)
+    return Quantized(q.data, q.scales, format, scale)
+
+
+def _amax(chunk: Any) -> Any:
+    magnitudes = np.abs(chunk.astype(np.float32))
+    return magnitudes.max(keepdims=True) if chunk.size else np.zeros_like(magnitudes, shape=(1,) * chunk.ndim)
+
+
+def _scale_of(quantize: Any, format: Format, amax: Any) -> Any:
+    q = quantize(amax.reshape(1), Format(format, axis=0))
+    return (q.scales if format.group == "tensor" else q.tensor_scale).reshape(())
+
+
+def _beside_amax(quantize: Any, format: Format, chunk: Any, amax: Any) -> tuple[Any, Any]:
+    """With a few leading groups that hold the whole array's amax, a chunk gets that array's scale, under any rule."""
+    span = format.spans(chunk.shape)[0]
+    thickness = _PAIR if format.group == "tensor" else span
+    lead = np.broadcast_to(amax, (thickness, *chunk.shape[1:]))
+    q = quantize(np.concatenate([lead, chunk.astype(np.float32)]), format)
+    data = _as_bytes(q.data)
+    return data[thickness * len(data) // (thickness + len(chunk)) :], q.scales[1:] if span else q.scales
+
+
+def dequantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
+    q, axes = arguments["q"], tuple(range(whole.ndim))
+    template, arrays = without_arrays(arguments)
+    is_paired = q.data.shape != whole.shape
+    data = Operand(q.data, axes, _data_groups(q.format, whole.shape) if is_paired else (1,) * whole.ndim)
+    if q.scales.size == 1:
+        scales = broadcast(q.scales, whole.shape)._replace(groups=(0,) * q.scales.ndim)
+    else:
+        scales = Operand(q.scales, axes, _scale_groups(q.format, whole.shape))
+    operands = [data, scales, *(broadcast(array.reshape(()), whole.shape) for array in arrays[2:])]
+    task = OnDevice(call_with, function, (), template)
+    return each_chunk("dequantize", task, operands, common_chunks(whole.shape, operands), meta_of(whole, arrays))

@@ -1,0 +1,146 @@
+"""Sorts: within chunks where a row fits one, and else across them by a sample sort whose pieces have exact sizes.
+
+Each chunk is sorted, and every `step`th key of it is a sample that heads a run. The sorted samples bound each run's
+ranks, so every chunk of the result knows which runs may hold its keys, and how many keys lie before those. It sorts
+the runs and keeps its own ranks. Ties go by chunk and place, so duplicates are dealt out as evenly as any keys.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import dask.array as da
+import dask.config
+import numpy as np
+from dask.tokenize import tokenize
+from dask.utils import parse_bytes
+
+from lanewise.core.errors import LimitError
+from lanewise.integrations.dask.blocks import (
+    Lazy,
+    OnDevice,
+    broadcast,
+    call_with,
+    common_chunks,
+    each_chunk,
+    from_tasks,
+    lazy,
+    meta_of,
+    part,
+    without_arrays,
+)
+from lanewise.ops import sorting as operations
+from lanewise.ops.call import run
+
+MAX_CHUNKS = 1024  # each chunk sends a piece to each, and a million tasks is about what Dask's scheduler bears
+_OVERSAMPLING = 32  # samples of a chunk for each chunk; a chunk of the result sorts up to 3 / 32 more than it keeps
+
+_arrays: Any = da
+Columns = tuple[Any, ...]  # the keys, and perhaps what goes with them
+
+
+def sort(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
+    template, arrays = without_arrays(arguments)
+    results = whole if isinstance(whole, tuple) else (whole,)
+    shape, metas = results[0].shape, [meta_of(result, arrays) for result in results]
+    operands = [broadcast(array, shape) for array in arrays]
+    axis = arguments.get("axis", -1) % max(len(shape), 1)
+    chunks = common_chunks(shape, operands)
+    arrays = [lazy(array, chunks) for array in arrays]
+    if shape and len(chunks[axis]) > 1 and results[0].size:
+        room = max(parse_bytes(dask.config.get("array.chunk-size")) // arrays[0].itemsize, np.prod(arrays[0].chunksize))
+        if len(shape) == 1 or shape[axis] > room:
+            lazies = _across_chunks(function.__name__, arrays, axis, arguments.get("descending", False))
+            lazies = [array.astype(meta.dtype) for array, meta in zip(lazies, metas)]
+            return tuple(lazies) if isinstance(whole, tuple) else lazies[0]
+        chunks = arrays[0].rechunk({each: -1 if each == axis else "auto" for each in range(len(shape))}).chunks
+    else:
+        chunks = tuple((extent,) if each == axis else chunks[each] for each, extent in enumerate(shape))
+    mapped = each_chunk(function.__name__, OnDevice(call_with, function, (), template), operands, chunks, metas[0])
+    return (
+        tuple(part(mapped, at, chunks, meta) for at, meta in enumerate(metas)) if isinstance(whole, tuple) else mapped
+    )
+
+
+def _across_chunks(name: str, arrays: list[Lazy], axis: int, descending: bool) -> list[Lazy]:
+    """Rows that are each larger than a chunk may be, so there are few."""
+    if arrays[0].ndim == 1:
+        columns = _sample_sort(arrays, descending, has_indices=name in ("argsort", "sort_with_indices"))
+        return columns[1:] if name == "argsort" else columns
+    other = int(axis == 0)
+    rows = [
+        _across_chunks(name, [array[(*[slice(None)] * other, at)] for array in arrays], max(axis - 1, 0), descending)
+        for at in range(arrays[0].shape[other])
+    ]
+    return [_arrays.stack(column, other) for column in zip(*rows)]
+
+
+def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> list[Lazy]:
+    (sizes,) = chunks = arrays[0].chunks
+    if len(sizes) > MAX_CHUNKS:
+        raise LimitError(f"a sort across chunks takes at most {MAX_CHUNKS}, not {len(sizes)}; rechunk to larger ones")
+    ends, step = [0, *accumulate(sizes)], max(max(sizes) // (_OVERSAMPLING * len(sizes)), 1)
+    token = tokenize(arrays, has_indices, OnDevice(_sorted, descending, None))
+    ordered, samples, plan, piece, merged = (
+        f"lanewise-{stage}-{token}" for stage in ("sort", "sample", "plan", "piece", "merge")
+    )
+    indices = range(len(sizes))
+    tasks: dict[Any, Any] = {plan: (OnDevice(_cuts, descending, sizes, step), *[(samples, each) for each in indices])}
+    for at, (start, stop) in enumerate(pairwise(ends)):
+        given = [(array.name, at) for array in arrays]
+        tasks[ordered, at] = (OnDevice(_sorted, descending, start if has_indices else None), *given)
+        tasks[samples, at] = (partial(_sample, step), (ordered, at))
+        for source in indices:
+            tasks[piece, source, at] = (partial(_piece, source, at), plan, (ordered, source))
+        pieces = [(piece, source, at) for source in indices]
+        tasks[merged, at] = (OnDevice(_merged, descending, at, start, stop), plan, *pieces)
+    tuples = from_tasks(merged, tasks, arrays, chunks, arrays[0]._meta)
+    metas = [array._meta for array in arrays] + [arrays[0]._meta.astype(np.int64)] * has_indices
+    return [part(tuples, position, chunks, meta) for position, meta in enumerate(metas)]
+
+
+def _sorted(descending: bool, first_index: int | None, keys: Any, *values: Any) -> Columns:
+    """Stable, unless there are keys alone. With a first index, their indices go with them."""
+    if values:
+        return tuple(run((operations.sort_pairs, (0, descending), (keys, *values, None, None))))
+    if first_index is None:
+        return (run((operations.sort, (0, descending), (keys, None, None))),)
+    keys, indices = run((operations.sort_with_indices, (0, descending, None), (keys, None, None)))
+    indices += first_index
+    return keys, indices
+
+
+def _sample(step: int, columns: Columns) -> Any:
+    return columns[0][::step].copy()
+
+
+def _cuts(descending: bool, sizes: tuple[int, ...], step: int, *samples: Any) -> Any:
+    """For each chunk and each chunk of the result, the start and stop of what the one sends to the other."""
+    order = _sorted(descending, 0, np.concatenate(samples))[1]
+    order = order.get() if hasattr(order, "get") else order
+    runs = np.concatenate([np.minimum(size - np.arange(0, size, step), step) for size in sizes])
+    # A sample's rank is at most the keys in the runs whose heads come before it, and less by under a run a chunk.
+    highest_ranks = np.empty_like(runs)
+    highest_ranks[order] = np.cumsum(runs[order]) - runs[order]
+    ends, cuts = np.cumsum([0, *sizes]), []
+    for size, ranks in zip(sizes, np.split(highest_ranks, np.cumsum([len(each) for each in samples])[:-1])):
+        starts = np.maximum(np.searchsorted(ranks, ends[:-1], "right") - 1, 0)
+        stops = np.searchsorted(ranks, ends[1:] + len(sizes) * step)
+        cuts.append(np.minimum(np.stack([starts, stops], 1) * step, size))
+    return np.stack(cuts)
+
+
+def _piece(source: int, target: int, cuts: Any, columns: Columns) -> Columns:
+    """A copy, since a view would keep its whole chunk in memory."""
+    return tuple(column[slice(*cuts[source, target].tolist())].copy() for column in columns)
+
+
+def _merged(descending: bool, target: int, start: int, stop: int, cuts: Any, *pieces: Columns) -> Columns:
+    keys, *values = (np.concatenate(column) for column in zip(*pieces))
+    # Neighbours sort some keys twice, and must agree on the order of those that are equal but differ in their bits.
+    needs_stability = not values and keys.dtype.kind not in "iub"
+    columns = _sorted(descending, 0 if needs_stability else None, keys, *values)[: 1 + len(values)]
+    before = int(cuts[:, target, 0].sum())
+    return tuple(column[start - before : stop - before] for column in columns)
