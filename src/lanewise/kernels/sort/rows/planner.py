@@ -45,28 +45,24 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
         is_paired = traits.has_spare_multiplier and not sort.is_stable and sort.keys.dtype.bits <= 16
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
-    if sort.is_stable:
-        return _plan_buckets(sort, needs)
-    shape = needs.largest(needs.best_height, BEST_BLOCK)
-    if sort.keys == sort.values and length <= LONGEST_IN_PLACE:
-        return plan_merges(sort, shape)
-    schedule = _plan_buckets(sort, needs)
-    return (
-        plan_merges(sort, shape) if not (schedule or traits.forward_progress or length > LONGEST_MERGED) else schedule
-    )
+    is_plain = not sort.is_stable
+    spares_memory = is_plain and sort.keys == sort.values and length <= LONGEST_IN_PLACE
+    if not spares_memory and (schedule := _plan_buckets(sort, needs)):
+        return schedule
+    if spares_memory or (is_plain and not traits.forward_progress and length <= LONGEST_MERGED):
+        return plan_merges(sort, needs.largest(needs.best_height, BEST_BLOCK))
+    return None
 
 
 def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
     length, lanes = sort.rows.length, needs.traits.lanes
     total = length * sort.rows.count
     if total <= FEW_KEYS:
+        # Twice the block still pays for a plain sort of 2^17 keys, 26 us against 37, but not with indices: 50 and 40.
         height = 8 if length <= SMALL_BLOCK * lanes or sort.is_stable else min(16, needs.best_height)
         shape = needs.largest(height, SMALL_BLOCK * height // 8)
-        return (
-            plan_buckets(sort, shape, 2, needs.traits.forward_progress)
-            if length <= shape.block.capacity * lanes
-            else None
-        )
+        fits = length <= shape.block.capacity * lanes
+        return plan_buckets(sort, shape, slack=2, waits=needs.traits.forward_progress) if fits else None
     shape = needs.largest(needs.best_height, BEST_BLOCK)
     is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
     return plan_buckets(sort, shape, slack=4) if is_faster else None
