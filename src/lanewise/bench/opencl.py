@@ -81,17 +81,12 @@ def row(job: Job, queue: Any, on_cuda: Callable[[], Any], on_opencl: Callable[[]
 
 
 def _kernel_time(call: Callable[[], Any], queue: Any) -> float:
-    """All of a call's launches are enqueued behind a gate, and the queue's own clock times them."""
-    times = []
-    for _ in range(timing.BATCHES):
-        gate = pyopencl.UserEvent(queue.context)
-        start = pyopencl.enqueue_barrier(queue, wait_for=[gate])
-        call()
-        stop = pyopencl.enqueue_marker(queue)
-        gate.set_status(pyopencl.command_execution_status.COMPLETE)
-        queue.finish()
-        times.append((stop.profile.end - start.profile.end) / 1e3)
-    return float(median(times))
+    """Of a call that is one launch, by the event that it leaves on its result."""
+    before = lw.stats().launches
+    events = [call().events[-1] for _ in range(timing.BATCHES)]
+    queue.finish()
+    assert lw.stats().launches - before == len(events)
+    return float(median((event.profile.end - event.profile.start) / 1e3 for event in events))
 
 
 def main(only: list[str]) -> None:
