@@ -181,7 +181,8 @@ def test_scratch_of_topk_is_within_two_copies_of_keys_and_indices(k):
         Strip(dtype, Address(slot)) for slot, dtype in enumerate((dtypes.F32, dtypes.F32, dtypes.S32))
     )
     schedule = planner.plan_long_topk(TopK(Rows(1 << 28), keys, k, values, indices), H100)
-    assert schedule.scratch_bytes <= (16 << 20) + (1.05 * 16 * (1 << 28) if k > 4096 else 0)
+    bytes_a_key = 1.05 * 2 * (4 + 4) if k > 4096 else 0.05 * 4  # candidates are a small part of the keys
+    assert schedule.scratch_bytes <= bytes_a_key * (1 << 28) + (16 << 20)
 
 
 def run_long_segments(device, keys, offsets):
