@@ -35,7 +35,8 @@ class RaggedSegments:
         with ir.building("sort_segments", traits) as builder:
             length, last = ir.parameter("length", S64), ir.parameter("segments", S64) + 1
             row, work = Row(self.operands, ()), work_buffer(self.operands.words, (), 0)
-            with ir.count(*map(self._first_piece_from, my_share(length))) as piece:
+            first, end = map(self._first_piece_from, my_share(length))
+            with ir.count(first, end) as piece:
                 start = self._start(piece)
                 count, mine = ir.maximum(self._start(piece + 1) - start, 0), work.at(start)
                 sweep(count, row.words.reading_width, lambda at, width: row.read(start + at, width), mine.store)
