@@ -24,7 +24,7 @@ def swiglu(gate, up):
 
 
 def everything(x):
-    hidden = lw.binary("add", x.T.T * 2, X[0], post=[lw.post.eltwise("relu")], dtype="bf16")
+    hidden = lw.binary("add", x * 2, x[0], post=[lw.post.eltwise("relu")], dtype="bf16")
     left, right = lw.split(hidden, [128, 128], 1)
     joined = lw.concat([swiglu(left, right, dtype="f32"), lw.reorder(lw.reorder(x, "aB16b"))], 1)
     restored = lw.dequantize(lw.quantize(x, "int4_g128"))
@@ -56,7 +56,7 @@ def test_tensors_and_quantised_arrays_pass_through_jit(x):
 
 
 def test_loops_and_vmap(x):
-    halved = jax.lax.fori_loop(0, 3, lambda index, value: lw.binary("mul", value, 0.5), x)
+    halved = jax.lax.fori_loop(0, 3, lambda index, value: lw.binary("mul", value, np.full(256, 0.5, "f")), x)
     assert_array_equal(halved, X / 8)
     assert_array_equal(jax.vmap(lw.sort, 1, 1)(x[:, :4]), np.sort(X[:, :4], 0))
 

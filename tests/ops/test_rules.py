@@ -269,6 +269,11 @@ def test_torchs_lazy_views_are_refused_rather_than_misread():
     for call in (lambda: lw.reorder(x.conj()), lambda: lw.reorder(x.conj().imag), lambda: plan(x.conj())):
         with pytest.raises(lw.ArrayError, match="resolve_conj"):
             call()
+    freed = x.clone()
+    freed.untyped_storage().resize_(0)
+    for call in (lambda: lw.reorder(freed), lambda: plan(freed), lambda: lw.reorder(torch._efficientzerotensor(3))):
+        with pytest.raises(lw.ArrayError, match="not in memory"):
+            call()
     with pytest.raises(lw.ArrayError, match="sparse"):
         lw.reorder(torch.eye(3).to_sparse())
 

@@ -75,7 +75,7 @@ def _read_sequence(operands: Sequence[Any], addresses: list[Any], numbers: list[
         (are_alike, is_plain, address_of), misalignments, remembered = entry
         if are_alike(*operands) and is_plain():
             found = list(map(address_of, operands))
-            if [address & ADDRESS_MASK for address in found] == misalignments:
+            if all(found) and [address & ADDRESS_MASK for address in found] == misalignments:
                 addresses += found
                 return remembered
     signature = read_all(operands, addresses, numbers)

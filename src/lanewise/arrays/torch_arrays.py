@@ -73,7 +73,7 @@ class TorchLibrary(Library):
             raise Foreign("torch", "a tensor that torch is transforming") from None
         addresses.append(address)
         native = array.dtype
-        is_lazy = array.is_neg() or (native.is_complex and array.is_conj())
+        is_lazy = array.is_neg() or (native.is_complex and array.is_conj()) or (not address and array.numel() > 0)
         return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
@@ -93,7 +93,10 @@ class TorchLibrary(Library):
         if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
             raise DeviceError(f"it is on {device}; torch tensors must be on the CPU or on an NVIDIA GPU")
         if is_lazy:
-            raise ArrayError("it is a lazily conjugated or negated view; call .resolve_conj().resolve_neg() first")
+            raise ArrayError(
+                "its values are not in memory: its storage was freed, or it is lazily zero, conjugated or negated; "
+                "for the last two, call .resolve_conj().resolve_neg() first"
+            )
         dtype = from_torch(native)
         if misalignment:
             element_strides(dtype, shape, (), misalignment)

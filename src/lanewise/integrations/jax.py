@@ -57,7 +57,7 @@ class _StagedLibrary(JaxLibrary):
         return None
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
-        return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)
+        return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)  # type: ignore[no-untyped-call]
 
     def stream_finder(self, place: Any) -> Any:
         return None

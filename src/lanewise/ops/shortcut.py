@@ -113,6 +113,7 @@ def _read(arrays: Sequence[Any], names: dict[str, Any], give_up: str) -> list[st
         f"if are_alike({_listed('array', slots)}) and is_plain():",
         *[f" address{slot} = address_of(array{slot})" for slot in slots],
         f" if ({' | '.join(f'address{slot}' for slot in slots)}) & {ADDRESS_MASK}: {give_up}",
+        f" if not ({' and '.join(f'address{slot}' for slot in slots)}): {give_up}",  # its storage may have been freed
         f" addresses = [{_listed('address', slots)}]",
         "else:",
         *[f" {line}" for line in lines],
