@@ -207,3 +207,11 @@ def test_cupy_chunks_stay_on_the_gpu():
         (lw.dequantize(lw.quantize(plane, "int8_row")), lw.dequantize(lw.quantize(X[0], "int8_row"))),
     ):
         np.testing.assert_array_equal(array.compute().get(), wanted)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_cuts_hold_every_rank_for_any_chunks(seed):
+    random = np.random.default_rng(seed)
+    sizes = tuple(random.integers(1, random.choice([4, 3000]), random.integers(2, 7)).tolist())
+    keys = make_keys(sum(sizes), "int32", DISTRIBUTIONS[seed % len(DISTRIBUTIONS)], seed)
+    assert_same_bits(lw.argsort(da.from_array(keys, (sizes,))).compute(), stable_order(keys))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from lanewise.arrays.reading import describe_array
 from lanewise.arrays.tensor import Tensor
@@ -19,7 +20,8 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.integrations.dask.outline import replace_arrays
 from lanewise.ops.choice import host_device_name, use
 
-Lazy: TypeAlias = Any  # a Dask array; Dask's own annotations are partial
+untyped: Any = da  # most of Dask has no annotations
+Lazy: TypeAlias = Any  # a Dask array
 Chunks: TypeAlias = tuple[tuple[int, ...], ...]
 
 
@@ -105,8 +107,8 @@ def grouped(chunks: Sequence[Sequence[int]], groups: Sequence[int]) -> Chunks:
 
 
 def lazy(array: Any, chunks: Any) -> Lazy:
-    library: Any = da
-    return array.rechunk(chunks) if isinstance(array, da.Array) else library.from_array(array, chunks, asarray=False)
+    is_lazy = isinstance(array, da.Array)
+    return array.rechunk(chunks) if is_lazy else untyped.from_array(array, chunks, asarray=False)
 
 
 def meta_of(result: Any, arrays: Sequence[Any]) -> Any:
@@ -126,8 +128,7 @@ def each_chunk(name: str, task: OnDevice, operands: Sequence[Operand], chunks: C
     pairs: list[Any] = []
     for array, axes, groups in operands:
         pairs += [lazy(array, grouped([chunks[axis] for axis in axes], groups)), axes]
-    library: Any = da
-    return library.blockwise(
+    return untyped.blockwise(
         task,
         tuple(range(len(chunks))),
         *pairs,
@@ -144,7 +145,4 @@ def part(tuples: Lazy, position: int, chunks: Chunks, meta: Any) -> Lazy:
 
 def from_tasks(name: str, tasks: Mapping[Any, Any], inputs: Sequence[Lazy], chunks: Chunks, meta: Any) -> Lazy:
     """An array whose chunks are the tasks called `name`. Other tasks may stand among them."""
-    from dask.highlevelgraph import HighLevelGraph
-
-    library: Any = da
-    return library.Array(HighLevelGraph.from_collections(name, tasks, inputs), name, chunks, meta=meta)
+    return untyped.Array(HighLevelGraph.from_collections(name, tasks, inputs), name, chunks, meta=meta)

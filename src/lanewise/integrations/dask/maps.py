@@ -17,11 +17,10 @@ from lanewise.integrations.dask.blocks import (
     each_chunk,
     lazy,
     meta_of,
+    untyped,
     without_arrays,
 )
 from lanewise.integrations.dask.outline import replace_arrays
-
-_arrays: Any = da
 
 
 def _mapped(function: Any, whole: Any, template: dict[str, Any], operands: list[Operand]) -> Lazy:
@@ -54,7 +53,7 @@ def concat(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
     """Dask joins arrays without moving a byte, so Lanewise has work only where a piece must change."""
     axis, is_stack = arguments.pop("axis", 0) % whole.ndim - whole.ndim, function.__name__ == "stack"
     xs = [x if isinstance(x, da.Array) else lazy(x, "auto") for x in arguments.pop("xs")]
-    xs = [_arrays.expand_dims(x, axis) for x in xs] if is_stack else xs
+    xs = [untyped.expand_dims(x, axis) for x in xs] if is_stack else xs
     meta_of(whole, xs)  # refuses what a chunk cannot hold
     scales, pieces = arguments.pop("scales", None) or [None] * len(xs), []
     for x, scale, ends in zip(xs, scales, pairwise([0, *accumulate(x.shape[axis] for x in xs)])):
@@ -64,7 +63,7 @@ def concat(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
             piece = whole[(..., slice(*ends), *[slice(None)] * (-axis - 1))]
             x = broadcasting(_converted, piece, {"join": function, "x": x, "axis": axis, **own})
         pieces.append(x)
-    return _arrays.concatenate(pieces, axis)
+    return untyped.concatenate(pieces, axis)
 
 
 def _converted(join: Any, x: Any, axis: int, **keywords: Any) -> Any:

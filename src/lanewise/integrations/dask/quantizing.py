@@ -86,7 +86,7 @@ def _taken_apart(tuples: Lazy, results: Sequence[Any], chunks: Chunks) -> Iterat
         position += 1 + isinstance(result, Quantized)
 
 
-def _spans(results: Sequence[Any], shape: tuple[int, ...]) -> list[Sequence[int]]:
+def _spans(results: Sequence[Any], shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     """What no chunk may cut. The whole tensor's amax is found apart."""
     formats = [result.format for result in results if isinstance(result, Quantized)]
     return [_data_groups(format, shape) for format in formats] + [

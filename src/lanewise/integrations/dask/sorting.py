@@ -11,7 +11,6 @@ from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
-import dask.array as da
 import dask.config
 import numpy as np
 from dask.tokenize import tokenize
@@ -29,6 +28,7 @@ from lanewise.integrations.dask.blocks import (
     lazy,
     meta_of,
     part,
+    untyped,
     without_arrays,
 )
 from lanewise.ops import sorting as operations
@@ -37,7 +37,6 @@ from lanewise.ops.call import run
 MAX_CHUNKS = 1024  # each chunk sends a piece to each, and a million tasks is about what Dask's scheduler bears
 _OVERSAMPLING = 32  # samples of a chunk for each chunk; a chunk of the result sorts up to 3 / 32 more than it keeps
 
-_arrays: Any = da
 Columns = tuple[Any, ...]  # the keys, and perhaps what goes with them
 
 
@@ -74,7 +73,7 @@ def _across_chunks(name: str, arrays: list[Lazy], axis: int, descending: bool) -
         _across_chunks(name, [array[(*[slice(None)] * other, at)] for array in arrays], max(axis - 1, 0), descending)
         for at in range(arrays[0].shape[other])
     ]
-    return [_arrays.stack(column, other) for column in zip(*rows)]
+    return [untyped.stack(column, other) for column in zip(*rows)]
 
 
 def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> list[Lazy]:

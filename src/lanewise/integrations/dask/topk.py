@@ -20,7 +20,7 @@ def topk(function: Any, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ..
     metas = [meta_of(result, [x, lengths]) for result in whole]
     x = x if x.ndim else x[None]
     axis = arguments.get("axis", -1) % x.ndim
-    x = lazy(x, common_chunks(x.shape, [broadcast(x, x.shape)]))
+    x = lazy(x, common_chunks(x.shape, [broadcast(x, x.shape)]))  # drops empty chunks
     rows = [] if lengths is None else [lazy(lengths, x.chunks[:axis] + x.chunks[axis + 1 :])]
     choice = function, k, axis, arguments.get("largest", True)
     name = f"lanewise-topk-{tokenize(x, rows, OnDevice(*choice))}"
