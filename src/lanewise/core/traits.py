@@ -35,8 +35,10 @@ class Traits:
     # Groups start in the order of their index and keep running, so a group may wait for an earlier one.
     forward_progress: bool = False
     has_f64: bool = True
-    # Integer multiply-adds run beside minima and maxima, at the same rate, and 16-bit minima go two to a word.
+    # Integer multiply-adds run beside minima and maxima, at the same rate.
     has_spare_multiplier: bool = False
+    # One instruction takes the minimum or maximum of both 16-bit halves of a word.
+    has_paired_minimum: bool = False
     # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
     has_block_accesses: bool = False
 

@@ -127,7 +127,7 @@ class _Joiner:
 
     def _unit(self, column: Value) -> _Unit:
         spec, wide = self._spec, self._spec.stride_type
-        row, column = _divide(column, "row_length") if spec.unit < spec.width else (ir.constant(0, U32), column)
+        row, column = _divide(column, "row_length")
         index, inner = _divide(column, "inner")
         is_data = None
         if self._block is not None:

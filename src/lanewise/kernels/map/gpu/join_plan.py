@@ -15,7 +15,8 @@ from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.join import JoinSpec, divisor_arguments
 from lanewise.kernels.map.gpu.lanes import plan_seam
-from lanewise.kernels.map.gpu.table import FEW_PIECES, search_arguments, table_capacity
+from lanewise.kernels.map.gpu.shape import SECTOR_BITS
+from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_entries
 from lanewise.kernels.map.joint import Joint, find_joint
@@ -37,15 +38,15 @@ def plan_join(
     is_small = whole.size < tuning.small_join_elements * traits.processors
     unit = 1 if is_small else _unit(joint)
     row_length = (joint.block or joint.ends[-1]) * joint.inner.extent
-    if max(row_length * 16, joint.outer[0].extent) >= _LIMIT or not (is_small or _suits(joint, unit, tuning)):
+    if max(row_length * 32, joint.outer[0].extent) >= _LIMIT or not (is_small or _suits(joint, unit, tuning)):
         return None
-    # A long row's step is up to 16 rows', in bytes.
+    # A long row's step is up to a sector's worth of rows.
     reach = max(
-        16 * 8 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
+        32 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
     )
     stride_type = S32 if reach < NARROW_SPAN else S64
     outer_modes = round_up(len(joint.outer) - 1, 2)
-    piece_bytes = 12 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
+    piece_bytes = 16 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)
     if len(pieces) > capacity:
         return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
@@ -135,7 +136,7 @@ def _can_stage(joint: Joint, unit: int, row_length: int, threads: int, tuning: T
     rows, bits = joint.outer[0], joint.views[1].dtype.bits
     return (
         unit * bits < 32
-        and len(lengths) <= FEW_PIECES
+        and len(lengths) <= tuning.staged_join_pieces
         and not (joint.block or joint.own_block)
         and row_length <= threads
         and rows.extent * row_length >= 16 * threads
@@ -158,7 +159,10 @@ def _share_out(
 ) -> tuple[int, int, dict[str, Sequence[Entry]]]:
     """The number of groups, their local bytes, and which rows and chunks each thread takes."""
     rows, *others = joint.outer
-    together = spec.width // gcd(spec.width, row_length)
+    # Rows that are neighbours go together until they end on a sector, so that no two sets of lanes share one.
+    is_dense = rows.strides[0] == row_length and rows.extent >= 64 and not spec.is_staged
+    aligned = SECTOR_BITS // spec.whole_bits if is_dense and spec.unit * spec.whole_bits < 128 else spec.width
+    together = aligned // gcd(aligned, row_length)
     chunks, long_rows = row_length * together // spec.width, ceil_divide(rows.extent, together)
     column_tiles = ceil_divide(chunks, spec.threads)
     per_row = chunks if column_tiles == 1 else round_up(ceil_divide(chunks, column_tiles), traits.lanes)

@@ -147,7 +147,8 @@ class _Planner:
         lines = prod([self.tiling.touched[index] for index in layout.line_modes])
         # A thread that copies several chunks of a line finds the line only once.
         chunks = layout.chunks_per_line
-        turns = max(min(chunks // self.tuning.line_threads, lines * chunks // self.tiling.threads), 1)
+        line_threads = self.tuning.narrowing_line_threads if bits > self.bits[0] else self.tuning.line_threads
+        turns = max(min(chunks // line_threads, lines * chunks // self.tiling.threads), 1)
         self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
         self.arguments[f"line_length{view}"] = (chunks * chunk_elements(bits),)
         column = self._add_column(layout.strides, base, layout.lowest, shift)
@@ -192,7 +193,10 @@ class _Planner:
     def _add_bands(self, number: int, run: Run, rows: int, chunks: int) -> None:
         """Bands are one row high where they would leave many lanes idle, or cut sectors."""
         band = self.tuning.band_rows
-        if chunks < 8 or round_up(rows, band) * 3 > rows * 4 or (run.edge_elements and not run.overhangs):
+        # Without bands, lanes whose chunks are 16 bytes of the stage collide four ways, which is worth some idle ones.
+        collides = run.width * min(self.bits[view] for view in self.tiling.layouts) >= 128
+        idle = round_up(rows, band) - rows
+        if chunks < 8 or idle * (3 if collides else 16) > rows or (run.edge_elements and not run.overhangs):
             band = 1
         self.arguments[f"bands{number}"] = (band.bit_length() - 1, rows)
         items, *division = grid_entries(ceil_divide(rows, band), chunks)

@@ -62,7 +62,9 @@ def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, secto
         starts = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
         is_even = gcd(length, space.bases[leader], *starts) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length
-        if is_even or length >= tuning.long_run_chunks * width or not continues or tile[index] == 1:
+        # Once elements are decoded one by one, another mode costs little.
+        is_long = length >= tuning.long_run_chunks * width * (4 if len(taken) > 1 else 1)
+        if is_even or is_long or not continues or tile[index] == 1:
             break
         taken.append(index)
         length *= tile[index]

@@ -110,6 +110,8 @@ def choose_extents(
         granules[index] = max(granules[index], aligned // gcd(aligned, lengths[worst]))
         room = capacity // others
         wanted = room if len(columns) == 1 or 2 * size > capacity * _WHOLE else 2 * tile[index]
+        if len(columns) == 1 and wanted > granules[index] and wanted % granules[index] * 4 > wanted:
+            granules[index] = 1  # edges cost less than so many idle threads
         wanted -= wanted % granules[index] if wanted > granules[index] else wanted - (1 << wanted.bit_length() >> 1)
         if extent <= min(2 * tile[index] * _WHOLE, room * (_WHOLE if len(columns) > 1 else 1)) or extent <= wanted:
             wanted = extent

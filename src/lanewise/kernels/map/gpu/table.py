@@ -11,15 +11,14 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.map.problem import Computation
 
-# A table's size is compiled in, and a launch copies all of it. So there are two: this, and the most that fits.
-FEW_PIECES = 8
-MOST_PIECES = 512
+# A table's size is compiled in, and a launch copies all of it. So there are a few sizes, the last cut to what fits.
+_CAPACITIES = (8, 32, 512)
 _OTHER_ARGUMENT_BYTES = 256
 
 
 def table_capacity(pieces: int, bytes_per_piece: int, traits: Traits) -> int:
-    most = max(min((traits.argument_bytes - _OTHER_ARGUMENT_BYTES) // bytes_per_piece, MOST_PIECES), 1)
-    return min(FEW_PIECES, most) if pieces <= FEW_PIECES else most
+    fitting = max((traits.argument_bytes - _OTHER_ARGUMENT_BYTES) // bytes_per_piece, 1)
+    return min(next((capacity for capacity in _CAPACITIES if capacity >= pieces), _CAPACITIES[-1]), fitting)
 
 
 class Table(NamedTuple):

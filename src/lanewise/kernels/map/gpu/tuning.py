@@ -20,6 +20,7 @@ class Tuning(NamedTuple):
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
     flat_bytes: int = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
     line_threads: int = 32  # the fewest that copy a long line together; on an H200, 8 cost odd transpositions 3 %
+    narrowing_line_threads: int = 8  # where copying lines is most of the work; f32 to s8 takes 1.14, and 1.22 with 32
     band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
 
     small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
@@ -31,6 +32,7 @@ class Tuning(NamedTuple):
     narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
     join_groups_per_processor: int = 24
     staged_join_threads: int = 128  # for short rows, so that each takes more of them; on an H200, 1.13 against 1.21
+    staged_join_pieces: int = 32
     staged_join_bytes: int = 16384  # three u8 planes take 1.04; with half of it 1.44, and unstaged 1.35
 
 
