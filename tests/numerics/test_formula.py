@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F16, F32, S32, U16, named
-from lanewise.kernels.map.computation import compute, move, scalar_type
+from lanewise.kernels.map.computation import compute, move
 from lanewise.kernels.map.formula import MAX_STEPS, trace
 from lanewise.kernels.map.gradient import gradient
-from lanewise.kernels.map.promotion import promote
+from lanewise.kernels.map.promotion import REAL, Scalar, promote
 
 m = lw.math
+NUMBERS = {int: Scalar(S32), float: REAL}
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 
 
@@ -33,7 +34,7 @@ def test_equal_functions_are_one_formula_without_the_users_names():
 def test_moves_of_one_width_and_numbers_that_meet_floats_share_a_computation():
     assert move(F16, F16) == move(BF16, BF16) == move(U16, U16) != move(F16, BF16)
     product = trace(lambda x, number: x * number, 2)
-    by_type = [{compute(product, (dtype, scalar_type(n)), (dtype,)) for n in (2, 2.5)} for dtype in (F32, S32)]
+    by_type = [{compute(product, (dtype, n), (dtype,)) for n in NUMBERS.values()} for dtype in (F32, S32)]
     assert list(map(len, by_type)) == [1, 2]
 
 
@@ -75,7 +76,7 @@ def test_promotion_is_numpys_without_needless_f64():
         if expected == np.float64 and not any("64" in str(name) for name in pair):
             expected = np.dtype(np.float32)
         assert (
-            promote([named(each) if each in names else scalar_type(each) for each in pair]).long_name == expected.name
+            promote([named(each) if each in names else NUMBERS[type(each)] for each in pair]).long_name == expected.name
         )
 
 

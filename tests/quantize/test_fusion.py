@@ -99,6 +99,18 @@ def test_a_rows_result_does_not_depend_on_the_batch(device):
     np.testing.assert_array_equal(softmax(x)[-1:], softmax(x[-1:]))
 
 
+@pytest.mark.parametrize("where", ["interpreter", "cpu"])
+@pytest.mark.parametrize("cut", [np.s_[:, 1:], np.s_[:, ::3], np.s_[::-1, :8]])
+def test_statistics_in_place_on_views(where, cut):
+    whole = np.random.default_rng(0).integers(-3, 4, (5, 300)).astype(np.float32)
+    expected, x = whole.copy(), whole[cut]
+    shifted = x * 2 - x.max(-1, keepdims=True)
+    expected[cut] = shifted * 4 - shifted.sum(-1, keepdims=True)
+    with lw.use(where):
+        centre(x, 2, out=x)
+    np.testing.assert_array_equal(whole, expected)
+
+
 def test_a_quantised_result_takes_no_dtype():
     with pytest.raises(lw.ArgumentError, match="from its format"):
         swiglu(np.ones(4), np.ones(4), quantize="fp8_row", dtype="f16")

@@ -166,6 +166,16 @@ def test_arrays_without_elements_or_axes():
     assert lw.dequantize(lw.quantize(np.array(-3.5, np.float32), "fp8_tensor")) == -3.5
 
 
+@pytest.mark.parametrize("name", ["fp8_tensor", "nvfp4"])
+@pytest.mark.parametrize(("length", "expected"), [(300, 1), (140_000, 2)])
+def test_vectors_of_any_length(name, length, expected):
+    x = sample((length,))
+    with lw.use("interpreter"):
+        q, count = launches(lambda: lw.quantize(x, name))
+    assert_quantized(q, x)
+    assert count == expected
+
+
 def test_blocked_and_integer_inputs():
     x = np.random.default_rng(0).integers(-8, 8, (20, 70), np.int8)
     with lw.use("interpreter"):

@@ -188,6 +188,9 @@ def _round_to_integer(x: Value, dtype: DType) -> Value:
     if x.dtype is F32 and _is_native(dtype):
         return ir.narrow(x, dtype)
     low, high = dtype.limits
+    if x.dtype is F32 and high < 16 and _is_native(S8):
+        bits = ir.narrow(ir.minimum(ir.maximum(x, float(low)), float(high)), S8)
+        return bits & 15 if low else bits
     if low:
         x = ir.select(x.equal(x), x, 0.0)
     x = ir.select(x > float(low), x, float(low))

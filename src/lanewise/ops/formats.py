@@ -79,10 +79,11 @@ class Format:
         if self.group == "tensor" and (self.recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
             raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor a tiled layout")
         self._key = self.recipe, self.group, self.axis, self.scale_layout, self.data_layout
-        self._hash = hash(self._key)
+        self._hash = 0  # found at first use, since torch 2.11 cannot trace `hash`
         self._given: dict[str, Any] = given
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash(self._key)
         return self._hash
 
     def __eq__(self, other: object) -> bool:

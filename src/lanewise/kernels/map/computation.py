@@ -11,11 +11,10 @@ from lanewise.ir import Value
 from lanewise.kernels.map.evaluation import Evaluation, exact_steps
 from lanewise.kernels.map.formula import Formula, trace
 from lanewise.kernels.map.primitives import PRIMITIVES
-from lanewise.kernels.map.promotion import REAL, ArgumentType, Scalar, element_type, scalar_type, widest_float
-
-__all__ = ["IDENTITY", "Scalar", "TypedFormula", "compute", "move", "scalar_type", "typed_formula"]
+from lanewise.kernels.map.promotion import REAL, ArgumentType, Scalar, element_type, widest_float
 
 IDENTITY = trace(lambda x: x, 1)
+ZERO = trace(lambda: 0, 0)
 _CONVERSION_COST = 2
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -22,24 +21,10 @@ class Scalar(NamedTuple):
 
     dtype: DType
 
-    def holds(self, number: float) -> bool:
-        """Whether a kernel made for this class can take the number."""
-        if self.dtype.is_float:
-            return True
-        low, high = self.dtype.limits
-        return isinstance(number, numbers.Integral) and low <= int(number) <= high
-
 
 ArgumentType: TypeAlias = DType | Scalar
 
 REAL = Scalar(F64)
-_INTEGER_SCALARS = tuple(Scalar(dtype) for dtype in (S16, S32, S64, U64))
-
-
-def scalar_type(number: float) -> Scalar:
-    if isinstance(number, float):
-        return REAL
-    return next((scalar for scalar in _INTEGER_SCALARS if scalar.holds(number)), REAL)
 
 
 def element_type(argument: ArgumentType) -> DType:

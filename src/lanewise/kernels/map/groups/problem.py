@@ -10,6 +10,7 @@ from lanewise.kernels.map.groups.recipes import Recipe
 
 WHOLE = 0  # a span of a whole axis
 MAX_SPAN = 256  # the longest side of a format's group that is not a whole axis
+_LONGEST_LONE_ROW = 1 << 15
 Kind = Literal["sum", "max", "amax"]
 
 
@@ -58,7 +59,9 @@ class Output(NamedTuple):
     scales: tuple[Table, ...] = ()  # one for each of those
 
     def with_leading_axis(self) -> Output:
-        statistics = [each._replace(spans=(1 if each.spans else WHOLE, *each.spans)) for each in self.statistics]
+        # As a row, a vector takes one launch but a single group of threads. A long one is better off as a tensor.
+        span = 1 if 1 < self.view.size <= _LONGEST_LONE_ROW else WHOLE
+        statistics = [each._replace(spans=(span if each.is_of_tensor else 1, *each.spans)) for each in self.statistics]
         tables = [table._replace(coordinates=tuple((0, *each) for each in table.coordinates)) for table in self.scales]
         return self._replace(view=self.view.insert_axis(0), statistics=tuple(statistics), scales=tuple(tables))
 

@@ -108,10 +108,12 @@ class Tile:
             return {(row, chunk): ir.join([run[row] for run in loaded[chunk]]) for row, chunk in self.cells}
         cells = {}
         for row, chunk in self.cells:
-            # Beyond an edge the last element is read again, which is cheaper than a mask.
+            # Beyond an edge the last element is read again, which is cheaper than a mask. In place, its own
+            # thread may be writing it, and the value is not used.
             column = self.columns[chunk] if access.pattern == "same" else self.each_column(chunk)
             place = [ir.minimum(index, extent - 1) for index, extent in zip((self.rows[row], column), self.extents)]
-            cells[row, chunk] = ir.load(pointer(self.spec, access.view), self.index(access.view, *place), raw)
+            index = self.index(access.view, *place)
+            cells[row, chunk] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
 
     def record(self, record: Record, spans: tuple[int, int], cells: Cells) -> None:
