@@ -41,6 +41,7 @@ def test_sums_start_on_a_multiple_of_four_bytes_with_s8s8_first():
         (lambda: lw.Tensor(np.zeros(64, np.uint8)[1:], (8,), "a", "f32"), ValueError),
         (lambda: lw.Tensor(np.zeros(8, object), (8,), "a", "u8"), TypeError),
         (lambda: lw.Tensor([1, 2], (2,), "a", "u8"), TypeError),
+        (lambda: np.asarray(lw.empty((2,), "a", "u8")), TypeError),
         (lambda: lw.empty((-1,), "a", "u8"), ValueError),
         (lambda: lw.empty((1.5,), "a", "u8"), TypeError),
         (lambda: lw.empty((1,) * 13, None, "u8"), ValueError),

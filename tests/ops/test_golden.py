@@ -15,7 +15,6 @@ import lanewise as lw
 FOLDER = Path(__file__).resolve().parents[3] / "shared" / "golden"
 LIST = FOLDER / "cases.jsonl"
 CASES = [json.loads(line) for line in LIST.read_text().splitlines()] if LIST.exists() else []
-FROM_DESTINATION = "_use_dst_for_bwd"
 
 
 @cache
@@ -41,7 +40,7 @@ class Replay:
         if entry["kind"] == "sum":
             return lw.post.sum(entry["scale"])
         if entry["kind"] == "eltwise":
-            return lw.post.eltwise(entry["alg"].removesuffix(FROM_DESTINATION), entry["alpha"], entry["beta"])
+            return lw.post.eltwise(entry["alg"], entry["alpha"], entry["beta"])
         if entry["kind"] == "prelu":
             return lw.post.prelu(self.tensor(entry["weights"]))
         if entry["alg"] == "select":
@@ -85,15 +84,13 @@ class Replay:
         return lw.binary(self.attributes["alg"], *pair, **keywords)
 
     def eltwise_fwd(self, **keywords):
-        return lw.eltwise(self.algorithm, self.inputs["src"], **self.parameters, **keywords)
+        return lw.eltwise(self.attributes["alg"], self.inputs["src"], **self.parameters, **keywords)
 
     def eltwise_bwd(self, **keywords):
         data = {name: self.inputs.get(name) for name in ("src", "dst")}
-        return lw.eltwise_backward(self.algorithm, self.inputs["diff_dst"], **data, **self.parameters, **keywords)
-
-    @property
-    def algorithm(self):
-        return self.attributes["alg"].removesuffix(FROM_DESTINATION)
+        return lw.eltwise_backward(
+            self.attributes["alg"], self.inputs["diff_dst"], **data, **self.parameters, **keywords
+        )
 
     @property
     def parameters(self):

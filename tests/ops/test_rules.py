@@ -204,6 +204,8 @@ MISTAKES = {
         lambda out: lw.eltwise_backward("tanh", X, out=out),
         lambda out: lw.eltwise_backward("tanh", X, src=X, dst=X, out=out),
         lambda out: lw.eltwise_backward("gelu", X, dst=X, out=out),
+        lambda out: lw.eltwise_backward("tanh_use_dst_for_bwd", X, src=X, out=out),
+        lambda out: lw.eltwise("gelu_erf_use_dst_for_bwd", X, out=out),
         lambda out: lw.set_num_threads(0),
         lambda out: lw.use("tpu").__enter__(),
     ],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from lanewise.arrays.library import Description, Library, Signature
 from lanewise.arrays.reading import READERS, TENSOR, describe_array, is_compiling
@@ -109,6 +109,9 @@ class Tensor:
         sums = {sums.kind: sums.axes for sums in self.geometry.sums}
         suffix = f", compensation={sums}" if sums else ""
         return f"Tensor(shape={self.shape}, layout={self.layout.tag!r}, dtype={self.dtype!r}{suffix})"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise ArrayError("an lw.Tensor is no ordinary array; lw.reorder(tensor) gives its values, .data its bytes")
 
     @property
     def shape(self) -> tuple[int, ...]:

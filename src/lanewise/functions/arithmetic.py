@@ -11,7 +11,7 @@ from lanewise.functions.dispatch import operation
 from lanewise.kernels.map.eltwise import choose, choose_backward
 from lanewise.ops import arithmetic
 from lanewise.ops.call import Call
-from lanewise.ops.post import PostOp
+from lanewise.ops.post import PostOp, plain_name
 
 
 @operation
@@ -70,7 +70,7 @@ def eltwise(
     The names are oneDNN's: abs clip clip_v2 elu exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic mish
     pow relu round soft_relu sqrt square swish tanh; and torch's sigmoid silu gelu softplus leaky_relu.
     """
-    algorithm, parameters = choose(name, alpha, beta)
+    algorithm, parameters = choose(plain_name(name), alpha, beta)
     return arithmetic.eltwise, (algorithm.forward, layout, dtype, saturate), (x, parameters, post, out)
 
 
@@ -91,5 +91,7 @@ def eltwise_backward(
     """`grad` times the derivative of `eltwise(name)`, which is found from its input `src` or its result `dst`."""
     if (src is None) == (dst is None):
         raise ArgumentError("eltwise_backward needs either src=, the forward input, or dst=, the forward result")
-    derivative, parameters = choose_backward(name, alpha, beta, src is None)
+    if dst is None and plain_name(name) is not name:
+        raise ArgumentError(f"{name} needs dst=; with src=, call it {plain_name(name)}")
+    derivative, parameters = choose_backward(plain_name(name), alpha, beta, src is None)
     return arithmetic.eltwise_backward, (derivative, layout, dtype, saturate), (grad, src, dst, parameters, out)

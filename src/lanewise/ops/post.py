@@ -6,11 +6,14 @@ from typing import Any
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
-from lanewise.kernels.map.eltwise import choose
+from lanewise.kernels.map.eltwise import ALGORITHMS, choose
 from lanewise.kernels.map.formula import Traced
 from lanewise.kernels.map.functions import BINARY, where
 from lanewise.ops.chain import Chain, Stage, Term, real, spread
 from lanewise.ops.job import Job, Operand, array, array_or_number
+
+# oneDNN gives a function a second name where its gradient can be found from its result.
+_SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.items() if entry.slope_from_destination}
 
 
 class PostOp(Bundle):
@@ -38,7 +41,7 @@ class PostOp(Bundle):
 
 def _parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
     if kind == "eltwise":
-        algorithm, parameters = choose(*arguments)
+        algorithm, parameters = choose(plain_name(arguments[0]), *arguments[1:])
         return Static(algorithm.forward), *parameters
     if kind == "binary":
         return Static(binary_stage(arguments[0])), arguments[1]
@@ -55,6 +58,10 @@ def prelu(value: Traced, weight: Traced) -> Traced:
 
 def keep_where(value: Traced, condition: Traced, other: Traced) -> Traced:
     return where(condition, value, other)
+
+
+def plain_name(name: str) -> str:
+    return _SECOND_NAMES.get(name, name) if isinstance(name, str) else name
 
 
 def binary_stage(op: object) -> Stage:
