@@ -8,23 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, DType
-from lanewise.core.integers import round_up
-from lanewise.core.view import SCRATCH
-from lanewise.ir import Address, Entry, Operand, Value
+from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 
 Arguments: TypeAlias = dict[str, Sequence[Entry]]
-
-
-class Scratch:
-    """Hands out scratch memory from its start, in whole cache lines."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> Address:
-        start, self.size = self.size, self.size + round_up(size, 256)
-        return Address(SCRATCH, start)
 
 
 class Row(NamedTuple):

@@ -14,9 +14,10 @@ from lanewise.core.dtypes import POINTER, U32, U64
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.large.addressing import Arguments, Scratch, divisor_arguments, split_number
+from lanewise.kernels.sort.large.addressing import Arguments, divisor_arguments, split_number
 from lanewise.kernels.sort.large.together import prefix_sums
 from lanewise.kernels.sort.problem import Rows
+from lanewise.kernels.sort.scratch import Scratch
 
 HEIGHT = 8  # neighbours a thread
 

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U32, U64, DType
+from lanewise.core.dtypes import POINTER, U32, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, last_bits, to_stable_key
 from lanewise.kernels.sort.large.addressing import Input
+from lanewise.kernels.sort.rows.tile import word_for
 
 # Keys go from the input through two spares, turn and turn about, to the output. The far spare may be the output.
 INPUT, NEAR_SPARE, FAR_SPARE, OUTPUT = range(4)
 BUFFERS = 4
 # A row's word of passes has a bit for each place, one above them for a finishing pass, and this one if an odd number
 # of passes came before.
-ODD_TURN = 1 << 15
+ODD_TURN = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,8 @@ class Radix:
         return last_bits(self.dtype, self.descending)
 
 
-def word_type(dtype: DType) -> DType:
-    """The register that holds an element's bits or its key."""
-    return U64 if dtype.bits == 64 else U32
-
-
 def stable_key(bits: Value, dtype: DType, descending: bool) -> Value:
-    return to_stable_key(bits.to(word_type(dtype)), dtype, descending)
+    return to_stable_key(bits.to(word_for(dtype)), dtype, descending)
 
 
 def restore(key: Value, dtype: DType, descending: bool) -> tuple[Value, Value | None]:

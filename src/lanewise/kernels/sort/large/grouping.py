@@ -16,10 +16,11 @@ from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_o
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.keys import from_key, to_key
-from lanewise.kernels.sort.large.addressing import Arguments, Row, Scratch, open_row, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments, Row, open_row, strip_arguments
 from lanewise.kernels.sort.large.compaction import HEIGHT, Compactor, Marked, cut_into_spans, existing
-from lanewise.kernels.sort.large.digits import word_type
 from lanewise.kernels.sort.problem import Grouping, Sort
+from lanewise.kernels.sort.rows.tile import word_for
+from lanewise.kernels.sort.scratch import Scratch
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 
 THREADS = 256
@@ -97,7 +98,7 @@ class SortAndGroup:
 
     @property
     def words(self) -> list[DType]:
-        return [word_type(self.dtype), U32] if self.indices else [word_type(self.dtype)]
+        return [word_for(self.dtype), U32] if self.indices else [word_for(self.dtype)]
 
     @property
     def local_bytes(self) -> int:
@@ -173,7 +174,7 @@ class FindRuns:
         return builder.finish()
 
     def _mark(self, first: Value, stop: Value) -> Marked:
-        values, word = open_row("values", self.dtype.raw, []).skip(first), word_type(self.dtype)
+        values, word = open_row("values", self.dtype.raw, []).skip(first), word_for(self.dtype)
         previous = values.load(-1, first.differs(0) & (first < stop)).to(word)
         keys = [values.load(neighbour, exists).to(word) for neighbour, exists in enumerate(existing(first, stop))]
         return _mark_runs(previous, keys, first, stop)

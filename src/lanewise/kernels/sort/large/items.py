@@ -14,8 +14,9 @@ from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.keys import is_less
 from lanewise.kernels.sort.large.addressing import Row
-from lanewise.kernels.sort.large.digits import stable_key, word_type
+from lanewise.kernels.sort.large.digits import stable_key
 from lanewise.kernels.sort.large.together import PITCH, Batch, prefetch, sweep
+from lanewise.kernels.sort.rows.tile import word_for
 
 
 class Item(NamedTuple):
@@ -45,13 +46,13 @@ class Order:
     @property
     def word(self) -> DType:
         """A stored item is two of these."""
-        return U64 if self.position is U64 else word_type(self.dtype)
+        return U64 if self.position is U64 else word_for(self.dtype)
 
     def item(self, bits: Value, position: Value) -> Item:
         return Item(stable_key(bits, self.dtype, self.descending), position.to(self.position))
 
     def greatest(self) -> Item:
-        return Item(ir.constant(-1, word_type(self.dtype)), ir.constant(-1, self.position))
+        return Item(ir.constant(-1, word_for(self.dtype)), ir.constant(-1, self.position))
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Stored:
     def at(self, index: Operand, mask: Value | None = None) -> Item:
         word = self.order.word
         key, position = ir.load(self.pointer, index * 2, word, 2, alignment=2 * word.bytes, mask=mask).elements()
-        return Item(key.to(word_type(self.order.dtype)), position.to(self.order.position))
+        return Item(key.to(word_for(self.order.dtype)), position.to(self.order.position))
 
     def put(self, index: Operand, item: Item, mask: Value | None = None) -> None:
         word = self.order.word

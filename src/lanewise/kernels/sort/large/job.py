@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.core.integers import floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.kernels.sort.large.addressing import Arguments, Input, Scratch, row_arguments, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments, Input, row_arguments, strip_arguments
 from lanewise.kernels.sort.large.counting import CountDigits
 from lanewise.kernels.sort.large.digits import FAR_SPARE, INPUT, OUTPUT, Radix
 from lanewise.kernels.sort.large.scatter import Scatter
 from lanewise.kernels.sort.problem import Sort, Strip
+from lanewise.kernels.sort.scratch import Scratch
 
 DIGIT_BITS = 8  # half that where a group has too few threads or too little memory for a counter each
 BATCH_ROWS = 1024  # rows are sorted this many at a time, which keeps their totals within 8 MB

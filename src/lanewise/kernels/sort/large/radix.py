@@ -9,11 +9,12 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH
 from lanewise.ir import CHUNK_BYTES, Address, Launch, Schedule, Spec
 from lanewise.kernels.sort.large import shortcut
-from lanewise.kernels.sort.large.addressing import Arguments, Scratch, divisor_arguments, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments, divisor_arguments, strip_arguments
 from lanewise.kernels.sort.large.counting import Clear
 from lanewise.kernels.sort.large.job import Job, choose_counter, choose_scatter
 from lanewise.kernels.sort.large.spans import TABLE_FIELDS, ListSpans
 from lanewise.kernels.sort.problem import Segments
+from lanewise.kernels.sort.scratch import Scratch
 
 SHORTCUT_KEYS = 1 << 22  # fewer take less time than the shortcut's ten more launches
 SEGMENT_SPANS = 8192  # about the most that a whole ragged array is cut into, which bounds their counters

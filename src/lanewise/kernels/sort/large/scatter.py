@@ -13,11 +13,12 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.large.digits import INPUT, OUTPUT, Radix, Route, find_route, word_type
+from lanewise.kernels.sort.large.digits import INPUT, OUTPUT, Radix, Route, find_route
 from lanewise.kernels.sort.large.offsets import add_up_spans, look_back, publish_count
 from lanewise.kernels.sort.large.ranking import Ranking, ranking_bytes
 from lanewise.kernels.sort.large.spans import Span, locate_span, own_spans
 from lanewise.kernels.sort.large.together import prefetch, prefix_sums
+from lanewise.kernels.sort.rows.tile import word_for
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class _Tile:
         self, loaded: Columns, total: Value, announce: Callable[[Value], None], count_before: Callable[[Value], Value]
     ) -> None:
         """The thread that owns a digit gives the row's `total` of it, and calls back with the tile's count of it."""
-        radix, ranking, padding = self.radix, self.ranking, ir.parameter("padding", word_type(self.radix.dtype))
+        radix, ranking, padding = self.radix, self.ranking, ir.parameter("padding", word_for(self.radix.dtype))
         # Padding ranks after every key, so its position is past the row's end.
         keys = [ir.select(exists, bits.to(padding.dtype), padding) for exists, bits in zip(self.exists, loaded[0])]
         ir.barrier()

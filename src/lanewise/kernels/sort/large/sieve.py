@@ -6,8 +6,6 @@ A sample gives each row a bound, and the keys within it are kept, in order. If t
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from operator import mul
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
@@ -18,7 +16,6 @@ from lanewise.kernels.sort.keys import choose, worst_bits
 from lanewise.kernels.sort.large.addressing import (
     Arguments,
     Input,
-    Scratch,
     divisor_arguments,
     open_row,
     row_arguments,
@@ -30,7 +27,8 @@ from lanewise.kernels.sort.large.compaction import HEIGHT, Compactor, Marked, cu
 from lanewise.kernels.sort.large.items import Elements, Item, Order, Stored
 from lanewise.kernels.sort.large.job import Job
 from lanewise.kernels.sort.large.radix import plan_radix
-from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
+from lanewise.kernels.sort.problem import Sort, Strip, TopK
+from lanewise.kernels.sort.scratch import Scratch
 
 SAMPLES_A_THREAD = 4
 WORTHWHILE_RATIO = 3  # of a row's length to k: sieving costs about as much as one radix pass of four
@@ -56,9 +54,9 @@ def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
         return Schedule(tuple(launches)).then(plan_radix(Job(sort, problem.k, problem.lengths), traits))
     spec = Sieve(order_of(problem), Input.of(rows, [problem.keys], problem.lengths), threads)
     kept = {
-        "kept_keys": _dense(spec.order.dtype, rows, scratch),
-        "kept_positions": _dense(spec.order.position, rows, scratch),
-        "kept_lengths": _dense(S64, rows._replace(length=1), scratch),
+        "kept_keys": scratch.dense(spec.order.dtype, rows),
+        "kept_positions": scratch.dense(spec.order.position, rows),
+        "kept_lengths": scratch.dense(S64, rows._replace(length=1)),
     }
     groups, arguments = cut_into_spans(rows, threads, scratch, traits)
     arguments |= {**topk_arguments(problem), "bounds": [scratch.take(16 * rows.count)]}
@@ -67,11 +65,6 @@ def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
     launches += [Launch(replace(spec, writes=writes), groups, arguments) for writes in (False, True)]
     job = Job(sort._replace(keys=kept["kept_keys"]), problem.k, kept["kept_lengths"], kept["kept_positions"])
     return Schedule(tuple(launches)).then(plan_radix(job, traits, scratch))
-
-
-def _dense(dtype: DType, rows: Rows, scratch: Scratch) -> Strip:
-    *strides, size = accumulate(rows.extents, mul, initial=rows.length)
-    return Strip(dtype, scratch.take(size * dtype.bytes), 1, tuple(strides))
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.sort.large.addressing import Arguments, Input, Scratch
+from lanewise.kernels.sort.large.addressing import Arguments, Input
 from lanewise.kernels.sort.large.bounds import most_within_guess
 from lanewise.kernels.sort.large.selection import Result, Select
 from lanewise.kernels.sort.large.sieve import order_of, plan_head_of_sort, topk_arguments
 from lanewise.kernels.sort.problem import TopK
+from lanewise.kernels.sort.scratch import Scratch
 
 THREADS = 512
 LEAST_ROOM, MOST_ROOM = 64, 4096
