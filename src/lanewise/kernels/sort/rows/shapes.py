@@ -86,7 +86,7 @@ class Needs:
         if self.is_light:
             # Intel's CPU runtime sorts blocks of 2048 a third faster with every stage that it can by shuffles.
             return replace(block, chunk=1, shuffled=self.traits.lanes)
-        if row_threads <= block.shuffled_run(self.traits):
+        if row_threads <= min(block.shuffled_run(self.traits), 8 if block.capacity <= SHORT_LENGTH else 4):
             return block
         # A shuffle's stage costs two comparisons and a window's one: rows of 1024 take 158 us by shuffles alone and 122
         # with windows from runs of 8. Wide accesses pay unless they cost a third window: rows of 8192 take 224 us with
