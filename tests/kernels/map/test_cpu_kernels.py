@@ -133,6 +133,12 @@ def test_each_piece_keeps_its_own_scale_and_padding_stays_zero():
     np.testing.assert_array_equal(joined.data.view(np.float32), padded.ravel())
 
 
+def test_long_pieces_keep_their_own_scales():
+    pieces = [random_bits((3, length), np.float32, length) for length in (9001, 5, 17, 12003)]
+    joined = lw.concat(pieces, 1, scales=(2.0, 3.0, 5.0, 7.0))
+    np.testing.assert_array_equal(joined, np.concatenate([x * scale for x, scale in zip(pieces, (2, 3, 5, 7))], 1))
+
+
 def test_offsets_beyond_32_bits_are_planned():
     shape = (1 << 17, (1 << 16) + 1)
     problem = Problem(move(U8, U8), (strided(U8, shape),), (strided(U8, shape, (1, shape[0]), slot=1),))

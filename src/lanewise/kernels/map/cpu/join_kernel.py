@@ -25,6 +25,7 @@ from lanewise.kernels.map.problem import Computation
 
 MOST_PIECES = 512  # in one launch
 MOST_OUTER_MODES = 3  # the rows and two more
+_SPREAD_WIDTH = 16
 
 
 @dataclass
@@ -182,8 +183,13 @@ class _Joiner:
         whole, spec = self.whole, self.spec
 
         def spread(buffer: Run, start: Operand, stop: Value, value: Value) -> None:
-            with ir.count(0, whole.tile_rows) as row, ir.count(start, stop) as column:
-                ir.store(buffer.pointer, row * whole.pitch + column, value)
+            is_long = stop - start >= _SPREAD_WIDTH
+            with ir.count(0, whole.tile_rows) as row:
+                first = buffer.address(row * whole.pitch)
+                with ir.when(is_long), ir.count(start, stop, _SPREAD_WIDTH) as column:
+                    ir.store(first, ir.minimum(column, stop - _SPREAD_WIDTH), ir.fit(value, value.dtype, _SPREAD_WIDTH))
+                with ir.when(~is_long), ir.count(start, stop) as column:
+                    ir.store(first, column, value)
 
         if spec.is_padded:
             spread(self.buffers[-1], 0, whole.width, ir.constant(0, U8))

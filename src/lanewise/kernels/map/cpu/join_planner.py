@@ -53,8 +53,12 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
     joint = find_joint(pieces, whole, axis, is_split)
     if joint is None or len(joint.outer) > MOST_OUTER_MODES or (joint.block and len(pieces) > MOST_PIECES):
         return None
-    joint = joint._replace(outer=(*joint.outer, *[Mode(1, (0,) * len(joint.views))] * MOST_OUTER_MODES))
-    records, columns = _records(joint), whole.padded[axis] * joint.inner.extent
+    columns, single = whole.padded[axis] * joint.inner.extent, Mode(1, (0,) * len(joint.views))
+    # Tiles go from row to row first. Where pieces are long they should go along them, so each row stands alone.
+    is_long = columns * whole.dtype.bytes >= TILE_BYTES * len(pieces) and not joint.block
+    front = [single] if is_long and len(joint.outer) < MOST_OUTER_MODES else []
+    joint = joint._replace(outer=(*front, *joint.outer, *[single] * MOST_OUTER_MODES))
+    records = _records(joint)
     if records is None:
         return None
     if whole.size >= _LARGE_PIECE * len(pieces) and not joint.block:
