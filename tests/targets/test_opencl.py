@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.sample import SAMPLE, kernels_of
+from support.schedules import run_kernel
 
 import lanewise as lw
 from lanewise import ir
@@ -126,6 +127,23 @@ def test_a_level_that_the_device_lacks_is_refused(queue):
     for level in ("fastest", "intel" if "NVIDIA" in queue.device.vendor else "nvidia"):
         with pytest.raises(lw.LanewiseError, match=r"LANEWISE_OPENCL_LEVEL.*portable"):
             at_level(queue.context, queue.device, "opencl", level)
+
+
+def test_a_device_that_cannot_be_told_its_sub_group_size_is_asked(queue, monkeypatch):
+    from lanewise.targets.opencl import discovery
+
+    if "cl_khr_subgroup_shuffle" not in queue.device.extensions:
+        pytest.skip("the runtime has no sub-groups")
+    monkeypatch.setattr(discovery, "_REQUIRED_SIZE", "an extension that no device has")
+    device = discovery.at_level(queue.context, queue.device, "opencl", None)
+    result = np.zeros(256, np.uint32)
+
+    def body(output):
+        ir.store(output, ir.thread_index(), ir.shuffle(ir.thread_index(), 0))
+
+    run_kernel(device, body, [], [result], threads=256)
+    assert device.traits.level != "intel"
+    np.testing.assert_array_equal(result, np.arange(256) & -device.traits.lanes)
 
 
 def test_arrays_wait_for_their_events_and_get_ours(queue):
