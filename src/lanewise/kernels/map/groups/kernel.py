@@ -114,6 +114,11 @@ class _Kernel:
             if any(reduction.source == "tile" for reduction in self._spec.reductions):
                 ir.barrier()  # the next tile's reductions use the same local memory
 
+    def _prefetch(self, tile: Tile) -> None:
+        if ir.traits().kind == "cpu":
+            for access in [access for _, access in self._spec.reads] + [write.access for write in self._spec.writes]:
+                tile.prefetch(access)
+
     def _gather_parts(self) -> None:
         spec, register = self._spec, self._spec.computation.register
         for index, reduction in enumerate(spec.reductions):
@@ -132,6 +137,8 @@ class _Kernel:
         totals = {leader: ir.Variable(neutral) for leader in dict.fromkeys(map(reducer.leader, self._cells))}
         with self._tiles() as number:
             current = _Pass(spec, number, [reduction.step], ())
+            if not spec.writes:
+                self._prefetch(current.tile)
             current.reduce(self._held)
             for leader, value in reducer.within_thread(current.tile, current.values(reduction.step)).items():
                 totals[leader].set(combine(reduction.kind, totals[leader].get(), value))
@@ -145,6 +152,7 @@ class _Kernel:
             current = _Pass(spec, number, [write.step for write in spec.writes], wanted)
             if not spec.loop:
                 self._gather_parts()  # while the tile's loads are in flight
+            self._prefetch(current.tile)
             results = current.reduce(self._held)
             for write in spec.writes:
                 cells = {cell: self._bits(write, current, results, cell) for cell in self._cells}

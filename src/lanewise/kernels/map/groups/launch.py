@@ -99,7 +99,9 @@ class Draft:
 
     def _reduction(self, statistic: Statistic) -> Reduction:
         spans = self._frame.spans(statistic)
-        down, across = (span == WHOLE or extent % span != 0 for span, extent in zip(spans, self._extents))
+        down, across = (
+            extent % (span or size) != 0 for span, extent, size in zip(spans, self._extents, self._shape.extents)
+        )
         described = statistic.step, statistic.kind, spans, (down, across)
         if statistic in self._known:
             access = self.access(len(self._views) - len(self._given) + self._given.index(statistic))
@@ -189,6 +191,12 @@ class Draft:
             return "rows"
         return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" else ""
 
+    def _ahead(self, column: int) -> int:
+        """How many elements on a tile prefetches: as far as the next group's, if groups read their tiles twice."""
+        if self._loop() == "rows":
+            return self._shape.extents[1]
+        return self._frame.modes[0].strides[column] if self.walks else tiling.TUNING.cpu_ahead
+
     def _arguments(self, views: list[View], records: list[tuple[Record, Table]]) -> dict[str, Sequence[ir.Entry]]:
         work, (tiles, groups, walk) = self._work, self._walk
         multipliers, shifts = zip(*map(ir.reciprocal, tiles[:-1]))
@@ -200,6 +208,7 @@ class Draft:
             "multipliers": multipliers,
             "shifts": shifts,
             "walk": walk,
+            "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
             "row_length": [float(work.shape[-1])],
         }
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(work.numbers)}

@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, U8, U32
+from lanewise.core.dtypes import POINTER, S32, S64, U8, U32
 from lanewise.ir import Value
 from lanewise.kernels.map.groups import runs
 from lanewise.kernels.map.groups.problem import WHOLE
 from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record
+
+_LINE_BYTES = 64
 
 Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
 Cells: TypeAlias = Mapping[Cell, Value]
@@ -115,6 +117,14 @@ class Tile:
             index = self.index(access.view, *place)
             cells[row, chunk] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
+
+    def prefetch(self, access: Access) -> None:
+        """Ask for the lines of a tile that is soon to come. A CPU would not, while it computes on cached ones."""
+        if access.pattern == "columns":
+            ahead = ir.parameter("ahead", S64, self.spec.columns, access.view)
+            start = ir.advance(self.row_run(access, (0, 0)).pointer, ahead, U8)
+            for byte in range(0, access.dtype.byte_count(self.spec.shape.extents[1]), _LINE_BYTES):
+                ir.prefetch(ir.advance(start, byte, U8))
 
     def record(self, record: Record, spans: tuple[int, int], cells: Cells) -> None:
         """Each group's value is written by the thread that holds the group's first element."""

@@ -29,7 +29,8 @@ class Tuning(NamedTuple):
     # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
     part_spans: tuple[int, int] = (512, 1 << 16)
     cpu_width: int = 32
-    cpu_columns: int = 64
+    cpu_columns: int = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
+    cpu_ahead: int = 1024  # elements
     cpu_elements: int = 1 << 14  # that one group takes, so that decoding its place costs little
 
 
