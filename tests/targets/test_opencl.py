@@ -26,6 +26,9 @@ cl = pytest.importorskip("pyopencl")
 ROOT = Path(__file__).resolve().parents[2]
 POCL = Path(os.environ.get("POCL_PREFIX", ROOT / "build" / "pocl"), "etc", "OpenCL", "vendors")
 QUICK = ["aligned_transposition", "seam", "slab_sort"]
+SAMPLES = pytest.mark.parametrize(
+    "names", [QUICK, pytest.param(list(SAMPLE), marks=pytest.mark.large)], ids=["quick", "all"]
+)
 INTEL_GPUS = {"skl": traits.GEN9, "tgllp": traits.XE_LP, "dg2": traits.XE_HPG, "pvc": traits.XE_HPC}
 
 
@@ -62,7 +65,7 @@ def test_the_lower_levels_on_the_first_runtime(queue, level):
 
 
 @pytest.mark.parametrize("level", ["intel", "khronos", "portable"])
-@pytest.mark.parametrize("names", [QUICK, pytest.param(list(SAMPLE), marks=pytest.mark.large)], ids=["quick", "all"])
+@SAMPLES
 def test_every_level_on_pocl(level, names):
     need(POCL.exists(), "PoCL 7")
     settings = {"OCL_ICD_VENDORS": str(POCL), "LANEWISE_OPENCL_LEVEL": level}
@@ -86,9 +89,10 @@ def spills(kernel, gpu, folder):
 
 
 @pytest.mark.parametrize("gpu", INTEL_GPUS)
-def test_kernels_compile_for_intels_gpus_without_spills(gpu, tmp_path):
+@SAMPLES
+def test_kernels_compile_for_intels_gpus_without_spills(gpu, names, tmp_path):
     need(shutil.which("ocloc"), "ocloc")
-    kernels = [(name, kernel) for name in SAMPLE for kernel in kernels_of(name, INTEL_GPUS[gpu])]
+    kernels = [(name, kernel) for name in names for kernel in kernels_of(name, INTEL_GPUS[gpu])]
     assert [(name, kernel.signature.name) for name, kernel in kernels if spills(kernel, gpu, tmp_path)] == []
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise.core.traits import Traits
-from lanewise.targets.c.ptx import native_conversions
+from lanewise.targets.c.ptx import PAIRS_SINCE, native_conversions
 
 OLDEST_ARCHITECTURE = 75  # NVRTC 13 compiles for nothing older
 
@@ -32,6 +32,7 @@ def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_by
         forward_progress=True,
         fast_match=True,
         has_spare_multiplier=True,
+        has_paired_minimum=architecture >= PAIRS_SINCE,
         architecture=architecture,
     )
 

@@ -43,7 +43,7 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     rows = SECTOR_BYTES // sort.keys.dtype.bytes if any(map(runs_across, operands(sort).values())) else 1
     shape = needs.fit(length, needs.heights(length), rows)
     if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
-        is_paired = traits.has_spare_multiplier and not sort.is_stable and sort.keys.dtype.bits <= 16
+        is_paired = traits.has_paired_minimum and not sort.is_stable and sort.keys.dtype.bits <= 16
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
     is_plain = not sort.is_stable
     spares_memory = is_plain and sort.keys == sort.values and length <= LONGEST_IN_PLACE
