@@ -56,6 +56,12 @@ def test_a_plan_without_out_takes_one(library):
         lw.plan(lw.permute, library.put(X), np.arange(2))(out=out)
 
 
+def test_plans_of_quantisation_take_an_out_too():
+    quantize, q, out = lw.plan(lw.quantize, X, "int8_row"), lw.quantize(-X, "int8_row"), np.zeros_like(X)
+    assert quantize(out=q) is q and lw.plan(lw.dequantize, q)(q, out=out) is out
+    assert abs(out - X).max() < 0.2
+
+
 def test_positional_arrays_come_in_the_functions_order(library):
     plan = lw.plan(lw.where, library.put(X > 5), library.put(X), 0.0)
     assert_array_equal(library.get(plan(library.put(X < 5), library.put(X + 1))), np.where(X < 5, X + 1, 0))

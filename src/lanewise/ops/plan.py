@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import takewhile
 from math import prod
@@ -109,19 +109,26 @@ class _Planned:
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _, options, operands = self._describe_with(args, kwargs)
-        if options != self._options:
+        if options != self._options and not self._only_out_differs(args, kwargs):
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         addresses: list[Any] = []
         numbers: list[Any] = []
         signature = read_all(operands, addresses, numbers)
-        prepared = self._accepted.get(signature) or self._accept(signature, kwargs.get("out"))
+        prepared = self._accepted.get(signature) or self._accept(options, signature, kwargs.get("out"))
         if prepared.integration:
             return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
         return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
 
-    def _accept(self, signature: Signature, out: Any) -> Prepared:
+    def _only_out_differs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """An option may yield to `out`, as a default type does."""
+        return (
+            "out" in kwargs
+            and self._describe_with(args, {**kwargs, "out": self._kwargs.get("out")})[1] == self._options
+        )
+
+    def _accept(self, options: tuple[Hashable, ...], signature: Signature, out: Any) -> Prepared:
         self._check_alike(signature)
-        prepared = prepare(self._operation, self._options, signature)
+        prepared = prepare(self._operation, options, signature)
         for planned, result in zip(self.prepared.job.results, prepared.job.results):
             if not result.geometry and result.view.dtype is not planned.view.dtype:
                 raise DTypeError(f"out has type {result.view.dtype}, but the plan gives {planned.view.dtype}")
