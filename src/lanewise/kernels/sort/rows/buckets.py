@@ -11,20 +11,18 @@ stand for, however the keys cluster or tie. It always fits a group, and a stable
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import accumulate
-from operator import mul
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
-from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
+from lanewise.core.integers import ceil_divide, ceil_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.core.view import ALIGNMENT, SCRATCH
-from lanewise.ir import Address, Launch, Operand, Schedule, Value
+from lanewise.ir import Launch, Operand, Schedule, Value
 from lanewise.kernels.sort.keys import to_key, to_stable_key
-from lanewise.kernels.sort.problem import Rows, Sort, Strip
+from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.kernel import Sorting
 from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting, sort_pieces
 from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, element_at, word_for
+from lanewise.kernels.sort.scratch import Scratch
 from lanewise.kernels.sort.slabs import running_sum
 
 LEAST_TEAM = 4  # fewer runs share the kernels of this many
@@ -172,13 +170,14 @@ def plan_buckets(sort: Sort, shape: Shape, slack: int = 4, waits: bool = False) 
     spacing = max(min(size // (slack * team), WIDEST_SPACING), 1)
     quota, samples = (size - run_count * (spacing - 1)) // spacing, rows.length // spacing
     buckets, pieces = samples // quota + 1, ceil_divide(samples * team, shape.threads)
-    first, last, table = _through_scratch(sort)
-    counter = Address(SCRATCH, table + rows.count * buckets * team * U32.bytes)
+    scratch = Scratch()
+    first, last = _through_scratch(sort, scratch)
+    cuts, counter = scratch.take(rows.count * buckets * team * U32.bytes), scratch.take(U32.bytes)
     given = {
         **arguments(operands(last), rows),
         **Piece.arguments(pieces),
         **Piece.arguments(buckets, "buckets"),
-        "cuts": (Address(SCRATCH, table),),
+        "cuts": (cuts,),
         "sampling": (spacing, quota, samples),
         "run_length": (size,),
         "cutters": (pieces * rows.count,),
@@ -193,21 +192,15 @@ def plan_buckets(sort: Sort, shape: Shape, slack: int = 4, waits: bool = False) 
         *([] if waits else [Launch(cutting, pieces * rows.count, given, detail=f"{samples} samples a row")]),
         Launch(finishing, (buckets + pieces * waits) * rows.count, given, detail=f"{buckets} buckets a row"),
     )
-    return Schedule(launches, counter.offset + U32.bytes)
+    return Schedule(launches, scratch.size)
 
 
-def _through_scratch(sort: Sort) -> tuple[Sort, Sort, int]:
-    """The sort into runs, the sort out of them, for which indices are a payload, and the scratch that the runs take."""
-    runs, end = _dense(sort.keys.dtype, sort.rows, 0)
+def _through_scratch(sort: Sort, scratch: Scratch) -> tuple[Sort, Sort]:
+    """The sort into runs, and the sort out of them, for which indices are a payload."""
+    runs = scratch.dense(sort.keys.dtype, sort.rows)
     first, last = sort._replace(values=runs), sort._replace(keys=runs)
     if sort.is_stable:
-        carried, end = _dense(sort.payload.dtype if sort.payload else S32, sort.rows, end)
+        carried = scratch.dense(sort.payload.dtype if sort.payload else S32, sort.rows)
         first = first._replace(sorted_payload=carried) if sort.payload else first._replace(indices=carried)
         last = last._replace(payload=carried, sorted_payload=sort.indices or sort.sorted_payload, indices=None)
-    return first, last, end
-
-
-def _dense(dtype: DType, rows: Rows, start: int) -> tuple[Strip, int]:
-    """Rows in scratch from byte `start`, and where they end."""
-    *strides, size = accumulate(rows.extents, mul, initial=rows.length)
-    return Strip(dtype, Address(SCRATCH, start), 1, tuple(strides)), round_up(start + size * dtype.bytes, ALIGNMENT)
+    return first, last
