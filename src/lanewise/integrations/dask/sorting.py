@@ -82,19 +82,21 @@ def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> lis
         raise LimitError(f"a sort across chunks takes at most {MAX_CHUNKS}, not {len(sizes)}; rechunk to larger ones")
     ends, step = [0, *accumulate(sizes)], max(max(sizes) // (_OVERSAMPLING * len(sizes)), 1)
     token = tokenize(arrays, has_indices, OnDevice(_sorted, descending, None))
-    ordered, samples, plan, piece, merged = (
-        f"lanewise-{stage}-{token}" for stage in ("sort", "sample", "plan", "piece", "merge")
-    )
+    stages = ("sort", "sample", "plan", "piece", "cut", "ready", "merge")
+    ordered, samples, plan, piece, cut, ready, merged = (f"lanewise-{stage}-{token}" for stage in stages)
     indices = range(len(sizes))
     tasks: dict[Any, Any] = {plan: (OnDevice(_cuts, descending, sizes, step), *[(samples, each) for each in indices])}
+    # Merges wait until every chunk is cut up. Dask would else make one merge's pieces at a time, and read each
+    # spilled chunk again for each merge.
+    tasks[ready] = (_first, plan, *[(cut, each) for each in indices])
     for at, (start, stop) in enumerate(pairwise(ends)):
         given = [(array.name, at) for array in arrays]
         tasks[ordered, at] = (OnDevice(_sorted, descending, start if has_indices else None), *given)
         tasks[samples, at] = (partial(_sample, step), (ordered, at))
-        for source in indices:
-            tasks[piece, source, at] = (partial(_piece, source, at), plan, (ordered, source))
-        pieces = [(piece, source, at) for source in indices]
-        tasks[merged, at] = (OnDevice(_merged, descending, at, start, stop), plan, *pieces)
+        tasks |= {(piece, at, each): (partial(_piece, at, each), plan, (ordered, at)) for each in indices}
+        tasks[cut, at] = (_first, None, *[(piece, at, each) for each in indices])
+        pieces = [(piece, each, at) for each in indices]
+        tasks[merged, at] = (OnDevice(_merged, descending, at, start, stop), ready, *pieces)
     tuples = from_tasks(merged, tasks, arrays, chunks, arrays[0]._meta)
     metas = [array._meta for array in arrays] + [arrays[0]._meta.astype(np.int64)] * has_indices
     return [part(tuples, position, chunks, meta) for position, meta in enumerate(metas)]
@@ -109,6 +111,10 @@ def _sorted(descending: bool, first_index: int | None, keys: Any, *values: Any) 
     keys, indices = run((operations.sort_with_indices, (0, descending, None), (keys, None, None)))
     indices += first_index
     return keys, indices
+
+
+def _first(result: Any, *awaited: Any) -> Any:
+    return result
 
 
 def _sample(step: int, columns: Columns) -> Any:
