@@ -112,6 +112,19 @@ assert os.waitpid(child, 0)[1] == 0 and is_right()
     assert finished.returncode == 0, finished.stderr.decode()
 
 
+@on_linux
+def test_workers_stay_on_the_cores_that_the_process_was_given():
+    code = """
+os.sched_setaffinity(0, given := {min(os.sched_getaffinity(0))})
+before = set(os.listdir("/proc/self/task"))
+assert all(is_right() for _ in range(5))
+workers = set(os.listdir("/proc/self/task")) - before
+assert len(workers) == 2 and all(os.sched_getaffinity(int(worker)) == given for worker in workers)
+"""
+    finished = in_new_process(code, "3")
+    assert finished.returncode == 0, finished.stderr.decode()
+
+
 @pytest.mark.parametrize("count", [0, -1, 1025, 2.0, "2", None, True])
 def test_a_bad_number_of_threads_is_refused(count):
     with pytest.raises(ValueError, match="from 1 to 1024"):

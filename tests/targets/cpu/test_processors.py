@@ -16,7 +16,7 @@ from lanewise.targets import registry
 from lanewise.targets.cpu.compiler import compile_text
 from lanewise.targets.cpu.device import CpuDevice
 from lanewise.targets.cpu.pool import pool_text
-from lanewise.targets.cpu.traits import host_processor
+from lanewise.targets.cpu.traits import Processor, host_processor
 
 # What the oldest x86 has no instruction for. Every C library has these, and so every Python process.
 FROM_THE_C_LIBRARY = {"sse2": {"fma", "floor", "floorf", "rint", "rintf"}, "sse4": {"fma"}}
@@ -75,10 +75,11 @@ def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch
     assert device.needs <= FROM_THE_C_LIBRARY.get(name, set())
 
 
-@pytest.mark.parametrize("name", PROCESSORS)
-def test_the_pool_needs_only_the_allocator_and_pythons_locks(name):
-    needs = undefined_symbols(compile_text(pool_text(PROCESSORS[name]), PROCESSORS[name]))
-    assert needs == {"malloc", "free", "PyThread_acquire_lock", "PyThread_release_lock"}
+@pytest.mark.parametrize("processor", [*PROCESSORS.values(), Processor("x86_64-unknown-freebsd", "x86-64", "")])
+def test_the_pool_needs_only_the_c_library_and_pythons_locks(processor):
+    needs = undefined_symbols(compile_text(pool_text(processor), processor))
+    on_linux = {"sched_getcpu", "sched_getaffinity", "sched_setaffinity"} if "linux" in processor.triple else set()
+    assert needs == {"malloc", "free", "PyThread_acquire_lock", "PyThread_release_lock", *on_linux}
 
 
 @on_x86

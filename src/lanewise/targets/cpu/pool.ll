@@ -15,6 +15,7 @@
 @launch = internal global ptr null, align 128
 @arguments = internal global ptr null
 @threads = internal global i64 0
+@callers_core = internal global i32 -1
 @unclaimed = internal global i64 0, align 128
 
 declare ptr @malloc(i64)
@@ -133,6 +134,8 @@ entry:
   br label %wait
 wait:
   call void @wait(i64 %seat)
+  %core = load atomic i32, ptr @callers_core monotonic, align 4
+  call void @leave_core(i32 %core)
   br label %look
 look:
   %present = load atomic i64, ptr %members monotonic, align 8
@@ -174,6 +177,8 @@ alone:
   %worked_alone = call i1 @work(ptr %launch, ptr %arguments, ptr %own, i64 1)
   br label %done
 together:
+  %core = call i32 @current_core()
+  store atomic i32 %core, ptr @callers_core monotonic, align 4
   store ptr %launch, ptr @launch
   store ptr %arguments, ptr @arguments
   store i64 %threads, ptr @threads

@@ -22,6 +22,8 @@ MOST_THREADS = 1024
 # How often an idle thread looks for work before it sleeps: about 50 us, enough to bridge calls made back to back.
 _SPINS = 2000
 _SEAT_WORDS = 16
+# What stands for linux.ll on other systems.
+_ANY_CORE = "define internal i32 @current_core() { ret i32 0 } define internal void @leave_core(i32) { ret void }"
 
 # CPython's locks and threads work without the GIL, and on every system.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -38,7 +40,8 @@ def pool_text(processor: Processor) -> str:
         declaration, pause = "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"
     elif processor.is_arm:
         declaration, pause = "declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"
-    template = Template(files(__package__).joinpath("pool.ll").read_text())
+    cores = files(__package__).joinpath("linux.ll").read_text() if "linux" in processor.triple else _ANY_CORE
+    template = Template(files(__package__).joinpath("pool.ll").read_text() + cores)
     return template.substitute(most_threads=MOST_THREADS, spins=_SPINS, pause=pause, pause_declaration=declaration)
 
 
