@@ -13,7 +13,7 @@ from support.fuzz import maps, quantizing, sorts
 from support.fuzz.trial import Trial
 
 OPERATIONS = [*maps.OPERATIONS, *quantizing.OPERATIONS, *sorts.OPERATIONS]
-TRIALS_IN_THE_SLICE = 2
+TRIALS_IN_THE_SLICE = {"cpu": 2, "cuda": 2, "interpreter": 4, "opencl": 1}  # OpenCL compiles slowly
 
 
 def most_elements(device, seed):
@@ -25,7 +25,7 @@ def most_elements(device, seed):
 def test_random_calls_equal_numpys(operation, device, fuzzing):
     deadline = monotonic() + fuzzing.seconds
     for done, seed in enumerate(count(fuzzing.seed)):
-        if done >= TRIALS_IN_THE_SLICE and monotonic() > deadline:
+        if done >= TRIALS_IN_THE_SLICE[device] and monotonic() > deadline:
             break
         trial = Trial([seed, *f"{operation.__name__} {device}".encode()], device, most_elements(device, seed))
         try:
