@@ -21,7 +21,13 @@ def check(function, dtype):
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
     ("where", "dtype"),
-    [("interpreter", "bfloat16"), ("interpreter", "float32"), ("cpu", "float32"), ("interpreter", "float64")],
+    [
+        ("interpreter", "bfloat16"),
+        ("interpreter", "float16"),
+        ("interpreter", "float32"),
+        ("cpu", "float32"),
+        ("interpreter", "float64"),
+    ],
 )
 def test_functions_keep_their_bounds(name, where, dtype):
     with lw.use(where):
