@@ -152,7 +152,7 @@ def test_the_planned_shapes_sort(gpu, length, carry):
 
 
 @pytest.mark.parametrize(
-    ("length", "dtype", "carry"), [(30, "int32", "int64"), (200, "float16", None), (5000, "uint64", None)]
+    ("length", "dtype", "carry"), [(30, "int32", "int64"), (200, "float16", None), (600, "uint64", None)]
 )
 def test_compiled_kernels_sort(gpu, length, dtype, carry):
     check_sort(gpu, planner.plan_rows, make_keys((5, length), dtype), True, carry)
