@@ -6,6 +6,13 @@ watch: [README.md, CONTRIBUTING.md, src]
 validation:
   anchors: warn
 
+nav:
+  - index.md
+  - Using it: [operations.md, layouts.md, fusion.md, quantisation.md, sorting.md, serving.md, command-line.md]
+  - Frameworks: [torch.md, cupy.md, jax.md, dask.md, onednn.md]
+  - Facts: [reference.md, performance.md, accuracy.md, limits.md, devices.md, cpu.md]
+  - Inside: [architecture.md, contributing.md]
+
 theme:
   name: material
   font: false

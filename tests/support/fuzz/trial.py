@@ -57,7 +57,10 @@ class OpenCLArrays:
     has_negative_strides = True
 
     def __init__(self):
-        self.upload, self.download, self._array, _ = open_library("pyopencl")
+        self.upload, self._get, self._array, _ = open_library("pyopencl")
+
+    def download(self, array):
+        return self._get(array) if array.size else np.empty(array.shape, array.dtype)
 
     def view(self, buffer, dtype, shape, strides, offset):
         return self._array(buffer.queue, shape, dtype, data=buffer.base_data, offset=offset, strides=strides)
