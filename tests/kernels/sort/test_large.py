@@ -35,7 +35,14 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=[*MODELS, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "h100",
+        "portable",
+        pytest.param("narrow", marks=pytest.mark.large),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def gpu(request):
     return MODELS.get(request.param, request.param)
 
@@ -149,6 +156,11 @@ def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch, small_
             check_sort(MODELS["h100"], keys)
         written.append(traffic.bytes_written)
     assert written[0] < 0.5 * written[1]
+
+
+def test_eight_lanes_and_little_local_memory():
+    check_sort(MODELS["narrow"], make_keys(2100, "float16"), False, "int64")
+    check_topk(MODELS["narrow"], make_keys(9000, "float16"), 100)
 
 
 def test_rows_beyond_one_batch(nvidia, monkeypatch, small_tiles):
