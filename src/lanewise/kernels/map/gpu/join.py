@@ -9,6 +9,7 @@ Where a row is no multiple of a chunk, a few rows together are one *long row* th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from lanewise import ir
@@ -97,12 +98,11 @@ class _Joiner:
         spec, grid = self._spec, Grid("threads")
         first_row, place = grid.split(ir.thread_index())
         chunk = self._column_tile * grid.per_row + place
-        if spec.is_staged:
-            self._stage()
+        find_unit = partial(self._staged_unit, directory=self._stage()) if spec.is_staged else self._unit
         with ir.when((ir.thread_index() < grid.count) & (chunk < self._chunks)):
             column = chunk * spec.width
             whole = self._whole_cursor(column)
-            units = [self._unit(column + offset) for offset in range(0, spec.width, spec.unit)]
+            units = [find_unit(column + offset) for offset in range(0, spec.width, spec.unit)]
             full_rows = (self._rows - units[-1].row + (1 << self._long_shift) - 1) >> self._long_shift
             start, step = self._start, ir.parameter("row_step", U32)
             stop = ir.minimum(start + self._rows_per_group, full_rows)
@@ -141,39 +141,50 @@ class _Joiner:
             own_block, index = _divide(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
         offset = offset + index.to(wide) * axis_stride
-        if spec.is_staged:
-            pointer = self._staged_rows(table)[1]
-            offset = offset - (self._start << self._long_shift).to(wide) * row_stride
-        else:
-            pointer, offset = table.get("pointers", POINTER), self._outer_offset(offset, outer)
-        return _Unit(self._cursor(pointer, offset, row_stride, dtype), row, table.numbers(spec.computation), is_data)
+        cursor = self._cursor(table.get("pointers", POINTER), self._outer_offset(offset, outer), row_stride, dtype)
+        return _Unit(cursor, row, table.numbers(spec.computation), is_data)
+
+    def _staged_unit(self, column: Value, directory: Value) -> _Unit:
+        spec, dtype = self._spec, UNSIGNED[self._spec.piece_bits]
+        row, column = _divide(column, "row_length")
+        place, packed = ir.load(directory, column * 2, U32, 2, alignment=8).elements()
+        length, rows_before = (packed & 0xFFFF).to(S32), (self._start << self._long_shift).to(S32)
+        pointer = ir.advance(ir.launch_local_memory(), place, U8)
+        cursor = self._cursor(pointer, (row.to(S32) - rows_before) * length, length, dtype)
+        return _Unit(cursor, row, Table(spec.capacity, packed >> 16).numbers(spec.computation), None)
 
     def _strides(self, table: Table) -> list[Value]:
         count = 4 + self._spec.outer_modes
         return [table.get("piece_strides", self._spec.stride_type, count, field) for field in range(count)]
 
-    def _staged_rows(self, table: Table) -> tuple[Value, Value]:
-        """Where the group's first row of a piece is, and its copy, which is as misaligned."""
-        row_stride, _, _, _, *outer = self._strides(table)
-        offset = self._outer_offset((self._start << self._long_shift).to(row_stride.dtype) * row_stride, outer)
-        source = ir.advance(table.get("pointers", POINTER), offset, UNSIGNED[self._spec.piece_bits])
-        place = table.get("local_starts", U32) + (ir.address_bits(source) & ir.CHUNK_BYTES - 1)
-        return source, ir.advance(ir.launch_local_memory(), place, U8)
+    def _stage(self) -> Value:
+        """Copy the group's rows of each piece to local memory, where short rows cost no look-ups in the cache.
 
-    def _stage(self) -> None:
-        """Rows of a few bytes would cost a cache line's look-up for each; from local memory they cost a bank's."""
-        spec, lanes = self._spec, ir.traits().lanes
-        rows = ir.minimum(self._rows - (self._start << self._long_shift), self._rows_per_group << self._long_shift)
+        Gives a directory with two words for each column: where its first element is, and its piece with that one's
+        length. Threads that searched the arguments instead would take turns: those are read an address at a time.
+        """
+        spec, lanes, dtype = self._spec, ir.traits().lanes, UNSIGNED[self._spec.piece_bits]
+        directory, first_row = ir.local_memory(spec.threads * 8), self._start << self._long_shift
+        rows = ir.minimum(self._rows - first_row, self._rows_per_group << self._long_shift)
         with ir.count(ir.thread_index() // lanes, ir.parameter("pieces", U32), spec.threads // lanes) as piece:
             table = Table(spec.capacity, piece)
-            source, local = self._staged_rows(table)
-            skipped = (ir.address_bits(source) & ir.CHUNK_BYTES - 1).to(S32)
-            size = rows.to(S32) * self._strides(table)[0].to(S32) * (spec.piece_bits // 8)
-            first = ir.lane_index().to(S32) * ir.CHUNK_BYTES - skipped
-            with ir.count(first, size, lanes * ir.CHUNK_BYTES) as byte:
-                ir.copy_chunk(ir.advance(local, byte, U8), ir.advance(source, byte, U8))
+            row_stride, _, _, _, *outer = self._strides(table)
+            offset = self._outer_offset(first_row.to(row_stride.dtype) * row_stride, outer)
+            source, length = ir.advance(table.get("pointers", POINTER), offset, dtype), row_stride.to(U32)
+            skipped = ir.address_bits(source) & ir.CHUNK_BYTES - 1
+            place = table.get("local_starts", U32) + skipped
+            first = (ir.lane_index() * ir.CHUNK_BYTES - skipped).to(S32)
+            with ir.count(first, (rows * length * dtype.bytes).to(S32), lanes * ir.CHUNK_BYTES) as byte:
+                ir.copy_chunk(
+                    ir.advance(ir.launch_local_memory(), place.to(S32) + byte, U8), ir.advance(source, byte, U8)
+                )
+            first_column = table.get("piece_starts", U32) * ir.parameter("inner", U32, 3)
+            with ir.count(ir.lane_index(), length, lanes) as column:
+                entry = ir.join([place + column * dtype.bytes, piece << 16 | length])
+                ir.store(directory, (first_column + column) * 2, entry, alignment=8)
         ir.await_copies()
         ir.barrier()
+        return directory
 
     def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
         for digit, stride in zip(self._outer_digits, strides):

@@ -150,7 +150,9 @@ def _width(joint: Joint, unit: int, row_length: int, tuning: Tuning) -> int:
     starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
     if rows.strides[0] != row_length:  # then rows cannot be put together
         starts += [row_length, rows.strides[0]]
-    wanted = ceil_divide(tuning.narrow_join_bytes, joint.views[0].dtype.bytes)
+    whole, piece = (view.dtype for view in joint.views[:2])
+    wanted = max(tuning.narrow_join_bytes // whole.bytes, 2 * unit if piece.bytes >= 4 else 1)
+    wanted = min(wanted, chunk_elements(max(whole.bits, piece.bits)))
     return max(gcd(wanted, *starts), unit)
 
 

@@ -53,6 +53,8 @@ def choose_tiling(
         if problem.among == 1 and (share < threads * width * unroll or _is_plain(space, bits, threads, width)):
             unroll = 1
         capacity = threads * width * unroll
+        if width > 1 and len(streamed) > 1:  # as many loads in flight, in fewer registers
+            unroll = max(unroll // 2, 1)
     capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
     while capacity >= 2 * width:
         tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
