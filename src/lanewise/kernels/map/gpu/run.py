@@ -59,8 +59,8 @@ def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, secto
     modes = space.modes
     taken, length = [order[0]], tile[order[0]]
     for index in order[1:]:
-        starts = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
-        is_even = gcd(length, space.bases[leader], *starts) % width == 0
+        steps = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
+        is_even = gcd(length, space.bases[leader], *steps) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length
         # Once elements are decoded one by one, another mode costs little.
         is_long = length >= tuning.long_run_chunks * width * (4 if len(taken) > 1 else 1)

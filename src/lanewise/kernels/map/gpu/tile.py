@@ -47,8 +47,8 @@ def _fill(tile: Tile, stage: Stage) -> None:
         start = at(stage.view) + lowest + tile.folds(stage.view, at) & -per_chunk
         local = at(stage.column) + lowest * units & -per_chunk * units
         is_wanted = ir.all_of(at(column) < tile.per_column("limits", column) for column in limited)
-        first, stride = (count.to(spec.index_type) * per_chunk for count in (place, grid.per_row))
-        with ir.when(is_wanted), ir.count(first, length, stride) as step:
+        first_step, stride = (count.to(spec.index_type) * per_chunk for count in (place, grid.per_row))
+        with ir.when(is_wanted), ir.count(first_step, length, stride) as step:
             index = start + step
             with ir.when(tile.holds_chunk(stage.view, index)):
                 source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
