@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -139,7 +140,9 @@ class CompiledTorch(Torch):
 class Jax(Peer):
     def __init__(self, xp: Any) -> None:
         super().__init__(xp)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of the GPU from torch
         self.jax = import_module("jax")
+        self.jax.config.update("jax_enable_x64", True)  # or it would sort 64-bit keys as 32-bit ones
 
     def prepare(self, case: Case, inputs: Sequence[torch.Tensor]) -> Callable[[], object]:
         # A copy, since XLA takes only aligned memory.
