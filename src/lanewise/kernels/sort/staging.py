@@ -15,11 +15,11 @@ from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space, normalise
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
+from lanewise.kernels.sort.scratch import SPACING
 
 # Rows this long that cross the cache lines are transposed first, as a kernel would use one element of each line.
 TRANSPOSED_LENGTH = {"cpu": 65, "gpu": 1 << 14}
 _TEMPORARY = 1 << 30  # the slot of temporaries, until it is known how much scratch the kernels take
-_SPACING = 256
 
 
 class Stage:
@@ -35,7 +35,7 @@ class Stage:
         dtype = UNPACKED[U4] if dtype.bits == 4 else dtype
         order = sorted(range(len(shape)), key=lambda axis: is_axis_last and axis == self.axis)
         view = strided(dtype, [shape[axis] for axis in order], slot=_TEMPORARY, offset=self._size // dtype.bytes)
-        self._size += round_up(prod(shape) * dtype.bytes, _SPACING)
+        self._size += round_up(prod(shape) * dtype.bytes, SPACING)
         return view.permute([order.index(axis) for axis in range(len(shape))])
 
     def copy_of(self, view: View, is_axis_last: bool = True) -> View:
@@ -74,7 +74,7 @@ class Stage:
         if not self._size:
             return schedule
         whole = self._before.then(schedule).then(self._after)
-        base = round_up(whole.scratch_bytes, _SPACING)
+        base = round_up(whole.scratch_bytes, SPACING)
         return Schedule(tuple(_placed(launch, base) for launch in whole.launches), base + self._size)
 
     def _staged(self, views: Sequence[View | None], inputs: int, needs: Callable[[View], bool]) -> list[View | None]:

@@ -16,9 +16,9 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.operands import Line, Operands, digits_of, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.words import number
-from lanewise.kernels.sort.cpu.workspace import Scratch
 from lanewise.kernels.sort.keys import from_key
 from lanewise.kernels.sort.problem import Sort
+from lanewise.kernels.sort.scratch import Scratch
 
 COUNTED_LENGTH = {8: 1024, 16: 1 << 18}  # by the keys' bits: from four keys a pattern on, counting beats the networks
 LEAST_PART = 1 << 17  # each part clears and reads all the counters

@@ -11,8 +11,8 @@ from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.operands import Line, my_share, shared_out, strip_arguments
 from lanewise.kernels.sort.cpu.segments import first_where
 from lanewise.kernels.sort.cpu.words import number
-from lanewise.kernels.sort.cpu.workspace import Scratch
 from lanewise.kernels.sort.problem import Grouping
+from lanewise.kernels.sort.scratch import Scratch
 
 
 def _group_at(element: DType, position: Value) -> Value:

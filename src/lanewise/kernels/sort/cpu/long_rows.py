@@ -13,16 +13,17 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.ir import Launch, Value
+from lanewise.ir import Address, Launch, Value
 from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
 from lanewise.kernels.sort.cpu.operands import GROUPS_PER_PROCESSOR, Line, Operands, Row, digits_of, sort_arguments
 from lanewise.kernels.sort.cpu.partition import partition
 from lanewise.kernels.sort.cpu.quicksort import heapsort, quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.segments import first_where
 from lanewise.kernels.sort.cpu.words import Buffer, Words, copy, number, sweep
-from lanewise.kernels.sort.cpu.workspace import Scratch, work_arguments, work_buffer
+from lanewise.kernels.sort.cpu.workspace import work_arguments, work_buffer
 from lanewise.kernels.sort.keys import is_less
 from lanewise.kernels.sort.problem import Sort
+from lanewise.kernels.sort.scratch import Scratch
 
 SAMPLES_PER_BUCKET = 16  # buckets then vary by a quarter, which many buckets a thread even out
 CACHED_BYTES = 1 << 18  # of words, in a chunk or a bucket
@@ -146,6 +147,10 @@ class SortBuckets:
         return builder.finish()
 
 
+def _planes(scratch: Scratch, words: Words, count: int) -> list[Address]:
+    return [scratch.take(count * words.word.bytes) for _ in range(words.planes)]
+
+
 def launch_long_rows(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[Launch]:
     operands, rows, length = Operands.of(problem), problem.rows.count, problem.rows.length
     words = operands.words
@@ -158,8 +163,8 @@ def launch_long_rows(problem: Sort, wanted: int, scratch: Scratch, traits: Trait
         **sort_arguments(problem, words),
         **quicksort_arguments(words, traits),
         **work_arguments(problem, words, wanted, length, rows, scratch),
-        "chunked": scratch.planes(words, rows * length),
-        "samples": scratch.planes(words, rows * buckets * SAMPLES_PER_BUCKET),
+        "chunked": _planes(scratch, words, rows * length),
+        "samples": _planes(scratch, words, rows * buckets * SAMPLES_PER_BUCKET),
         "ties": [scratch.take(8 * rows * buckets)],
         "bounds": [scratch.take(8 * rows * chunks * (buckets + 1))],
         "chunk_keys": [chunk_keys],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import isqrt
 
-from lanewise.core.dtypes import S64, DType
+from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
@@ -15,8 +15,8 @@ from lanewise.kernels.sort.cpu.segments import launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
 from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
-from lanewise.kernels.sort.cpu.workspace import Scratch
-from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip, TopK
+from lanewise.kernels.sort.problem import Grouping, Sort, TopK
+from lanewise.kernels.sort.scratch import Scratch
 
 SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
 ROWS_PER_PROCESSOR = 4
@@ -71,14 +71,7 @@ def _shortlist(problem: TopK, scratch: Scratch, traits: Traits) -> tuple[list[La
     # Ranking a block costs about what reading eight listed keys does, and this size evens out the two.
     block = max(floor_power_of_two(isqrt(8 * rows.length // k)), block_lanes(element))
     blocks = rows._replace(length=ceil_divide(rows.length, block))
-    bests, listed = _dense(element, blocks, scratch), rows._replace(length=k)
-    shortlist = Shortlist(block, _dense(element, listed, scratch), _dense(S64, listed, scratch))
+    bests, listed = scratch.dense(element, blocks), rows._replace(length=k)
+    shortlist = Shortlist(block, scratch.dense(element, listed), scratch.dense(S64, listed))
     ranking = TopK(blocks, bests, k, shortlist.bests, shortlist.numbers, problem.descending)
     return [launch_block_bests(problem, block, bests, traits), *_topk(ranking, scratch, traits)], shortlist
-
-
-def _dense(dtype: DType, rows: Rows, scratch: Scratch) -> Strip:
-    strides = [rows.length]
-    for extent in rows.extents:
-        strides.append(strides[-1] * extent)
-    return Strip(dtype, scratch.take(strides.pop() * dtype.bytes), 1, tuple(strides))

@@ -21,9 +21,10 @@ from lanewise.kernels.sort.cpu.operands import (
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, read_shortlist
 from lanewise.kernels.sort.cpu.words import sweep
-from lanewise.kernels.sort.cpu.workspace import Scratch, work_arguments, work_buffer
+from lanewise.kernels.sort.cpu.workspace import work_arguments, work_buffer
 from lanewise.kernels.sort.keys import worst_bits
 from lanewise.kernels.sort.problem import Sort, Strip
+from lanewise.kernels.sort.scratch import Scratch
 
 
 @dataclass(frozen=True)

@@ -6,27 +6,11 @@ from collections.abc import Sequence
 
 from lanewise import ir
 from lanewise.core.dtypes import S64
-from lanewise.core.integers import round_up
-from lanewise.core.view import SCRATCH
-from lanewise.ir import Address, Operand, Value
+from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.problem import Sort, Strip
-
-
-class Scratch:
-    """Hands out parts of a schedule's scratch."""
-
-    def __init__(self) -> None:
-        self.size = 0
-
-    def take(self, size: int) -> Address:
-        start = self.size
-        self.size += round_up(size, 64)
-        return Address(SCRATCH, start)
-
-    def planes(self, words: Words, count: int) -> list[Address]:
-        return [self.take(count * words.word.bytes) for _ in range(words.planes)]
+from lanewise.kernels.sort.scratch import Scratch
 
 
 def work_buffer(words: Words, digits: Sequence[Value], owner: Operand) -> Buffer:
