@@ -84,6 +84,14 @@ def test_two_outputs_in_different_layouts_may_both_be_inputs():
     np.testing.assert_array_equal((a, b), expected)
 
 
+def test_an_output_in_place_is_written_last_whatever_the_stride_of_an_extent_of_one():
+    a, b = random_bits((5, 7), np.int32), random_bits((5, 1, 7), np.int32, 1)
+    expected = a[:, None] + b, a[:, None] - b
+    out = a[:, None], np.zeros(b.shape, np.int32, order="F")
+    lw.fuse(lambda a, b: (a + b, a - b))(a.reshape(b.shape), b, out=out)
+    np.testing.assert_array_equal(out, expected)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 def test_no_byte_beside_an_input_is_read(at_end):

@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
+from lanewise.core.view import View
 from lanewise.ir import Value
 from lanewise.kernels.map.problem import Computation, Problem
 from lanewise.kernels.map.space import Mode, Space
@@ -39,9 +40,9 @@ def with_like_outputs(problem: Problem) -> list[Problem]:
     """Outputs that lie differently would be scattered; reading the inputs again for each layout is quicker."""
     layouts: dict[object, list[int]] = {}
     for place, view in enumerate(problem.outputs):
-        layouts.setdefault((view.digits, view.starts), []).append(place)
+        layouts.setdefault(_layout(view), []).append(place)
     # An output that lies like an input may be that input, so it is written last. Only one layout can be.
-    read = {(view.digits, view.starts) for view in problem.inputs}
+    read = set(map(_layout, problem.inputs))
     if len(layouts) == 1 or len(read & layouts.keys()) > 1:
         return [problem]
     return [
@@ -50,6 +51,11 @@ def with_like_outputs(problem: Problem) -> list[Problem]:
         )
         for _, places in sorted(layouts.items(), key=lambda item: item[0] in read)
     ]
+
+
+def _layout(view: View) -> object:
+    """Two views of the same elements may differ in the stride of an extent of 1, as `x[:, None]` and a reshape do."""
+    return tuple([tuple([digit for digit in axis if digit[0] != 1]) for axis in view.digits]), view.starts
 
 
 def interior_and_edges(space: Space) -> Iterator[Space]:
