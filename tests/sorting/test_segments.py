@@ -18,6 +18,19 @@ from support.sorting import (
 import lanewise as lw
 
 
+# OpenCL's compiler takes ten seconds over the kernels of one such call.
+ON_EVERY_DEVICE = pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        "interpreter",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("opencl", marks=pytest.mark.large),
+    ],
+    indirect=True,
+)
+
+
 def check_segments(keys, offsets, descending=False):
     order, keywords = segmented_order(keys, offsets, descending), {"offsets": offsets, "descending": descending}
     values, indices = guarded_call(lw.sort_with_indices, keys, like=[keys, order], **keywords)
@@ -27,6 +40,7 @@ def check_segments(keys, offsets, descending=False):
     np.testing.assert_array_equal(comparable(values), comparable(keys[order]))
 
 
+@ON_EVERY_DEVICE
 def test_keys_outside_every_segment_are_copied(device):
     keys, offsets = np.array([3, 1, 9, 8, 5, 4], np.float32), np.array([0, 2, 2, 4])
     assert guarded_call(lw.sort, keys, offsets=offsets, like=[keys])[0].tolist() == [1, 3, 8, 9, 5, 4]
@@ -68,6 +82,7 @@ def check_groups(keys, shift=0, num_groups=None, indices=True):
     assert_same_bits(offsets, np.array(expected, np.int64))
 
 
+@ON_EVERY_DEVICE
 @pytest.mark.parametrize("num_groups", [None, 8])
 def test_tokens_by_expert(device, num_groups):
     check_groups(np.random.default_rng(0).choice([-3, 0, 1, 4, 7, 8, 100], 30).astype(np.int32), 0, num_groups)
