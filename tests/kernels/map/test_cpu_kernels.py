@@ -130,6 +130,20 @@ def test_narrow_pieces_join_and_split_in_one_launch_a_batch(count, dtype, width)
     np.testing.assert_array_equal(parts, pieces)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "widths"), [("uint8", [3, 1]), ("uint8", [2, 4, 2]), ("uint16", [1, 2]), ("float32", [2, 6])]
+)
+def test_narrow_pieces_of_unequal_widths_are_interleaved(dtype, widths):
+    pieces = [random_bits((4099, width), dtype, seed) for seed, width in enumerate(widths)]
+    whole, parts = Guarded((4099, sum(widths)), dtype, 4), [Guarded(piece.shape, dtype, 4) for piece in pieces]
+    assert "interleaved" in str(lw.plan(lw.concat, pieces, 1, out=whole.array))
+    lw.concat(pieces, 1, out=whole.array)
+    lw.split(whole.array, widths, 1, out=[part.array for part in parts])
+    np.testing.assert_array_equal(whole.checked(), np.concatenate(pieces, 1))
+    for part, piece in zip(parts, pieces):
+        np.testing.assert_array_equal(part.checked(), piece)
+
+
 def test_each_piece_keeps_its_own_scale_and_padding_stays_zero():
     pieces = [random_bits((2, channels, 9, 31), np.float32, channels) for channels in (19, 3, 21)]
     blocked = [lw.reorder(piece, "nChw16c") for piece in pieces]

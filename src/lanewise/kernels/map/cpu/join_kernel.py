@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from itertools import accumulate
 from typing import Generic, NamedTuple
 
 from lanewise import ir
@@ -63,10 +64,11 @@ class Piece(Generic[Word]):
 
 
 class Planes(NamedTuple):
-    """Pieces that are contiguous from row to row and one `unit` wide, like colour planes, are interleaved by blocks."""
+    """Narrow pieces that are contiguous from row to row, like colour planes, are interleaved by blocks."""
 
     unit: DType
     block: Block
+    widths: tuple[int, ...]  # of a block's pieces, in units. Only a dense block has any but 1, as in RGB and alpha
 
 
 @dataclass(frozen=True)
@@ -246,15 +248,18 @@ class _Joiner:
                 move(ends, length - width, width)
 
     def _move_planes(self, tile: _Tile, planes: Planes) -> None:
-        whole, (unit, block) = self.whole, planes
-        with ir.count(0, whole.pieces, block.columns) as nominal:
-            first = ir.minimum(nominal, whole.pieces - block.columns)
-            arrays = [self._first_row(tile, first + place) for place in range(block.columns)]
+        whole, (unit, block, widths) = self.whole, planes
+        pitch = block.columns if block.dense else whole.pieces
+        with ir.count(0, whole.pieces, len(widths)) as nominal:
+            first = ir.minimum(nominal, whole.pieces - len(widths))
+            arrays = [self._first_row(tile, first + place) for place in range(len(widths))]
             with ir.count(0, whole.tile_rows, block.rows) as nominal_row:
                 row = ir.minimum(nominal_row, whole.tile_rows - block.rows)
-                buffer = ir.advance(self.buffers[0].pointer, row * whole.pieces + first, unit)
+                buffer = ir.advance(self.buffers[0].pointer, row * pitch + first, unit)
                 if self.spec.is_split:
                     _part_planes(buffer, arrays, row, whole, planes)
+                elif block.dense:
+                    _join_planes(buffer, arrays, row, whole, planes)
                 else:
                     move_block(block, unit, [(array, row) for array in arrays], whole.tile_rows, buffer, whole.pieces)
 
@@ -264,8 +269,27 @@ def _piece(number: Value) -> Piece[Value]:
     return Piece(*[ir.parameter("pieces", S64, count * MOST_PIECES, number * count + field) for field in range(count)])
 
 
+def _places(planes: Planes) -> list[list[int]]:
+    """Where each piece's units lie among a block's interleaved ones."""
+    columns, rows, *_ = planes.block
+    return [
+        [row * columns + column for row in range(rows) for column in range(stop - width, stop)]
+        for width, stop in zip(planes.widths, accumulate(planes.widths))
+    ]
+
+
+def _join_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
+    unit, rows, vectors = planes.unit, planes.block.rows, []
+    for array, width in zip(arrays, planes.widths):
+        for start in range(0, width * rows, rows):
+            ir.prefetch(ir.advance(array, (row + whole.tile_rows) * width + start, unit))
+            vectors.append(ir.load(array, row * width + start, unit, rows))
+    places = [place for own in _places(planes) for place in own]
+    ir.store(buffer, 0, ir.permute([ir.join(vectors)], sorted(range(len(places)), key=places.__getitem__)))
+
+
 def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
-    unit, (columns, rows, _, dense) = planes
+    unit, (columns, rows, _, dense), widths = planes
     if dense:
         interleaved = ir.load(buffer, 0, unit, columns * rows)
     else:
@@ -274,6 +298,6 @@ def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whol
         interleaved = ir.join([ir.load(start, 0, word, columns * unit.bits // word.bits) for start in starts]).bits_as(
             unit
         )
-    for place, array in enumerate(arrays):
-        ir.prefetch(ir.advance(array, row + whole.tile_rows, unit))
-        ir.store(array, row, interleaved[place :: len(arrays)])
+    for array, width, places in zip(arrays, widths, _places(planes)):
+        ir.prefetch(ir.advance(array, (row + whole.tile_rows) * width, unit))
+        ir.store(array, row * width, ir.permute([interleaved], places))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import UNSIGNED, DType
@@ -93,16 +93,19 @@ def _records(joint: Joint) -> list[Piece[int]] | None:
 
 
 def _planes(joint: Joint, batch: _Batch, dtype: DType, is_split: bool, traits: Traits) -> Planes | None:
-    count, length = len(batch.records), batch.records[0].stop
-    unit = UNSIGNED.get(length * dtype.bits)
-    if unit is None or joint.block or joint.own_block or count * length != batch.columns or count == 1:
+    lengths = [each.stop - each.start for each in batch.records]
+    length = gcd(*lengths)
+    unit, count = UNSIGNED.get(length * dtype.bits), batch.columns // length
+    if unit is None or joint.block or joint.own_block or sum(lengths) != batch.columns or len(lengths) == 1:
         return None
     rows, is_dense = traits.vector_bytes // unit.bytes, count <= MOST_INTERLEAVED
-    if joint.outer[0].extent < rows or not (is_dense or unit.bytes <= 4):
+    if joint.outer[0].extent < rows or not (is_dense or (unit.bytes <= 4 and count == len(lengths))):
         return None
-    if any((each.stop - each.start, each.step, each.row_stride) != (length, 1, length) for each in batch.records):
+    if any((each.step, each.row_stride) != (1, own) for each, own in zip(batch.records, lengths)):
         return None
-    return Planes(unit, Block(min(count, MOST_INTERLEAVED), rows, 1, "buffer" if is_dense else ""))
+    if is_dense:
+        return Planes(unit, Block(count, rows, 1, "buffer"), tuple([own // length for own in lengths]))
+    return Planes(unit, Block(MOST_INTERLEAVED, rows), (1,) * MOST_INTERLEAVED)
 
 
 def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
