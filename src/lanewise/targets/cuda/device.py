@@ -150,8 +150,9 @@ class CudaDevice(Device):
 
 def _step(launch: Launch, loaded: _Loaded) -> _Step:
     signature, layout, function, kernel = loaded
+    pack = layout.packer(launch)  # first, since it checks the number of groups
     geometry = _GEOMETRY.pack(launch.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes + launch.local_bytes)
-    return _Step(layout.packer(launch), geometry, function, kernel)
+    return _Step(pack, geometry, function, kernel)
 
 
 @cache
