@@ -19,6 +19,8 @@ from lanewise.kernels.map.cpu.tables import Level
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
 MOST_INTERLEAVED = 4
 _MOST_GATHERED = 8
+# On a Zen 3, scattering 1 or 2 bytes took 0.73 and 0.88 times as long in blocks of 16 as of 8, and 4 bytes 1.2 times.
+_MOST_SCATTERED = {1: 16, 2: 16}
 _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continues them: 1.3 x copy, not 1.8, at rank 6
 # On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
 # only 64 columns (NCHW to NHWC) square chunks took 0.8 x and long ones 1.05 x.
@@ -74,10 +76,11 @@ def choose_cover(levels: Sequence[Level], dtype: DType, is_even: bool, traits: T
     return best
 
 
-def in_pieces(levels: Sequence[Level], dtype: DType, steps: Collection[int]) -> Cover:
+def in_pieces(levels: Sequence[Level], dtype: DType, steps: Collection[int], is_output: bool = False) -> Cover:
     """Blocks along the first level: vectors if the array's stride is one of `steps`, else a few single elements."""
     first, stride = levels[0], levels[0].strides[0]
-    most, step = (LINE_BYTES // dtype.bytes, stride) if stride in steps else (_MOST_GATHERED, None)
+    singles = _MOST_SCATTERED.get(dtype.bytes, _MOST_GATHERED) if is_output else _MOST_GATHERED
+    most, step = (LINE_BYTES // dtype.bytes, stride) if stride in steps else (singles, None)
     columns = floor_power_of_two(min(first.extent, most))
     return Cover(Block(columns, 1, step), [first._replace(block=columns), *levels[1:]], stride)
 

@@ -220,7 +220,8 @@ class _Plan:
         if access.dtype.bits == 4 and levels[0].strides[2]:
             return Cover(Block(2), [levels[0]._replace(block=2), *levels[1:]])
         digit_stride = levels[0].strides[2]
-        return in_pieces(levels, access.dtype, () if digit_stride else (1,))._replace(row_stride=digit_stride)
+        cover = in_pieces(levels, access.dtype, () if digit_stride else (1,), is_output=True)
+        return cover._replace(row_stride=digit_stride)
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""
