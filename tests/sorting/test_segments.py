@@ -17,7 +17,6 @@ from support.sorting import (
 
 import lanewise as lw
 
-
 # OpenCL's compiler takes ten seconds over the kernels of one such call.
 ON_EVERY_DEVICE = pytest.mark.parametrize(
     "device",
