@@ -219,6 +219,8 @@ DATA, SCALES = np.zeros((4, 128), "float8_e4m3fn"), np.ones((4, 1), np.float32)
         (lambda: lw.dequantize(lw.Quantized(DATA, SCALES[:3], "fp8_row")), r"q.scales has shape \(3, 1\)"),
         (lambda: lw.dequantize(lw.Quantized(DATA, SCALES, "mxfp8")), "stored as e8m0"),
         (lambda: lw.dequantize(lw.Quantized(DATA, SCALES, "nvfp4")), "needs a tensor_scale"),
+        (lambda: lw.quantize(X, "fp8_row", saturate=False), "always saturate"),
+        (lambda: lw.dequantize(lw.Quantized(DATA, SCALES, "fp8_row"), "float32", out=X.astype("f2")), "has type f16"),
         (lambda: lw.dequantize(X), "must be an lw.Quantized"),
         (lambda: lw.Format(element="s8", group=48), "power of two"),
         (lambda: lw.Format(element="f16", group=32), "element cannot be f16"),

@@ -21,6 +21,7 @@ def quantize(
     axis: int = -1,
     scale_layout: str = "row_major",
     rule: str | None = None,
+    saturate: bool = True,
     out: Any = None,
 ) -> Call:
     """`x` as an `lw.Quantized`: narrow elements, and a scale for each group of them, from one reading of `x`.
@@ -30,6 +31,8 @@ def quantize(
     swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at their defaults.
     A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
+    if not saturate:
+        raise ArgumentError("quantised elements always saturate; for a cast that does not, use lw.reorder")
     if isinstance(format, (tuple, list)):
         format = [as_format(each, axis, scale_layout, rule) for each in format]
     else:
@@ -38,10 +41,9 @@ def quantize(
 
 
 @operation
-def dequantize(q: Quantized, dtype: Any = "float32", *, saturate: bool = True, out: Any = None) -> Call:
-    """`q.data * q.scales * q.tensor_scale` as a row-major array. `out`, if given, sets the type."""
-    is_default = out is not None and isinstance(dtype, str) and dtype == "float32"
-    return quantizing.dequantize, (None if is_default else dtype, saturate), (q, out)
+def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: Any = None) -> Call:
+    """`q.data * q.scales * q.tensor_scale`, row-major, as float32 unless `dtype` or `out` says otherwise."""
+    return quantizing.dequantize, (dtype, saturate), (q, out)
 
 
 def formats_for(given: Any, out: Any) -> Any:
