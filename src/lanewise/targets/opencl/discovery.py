@@ -29,6 +29,8 @@ _PROBE = "__kernel void probe(__global uint* p) { p[get_global_id(0)] = get_sub_
 
 # PoCL 7 otherwise repeats a load of local memory after the next barrier, when its value has been overwritten.
 os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
+# Its usual method takes minutes over the barriers in a sort's branches, and this one seconds.
+os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
 
 
 @cache
