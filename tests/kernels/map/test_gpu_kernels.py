@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.schedules import Guarded, placed, run_schedule, view_of
 from support.views import check_random_concat, check_random_map
 
+import lanewise as lw
 from lanewise.core.dtypes import BF16, F32, S64, U8
 from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
@@ -131,3 +132,13 @@ def test_small_division_is_exact():
     for divisor in [*range(1, 300), *range(SMALL - 50, SMALL + 1), 4095, 4097, 16385]:
         multiplier, shift = small_reciprocal(divisor)
         np.testing.assert_array_equal(numbers * np.uint32(multiplier) >> shift, numbers // divisor)
+
+
+def test_three_channels_in_a_block_of_sixteen_are_scaled_and_padded():
+    x = np.random.default_rng(0).integers(0, 255, (2, 50, 61, 3), np.uint8).transpose(0, 3, 1, 2)
+    scale = np.float32([0.5, 2, 4]).reshape(1, 3, 1, 1)
+    expected = np.zeros((2, 50, 61, 16), np.float16)
+    expected[..., :3] = (x * scale).transpose(0, 2, 3, 1)
+    with lw.use("interpreter"):
+        blocked = lw.reorder(x, "nChw16c", dtype="f16", src_scale=scale)
+    assert blocked.data.tobytes() == expected.tobytes()

@@ -92,6 +92,10 @@ class Chunk:
         self._tile, self._rows, self._run, self._row = tile, rows, run, row
         self._position, self.width, self.exists = position, width, exists
 
+    def front(self, width: int) -> Chunk:
+        """The first few elements."""
+        return Chunk(self._tile, self._rows, self._run, self._row, self._position, width, self.exists)
+
     def is_data(self) -> Value | None:
         """False for the elements that are padding."""
         return ir.all_of(

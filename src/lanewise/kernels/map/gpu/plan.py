@@ -16,7 +16,7 @@ from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.access import chunk_elements, local_units
 from lanewise.kernels.map.gpu.lanes import plan_in_lanes
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
-from lanewise.kernels.map.gpu.shape import wants_stage
+from lanewise.kernels.map.gpu.shape import few_channels, wants_stage
 from lanewise.kernels.map.gpu.spec import Access, Stage, Sweep, TileSpec
 from lanewise.kernels.map.gpu.stage import NO_SWIZZLE, StageLayout, swizzle_shift
 from lanewise.kernels.map.gpu.tiling import choose_tiling
@@ -164,7 +164,11 @@ class _Planner:
         row_columns = tuple([self._add_position(index) for index in partial])
         rows = prod([tile[index] for index in run.rows])
         self.walks.append((f"rows{number}", run.rows, tile))
+        live = run.width
         if is_periodic := run.is_periodic(tile):
+            if not number and len(run.modes) == 1 and (few := few_channels(self.space)) and few < live:
+                live = few
+                reads = [read if read.pattern == "same" else read._replace(pattern="scattered") for read in reads]
             reads = self._add_period(number, run, reads, writes)
         # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
         self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
@@ -182,6 +186,7 @@ class _Planner:
             self._add_bands(number, run, rows, chunks)
         shape = (
             run.width,
+            live,
             unroll,
             0 if is_periodic else len(run.modes),
             len(run.rows),

@@ -37,6 +37,13 @@ def contiguous_elements(space: Space, column: int, order: Sequence[int]) -> int:
     return length
 
 
+def few_channels(space: Space) -> int | None:
+    """How many indices of the innermost mode are data, if that is so few that each is best read alone."""
+    first = space.modes[0]
+    limits = [bound.limit for bound in space.bounds if first.strides[bound.coordinate] == 1]
+    return limits[0] if limits and limits[0] <= 4 else None
+
+
 def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
     """Whether a view is cheaper to reach through local memory than where it lies."""
     order = own_order(space, column)

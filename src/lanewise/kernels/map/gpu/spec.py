@@ -35,6 +35,7 @@ class Access(NamedTuple):
 
 class Sweep(NamedTuple):
     width: int  # elements in a chunk
+    live: int  # of those, how many at the front can be data: three channels in a block of 16 leave the rest padding
     unroll: int
     run_modes: int  # 0 if the run is periodic: see `Period`
     row_modes: int

@@ -131,6 +131,7 @@ class _Sweeper:
     def _move(self, chunks: Sequence[Chunk]) -> None:
         """All the chunks' loads from global memory start before the first is used, to keep enough bytes in flight."""
         reads = self._sweep.reads
+        live = min(self._sweep.live, chunks[0].width)
         if chunks[0].width != self._sweep.width:
             reads = tuple(
                 access._replace(pattern="scattered") if access.pattern == "shifted" else access for access in reads
@@ -143,9 +144,11 @@ class _Sweeper:
         loaded = [{access: chunk.read(access, chunk.exists) for access in early} for chunk in chunks]
         for chunk, values in zip(chunks, loaded):
             with ir.when(chunk.exists):
-                inputs = [values[access] if access in values else chunk.read(access, None) for access in reads]
-                for access, value in zip(self._sweep.writes, self._compute(chunk, inputs)):
-                    chunk.write(access, value)
+                front = chunk.front(live)
+                inputs = [values[access] if access in values else front.read(access, None) for access in reads]
+                for access, value in zip(self._sweep.writes, self._compute(front, inputs)):
+                    zeros = [ir.constant(0, value.dtype, chunk.width - live)] if live < chunk.width else []
+                    chunk.write(access, ir.join([value, *zeros]))
 
     def _compute(self, chunk: Chunk, inputs: list[Value]) -> list[Value]:
         if self._number:

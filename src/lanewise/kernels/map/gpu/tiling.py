@@ -10,7 +10,7 @@ from lanewise.core.integers import floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, flatten, own_order
+from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, few_channels, flatten, own_order
 from lanewise.kernels.map.gpu.stage import StageLayout, lay_out
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.problem import Problem
@@ -31,6 +31,8 @@ def choose_tiling(
     space: Space, staged: Sequence[int], bits: Sequence[int], problem: Problem, traits: Traits, tuning: Tuning
 ) -> Tiling:
     streamed = [c for c in range(1, len(bits)) if c not in staged and space.modes[0].strides[c] == 1]
+    if few_channels(space):
+        streamed = []
     width = choose_width(space, 0, max([bits[0], *(bits[column] for column in streamed)]), bits[0])
     # A staged output is copied out as a box, so the tile must be swept as one.
     stages_output = bool(staged) and staged[0] < len(problem.outputs)
@@ -53,8 +55,9 @@ def choose_tiling(
         if problem.among == 1 and (share < threads * width * unroll or _is_plain(space, bits, threads, width)):
             unroll = 1
         capacity = threads * width * unroll
-        if width > 1 and len(streamed) > 1:  # as many loads in flight, in fewer registers
-            unroll = max(unroll // 2, 1)
+        # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
+        if width > 1 and len(streamed) > 1 and space.modes[0].extent >= tuning.long_run_chunks * width:
+            capacity, unroll = min(capacity, 2 * threads * width), 1
     capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
     while capacity >= 2 * width:
         tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
@@ -75,6 +78,7 @@ def _is_plain(space: Space, bits: Sequence[int], threads: int, width: int) -> bo
     used = first.extent / round_up(first.extent, capacity) if first.extent > capacity // 4 else 1
     return (
         width * max(bits) >= 128
+        and not few_channels(space)
         and (len(space.modes) == 1 or (first.extent % width == 0 and used >= 0.8))
         and all(stride in (0, 1) for stride in first.strides)
     )
