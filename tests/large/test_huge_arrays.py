@@ -123,10 +123,16 @@ def test_the_last_rows_are_quantised_as_they_are_alone(x, format):
 
 def test_many_rows_are_sorted(x):
     rows = x.view(-1)[: x.numel() // 100 * 100].view(-1, 100)
-    order = lw.argsort(rows, out=junk(rows))
-    assert_rows(order, lambda each: each.argsort(stable=True).to(torch.int8), rows, every=500)
+    assert_rows(lw.sort(rows, out=junk(rows)), lambda each: each.sort().values, rows, every=500)
     values, _ = lw.topk(rows, 2, index_dtype="int8")
     assert_rows(values, lambda each: each.topk(2).values, rows, every=500)
+
+
+def test_many_rows_get_their_indices(x, place):
+    need(place, 6 * x.numel())  # narrow indices pass through 32-bit scratch
+    rows = x.view(-1)[: x.numel() // 100 * 100].view(-1, 100)
+    order = lw.argsort(rows, out=junk(rows))
+    assert_rows(order, lambda each: each.argsort(stable=True).to(torch.int8), rows, every=500)
 
 
 def test_one_array_is_sorted_and_grouped(x):
