@@ -143,7 +143,8 @@ def test_one_array_is_sorted_and_grouped(x):
     assert torch.equal(offsets, counted.cumsum(0)[127::16])
 
 
-def test_segments_are_sorted(x):
+def test_segments_are_sorted(x, place):
+    need(place, 6 * x.numel())  # a CPU widens narrow keys into 32-bit scratch
     flat = x.view(-1)
     offsets = [len(flat) - 3_000_000, len(flat) - 70_000, len(flat) - 50, len(flat) - 4]
     out = lw.sort(flat, offsets=torch.tensor(offsets, device=x.device), out=junk(flat))
