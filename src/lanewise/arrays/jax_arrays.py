@@ -56,7 +56,8 @@ class JaxLibrary(Library):
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         if place == HOST:
             return aligned_allocator(dtype, shape, strides)  # which JAX adopts without a copy
-        return lambda like: (jnp.empty(shape, to_numpy(dtype), device=like.device), 0)
+        # JAX reports a lack of memory only to those who wait.
+        return lambda like: (jnp.empty(shape, to_numpy(dtype), device=like.device).block_until_ready(), 0)
 
     @staticmethod
     def publish(array: Any, like: Any) -> Any:
