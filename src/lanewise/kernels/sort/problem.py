@@ -52,7 +52,7 @@ class Rows(NamedTuple):
     extents: tuple[int, ...] = ()  # fused, each at least 2, in the order of the keys' strides; none for a single row
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]  # shadows tuple.count, which nothing calls
         return prod(self.extents)
 
 
