@@ -306,3 +306,10 @@ def test_use_is_local_to_its_thread_and_its_task():
         usual = pool.submit(planned_device).result()
         with lw.use("interpreter:cpu"):
             assert pool.submit(planned_device).result() == usual
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16"])
+def test_relu_straight_to_a_narrow_integer(device, dtype):
+    x = np.linspace(-300, 300, 4099, dtype=np.float32)
+    expected = np.rint(x).clip(0, np.iinfo(dtype).max).astype(dtype)
+    np.testing.assert_array_equal(lw.eltwise("relu", x, dtype=dtype), expected)

@@ -31,7 +31,7 @@ def quantize(
     swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at their defaults.
     A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
-    if not saturate:
+    if saturate is not True:
         raise ArgumentError("quantised elements always saturate; for a cast that does not, use lw.reorder")
     if isinstance(format, (tuple, list)):
         format = [as_format(each, axis, scale_layout, rule) for each in format]

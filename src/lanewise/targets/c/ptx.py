@@ -110,6 +110,10 @@ class Ptx(Dialect):
             return self._pure("u32", instructions, "ffff", *floats)
         if dtype.is_float:
             return self._pure("u32", f"cvt.rn.{dtype.name}x2.f32 %0, %2, %1;", "ff", *floats)
+        if dtype is U8:
+            # ptxas 13 folds a maximum with 0 into this conversion, as F2IP.U8.RELU, and an H100 stopped such a kernel
+            # with an illegal instruction. An addition between the two keeps them apart.
+            floats = [self._pure("f32", "add.rn.f32 %0, %1, 0f00000000;", "f", each) for each in floats]
         whole = dtype.name if dtype.bits == 32 else "s32"
         words = [self._pure("u32", f"cvt.rni.{whole}.f32 %0, %1;", "f", each) for each in floats]
         if dtype.bits == 32:
