@@ -85,7 +85,7 @@ def test_two_outputs_in_different_layouts_may_both_be_inputs():
 
 
 def test_an_output_in_place_is_written_last_whatever_the_stride_of_an_extent_of_one():
-    a, b = random_bits((5, 7), np.int32), random_bits((5, 1, 7), np.int32, 1)
+    a, b = random_bits((50, 70), np.int32), random_bits((50, 1, 70), np.int32, 1)
     expected = a[:, None] + b, a[:, None] - b
     out = a[:, None], np.zeros(b.shape, np.int32, order="F")
     lw.fuse(lambda a, b: (a + b, a - b))(a.reshape(b.shape), b, out=out)
