@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lanewise.core.integers import ceil_divide
 from lanewise.ir.operations import multiply_high
 from lanewise.ir.value import Value
 
@@ -22,7 +23,7 @@ def divide(number: Value, multiplier: Value, shift: Value) -> Value:
 def small_reciprocal(divisor: int) -> tuple[int, int]:
     """The multiplier and shift that `divide_small` takes, for a divisor up to SMALL."""
     shift = (SMALL * divisor - 1).bit_length()
-    return -(-(1 << shift) // divisor), shift
+    return ceil_divide(1 << shift, divisor), shift
 
 
 def divide_small(number: Value, multiplier: Value, shift: Value) -> Value:

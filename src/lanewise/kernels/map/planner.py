@@ -12,15 +12,12 @@ from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.map.computation import compute, move
-from lanewise.kernels.map.formula import trace
+from lanewise.kernels.map.computation import ZERO, compute, move
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import normalise
 
 # Below this many elements, finding a ragged block's elements one by one costs less than a second launch.
 SPLIT_ELEMENTS = 1 << 18
-
-_ZERO = trace(lambda: 0, 0)
 
 
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
@@ -91,7 +88,7 @@ def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
         full = view._replace(shape=view.padded)
         for axis, (extent, padded) in enumerate(zip(view.shape, view.padded)):
             if extent < padded:
-                yield Problem(compute(_ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
+                yield Problem(compute(ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
 
 
 def _with_whole_blocks(problem: Problem) -> Iterator[Problem]:

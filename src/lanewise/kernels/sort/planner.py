@@ -10,8 +10,7 @@ from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
-from lanewise.kernels.map.computation import compute
-from lanewise.kernels.map.formula import trace
+from lanewise.kernels.map.computation import ZERO, compute
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.sort.gather import launch_gather
@@ -77,7 +76,7 @@ def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset
 def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
     offsets, run_count = request.offsets, request.run_count
     if not request.sort.keys.size:
-        zero = compute(trace(lambda: 0, 0), (), (S64,))
+        zero = compute(ZERO, (), (S64,))
         fills = [plan_map(Problem(zero, (), (view,)), traits) for view in (offsets, run_count) if view]
         return Schedule(tuple(launch for fill in fills for launch in fill.launches))
     stage = Stage(0, traits)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lanewise.core.integers import ceil_divide
 from lanewise.targets.interpreter.arithmetic import Array
 from lanewise.targets.interpreter.faults import Violation
 
@@ -34,7 +35,7 @@ class Order:
         self.threads, self.lanes = threads, lanes
         self.now = 1
         self.barrier, self.fence, self.acquired = np.zeros((3, groups), np.int64)
-        self.lane_barrier = np.zeros((groups, -(-threads // lanes)), np.int64)
+        self.lane_barrier = np.zeros((groups, ceil_divide(threads, lanes)), np.int64)
 
     def tick(self) -> int:
         self.now += 1

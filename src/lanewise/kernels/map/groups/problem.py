@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from lanewise.core.integers import ceil_divide
 from lanewise.core.view import View
 from lanewise.kernels.map.computation import TypedFormula
 from lanewise.kernels.map.groups.recipes import Recipe
@@ -31,7 +32,7 @@ class Statistic(NamedTuple):
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """How many groups lie along each axis."""
-        return tuple(-(-extent // span) if span else 1 for extent, span in zip(shape, self.spans))
+        return tuple(ceil_divide(extent, span) if span else 1 for extent, span in zip(shape, self.spans))
 
 
 class Table(NamedTuple):
