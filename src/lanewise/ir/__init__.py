@@ -1,7 +1,7 @@
 """A small typed lane program. Kernels write `from lanewise import ir` and call what is gathered here."""
 
 from lanewise.ir.control import Variable, count, leave_if, repeat, when
-from lanewise.ir.division import divide, reciprocal
+from lanewise.ir.division import digits, divide, pack_radices, reciprocal
 from lanewise.ir.group import (
     MAX_GROUPS,
     ballot,
@@ -78,6 +78,7 @@ __all__ = [
     "constant",
     "copy_chunk",
     "count",
+    "digits",
     "divide",
     "fence",
     "fit",
@@ -100,6 +101,7 @@ __all__ = [
     "minimum",
     "multiply_high",
     "narrow",
+    "pack_radices",
     "parameter",
     "parameters",
     "permute",

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from lanewise.core.dtypes import U32, DType
 from lanewise.core.integers import ceil_divide
+from lanewise.ir.memory import parameters
 from lanewise.ir.operations import multiply_high
 from lanewise.ir.value import Value
 
@@ -18,6 +22,24 @@ def reciprocal(divisor: int, bits: int = 32) -> tuple[int, int]:
 def divide(number: Value, multiplier: Value, shift: Value) -> Value:
     """The quotient of a u32 or u64 whose top bit is clear."""
     return (multiply_high(number, multiplier) + number) >> shift
+
+
+def pack_radices(radices: Iterable[int], dtype: DType = U32) -> list[int]:
+    """The entries of the launch argument that `digits` reads."""
+    return [entry for radix in radices for entry in (radix, *reciprocal(radix, dtype.bits))]
+
+
+def digits(number: Value, name: str, count: int = 2) -> list[Value]:
+    """A number's `count` mixed-radix digits, lowest first: with two, a remainder and a quotient.
+
+    The parameter `name` holds `pack_radices` of all radices but the last digit's, which is unbounded.
+    """
+    entries, lower = parameters(name, number.dtype, 3 * (count - 1)), []
+    for radix, multiplier, shift in zip(entries[::3], entries[1::3], entries[2::3]):
+        quotient = divide(number, multiplier, shift)
+        lower.append(number - quotient * radix)
+        number = quotient
+    return [*lower, number]
 
 
 def small_reciprocal(divisor: int) -> tuple[int, int]:
