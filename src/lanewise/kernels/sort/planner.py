@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from types import ModuleType
 from typing import NamedTuple
 
 from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
+from lanewise.kernels.kinds import kernels_for
 from lanewise.kernels.map.computation import ZERO, compute
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
@@ -56,7 +55,7 @@ def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = frozenset
     stage = Stage(request.axis, traits)
     if request.payload and request.payload.dtype.bytes not in (1, 2, 4, 8):
         return _plan_wide_pairs(request, stage, aliases)
-    return stage.around(_kernels(traits).plan_sort(_sort_problem(request, stage, aliases), traits))
+    return stage.around(kernels_for("sort", traits).plan_sort(_sort_problem(request, stage, aliases), traits))
 
 
 def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
@@ -70,7 +69,7 @@ def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset
     assert keys_strip and values and indices
     k = request.values.shape[request.axis]
     problem = TopK(rows, keys_strip, k, values, indices, request.descending, request.is_sorted, lengths)
-    return stage.around(_kernels(traits).plan_topk(problem, traits))
+    return stage.around(kernels_for("sort", traits).plan_topk(problem, traits))
 
 
 def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
@@ -82,12 +81,7 @@ def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
     stage = Stage(0, traits)
     sort, group_count = _sort_problem(request.sort, stage, frozenset()), None if run_count else offsets.size - 1
     problem = Grouping(sort, request.shift, lone_strip(offsets), group_count, run_count and lone_strip(run_count))
-    return stage.around(_kernels(traits).plan_grouping(problem, traits))
-
-
-def _kernels(traits: Traits) -> ModuleType:
-    """A process that uses one kind of device never imports the other's kernels."""
-    return import_module("lanewise.kernels.sort." + ("cpu.planner" if traits.kind == "cpu" else "gpu"))
+    return stage.around(kernels_for("sort", traits).plan_grouping(problem, traits))
 
 
 def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:
@@ -140,7 +134,7 @@ def _plan_wide_pairs(request: SortRequest, stage: Stage, aliases: Aliases) -> Sc
     indices = stage.temporary(S64, shape, is_axis_last=False)
     sort = _sort_problem(request._replace(indices=indices, payload=None, sorted_payload=None), stage, aliases)
     gather = launch_gather(indices, request.axis, payload, sorted_payload)
-    return stage.around(_kernels(traits).plan_sort(sort, traits).then(Schedule((gather,))))
+    return stage.around(kernels_for("sort", traits).plan_sort(sort, traits).then(Schedule((gather,))))
 
 
 def _as_words(view: View) -> View:

@@ -1,1 +1,5 @@
-"""The sort family on a CPU: HotSort's networks on SIMD lanes finish the pieces that vector partitions cut."""
+"""The sort family on a CPU."""
+
+from lanewise.kernels.sort.cpu.planner import plan_grouping, plan_sort, plan_topk
+
+__all__ = ["plan_grouping", "plan_sort", "plan_topk"]
