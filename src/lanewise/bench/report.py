@@ -29,6 +29,7 @@ class Row:
     host: float | None = None  # of enqueueing, where `time` is a graph's
     copy: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
+    others: dict[str, float] = field(default_factory=dict)  # rivals that the targets are not set against
     plan: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -116,9 +117,13 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _by_speed(times: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_number(times[name])}" for name in sorted(times, key=times.__getitem__))
+
+
 def _cells(row: Row) -> list[str]:
     time = _number(row.time) + (f" (host {_number(row.host)})" if row.host else "")
-    peers = ", ".join(f"{name} {_number(time)}" for name, time in sorted(row.peers.items(), key=lambda pair: pair[1]))
+    peers = _by_speed(row.peers) + (f" ({_by_speed(row.others)})" if row.others else "")
     copies, faster = ("" if ratio is None else f"{ratio:.2f}" for ratio in (row.copies, row.faster))
     work = f"{row.title}: {row.inputs}"
     return [row.id, work, time, _number(row.plain), _number(row.copy), copies, peers, faster, row.must, row.verdict]

@@ -18,9 +18,10 @@ import torch
 import lanewise as lw
 from lanewise.bench import peers, tensors, timing
 from lanewise.bench.report import Row
-from lanewise.bench.workload import Call, Case, Job, Kind
+from lanewise.bench.workload import Call, Case, Job, Kind, Rival
 
 _NOT_ZERO = 0x3C  # fills the copy's source: untouched pages would all be one page of zeros
+_PeerTimer = tuple[str, bool, Callable[[], float]]  # a name, whether it sets the target, and what gives its time
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Bench:
     device: str
     batch_seconds: float = 0.01
     with_peers: bool = True
-    with_compiled: bool = False  # torch.compile and JAX too, which take seconds to compile for each row
+    with_compiled: bool = False  # torch.compile, JAX and the specialists too, which take seconds to prepare
     with_plain: bool = True  # the plain call too, which allocates its result
 
     @property
@@ -105,9 +106,9 @@ class Bench:
             row.host = timing.host_time(planned)
         if self.with_plain:
             row.plain = self.time(plain)
-        for name, time in self._peer_timers(case, inputs):
+        for name, sets_target, time in self._peer_timers(case, inputs):
             try:
-                row.peers[name] = time()
+                (row.peers if sets_target else row.others)[name] = time()
             except Exception as error:
                 row.notes.append(f"{name} did not run: {type(error).__name__}: {error}"[:200])
         row.verdict = _verdict(job, row.time, row.copy, min(row.peers.values(), default=None))
@@ -121,16 +122,16 @@ class Bench:
         pieces = [np.array_split(x.numpy(), torch.get_num_threads()) for x in (target, source)]
         return min(time, self.time(lambda: list(peers.thread_pool().map(np.copyto, *pieces))))
 
-    def _peer_timers(self, case: Case, inputs: Sequence[torch.Tensor]) -> Iterator[tuple[str, Callable[[], float]]]:
+    def _peer_timers(self, case: Case, inputs: Sequence[torch.Tensor]) -> Iterator[_PeerTimer]:
         if not self.with_peers:
             return
         kind = self.place.partition(":")[0]
         for name in peers.EAGER[kind] + (peers.COMPILED[kind] if self.with_compiled else ()):
             if name in case.peers:
-                yield name, partial(self._time_peer, name, case, inputs)
+                yield name, True, partial(self._time_peer, name, case, inputs)
         for rival in case.rivals:
-            if self.with_compiled or not rival.is_compiled:
-                yield rival.name, partial(self._time_rival, rival.prepare, case, inputs)
+            if rival.kind in (None, self.kind) and (self.with_compiled or not rival.is_compiled):
+                yield rival.name, rival.sets_target, partial(self._time_rival, rival, case, inputs)
 
     def _time_peer(self, name: str, case: Case, inputs: Sequence[torch.Tensor]) -> float:
         peer = peers.peer(name)
@@ -139,8 +140,13 @@ class Bench:
             return timing.wall_time(call, max(self.batch_seconds, 0.02), peer.jax.block_until_ready)
         return self.time(call, case.graph and isinstance(peer, peers.Torch))
 
-    def _time_rival(self, prepare: Callable[..., Any], case: Case, inputs: Sequence[torch.Tensor]) -> float:
-        return self.time(prepare(*inputs), case.graph)
+    def _time_rival(self, rival: Rival, case: Case, inputs: Sequence[torch.Tensor]) -> float:
+        call = rival.prepare(*inputs)
+        if rival.is_checked:
+            theirs, reference = (next(tensors.leaves(x)) for x in (call(), case.formula(peers.peer("torch"), *inputs)))
+            if not tensors.matches(theirs, reference, is_exact=False):
+                raise ValueError("its result differs from the reference")
+        return self.time(call, case.graph)
 
 
 def _arrays(call: Call) -> list[Any]:

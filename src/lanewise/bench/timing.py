@@ -14,6 +14,7 @@ import torch
 BATCHES = 5
 _MOST_CALLS = 2000
 _CALLS_IN_A_GRAPH = 20
+_SLOW_BATCHES = 50  # a call as long as this many batches gets the better of two runs, or a sweep would take an hour
 
 
 def _typical(batch: Callable[[int], float], batch_seconds: float) -> float:
@@ -32,7 +33,9 @@ def wall_time(call: Callable[[], object], batch_seconds: float, wait: Callable[[
         wait(call())
         return perf_counter() - start
 
-    batch(1)
+    warm_up = batch(1)
+    if batch_seconds and warm_up > _SLOW_BATCHES * batch_seconds:
+        return min(warm_up, batch(1)) * 1e6
     return _typical(batch, batch_seconds)
 
 

@@ -36,7 +36,10 @@ class Rival(NamedTuple):
 
     name: str
     prepare: Callable[..., Callable[[], object]]
-    is_compiled: bool = False  # slow to prepare, so it runs only on request
+    kind: Kind | None = None  # the only kind of device that it runs on
+    is_compiled: bool = False  # slow to prepare or seldom installed, so it runs only on request
+    is_checked: bool = False  # the call gives the result, whose first array must be close to the reference's
+    sets_target: bool = True  # it counts as a peer, rather than being shown beside them
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress
 from rich.table import Column, Table
 from typer import Option
 
@@ -40,7 +39,7 @@ def bench(
     ] = None,
     quick: Annotated[bool, Option("--quick", help="Short batches, no plain call.", rich_help_panel=_HOW)] = False,
     compiled: Annotated[
-        bool, Option("--compiled", help="Add the peers that compile for each row: slow.", rich_help_panel=_HOW)
+        bool, Option("--compiled", help="Add the compilers and specialists: slow.", rich_help_panel=_HOW)
     ] = False,
     tiny: Annotated[bool, Option("--tiny", help="Tiny sizes, only to try the set-up.", rich_help_panel=_HOW)] = False,
     json: Annotated[Path | None, Option(dir_okay=False, help="Save the figures.", rich_help_panel=_OUTPUT)] = None,
@@ -131,14 +130,11 @@ def _measured(runner: Bench, jobs: list[Job], with_costs: bool) -> Report:
     from lanewise.bench import costs
 
     report = Report(runner.about())
-    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("", total=len(jobs) + with_costs)
-        for job in jobs:
-            progress.update(task, description=job.id, completed=len(report.rows), refresh=True)
-            report.rows.append(runner.measure(job))
-        if with_costs:
-            progress.update(task, description="calls", completed=len(jobs), refresh=True)
-            report.costs = costs.dispatch_costs(runner) + costs.first_call_costs(runner)
+    for number, job in enumerate(jobs, 1):
+        report.rows.append(runner.measure(job))
+        typer.echo(f"{number}/{len(jobs)} {report.rows[-1]}", err=True)
+    if with_costs:
+        report.costs = costs.dispatch_costs(runner) + costs.first_call_costs(runner)
     return report
 
 

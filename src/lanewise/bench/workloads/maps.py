@@ -9,14 +9,21 @@ from typing import Any
 import lanewise as lw
 from lanewise.bench import cases
 from lanewise.bench.peers import Peer
-from lanewise.bench.workload import MISALIGNED_COPIES, Call, Case, Input, Sizes, Target, Workload
+from lanewise.bench.specialists import cutensor, onednn
+from lanewise.bench.workload import MISALIGNED_COPIES, Call, Case, Input, Rival, Sizes, Target, Workload
 
 Build = Callable[[Sizes], Case]
 FLOATS = ("bfloat16", "float16", "float32")
 
 
 def _permutation(shape: cases.Shape, axes: cases.Shape, dtype: str) -> Build:
-    return lambda n: cases.permutation(tuple(map(n, shape)), axes, n.dtype(dtype))
+    def build(n: Sizes) -> Case:
+        case = cases.permutation(tuple(map(n, shape)), axes, n.dtype(dtype))
+        return replace(
+            case, rivals=(onednn.rival(onednn.permute, axes), *cutensor.permutation(axes, case.inputs[0].dtype))
+        )
+
+    return build
 
 
 def _blocking(shape: cases.Shape) -> Build:
@@ -174,8 +181,11 @@ def _gpu(id: str, title: str, build: Build, copies: float = 1.15) -> Workload:
     return Workload(id, title, "gpu", build, Target(copies, faster=1 / 1.03), Target(1.05))
 
 
-def _cpu(id: str, title: str, build: Build, must: Target, goal_copies: float) -> Workload:
-    return Workload(id, title, "cpu", build, must, Target(goal_copies))
+def _cpu(id: str, title: str, build: Build, must: Target, goal_copies: float, rival: Rival | None = None) -> Workload:
+    def with_rival(n: Sizes) -> Case:
+        return replace(build(n), rivals=(rival,)) if rival else build(n)
+
+    return Workload(id, title, "cpu", with_rival, must, Target(goal_copies))
 
 
 WORKLOADS = [
@@ -207,11 +217,17 @@ WORKLOADS = [
     _cpu("H1", "transpose", _permutation((4096, 4096), (1, 0), "float32"), Target(1.5), 1.1),
     _cpu("H2", "transpose, odd sizes", _permutation((8191, 2049), (1, 0), "uint8"), Target(faster=5), 2),
     _cpu("H3", "NCHW to NHWC", _permutation((32, 64, 56, 56), (0, 2, 3, 1), "float32"), Target(1.5), 1.1),
-    _cpu("H4", "to nChw16c", _blocking((32, 67, 56, 56)), Target(1.3), 1.05),
-    _cpu("H5", "to FP8", _to_fp8, Target(faster=1.5), 1.2),
+    _cpu("H4", "to nChw16c", _blocking((32, 67, 56, 56)), Target(1.3), 1.05, onednn.rival(onednn.block_channels)),
+    _cpu("H5", "to FP8", _to_fp8, Target(faster=1.5), 1.2, onednn.rival(onednn.convert, "float8_e4m3fn")),
     _cpu("H6", "to normalised f32 NCHW", _images(64, "float32"), Target(faster=3), 1.3),
-    _cpu("H7", "concat channels", _channels(32, "float32"), Target(faster=1.3), 1.1),
-    _cpu("H8", "a + b.T", _transposed_sum(4096), Target(faster=4), 1.2),
-    _cpu("H9", "gelu_erf", _activation("gelu", (1 << 24,), "float32"), Target(faster=1), 1.2),
-    _cpu("H10", "gelu_erf", _activation("gelu", (1 << 24,), "bfloat16"), Target(faster=2), 2),
+    _cpu(
+        "H7", "concat channels", _channels(32, "float32"), Target(faster=1.3), 1.1, onednn.rival(onednn.concat_channels)
+    ),
+    _cpu("H8", "a + b.T", _transposed_sum(4096), Target(faster=4), 1.2, onednn.rival(onednn.add_transposed)),
+    _cpu(
+        "H9", "gelu_erf", _activation("gelu", (1 << 24,), "float32"), Target(faster=1), 1.2, onednn.rival(onednn.gelu)
+    ),
+    _cpu(
+        "H10", "gelu_erf", _activation("gelu", (1 << 24,), "bfloat16"), Target(faster=2), 2, onednn.rival(onednn.gelu)
+    ),
 ]

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 import lanewise as lw
-from lanewise.bench import cub, tensors
+from lanewise.bench import tensors
+from lanewise.bench.specialists import cub, flashinfer
 from lanewise.bench.workload import Call, Case, Input, Kind, Rival, Sizes, Target, Workload
 
 Build = Callable[[Sizes], Case]
@@ -78,6 +79,7 @@ def _top(k: int, count: int, length: int) -> Build:
             lambda x: Call(lw.topk, x, wanted),
             lambda peer, x: peer.topk(x, wanted),
             ("torch", "numpy", "jax"),
+            flashinfer.topk(wanted),
             check=_is_stable_head,
             splits=True,
         )
@@ -89,10 +91,6 @@ def _is_stable_head(result: Any, reference: Any, x: torch.Tensor) -> bool:
     """torch.topk breaks ties as it pleases."""
     order = torch.argsort(x, stable=True, descending=True)[..., : reference[1].shape[-1]]
     return torch.equal(result[0], reference[0]) and torch.equal(result[1], order)
-
-
-def _on_the_host(build: Build) -> Build:
-    return lambda n: replace(build(n), rivals=())
 
 
 def _random_like(x: torch.Tensor) -> torch.Tensor:
@@ -141,7 +139,7 @@ def _workload(id: str, title: str, build: Build, must: float, goal: float | Targ
     """The numbers are times the best peer's speed."""
     kind: Kind = "cpu" if id.startswith("H") else "gpu"
     goal = goal if isinstance(goal, Target) else Target(faster=goal)
-    return Workload(id, title, kind, _on_the_host(build) if kind == "cpu" else build, Target(faster=must), goal)
+    return Workload(id, title, kind, build, Target(faster=must), goal)
 
 
 _ON_RANDOM_KEYS = [

@@ -28,7 +28,7 @@ def library(algorithm: Algorithm, dtype: torch.dtype) -> ctypes.CDLL:
 
 
 def rival(algorithm: Algorithm) -> Rival:
-    return Rival(f"cub {algorithm.replace('_', ' ')}", partial(_prepare, algorithm), is_compiled=True)
+    return Rival(f"cub {algorithm.replace('_', ' ')}", partial(_prepare, algorithm), "gpu", is_compiled=True)
 
 
 def _prepare(algorithm: Algorithm, keys: torch.Tensor, offsets: torch.Tensor | None = None) -> Callable[[], object]:
