@@ -76,6 +76,23 @@ def test_a_cupy_graph_keeps_its_scratch(cupy):
         assert np.array_equal(out.get(), np.sort(keys)) and all((array.get() == 7).all() for array in bystanders)
 
 
+def test_a_cupy_graph_takes_its_scratch_with_it(cupy):
+    from cuda.bindings import runtime
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.zeros(1 << 22, "f")
+        out, pool = lw.sort(x), cupy.get_default_memory_pool()
+        used = pool.used_bytes()
+        for _ in range(20):
+            stream.begin_capture()
+            lw.sort(x, out=out)
+            stream.end_capture().launch()
+            stream.synchronize()
+    runtime.cudaDeviceGraphMemTrim(0)
+    in_graphs = runtime.cudaGraphMemAttributeType.cudaGraphMemAttrUsedMemCurrent
+    assert pool.used_bytes() == used and int(runtime.cudaDeviceGetGraphMemAttribute(0, in_graphs)[1]) < 3 * x.nbytes
+
+
 @pytest.mark.parametrize("way", ["call", "plan", "dlpack"])
 def test_a_call_queues_behind_a_slow_producer_on_torchs_stream(torch, way):
     x, out = torch.zeros(1 << 16, device="cuda"), torch.zeros(1 << 16, device="cuda")

@@ -268,6 +268,8 @@ def test_torchs_lazy_views_are_refused_rather_than_misread():
     torch = pytest.importorskip("torch")
     x = torch.ones(3, dtype=torch.complex64)
     plan = lw.plan(lw.reorder, x)
+    for _ in range(10):  # so that both have their shortcuts
+        plan(), lw.reorder(x)
     for call in (lambda: lw.reorder(x.conj()), lambda: lw.reorder(x.conj().imag), lambda: plan(x.conj())):
         with pytest.raises(lw.ArrayError, match="resolve_conj"):
             call()

@@ -19,11 +19,6 @@ _current_stream = cupy.cuda.get_current_stream
 class CuPyLibrary(Library):
     name = "CuPy"
 
-    def __init__(self) -> None:
-        # CuPy's pool knows nothing of graphs, and tells nobody when one is destroyed. So a capture's scratch is kept
-        # for good, lest the pool hand it to another array while the graph can still be replayed.
-        self._captured_scratch: list[Any] = []
-
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
         memory = array.data
         address = memory.ptr
@@ -56,16 +51,20 @@ class CuPyLibrary(Library):
 
         return allocate
 
-    def scratch_allocator(self, place: Any, dtype: DType, size: int) -> Allocator:
-        allocate, index = super().scratch_allocator(place, dtype, size), _index(place)
+    def scratch_allocator(self, place: Any, size: int) -> Allocator:
+        index = _index(place)
 
-        def allocate_scratch(like: Any) -> tuple[Any, int]:
-            scratch, stream = allocate(like), _current_stream(index)
-            if stream.ptr and stream.is_capturing():
-                self._captured_scratch.append(scratch)
-            return scratch
+        def allocate(like: Any) -> tuple[Any, int]:
+            if _current_device() != index:
+                with cupy.cuda.Device(index):
+                    return allocate(like)
+            # CuPy's pool knows nothing of graphs, and would hand this memory on while one can still be replayed. An
+            # allocation in the stream's order is captured, so the graph owns it.
+            stream = _current_stream(index)
+            memory = (cupy.cuda.malloc_async if stream.ptr and stream.is_capturing() else cupy.cuda.alloc)(size)
+            return memory, memory.ptr
 
-        return allocate_scratch
+        return allocate
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         return cupy.ndarray(shape, to_numpy(dtype), array.data + start if start else array.data)

@@ -16,7 +16,16 @@ from typing import Any
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.library import (
+    ADDRESS_MASK,
+    HOST,
+    Allocator,
+    Description,
+    Library,
+    Runner,
+    Signature,
+    element_strides,
+)
 from lanewise.arrays.types import to_numpy
 from lanewise.core import dtypes
 from lanewise.core.dtypes import DType
@@ -119,6 +128,9 @@ class DLPackLibrary(Library):
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         return _carrier(place).stream_finder(place)
+
+    def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
+        return _carrier(place).with_scratch(run, place, size)
 
 
 def place_of(array: Any) -> str:

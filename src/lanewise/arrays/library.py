@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from lanewise.core.dtypes import DType
-from lanewise.core.errors import ArrayError
+from lanewise.core.dtypes import U8, DType
+from lanewise.core.errors import ArrayError, LanewiseError, OutOfMemoryError
 from lanewise.core.view import ALIGNMENT
 
 HOST = "host"
@@ -20,6 +20,8 @@ Signature: TypeAlias = Any
 Reader: TypeAlias = Callable[[Any, list[Any], list[Any]], Signature]
 # `allocate(like)` gives a new array and its address.
 Allocator: TypeAlias = Callable[[Any], tuple[Any, Any]]
+# `run(addresses, numbers, stream)` queues a call's launches.
+Runner: TypeAlias = Callable[[Any, Any, Any], None]
 
 
 class Foreign(ArrayError):
@@ -56,7 +58,7 @@ class Recogniser(NamedTuple):
 class Library(ABC):
     name: str
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
-    # Called with each array that was given as `out=`, after the launch.
+    # Called with the arrays that were given as `out=`, after the launch.
     mark_written: Callable[[Any], None] | None = None
     # `publish(array, like)` turns what an allocator gave, once the launch is made, into what the caller gets.
     publish: Callable[[Any, Any], Any] | None = None
@@ -93,9 +95,32 @@ class Library(ABC):
         """For a place other than the host: a function from an array there to the caller's current stream."""
         raise NotImplementedError
 
-    def scratch_allocator(self, place: Any, dtype: DType, size: int) -> Allocator:
-        """For memory that is dropped as soon as the work that uses it is queued."""
-        return self.allocator(place, dtype, (size,), (1,))
+    def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
+        """Numbers that tell how far apart arrays lie."""
+        return addresses
+
+    def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
+        """Gives `run` one more slot, of a device's memory that is dropped as soon as the work is queued."""
+        allocate = self.scratch_allocator(place, size)
+
+        def run_with_scratch(addresses: Any, numbers: Any, stream: Any) -> None:
+            try:
+                _owner, address = allocate(addresses[0])
+            except self.memory_errors as error:
+                raise self.out_of_memory(error) from error
+            run([*addresses, address], numbers, stream)
+
+        return run_with_scratch
+
+    def scratch_allocator(self, place: Any, size: int) -> Allocator:
+        """Its `like` is what stands in the first slot."""
+        return self.allocator(place, U8, (size,), (1,))
+
+    def out_of_memory(self, error: Exception) -> LanewiseError:
+        """Ours for one of `memory_errors`."""
+        if isinstance(error, LanewiseError):
+            return error
+        return OutOfMemoryError(f"{self.name} could not allocate a result or its scratch: {error}")
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -56,8 +56,11 @@ class OpenCLLibrary(Library):
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         return attrgetter("queue")
 
+    def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
+        return [_position(array) for array in addresses]
 
-def position(array: Any) -> int:
+
+def _position(array: Any) -> int:
     """A number that compares like an address: each buffer gets a range of its own."""
     memory = array.base_data
     if memory is None:

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.library import ADDRESS_MASK, Description, Foreign, Library, Reader, Recogniser, Signature
+from lanewise.arrays.library import Description, Foreign, Library, Reader, Signature
 from lanewise.arrays.types import from_numpy
 from lanewise.core.dtypes import BOOL, F64, S16, S32, S64, U64, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
 
 # Signatures that are not an array's start with one of these.
 SEQUENCE, NUMBER, STATIC, TENSOR = "sequence", "number", "static", "tensor"
-_NOTHING = (SEQUENCE,)
 
 
 class Bundle(ABC):
@@ -49,54 +48,6 @@ def read_all(operands: Iterable[Any], addresses: list[Any], numbers: list[Any]) 
     for operand in operands:
         signature.append(None if operand is None else READERS[type(operand)](operand, addresses, numbers))
     return tuple(signature)
-
-
-class _Remembered(tuple[Signature, ...]):
-    """A long signature that is hashed once."""
-
-    digest: int
-
-    def __hash__(self) -> int:
-        return self.digest
-
-
-# Reading and hashing hundreds of arrays takes longer than joining them, so the last list of each length is remembered.
-_REMEMBERED_LENGTHS = range(16, 4097)
-_REMEMBERED_LISTS = 64
-_remembered: dict[int, tuple[Recogniser, list[int], _Remembered]] = {}
-
-
-def _read_sequence(operands: Sequence[Any], addresses: list[Any], numbers: list[Any]) -> Signature:
-    if not operands:
-        return _NOTHING
-    if len(operands) not in _REMEMBERED_LENGTHS:
-        return read_all(operands, addresses, numbers)
-    if entry := _remembered.get(len(operands)):
-        (are_alike, is_plain, address_of), misalignments, remembered = entry
-        if are_alike(*operands) and is_plain():
-            found = list(map(address_of, operands))
-            if all(found) and [address & ADDRESS_MASK for address in found] == misalignments:
-                addresses += found
-                return remembered
-    signature = read_all(operands, addresses, numbers)
-    if known := recogniser(operands, signature):
-        remembered = _Remembered(signature)
-        remembered.digest = hash(signature)
-        if len(_remembered) >= _REMEMBERED_LISTS:
-            _remembered.clear()
-        _remembered[len(operands)] = (
-            known,
-            [address & ADDRESS_MASK for address in addresses[-len(operands) :]],
-            remembered,
-        )
-        return remembered
-    return signature
-
-
-def recogniser(arrays: Sequence[Any], signature: Signature) -> Recogniser | None:
-    """For a flat sequence that has just been read."""
-    library = signature[1] and signature[1][0]
-    return library.recogniser(arrays) if isinstance(library, Library) else None
 
 
 def describe_array(array: object, name: str) -> Description:
@@ -193,8 +144,8 @@ _BY_BASE: tuple[tuple[type, Reader], ...] = (
     (float, _read_float),
     (Bundle, _read_bundle),
     (Static, lambda static, addresses, numbers: (STATIC, static.value)),
-    (tuple, _read_sequence),
-    (list, _read_sequence),
+    (tuple, read_all),
+    (list, read_all),
 )
 _FRAMEWORKS = (
     ("cupy", "cupy", "ndarray"),

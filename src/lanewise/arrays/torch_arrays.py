@@ -19,12 +19,13 @@ from lanewise.arrays.library import (
     Library,
     Reader,
     Recogniser,
+    Runner,
     Signature,
     element_strides,
     opaque,
 )
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
-from lanewise.core.errors import ArrayError, DeviceError, DTypeError, OutOfMemoryError
+from lanewise.core.errors import ArrayError, DeviceError, DTypeError, LanewiseError, OutOfMemoryError
 
 TO_TORCH = {
     dtype: getattr(torch, dtype.long_name)
@@ -37,7 +38,6 @@ _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.qui
 _is_grad_enabled = torch.is_grad_enabled
 _guards: Any = torch._C._dynamo.guards
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_increment_version = torch._C._increment_version
 
 
 class CudaOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
@@ -57,6 +57,7 @@ def to_torch(dtype: DType) -> Any:
 class TorchLibrary(Library):
     name = "torch"
     memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
+    mark_written = staticmethod(torch._C._increment_version)
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:
         """Subclasses that redefine torch's operators, as fake and distributed tensors do, have no memory to read."""
@@ -78,7 +79,7 @@ class TorchLibrary(Library):
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """torch.compile's guards compare all of a tensor but its address, in a fifth of the time that `read` takes."""
-        if not all(isinstance(array, torch.Tensor) for array in arrays):
+        if not all(isinstance(array, torch.Tensor) and array.numel() for array in arrays):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         is_plain = _is_all_grad_off if any(array.requires_grad for array in arrays) else _is_forward_grad_off
@@ -108,8 +109,8 @@ class TorchLibrary(Library):
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         # Inductor's allocators, which skip the dispatcher and so take half the time of `torch.empty_strided`.
-        native, index = to_torch(dtype), None if place == HOST else torch.device(place).index
-        empty = _guards._empty_strided_cpu if index is None else _guards._empty_strided_cuda
+        native, index = to_torch(dtype), _index_among_several(place)
+        empty = _guards._empty_strided_cpu if place == HOST else _guards._empty_strided_cuda
 
         def allocate(like: Any) -> tuple[Any, int]:
             if _count_dispatch_modes():  # a tracer would record this allocation and nothing else
@@ -117,13 +118,35 @@ class TorchLibrary(Library):
             if index is not None and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
                     return allocate(like)
-            try:
-                tensor = empty(shape, strides, native)
-            except torch.OutOfMemoryError as error:
-                raise CudaOutOfMemoryError(str(error)) from None
+            tensor = empty(shape, strides, native)
             return tensor, tensor.data_ptr()
 
         return allocate
+
+    def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
+        """The caching allocator's bare memory, with no tensor to build and destroy."""
+        torch.cuda.init()  # type: ignore[no-untyped-call]  # the arrays may be of DLPack, and torch unused so far
+        take, give_back = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
+        index = _index_among_several(place)
+
+        def run_with_scratch(addresses: Any, numbers: Any, stream: Any) -> None:
+            if index is not None and index != torch._C._cuda_getDevice():
+                with torch.cuda.device(index):
+                    return run_with_scratch(addresses, numbers, stream)
+            try:
+                address = take(size, stream)
+            except RuntimeError as error:
+                raise self.out_of_memory(error) from error
+            try:
+                run([*addresses, address], numbers, stream)
+            finally:
+                give_back(address)
+
+        return run_with_scratch
+
+    def out_of_memory(self, error: Exception) -> LanewiseError:
+        is_torchs = isinstance(error, torch.OutOfMemoryError)
+        return CudaOutOfMemoryError(str(error)) if is_torchs else super().out_of_memory(error)
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
@@ -134,9 +157,10 @@ class TorchLibrary(Library):
         index, current = torch.device(place).index, torch._C._cuda_getCurrentRawStream
         return lambda like: current(index)
 
-    @staticmethod
-    def mark_written(array: Any) -> None:
-        _increment_version((array,))
+
+def _index_among_several(place: str) -> int | None:
+    """The number of a GPU that may not be the current one."""
+    return torch.device(place).index if place != HOST and torch.cuda.device_count() > 1 else None
 
 
 def _is_forward_grad_off() -> bool:

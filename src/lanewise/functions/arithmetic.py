@@ -8,10 +8,10 @@ from typing import Any
 from lanewise.core.errors import ArgumentError
 from lanewise.core.layout import Layout
 from lanewise.functions.dispatch import operation
-from lanewise.kernels.map.eltwise import choose, choose_backward
+from lanewise.kernels.map.eltwise import choose_backward
 from lanewise.ops import arithmetic
 from lanewise.ops.call import Call
-from lanewise.ops.post import PostOp, plain_name
+from lanewise.ops.post import PostOp, eltwise_stage, plain_name
 
 
 @operation
@@ -70,8 +70,8 @@ def eltwise(
     The names are oneDNN's: abs clip clip_v2 elu exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic mish
     pow relu round soft_relu sqrt square swish tanh; and torch's sigmoid silu gelu softplus leaky_relu.
     """
-    algorithm, parameters = choose(plain_name(name), alpha, beta)
-    return arithmetic.eltwise, (algorithm.forward, layout, dtype, saturate), (x, parameters, post, out)
+    stage, parameters = eltwise_stage(name, alpha, beta)
+    return arithmetic.eltwise, (stage, layout, dtype, saturate), (x, parameters, post, out)
 
 
 @operation

@@ -34,10 +34,10 @@ def quantize(
     if saturate is not True:
         raise ArgumentError("quantised elements always saturate; for a cast that does not, use lw.reorder")
     if isinstance(format, (tuple, list)):
-        format = [as_format(each, axis, scale_layout, rule) for each in format]
+        formats = formats_for([as_format(each, axis, scale_layout, rule) for each in format], out)
     else:
-        format = as_format(format, axis, scale_layout, rule)
-    return quantizing.quantize, (formats_for(format, out),), (x, out)
+        formats = _format_for(as_format(format, axis, scale_layout, rule), out)
+    return quantizing.quantize, (formats,), (x, out)
 
 
 @operation

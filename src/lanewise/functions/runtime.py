@@ -17,7 +17,6 @@ from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
 from lanewise.ops.operands import memory_of
 from lanewise.ops.plan import Plan
-from lanewise.ops.prepared import out_of_memory
 from lanewise.targets import registry
 
 
@@ -26,7 +25,7 @@ def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
 
     `print(plan)` shows what was chosen, `plan.source` the generated code, and calling the plan runs it.
     """
-    return Plan.of(_checked(function), args, kwargs)
+    return Plan(_checked(function), args, kwargs)
 
 
 def warmup(
@@ -77,7 +76,7 @@ def empty(
     try:
         buffer, _ = library.allocator(found.place, U8, (wanted.size,), (1,))(like)
     except library.memory_errors as error:
-        raise out_of_memory(library, error) from error
+        raise library.out_of_memory(error) from error
     return Tensor.over(library.publish(buffer, like) if library.publish else buffer, wanted)
 
 

@@ -17,7 +17,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from lanewise.arrays import dlpack_arrays
 from lanewise.arrays.jax_arrays import JaxLibrary, place_of
-from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Signature
+from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Runner, Signature
 from lanewise.arrays.reading import READERS, read_all
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import from_numpy, to_numpy
@@ -59,8 +59,8 @@ class _StagedLibrary(JaxLibrary):
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)  # type: ignore[no-untyped-call]
 
-    def stream_finder(self, place: Any) -> Any:
-        return None
+    def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
+        return run  # XLA allocates it, as one more result
 
 
 READERS[_Staged] = _StagedLibrary().read
@@ -116,17 +116,17 @@ def _launcher(
         return prepared, prepared.bind(host_device if place == HOST else place, APART)
 
     likeliest, bound = bound_at(signatures[0][0])
-    shapes, scratch_bytes = likeliest.allocate(bound.allocate_scratch, None, []), bound.schedule.scratch_bytes
-    result_count = len(likeliest.job.results)
+    shapes, scratch_bytes = likeliest.allocate(None, []), 0 if likeliest.is_host else bound.schedule.scratch_bytes
+    shapes += [jax.ShapeDtypeStruct((scratch_bytes,), np.uint8)] if scratch_bytes else []  # type: ignore[no-untyped-call]
 
     def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         place = dlpack_arrays.place_of(inputs[0])
         prepared, bound = bound_at(place)
-        buffers = [*inputs, *(outputs if bound.allocate_scratch else outputs[:result_count])]
+        buffers = [*inputs, *(outputs[: len(prepared.new)] if place == HOST else outputs)]
         addresses = [dlpack_arrays.address_of(buffer) for buffer in buffers]
         if any(address & ADDRESS_MASK for address in addresses):
             raise ArrayError("XLA gave a buffer that does not start on a multiple of 16 bytes")
-        if bound.allocate_scratch and bound.schedule.scratch_bytes > scratch_bytes:
+        if place != HOST and bound.schedule.scratch_bytes > scratch_bytes:
             raise DeviceError(f"{place} needs more scratch than {signatures[0][0]}, for which the call was traced")
         prepared.check(addresses)
         bound.run(addresses, numbers, None if place == HOST else context.stream)

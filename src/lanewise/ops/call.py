@@ -1,4 +1,4 @@
-"""The path of every call: read the operands, look the signature up, run."""
+"""The path of every call: try the shortcuts, or else read the operands, look the signature up, and run."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import read_all
 from lanewise.core.errors import ArrayError
-from lanewise.ops.choice import host_device_name
 from lanewise.ops.job import Operation
 from lanewise.ops.prepared import Prepared
+from lanewise.ops.shortcut import Shortcut, call_shortcut, has_shortcut
 
 # The operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
 # Operands are arrays, numbers, None, and lists, tuples and Bundles of these. Results follow the first array's library.
@@ -23,6 +23,9 @@ Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Any, ...]]
 
 # The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
 MAX_CACHED_ARRAYS = 1 << 14
+# Writing a shortcut takes about as long as it saves in ten calls.
+SHORTCUT_FROM_CALL = 8
+SHORTCUTS_PER_HINT = 4
 
 
 class _Cache(dict[Hashable, Prepared]):
@@ -31,12 +34,16 @@ class _Cache(dict[Hashable, Prepared]):
     def __init__(self) -> None:
         self.arrays = 0
         self._order: deque[Hashable] = deque()
+        # By a call's operation, options and first shape, which are quick to find. The newest shortcut is the first.
+        self.shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
 
     def __missing__(self, key: Any) -> Prepared:
         prepared = Prepared(*key)
         with suppress(IndexError):  # another thread took the last
             while self.arrays > MAX_CACHED_ARRAYS:
-                self._count(-len(self.pop(self._order.popleft()).job.geometries))
+                evicted = self.pop(self._order.popleft())
+                self._count(-len(evicted.job.geometries))
+                self.shortcuts.pop(evicted.hint, None)
         kept = self.setdefault(key, prepared)
         if kept is prepared:
             self._order.append(key)
@@ -46,6 +53,7 @@ class _Cache(dict[Hashable, Prepared]):
     def clear(self) -> None:
         super().clear()
         self._order.clear()
+        self.shortcuts.clear()
         self.arrays = 0
 
     def _count(self, change: int) -> None:
@@ -57,26 +65,47 @@ _cache = _Cache()
 
 def run(call: Call) -> Any:
     operation, options, operands = call
+    first = operands[0]
+    if type(first) in (tuple, list) and first:
+        first = first[0]
+    try:
+        hint: Hashable = operation, options, getattr(first, "shape", None)
+        shortcuts = _cache.shortcuts.get(hint, ())
+    except (TypeError, RuntimeError):  # a symbolic or ragged shape, or a bad option: the steps below know what to do
+        hint, shortcuts = None, ()
+    for shortcut in shortcuts:
+        if (results := shortcut(operands)) is not None:
+            return results
+
     addresses: list[Any] = []
     numbers: list[Any] = []
-    try:
-        signature = read_all(operands, addresses, numbers)
-    except RecursionError:
-        raise ArrayError("an operand is a list that contains itself, or is nested too deeply") from None
+    signature = read_operands(operands, addresses, numbers)
     if not addresses and any(isinstance(operand, np.generic) for operand in operands):
         return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
+    prepared = prepare(operation, options, signature)
+    name, aliases = prepared.device_name, prepared.check(addresses)
+    results = prepared.run(name, aliases, operands, addresses, numbers)
+    # Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out.
+    prepared.calls = calls = prepared.calls + 1
+    if calls >= SHORTCUT_FROM_CALL and calls.bit_count() == 1 and has_shortcut(prepared):
+        shortcut, prepared.hint = call_shortcut(prepared, name, aliases, operands), hint
+        _cache.shortcuts[hint] = shortcut, *shortcuts[: SHORTCUTS_PER_HINT - 1]
+    return results
+
+
+def read_operands(operands: tuple[Any, ...], addresses: list[Any], numbers: list[Any]) -> Signature:
     try:
-        prepared = _cache[operation, options, signature]
-    except TypeError:
-        _check_hashable(options)
-        raise
-    name = host_device_name() if prepared.is_host else None
-    return prepared.run(name, prepared.find_first(operands), operands[-1], addresses, numbers)
+        return read_all(operands, addresses, numbers)
+    except RecursionError:
+        raise ArrayError("an operand is a list that contains itself, or is nested too deeply") from None
 
 
 def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:
-    _check_hashable(options)
-    return _cache[operation, options, signature]
+    try:
+        return _cache[operation, options, signature]
+    except TypeError:
+        _check_hashable(options)
+        raise
 
 
 def _check_hashable(options: tuple[Hashable, ...]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,8 +73,7 @@ class Operands:
     def libraries(self) -> set[Library]:
         return {argument.description.library for argument in self.arguments}
 
-    def first_array(self) -> Argument:
-        """The array whose library and device the results follow. All others must be on that device."""
+    def common_place(self) -> Hashable:
         if not self.arguments:
             raise ArrayError("at least one operand must be an array")
         first = self.arguments[0]
@@ -84,7 +83,7 @@ class Operands:
                     f"{first.name} is on {_place_name(first)} but {other.name} is on {_place_name(other)}; "
                     "all arrays of a call must be on one device"
                 )
-        return first
+        return first.description.place
 
 
 def _place_name(argument: Argument) -> str:

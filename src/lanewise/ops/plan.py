@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from itertools import takewhile
 from math import prod
 from typing import Any, NoReturn
@@ -12,34 +11,30 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, Bundle, read_all
+from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.core.view import View
-from lanewise.ops.call import Call, prepare
-from lanewise.ops.choice import host_device_name
-from lanewise.ops.job import APART
-from lanewise.ops.operands import Argument, Operands, follow, operand_names
+from lanewise.ops.call import Call, prepare, read_operands
+from lanewise.ops.operands import Argument, Operands, Path, operand_names
 from lanewise.ops.prepared import Bound, Prepared
-from lanewise.ops.shortcut import MAX_ARRAYS, Parameters, make_shortcut
+from lanewise.ops.shortcut import has_shortcut, plan_shortcut
 
 _ACCEPTED_SIGNATURES = 64  # a plan's own, and others that differ in alignment, in the kind of a number, or by an out
 
 
-class Plan(partial[Any]):
+class Plan:
     """What `lw.plan` gives. Call it with the positional arrays in order and any array keyword by name.
 
     Arrays that are not given again are read afresh. New ones must have the same shapes, strides, types and device.
     """
 
-    # Deriving from `partial` lets each plan have a call of its own, with no Python frame in between.
-    _planned: _Planned
+    # As a slot, `__call__` lets each plan have a call of its own, with no Python frame in between.
+    __slots__ = ("__call__", "__weakref__", "_planned")
+    __call__: Callable[..., Any]
 
-    @classmethod
-    def of(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
-        planned = _Planned(function, args, kwargs)
-        plan = cls(planned.shortcut(planned.prepared))
-        plan._planned, planned.plan = planned, weakref.ref(plan)
-        return plan
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._planned = planned = _Planned(function, args, kwargs, weakref.ref(self))
+        self.__call__ = lambda *args, **kwargs: planned.call_afresh(args, kwargs)
 
     @property
     def source(self) -> str:
@@ -58,54 +53,18 @@ class Plan(partial[Any]):
 
 
 class _Planned:
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plan: weakref.ref[Plan]) -> None:
         self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
         self._describe: Callable[..., Call] = function.describe
-        self._operation, self._options, operands = self._describe(*args, **kwargs)
-        self._numbers: list[Any] = []
+        self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         addresses: list[Any] = []
-        self._signature = read_all(operands, addresses, self._numbers)
+        self._signature = read_operands(self._operands, addresses, [])
         self.prepared = prepare(self._operation, self._options, self._signature)
-        self._device_name = host_device_name() if self.prepared.is_host else None
-        self._aliases = self.prepared.check(addresses)
-        self.bound = self.prepared.bind(self._device_name, self._aliases)
+        self._device_name = self.prepared.device_name
+        self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
         self._accepted = {self._signature: self.prepared}
-        self.plan: Callable[[], Plan | None] = lambda: None
-
-    def shortcut(self, prepared: Prepared, out: Any = None) -> Callable[..., Any]:
-        """For the planned call, or for that call with an `out` like this one, which is not kept."""
-        if len(prepared.arguments) > MAX_ARRAYS or prepared.integration:
-            return lambda *args, **kwargs: self.call_afresh(args, kwargs)
-        kwargs = self._kwargs if out is None else {**self._kwargs, "out": out}
-        operands = self._describe(*self._args, **kwargs)[2]
-        arrays = [follow(operands, argument.path) for argument in prepared.arguments]
-        find, names = partial(self._slots, prepared, kwargs), operand_names(self._operation, len(operands))
-        parameters = Parameters(
-            positional=list(takewhile(lambda slots: slots is not None, map(find, self._array_positions))),
-            keywords={name: slots for name in names if name in kwargs and (slots := find(name)) is not None},
-            defaults=[x if slot < len(self.prepared.arguments) else None for slot, x in enumerate(arrays)],
-            out=self._kwargs.get("out"),
-        )
-        bound = None if self._aliases else prepared.bind(self._device_name, APART)
-        return make_shortcut(prepared, self._device_name, bound, arrays, self._numbers, parameters, self.call_afresh)
-
-    def _slots(self, prepared: Prepared, kwargs: dict[str, Any], key: int | str) -> Any:
-        """Which slots an argument fills, if it is an array or a sequence of them: those that markers for it reach."""
-        arguments: dict[Any, Any] = {**dict(enumerate(self._args)), **kwargs}
-        is_sequence = isinstance(arguments[key], (list, tuple))
-        entries = arguments[key] if is_sequence else [arguments[key]]
-        if not entries or any(isinstance(x, (Bundle, list, tuple)) or not _holds_arrays(x) for x in entries):
-            return None
-        markers = [object() for _ in entries]
-        arguments[key] = markers if is_sequence else markers[0]
-        args = [arguments.pop(position) for position in range(len(self._args))]
-        try:
-            _, _, operands = self._describe(*args, **arguments)
-        except ArrayError:  # an option that was given as an array, as axes may be
-            return None
-        slots = {id(follow(operands, each.path)): slot for slot, each in enumerate(prepared.arguments)}
-        return [slots[id(marker)] for marker in markers] if is_sequence else slots[id(markers[0])]
+        self._plan, self._calls = plan, 0
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _, options, operands = self._describe_with(args, kwargs)
@@ -113,11 +72,40 @@ class _Planned:
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         addresses: list[Any] = []
         numbers: list[Any] = []
-        signature = read_all(operands, addresses, numbers)
-        prepared = self._accepted.get(signature) or self._accept(options, signature, kwargs.get("out"))
+        signature = read_operands(operands, addresses, numbers)
+        prepared = self._accepted.get(signature) or self._accept(options, signature)
         if prepared.integration:
             return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
-        return prepared.run(self._device_name, prepared.find_first(operands), operands[-1], addresses, numbers)
+        name, aliases = self._device_name, prepared.check(addresses)
+        results = prepared.run(name, aliases, operands, addresses, numbers)
+        # The shortcut follows the calls that are made, but ever more slowly, since they may alternate.
+        self._calls += 1
+        if self._calls.bit_count() == 1 and has_shortcut(prepared) and (plan := self._plan()):
+            parameters = self._parameters({**self._kwargs, **kwargs})
+            plan.__call__ = plan_shortcut(
+                prepared, name, aliases, operands, self._operands, parameters, self.call_afresh
+            )
+        return results
+
+    def _parameters(self, kwargs: dict[str, Any]) -> dict[int | str, Path]:
+        """The operand that each of the plan's positional arrays becomes, and each of these keywords, if it is one."""
+        paths = [self._path(position, kwargs) for position in self._array_positions]
+        names = [name for name in operand_names(self._operation, len(self._operands)) if name in kwargs]
+        keywords = [(name, path) for name in names if (path := self._path(name, kwargs))]
+        return dict([*enumerate(takewhile(bool, paths)), *keywords])
+
+    def _path(self, key: int | str, kwargs: dict[str, Any]) -> Path:
+        """Where a marker in the place of an argument turns up among the operands, or among a fused function's."""
+        marker = object()
+        arguments: dict[Any, Any] = {**dict(enumerate(self._args)), **kwargs, key: marker}
+        args = [arguments.pop(position) for position in range(len(self._args))]
+        try:
+            _, _, operands = self._describe(*args, **arguments)
+        except LanewiseError:  # an option that was given as an array, as axes may be
+            return ()
+        inner = operands[0] if type(operands[0]) is tuple else ()
+        places = [*(((at,), x) for at, x in enumerate(operands)), *(((0, at), x) for at, x in enumerate(inner))]
+        return next((path for path, operand in places if operand is marker), ())
 
     def _only_out_differs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """An option may yield to `out`, as a default type does."""
@@ -126,7 +114,7 @@ class _Planned:
             and self._describe_with(args, {**kwargs, "out": self._kwargs.get("out")})[1] == self._options
         )
 
-    def _accept(self, options: tuple[Hashable, ...], signature: Signature, out: Any) -> Prepared:
+    def _accept(self, options: tuple[Hashable, ...], signature: Signature) -> Prepared:
         self._check_alike(signature)
         prepared = prepare(self._operation, options, signature)
         for planned, result in zip(self.prepared.job.results, prepared.job.results):
@@ -135,10 +123,6 @@ class _Planned:
         if len(self._accepted) >= _ACCEPTED_SIGNATURES:
             self._accepted = {self._signature: self.prepared}
         self._accepted[signature] = prepared
-        # A plan that was made without `out` and is given one will likely be given one again.
-        gains_out = out is not None and self._signature[-1] is None and signature[:-1] == self._signature[:-1]
-        if gains_out and (plan := self.plan()):
-            plan.__setstate__((self.shortcut(prepared, out), (), {}, vars(plan)))  # type: ignore[attr-defined]
         return prepared
 
     def _describe_with(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:

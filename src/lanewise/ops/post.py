@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
@@ -41,11 +42,11 @@ class PostOp(Bundle):
 
 def _parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
     if kind == "eltwise":
-        algorithm, parameters = choose(plain_name(arguments[0]), *arguments[1:])
-        return Static(algorithm.forward), *parameters
+        stage, parameters = eltwise_stage(*arguments)
+        return Static(stage), *parameters
     if kind == "binary":
         return Static(binary_stage(arguments[0])), arguments[1]
-    return Static({"sum": accumulate, "prelu": prelu, "where": keep_where}[kind]), *arguments
+    return _STAGES[kind], *arguments
 
 
 def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:
@@ -58,6 +59,23 @@ def prelu(value: Traced, weight: Traced) -> Traced:
 
 def keep_where(value: Traced, condition: Traced, other: Traced) -> Traced:
     return where(condition, value, other)
+
+
+_STAGES = {"sum": Static(accumulate), "prelu": Static(prelu), "where": Static(keep_where)}
+
+
+def eltwise_stage(name: str, alpha: float | None, beta: float | None) -> tuple[Stage, tuple[float, ...]]:
+    """The function, and the numbers that it takes after the data."""
+    if alpha is None and beta is None and type(name) is str:
+        return _with_default_parameters(name)
+    algorithm, parameters = choose(plain_name(name), alpha, beta)
+    return algorithm.forward, parameters
+
+
+@cache
+def _with_default_parameters(name: str) -> tuple[Stage, tuple[float, ...]]:
+    algorithm, parameters = choose(plain_name(name), None, None)
+    return algorithm.forward, parameters
 
 
 def plain_name(name: str) -> str:

@@ -13,11 +13,12 @@ from lanewise.arrays.numpy_arrays import array_at
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import U8
-from lanewise.core.errors import ArgumentError, DTypeError, LanewiseError, OutOfMemoryError
+from lanewise.core.errors import ArgumentError, DTypeError
 from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
+from lanewise.ops.choice import host_device_name
 from lanewise.ops.job import APART, Aliases, Job, Operation, Result
-from lanewise.ops.operands import Operands, Path, follow, memory_of, operand_names
+from lanewise.ops.operands import Operands, follow, memory_of, operand_names
 from lanewise.ops.overlap import OverlapCheck, Pair
 from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, Runner
@@ -28,16 +29,7 @@ class Bound(NamedTuple):
 
     device: Device
     schedule: Schedule
-    run: Runner
-    allocate_scratch: Allocator | None
-
-
-class BareLaunch(NamedTuple):
-    """What is left of a call that allocates nothing, for as long as none of the pairs' spans meet."""
-
-    pairs: Sequence[Pair]
-    find_stream: Callable[[Any], Any] | None
-    marks: Sequence[tuple[int, Callable[[Any], None]]]  # for the slots that are written
+    run: Runner  # provides the scratch
 
 
 class NewArray(NamedTuple):
@@ -49,125 +41,112 @@ class Prepared:
     """An operation with its options, checked against the signature of its operands."""
 
     def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
-        names = operand_names(operation, len(signature) - 1)
-        operands = Operands(signature, names)
-        self.arguments = operands.arguments
+        operands = Operands(signature, operand_names(operation, len(signature) - 1))
+        self.signature, self.arguments = signature, operands.arguments
         self.job = job = Job([argument.geometry for argument in self.arguments])
         self._planner = operation(job, *options, *operands.values)
-        first = operands.first_array()
-        self._library, self.place = first.description.library, first.description.place
-        self.is_host, self._has_addresses = self.place == HOST, isinstance(self.place, str)
+        self._place, self.library = operands.common_place(), self.arguments[0].description.library
+        self.is_host = self._place == HOST
+        self.integration = next(filter(None, (each.integration(self._place) for each in operands.libraries)), None)
+        self.find_stream = None if self.is_host else self.library.stream_finder(self._place)
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
-        self.integration = next(filter(None, (library.integration(self.place) for library in operands.libraries)), None)
-        self._host_checks = job.host_checks if self.is_host else []
-        self.find_first = _finder(first.path)
-        self._first_is_wrapped = first.geometry is not None
-        self._find_stream = None if self.is_host else self._library.stream_finder(self.place)
-        self._new = [new_array(self._library, self.place, result) for result in job.results if result.geometry]
+        self.new = [new_array(self.library, self._place, result) for result in job.results if result.geometry]
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
-        outs = {at: self.arguments[result.view.slot] for at, result in given.items()}
+        self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._check_overlap = self._overlap and (self._overlap.check if self._has_addresses else self._check_buffers)
-        self._given = [(at, out.path[1:]) for at, out in outs.items()]
-        self._marks = [(mark, out.path[1:]) for out in outs.values() if (mark := out.description.library.mark_written)]
-        self._assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
-        # Most calls give one new array of the library's own, and need nothing else.
-        is_simple = len(job.results) == len(self._new) == 1 and not (self._new[0].wrap or self._library.publish)
-        self._allocate_sole = self._new[0].allocate if is_simple and not job.assemble else None
+        self._host_checks = job.host_checks if self.is_host else []
+        self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
+        self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
+        for out in self._given.values():
+            if mark := out.description.library.mark_written:
+                self.marks.setdefault(mark, []).append(out.view.slot)
+        self.calls = 0  # that took no shortcut
+        self.hint: Hashable = None  # under which its shortcuts are kept
+
+    @property
+    def device_name(self) -> str | None:
+        """The device that is chosen for host arrays just now. None stands for the one that the arrays are on."""
+        return host_device_name() if self.is_host else None
+
+    @property
+    def pairs_to_check(self) -> Sequence[Pair] | None:
+        """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
+        if self._host_checks or not isinstance(self._place, str):
+            return None
+        return self._overlap.pairs if self._overlap else ()
+
+    @property
+    def gives_arrays_as_allocated(self) -> bool:
+        return not (self._given or self.library.publish or any(new.wrap for new in self.new))
 
     def check(self, addresses: Sequence[Any]) -> Aliases:
         """Check what only a call's addresses can tell. Gives the outputs that are in place, if the kernels mind."""
         for view, check in self._host_checks:
             check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
-        aliases = self._check_overlap(addresses) if self._check_overlap else APART
+        aliases = self._overlap.check(self.library.positions(addresses)) if self._overlap else APART
         return aliases if self.job.in_place_planner else APART
 
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
-        """The launches on the named device, or with no name on the one that the arrays are on."""
         planner = self.job.in_place_planner(aliases) if aliases and self.job.in_place_planner else self._planner
         return planner(self._device(name).traits)
 
     def bind(self, name: str | None, aliases: Aliases) -> Bound:
         """Plan and compile, unless that was done before."""
         if (name, aliases) not in self._bound:
-            device, schedule, allocate_scratch = self._device(name), self.schedule(name, aliases), None
-            if schedule.scratch_bytes and not self.is_host:
-                allocate_scratch = self._library.scratch_allocator(self.place, U8, schedule.scratch_bytes)
+            device, schedule = self._device(name), self.schedule(name, aliases)
             footprints = self.footprints(aliases) if self.is_host else None
             run = device.bind(schedule, footprints) if schedule.launches else _nothing
-            self._bound[name, aliases] = Bound(device, schedule, run, allocate_scratch)
+            if schedule.scratch_bytes and not self.is_host:
+                run = self.library.with_scratch(run, self._place, schedule.scratch_bytes)
+            self._bound[name, aliases] = Bound(device, schedule, run)
         return self._bound[name, aliases]
 
     def _device(self, name: str | None) -> Device:
-        return registry.device(name) if name else _device_at(self.place)
+        return registry.device(name) if name else _device_at(self._place)
 
-    def run(self, name: str | None, first: Any, out: Any, addresses: list[Any], numbers: list[Any]) -> Any:
-        """Make the call on the named device, or on the one that the arrays are on. `first` is the first array."""
+    def run(
+        self, name: str | None, aliases: Aliases, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]
+    ) -> Any:
+        """Make a call that has passed `check`. A shortcut does the same in fewer steps."""
         if self.integration:
             raise Foreign(self.integration, "an array that has no address")
-        aliases = self.check(addresses) if self._check_overlap or self._host_checks else APART
-        bound = self._bound.get((name, aliases)) or self.bind(name, aliases)
-        like = first.buffer if self._first_is_wrapped else first
-        if self._allocate_sole and not bound.allocate_scratch:
-            try:
-                array, address = self._allocate_sole(like)
-            except self._library.memory_errors as error:
-                raise out_of_memory(self._library, error) from error
-            addresses.append(address)
-            bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
-            return array
-        arrays = self.allocate(bound.allocate_scratch, like, addresses) if self._new or bound.allocate_scratch else ()
-        bound.run(addresses, numbers, self._find_stream and self._find_stream(like))
-        for mark, path in self._marks:
-            written = follow(out, path) if path else out
-            mark(written.buffer if type(written) is Tensor else written)
-        return self.results(arrays, like, out) if self._new else out
+        bound, like = self.bind(name, aliases), self._memory(operands, 0)
+        arrays = self.allocate(like, addresses)
+        bound.run(addresses, numbers, self.find_stream and self.find_stream(like))
+        for mark, slots in self.marks.items():
+            mark([self._memory(operands, slot) for slot in slots])
+        return self.results(arrays, like, operands[-1]) if arrays else operands[-1]
 
-    def bare_launch(self, bound: Bound) -> BareLaunch | None:
-        """`bound` is for calls that are not in place."""
-        if self._new or bound.allocate_scratch or self._host_checks or not self._has_addresses:
-            return None
-        written = [self.arguments[result.view.slot] for result in self.job.results]
-        if not self._overlap or self._overlap.pairs is None:
-            return None
-        marks = [(out.view.slot, mark) for out in written if (mark := out.description.library.mark_written)]
-        find_stream = self._find_stream
-        if any(argument.geometry for argument in self.arguments):
-            marks = [(slot, partial(_on_memory, mark)) for slot, mark in marks]
-            find_stream = find_stream and partial(_on_memory, find_stream)
-        return BareLaunch(self._overlap.pairs, find_stream, marks)
-
-    def unset_results(self, first: Any, out: Any) -> Any:
+    def unset_results(self, operands: Sequence[Any]) -> Any:
         """What `run` would return, with nothing run."""
-        like = memory_of(first)
-        return self.results(self.allocate(None, like, []), like, out) if self._new else out
+        like = self._memory(operands, 0)
+        return self.results(self.allocate(like, []), like, operands[-1]) if self.new else operands[-1]
 
-    def results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
-        """What the caller gets, from the new arrays once they are written."""
-        publish, results = self._library.publish, []
-        for array, (_, wrap) in zip(arrays, self._new):
-            array = publish(array, like) if publish else array
-            results.append(wrap(array) if wrap else array)
-        for position, path in self._given:
-            results.insert(position, follow(out, path))
-        return self._assemble(results)
+    def _memory(self, operands: Sequence[Any], slot: int) -> Any:
+        return memory_of(follow(operands, self.arguments[slot].path))
 
-    def allocate(self, allocate_scratch: Allocator | None, like: Any, addresses: list[Any]) -> list[Any]:
-        """The new results and then the scratch, whose addresses take the next slots."""
+    def allocate(self, like: Any, addresses: list[Any]) -> list[Any]:
+        """The new results, whose addresses take the next slots."""
         arrays = []
         try:
-            for allocate, _ in self._new:
+            for allocate, _ in self.new:
                 array, address = allocate(like)
                 arrays.append(array)
                 addresses.append(address)
-            if allocate_scratch:
-                array, address = allocate_scratch(like)
-                arrays.append(array)
-                addresses.append(address)
-        except self._library.memory_errors as error:
-            raise out_of_memory(self._library, error) from error
+        except self.library.memory_errors as error:
+            raise self.library.out_of_memory(error) from error
         return arrays
+
+    def results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
+        """What the caller gets, from the new arrays once they are written."""
+        publish, results = self.library.publish, []
+        for array, (_, wrap) in zip(arrays, self.new):
+            array = publish(array, like) if publish else array
+            results.append(wrap(array) if wrap else array)
+        for position, given in self._given.items():
+            results.insert(position, follow(out, given.path[1:]))
+        return self.assemble(results)
 
     def views(self) -> list[View]:
         """The view in each slot."""
@@ -194,16 +173,6 @@ class Prepared:
         spans = [(0, each.geometry.size) if each.geometry else each.view.span() for each in self.arguments]
         return OverlapCheck(views, spans, [argument.name for argument in self.arguments], outputs)
 
-    def _check_buffers(self, arrays: Sequence[Any]) -> Aliases:
-        from lanewise.arrays.opencl_arrays import position
-
-        assert self._overlap is not None
-        return self._overlap.check([position(array) for array in arrays])
-
-
-def _on_memory(function: Callable[[Any], Any], array: Any) -> Any:
-    return function(memory_of(array))
-
 
 def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
     """How to allocate a result: as the library's own array if it can express one, or else as an lw.Tensor."""
@@ -218,16 +187,6 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
     if view.dtype.kind == "void":
         raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
     return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor.over, geometry=geometry))
-
-
-def out_of_memory(library: Library, error: Exception) -> LanewiseError:
-    if isinstance(error, LanewiseError):
-        return error
-    return OutOfMemoryError(f"{library.name} could not allocate a result or its scratch: {error}")
-
-
-def _finder(path: Path) -> Callable[[Sequence[Any]], Any]:
-    return itemgetter(path[0]) if len(path) == 1 else partial(follow, path=path)
 
 
 def _device_at(place: Any) -> Device:

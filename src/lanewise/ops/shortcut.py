@@ -1,136 +1,208 @@
-"""The call of a plan as straight-line Python, since loops and look-ups would cost as much as the launch.
+"""A call that keeps coming, as straight-line Python, since loops and look-ups would cost as much as the launch.
 
-For `plan(a, b, out=y)` on torch tensors it reads, in short:
+For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
 
-    def call(given0=ABSENT, given1=ABSENT, /, *more, out=ABSENT, **others):
-        array0 = own[0] if given0 is ABSENT else given0
+    def call(operands):
+        a, b, scales, post, out = operands
+        if scales is not None or len(post) != 0: return None
+        if not are_alike(a, b, out): return None
+        address0 = address_of(a)
         ...
-        if are_alike(array0, array1, array2):
-            address0 = address_of(array0)
-            ...
-            if not (low0 < address0 - address2 < high0 or low1 < address1 - address2 < high1):
-                launch([address0, address1, address2], numbers, find_stream(array0))
+        if (low < address0 - address2 < high or ...) and check(addresses) != aliases: return None
+        launch(addresses, numbers, find_stream(a))
+        return out
 
-The text holds only our own names. Extents and the like are variables, so few texts are ever compiled.
+The text holds only names of our own. Shapes and all else are variables of the closure, so few texts are ever compiled.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from types import CodeType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from lanewise.arrays.library import ADDRESS_MASK
-from lanewise.arrays.reading import read_all, recogniser
-from lanewise.ops.prepared import Bound, Prepared
+from lanewise.arrays.library import ADDRESS_MASK, Signature
+from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static
+from lanewise.arrays.tensor import Tensor
+from lanewise.ops.choice import host_device_name
+from lanewise.ops.job import Aliases
+from lanewise.ops.operands import Path
+from lanewise.ops.prepared import Prepared
 
-MAX_ARRAYS = 16  # a longer list is recognised as a whole when it is read
+MAX_ARRAYS = 4096  # compiling the text takes about 50 us for each
 
-ABSENT = object()
-Slots: TypeAlias = "int | list[int]"  # the slot that a parameter fills, or those that a sequence's entries do
-
-
-class Parameters(NamedTuple):
-    positional: Sequence[Slots]
-    keywords: Mapping[str, Slots]
-    defaults: Sequence[Any]  # for each slot, the array that is used if none is given, or None
-    out: Any  # what is returned if `out` is not given
+Shortcut: TypeAlias = Callable[..., Any]
+_ABSENT = object()
 
 
-def make_shortcut(
+def has_shortcut(prepared: Prepared) -> bool:
+    return not prepared.integration and len(prepared.arguments) <= MAX_ARRAYS
+
+
+def call_shortcut(prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any]) -> Shortcut:
+    """A function that makes the call for operands like the example's, and gives None for any others."""
+    text = _Text(prepared, "None", {})
+    if device_name:
+        text.require(f"{text.name(host_device_name)}() == {text.name(device_name)}")
+    return text.function("operands", "operands", device_name, aliases, example)
+
+
+def plan_shortcut(
     prepared: Prepared,
     device_name: str | None,
-    bound: Bound | None,
-    arrays: Sequence[Any],
-    numbers: list[Any],
-    parameters: Parameters,
+    aliases: Aliases,
+    example: Sequence[Any],
+    defaults: Sequence[Any],
+    parameters: Mapping[int | str, Path],
     call_afresh: Callable[[Sequence[Any], dict[str, Any]], Any],
-) -> Callable[..., Any]:
-    """A function that takes arrays like these for the parameters, and hands any other call to `call_afresh`."""
+) -> Shortcut:
+    """A function whose parameters, by position or name, each replace one of the default operands.
 
-    def fall_back(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given = {name: value for name, value in kwargs.items() if value is not ABSENT}
-        return call_afresh([value for value in args if value is not ABSENT], given)
+    If the operands are then not like the example's, it hands its arguments to `call_afresh`.
+    """
 
-    positional, keywords, defaults, out = parameters
-    names: dict[str, Any] = {"ABSENT": ABSENT, "own": defaults, "own_out": out, "numbers": numbers}
-    names.update(fall_back=fall_back, run=prepared.run, device_name=device_name)
-    given = [f"given{position}" for position in range(len(positional))]
+    def give_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {name: value for name, value in kwargs.items() if value is not _ABSENT}
+        return call_afresh([value for value in args if value is not _ABSENT], given)
+
+    names = {key: key if isinstance(key, str) else f"given{key}" for key in parameters}
+    given, keywords = ([names[key] for key in names if isinstance(key, kind)] for kind in (int, str))
     listed = [*(f"{name}=ABSENT" for name in given), *["/"] * bool(given), "*more"]
     listed += [*(f"{name}=ABSENT" for name in keywords), "**others"]
     passed = ", ".join([*(f"{name!r}: {name}" for name in keywords), "**others"])
-    give_up = f"return fall_back(({', '.join([*given, '*more'])},), {{{passed}}})"
+    giving_up = f"give_up(({_listed([*given, '*more'])}), {{{passed}}})"
+    text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
+    text.variables.update(ABSENT=_ABSENT, give_up=give_up)
+    text.require("not (more or others)")
+    return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)
 
-    lines = [f"if more or others: {give_up}"]
-    lines += _gather({**dict(zip(given, positional)), **keywords}, len(arrays), give_up)
-    lines += _read(arrays, names, give_up)
-    lines.append("if out is ABSENT: out = own_out" if "out" in keywords else "out = own_out")
-    lines += _launch(prepared, bound, names)
-    exec(_compiled(f"def call({', '.join(listed)}):\n " + "\n ".join(lines)), names)
-    call: Callable[..., Any] = names.pop("call")  # or the function and its globals would keep the arrays alive
-    return call
+
+class _Text:
+    """The lines of a shortcut and the variables that they use."""
+
+    def __init__(self, prepared: Prepared, giving_up: str, parameters: Mapping[Path, str]) -> None:
+        self._prepared, self._giving_up, self._parameters = prepared, giving_up, parameters
+        self._lines = ["numbers = []"]
+        self.variables: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+        self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
+
+    def name(self, value: object) -> str:
+        name = self._names.setdefault(id(value), f"fixed{len(self._names)}")
+        self.variables[name] = value
+        return name
+
+    def require(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return {self._giving_up}")
+
+    def function(
+        self, parameters: str, operands: str, device_name: str | None, aliases: Aliases, example: Sequence[Any]
+    ) -> Shortcut:
+        self._unpack(operands, (), example, self._prepared.signature)
+        self._read_arrays()
+        self._check(aliases)
+        self._launch(self._prepared.bind(device_name, aliases).run, _variable((len(example) - 1,)))
+        variables, body = _listed(list(self.variables)), "\n  ".join(self._lines)
+        make = _compiled(f"def make({variables}):\n def call({parameters}):\n  {body}\n return call")
+        return make(*self.variables.values())
+
+    def _unpack(self, source: str, path: Path, examples: Sequence[Any], signature: Signature) -> None:
+        """Give each entry of a sequence a variable, and match all but the arrays with the signature."""
+        paths = [(*path, index) for index in range(len(examples))]
+        if paths:
+            self._lines.append(f"{_listed([*map(_variable, paths)])} = {source}")
+        for own_path, example, part in zip(paths, examples, signature[1:]):
+            if given := self._parameters.get(own_path):
+                self._lines.append(f"if {given} is not ABSENT: {_variable(own_path)} = {given}")
+            self._match(_variable(own_path), own_path, example, part)
+
+    def _match(self, variable: str, path: Path, example: Any, signature: Signature) -> None:
+        if signature is None:
+            self.require(f"{variable} is None")
+        elif signature[0] is NUMBER:
+            self._read(variable, example, signature, "None")
+        elif signature[0] is STATIC:
+            self.require(f"type({variable}) is {self.name(Static)} and {variable} == {self.name(example)}")
+        elif signature[0] is TENSOR:
+            self.require(f"type({variable}) is {self.name(Tensor)}")
+            self.require(f"{variable}.geometry == {self.name(signature[2])}")
+            self._arrays.append((f"{variable}.buffer", example.buffer, signature[1]))
+        elif signature[0] is not SEQUENCE:
+            self._arrays.append((variable, example, signature))
+        else:
+            self.require(f"type({variable}) is {self.name(type(example))}")
+            if isinstance(example, Bundle):
+                self._lines.append(f"parts = {variable}.parts")
+                variable, example = "parts", example.parts
+            self.require(f"len({variable}) == {len(example)}")
+            self._unpack(variable, path, example, signature)
+
+    def _read(self, variable: str, example: Any, signature: Signature, addresses: str) -> None:
+        kind, read, expected = map(self.name, (type(example), READERS[type(example)], signature))
+        self.require(f"type({variable}) is {kind} and {read}({variable}, {addresses}, numbers) == {expected}")
+
+    def _read_arrays(self) -> None:
+        """Leaves the list `addresses`."""
+        firsts = {id(example): (variable, example) for variable, example, _ in reversed(self._arrays)}
+        known = self._prepared.library.recogniser([example for _, example in firsts.values()])
+        if known is None:
+            self._lines.append("addresses = []")
+            for array in self._arrays:
+                self._read(*array, "addresses")
+            return
+        for variable, example, _ in self._arrays:
+            if variable != firsts[id(example)][0]:
+                self.require(f"{variable} is {firsts[id(example)][0]}")
+        distinct = _listed([variable for variable, _ in firsts.values()])
+        self.require(f"{self.name(known.are_alike)}({distinct}) and {self.name(known.is_plain)}()")
+        for slot, ((variable, _, _), argument) in enumerate(zip(self._arrays, self._prepared.arguments)):
+            self._lines.append(f"address{slot} = {self.name(known.address_of)}({variable})")
+            # An array whose memory was freed has none.
+            self.require(f"address{slot} and address{slot} & {ADDRESS_MASK} == {argument.description.misalignment}")
+        self._lines.append(f"addresses = [{_listed([f'address{slot}' for slot in range(len(self._arrays))])}]")
+
+    def _check(self, aliases: Aliases) -> None:
+        is_as_planned = f"{self.name(self._prepared.check)}(addresses) == {self.name(aliases)}"
+        if aliases or (pairs := self._prepared.pairs_to_check) is None:
+            self.require(is_as_planned)
+        elif pairs:
+            spans_meet = [
+                f"{self.name(low)} < addresses[{other}] - addresses[{slot}] < {self.name(high)}"
+                for slot, other, low, high in pairs
+            ]
+            self.require(f"not ({' or '.join(spans_meet)}) or {is_as_planned}")
+
+    def _launch(self, launch: object, out: str) -> None:
+        prepared, lines, like = self._prepared, self._lines, self._arrays[0][0]
+        results = [f"result{index}" for index in range(len(prepared.new))]
+        if results:
+            lines.append("try:")
+            for result, new in zip(results, prepared.new):
+                lines += [f" {result}, address = {self.name(new.allocate)}({like})", " addresses.append(address)"]
+            lines.append(f"except {self.name(prepared.library.memory_errors)} as error:")
+            lines.append(f" raise {self.name(prepared.library.out_of_memory)}(error) from error")
+        stream = f"{self.name(prepared.find_stream)}({like})" if prepared.find_stream else "None"
+        lines.append(f"{self.name(launch)}(addresses, numbers, {stream})")
+        for mark, slots in prepared.marks.items():
+            lines.append(f"{self.name(mark)}(({_listed([self._arrays[slot][0] for slot in slots])}))")
+        if not results:
+            lines.append(f"return {out}")
+        elif prepared.gives_arrays_as_allocated:
+            lines.append(f"return {self.name(prepared.assemble)}([{_listed(results)}])")
+        else:
+            lines.append(f"return {self.name(prepared.results)}([{_listed(results)}], {like}, {out})")
+
+
+def _variable(path: Path) -> str:
+    return "operand" + "_".join(map(str, path))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "".join([f"{name}, " for name in names])
 
 
 @lru_cache(maxsize=256)
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<lanewise plan>", "exec")
-
-
-def _listed(prefix: str, slots: Sequence[int]) -> str:
-    return "".join(f"{prefix}{slot}, " for slot in slots)
-
-
-def _gather(parameters: Mapping[str, Slots], count: int, give_up: str) -> list[str]:
-    lines, fixed = [], set(range(count))
-    for name, slots in parameters.items():
-        if isinstance(slots, int):
-            lines.append(f"array{slots} = own[{slots}] if {name} is ABSENT else {name}")
-            fixed.discard(slots)
-            continue
-        targets = _listed("array", slots)
-        lines.append(f"if {name} is ABSENT: {targets} = " + "".join(f"own[{slot}], " for slot in slots))
-        lines.append(f"elif isinstance({name}, (list, tuple)) and len({name}) == {len(slots)}: {targets} = {name}")
-        lines.append(f"else: {give_up}")
-        fixed -= set(slots)
-    return lines + [f"array{slot} = own[{slot}]" for slot in sorted(fixed)]
-
-
-def _read(arrays: Sequence[Any], names: dict[str, Any], give_up: str) -> list[str]:
-    slots = range(len(arrays))
-    addresses: list[Any] = []
-    names.update(read_all=read_all, signature=read_all(arrays, addresses, []))
-    lines = [
-        "addresses = []",
-        f"if read_all(({_listed('array', slots)}), addresses, []) != signature: {give_up}",
-        f"{_listed('address', slots)} = addresses",
-    ]
-    known = recogniser(arrays, names["signature"])
-    if known is None or any(address & ADDRESS_MASK for address in addresses):
-        return lines
-    names.update(known._asdict())
-    return [
-        f"if are_alike({_listed('array', slots)}) and is_plain():",
-        *[f" address{slot} = address_of(array{slot})" for slot in slots],
-        f" if ({' | '.join(f'address{slot}' for slot in slots)}) & {ADDRESS_MASK}: {give_up}",
-        f" if not ({' and '.join(f'address{slot}' for slot in slots)}): {give_up}",  # its storage may have been freed
-        f" addresses = [{_listed('address', slots)}]",
-        "else:",
-        *[f" {line}" for line in lines],
-    ]
-
-
-def _launch(prepared: Prepared, bound: Bound | None, names: dict[str, Any]) -> list[str]:
-    whole_run = "return run(device_name, array0, out, addresses, numbers)"
-    if bound is None or (bare := prepared.bare_launch(bound)) is None:
-        return [whole_run]
-    names.update(launch=bound.run, find_stream=bare.find_stream)
-    lines = []
-    for number, (slot, other, low, high) in enumerate(bare.pairs):
-        names.update({f"low{number}": low, f"high{number}": high})
-        lines.append(f"if low{number} < address{other} - address{slot} < high{number}: {whole_run}")
-    lines.append(f"launch(addresses, numbers, {'find_stream(array0)' if bare.find_stream else None})")
-    for slot, mark in bare.marks:
-        names[f"mark{slot}"] = mark
-        lines.append(f"mark{slot}(array{slot})")
-    return [*lines, "return out"]
+def _compiled(text: str) -> Callable[..., Shortcut]:
+    names: dict[str, Callable[..., Shortcut]] = {}
+    exec(compile(text, "<lanewise shortcut>", "exec"), names)
+    return names["make"]

@@ -16,7 +16,6 @@ from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
 from lanewise.ops.call import Call, prepare
-from lanewise.ops.choice import host_device_name
 from lanewise.ops.operands import Argument
 from lanewise.ops.prepared import Prepared
 
@@ -42,7 +41,7 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     addresses: list[Any] = []
     signature = read_all(operands, addresses, [])
     example = prepare(operation, options, signature)
-    name = host_device_name() if example.is_host else None
+    name = example.device_name
     aliases = example.check(addresses)
     kernels = {launch.spec for launch in example.bind(name, aliases).schedule.launches}
 

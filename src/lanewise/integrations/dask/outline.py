@@ -70,4 +70,4 @@ def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         *replace_arrays(args, _outlined), **replace_arrays(kwargs, _outlined)
     )
     prepared = Prepared(operation, options, read_all(operands, [], []))
-    return prepared.unset_results(prepared.find_first(operands), None)
+    return prepared.unset_results(operands)

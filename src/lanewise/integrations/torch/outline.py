@@ -56,4 +56,4 @@ def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Req
 def unset_results(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the call would return, with tensors of the right shapes, strides and types."""
     request = outline(function, args, kwargs)
-    return request.prepared.unset_results(request.prepared.find_first(request.operands), kwargs.get("out"))
+    return request.prepared.unset_results(request.operands)
