@@ -128,8 +128,7 @@ def test_many_rows_are_sorted(x):
     assert_rows(values, lambda each: each.topk(2).values, rows, every=500)
 
 
-def test_many_rows_get_their_indices(x, place):
-    need(place, 6 * x.numel())  # narrow indices pass through 32-bit scratch
+def test_many_rows_get_their_indices(x):
     rows = x.view(-1)[: x.numel() // 100 * 100].view(-1, 100)
     order = lw.argsort(rows, out=junk(rows))
     assert_rows(order, lambda each: each.argsort(stable=True).to(torch.int8), rows, every=500)
@@ -143,8 +142,7 @@ def test_one_array_is_sorted_and_grouped(x):
     assert torch.equal(offsets, counted.cumsum(0)[127::16])
 
 
-def test_segments_are_sorted(x, place):
-    need(place, 6 * x.numel())  # a CPU widens narrow keys into 32-bit scratch
+def test_segments_are_sorted(x):
     flat = x.view(-1)
     offsets = [len(flat) - 3_000_000, len(flat) - 70_000, len(flat) - 50, len(flat) - 4]
     out = lw.sort(flat, offsets=torch.tensor(offsets, device=x.device), out=junk(flat))

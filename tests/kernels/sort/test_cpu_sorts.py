@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from support.sorting import (
     assert_sorted,
     check_topk,
     make_keys,
+    numpy_type,
     segmented_order,
     stable_order,
 )
@@ -20,8 +20,7 @@ from support.sorting import (
 import lanewise as lw
 from lanewise.core.dtypes import F32, S64
 from lanewise.core.view import strided
-from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows, slab
+from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.planner import SortRequest, plan_sort
 from lanewise.targets.cpu import traits as target_traits
@@ -45,42 +44,60 @@ def check(device, keys, offsets=None, is_stable=True):
     return [type(launch.spec).__name__ for launch in schedule.launches]
 
 
-@pytest.mark.parametrize("size", range(2, 17, 2))
-def test_a_cleaner_sorts_every_bitonic_list_of_zeros_and_ones(size):
-    for ones, turn in product(range(size + 1), range(size)):
-        items = list(np.roll(np.arange(size) < ones, turn))
-        assert networks.apply(slab.cleaner(size), items, lambda a, b: (a & b, a | b)) == sorted(items)
-
-
 @pytest.mark.parametrize(
     ("vector_bytes", "dtype", "is_stable"),
-    [(16, "float32", False), (32, "float32", False), (16, "float32", True), (32, "int64", True)],
+    [(16, "float32", False), (64, "float32", False), (16, "float32", True), (32, "int64", True)],
 )
 def test_no_stray_access_with_either_vector_width(monkeypatch, vector_bytes, dtype, is_stable):
-    monkeypatch.setattr(quicksort, "SLAB_HEIGHT", 64 if dtype == "int64" else 16)
+    monkeypatch.setattr(quicksort, "SLAB_BYTES", vector_bytes * (64 if dtype == "int64" else 16))
     monkeypatch.setattr(short_rows, "LONGEST_ROW", 32)
     device = Interpreter("narrow", replace(host_traits(), vector_bytes=vector_bytes))
-    for shape in ((5, 3), (3, 19), (1, 83 if is_stable else 203)):
+    for shape in ((5, 3), (3, 19), (1, 83 if is_stable else 283)):
         check(device, make_keys(shape, dtype), is_stable=is_stable)
 
 
 @pytest.mark.parametrize("distribution", ["random", "equal", "few"])
 def test_groups_that_share_a_row_do_not_race(monkeypatch, distribution):
-    monkeypatch.setattr(planner, "SHARED_LENGTH", 600)
+    monkeypatch.setattr(long_rows, "SHARED_LENGTH", 600)
     monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 200)
     kernels = check("interpreter:cpu", make_keys((1, 1001), "int32", distribution), is_stable=False)
     assert kernels == ["DrawSplitters", "SplitChunks", "SortBuckets"]
 
 
+def test_long_segments_are_shared_without_a_race(monkeypatch):
+    monkeypatch.setattr(long_rows, "SHARED_LENGTH", 90)
+    monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 60)
+    offsets = np.array([95, 100, 290, 380, 383])
+    kernels = check("interpreter:cpu", make_keys(480, "int32"), offsets, is_stable=False)
+    assert kernels == ["RaggedSegments", "DrawSplitters", "SplitChunks", "SortBuckets"]
+
+
+def test_buckets_that_outgrow_their_room_are_sorted_where_they_lie(monkeypatch):
+    monkeypatch.setattr(long_rows, "BUCKET_ROOM", 1)
+    keys = make_keys(70003, "float32")
+    assert_same_bits(lw.argsort(keys, index_dtype="int32"), stable_order(keys).astype(np.int32))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_narrow_segments_on_both_sides_of_counting(dtype):
+    least = counting.COUNTED_LENGTH[8 * numpy_type(dtype).itemsize]
+    offsets = np.cumsum([3, least - 1, 0, least, 40])
+    keys = make_keys(offsets[-1] + 50, dtype)
+    expected = keys[segmented_order(keys, offsets, descending=True)]
+    assert_sorted(lw.sort(keys, offsets=offsets, descending=True, out=keys), expected)
+
+
 def test_counted_parts_do_not_race(monkeypatch):
-    monkeypatch.setattr(counting, "LEAST_PART", 500)
+    monkeypatch.setattr(counting, "LEAST_PART", {8: 500})
     assert check("interpreter:cpu", make_keys((1, 1101), "int8"), is_stable=False) == ["CountingSort"] * 2
 
 
-def test_segments_and_shortlists_stay_in_bounds():
+def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
+    monkeypatch.setattr(planner, "SHORTLIST_LENGTH", 2000)
     check("interpreter:cpu", make_keys(300, "float32"), np.array([3, 3, 4, 30, 290]))
     with lw.use("interpreter:cpu"):
         check_topk(make_keys((2, 2103), "float32"), 2, lengths=np.array([403, 1]))
+        check_topk(make_keys((3, 303), "float32"), 20, lengths=np.array([303, 19, 5]))
         check_topk(make_keys((5, 35), "float32"), 3)
 
 
@@ -112,7 +129,7 @@ def test_the_last_index_that_shares_a_32_bit_word(length):
 def test_the_widest_words_of_32_bit_keys(monkeypatch, length):
     """Rows this long are beyond a test's memory, so short ones are given their words."""
     narrowest = Words.narrowest
-    monkeypatch.setattr(Words, "narrowest", lambda element, _, is_stable: narrowest(element, length, is_stable))
+    monkeypatch.setattr(Words, "narrowest", lambda element, _, *others: narrowest(element, length, *others))
     check("cpu", make_keys((1, 70001), "float32"))
 
 

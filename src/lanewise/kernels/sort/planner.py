@@ -13,7 +13,7 @@ from lanewise.kernels.map.computation import ZERO, compute
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.sort.gather import launch_gather
-from lanewise.kernels.sort.problem import Grouping, Segments, Sort, TopK
+from lanewise.kernels.sort.problem import IN_PLACE_LENGTH, Grouping, Segments, Sort, TopK
 from lanewise.kernels.sort.staging import Stage, lone_strip
 
 Aliases = frozenset[tuple[int, int]]  # the slots of an output and of an input that are the very same view
@@ -86,7 +86,8 @@ def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
 
 def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:
     is_stable = bool(request.indices or request.payload)
-    sorts_in_place = not is_stable or stage.traits.kind == "gpu"  # a CPU reads its inputs again by the sorted indices
+    is_short = not request.offsets and request.keys.shape[request.axis] <= IN_PLACE_LENGTH
+    sorts_in_place = not is_stable or is_short or stage.traits.kind == "gpu"
 
     def source(view: View | None, target: View | None) -> View | None:
         writers = {output for output, slot in aliases if view and slot == view.slot}
@@ -112,8 +113,8 @@ def _segments(offsets: View) -> Segments:
 
 
 def _kernel_indices(indices: View, keys: View, stage: Stage) -> View:
-    """Kernels write two types of index. A map converts to the others."""
-    if indices.dtype in (S32, S64):
+    """A GPU's kernels write two types of index. A map converts to the others."""
+    if indices.dtype in (S32, S64) or stage.traits.kind == "cpu":
         return indices
     return stage.stand_in_for(indices, S32 if keys.shape[stage.axis] <= 1 << 31 else S64)
 

@@ -8,7 +8,8 @@ mixed-radix number over `Rows.extents`, lowest digit first, and element `i` of t
 The planner has dealt with all that is awkward, so a kernel may rely on this:
 
   - there is at least one row and one key, and `extents` has at most MAX_MODES entries
-  - keys are of a real type of 8 to 64 bits, or bool; payloads are U8, U16, U32 or U64; indices are S32 or S64, and fit
+  - keys are of a real type of 8 to 64 bits, or bool; payloads are U8, U16, U32 or U64; indices fit their type,
+    which on a GPU is S32 or S64
   - steps and strides are any integers; an input's may be zero
   - an output is either the very strip that its input is (in place), or overlaps nothing
   - at least one output is present
@@ -27,6 +28,9 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Address
 
 MAX_MODES = 3
+# A CPU reads the inputs of a stable sort again by the sorted indices, so it works in place only on rows that a thread
+# can set aside, and never on segments.
+IN_PLACE_LENGTH = 1 << 15
 
 
 class Strip(NamedTuple):

@@ -1,8 +1,10 @@
-"""Rows that all threads share: a sample sort, which passes over memory twice whatever the length.
+"""Rows and segments that all threads share: a sample sort, which passes over memory twice whatever the length.
 
 1. Splitters are drawn from a sample of the row.
 2. Each *chunk* of the row becomes words, and is partitioned by all the splitters while it is in cache.
 3. Each *bucket* collects its piece of every chunk, and is sorted by one thread.
+
+`splitting` has the first two steps.
 """
 
 from __future__ import annotations
@@ -10,173 +12,170 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U64
+from lanewise.core.dtypes import POINTER, S64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.ir import Address, Launch, Value
+from lanewise.ir import Launch, Operand, Value
+from lanewise.kernels.sort.cpu.grouping import RunMarks
 from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
-from lanewise.kernels.sort.cpu.operands import GROUPS_PER_PROCESSOR, Line, Operands, Row, digits_of, sort_arguments
-from lanewise.kernels.sort.cpu.partition import partition
+from lanewise.kernels.sort.cpu.loops import first_where, number
+from lanewise.kernels.sort.cpu.operands import GROUPS_PER_PROCESSOR, Arguments, Operands, Row, sort_arguments
 from lanewise.kernels.sort.cpu.quicksort import heapsort, quicksort, quicksort_arguments
-from lanewise.kernels.sort.cpu.segments import first_where
-from lanewise.kernels.sort.cpu.words import Buffer, Words, copy, number, sweep
-from lanewise.kernels.sort.cpu.workspace import work_arguments, work_buffer
-from lanewise.kernels.sort.keys import is_less
+from lanewise.kernels.sort.cpu.segments import segment_arguments
+from lanewise.kernels.sort.cpu.splitting import SAMPLES_PER_BUCKET, DrawSplitters, Span, SplitChunks
+from lanewise.kernels.sort.cpu.words import Buffer, copy
+from lanewise.kernels.sort.cpu.workspace import global_work, result_planes, scratch_budget, take_planes, work_arguments
+from lanewise.kernels.sort.keys import Key
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.scratch import Scratch
 
-SAMPLES_PER_BUCKET = 16  # buckets then vary by a quarter, which many buckets a thread even out
+SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
+ROWS_PER_PROCESSOR = 4
 CACHED_BYTES = 1 << 18  # of words, in a chunk or a bucket
 MOST_BUCKETS = 256  # with more, a chunk's pieces would be a few cache lines each
 LEAST_BUCKET_KEYS = 4096
+# A thread's scratch holds this many average buckets. By chance, one bucket in 10^12 is larger.
+BUCKET_ROOM = 4
 PREFETCHED_PIECE_BYTES = 1024  # by then the hardware has noticed the stream
 
 
-class _Tables:
-    """One row's share of the scratch."""
+class _Bucket:
+    """Its words where they lie, as one array."""
 
-    def __init__(self, words: Words, row: Value) -> None:
-        self.length, self.chunks, self.buckets = (ir.parameter(name, S64) for name in ("length", "chunks", "buckets"))
-        self.sample_count = self.buckets * SAMPLES_PER_BUCKET
-        self.samples = Buffer.parameter("samples", words).at(row * self.sample_count)
-        # For each splitter, how many chunks put the words that equal it before it. That spreads a heap of equal keys.
-        self.ties = ir.advance(ir.parameter("ties", POINTER), row * self.buckets, S64)
-        self._bounds = ir.advance(ir.parameter("bounds", POINTER), row * self.chunks * (self.buckets + 1), S64)
-        self._words = Buffer.parameter("chunked", words).at(row * self.length)
+    def __init__(self, span: Span, bucket: Value) -> None:
+        self._span, self._bucket = span, bucket
+        self._starts = ir.launch_local_memory()  # of each chunk's piece, in the bucket
+        before, size = ir.Variable(span.start), ir.Variable(number(0))
+        with ir.count(0, span.chunks) as chunk:
+            ir.store(self._starts, chunk, size.get())
+            before.set(before.get() + ir.load(span.bounds(chunk), bucket, S64))
+            size.set(size.get() + span.piece(chunk, bucket)[1])
+        self.rank, self.size = before.get(), size.get()
 
-    def bounds(self, chunk: Value) -> Value:
-        """Where each bucket's piece starts in a chunk, and then the chunk's size."""
-        return ir.advance(self._bounds, chunk * (self.buckets + 1), S64)
+    def collect(self, work: Buffer) -> None:
+        with ir.count(0, self._span.chunks) as chunk:
+            later, later_size = self._span.piece(ir.minimum(chunk + 2, self._span.chunks - 1), self._bucket)
+            for plane in later.planes:
+                prefetch_bytes(plane, ir.minimum(later_size * work.words.word.bytes, PREFETCHED_PIECE_BYTES))
+            piece, size = self._span.piece(chunk, self._bucket)
+            copy(piece, work.at(self._start(chunk)), size)
 
-    def chunk(self, chunk: Value) -> Buffer:
-        return self._words.at(chunk * ir.parameter("chunk_keys", S64))
+    def load(self, position: Operand) -> Key:
+        return self._at(position).load(0)
 
-    def piece(self, chunk: Value, bucket: Value) -> tuple[Buffer, Value]:
-        start, stop = ir.load(self.bounds(chunk), bucket, S64, 2).elements()
-        return self.chunk(chunk).at(start), stop - start
+    def store(self, position: Operand, key: Key) -> None:
+        self._at(position).store(0, key)
 
+    def _at(self, position: Operand) -> Buffer:
+        chunk = first_where(1, self._span.chunks, lambda chunk: self._start(chunk) > position) - 1
+        return self._span.piece(chunk, self._bucket)[0].at(position - self._start(chunk))
 
-@dataclass(frozen=True)
-class DrawSplitters:
-    words: Words
-
-    def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("draw_splitters", traits) as builder:
-            row = ir.group_index().to(S64)
-            tables, keys = _Tables(self.words, row), Line.parameter("keys", self.words.element, digits_of(row))
-            samples, stride = tables.samples, tables.length // tables.sample_count
-            with ir.count(0, tables.sample_count) as place:
-                jitter = ir.multiply_high(place.bits_as(U64) * 0x9E3779B97F4A7C15, stride.bits_as(U64))
-                position = place * stride + jitter.bits_as(S64)
-                samples.store(place, self.words.encode(keys.load(position), position))
-            heapsort(samples, tables.sample_count)
-            with ir.count(0, tables.buckets) as bucket:
-                place = bucket * SAMPLES_PER_BUCKET
-                splitter = samples.load(place)
-                first = first_where(0, place, lambda other: ~is_less(samples.load(other), splitter))
-                end = first_where(place, tables.sample_count, lambda other: is_less(splitter, samples.load(other)))
-                ir.store(tables.ties, bucket, tables.chunks * (place - first) // (end - first))
-        return builder.finish()
-
-
-@dataclass(frozen=True)
-class SplitChunks:
-    words: Words
-    is_dense: bool
-
-    def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("split_chunks", traits) as builder:
-            group, chunks = ir.group_index().to(S64), ir.parameter("chunks", S64)
-            row, chunk = group // chunks, group % chunks
-            tables, words = _Tables(self.words, row), self.words
-            keys = Line.parameter("keys", words.element, digits_of(row), self.is_dense)
-            start = chunk * ir.parameter("chunk_keys", S64)
-            size = ir.minimum(ir.parameter("chunk_keys", S64), tables.length - start)
-            store = tables.chunk(chunk).store
-            sweep(size, words.reading_width, lambda at, n: words.encode(keys.load(start + at, n), start + at), store)
-            ir.store(tables.bounds(chunk), 0, number(0))
-            ir.store(tables.bounds(chunk), tables.buckets, size)
-            # Depth first: the ranges of buckets that start here, from the longest down.
-            with ir.count(0, tables.buckets, 2) as first:
-                span = ir.Variable((first | tables.buckets) & -(first | tables.buckets))
-                with ir.repeat():
-                    _halve(tables, chunk, first, span.get())
-                    span.set(span.get() >> 1)
-                    ir.leave_if(span.get().equal(1))
-        return builder.finish()
-
-
-def _halve(tables: _Tables, chunk: Value, first: Value, span: Value) -> None:
-    bounds, middle = tables.bounds(chunk), first + (span >> 1)
-    start, stop = ir.load(bounds, first, S64), ir.load(bounds, first + span, S64)
-    *high, low = tables.samples.load(middle * SAMPLES_PER_BUCKET)
-    takes_ties = (chunk < ir.load(tables.ties, middle, S64)) & (low < low.dtype.limits[1])
-    # Where only the least keys are wanted, the buckets that lie well past them stay as one.
-    lesser = ir.Variable(stop - start)
-    with ir.when(middle <= ir.parameter("last_cut", S64)):
-        lesser.set(partition(tables.chunk(chunk).at(start), stop - start, (*high, low + takes_ties.to(low.dtype))))
-    ir.store(bounds, middle, start + lesser.get())
+    def _start(self, chunk: Value) -> Value:
+        return ir.load(self._starts, chunk, S64)
 
 
 @dataclass(frozen=True)
 class SortBuckets:
+    """Groups claim one bucket after another, so that scratch is needed for each thread and not for each bucket."""
+
     operands: Operands
+    marks_runs: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("sort_buckets", traits) as builder:
-            group, buckets = ir.group_index().to(S64), ir.parameter("buckets", S64)
-            words, bucket, digits = self.operands.words, group % buckets, digits_of(group // buckets)
-            tables, row = _Tables(words, group // buckets), Row(self.operands, digits)
-            before, size = ir.Variable(number(0)), ir.Variable(number(0))
-            with ir.count(0, tables.chunks) as chunk:
-                before.set(before.get() + ir.load(tables.bounds(chunk), bucket, S64))
-            start = before.get()
-            work, wanted = work_buffer(words, digits, group // buckets).at(start), ir.parameter("wanted", S64) - start
-            with ir.when(wanted > 0):
-                with ir.count(0, tables.chunks) as chunk:
-                    later, later_size = tables.piece(ir.minimum(chunk + 2, tables.chunks - 1), bucket)
-                    for plane in later.planes:
-                        prefetch_bytes(plane, ir.minimum(later_size * words.word.bytes, PREFETCHED_PIECE_BYTES))
-                    piece, piece_size = tables.piece(chunk, bucket)
-                    copy(piece, work.at(size.get()), piece_size)
-                    size.set(size.get() + piece_size)
-                count, results = size.get(), [line.at(start) for line in row.results]
-                quicksort(
-                    work, count, ir.minimum(count, wanted), lambda rank, key: row.write(start + rank, key), results
-                )
+        with ir.building("sort_buckets", traits) as builder, ir.repeat():
+            part = ir.atomic("add", ir.parameter("claimed_parts", POINTER), 0, number(1))
+            ir.leave_if(part >= ir.parameter("parts", S64))
+            span, bucket = Span.with_part(self.operands.words, part)
+            with ir.when(bucket < span.buckets):
+                self._sort(span, bucket)
         return builder.finish()
 
+    def _sort(self, span: Span, place: Value) -> None:
+        words, row, bucket = self.operands.words, Row(self.operands, span.digits), _Bucket(span, place)
+        rank, wanted = bucket.rank, ir.minimum(bucket.size, ir.parameter("wanted", S64) - bucket.rank)
+        marks = RunMarks(words.element, place, rank) if self.marks_runs else None
+        fits = bucket.size <= ir.parameter("capacity", S64)
+        with ir.when((wanted > 0) & fits):
+            work, results = global_work(words, span.digits, rank), [line.at(rank) for line in row.results]
+            bucket.collect(work)
+            quicksort(
+                work, bucket.size, wanted, lambda at, key: row.write(rank + at, key), results, marks and marks.add
+            )
+        with ir.when((wanted > 0) & ~fits):
+            heapsort(bucket, bucket.size)
+            with ir.count(0, wanted) as position:
+                row.write(rank + position, bucket.load(position))
+        if marks:
+            marks.finish(bucket.size)
 
-def _planes(scratch: Scratch, words: Words, count: int) -> list[Address]:
-    return [scratch.take(count * words.word.bytes) for _ in range(words.planes)]
+
+def suits_long_rows(problem: Sort, traits: Traits) -> bool:
+    """Threads would else be idle, and the words fit the scratch. Of a plain sort of narrow keys they may not."""
+    rows, words = problem.rows, Operands.of(problem, traits).words
+    is_affordable = rows.count * rows.length * words.bytes * 26 // 25 <= scratch_budget(problem)
+    return rows.length >= SHARED_LENGTH and rows.count < ROWS_PER_PROCESSOR * traits.processors and is_affordable
 
 
-def launch_long_rows(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[Launch]:
-    operands, rows, length = Operands.of(problem), problem.rows.count, problem.rows.length
-    words = operands.words
-    parts = max(ceil_divide(length * words.bytes, CACHED_BYTES), GROUPS_PER_PROCESSOR * traits.processors // rows)
-    parts = max(min(parts, length // LEAST_BUCKET_KEYS), 2)
-    buckets = min(floor_power_of_two(parts), MOST_BUCKETS)
-    chunk_keys = ceil_divide(length, parts)
-    chunks = ceil_divide(length, chunk_keys)
-    arguments = {
-        **sort_arguments(problem, words),
-        **quicksort_arguments(words, traits),
-        **work_arguments(problem, words, wanted, length, rows, scratch),
-        "chunked": _planes(scratch, words, rows * length),
-        "samples": _planes(scratch, words, rows * buckets * SAMPLES_PER_BUCKET),
-        "ties": [scratch.take(8 * rows * buckets)],
-        "bounds": [scratch.take(8 * rows * chunks * (buckets + 1))],
-        "chunk_keys": [chunk_keys],
-        "chunks": [chunks],
-        "buckets": [buckets],
-        "wanted": [wanted],
-        "last_cut": [ceil_power_of_two(buckets * wanted * 5 // (4 * length) + 2)],
-    }
-    work = 8 * rows * length * words.bytes
-    split = SplitChunks(words, operands.is_input_dense)
-    return [
-        Launch(DrawSplitters(words), rows, arguments, detail=f"{buckets - 1} splitters"),
-        Launch(split, rows * chunks, arguments, work=work, detail=f"chunks of {chunk_keys} keys"),
-        Launch(SortBuckets(operands), rows * buckets, arguments, work=work, detail="a thread a bucket"),
-    ]
+def long_segment_length(problem: Sort, traits: Traits) -> int:
+    return max(SHARED_LENGTH, problem.rows.length // (ROWS_PER_PROCESSOR * traits.processors))
+
+
+class LongRows:
+    """The plan. With segments it is for the long ones alone, each of which holds a multiple of their least length."""
+
+    def __init__(self, problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> None:
+        self._operands, self._segments = Operands.of(problem, traits), problem.segments
+        words, (rows, length) = self._operands.words, (problem.rows.count, problem.rows.length)
+        chunks = max(ceil_divide(length * words.bytes, CACHED_BYTES), GROUPS_PER_PROCESSOR * traits.processors // rows)
+        self._chunk_keys = ceil_divide(length, max(min(chunks, length // LEAST_BUCKET_KEYS), 2))
+        self._chunks = ceil_divide(length, self._chunk_keys)
+        self.buckets = min(floor_power_of_two(self._chunks), MOST_BUCKETS)
+        least = max(long_segment_length(problem, traits), self._chunk_keys + 1)
+        self._slots = ceil_divide(length, least) if problem.segments else rows
+        self._parts = self._slots + self._chunks if problem.segments else rows * self._chunks
+        self._work = 8 * rows * length * words.bytes
+        self.arguments = {
+            **sort_arguments(problem, words),
+            **quicksort_arguments(words),
+            **(segment_arguments(problem.segments, least) if problem.segments else {}),
+            **self._tables(rows * length, scratch),
+            "slot_keys": [0 if problem.segments else length],
+            "wanted": [wanted],
+            "last_cut": [ceil_power_of_two(self.buckets * wanted * 5 // (4 * length) + 2)],
+        }
+        results = result_planes(problem, words, wanted)
+        self._threads, capacity = traits.processors, length
+        if spilled := (words.planes - len(results)) * words.word.bytes:
+            # A segment's buckets are a power of two, which may be half its chunks.
+            average = max(ceil_divide(length, self.buckets), 2 * self._chunk_keys if problem.segments else 0)
+            capacity = min(BUCKET_ROOM * average, length)
+            affordable = (scratch_budget(problem) - scratch.size) // (capacity * spilled)
+            self._threads = max(min(self._threads, rows * self.buckets, affordable), 1)
+        self.arguments |= work_arguments(words, results, capacity, self._threads, scratch)
+
+    def _tables(self, keys: int, scratch: Scratch) -> Arguments:
+        words, parts = self._operands.words, self._parts
+        return {
+            "chunked": take_planes(scratch, words, keys),
+            "samples": take_planes(scratch, words, parts * SAMPLES_PER_BUCKET),
+            "spans": [scratch.take(16 * self._slots)],
+            "ties": [scratch.take(8 * parts)],
+            "bounds": [scratch.take(8 * parts * (self.buckets + 1))],
+            "claimed_parts": [scratch.take(8)],
+            "slots": [self._slots],
+            "slot_parts": [1 if self._segments else self._chunks],
+            "parts": [parts],
+            "chunk_keys": [self._chunk_keys],
+            "most_buckets": [self.buckets],
+        }
+
+    def launches(self, marking: Arguments | None = None) -> list[Launch]:
+        """With what `RunMarks` reads, each bucket is a part that marks its runs."""
+        words, arguments, work = self._operands.words, self.arguments | (marking or {}), self._work
+        draw = DrawSplitters(words, self._segments and self._segments.offsets.dtype)
+        split, sort = SplitChunks(words, self._operands.is_input_dense), SortBuckets(self._operands, bool(marking))
+        return [
+            Launch(draw, self._slots, arguments, work=work // 256, detail=f"{self.buckets - 1} splitters"),
+            Launch(split, self._parts, arguments, work=work, detail=f"chunks of {self._chunk_keys} keys"),
+            Launch(sort, self._threads, arguments, 8 * self._chunks, work, "a thread a bucket"),
+        ]

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from lanewise import ir
 from lanewise.core.dtypes import U8, U32
 from lanewise.ir import Value
+from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import Line
-from lanewise.kernels.sort.cpu.words import number
 
 LINE_BYTES = 64
 VECTORS_PER_TICK = 4  # at 8, the few passes over rows of 32 fetch only half their lines

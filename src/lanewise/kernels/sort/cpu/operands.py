@@ -11,6 +11,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort import keys
+from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.keys import Key
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Sort, Strip
@@ -49,6 +50,11 @@ class Line(NamedTuple):
     def gather(self, positions: Sequence[Value]) -> Value:
         return ir.join([ir.load(self.pointer, position * self.step, self.dtype) for position in positions])
 
+    def local_copy(self, length: Value, longest: int) -> Line:
+        copy = Line(ir.local_memory(longest * self.dtype.bytes), self.dtype, 1)
+        sweep(length, 8, self.load, copy.store)
+        return copy
+
     def store(self, position: Value, bits: Value) -> None:
         if self.is_dense:
             ir.store(self.pointer, position, bits)
@@ -66,17 +72,19 @@ class Operands(NamedTuple):
     payload_type: DType | None
     is_input_dense: bool
     are_outputs_dense: bool
+    is_in_place: bool  # and stable, so that results would overwrite inputs that are read again
 
     @classmethod
-    def of(cls, problem: Sort) -> Operands:
+    def of(cls, problem: Sort, traits: Traits) -> Operands:
         outputs = [strip for strip in (problem.values, problem.indices, problem.sorted_payload) if strip]
         return cls(
-            Words.narrowest(problem.keys.dtype, problem.rows.length, problem.is_stable),
+            Words.narrowest(problem.keys.dtype, problem.rows.length, problem.is_stable, traits),
             problem.values is not None,
             problem.indices and problem.indices.dtype,
             problem.payload and problem.payload.dtype,
             problem.keys.step == 1,
             all(strip.step == 1 for strip in outputs),
+            problem.is_stable and (problem.keys in outputs or problem.payload in outputs),
         )
 
 
@@ -92,6 +100,10 @@ class Row:
             Line.parameter("payload", operands.payload_type, digits),
             Line.parameter("sorted_payload", operands.payload_type, digits, is_dense),
         )
+
+    def set_inputs_aside(self, length: Value, longest: int) -> None:
+        self.keys = self.keys.local_copy(length, longest)
+        self.payloads = self.payloads and (self.payloads[0].local_copy(length, longest), self.payloads[1])
 
     def upcoming(self, rows_ahead: int) -> list[Line]:
         """What is accessed after this row is sorted: its results, and the keys of a later row."""
@@ -155,6 +167,7 @@ def row_arguments(rows: Rows) -> Arguments:
 def sort_arguments(problem: Sort, words: Words) -> Arguments:
     """What `Row` and `digits_of` read."""
     arguments = {**row_arguments(problem.rows), "flips": [words.flips(problem.descending)]}
+    arguments["descending"] = [int(problem.descending)]
     for name in ("keys", "values", "indices", "payload", "sorted_payload"):
         arguments |= strip_arguments(name, getattr(problem, name))
     return arguments

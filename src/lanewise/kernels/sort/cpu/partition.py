@@ -9,19 +9,20 @@ from __future__ import annotations
 from functools import cache
 
 from lanewise import ir
-from lanewise.core.dtypes import S64, U32
-from lanewise.core.traits import Traits
+from lanewise.core.dtypes import S64, U32, U64, DType
 from lanewise.ir import Value
+from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import Arguments
-from lanewise.kernels.sort.cpu.words import Buffer, Words, copy, number
+from lanewise.kernels.sort.cpu.words import Buffer, Words, copy
 from lanewise.kernels.sort.keys import Key, is_less
 
 BATCH_VECTORS = 8  # read from one end before the choice of end is made again
+MOST_LANES = 8  # the permutation is looked up by the mask of a comparison, and a table for 16 would not stay in cache
 
 
 def partition(piece: Buffer, count: Value, pivot: Key) -> Value:
     """Put the words that are less than the pivot first, and give their number."""
-    lanes = piece.words.lanes()
+    lanes = _packed_lanes(piece.words)
     batch = BATCH_VECTORS // piece.words.planes * lanes
     aside = Buffer.local(piece.words, 3 * batch)
     head = ir.minimum(count, batch + (count & batch - 1))
@@ -58,7 +59,7 @@ class _Gaps:
         self._unplaced = ir.Variable(count)  # the right gap ends this far beyond `left`
 
     def pack(self, key: Key) -> tuple[Key, Value]:
-        return compress(key, is_less(key, self.pivot))
+        return _compress(key, ir.mask_bits(is_less(key, self.pivot)))
 
     def place(self, key: Key, lesser: Value) -> None:
         left, unplaced = self.left.get(), self._unplaced.get() - key[0].width
@@ -68,23 +69,53 @@ class _Gaps:
         self._unplaced.set(unplaced)
 
 
-def compress(key: Key, is_chosen: Value) -> tuple[Key, Value]:
-    """One key or a full vector of them with the chosen ones first, and their number."""
-    if is_chosen.width == 1:
-        return key, is_chosen.to(S64)
-    mask, parts = ir.mask_bits(is_chosen), key[0].bits_as(U32).width
-    packed = ir.parameter("permutations", U32, 1 << is_chosen.width, mask)
-    order = packed >> ir.vector(range(0, 4 * parts, 4), U32) & parts - 1
-    return tuple(ir.lookup(word.bits_as(U32), order).bits_as(word.dtype) for word in key), ir.popcount(mask).to(S64)
+def append_chosen(buffer: Buffer, count: ir.Variable, key: Key, mask: Value) -> None:
+    """Store the words whose bit is set at `count`, which grows. The others may be written behind them."""
+    lanes = min(_packed_lanes(buffer.words), key[0].width)
+    for lane in range(0, key[0].width, lanes):
+        packed, kept = _compress(tuple(word[lane : lane + lanes] for word in key), mask >> lane & (1 << lanes) - 1)
+        buffer.store(count.get(), packed)
+        count.set(count.get() + kept)
 
 
-def partition_arguments(words: Words, traits: Traits) -> Arguments:
-    return {"permutations": _permutations(words.lanes(traits), words.word.bytes // 4)}
+def _compress(key: Key, mask: Value) -> tuple[Key, Value]:
+    """One key or a vector of them with those first whose bit is set, and their number."""
+    if key[0].width == 1:
+        return key, mask.to(S64)
+    part, parts = _parts(key[0].dtype, key[0].width)
+    packed = ir.parameter("permutations", U32, 1 << key[0].width, mask).to(part)
+    return _looked_up(key, packed >> ir.vector(range(0, 4 * parts, 4), part) & parts - 1), ir.popcount(mask).to(S64)
+
+
+def shuffled(key: Key, mirror: Value) -> Key:
+    """Each lane gets the word of `lane ^ mirror`."""
+    part, parts = _parts(key[0].dtype, key[0].width)
+    return _looked_up(key, ir.vector(range(parts), part) ^ mirror.to(part) * (parts // key[0].width))
+
+
+def _parts(word: DType, lanes: int) -> tuple[DType, int]:
+    """The type and number of the parts by which a vector is permuted. AVX2 can look up none of 64 bits."""
+    part = U64 if word.bits == 64 and lanes >= 8 else U32
+    return part, lanes * word.bits // part.bits
+
+
+def _looked_up(key: Key, order: Value) -> Key:
+    return tuple(ir.lookup(word.bits_as(order.dtype), order).bits_as(word.dtype) for word in key)
+
+
+def _packed_lanes(words: Words) -> int:
+    """The width of the vectors that `_compress` takes."""
+    return min(words.lanes, MOST_LANES)
+
+
+def partition_arguments(words: Words) -> Arguments:
+    lanes = _packed_lanes(words)
+    return {"permutations": _permutations(lanes, _parts(words.word, lanes)[1] // lanes)}
 
 
 @cache
 def _permutations(lanes: int, parts: int) -> tuple[int, ...]:
-    """For each mask, the 32-bit parts of the lanes that are set and then of the others, four bits to a part."""
+    """For each mask, the parts of the lanes that are set and then of the others, four bits to a part."""
     table = []
     for mask in range(1 << lanes):
         order = sorted(range(lanes * parts), key=lambda part: not mask >> part // parts & 1)

@@ -8,21 +8,26 @@ from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.sort.cpu.counting import launch_counting, suits_counting
-from lanewise.kernels.sort.cpu.grouping import launch_grouping
-from lanewise.kernels.sort.cpu.long_rows import launch_long_rows
+from lanewise.kernels.sort.cpu.counting import counted_length, launch_counting
+from lanewise.kernels.sort.cpu.grouping import (
+    launch_listing,
+    launch_marking_and_listing,
+    launch_search,
+    marking_arguments,
+)
+from lanewise.kernels.sort.cpu.long_rows import LongRows, suits_long_rows
+from lanewise.kernels.sort.cpu.operands import Operands
 from lanewise.kernels.sort.cpu.segments import launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
-from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
-from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
+from lanewise.kernels.sort.cpu.shortlist import Shortlist, launch_block_bests
+from lanewise.kernels.sort.cpu.sieve import line_lanes
+from lanewise.kernels.sort.cpu.whole_rows import SIEVE_RATIO, launch_whole_rows
 from lanewise.kernels.sort.problem import Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
-SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
-ROWS_PER_PROCESSOR = 4
-SHORTLIST_LENGTH = 257  # shorter rows are faster side by side in the lanes
+SIEVED_LENGTH = 257  # shorter rows are faster side by side in the lanes
+SHORTLIST_LENGTH = (1 << 15) + 1
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
-SHORTLIST_KEYS = 4096  # in all rows, to be worth two more launches
 
 
 def plan_sort(problem: Sort, traits: Traits) -> Schedule:
@@ -38,30 +43,51 @@ def plan_topk(problem: TopK, traits: Traits) -> Schedule:
 
 def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
     scratch = Scratch()
-    launches = launch_grouping(problem, scratch, traits)
-    return plan_sort(problem.sort, traits).then(Schedule(tuple(launches), scratch.size))
+    return Schedule(tuple(_grouping(problem, scratch, traits)), scratch.size)
 
 
 def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[Launch]:
-    rows = problem.rows
+    if _is_shared(problem, traits):
+        plan = LongRows(problem, wanted, scratch, traits)
+        short_segments = [launch_segments(problem, plan.arguments, scratch, traits)] if problem.segments else []
+        return short_segments + plan.launches()
     if problem.segments:
-        return [launch_segments(problem, problem.segments, scratch, traits)]
+        return [launch_segments(problem, None, scratch, traits)]
     if suits_short_rows(problem, traits):
         return [launch_short_rows(problem, wanted, traits)]
-    if suits_counting(problem):
+    if _is_counted(problem, traits):
         return launch_counting(problem, scratch, traits)
-    if rows.length >= SHARED_LENGTH and rows.count < ROWS_PER_PROCESSOR * traits.processors:
-        return launch_long_rows(problem, wanted, scratch, traits)
     return [launch_whole_rows(problem, wanted, None, None, scratch, traits)]
+
+
+def _is_counted(problem: Sort, traits: Traits) -> bool:
+    least = counted_length(Operands.of(problem, traits).words)
+    return least is not None and (problem.segments is not None or problem.rows.length >= least)
+
+
+def _is_shared(problem: Sort, traits: Traits) -> bool:
+    return suits_long_rows(problem, traits) and not _is_counted(problem, traits)
+
+
+def _grouping(problem: Grouping, scratch: Scratch, traits: Traits) -> list[Launch]:
+    sort, length = problem.sort, problem.sort.rows.length
+    if problem.group_count is not None:
+        return [*_sort(sort, length, scratch, traits), launch_search(problem, problem.group_count, traits)]
+    if not _is_shared(sort, traits):
+        return _sort(sort, length, scratch, traits) + launch_marking_and_listing(problem, scratch, traits)
+    plan = LongRows(sort, length, scratch, traits)
+    marking = marking_arguments(problem, plan.buckets, scratch)
+    return [*plan.launches(marking), launch_listing(problem, plan.buckets, marking)]
 
 
 def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
     rows, k = problem.rows, problem.k
     sort = Sort(rows, problem.keys, problem.descending, problem.values, problem.indices)
-    if rows.length >= max(SHORTLIST_LENGTH, SHORTLIST_RATIO * k, SHORTLIST_KEYS // rows.count):
+    if rows.length >= max(SHORTLIST_LENGTH, SHORTLIST_RATIO * k):
         launches, shortlist = _shortlist(problem, scratch, traits)
         return [*launches, launch_whole_rows(sort, k, problem.lengths, shortlist, scratch, traits)]
-    if problem.lengths:
+    is_sieved = rows.length >= max(SIEVED_LENGTH, SIEVE_RATIO * k) and not _is_shared(sort, traits)
+    if problem.lengths or is_sieved:
         return [launch_whole_rows(sort, k, problem.lengths, None, scratch, traits)]
     return _sort(sort, k, scratch, traits)
 
@@ -69,7 +95,7 @@ def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
 def _shortlist(problem: TopK, scratch: Scratch, traits: Traits) -> tuple[list[Launch], Shortlist]:
     rows, k, element = problem.rows, problem.k, problem.keys.dtype
     # Ranking a block costs about what reading eight listed keys does, and this size evens out the two.
-    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), block_lanes(element))
+    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), line_lanes(element))
     blocks = rows._replace(length=ceil_divide(rows.length, block))
     bests, listed = scratch.dense(element, blocks), rows._replace(length=k)
     shortlist = Shortlist(block, scratch.dense(element, listed), scratch.dense(S64, listed))

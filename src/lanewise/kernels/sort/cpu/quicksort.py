@@ -3,52 +3,54 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U64
-from lanewise.core.traits import Traits
-from lanewise.ir import Value
+from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
 from lanewise.kernels.sort.cpu.slab import Slab, transpose
-from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words, number, sweep
+from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words
 from lanewise.kernels.sort.keys import Key, choose, is_less, order
 
 Write: TypeAlias = Callable[[Value, Key], None]  # takes sorted words and the rank of the first
 
-SLAB_HEIGHT = 512  # of 4-byte words. On two Zen 3 cores 2^24 keys take 56 ms, and 65 at 256 or 128
+SLAB_BYTES = 1 << 14  # on two Zen 3 cores 2^24 keys take 56 ms, and 65 with a half or a quarter of this
 # Partitions on the way to one piece before heapsort takes over, so that no input costs more than n log n. Keys that
 # were not made to defeat the sampling need about log2 of their number.
 DEPTH_LIMIT = 96
 _EQUAL = -1  # in place of a piece's depth: it needs no sorting
 
 
-def slab_capacity(words: Words, traits: Traits) -> int:
-    return _slab_height(words) * words.lanes(traits)
-
-
 def _slab_height(words: Words) -> int:
-    return SLAB_HEIGHT * 4 // words.bytes
+    return SLAB_BYTES // (words.bytes * words.lanes)
 
 
-def quicksort_arguments(words: Words, traits: Traits) -> Arguments:
-    return {**partition_arguments(words, traits), "depth_limit": [DEPTH_LIMIT]}
+def quicksort_arguments(words: Words) -> Arguments:
+    return {**partition_arguments(words), "depth_limit": [DEPTH_LIMIT]}
 
 
 def quicksort(
-    work: Buffer, count: Value, wanted: Value, write: Write, upcoming: Sequence[Line], is_sorted: Value | None = None
+    work: Buffer,
+    count: Value,
+    wanted: Value,
+    write: Write,
+    upcoming: Sequence[Line],
+    on_progress: Callable[[Value], None] | None = None,
 ) -> None:
     """Write the least `wanted` of `count` words in order. `write` may overwrite `work` at the ranks that it gets.
 
-    While a piece is in the slab, the same positions of the `upcoming` lines are fetched.
+    While a piece is in the slab, the same positions of the `upcoming` lines are fetched. After each piece,
+    `on_progress` gets the number of words written.
     """
-    lanes = work.words.lanes()
+    lanes = work.words.lanes
     # Pieces are finished from left to right, so the stack holds just where each ends, and its depth.
     stack, top = ir.local_memory(16 * (DEPTH_LIMIT + 2)), ir.Variable(number(0))
     ir.store(stack, 0, count)
-    ir.store(stack, 1, number(0) if is_sorted is None else ir.select(is_sorted, _EQUAL, 0, S64))
+    ir.store(stack, 1, number(0))
     done = ir.Variable(number(0))
     with ir.repeat():
         start, entry = done.get(), ir.advance(stack, 2 * top.get(), S64)
@@ -56,7 +58,7 @@ def quicksort(
         size, depth = ir.load(entry, 0, S64) - start, ir.load(entry, 1, S64)
         piece, needed = work.at(start), ir.minimum(size, wanted - start)
         # A piece that is mostly unwanted is cheaper to cut again than to sort.
-        is_small = size <= ir.minimum(2 * needed + 8 * lanes, slab_capacity(work.words, ir.traits()))
+        is_small = size <= ir.minimum(2 * needed + 8 * lanes, _slab_height(work.words) * lanes)
         is_cut = (depth >= 0) & ~is_small & (depth < ir.parameter("depth_limit", S64))
         with ir.when(is_cut):
             cut, is_equal = _cut(piece, size, needed, start + depth)
@@ -73,6 +75,8 @@ def quicksort(
                 with ir.when(depth >= 0):
                     heapsort(piece, size)
                 sweep(needed, lanes, piece.load, lambda rank, key: write(start + rank, key))
+            if on_progress:
+                on_progress(start + needed)
             done.set(start + size)
             top.set(top.get() - 1)
 
@@ -96,15 +100,20 @@ def _cut(piece: Buffer, size: Value, needed: Value, seed: Value) -> tuple[Value,
 def _pivot(piece: Buffer, size: Value, needed: Value, seed: Value) -> Key:
     """The median of nine words from scattered places, or a lower one of them if few are needed."""
     stride = size // 9
-    jitter = ir.multiply_high((seed + size).bits_as(U64) * 0x9E3779B97F4A7C15, stride.bits_as(U64)).bits_as(S64)
+    jitter = scattered(seed + size, stride)
     samples = [piece.load(stride * place + (stride - 1 - jitter if place % 2 else jitter)) for place in range(9)]
     ordered = networks.apply(networks.sorter(9), samples, order)
     return choose(needed < stride, ordered[1], ordered[4])
 
 
+def scattered(seed: Value, count: Value) -> Value:
+    """A number below `count` that follows no period of the seed."""
+    return ir.multiply_high(seed.bits_as(U64) * 0x9E3779B97F4A7C15, count.bits_as(U64)).bits_as(S64)
+
+
 def _sort_in_slab(piece: Buffer, size: Value, upcoming: Sequence[Line]) -> Buffer:
     words = piece.words
-    lanes = words.lanes()
+    lanes = words.lanes
     # A last square that reaches past the slab's height needs room to be read and written.
     columns, line = (Buffer.local(words, (_slab_height(words) + lanes) * lanes) for _ in range(2))
     slab = Slab.at_least(columns, size + lanes - 1 >> lanes.bit_length() - 1)
@@ -127,7 +136,13 @@ def _sort_in_slab(piece: Buffer, size: Value, upcoming: Sequence[Line]) -> Buffe
     return line
 
 
-def heapsort(piece: Buffer, size: Value) -> None:
+class Array(Protocol):
+    def load(self, position: Operand) -> Key: ...
+
+    def store(self, position: Operand, key: Key) -> None: ...
+
+
+def heapsort(piece: Array, size: Value) -> None:
     """The first `size // 2` rounds build the heap, and each later one moves its top behind it."""
     with ir.count(1, size + (size >> 1)) as round_number:
         countdown = size + (size >> 1) - round_number

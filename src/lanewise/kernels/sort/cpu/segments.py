@@ -1,15 +1,20 @@
-"""Ragged segments. A group takes those that start in its share of the keys, so that groups get about equal work."""
+"""Ragged segments. A group takes those that start in its share of the keys, so that groups get about equal work.
+
+Long ones are left to `long_rows`, where all threads share each.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Value
+from lanewise.kernels.sort.cpu.counting import count_and_write, counted_length
+from lanewise.kernels.sort.cpu.loops import first_where, number, sweep
 from lanewise.kernels.sort.cpu.operands import (
+    Arguments,
     Line,
     Operands,
     Row,
@@ -19,69 +24,90 @@ from lanewise.kernels.sort.cpu.operands import (
     strip_arguments,
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
-from lanewise.kernels.sort.cpu.words import sweep
-from lanewise.kernels.sort.cpu.workspace import work_arguments, work_buffer
+from lanewise.kernels.sort.cpu.words import Buffer
+from lanewise.kernels.sort.cpu.workspace import take_planes
 from lanewise.kernels.sort.problem import Segments, Sort
 from lanewise.kernels.sort.scratch import Scratch
 
 
 @dataclass(frozen=True)
 class RaggedSegments:
-    """Piece p ends at offset p, so the first and the last piece are the keys outside every segment."""
-
     operands: Operands
     offsets_type: DType
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("sort_segments", traits) as builder:
-            length, last = ir.parameter("length", S64), ir.parameter("segments", S64) + 1
-            row, work = Row(self.operands, ()), work_buffer(self.operands.words, (), 0)
-            first, end = map(self._first_piece_from, my_share(length))
-            with ir.count(first, end) as piece:
-                start = self._start(piece)
-                count, mine = ir.maximum(self._start(piece + 1) - start, 0), work.at(start)
-                sweep(count, row.words.reading_width, lambda at, width: row.read(start + at, width), mine.store)
-                is_outside = piece.equal(0) | piece.equal(last)
-                quicksort(mine, count, count, lambda rank, key: row.write(start + rank, key), (), is_outside)
+            row, segments = Row(self.operands, ()), ir.parameter("segments", S64)
+            start, stop = my_share(ir.parameter("length", S64))
+            with ir.count(number(0), 2) as side:  # the keys before all segments, and those after them
+                low = ir.select(side.equal(0), start, ir.maximum(start, self._offset(segments)))
+                high = ir.select(side.equal(0), ir.minimum(stop, self._offset(0)), stop)
+                sweep(
+                    high - low,
+                    row.words.lanes,
+                    lambda at, n: row.read(low + at, n),
+                    lambda at, key: row.write(low + at, key),
+                )
+            first, end = self._first_from(start), self._first_from(stop)
+            with ir.count(first, end) as segment:
+                self._sort(row, self._offset(segment), self._offset(segment + 1), self._offset(first))
         return builder.finish()
 
-    def _first_piece_from(self, position: Value) -> Value:
-        return first_where(0, ir.parameter("segments", S64) + 2, lambda piece: self._start(piece) >= position)
+    def _sort(self, row: Row, start: Value, stop: Value, first_start: Value) -> None:
+        words, count = row.words, stop - start
+        if limit := counted_length(words):
+            assert row.values
+            work, is_short = Buffer.local(words, limit), count < limit
+            with ir.when(~is_short):
+                count_and_write(words.element, row.keys, row.values, start, stop)
+        else:
+            # All segments of a group use the start of its stretch of the scratch, which so stays in cache.
+            work = Buffer.parameter("chunked", words).at(ir.minimum(first_start, start))
+            is_short = count < ir.parameter("long_length", S64)
+        with ir.when(is_short):
+            sweep(count, words.reading_width, lambda at, width: row.read(start + at, width), work.store)
+            quicksort(work, count, count, lambda rank, key: row.write(start + rank, key), ())
 
-    def _start(self, piece: Value) -> Value:
-        length, segments = ir.parameter("length", S64), ir.parameter("segments", S64)
-        offsets = Line.parameter("offsets", self.offsets_type, ())
-        offset = offsets.load(_clamp(piece - 1, segments)).bits_as(self.offsets_type).to(S64)
-        return ir.select(piece.equal(0), 0, ir.select(piece > segments + 1, length, _clamp(offset, length)))
+    def _first_from(self, position: Value) -> Value:
+        return first_where(0, ir.parameter("segments", S64), lambda segment: self._offset(segment) >= position)
 
-
-def _clamp(value: Value, greatest: Value) -> Value:
-    return ir.minimum(ir.maximum(value, 0), greatest)
-
-
-def first_where(start: Operand, stop: Value, holds: Callable[[Value], Value]) -> Value:
-    """The first position from which a condition holds, or `stop`, by bisection."""
-    low, high = ir.Variable(ir.fit(start, S64)), ir.Variable(stop)
-    with ir.repeat():
-        ir.leave_if(low.get() >= high.get())
-        middle = low.get() + high.get() >> 1
-        is_past = holds(middle)
-        low.set(ir.select(is_past, low.get(), middle + 1))
-        high.set(ir.select(is_past, middle, high.get()))
-    return low.get()
+    def _offset(self, segment: Operand) -> Value:
+        return _offset(self.offsets_type, segment)
 
 
-def launch_segments(problem: Sort, segments: Segments, scratch: Scratch, traits: Traits) -> Launch:
-    operands, length = Operands.of(problem), problem.rows.length
+def _offset(offsets_type: DType, segment: Operand) -> Value:
+    offset = Line.parameter("offsets", offsets_type, ()).load(ir.fit(segment, S64)).bits_as(offsets_type).to(S64)
+    return ir.minimum(ir.maximum(offset, 0), ir.parameter("length", S64))
+
+
+def long_segment(offsets_type: DType, slot: Value) -> tuple[Value, Value]:
+    """The start and length of the long segment whose first multiple of `long_length` is the slot's.
+
+    Where there is none the length is 0, and the start lies between those of the slots before and after.
+    """
+    least, segments = ir.parameter("long_length", S64), ir.parameter("segments", S64)
+    probe = slot * least
+    segment = first_where(1, segments, lambda each: _offset(offsets_type, each) > probe) - 1
+    start, stop = _offset(offsets_type, segment), _offset(offsets_type, segment + 1)
+    is_own = (stop - start >= least) & (start <= probe) & (probe - start < least)
+    return ir.select(is_own | (probe < start), start, stop), ir.select(is_own, stop - start, 0)
+
+
+def segment_arguments(segments: Segments, long_length: int) -> Arguments:
+    return {**strip_arguments("offsets", segments.offsets), "segments": [segments.count], "long_length": [long_length]}
+
+
+def launch_segments(problem: Sort, shared: Arguments | None, scratch: Scratch, traits: Traits) -> Launch:
+    """`shared` holds the arguments of the launches that take the long segments, if there are any such launches."""
+    assert problem.segments
+    operands, length = Operands.of(problem, traits), problem.rows.length
     words = operands.words
     groups, share = shared_out(length, 1, traits)
-    arguments = {
+    arguments = shared or {
         **sort_arguments(problem, words),
-        **share,
-        **quicksort_arguments(words, traits),
-        **work_arguments(problem, words, length, length, 1, scratch),
-        **strip_arguments("offsets", segments.offsets),
-        "segments": [segments.count],
+        **quicksort_arguments(words),
+        **segment_arguments(problem.segments, length + 1),
+        "chunked": take_planes(scratch, words, 0 if counted_length(words) else length),
     }
-    spec = RaggedSegments(operands, segments.offsets.dtype)
-    return Launch(spec, groups, arguments, work=8 * length * words.bytes, detail="a thread a segment")
+    spec, work = RaggedSegments(operands, problem.segments.offsets.dtype), 8 * length * words.bytes
+    return Launch(spec, groups, arguments | share, work=work, detail="a thread a segment")

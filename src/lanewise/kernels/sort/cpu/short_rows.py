@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import S64
-from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK
@@ -17,7 +17,7 @@ from lanewise.kernels.sort.cpu.slab import Slab, greatest_unit, shape_for, trans
 from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.problem import Rows, Sort
 
-LONGEST_ROW = 512  # a slab of 16 KB; rows of 300 take 1.2 ns a key here, and about twice that one at a time
+LONGEST_ROW = 512  # a slab of 16 KB with AVX2; rows of 300 take 1.2 ns a key here, and about twice that one at a time
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class ShortRows:
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("sort_short_rows", traits) as builder:
             words = self.operands.words
-            lanes = words.lanes()
+            lanes = words.lanes
             columns = Buffer.local(words, LONGEST_ROW * lanes)
             slab = Slab(columns, ir.parameter("unit", S64), ir.parameter("doublings", S64))
             with ir.count(*my_share(ir.parameter("rows", S64))) as batch:
@@ -38,8 +38,10 @@ class ShortRows:
                 # Lanes past the last row repeat it, and write the same results again.
                 last = ir.parameter("last_row", S64)
                 rows = [Row(self.operands, [ir.minimum(first * lanes + lane, last), *outer]) for lane in range(lanes)]
-                self._read(rows, slab)
                 upcoming, count = rows[0].upcoming(2 * lanes), lanes * ir.parameter("length", S64)
+                for row in rows if self.operands.is_in_place else ():
+                    row.set_inputs_aside(ir.parameter("length", S64), LONGEST_ROW)
+                self._read(rows, slab)
                 if self.kept:
                     slab.keep_least(self.kept, upcoming[:1], count)
                 else:
@@ -79,15 +81,23 @@ def _steps(count: Value, width: int) -> Iterator[Value]:
         yield ir.minimum(position, count - width)
 
 
+def _operands(problem: Sort, traits: Traits) -> Operands:
+    """Rows that are shorter than a vector get narrower vectors, so that they can still be read in squares."""
+    operands = Operands.of(problem, traits)
+    words = operands.words
+    lanes = max(min(words.lanes, floor_power_of_two(problem.rows.length)), 32 // words.word.bytes)
+    return operands._replace(words=words._replace(lanes=min(lanes, words.lanes)))
+
+
 def suits_short_rows(problem: Sort, traits: Traits) -> bool:
     """The slab fits the first-level cache, and more than a quarter of its lanes have a row."""
-    words, rows = Operands.of(problem).words, problem.rows
-    return rows.length <= LONGEST_ROW and 4 * max(rows.extents[:1], default=1) > words.lanes(traits)
+    words, rows = _operands(problem, traits).words, problem.rows
+    return rows.length <= LONGEST_ROW and 4 * max(rows.extents[:1], default=1) > words.lanes
 
 
 def launch_short_rows(problem: Sort, wanted: int, traits: Traits) -> Launch:
-    operands, length = Operands.of(problem), problem.rows.length
-    lanes = operands.words.lanes(traits)
+    operands, length = _operands(problem, traits), problem.rows.length
+    lanes = operands.words.lanes
     inner, *outer = problem.rows.extents or (1,)
     batches = Rows(length, (ceil_divide(inner, lanes), *outer))
     kept = ceil_power_of_two(wanted) if 2 * wanted <= length and wanted <= greatest_unit(operands.words) else 0

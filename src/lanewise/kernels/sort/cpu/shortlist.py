@@ -6,7 +6,7 @@ block's best, a smaller top-k ranks the blocks, and only k of them are read agai
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
-from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES, prefetch_bytes
+from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
+from lanewise.kernels.sort.cpu.loops import folded, number, visit_once
 from lanewise.kernels.sort.cpu.operands import (
     Arguments,
     Line,
@@ -27,8 +28,9 @@ from lanewise.kernels.sort.cpu.operands import (
     strip_arguments,
     valid_length,
 )
-from lanewise.kernels.sort.cpu.partition import compress
-from lanewise.kernels.sort.cpu.words import Buffer, number
+from lanewise.kernels.sort.cpu.partition import append_chosen
+from lanewise.kernels.sort.cpu.sieve import line_lanes
+from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.keys import from_key, is_less, to_key
 from lanewise.kernels.sort.problem import Strip, TopK
 
@@ -72,7 +74,7 @@ class BlockBests:
 
     def _best(self, line: Line, start: Value, stop: Value) -> Value:
         """Keys stay as narrow as their elements here, so that a vector holds as many as it can."""
-        raw, lanes = self.element.raw, block_lanes(self.element)
+        raw, lanes = self.element.raw, line_lanes(self.element)
         least = ir.Variable(ir.constant(raw.limits[1], raw, lanes))
 
         def take(position: Value, width: int) -> None:
@@ -80,25 +82,8 @@ class BlockBests:
                 ir.prefetch(line.at(position + PREFETCH_BYTES // raw.bytes).pointer)
             least.set(ir.minimum(least.get(), to_key(line.load(position, width), self.element, self.descending)))
 
-        _visit(start, stop, lanes, take)
-        folded = least.get()
-        while folded.width > 1:
-            folded = ir.minimum(folded[: folded.width // 2], folded[folded.width // 2 :])
-        return from_key(folded, self.element, self.descending)
-
-
-def block_lanes(element: DType) -> int:
-    """Elements that are read at once: the least that a block should have."""
-    return min(LINE_BYTES // element.bytes, 32)
-
-
-def _visit(start: Value, stop: Value, lanes: int, visit: Callable[[Value, int], None]) -> None:
-    """Each position once: by vectors, and what is left one by one."""
-    whole = start + (ir.maximum(stop - start, 0) & -lanes)
-    with ir.count(start, whole, lanes) as position:
-        visit(position, lanes)
-    with ir.count(whole, stop) as position:
-        visit(position, 1)
+        visit_once(start, stop, lanes, take)
+        return from_key(folded(ir.minimum, least.get()), self.element, self.descending)
 
 
 def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffer) -> Value:
@@ -112,19 +97,16 @@ def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffe
 
     def keep_contenders(position: Value, width: int) -> None:
         key = row.read(position, width)
-        contends = ~is_less(bar, key)
-        with ir.when(ir.mask_bits(contends).differs(0)):
-            for part in (slice(lane, lane + words.lanes()) for lane in range(0, width, words.lanes())):
-                packed, kept = compress(tuple(word[part] for word in key), contends[part])
-                work.store(count.get(), packed)
-                count.set(count.get() + kept)
+        contends = ir.mask_bits(~is_less(bar, key))
+        with ir.when(contends.differs(0)):
+            append_chosen(work, count, key, contends)
 
     with ir.count(0, wanted) as place:
         if row.keys.is_dense:
             later = numbers.load(ir.minimum(place + PREFETCH_BLOCKS, wanted - 1)).to(S64) * block
             prefetch_bytes(row.keys.at(later).pointer, block * words.element.bytes)
         start = numbers.load(place).to(S64) * block
-        _visit(start, ir.minimum(start + block, length), words.reading_width, keep_contenders)
+        visit_once(start, ir.minimum(start + block, length), words.reading_width, keep_contenders)
     return count.get()
 
 

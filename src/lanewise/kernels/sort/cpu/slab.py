@@ -16,8 +16,9 @@ from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
+from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import Line
-from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words, number
+from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words
 from lanewise.kernels.sort.keys import Key, is_less
 
 
@@ -40,7 +41,7 @@ def shape_for(words: Words, height: int) -> tuple[int, int]:
 class Slab:
     def __init__(self, buffer: Buffer, unit: Value, doublings: Value) -> None:
         self.buffer, self.unit, self.doublings = buffer, unit, doublings
-        self.lanes, self.height = buffer.words.lanes(), unit << doublings
+        self.lanes, self.height = buffer.words.lanes, unit << doublings
 
     @classmethod
     def at_least(cls, buffer: Buffer, height: Value) -> Slab:
@@ -58,9 +59,8 @@ class Slab:
     def sort(self, across_lanes: bool, upcoming: Sequence[Line], upcoming_count: Value) -> None:
         """Meanwhile, so many elements of each upcoming line are fetched."""
         lane_stages = self.lanes.bit_length() - 1 if across_lanes else 0
-        passes = (
-            1 + self.doublings + lane_stages * 3 // 2
-        )  # fewer than there are, so that the last lines arrive in time
+        # Fewer than there are, so that the last lines arrive in time.
+        passes = 1 + self.doublings + lane_stages * 3 // 2
         self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes)
         self._in_units(networks.sorter)
         with ir.count(1, self.doublings + 1 + lane_stages) as stage:
@@ -73,7 +73,7 @@ class Slab:
             with ir.repeat():
                 ir.leave_if(levels.get().equal(0))
                 self._merge_levels(levels, is_flip=False)
-            self._in_units(cleaner)
+            self._in_units(networks.cyclic_merger)
 
     def keep_least(self, kept: int, upcoming: Sequence[Line], upcoming_count: Value) -> None:
         """Sort just the least `kept` keys of each column into its top. That is a power of two, and divides the height.
@@ -123,7 +123,8 @@ class Slab:
         """Each key is loaded for its first comparator and stored after its last, which spares registers."""
         self._lookahead.tick(len(places))
         words = self.buffer.words
-        order = _exchange if len(network) == 1 and words.word is S64 and not words.are_doubles else words.order
+        is_selected = words.word is S64 and not words.are_doubles and words.lanes < 8  # AVX2 has no minimum of these
+        order = _exchange if len(network) == 1 and is_selected else words.order
         last_use = {place: step for step, pair in enumerate(network) for place in pair}
         held: dict[int, Key] = {}
         for step, pair in enumerate(network):
@@ -147,15 +148,6 @@ def _exchange(a: Key, b: Key) -> tuple[Key, Key]:
     swaps = -is_less(b, a).to(S64)
     changes = [(x ^ y) & swaps for x, y in zip(a, b)]
     return tuple(map(Value.__xor__, a, changes)), tuple(map(Value.__xor__, b, changes))
-
-
-def cleaner(size: int) -> networks.Network:
-    """Sorts any bitonic list: halving works down to an odd size, where nothing short of a sort does."""
-    if size % 2:
-        return networks.sorter(size)
-    half = size // 2
-    rest = cleaner(half)
-    return (*((place, place + half) for place in range(half)), *rest, *((a + half, b + half) for a, b in rest))
 
 
 def _merge_pair(words: Words, top: Key, bottom: Key, span: int) -> tuple[Key, Key]:
@@ -212,12 +204,14 @@ def _transpose_words(vectors: Sequence[Value]) -> list[Value]:
             for start in range(0, lanes, part)
             for row in range(part)
         ]
-    if part == lanes:
-        return rows
-    return [
-        ir.permute(
-            [rows[row], rows[row + part]], [half * part + lane % part + lane // part * lanes for lane in range(lanes)]
-        )
-        for half in range(2)
-        for row in range(part)
-    ]
+    for _ in range((lanes // part).bit_length() - 1):
+        rows = [
+            ir.permute(
+                [rows[start + row], rows[start + part + row]],
+                [(lane // part * 2 + is_odd) * part + lane % part for lane in range(lanes)],
+            )
+            for is_odd in range(2)
+            for start in range(0, lanes, 2 * part)
+            for row in range(part)
+        ]
+    return rows

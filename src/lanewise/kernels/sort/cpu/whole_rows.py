@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.cpu.operands import (
     Operands,
     Row,
@@ -20,30 +22,40 @@ from lanewise.kernels.sort.cpu.operands import (
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, read_shortlist
-from lanewise.kernels.sort.cpu.words import sweep
-from lanewise.kernels.sort.cpu.workspace import work_arguments, work_buffer
+from lanewise.kernels.sort.cpu.sieve import read_sieved
+from lanewise.kernels.sort.cpu.workspace import LOCAL_WORK_BYTES, global_work, local_work, result_planes, work_arguments
 from lanewise.kernels.sort.keys import worst_bits
-from lanewise.kernels.sort.problem import Sort, Strip
+from lanewise.kernels.sort.problem import IN_PLACE_LENGTH, Sort, Strip
 from lanewise.kernels.sort.scratch import Scratch
+
+SIEVE_RATIO = 3  # of the length to k
+
+Reading = Literal["all keys", "sieved keys", "listed blocks"]
 
 
 @dataclass(frozen=True)
 class WholeRows:
     operands: Operands
     lengths_type: DType | None
-    has_shortlist: bool
+    reading: Reading
+    works_locally: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("sort_rows", traits) as builder, ir.count(*my_share(ir.parameter("rows", S64))) as number:
             words, digits = self.operands.words, digits_of(number)
-            row, work = Row(self.operands, digits), work_buffer(words, digits, ir.group_index().to(S64))
+            work = local_work(words) if self.works_locally else global_work(words, digits, 0)
+            row, wanted = Row(self.operands, digits), ir.parameter("wanted", S64)
             count = length = valid_length(self.lengths_type, digits)
-            if self.has_shortlist:
+            upcoming = row.upcoming(1) if self.reading == "all keys" else []
+            if self.operands.is_in_place:
+                row.set_inputs_aside(length, IN_PLACE_LENGTH)
+            if self.reading == "listed blocks":
                 count = read_shortlist(row, digits, length, work)
+            elif self.reading == "sieved keys":
+                count = read_sieved(row, length, wanted, work)
             else:
                 sweep(length, words.reading_width, row.read, work.store)
-            wanted = ir.parameter("wanted", S64)
-            quicksort(work, count, ir.minimum(wanted, count), row.write, () if self.has_shortlist else row.upcoming(1))
+            quicksort(work, count, ir.minimum(wanted, count), row.write, upcoming)
             if self.lengths_type:
                 _fill_empty_slots(row, count, wanted)
         return builder.finish()
@@ -59,20 +71,23 @@ def _fill_empty_slots(row: Row, start: Value, stop: Value) -> None:
 def launch_whole_rows(
     problem: Sort, wanted: int, lengths: Strip | None, shortlist: Shortlist | None, scratch: Scratch, traits: Traits
 ) -> Launch:
-    operands, rows = Operands.of(problem), problem.rows
+    operands, rows = Operands.of(problem, traits), problem.rows
     words = operands.words
-    capacity = wanted * shortlist.block + words.lanes(traits) if shortlist else rows.length
+    capacity = wanted * shortlist.block + words.lanes if shortlist else rows.length
     groups, share = shared_out(rows.count, capacity, traits)
+    is_local, results = capacity * words.bytes <= LOCAL_WORK_BYTES, result_planes(problem, words, wanted)
     arguments = {
         **sort_arguments(problem, words),
         **share,
-        **quicksort_arguments(words, traits),
-        **work_arguments(problem, words, wanted, capacity, groups, scratch),
+        **quicksort_arguments(words),
+        **({"capacity": [capacity]} if is_local else work_arguments(words, results, capacity, groups, scratch)),
         **strip_arguments("lengths", lengths),
         **(shortlist.arguments() if shortlist else {}),
         "wanted": [wanted],
         "worst": [worst_bits(words.element, problem.descending)],
     }
-    spec = WholeRows(operands, lengths and lengths.dtype, shortlist is not None)
-    work = 8 * rows.count * capacity * words.bytes
-    return Launch(spec, groups, arguments, work=work, detail="a thread a row: partitions, then slabs")
+    is_sieved = rows.length >= SIEVE_RATIO * wanted
+    reading: Reading = "listed blocks" if shortlist else "sieved keys" if is_sieved else "all keys"
+    spec = WholeRows(operands, lengths and lengths.dtype, reading, is_local)
+    local_bytes, work = is_local * capacity * words.bytes, 8 * rows.count * capacity * words.bytes
+    return Launch(spec, groups, arguments, local_bytes, work, f"a thread a row: {reading}, partitions, then slabs")

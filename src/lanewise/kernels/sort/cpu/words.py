@@ -6,21 +6,17 @@ of such keys is two *planes*, one a word.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import F64, POINTER, S32, S64, SIGNED, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import keys
+from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.keys import Key
 
-# A partition looks its permutation up by the mask of a comparison, and a table for 16 lanes would not stay in cache.
-WIDEST_VECTOR_BYTES = 32
 _DOUBLE_BITS = 61
-
-Loaded = TypeVar("Loaded")
 
 
 class Words(NamedTuple):
@@ -28,6 +24,7 @@ class Words(NamedTuple):
 
     element: DType
     word: DType  # S32 or S64
+    lanes: int  # words in a vector
     is_stable: bool = False
     planes: int = 1
     # The top bits are 001, which makes every word a normal positive double. AVX2 has a minimum for those, and none for
@@ -35,27 +32,29 @@ class Words(NamedTuple):
     are_doubles: bool = False
 
     @classmethod
-    def narrowest(cls, element: DType, length: int, is_stable: bool) -> Words:
+    def narrowest(cls, element: DType, length: int, is_stable: bool, traits: Traits) -> Words:
         bits = element.bits + (max(length - 1, 1).bit_length() if is_stable else 0)
-        return cls(element, S32 if bits <= 32 else S64, is_stable, 1 if bits <= 64 else 2, 32 < bits <= _DOUBLE_BITS)
+        word, planes = S32 if bits <= 32 else S64, 1 if bits <= 64 else 2
+        return cls(element, word, traits.vector_bytes // word.bytes, is_stable, planes, 32 < bits <= _DOUBLE_BITS)
 
     @property
     def bytes(self) -> int:
         return self.word.bytes * self.planes
 
-    def lanes(self, traits: Traits | None = None) -> int:
-        return min((traits or ir.traits()).vector_bytes, WIDEST_VECTOR_BYTES) // self.word.bytes
-
     @property
     def reading_width(self) -> int:
         """Elements that fill a vector while they become keys, which may be two vectors of words."""
-        return self.lanes() * self.word.bits // self._rank_type.bits
+        return self.lanes * self.word.bits // self._rank_type.bits
 
     def greatest(self, width: int) -> Key:
         greatest = 2 << _DOUBLE_BITS if self.are_doubles else self.word.limits[1]
         return (ir.constant(greatest, self.word, width),) * self.planes
 
     def order(self, a: Key, b: Key) -> tuple[Key, Key]:
+        if self.planes == 1 and self.lanes * self.word.bytes == 64 and not self.are_doubles:
+            # Intel takes the minima of 64-byte vectors on one port, and has another for a three-way exclusive or.
+            least = ir.minimum(a[0], b[0])
+            return (least,), (a[0] ^ b[0] ^ least,)
         if not self.are_doubles:
             return keys.order(a, b)
         x, y = a[0].bits_as(F64), b[0].bits_as(F64)
@@ -143,26 +142,5 @@ class KeyVariable:
             variable.set(word)
 
 
-def number(value: int) -> Value:
-    """Counts and positions are S64 throughout."""
-    return ir.constant(value, S64)
-
-
-def sweep(
-    count: Value, width: int, load: Callable[[Value, int], Loaded], store: Callable[[Value, Loaded], None]
-) -> None:
-    """Load and store each position below `count`, a vector at a time. The two may name the same memory.
-
-    The last vector overlaps the one before it, since a masked access of narrow elements is a branch for each.
-    """
-    with ir.when(count >= width):
-        last = load(count - width, width)
-        with ir.count(0, count - width, width) as position:
-            store(position, load(position, width))
-        store(count - width, last)
-    with ir.when(count < width), ir.count(0, count) as position:
-        store(position, load(position, 1))
-
-
 def copy(source: Buffer, target: Buffer, count: Value) -> None:
-    sweep(count, source.words.lanes(), source.load, target.store)
+    sweep(count, source.words.lanes, source.load, target.store)

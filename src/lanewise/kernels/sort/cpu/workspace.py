@@ -1,4 +1,4 @@
-"""Where words are kept while they are sorted: in a result that is as wide as they are, or else in scratch."""
+"""Where words are kept while they are sorted, and how much scratch that may take."""
 
 from __future__ import annotations
 
@@ -6,30 +6,56 @@ from collections.abc import Sequence
 
 from lanewise import ir
 from lanewise.core.dtypes import S64
-from lanewise.ir import Operand, Value
+from lanewise.ir import Address, Operand, Value
 from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.problem import Sort, Strip
 from lanewise.kernels.sort.scratch import Scratch
 
-
-def work_buffer(words: Words, digits: Sequence[Value], owner: Operand) -> Buffer:
-    """The buffer of the row with these digits, which if it is in scratch is the one numbered `owner`."""
-    planes = [Line.parameter(f"work{plane}", words.word, digits).pointer for plane in range(words.planes)]
-    spacings = ir.parameters("work_spacing", S64, words.planes)
-    return Buffer(words, tuple(ir.advance(p, owner * spacing, words.word) for p, spacing in zip(planes, spacings)))
+LOCAL_WORK_BYTES = 1 << 20  # a thread keeps this many bytes of words in its local memory, and so needs no scratch
 
 
-def work_arguments(problem: Sort, words: Words, wanted: int, capacity: int, owners: int, scratch: Scratch) -> Arguments:
-    """What `work_buffer` reads. Each of `owners` buffers holds `capacity` words."""
-    results: list[Strip] = [
-        strip
-        for strip in (problem.values, problem.indices, problem.sorted_payload)
-        if strip and wanted == problem.rows.length and strip.step == 1 and strip.dtype.bits == words.word.bits
+def scratch_budget(problem: Sort) -> int:
+    """What the kernels may take, so that a call keeps the limit that docs/sorting.md states."""
+    each = problem.keys.dtype.bytes
+    if problem.is_stable:  # one copy of the inputs is left to a sort in place
+        each += 2 * (problem.indices.dtype if problem.indices else S64).bytes
+        each -= problem.payload.dtype.bytes if problem.payload else 0
+    return each * problem.rows.count * problem.rows.length * 21 // 20 + 15_000_000
+
+
+def take_planes(scratch: Scratch, words: Words, count: int) -> list[Address]:
+    """What `Buffer.parameter` reads."""
+    return [scratch.take(count * words.word.bytes) for _ in range(words.planes)]
+
+
+def local_work(words: Words) -> Buffer:
+    """`capacity` words in the local memory that the launch asks for."""
+    first, capacity = ir.launch_local_memory(), ir.parameter("capacity", S64)
+    return Buffer(words, tuple(ir.advance(first, capacity * plane, words.word) for plane in range(words.planes)))
+
+
+def global_work(words: Words, digits: Sequence[Value], rank: Operand) -> Buffer:
+    """Each plane lies in a result, from this rank of the row with these digits on, or in the group's own scratch."""
+    own = ir.group_index().to(S64) * ir.parameter("capacity", S64)
+    lines = [Line.parameter(f"work{plane}", words.word, digits) for plane in range(words.planes)]
+    starts = [ir.select(ir.parameter("result_planes", S64) > plane, rank, own) for plane in range(words.planes)]
+    return Buffer(words, tuple(ir.advance(line.pointer, start, words.word) for line, start in zip(lines, starts)))
+
+
+def result_planes(problem: Sort, words: Words, wanted: int) -> list[Strip]:
+    """The results that can hold a plane of words until they are written."""
+    results = (problem.values, problem.indices, problem.sorted_payload) if wanted == problem.rows.length else ()
+    return [strip for strip in results if strip and strip.step == 1 and strip.dtype.bits == words.word.bits][
+        : words.planes
     ]
-    arguments: Arguments = {"work_spacing": [0 if plane < len(results) else capacity for plane in range(words.planes)]}
+
+
+def work_arguments(words: Words, results: Sequence[Strip], capacity: int, groups: int, scratch: Scratch) -> Arguments:
+    """What `global_work` reads."""
+    arguments: Arguments = {"capacity": [capacity], "result_planes": [len(results)]}
     for plane in range(words.planes):
         is_result = plane < len(results)
-        address = results[plane].address if is_result else scratch.take(owners * capacity * words.word.bytes)
+        address = results[plane].address if is_result else scratch.take(groups * capacity * words.word.bytes)
         arguments |= {f"work{plane}": [address], f"work{plane}_strides": results[plane].strides if is_result else ()}
     return arguments

@@ -1,0 +1,59 @@
+"""The loops that the CPU's sorts share. Counts and positions are S64 throughout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from lanewise import ir
+from lanewise.core.dtypes import S64
+from lanewise.ir import Operand, Value
+
+Loaded = TypeVar("Loaded")
+
+
+def number(value: int) -> Value:
+    return ir.constant(value, S64)
+
+
+def sweep(
+    count: Value, width: int, load: Callable[[Value, int], Loaded], store: Callable[[Value, Loaded], None]
+) -> None:
+    """Load and store each position below `count`, a vector at a time. The two may name the same memory.
+
+    The last vector overlaps the one before it, since a masked access of narrow elements is a branch for each.
+    """
+    with ir.when(count >= width):
+        last = load(count - width, width)
+        with ir.count(0, count - width, width) as position:
+            store(position, load(position, width))
+        store(count - width, last)
+    with ir.when(count < width), ir.count(0, count) as position:
+        store(position, load(position, 1))
+
+
+def visit_once(start: Value, stop: Value, width: int, visit: Callable[[Value, int], None]) -> None:
+    """Each position once: by vectors, and what is left one by one."""
+    whole = start + (ir.maximum(stop - start, 0) & -width)
+    with ir.count(start, whole, width) as position:
+        visit(position, width)
+    with ir.count(whole, stop) as position:
+        visit(position, 1)
+
+
+def first_where(start: Operand, stop: Value, holds: Callable[[Value], Value]) -> Value:
+    """The first position from which a condition holds, or `stop`, by bisection."""
+    low, high = ir.Variable(ir.fit(start, S64)), ir.Variable(stop)
+    with ir.repeat():
+        ir.leave_if(low.get() >= high.get())
+        middle = low.get() + high.get() >> 1
+        is_past = holds(middle)
+        low.set(ir.select(is_past, low.get(), middle + 1))
+        high.set(ir.select(is_past, middle, high.get()))
+    return low.get()
+
+
+def folded(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    while vector.width > 1:
+        vector = combine(vector[: vector.width // 2], vector[vector.width // 2 :])
+    return vector
