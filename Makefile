@@ -4,19 +4,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := LANEWISE_CACHE_DIR=$(CURDIR)/build/kernels $(BIN)/python -m pytest
+IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal --timeout 600
 # With an NVIDIA GPU, the quickstart keeps its arrays there, in CuPy.
 GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),-e '.[cuda]' cupy-cuda13x)
 # For each operation on each device.
 FUZZ_SECONDS ?= 20
 SEED ?= 0
 
-.PHONY: quickstart test test-large lint fuzz bench docs wheel-test
+.PHONY: quickstart test test-slow test-large lint fuzz bench docs wheel-test
 
 quickstart: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.dev
-	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal --timeout 600 $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) $(IN_PARALLEL) -m slow $(ARGS)
 
 test-large: $(VENV)/.dev
 	$(PYTEST) -m large $(ARGS)

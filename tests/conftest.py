@@ -49,6 +49,14 @@ def fuzzing(pytestconfig):
     return SimpleNamespace(seconds=pytestconfig.getoption("fuzz_seconds"), seed=pytestconfig.getoption("fuzz_seed"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Intel's OpenCL compiler takes minutes over the golden cases, so three in four of those are slow."""
+    for number, item in enumerate(item for item in items if "test_the_result_is_onednns[opencl" in item.name):
+        if number % 4:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         require("cuda")
