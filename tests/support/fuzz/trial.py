@@ -111,7 +111,7 @@ class Trial:
         order = [LETTERS[axis] for axis in (self.axes(len(shape)) if self.chance(0.6) else range(len(shape)))]
         blocks = [(self.pick((2, 3, 4, 4, 8, 16, 16)), self.pick(order)) for _ in range(self.pick((0, 1, 1, 2, 3)))]
         sizes = [prod(size for size, blocked in blocks if blocked == letter) for letter in LETTERS]
-        if prod(-(-extent // size) * size for extent, size in zip(shape, sizes)) > 4 * self.most:
+        if prod(-(-extent // size) * size for extent, size in zip(shape, sizes)) > 4 * max(self.most, prod(shape)):
             return self.tag(shape)
         outer = [letter.upper() if sizes[LETTERS.index(letter)] > 1 else letter for letter in order]
         return "".join(outer + [f"{size}{letter}" for size, letter in blocks])
