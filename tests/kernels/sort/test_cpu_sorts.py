@@ -93,7 +93,7 @@ def test_counted_parts_do_not_race(monkeypatch):
 
 
 def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
-    monkeypatch.setattr(planner, "SHORTLIST_LENGTH", 2000)
+    monkeypatch.setattr(planner, "CACHED_LENGTH", 2000)
     check("interpreter:cpu", make_keys(300, "float32"), np.array([3, 3, 4, 30, 290]))
     with lw.use("interpreter:cpu"):
         check_topk(make_keys((2, 2103), "float32"), 2, lengths=np.array([403, 1]))

@@ -13,7 +13,7 @@ from lanewise.kernels.map.computation import ZERO, compute
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.sort.gather import launch_gather
-from lanewise.kernels.sort.problem import IN_PLACE_LENGTH, Grouping, Segments, Sort, TopK
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK
 from lanewise.kernels.sort.staging import Stage, lone_strip
 
 Aliases = frozenset[tuple[int, int]]  # the slots of an output and of an input that are the very same view
@@ -86,7 +86,8 @@ def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
 
 def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:
     is_stable = bool(request.indices or request.payload)
-    is_short = not request.offsets and request.keys.shape[request.axis] <= IN_PLACE_LENGTH
+    # A CPU reads the inputs again by the sorted indices, so it needs them set aside.
+    is_short = not request.offsets and request.keys.shape[request.axis] <= CACHED_LENGTH
     sorts_in_place = not is_stable or is_short or stage.traits.kind == "gpu"
 
     def source(view: View | None, target: View | None) -> View | None:

@@ -28,9 +28,7 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Address
 
 MAX_MODES = 3
-# A CPU reads the inputs of a stable sort again by the sorted indices, so it works in place only on rows that a thread
-# can set aside, and never on segments.
-IN_PLACE_LENGTH = 1 << 15
+CACHED_LENGTH = 1 << 15  # the longest row that a thread of a CPU copies to its local memory
 
 
 class Strip(NamedTuple):

@@ -110,11 +110,11 @@ def _packed_lanes(words: Words) -> int:
 
 def partition_arguments(words: Words) -> Arguments:
     lanes = _packed_lanes(words)
-    return {"permutations": _permutations(lanes, _parts(words.word, lanes)[1] // lanes)}
+    return {"permutations": permutations(lanes, _parts(words.word, lanes)[1] // lanes)}
 
 
 @cache
-def _permutations(lanes: int, parts: int) -> tuple[int, ...]:
+def permutations(lanes: int, parts: int) -> tuple[int, ...]:
     """For each mask, the parts of the lanes that are set and then of the others, four bits to a part."""
     table = []
     for mask in range(1 << lanes):

@@ -19,14 +19,13 @@ from lanewise.kernels.sort.cpu.long_rows import LongRows, suits_long_rows
 from lanewise.kernels.sort.cpu.operands import Operands
 from lanewise.kernels.sort.cpu.segments import launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
-from lanewise.kernels.sort.cpu.shortlist import Shortlist, launch_block_bests
-from lanewise.kernels.sort.cpu.sieve import line_lanes
-from lanewise.kernels.sort.cpu.whole_rows import SIEVE_RATIO, launch_whole_rows
-from lanewise.kernels.sort.problem import Grouping, Sort, TopK
+from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
+from lanewise.kernels.sort.cpu.sieve import suits_sieve
+from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
 SIEVED_LENGTH = 257  # shorter rows are faster side by side in the lanes
-SHORTLIST_LENGTH = (1 << 15) + 1
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 
 
@@ -83,11 +82,10 @@ def _grouping(problem: Grouping, scratch: Scratch, traits: Traits) -> list[Launc
 def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
     rows, k = problem.rows, problem.k
     sort = Sort(rows, problem.keys, problem.descending, problem.values, problem.indices)
-    if rows.length >= max(SHORTLIST_LENGTH, SHORTLIST_RATIO * k):
+    if rows.length > CACHED_LENGTH and rows.length >= SHORTLIST_RATIO * k:
         launches, shortlist = _shortlist(problem, scratch, traits)
         return [*launches, launch_whole_rows(sort, k, problem.lengths, shortlist, scratch, traits)]
-    is_sieved = rows.length >= max(SIEVED_LENGTH, SIEVE_RATIO * k) and not _is_shared(sort, traits)
-    if problem.lengths or is_sieved:
+    if problem.lengths or (rows.length >= SIEVED_LENGTH and suits_sieve(rows.length, k)):
         return [launch_whole_rows(sort, k, problem.lengths, None, scratch, traits)]
     return _sort(sort, k, scratch, traits)
 
@@ -95,7 +93,7 @@ def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
 def _shortlist(problem: TopK, scratch: Scratch, traits: Traits) -> tuple[list[Launch], Shortlist]:
     rows, k, element = problem.rows, problem.k, problem.keys.dtype
     # Ranking a block costs about what reading eight listed keys does, and this size evens out the two.
-    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), line_lanes(element))
+    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), block_lanes(element))
     blocks = rows._replace(length=ceil_divide(rows.length, block))
     bests, listed = scratch.dense(element, blocks), rows._replace(length=k)
     shortlist = Shortlist(block, scratch.dense(element, listed), scratch.dense(S64, listed))

@@ -15,7 +15,7 @@ from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
-from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
+from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES, prefetch_bytes
 from lanewise.kernels.sort.cpu.loops import folded, number, visit_once
 from lanewise.kernels.sort.cpu.operands import (
     Arguments,
@@ -29,7 +29,6 @@ from lanewise.kernels.sort.cpu.operands import (
     valid_length,
 )
 from lanewise.kernels.sort.cpu.partition import append_chosen
-from lanewise.kernels.sort.cpu.sieve import line_lanes
 from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.keys import from_key, is_less, to_key
 from lanewise.kernels.sort.problem import Strip, TopK
@@ -74,7 +73,7 @@ class BlockBests:
 
     def _best(self, line: Line, start: Value, stop: Value) -> Value:
         """Keys stay as narrow as their elements here, so that a vector holds as many as it can."""
-        raw, lanes = self.element.raw, line_lanes(self.element)
+        raw, lanes = self.element.raw, block_lanes(self.element)
         least = ir.Variable(ir.constant(raw.limits[1], raw, lanes))
 
         def take(position: Value, width: int) -> None:
@@ -84,6 +83,11 @@ class BlockBests:
 
         visit_once(start, stop, lanes, take)
         return from_key(folded(ir.minimum, least.get()), self.element, self.descending)
+
+
+def block_lanes(element: DType) -> int:
+    """Elements that are read at once: the least that a block should have."""
+    return min(LINE_BYTES // element.bytes, 32)
 
 
 def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffer) -> Value:

@@ -22,13 +22,11 @@ from lanewise.kernels.sort.cpu.operands import (
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, read_shortlist
-from lanewise.kernels.sort.cpu.sieve import read_sieved
+from lanewise.kernels.sort.cpu.sieve import read_sieved, sieve_arguments, suits_sieve
 from lanewise.kernels.sort.cpu.workspace import LOCAL_WORK_BYTES, global_work, local_work, result_planes, work_arguments
 from lanewise.kernels.sort.keys import worst_bits
-from lanewise.kernels.sort.problem import IN_PLACE_LENGTH, Sort, Strip
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort, Strip
 from lanewise.kernels.sort.scratch import Scratch
-
-SIEVE_RATIO = 3  # of the length to k
 
 Reading = Literal["all keys", "sieved keys", "listed blocks"]
 
@@ -48,7 +46,7 @@ class WholeRows:
             count = length = valid_length(self.lengths_type, digits)
             upcoming = row.upcoming(1) if self.reading == "all keys" else []
             if self.operands.is_in_place:
-                row.set_inputs_aside(length, IN_PLACE_LENGTH)
+                row.set_inputs_aside(length, CACHED_LENGTH)
             if self.reading == "listed blocks":
                 count = read_shortlist(row, digits, length, work)
             elif self.reading == "sieved keys":
@@ -82,11 +80,11 @@ def launch_whole_rows(
         **quicksort_arguments(words),
         **({"capacity": [capacity]} if is_local else work_arguments(words, results, capacity, groups, scratch)),
         **strip_arguments("lengths", lengths),
-        **(shortlist.arguments() if shortlist else {}),
+        **(shortlist.arguments() if shortlist else sieve_arguments()),
         "wanted": [wanted],
         "worst": [worst_bits(words.element, problem.descending)],
     }
-    is_sieved = rows.length >= SIEVE_RATIO * wanted
+    is_sieved = suits_sieve(rows.length, wanted)
     reading: Reading = "listed blocks" if shortlist else "sieved keys" if is_sieved else "all keys"
     spec = WholeRows(operands, lengths and lengths.dtype, reading, is_local)
     local_bytes, work = is_local * capacity * words.bytes, 8 * rows.count * capacity * words.bytes
