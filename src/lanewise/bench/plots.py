@@ -6,24 +6,27 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter
 
-from lanewise.bench.report import Report, Row
+from lanewise.bench.report import PEER_NAMES, Report, Row
 
 _OURS = "#c2410c"
 _PEER_MARKS = "os^vDP"
 _PEER_COLOURS = ("#2563eb", "#059669", "#7c3aed", "#64748b", "#0891b2", "#a16207")
-_PEER_NAMES = {"compile": "torch.compile", "jax": "JAX", "cupy": "CuPy", "numpy": "NumPy", "cub": "CUB"}
 
 
 def _series(rows: Sequence[Row]) -> dict[str, list[float]]:
     """Each contender's times over the copy's, NaN where it did not run."""
     series = {"Lanewise": [row.copies or float("nan") for row in rows]}
-    for name in dict.fromkeys(name for row in rows for name in row.peers):
-        series[_PEER_NAMES.get(name, name)] = [row.peers.get(name, float("nan")) / (row.copy or 1) for row in rows]
+    for number, row in enumerate(rows):
+        for name, time in (row.peers | row.others).items():
+            # A library that has several ways shows its best.
+            ratios = series.setdefault(PEER_NAMES.get(name.split()[0], name), [float("nan")] * len(rows))
+            ratios[number] = float(np.fmin(ratios[number], time / (row.copy or 1)))
     return series
 
 

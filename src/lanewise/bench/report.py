@@ -10,6 +10,16 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 FAULTS = ("WRONG", "ERROR")
+PEER_NAMES = {
+    "compile": "torch.compile",
+    "jax": "JAX",
+    "cupy": "CuPy",
+    "numpy": "NumPy",
+    "cub": "CUB",
+    "cutensor": "cuTENSOR",
+    "flashinfer": "FlashInfer",
+    "onednn": "oneDNN",
+}
 
 
 @dataclass
@@ -69,7 +79,7 @@ class Table(NamedTuple):
 
     def markdown(self) -> str:
         lines = ["| " + " | ".join(line) + " |" for line in (self.header, ["---"] * len(self.header), *self.lines)]
-        return "\n\n".join(filter(None, [f"### {self.title}", "\n".join(lines), self.footer]))
+        return "\n\n".join(filter(None, [self.title and f"### {self.title}", "\n".join(lines), self.footer]))
 
 
 @dataclass
@@ -94,7 +104,7 @@ class Report:
         tables = [_table(family, rows) for family, rows in self.families().items()]
         for family in dict.fromkeys(cost.family for cost in self.costs):
             lines = [
-                [cost.title, *(f"{_number(x)} {cost.unit}" for x in (cost.value, cost.must, cost.goal)), cost.verdict]
+                [cost.title, *(f"{rounded(x)} {cost.unit}" for x in (cost.value, cost.must, cost.goal)), cost.verdict]
                 for cost in self.costs
                 if cost.family == family
             ]
@@ -113,20 +123,20 @@ _HEADER = ("id", "work", "Lanewise", "plain call", "copy", "x copy", "peers", "x
 _WORST = 12
 
 
-def _number(value: float | None) -> str:
+def rounded(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _by_speed(times: dict[str, float]) -> str:
-    return ", ".join(f"{name} {_number(times[name])}" for name in sorted(times, key=times.__getitem__))
+    return ", ".join(f"{name} {rounded(times[name])}" for name in sorted(times, key=times.__getitem__))
 
 
 def _cells(row: Row) -> list[str]:
-    time = _number(row.time) + (f" (host {_number(row.host)})" if row.host else "")
+    time = rounded(row.time) + (f" (host {rounded(row.host)})" if row.host else "")
     peers = _by_speed(row.peers) + (f" ({_by_speed(row.others)})" if row.others else "")
     copies, faster = ("" if ratio is None else f"{ratio:.2f}" for ratio in (row.copies, row.faster))
     work = f"{row.title}: {row.inputs}"
-    return [row.id, work, time, _number(row.plain), _number(row.copy), copies, peers, faster, row.must, row.verdict]
+    return [row.id, work, time, rounded(row.plain), rounded(row.copy), copies, peers, faster, row.must, row.verdict]
 
 
 def _table(family: str, rows: list[Row]) -> Table:
@@ -145,11 +155,15 @@ def summary(rows: Sequence[Row]) -> str:
     if copies := _present(row.copies for row in rows):
         parts.append(
             f"Times a copy: geometric mean {geometric_mean(copies):.2f}, median {median(copies):.2f}, "
-            f"nine in ten within {copies[(9 * len(copies) - 1) // 10]:.2f}, worst {copies[-1]:.2f}"
+            f"nine in ten within {nine_in_ten(copies):.2f}, worst {copies[-1]:.2f}"
         )
     if faster := _present(row.faster for row in rows):
         parts.append(f"Speed against the best peer: geometric mean {geometric_mean(faster):.2f}, worst {faster[0]:.2f}")
     return ". ".join(parts) + "."
+
+
+def nine_in_ten(ordered: Sequence[float]) -> float:
+    return ordered[(9 * len(ordered) - 1) // 10]
 
 
 def _present(ratios: Iterable[float | None]) -> list[float]:
