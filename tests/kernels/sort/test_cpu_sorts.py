@@ -80,16 +80,18 @@ def test_buckets_that_outgrow_their_room_are_sorted_where_they_lie(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_narrow_segments_on_both_sides_of_counting(dtype):
-    least = counting.COUNTED_LENGTH[8 * numpy_type(dtype).itemsize]
+    least = counting.COUNTED_LENGTH[8 * numpy_type(dtype).itemsize, False]
     offsets = np.cumsum([3, least - 1, 0, least, 40])
     keys = make_keys(offsets[-1] + 50, dtype)
     expected = keys[segmented_order(keys, offsets, descending=True)]
     assert_sorted(lw.sort(keys, offsets=offsets, descending=True, out=keys), expected)
 
 
-def test_counted_parts_do_not_race(monkeypatch):
+@pytest.mark.parametrize("is_stable", [False, True])
+def test_counted_parts_do_not_race(monkeypatch, is_stable):
     monkeypatch.setattr(counting, "LEAST_PART", {8: 500})
-    assert check("interpreter:cpu", make_keys((1, 1101), "int8"), is_stable=False) == ["CountingSort"] * 2
+    monkeypatch.setitem(counting.COUNTED_LENGTH, (8, True), 1024)
+    assert check("interpreter:cpu", make_keys((1, 1101), "int8"), is_stable=is_stable) == ["CountingSort"] * 2
 
 
 def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
@@ -118,6 +120,14 @@ def test_both_sides_of_counting(dtype, length):
         keys = make_keys((2, length), dtype)[:, ::-1]
         expected = np.take_along_axis(keys, stable_order(keys, -1, descending), -1)
         assert_sorted(lw.sort(keys, descending=descending), expected)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("float8_e5m2", (3, 2048)), ("float16", (1, 1 << 18))])
+def test_counted_pairs_keep_their_order_and_bits_in_place(dtype, shape):
+    keys, payload = make_keys(shape, dtype), make_keys(shape, "int32")
+    expected = [np.take_along_axis(each, stable_order(keys, -1, True), -1) for each in (keys, payload)]
+    for found, wanted in zip(lw.sort_pairs(keys, payload, descending=True, out=(keys, payload)), expected):
+        assert_same_bits(found, wanted)
 
 
 @pytest.mark.parametrize("length", [1 << 16, (1 << 16) + 1])

@@ -1,29 +1,31 @@
-"""A plain sort of long rows of 8- or 16-bit keys: count each bit pattern, and write it out that often.
+"""Long rows of 8- or 16-bit keys are sorted by counting each key.
 
-A row is cut into *parts*. If there are several, one launch counts each part's keys and a second writes each part of the
-result; a row of one part is done in one go. Stable sorts do not come here: placing each index where its count says
-measured 5 to 7 ns a key, and the networks take 3 to 5.
+A plain sort then writes each key out that often. A stable one reads the row again, and places each element where the
+counts say. A row is cut into *parts*: if there are several, one launch counts them and a second writes.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import isqrt
 from typing import Literal
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U32, DType
+from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.ir import Launch, Value
+from lanewise.ir import Launch, Operand, Value
+from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES
 from lanewise.kernels.sort.cpu.loops import number, visit_once
-from lanewise.kernels.sort.cpu.operands import Line, Operands, digits_of, my_share, shared_out, sort_arguments
+from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.words import Words
-from lanewise.kernels.sort.keys import from_key
-from lanewise.kernels.sort.problem import Sort
+from lanewise.kernels.sort.keys import from_key, to_stable_key
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort
 from lanewise.kernels.sort.scratch import Scratch
 
-COUNTED_LENGTH = {8: 1024, 16: 1 << 18}  # by the keys' bits: from four keys a pattern on, counting beats the networks
-LEAST_PART = {8: 1 << 15, 16: 1 << 18}  # each part clears and reads all the counters
+# From these lengths on, counting beats the networks: by the keys' bits, and by whether the sort is stable.
+COUNTED_LENGTH = {(8, False): 1024, (16, False): 1 << 18, (8, True): 2048, (16, True): (1 << 16) + 1}
+LEAST_PART = {8: 1 << 15, 16: 1 << 18}  # by the keys' bits. A part's counts take no more room than its keys
 MOST_TALLIED = 1 << 31  # keys between two clearings of the 32-bit tallies
 _WIDTH = 8
 
@@ -32,46 +34,75 @@ Phase = Literal["count", "write", "count and write"]
 
 @dataclass(frozen=True)
 class CountingSort:
-    element: DType
-    is_output_dense: bool
+    operands: Operands
     phase: Phase
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("counting_sort", traits) as builder:
-            element, (length, parts, size) = self.element, (ir.parameter(n, S64) for n in ("length", "parts", "part"))
+            length, parts, size = (ir.parameter(name, S64) for name in ("length", "parts", "part"))
             with ir.count(*my_share(ir.parameter("rows", S64) * parts)) as item:
-                row, part = item // parts, item % parts
-                digits, start, stop = digits_of(row), part * size, ir.minimum((part + 1) * size, length)
-                keys = Line.parameter("keys", element, digits)
-                values = Line.parameter("values", element, digits, self.is_output_dense)
-                if self.phase == "count":
-                    _count(element, keys, start, stop, self._table(item))
-                elif self.phase == "write":
-                    _write(element, values, start, stop, self._table(row * parts), parts)
+                row, part = Row(self.operands, digits_of(item // parts)), item % parts
+                start, stop = part * size, ir.minimum((part + 1) * size, length)
+                if self.operands.is_in_place:
+                    row.set_inputs_aside(length, CACHED_LENGTH)
+                if self.phase == "count and write":
+                    count_and_write(row, start, stop)
+                elif self.phase == "count":
+                    _count(row, start, stop, self._table(item))
                 else:
-                    count_and_write(element, keys, values, start, stop)
+                    self._write(row, start, stop, item - part, item)
         return builder.finish()
 
+    def _write(self, row: Row, start: Value, stop: Value, first: Value, own: Value) -> None:
+        patterns, end = 1 << row.words.element.bits, first + ir.parameter("parts", S64)
+        totals, earlier = ir.local_memory(8 * patterns), ir.local_memory(8 * patterns)
+        with ir.count(0, patterns, _WIDTH) as place:
+            total = ir.Variable(ir.constant(0, S64, _WIDTH))
+            with ir.count(first, end) as item:
+                ir.store(earlier, place, total.get(), mask=item.equal(own))
+                total.set(total.get() + ir.load(self._table(item), place, S64, _WIDTH))
+            ir.store(totals, place, total.get())
+        if row.words.is_stable:
+            _place(row, 0, start, stop, totals, earlier)
+        else:
+            _repeat(row, 0, start, stop, totals)
+
     def _table(self, item: Value) -> Value:
-        return ir.advance(ir.parameter("counts", POINTER), item << self.element.bits, S64)
+        return ir.advance(ir.parameter("counts", POINTER), item << self.operands.words.element.bits, S64)
 
 
-def count_and_write(element: DType, keys: Line, values: Line, start: Value, stop: Value) -> None:
+def count_and_write(row: Row, start: Value, stop: Value) -> None:
     """Sort a stretch of a row on one thread."""
-    counts = ir.local_memory(8 << element.bits)
-    _count(element, keys, start, stop, counts)
-    _write(element, values.at(start), number(0), stop - start, counts, number(1))
+    counts = ir.local_memory(8 << row.words.element.bits)
+    _count(row, start, stop, counts)
+    if row.words.is_stable:
+        _place(row, start, start, stop, counts, None)
+    else:
+        _repeat(row, start, start, stop, counts)
 
 
-def _count(element: DType, keys: Line, start: Value, stop: Value, counts: Value) -> None:
+def _counters(row: Row, position: Value, width: int) -> list[Value]:
+    """Which counter each of these elements has: in a stable sort one for its key, else one for its bits."""
+    element = row.words.element
+    if row.words.is_stable and element.is_float:
+        return to_stable_key(row.keys.load(position, width).to(U32), element).elements()
+    return [row.keys.at(position).load(number(lane)).to(U32) for lane in range(width)]
+
+
+def _counter_at(words: Words, rank: Value) -> Value:
+    key = rank ^ ir.parameter("descending", U32) * ((1 << words.element.bits) - 1)
+    return key if words.is_stable and words.element.is_float else from_key(key, words.element)
+
+
+def _count(row: Row, start: Value, stop: Value, counts: Value) -> None:
     # Neighbours count in different copies, so that a run of equal keys is not one chain of loads and stores.
-    copies, patterns = 4 if element.bits == 8 else 2, 1 << element.bits
+    copies, patterns = 4 if row.words.element.bits == 8 else 2, 1 << row.words.element.bits
     tallies = ir.local_memory(4 * copies * patterns)
 
     def tally(position: Value, width: int) -> None:
-        for lane, bits in enumerate([keys.at(position).load(number(lane)).to(U32) for lane in range(width)]):
+        for lane, counter in enumerate(_counters(row, position, width)):
             mine = ir.advance(tallies, lane % copies * patterns, U32)
-            ir.store(mine, bits, ir.load(mine, bits, U32) + 1)
+            ir.store(mine, counter, ir.load(mine, counter, U32) + 1)
 
     with ir.count(start, stop, MOST_TALLIED) as first:
         with ir.count(0, copies * patterns, _WIDTH) as place:
@@ -83,15 +114,17 @@ def _count(element: DType, keys: Line, start: Value, stop: Value, counts: Value)
             ir.store(counts, place, earlier + sum(others, one).to(S64))
 
 
-def _write(element: DType, values: Line, start: Value, stop: Value, table: Value, parts: Value) -> None:
-    """The results from `start` to `stop`. A run's last vector spills into the next runs, which mend that."""
-    patterns = 1 << element.bits
-    reversal = ir.parameter("descending", U32) * (patterns - 1)
-    width, before = 32 // element.bytes if values.is_dense else 1, ir.Variable(number(0))
-    with ir.count(0, patterns) as rank:
-        bits, low = from_key(rank ^ reversal, element), ir.maximum(before.get(), start)
-        with ir.count(0, parts) as part:
-            before.set(before.get() + ir.load(table, part * patterns + bits.to(S64), S64))
+def _repeat(row: Row, origin: Operand, start: Value, stop: Value, counts: Value) -> None:
+    """The results from `start` to `stop`, of all that begin at `origin`.
+
+    A run's last vector spills into the next runs, which mend that.
+    """
+    assert row.values
+    values, element = row.values, row.words.element
+    width, before = 32 // element.bytes if values.is_dense else 1, ir.Variable(ir.fit(origin, S64))
+    with ir.count(0, 1 << element.bits) as rank:
+        bits, low = _counter_at(row.words, rank), ir.maximum(before.get(), start)
+        before.set(before.get() + ir.load(counts, bits, S64))
         high = ir.minimum(before.get(), stop)
         with ir.count(low, ir.minimum(high, stop - width + 1), width) as position:
             values.store(position, ir.fit(bits.to(values.dtype), values.dtype, width))
@@ -100,15 +133,42 @@ def _write(element: DType, values: Line, start: Value, stop: Value, table: Value
         ir.leave_if(high.equal(stop))
 
 
+def _place(row: Row, origin: Operand, start: Value, stop: Value, counts: Value, earlier: Value | None) -> None:
+    """The elements from `start` to `stop`, behind so many `earlier` ones of each key. The counts become cursors."""
+    before = ir.Variable(ir.fit(origin, S64))
+    with ir.count(0, 1 << row.words.element.bits) as rank:
+        counter = _counter_at(row.words, rank)
+        count = ir.load(counts, counter, S64)
+        ir.store(counts, counter, before.get() + (0 if earlier is None else ir.load(earlier, counter, S64)))
+        before.set(before.get() + count)
+
+    def place(position: Value, width: int) -> None:
+        for lane, counter in enumerate(_counters(row, position, width)):
+            cursor = ir.load(counts, counter, S64)
+            ir.store(counts, counter, cursor + 1)
+            row.move(position + lane, cursor)
+            # The hardware follows far fewer streams than 256. With 65536, prefetches gain nothing.
+            for line in row.results if row.words.element.bits == 8 else ():
+                ir.prefetch(line.at(cursor + LINE_BYTES // line.dtype.bytes).pointer)
+
+    visit_once(start, stop, _WIDTH, place)
+
+
 def counted_length(words: Words) -> int | None:
     """The length from which counting sorts these, if it ever does."""
-    return None if words.is_stable else COUNTED_LENGTH.get(words.element.bits)
+    return COUNTED_LENGTH.get((words.element.bits, words.is_stable))
+
+
+def counted_parts(problem: Sort, traits: Traits) -> int:
+    """Each part reads the counts of all, which should be no more than its own keys."""
+    rows, length, bits = problem.rows.count, problem.rows.length, problem.keys.dtype.bits
+    return min(ceil_divide(2 * traits.processors, rows), length // LEAST_PART[bits], isqrt(length >> bits)) or 1
 
 
 def launch_counting(problem: Sort, scratch: Scratch, traits: Traits) -> list[Launch]:
     operands, rows, length = Operands.of(problem, traits), problem.rows.count, problem.rows.length
     patterns = 1 << problem.keys.dtype.bits
-    parts = max(min(ceil_divide(2 * traits.processors, rows), length // LEAST_PART[problem.keys.dtype.bits]), 1)
+    parts = counted_parts(problem, traits)
     groups, share = shared_out(rows * parts, length // parts, traits)
     arguments = {
         **sort_arguments(problem, operands.words),
@@ -118,5 +178,5 @@ def launch_counting(problem: Sort, scratch: Scratch, traits: Traits) -> list[Lau
         "part": [ceil_divide(length, parts)],
     }
     phases: list[Phase] = ["count and write"] if parts == 1 else ["count", "write"]
-    specs = [CountingSort(problem.keys.dtype, operands.are_outputs_dense, phase) for phase in phases]
-    return [Launch(spec, groups, arguments, work=8 * rows * length, detail=spec.phase) for spec in specs]
+    work = (32 if problem.is_stable else 8) * rows * length
+    return [Launch(CountingSort(operands, phase), groups, arguments, work=work, detail=phase) for phase in phases]

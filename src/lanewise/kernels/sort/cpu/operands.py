@@ -127,6 +127,15 @@ class Row:
             source, target = self.payloads
             target.store(position, source.gather(self._positions(key)))
 
+    def move(self, position: Value, rank: Value) -> None:
+        """Write the results of one element."""
+        if self.values:
+            self.values.store(rank, self.keys.load(position))
+        if self.indices:
+            self.indices.store(rank, position.to(self.indices.dtype))
+        if self.payloads:
+            self.payloads[1].store(rank, self.payloads[0].load(position))
+
     def _exact_bits(self, key: Key) -> Value:
         bits, element = self.words.bits(key), self.words.element
         if not self.words.is_stable or element not in keys.GREATEST_NUMBER:

@@ -8,7 +8,7 @@ from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.sort.cpu.counting import counted_length, launch_counting
+from lanewise.kernels.sort.cpu.counting import counted_length, counted_parts, launch_counting
 from lanewise.kernels.sort.cpu.grouping import (
     launch_listing,
     launch_marking_and_listing,
@@ -17,7 +17,7 @@ from lanewise.kernels.sort.cpu.grouping import (
 )
 from lanewise.kernels.sort.cpu.long_rows import LongRows, suits_long_rows
 from lanewise.kernels.sort.cpu.operands import Operands
-from lanewise.kernels.sort.cpu.segments import launch_segments
+from lanewise.kernels.sort.cpu.segments import counted_segment_length, launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
 from lanewise.kernels.sort.cpu.sieve import suits_sieve
@@ -25,6 +25,7 @@ from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
+COUNTING_GAIN = {8: 8, 16: 3}  # by the keys' bits: how many threads of a sample sort one that counts is worth
 SIEVED_LENGTH = 257  # shorter rows are faster side by side in the lanes
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 
@@ -46,7 +47,7 @@ def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
 
 
 def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[Launch]:
-    if _is_shared(problem, traits):
+    if _is_shared(problem, wanted, traits):
         plan = LongRows(problem, wanted, scratch, traits)
         short_segments = [launch_segments(problem, plan.arguments, scratch, traits)] if problem.segments else []
         return short_segments + plan.launches()
@@ -54,25 +55,31 @@ def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[
         return [launch_segments(problem, None, scratch, traits)]
     if suits_short_rows(problem, traits):
         return [launch_short_rows(problem, wanted, traits)]
-    if _is_counted(problem, traits):
+    if _is_counted(problem, wanted, traits):
         return launch_counting(problem, scratch, traits)
     return [launch_whole_rows(problem, wanted, None, None, scratch, traits)]
 
 
-def _is_counted(problem: Sort, traits: Traits) -> bool:
-    least = counted_length(Operands.of(problem, traits).words)
-    return least is not None and (problem.segments is not None or problem.rows.length >= least)
+def _is_counted(problem: Sort, wanted: int, traits: Traits) -> bool:
+    words, rows = Operands.of(problem, traits).words, problem.rows
+    if problem.segments:
+        return counted_segment_length(words) is not None
+    least = counted_length(words)
+    if least is None or not least <= rows.length == wanted:
+        return False
+    threads = rows.count * counted_parts(problem, traits)
+    return COUNTING_GAIN[words.element.bits] * threads >= traits.processors or not suits_long_rows(problem, traits)
 
 
-def _is_shared(problem: Sort, traits: Traits) -> bool:
-    return suits_long_rows(problem, traits) and not _is_counted(problem, traits)
+def _is_shared(problem: Sort, wanted: int, traits: Traits) -> bool:
+    return suits_long_rows(problem, traits) and not _is_counted(problem, wanted, traits)
 
 
 def _grouping(problem: Grouping, scratch: Scratch, traits: Traits) -> list[Launch]:
     sort, length = problem.sort, problem.sort.rows.length
     if problem.group_count is not None:
         return [*_sort(sort, length, scratch, traits), launch_search(problem, problem.group_count, traits)]
-    if not _is_shared(sort, traits):
+    if not _is_shared(sort, length, traits):
         return _sort(sort, length, scratch, traits) + launch_marking_and_listing(problem, scratch, traits)
     plan = LongRows(sort, length, scratch, traits)
     marking = marking_arguments(problem, plan.buckets, scratch)

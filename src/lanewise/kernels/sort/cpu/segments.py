@@ -24,7 +24,7 @@ from lanewise.kernels.sort.cpu.operands import (
     strip_arguments,
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
-from lanewise.kernels.sort.cpu.words import Buffer
+from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.cpu.workspace import take_planes
 from lanewise.kernels.sort.problem import Segments, Sort
 from lanewise.kernels.sort.scratch import Scratch
@@ -55,11 +55,10 @@ class RaggedSegments:
 
     def _sort(self, row: Row, start: Value, stop: Value, first_start: Value) -> None:
         words, count = row.words, stop - start
-        if limit := counted_length(words):
-            assert row.values
+        if limit := counted_segment_length(words):
             work, is_short = Buffer.local(words, limit), count < limit
             with ir.when(~is_short):
-                count_and_write(words.element, row.keys, row.values, start, stop)
+                count_and_write(row, start, stop)
         else:
             # All segments of a group use the start of its stretch of the scratch, which so stays in cache.
             work = Buffer.parameter("chunked", words).at(ir.minimum(first_start, start))
@@ -78,6 +77,11 @@ class RaggedSegments:
 def _offset(offsets_type: DType, segment: Operand) -> Value:
     offset = Line.parameter("offsets", offsets_type, ()).load(ir.fit(segment, S64)).bits_as(offsets_type).to(S64)
     return ir.minimum(ir.maximum(offset, 0), ir.parameter("length", S64))
+
+
+def counted_segment_length(words: Words) -> int | None:
+    """A plain sort of narrow keys counts its long segments, since their words would not fit the scratch."""
+    return None if words.is_stable else counted_length(words)
 
 
 def long_segment(offsets_type: DType, slot: Value) -> tuple[Value, Value]:
@@ -107,7 +111,7 @@ def launch_segments(problem: Sort, shared: Arguments | None, scratch: Scratch, t
         **sort_arguments(problem, words),
         **quicksort_arguments(words),
         **segment_arguments(problem.segments, length + 1),
-        "chunked": take_planes(scratch, words, 0 if counted_length(words) else length),
+        "chunked": take_planes(scratch, words, 0 if counted_segment_length(words) else length),
     }
     spec, work = RaggedSegments(operands, problem.segments.offsets.dtype), 8 * length * words.bytes
     return Launch(spec, groups, arguments | share, work=work, detail="a thread a segment")
