@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
+from ctypes import byref, c_char_p
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -31,7 +32,6 @@ _ATTRIBUTE_LIST = struct.Struct("QI4x")
 _EARLY_LAUNCH = ctypes.create_string_buffer(
     struct.pack("i4xi60x", api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
-_PointerToBlock = ctypes.c_char_p * 1
 
 
 class _Loaded(NamedTuple):
@@ -106,7 +106,7 @@ class CudaDevice(Device):
             # Nothing here is written to twice, so threads may share it. The driver checks the context for us.
             for pack, geometry, function, kernel in steps:
                 configuration = configure(geometry, stream, attributes)
-                block = _PointerToBlock(pack(addresses, numbers))
+                block = byref(c_char_p(pack(addresses, numbers)))
                 if launch(configuration, function, block, None):
                     self._launch_from_elsewhere(configuration, kernel, block)
             counters.launches += count
