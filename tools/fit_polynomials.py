@@ -44,7 +44,13 @@ def scaled_complement(terms):
     return [float(coefficient) for coefficient in reversed(coefficients)], float(error)
 
 
+def turns_per_radian(bits=1216):
+    with mpmath.workprec(bits + 64):
+        return f"{int(2**bits / (2 * mpmath.pi)):x}"
+
+
 if __name__ == "__main__":
+    print("turns per radian", turns_per_radian())
     print("power of two", *power_of_two())
     print("log of the normal tail", *log_normal_tail())
     print("scaled complement, f32", *scaled_complement(11))

@@ -53,6 +53,12 @@ def test_pow_has_the_edge_cases_of_c(device, dtype):
     assert np.array_equal(np.signbit(found[~np.isnan(found)]), np.signbit(expected[~np.isnan(found)]))
 
 
+@pytest.mark.parametrize(("dtype", "hardest"), [("float32", 16367173 * 2.0**72), ("float64", 6381956970095103 * 2.0**797)])
+def test_the_cosine_of_the_angle_nearest_to_a_zero_keeps_its_digits(device, dtype, hardest):
+    x = np.array([hardest, -hardest, 1e22, 1, np.finfo(dtype).max, np.inf], dtype)
+    assert errors(FUNCTIONS["cos"], x)[0].max() < 2
+
+
 def test_sigmoid_does_not_overflow_into_nan(device):
     half, near_one, tiny = lw.eltwise("sigmoid", np.array([0, 10, -90], np.float32))
     assert abs(half - 0.5) < 2e-7 and abs(near_one - 0.9999546) < 1e-6 and 0 <= tiny <= 1e-38

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.accuracy import inputs
 
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F16, F32, S32, U16, named
@@ -48,7 +49,7 @@ def test_moves_of_one_width_and_numbers_that_meet_floats_share_a_computation():
         lambda x: np.where(x, 1, 2),
         lambda x: x[0],
         lambda x: x.sum(),
-        lambda x: x // 2,
+        lambda x: x @ x,
         lambda x: x + np.ones(3),
     ],
 )
@@ -108,6 +109,52 @@ def test_integer_arithmetic_is_exact_on_every_device(device, types):
     check_integers(*types)
 
 
+def digital_results(a, b):
+    """With Python's integers too, and NumPy's answers where Python has none."""
+    is_python = isinstance(a, int)
+    pair = (0, 0) if is_python and not b else divmod(a, b)
+    shifted = a >> (99 if is_python and b < 0 else b)
+    return *pair, a // 7, a % -7, a & b, a | b, a ^ b, shifted, a << (b & 7), (a >> 4 & 15) - 8, (a % 2) * 3.0
+
+
+def check_digital(first, second):
+    pairs = list(itertools.product([*extremes(first), 7, 33], [*extremes(second), 7, 33]))
+    a, b = (np.array(values, name) for values, name in zip(zip(*pairs), (first, second)))
+    result = np.iinfo("int64" if "64" in first + second else "int32")
+    exact = zip(*[digital_results(*pair) for pair in pairs])
+    for found, expected in zip(lw.fuse(digital_results)(a, b, dtype=result.dtype), exact):
+        assert found.tolist() == [min(max(value, result.min), result.max) for value in expected]
+
+
+@given(*[st.sampled_from(INTEGERS)] * 2, st.sampled_from(["interpreter", "interpreter:cpu"]))
+def test_division_and_bit_operations_of_integers_are_pythons(first, second, where):
+    with lw.use(where):
+        check_digital(first, second)
+
+
+def test_division_and_bit_operations_on_every_device(device):
+    check_digital("int32", "int8")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@np.errstate(all="ignore")
+def test_floor_division_and_remainder_of_floats_are_numpys(device, dtype):
+    values = np.concatenate([inputs(dtype, 12), np.array([0.1, 3, 6, -6, 0.3], dtype)])
+    a, b = np.meshgrid(values, values)
+    for found, expected in zip(lw.fuse(lambda a, b: divmod(a, b))(a, b), np.divmod(a, b)):
+        np.testing.assert_array_equal(found, expected)
+        assert np.array_equal(np.signbit(found[found == 0]), np.signbit(expected[found == 0]))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: x * 0.5 & 1, "no floats"), (lambda x: ~x, "flip"), (lambda x: 1 << x, "64"), (lambda x: x**3 % 5, "64")],
+)
+def test_bit_operations_say_what_they_cannot_take(function, message):
+    with pytest.raises(lw.LanewiseError, match=message):
+        lw.fuse(function)(np.ones(4, np.int32))
+
+
 def test_integers_beyond_the_widest_room_are_refused():
     with pytest.raises(lw.LimitError, match="512 bits"):
         lw.fuse(lambda x: (x**8) ** 2)(np.ones(4, np.int64))
@@ -123,6 +170,7 @@ CASES = {
     "lerp": lambda f, x, y: f.lerp(x, y, x),
     "tests": lambda f, x, y: f.where(f.isnan(f.sqrt(x)) | (f.isinf(1 / x) & f.isfinite(y)), x, y),
     "operators": lambda f, x, y: -(x - y) * x**3 / (y * y + 1) + f.where((x > y) ^ ~(y <= 1), x, 2**y),
+    "remainder": lambda f, x, y: x % (y + 3.3),
     "rows": lambda f, x, y: (x - f.row_max(x)) * f.rsqrt(f.row_mean(y * y)) + f.row_sum(x * y),
 }
 

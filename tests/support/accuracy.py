@@ -61,10 +61,6 @@ def _mish_slope(x):
     return np.tanh(_softplus(x)) + _gated(x, _sigmoid(x) * 4 * _bell(2 * _softplus(x)))
 
 
-def _angle(function):
-    return lambda x: np.where(abs(x) <= 2.0**22, function(x), np.nan)
-
-
 def _forward(name, **parameters):
     return lambda x: lw.eltwise(name, x, **parameters)
 
@@ -75,11 +71,6 @@ def _backward(name, **parameters):
 
 def _fused(name):
     return lw.fuse(getattr(lw.math, name))
-
-
-def _limited(name):
-    """So that one reference serves f32 and f64, whose limits differ."""
-    return lw.fuse(lambda x: getattr(lw.math, name)(lw.math.where(abs(x) <= 2.0**22, x, math.inf)))
 
 
 FUNCTIONS = {
@@ -94,8 +85,8 @@ FUNCTIONS = {
     "rsqrt": Function(_fused("rsqrt"), lambda x: 1 / np.sqrt(x), 1.5),
     "pow, beta = 3": Function(_forward("pow", beta=3), lambda x: x**3, 9),
     "pow, beta = -1.25": Function(_forward("pow", beta=-1.25), lambda x: x ** WIDE(-1.25), 8),
-    "sin": Function(_limited("sin"), _angle(np.sin)),
-    "cos": Function(_limited("cos"), _angle(np.cos)),
+    "sin": Function(_fused("sin"), np.sin),
+    "cos": Function(_fused("cos"), np.cos),
     "tanh": Function(_forward("tanh"), np.tanh, 12),
     "erf": Function(_fused("erf"), lambda x: np.vectorize(math.erf, [WIDE])(x.astype(np.float64)), 16),
     "erfc": Function(_fused("erfc"), _erfc, 16),

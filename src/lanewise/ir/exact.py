@@ -5,6 +5,7 @@ Beyond 64 bits a value is several u64 words in two's complement, the lowest firs
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -153,6 +154,68 @@ def maximum(a: Exact, b: Exact) -> Exact:
     low, high = max(a.low, b.low), max(a.high, b.high)
     pairs = _side_by_side(a, b)
     return Exact((ir.maximum(*pairs[0]),), low, high) if len(pairs) == 1 else _choose(less(a, b), b, a, low, high)
+
+
+def _one_word(x: Exact, symbol: str) -> Value:
+    if len(x.words) > 1:
+        raise LimitError(f"an operand of `{symbol}` in this formula could need more than 64 bits")
+    return x.words[0]
+
+
+def _divided(a: Exact, b: Exact) -> tuple[Exact, Exact]:
+    """Python's `divmod`, but a zero divisor gives zeros, as in NumPy."""
+    zero, one = constant(0), constant(1)
+    sizes = absolute(a), maximum(absolute(b), one)
+    register = U32 if max(size.high for size in sizes) < 1 << 32 else U64
+    dividend, divisor = (_one_word(size, "//` or `%").to(register) for size in sizes)
+    quotient = Exact((dividend // divisor,), 0, sizes[0].high // sizes[1].low)
+    rest = Exact((dividend - quotient.words[0] * divisor,), 0, sizes[1].high - 1)
+    if a.low < 0 or b.low < 0:
+        is_opposed = less(a, zero) ^ less(b, zero)
+        is_borrowed = is_opposed & ~equal(rest, zero)
+        quotient = select(is_opposed, subtract(select(is_borrowed, constant(-1), zero), quotient), quotient)
+        rest = _choose(is_borrowed, subtract(sizes[1], rest), rest, rest.low, rest.high)
+        rest = select(less(b, zero), negate(rest), rest) if b.low < 0 else rest
+    return select(equal(b, zero), zero, quotient) if b.low <= 0 <= b.high else quotient, rest
+
+
+def floor_divide(a: Exact, b: Exact) -> Exact:
+    return _divided(a, b)[0]
+
+
+def remainder(a: Exact, b: Exact) -> Exact:
+    return _divided(a, b)[1]
+
+
+def bitwise(operation: Callable[[Value, Value], Value], a: Exact, b: Exact) -> Exact:
+    """`&`, `|` or `^` in a two's complement without end, as Python has it."""
+    high = (1 << max(a.high, b.high, ~a.low, ~b.low).bit_length()) - 1
+    low = ~high if a.low < 0 or b.low < 0 else 0
+    if operation is operator.and_ and (masks := [x.high for x in (a, b) if x.low >= 0]):
+        low, high = 0, min(masks)
+    return _wrapping(lambda first, second: list(map(operation, first, second)), a, b, low, high)
+
+
+def _count(count: Exact, register: DType) -> tuple[Value, Value]:
+    """A shift's count as a register takes it, and whether that is its value. NumPy takes a negative count as huge."""
+    held = minimum(maximum(count, constant(0)), constant(register.bits - 1))
+    return held.words[0].to(register), equal(held, count)
+
+
+def shift_left(x: Exact, count: Exact) -> Exact:
+    if count.high >= 64:
+        raise LimitError("the count of `<<` in this formula could be 64 or more; bound it, as in `x << (n & 31)`")
+    register = U32 if count.high < 32 else U64
+    places, is_held = _count(count, register)
+    return multiply(x, Exact((is_held.to(register) << places,), 0, 1 << max(count.high, 0)))
+
+
+def shift_right(x: Exact, count: Exact) -> Exact:
+    word, least = _one_word(x, ">>"), min(max(count.low, 0), 64)
+    word = word.to(S32) if word.dtype.bits < 32 else word
+    places, is_held = _count(count, word.dtype)
+    shifted = ir.select(is_held, word >> places, word >> word.dtype.bits - 1 >> 1)
+    return Exact((shifted,), min(x.low >> least, 0), max(x.high >> least, -1))
 
 
 def to_float(x: Exact, register: DType) -> Value:

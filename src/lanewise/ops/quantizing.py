@@ -193,7 +193,7 @@ def _plan_empty(results: Sequence[_Result], traits: Traits) -> Schedule:
     for output, views, _ in results:
         for level, (view, table) in enumerate(zip(views, output.scales)):
             assert output.recipe is not None
-            target = table.view if len(table.coordinates) > 1 else view
+            target = table.view if table.is_padded else view
             schedule = schedule.then(plan_map(Problem(EmptyScale(output.recipe, level > 0), (), (target,)), traits))
     return schedule
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from lanewise import ir
 from lanewise.core.dtypes import F32
+from lanewise.core.integers import ceil_divide
 from lanewise.ir import Operand, Value
 from lanewise.ir.conversion import nearest_f32
 
@@ -35,6 +36,14 @@ def minimum(a: Value, b: Operand) -> Value:
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
+
+
+def anywhere(conditions: Value) -> Value:
+    """Whether any element of a vector of bools is true."""
+    while conditions.width > 32:
+        half = ceil_divide(conditions.width, 2)
+        conditions = conditions[:half] | conditions[-half:]
+    return conditions if conditions.width == 1 else ir.mask_bits(conditions).differs(0)
 
 
 def copy_sign(magnitude: Value, sign: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Fitted polynomials, the constant term first. `tools/fit_polynomials.py` prints them."""
+"""Long constants, and fitted polynomials with the constant term first. `tools/fit_polynomials.py` prints them."""
 
 # 2^f for |f| <= 1/2.
 POWER_OF_TWO = (1.0, 0.693146978, 0.24022242, 0.0555073375, 0.00967151587, 0.00132647365)
@@ -22,3 +22,11 @@ SCALED_COMPLEMENT_F64 = (
     -1.311166137536459e-07, 9.186243026143847e-08, 3.29163439676632e-08, -8.500119502115306e-09,
     -4.210104975119195e-09,
 )  # fmt: skip
+
+# The hexadecimal digits of 1 / (2 pi) after the point, as many as the largest f64 needs.
+TURNS_PER_RADIAN = (
+    "28be60db9391054a7f09d5f47d4d377036d8a5664f10e4107f9458eaf7aef1586dc91b8e9093"
+    "74b801924bba827464873f877ac72c4a69cfba208d7d4baed1213a671c09ad17df904e64758e"
+    "60d4ce7d272117e2ef7e4a0ec7fe25fff7816603fbcbc462d6829b47db4d9fb3c9f2c26dd3d1"
+    "8fd9a797fa8b5d49eeb1faf97c5ecf41ce7de294a4ba9afed7ec47e357421580cc11bf1edaea"
+)

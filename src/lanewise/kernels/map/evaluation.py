@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from lanewise import ir
@@ -18,7 +19,7 @@ from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import divide_before_rounding
 from lanewise.kernels.map.formula import Formula
 from lanewise.kernels.map.primitives import PRIMITIVES
-from lanewise.kernels.map.promotion import CLOSED, COMPARISONS, LOGICAL, ROUNDINGS, ArgumentType, Scalar, element_type
+from lanewise.kernels.map.promotion import CLOSED, COMPARISONS, DIGITAL, LOGICAL, ROUNDINGS, SHIFTS, ArgumentType, Scalar, element_type
 
 _LOGIC: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
@@ -30,6 +31,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "add": exact.add,
     "subtract": exact.subtract,
     "multiply": exact.multiply,
+    "floor_divide": exact.floor_divide,
+    "remainder": exact.remainder,
+    "shift_left": exact.shift_left,
+    "shift_right": exact.shift_right,
+    **{name: partial(exact.bitwise, _LOGIC[name]) for name in ("and", "or", "xor")},
     "negate": exact.negate,
     "absolute": exact.absolute,
     "minimum": exact.minimum,
@@ -55,22 +61,27 @@ def exact_steps(formula: Formula, arguments: Sequence[ArgumentType]) -> frozense
     kinds: list[str] = []
     for operation, operands, attribute in formula.steps:
         given = {kinds[operand] for operand in (operands[1:] if operation == "where" else operands)}
-        if operation in LOGICAL and given != {"bool"}:
-            raise DTypeError("`&`, `|`, `^` and `~` take comparisons and bool arrays; write `x != 0` for another value")
+        if operation in (*LOGICAL, *SHIFTS) and "float" in given:
+            raise DTypeError("`&`, `|`, `^`, `~` and shifts take no floats; write `x != 0` for a condition")
+        if operation == "not" and given != {"bool"}:
+            raise DTypeError("`~` takes a condition; to flip an integer's bits, write `x ^ 255` or `x ^ -1`")
         if operation == "argument":
             kinds.append(element_type(arguments[int(attribute)]).kind)
-        elif operation in COMPARISONS or operation in LOGICAL or (operation == "where" and given == {"bool"}):
+        elif operation in COMPARISONS or (operation in (*LOGICAL, "where") and given == {"bool"}):
             kinds.append("bool")
         else:
             is_closed = operation in CLOSED or operation in ROUNDINGS or operation == "integer"
             kinds.append("signed" if is_closed and "float" not in given else "float")
 
     wanted = {result for result in formula.results if kinds[result] != "float"}
+    wanted |= {place for place, step in enumerate(formula.steps) if step.operation in DIGITAL and kinds[place] == "signed"}
     for place, (operation, operands, _) in reversed(list(enumerate(formula.steps))):
         if operation in COMPARISONS:
             wanted.discard(place)
             if all(kinds[operand] != "float" for operand in operands):
                 wanted |= {place, *operands}
+        elif operation in LOGICAL and kinds[place] == "bool":
+            wanted.discard(place)
         elif operation == "where":
             wanted |= {operand for operand in operands[: 3 if place in wanted else 1] if kinds[operand] != "float"}
         elif place in wanted:
@@ -101,7 +112,7 @@ class Evaluation:
 
     def _compute(self, place: int) -> Value | Exact:
         operation, operands, _ = self._steps[place]
-        if operation in LOGICAL:
+        if operation in LOGICAL and place not in self._typed.exact:
             return _LOGIC[operation](*map(self._truth, operands))
         if operation == "where":
             condition, choices = self._truth(operands[0]), operands[1:]
@@ -192,6 +203,6 @@ class Evaluation:
                 return ir.select(self._truth(operands[0]), first, second)
         if dtype is BOOL:
             return self._truth(place).to(U8)
-        if dtype.is_integer and (place in self._typed.exact or operation in COMPARISONS):
+        if dtype.is_integer and (place in self._typed.exact or operation in (*COMPARISONS, *LOGICAL)):
             return exact.to_bits(self._integer(place), dtype)
         return conversion.from_float(self.real(place), dtype, self._typed.saturate)

@@ -100,6 +100,10 @@ class Traced:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", True)
+    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", True)
     __and__, __rand__ = _operator("and"), _operator("and", True)
     __or__, __ror__ = _operator("or"), _operator("or", True)
     __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
@@ -127,6 +131,12 @@ class Traced:
             power = power * base
         return power if exponent > 0 else 1.0 / power
 
+    def __divmod__(self, other: Term) -> tuple[Traced, Traced]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Term) -> tuple[Traced, Traced]:
+        return other // self, other % self
+
     def __neg__(self) -> Traced:
         return apply("negate", self)
 
@@ -148,13 +158,12 @@ class Traced:
     def _as_array(self, *_: object, **__: object) -> NoReturn:
         _refuse("indexing, or a function of NumPy, torch or another array library,")
 
-    def _integer_operator(self, _: object) -> NoReturn:
-        _refuse("`//`, `%`, `@` or a shift")
+    def _as_matrix(self, _: object) -> NoReturn:
+        _refuse("`@`")
 
     __float__ = __int__ = __index__ = __round__ = __trunc__ = _as_python_number
     __array__ = __array_function__ = __getitem__ = __len__ = __iter__ = _as_array
-    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __matmul__ = __rmatmul__ = _integer_operator
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _integer_operator
+    __matmul__ = __rmatmul__ = _as_matrix
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:

@@ -161,12 +161,12 @@ def log1p(x: Term) -> Traced:
 
 
 def sin(x: Term) -> Traced:
-    """The sine of an angle up to 2^22 (2^50 in f64); NaN beyond."""
+    """The sine of an angle in radians."""
     return apply("sin", x)
 
 
 def cos(x: Term) -> Traced:
-    """The cosine of an angle up to 2^22 (2^50 in f64); NaN beyond."""
+    """The cosine of an angle in radians."""
     return apply("cos", x)
 
 

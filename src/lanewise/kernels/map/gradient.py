@@ -9,7 +9,7 @@ from functools import lru_cache
 from lanewise.kernels.map import functions
 from lanewise.kernels.map.formula import Formula, Term, Traced, apply, as_traced, trace
 from lanewise.kernels.map.functions import where
-from lanewise.kernels.map.promotion import COMPARISONS, LOGICAL, ROUNDINGS
+from lanewise.kernels.map.promotion import COMPARISONS, LOGICAL, ROUNDINGS, SHIFTS
 
 # The derivative of each function of one operand, from the operand and the result.
 SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
@@ -61,6 +61,7 @@ _SHARES: dict[str, Callable[..., list[Term | None]]] = {
     "subtract": lambda g, y, a, b: [g, -g],
     "multiply": lambda g, y, a, b: [g * b, g * a],
     "divide": lambda g, y, a, b: [g / b, -(g / b) * y],
+    "remainder": lambda g, y, a, b: [g, -g * (a // b)],
     "negate": lambda g, y, x: [-g],
     "fma": lambda g, y, a, b, c: [g * b, g * a, g],
     "where": lambda g, y, condition, a, b: [None, where(condition, g, 0.0), where(condition, 0.0, g)],
@@ -78,7 +79,7 @@ _SHARES: dict[str, Callable[..., list[Term | None]]] = {
 def _shares(value: Traced, grad: Traced) -> list[Term | None]:
     if value.operation in SLOPES:
         return [grad * SLOPES[value.operation](value.operands[0], value)]
-    if value.operation in (*COMPARISONS, *LOGICAL, *ROUNDINGS):
+    if value.operation in (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide"):
         return []
     return _SHARES[value.operation](grad, value, *value.operands)
 

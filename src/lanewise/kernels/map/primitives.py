@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.ir import Value
-from lanewise.ir.maths import arithmetic, exponential, logarithm, normal, trigonometric
+from lanewise.ir.maths import arithmetic, exponential, logarithm, normal, remainder, trigonometric
 
 
 class Primitive(NamedTuple):
@@ -21,6 +21,8 @@ PRIMITIVES = {
     "subtract": Primitive(operator.sub),
     "multiply": Primitive(operator.mul),
     "divide": Primitive(operator.truediv, 6),
+    "floor_divide": Primitive(remainder.floor_divide, 50),
+    "remainder": Primitive(remainder.remainder, 30),
     "negate": Primitive(operator.neg),
     "absolute": Primitive(abs),
     "minimum": Primitive(arithmetic.minimum),

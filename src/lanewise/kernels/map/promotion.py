@@ -11,8 +11,11 @@ from lanewise.kernels.map.formula import Formula
 
 COMPARISONS = ("less", "less_equal", "equal")
 LOGICAL = ("and", "or", "xor", "not")
+SHIFTS = ("shift_left", "shift_right")
+# Of integers, these depend on low bits that a float would lose, so they are exact wherever they stand.
+DIGITAL = ("floor_divide", "remainder", "and", "or", "xor", *SHIFTS)
 # Of integers, these give an integer, exactly.
-CLOSED = ("add", "subtract", "multiply", "negate", "absolute", "minimum", "maximum", "where")
+CLOSED = (*DIGITAL, "add", "subtract", "multiply", "negate", "absolute", "minimum", "maximum", "where")
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
 
 
@@ -99,7 +102,7 @@ def step_types(formula: Formula, arguments: Sequence[ArgumentType]) -> list[Argu
             types.append(packed[int(attribute)])
         elif not operands:
             types.append(REAL if operation == "real" else Scalar(S64))
-        elif operation in COMPARISONS or operation in LOGICAL:
+        elif operation in COMPARISONS or operation == "not":
             types.append(BOOL)
         elif operation in CLOSED or operation in ROUNDINGS:
             types.append(_promoted(given[1:] if operation == "where" else given, widest))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice, starmap
 from math import gcd, prod
 from operator import mul
 from typing import Literal
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, S64
+from lanewise.core.dtypes import S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
 from lanewise.kernels.map.groups import tiling
 from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
-from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record, Reduction, Write
+from lanewise.kernels.map.groups.spec import Access, GroupSpec, Reduction, TableAccess, Write
 from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
 
 _LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements
@@ -44,7 +44,7 @@ class Draft:
             down == 1 and across not in (0, 1) for down, across in zip(rows.strides[:arrays], columns.strides)
         )
         widest = max(view.dtype.bytes for view in self._views[:arrays])
-        self._shape = tiling.choose_shape(self._extents, list(spans.values()), widest, self.is_crossed, traits)
+        self._shape = tiling.choose_shape(self._extents, list(spans.values()), widest, self.is_crossed, prod(work.shape), traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
             statistic: (mode, pair[mode])
@@ -108,20 +108,14 @@ class Draft:
             return Reduction(*described, "parts" if statistic.is_of_tensor else "given", access)
         return Reduction(*described, "loop" if statistic in self.walks or statistic.is_of_tensor else "tile")
 
-    def _records(self) -> Iterator[tuple[Record, Table]]:
-        work, column = self._work, len(self._views)
-        wanted = [
-            (table, output.recipe, output.statistics[level:])
-            for output in work.outputs
-            for level, table in enumerate(output.scales)
-        ]
-        for table, recipe, statistics in wanted + ([(work.goal[1], None, work.goal[:1])] if work.goal else []):
-            shifts = tuple(tuple(place.bit_length() - 1 for place in _places(digits)) for digits in table.view.digits)
-            reductions = tuple(map(self._statistics.index, statistics))
-            # Whether the layout has padding at all, so that sizes which need none share the kernel.
-            is_padded = len(table.coordinates) > 1
-            yield Record(column, recipe, reductions, () if self._is_tensor_pass else shifts, is_padded), table
-            column += len(table.coordinates)
+    def _tables(self) -> dict[int, Table]:
+        """By the first of their columns of strides."""
+        tables = self._work.tables()
+        return dict(zip(accumulate([len(table.coordinates) for table in tables], initial=len(self._views)), tables))
+
+    def _table_access(self, column: int, table: Table) -> TableAccess:
+        shifts = tuple(tuple(place.bit_length() - 1 for place in _places(digits)) for digits in table.view.digits)
+        return TableAccess(column, () if self._is_tensor_pass else shifts, table.is_padded)
 
     @cached_property
     def _walk(self) -> tuple[list[int], int, list[int]]:
@@ -130,7 +124,7 @@ class Draft:
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
         mode, span = next(iter(self.walks.values()), (1, 1))
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
-        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else 1
+        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else tuning.trips
         if self.walks:
             trips = min(span // self._shape.extents[mode], tiles[0]) if span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
@@ -152,44 +146,49 @@ class Draft:
         return self._walk[1]
 
     def launch(self) -> ir.Launch:
-        work, modes, shape = self._work, self._frame.modes, self._shape
-        records = list(self._records())
-        views = self._views + [table.view for _, table in records for _ in table.coordinates]
-        reaches = [sum(abs(mode.strides[column]) * mode.extent for mode in modes) for column in range(len(views))]
-        reaches += [*self._extents, self.groups * shape.threads, *(prod(table.view.padded) for _, table in records)]
+        work, extents = self._work, self._shape.extents
+        views = self._views + [table.view for table in work.tables() for _ in table.coordinates]
+        moved = sum(view.dtype.byte_count(view.size) for view in views[: len(work.inputs) + len(work.outputs)])
+        detail = f"{' x '.join(str(mode.extent) for mode in self._frame.modes)} in tiles of {extents[0]} x {extents[1]}"
+        return ir.Launch(self._spec(views), self.groups, self._arguments(views), work=2 * moved, detail=detail)
+
+    def _spec(self, views: Sequence[View]) -> GroupSpec:
+        work, place = self._work, self._statistics.index
         accesses = [self.access(column) for column in range(len(work.inputs) + len(work.outputs))]
+        tables = starmap(self._table_access, self._tables().items())
+        writes = [
+            Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
+            for (step, _, recipe, statistics, _), access in zip(work.outputs, accesses[len(work.inputs) :])
+        ]
         has_row_runs = any(access.pattern == "rows" for access in accesses)
-        spec = GroupSpec(
+        return GroupSpec(
             work.computation,
-            shape,
+            self._shape,
             tuple(zip(work.computation.input_positions, accesses)),
             tuple(map(self._reduction, self._statistics)),
-            tuple(
-                (place, self._statistics.index(statistic))
-                for place, statistic in work.row_statistics().items()
-                if statistic in self._statistics
-            ),
-            tuple(
-                Write(output.step, access, output.recipe, tuple(map(self._statistics.index, output.statistics)))
-                for output, access in zip(work.outputs, accesses[len(work.inputs) :])
-            ),
-            tuple(record for record, _ in records),
+            tuple((step, place(each)) for step, each in work.row_statistics().items() if each in self._statistics),
+            tuple(writes),
+            (place(work.goal[0]), next(tables)) if work.goal else None,
             len(views),
-            len(modes) - 2,
-            S32
-            if max(reaches) < (1 << 30 if any(record.is_padded for record, _ in records) else (1 << 31) - _MARGIN)
-            else S64,
-            (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % shape.width != 0),
+            len(self._frame.modes) - 2,
+            self._index_type(len(views)),
+            (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
             self._loop(),
+            tiling.TUNING,
         )
-        moved = sum(view.size * view.dtype.bits // 8 for view in views[: len(accesses)])
-        detail = f"{' x '.join(str(mode.extent) for mode in modes)} in tiles of {shape.extents[0]} x {shape.extents[1]}"
-        return ir.Launch(spec, self.groups, self._arguments(views, records), work=2 * moved, detail=detail)
+
+    def _index_type(self, columns: int) -> DType:
+        modes, tables = self._frame.modes, self._work.tables()
+        reaches = [sum(abs(mode.strides[column]) * mode.extent for mode in modes) for column in range(columns)]
+        reaches += [*self._extents, self.groups * self._shape.threads, *(prod(table.view.padded) for table in tables)]
+        # The loop that clears padding steps by all the launch's threads, and must not wrap.
+        limit = 1 << 30 if any(table.is_padded for table in tables) else (1 << 31) - _MARGIN
+        return S32 if max(reaches) < limit else S64
 
     def _loop(self) -> Literal["", "columns", "rows"]:
         if any(mode == 0 for mode, _ in self.walks.values()):
             return "rows"
-        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" else ""
+        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" or tiling.TUNING.trips > 1 else ""
 
     def _ahead(self, column: int) -> int:
         """How many elements on a tile prefetches: as far as the next group's, if groups read their tiles twice."""
@@ -197,29 +196,26 @@ class Draft:
             return self._shape.extents[1]
         return self._frame.modes[0].strides[column] if self.walks else tiling.TUNING.cpu_ahead
 
-    def _arguments(self, views: list[View], records: list[tuple[Record, Table]]) -> dict[str, Sequence[ir.Entry]]:
+    def _arguments(self, views: list[View]) -> dict[str, Sequence[ir.Entry]]:
         work, (tiles, groups, walk) = self._work, self._walk
-        multipliers, shifts = zip(*map(ir.reciprocal, tiles[:-1]))
         arguments: dict[str, Sequence[ir.Entry]] = {
             "views": [ir.Address(view.slot, view.offset * view.dtype.bits // 8) for view in views],
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._frame.modes],
             "extents": self._extents,
-            "tiles": tiles[:-1],
-            "multipliers": multipliers,
-            "shifts": shifts,
+            "tiles": ir.pack_radices(tiles[:-1]),
             "walk": walk,
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
             "row_length": [float(work.shape[-1])],
         }
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(work.numbers)}
         arguments |= {f"parts_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
-        for record, table in records:
-            arguments[f"steps_{record.view}"] = [step for digits in table.view.digits for step in _steps(digits)]
-            if record.is_padded:
+        for column, table in self._tables().items():
+            arguments[f"steps_{column}"] = [step for digits in table.view.digits for step in _steps(digits)]
+            if table.is_padded:
                 (rows, columns), padded = table.view.shape, table.view.padded
                 extra, total = padded[1] - columns, prod(padded) - rows * columns
                 threads = groups * self._shape.threads
-                arguments[f"padding_{record.view}"] = [rows, columns, extra, rows * extra, total, threads]
+                arguments[f"padding_{column}"] = [rows, columns, extra, rows * extra, total, threads]
         return arguments
 
 

@@ -42,6 +42,11 @@ class Table(NamedTuple):
     # For each axis of the view, how far its index moves with a group's index along each axis of the problem.
     coordinates: tuple[tuple[int, ...], ...]
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether the layout has padding at all, so that sizes which need none share the kernel."""
+        return len(self.coordinates) > 1
+
     @classmethod
     def of(cls, view: View, rank: int) -> Table:
         """An ordinary array whose shape is the grid of groups, or that has one element."""

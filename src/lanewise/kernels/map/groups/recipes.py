@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from lanewise import ir
 from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S32, U8, U32, DType
 from lanewise.ir import Value
 from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_code, from_float, to_float
-from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum
+from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum
 
 _MANTISSA = (1 << 23) - 1
 _LEAST_E4M3 = 2.0**-6  # the least normal one
@@ -33,35 +34,44 @@ class Recipe(NamedTuple):
 
 class Scaling(NamedTuple):
     bits: Value  # the scale as it is stored
-    apply: Callable[[Value], Value]  # from an element to the number that is rounded to its code
+    terms: tuple[Value, ...]  # one or two f32
+    apply: Callable[..., Value] = operator.mul  # from an element and the terms to the number that is rounded
 
 
 def _plain_scale(recipe: Recipe, amax: Value) -> Value:
     return maximum(amax, recipe.min_amax) / recipe.largest
 
 
+def _refined_reciprocal(x: Value, like: Value) -> Value:
+    """IEEE's `1 / x` far from the ends of the range, or 0 if `like`, which is otherwise x, is infinite."""
+    estimate = ir.approximate("reciprocal", like)
+    return ir.fma(ir.fma(-x, estimate, 1.0), estimate, estimate)
+
+
+def _over_constant(x: Value, divisor: float) -> Value:
+    return corrected_quotient(x, ir.constant(divisor, F32), ir.constant(1 / divisor, F32))
+
+
 def _divide(recipe: Recipe, amax: Value) -> Scaling:
     if not is_fast(amax):
         plain = _plain_scale(recipe, amax)
-        return Scaling(plain.bits_as(U32), lambda x: x / plain)
+        return Scaling(plain.bits_as(U32), (plain,), operator.truediv)
     # The same quotients without the branches of a GPU's division, which doubled the time of column-wise groups.
     # With a finite stand-in for an infinite scale, finite elements come out as zeros, as IEEE's division has them.
     bounded = clamp(amax, recipe.min_amax, FLOAT_FORMATS[F32].largest)
-    finite = corrected_quotient(bounded, ir.constant(recipe.largest, F32), ir.constant(1 / recipe.largest, F32))
+    finite = _over_constant(bounded, recipe.largest)
     scale = ir.select(amax < math.inf, finite, amax)
-    estimate = ir.approximate("reciprocal", scale)
-    reciprocal = ir.fma(ir.fma(-finite, estimate, 1.0), estimate, estimate)
-    return Scaling(scale.bits_as(U32), lambda x: corrected_quotient(x, finite, reciprocal))
+    return Scaling(scale.bits_as(U32), (finite, _refined_reciprocal(finite, scale)), corrected_quotient)
 
 
 def _reciprocal(recipe: Recipe, amax: Value) -> Scaling:
     scale = _plain_scale(recipe, amax)
-    return Scaling(scale.bits_as(U32), (1.0 / scale).__mul__)
+    return Scaling(scale.bits_as(U32), (1.0 / scale,))
 
 
 def _multiplier(recipe: Recipe, amax: Value) -> Scaling:
     multiplier = recipe.largest / maximum(amax, recipe.min_amax)
-    return Scaling((1.0 / multiplier).bits_as(U32), multiplier.__mul__)
+    return Scaling((1.0 / multiplier).bits_as(U32), (multiplier,))
 
 
 def _power_of_two(recipe: Recipe, amax: Value) -> Scaling:
@@ -71,7 +81,7 @@ def _power_of_two(recipe: Recipe, amax: Value) -> Scaling:
     scale = ir.select(is_finite, rounded.bits_as(F32), plain)
     beyond = ir.select(plain.equal(plain), 0.0, plain)
     reciprocal = ir.select(is_finite, ((254 << 23) - rounded).bits_as(F32), beyond)
-    return Scaling(from_float(scale, recipe.scale_type), reciprocal.__mul__)
+    return Scaling(from_float(scale, recipe.scale_type), (reciprocal,))
 
 
 def _microscale(recipe: Recipe, amax: Value) -> Scaling:
@@ -91,18 +101,28 @@ def _microscale(recipe: Recipe, amax: Value) -> Scaling:
         factor = (254 - ir.maximum(code, 1) << 23).bits_as(F32)
     is_number = amax.equal(amax)
     factor = ir.select(is_number, factor, math.nan if recipe.rule == "rceil" else 0.0)
-    return Scaling(ir.select(is_number, code, 255).to(U8), factor.__mul__)
+    return Scaling(ir.select(is_number, code, 255).to(U8), (factor,))
 
 
-def tensor_scale(recipe: Recipe, amax: Value) -> Value:
+def _tensor_scale(recipe: Recipe, amax: Value) -> Value:
     return maximum(amax, recipe.min_amax) / (recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
 
 
 def _two_level(recipe: Recipe, amax: Value, tensor_amax: Value) -> Scaling:
-    outer = tensor_scale(recipe, tensor_amax)
-    wanted = clamp(amax / recipe.largest / outer, _LEAST_E4M3, FLOAT_FORMATS[F8_E4M3].largest)
-    bits = from_float(wanted, F8_E4M3)
-    return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3)).__mul__)
+    outer = _tensor_scale(recipe, tensor_amax)
+    if not is_fast(amax):
+        bits = _block_scale(amax / recipe.largest / outer)
+        return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3),))
+    # Again the same quotients without branches. A power of two keeps their remainders from underflowing.
+    shift = ir.select(outer < 1.0, 2.0**48, 2.0**-48, F32)
+    finite, reciprocal = minimum(outer * shift, FLOAT_FORMATS[F32].largest), 1.0 / (outer * shift)
+    bits = _block_scale(corrected_quotient(_over_constant(amax * shift, recipe.largest), finite, reciprocal))
+    inner = to_float(bits, F8_E4M3)
+    return Scaling(bits, (corrected_quotient(reciprocal, inner, _refined_reciprocal(inner, inner)) * shift,))
+
+
+def _block_scale(wanted: Value) -> Value:
+    return from_float(maximum(wanted, _LEAST_E4M3), F8_E4M3)
 
 
 _RULES: dict[DType, dict[str, Callable[..., Scaling]]] = {
@@ -118,11 +138,19 @@ def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
     return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
 
 
+def stored_scale(recipe: Recipe, *amaxes: Value) -> Value:
+    """The bits of a group's scale, or of the tensor's if the recipe has both and only its magnitude is given."""
+    if recipe.has_tensor_scale and len(amaxes) == 1:
+        return _tensor_scale(recipe, amaxes[0]).bits_as(U32)
+    return scaling(recipe, *amaxes).bits
+
+
 def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Value:
     """The raw bits of an f32's element."""
+    scaled = scaling.apply(x, *scaling.terms)
     if recipe.element is F4_E2M1:  # NaN needs no code of its own, since its group's scale is NaN
-        return e2m1_code(scaling.apply(x), x).to(U8)
-    return from_float(scaling.apply(x), recipe.element)
+        return e2m1_code(scaled, x).to(U8)
+    return from_float(scaled, recipe.element)
 
 
 class EmptyScale(NamedTuple):
@@ -134,7 +162,5 @@ class EmptyScale(NamedTuple):
     cost: int = 1
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-        zeros = [ir.constant(0.0, F32)] * (1 + self.recipe.has_tensor_scale)
-        return [
-            tensor_scale(self.recipe, zeros[0]).bits_as(U32) if self.is_of_tensor else scaling(self.recipe, *zeros).bits
-        ]
+        levels = 1 if self.is_of_tensor else 1 + self.recipe.has_tensor_scale
+        return [stored_scale(self.recipe, *[ir.constant(0.0, F32)] * levels)]

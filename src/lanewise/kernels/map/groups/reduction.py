@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import SIGNED
+from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
 from lanewise.ir import Value
+from lanewise.ir.conversion import to_float
 from lanewise.kernels.map.groups.problem import Kind
-from lanewise.kernels.map.groups.spec import Reduction, Shape
-from lanewise.kernels.map.groups.tile import Cell, Cells, Tile
+from lanewise.kernels.map.groups.spec import Cell, Reduction, Shape
+from lanewise.kernels.map.groups.tile import Cells, Tile
 
 NEUTRAL = {"sum": 0.0, "max": -math.inf, "amax": 0.0}
+_LEAST_DEALT = 4
+# From a group's result and the row and column at which the group starts, to what its threads need of it.
+Finish: TypeAlias = Callable[[Value, Value, Value], Sequence[Value]]
 
 
 def combine(kind: Kind, a: Value, b: Value) -> Value:
     if kind == "sum":
         return a + b
-    if kind == "amax" and not ir.traits().fast_functions:
+    if kind == "amax" and a.dtype.is_float and not ir.traits().fast_functions:
         # Magnitudes are in the order of their bits, NaN last. Only NVIDIA's float maximum passes NaN on for free.
         return ir.maximum(*[value.bits_as(SIGNED[a.dtype.bits]) for value in (a, b)]).bits_as(a.dtype)
     return ir.maximum(a, b)
+
+
+def is_compared_as_bits(kind: Kind, dtype: DType) -> bool:
+    """Whether an array's elements are best reduced as they are stored, which takes half the registers."""
+    from lanewise.kernels.map.groups import tiling
+    if not tiling.TUNING.packed and ir.traits().kind == 'gpu':
+        return False
+    return kind == "amax" and dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
 
 
 def _combine_all(kind: Kind, values: Sequence[Value]) -> Value:
@@ -37,95 +50,148 @@ def _within_vector(kind: Kind, value: Value) -> Value:
     return value
 
 
-def across_threads(kind: Kind, value: Value, sharing: int, threads: int) -> Value:
-    """Reduce among the threads whose numbers differ only in the bits of `sharing`. Each gets the result."""
-    lanes = min(ir.traits().lanes, threads)
-    for distance in _bits(sharing & lanes - 1):
+def _by_shuffles(kind: Kind, value: Value, sharing: int) -> Value:
+    for distance in _bits(sharing):
         value = combine(kind, value, ir.shuffle_xor(value, distance))
-    if sharing < lanes:
-        return value
-    if sharing & lanes - 1 == lanes - 1 and sharing & sharing + 1 == 0 and sharing < lanes * lanes:
-        return _across_sets(kind, value, sharing, threads, lanes)
-    return _through_local_memory(kind, value, sharing, threads, lanes)
-
-
-def _across_sets(kind: Kind, value: Value, sharing: int, threads: int, lanes: int) -> Value:
-    """Whole sets of lanes agree. Each lane fetches one set's value, and shuffles finish the work."""
-    thread, size = ir.thread_index(), value.width * value.dtype.bytes
-    shared, alignment = ir.local_memory(threads // lanes * size), min(size, ir.CHUNK_BYTES)
-    ir.store(shared, thread // lanes * value.width, value, alignment=alignment, mask=(thread % lanes).equal(0))
-    ir.barrier()
-    slot = (thread & ~sharing) // lanes + (thread & sharing // lanes)
-    fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment)
-    return across_threads(kind, fetched, sharing // lanes, threads)
-
-
-def _through_local_memory(kind: Kind, value: Value, sharing: int, threads: int, lanes: int) -> Value:
-    """Each element of the results is found by one thread, and then read by all that share it.
-
-    When every thread read all the others' values, column-wise groups were bound by local memory, at twice the time.
-    """
-    thread, size = ir.thread_index(), value.width * value.dtype.bytes
-    shared, alignment = ir.local_memory(threads * size), min(size, ir.CHUNK_BYTES)
-    ir.store(shared, thread * value.width, value, alignment=alignment, mask=(thread & sharing & lanes - 1).equal(0))
-    ir.barrier()
-    kept = _bits(threads - 1 & ~sharing)  # the bits of a thread's number that tell its group
-    others = [other for other in range(0, threads, lanes) if other & ~sharing == 0]
-    count = value.width << len(kept)
-    for first in range(0, count, threads):
-        with ir.when(thread + first < count):
-            group, element = (thread + first) // value.width, (thread + first) % value.width
-            index = sum(((group >> place & 1) * (bit * value.width) for place, bit in enumerate(kept)), element)
-            own = ir.advance(shared, index, value.dtype)
-            ir.store(own, 0, _combine_all(kind, [ir.load(own, other * value.width, value.dtype) for other in others]))
-    ir.barrier()
-    return ir.load(shared, (thread & ~sharing) * value.width, value.dtype, value.width, alignment=alignment)
+    return value
 
 
 def _bits(mask: int) -> list[int]:
     return [1 << place for place in range(mask.bit_length()) if mask >> place & 1]
 
 
+class Exchange:
+    """Reduces among the threads whose numbers differ only in the bits of `sharing`. Each gets the result."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._lanes = threads, min(ir.traits().lanes, threads)
+        self._buffers: dict[int, list[Value]] = {}
+
+    def _buffer(self, size: int) -> Value:
+        """Two buffers of a size take turns: when one comes round again, the other's barrier has been passed."""
+        in_scope = [buffer for buffer in self._buffers.get(size, []) if buffer.block.is_open]
+        self._buffers[size] = in_scope[::-1] if len(in_scope) == 2 else [*in_scope, ir.local_memory(size)]
+        return self._buffers[size][-1]
+
+    def reduce(self, kind: Kind, value: Value, sharing: int) -> Value:
+        lanes = self._lanes
+        if sharing < lanes:
+            return _by_shuffles(kind, value, sharing)
+        if sharing & sharing + 1 or sharing >= lanes * lanes:
+            return self.deal(kind, value, sharing, lambda total, *_: [total])[0]
+        # Whole sets of lanes agree. Each lane fetches one set's value, and shuffles finish the work.
+        thread, size, value = ir.thread_index(), value.width * value.dtype.bytes, _by_shuffles(kind, value, lanes - 1)
+        shared, alignment = self._buffer(self._threads // lanes * size), min(size, ir.CHUNK_BYTES)
+        ir.store(shared, thread // lanes * value.width, value, alignment=alignment, mask=(thread % lanes).equal(0))
+        ir.barrier()
+        slot = (thread & ~sharing) // lanes + (thread & sharing // lanes)
+        fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment)
+        return _by_shuffles(kind, fetched, sharing // lanes)
+
+    def deal(self, kind: Kind, value: Value, sharing: int, finish: Finish) -> list[Value]:
+        """Each element is reduced and finished by one thread, which is told the first sharer's number and the place.
+
+        When every thread read all the others' values, column-wise groups were bound by local memory, at twice the time.
+        """
+        threads, thread, (dtype, width) = self._threads, ir.thread_index(), (value.dtype, value.width)
+        shared, alignment = self._buffer(threads * width * dtype.bytes), min(width * dtype.bytes, ir.CHUNK_BYTES)
+        ir.store(shared, thread * width, value, alignment=alignment)
+        ir.barrier()
+        sharers = [other * width for other in range(threads) if other & ~sharing == 0]
+        count = threads // len(sharers) * width
+        for first in range(0, count, threads):
+            with ir.when(thread < count if count < threads else None):
+                group, element = (thread + first) // width, (thread + first) % width
+                owner = _spread_bits(group, threads - 1 & ~sharing)
+                own = ir.advance(shared, owner * width + element, dtype)
+                results = finish(_combine_all(kind, [ir.load(own, other, dtype) for other in sharers]), owner, element)
+                for other, result in zip(sharers, results):
+                    ir.store(own, other, result)
+        ir.barrier()
+        start = ir.advance(shared, (thread & ~sharing) * width, dtype)
+        return [ir.load(start, other, dtype, width, alignment=alignment) for other in sharers[: len(results)]]
+
+
+def _spread_bits(number: Value, mask: int) -> Value:
+    """The number's bits in the places of the mask's."""
+    runs: dict[int, int] = {}
+    for place, bit in enumerate(_bits(mask)):
+        runs[bit >> place] = runs.get(bit >> place, 0) | 1 << place
+    return sum(((number & bits) * factor for factor, bits in runs.items()), ir.constant(0, number.dtype))
+
+
 class Reducer:
     """One reduction in two steps, between which a loop may combine the thread's own results of many tiles."""
 
-    def __init__(self, reduction: Reduction, shape: Shape) -> None:
-        self._kind, self._shape = reduction.kind, shape
+    def __init__(self, reduction: Reduction, shape: Shape, exchange: Exchange) -> None:
+        self._kind, self._shape, self._exchange = reduction.kind, shape, exchange
         self._is_across, self._is_cut = reduction.spans[1] != 1, reduction.is_cut
         rows, columns = (min(span or extent, extent) for span, extent in zip(reduction.spans, shape.extents))
         self._rows, self._chunks = min(rows, shape.rows), max(1, columns // (shape.width * shape.threads_across))
         across = min(max(1, columns // shape.width), shape.threads_across)
         self._sharing = across - 1 | (max(1, rows // shape.rows) - 1) * shape.threads_across
         # A CPU's vectors are cheap to combine and dear to take apart; a GPU's are only registers side by side.
-        self._is_narrowed_first = self._is_across and ir.traits().kind == "gpu"
-        self.width = 1 if self._is_narrowed_first else shape.width
+        self._is_narrowed = self._is_across and (ir.traits().kind == "gpu" or reduction.source == "tile")
+        self.width = 1 if self._is_narrowed else shape.width
+        self.leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
+        # Whether many threads would each turn the same many results into scales.
+        self.is_worth_dealing = bool(self._sharing) and shape.chunks == 1 and len(self.leaders) * self.width >= _LEAST_DEALT
 
-    def leader(self, cell: Cell) -> Cell:
+    def _leader(self, cell: Cell) -> Cell:
         """The first of the thread's cells in the same group."""
         return cell[0] - cell[0] % self._rows, cell[1] - cell[1] % self._chunks
 
-    def within_thread(self, tile: Tile, cells: Cells) -> Cells:
-        groups: dict[Cell, list[Value]] = {}
-        for cell, value in cells.items():
-            value = ir.fit(abs(value) if self._kind == "amax" else value, value.dtype, self._shape.width)
-            rows = tile.has_row(cell) if self._is_cut[0] else None
-            inside = ir.all_of([rows, tile.has_columns(cell, each=True) if self._is_cut[1] else None])
-            if inside is not None and inside.width > 1:
-                value, inside = ir.select(inside, value, NEUTRAL[self._kind]), None
-            value = _within_vector(self._kind, value) if self._is_narrowed_first else value
-            value = value if inside is None else ir.select(inside, value, NEUTRAL[self._kind])
-            groups.setdefault(self.leader(cell), []).append(value)
-        return {leader: _combine_all(self._kind, values) for leader, values in groups.items()}
+    def within_thread(self, tile: Tile, cells: Cells, stored: DType | None) -> list[Value]:
+        """A result for each leader. The cells are floats, or the bits of the type `stored`."""
+        if self._kind == "amax":
+            cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
+        cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}
+        own = self._fold(tile, cells)
+        if self._is_cut[1] and tile.spec.is_ragged[1]:
+            # Few vectors are cut by the edge, so the others are spared a choice for each element.
+            variables = [ir.Variable(value) for value in own]
+            with ir.when(tile.has_cut_vector()):
+                inside = {cell: self._where(tile.has_columns(cell, each=True), value) for cell, value in cells.items()}
+                for variable, value in zip(variables, self._fold(tile, inside)):
+                    variable.set(value)
+            own = [variable.get() for variable in variables]
+        return [to_float(value, stored, tile.spec.computation.register) if stored else value for value in own]
 
-    def within_tile(self, own: Cells) -> Cells:
+    def _where(self, inside: Value | None, value: Value) -> Value:
+        return value if inside is None else ir.select(inside, value, NEUTRAL[self._kind] if value.dtype.is_float else 0)
+
+    def _fold(self, tile: Tile, cells: Cells) -> list[Value]:
+        groups: dict[Cell, list[Value]] = {leader: [] for leader in self.leaders}
+        for cell, value in cells.items():
+            inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
+            if self._is_narrowed and ir.traits().kind == "gpu":
+                value = _within_vector(self._kind, value)
+            groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
+        totals = [_combine_all(self._kind, values) for values in groups.values()]
+        return [_within_vector(self._kind, total) if self._is_narrowed else total for total in totals]
+
+    def within_tile(self, own: Sequence[Value]) -> Cells:
         """For each of the thread's cells, its group's result."""
-        parts = [_within_vector(self._kind, value) if self._is_across else value for value in own.values()]
+        parts = [_within_vector(self._kind, value) if self._is_across else value for value in own]
         if self._sharing:
-            width, joined = (
-                parts[0].width,
-                across_threads(self._kind, ir.join(parts), self._sharing, self._shape.threads),
-            )
-            parts = [joined[start : start + width] for start in range(0, joined.width, width)]
-        results = dict(zip(own, parts))
-        cells = [(row, chunk) for row in range(self._shape.rows) for chunk in range(self._shape.chunks)]
-        return {cell: results[self.leader(cell)] for cell in cells}
+            parts = self._cut_up(self._exchange.reduce(self._kind, ir.join(parts), self._sharing))
+        return self._by_cell(parts)
+
+    def dealt(self, tile: Tile, own: Sequence[Value], finish: Finish) -> list[Cells]:
+        """What `finish` makes of each group's result as f32: at most two f32."""
+
+        def finish_at(total: Value, owner: Value, element: Value) -> Sequence[Value]:
+            row, column = tile.corner_of(owner)
+            down, across = (part.to(row.dtype) for part in (element // self.width, element % self.width))
+            return finish(total, row + down * self._rows, column + across)
+
+        results = self._exchange.deal(self._kind, ir.join(own).to(F32), self._sharing, finish_at)
+        return [self._by_cell(self._cut_up(result)) for result in results]
+
+    def _cut_up(self, joined: Value) -> list[Value]:
+        width = joined.width // len(self.leaders)
+        return [joined[start : start + width] for start in range(0, joined.width, width)]
+
+    def _by_cell(self, parts: Sequence[Value]) -> Cells:
+        results = dict(zip(self.leaders, parts))
+        return {cell: results[self._leader(cell)] for cell in self._shape.cells}

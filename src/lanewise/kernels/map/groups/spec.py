@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import DType
 from lanewise.core.traits import Traits
-from lanewise.ir import Kernel
+from lanewise.ir import Kernel, Value
 from lanewise.kernels.map.computation import TypedFormula
 from lanewise.kernels.map.groups.problem import Kind
 from lanewise.kernels.map.groups.recipes import Recipe
+
+Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
 
 
 class Shape(NamedTuple):
@@ -31,6 +33,15 @@ class Shape(NamedTuple):
     def extents(self) -> tuple[int, int]:
         """The tile's rows and columns."""
         return self.rows * self.threads_down, self.width * self.chunks * self.threads_across
+
+    def corner_of(self, thread: Value) -> tuple[Value, Value]:
+        """The row and column, within the tile, of a thread's first element."""
+        down, across = thread >> self.threads_across.bit_length() - 1, thread & self.threads_across - 1
+        return down * self.rows, across * self.width
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [(row, chunk) for row in range(self.rows) for chunk in range(self.chunks)]
 
 
 class Access(NamedTuple):
@@ -53,21 +64,20 @@ class Reduction(NamedTuple):
     access: Access | None = None
 
 
+class TableAccess(NamedTuple):
+    """How an array with an entry for each group is indexed."""
+
+    view: int  # also the first of its coordinates' columns
+    shifts: tuple[tuple[int, ...], ...]  # for each coordinate, where its digits start; none: by the group of threads
+    is_padded: bool
+
+
 class Write(NamedTuple):
     step: int
     access: Access
     recipe: Recipe | None
-    reductions: tuple[int, ...]
-
-
-class Record(NamedTuple):
-    """A value for each group of the first reduction: the reduction itself, or the scale that a recipe makes of it."""
-
-    view: int  # also the first of its coordinates' columns
-    recipe: Recipe | None
-    reductions: tuple[int, ...]
-    shifts: tuple[tuple[int, ...], ...]  # for each coordinate, where its digits start; none: by the group of threads
-    is_padded: bool
+    reductions: tuple[int, ...]  # that the recipe takes
+    tables: tuple[TableAccess, ...]  # for the scale that it makes of each
 
 
 @dataclass(frozen=True)
@@ -78,12 +88,13 @@ class GroupSpec:
     reductions: tuple[Reduction, ...]  # each after those that it needs
     statistics: tuple[tuple[int, int], ...]  # for each of the formula's, its step and its reduction
     writes: tuple[Write, ...]
-    records: tuple[Record, ...]
+    goal: tuple[int, TableAccess] | None  # a reduction that is itself the result, in a launch without writes
     columns: int  # of strides: one for each view, and for each further coordinate of a table
     batch_modes: int
     index_type: DType
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
     loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
+    experiment: object = None
 
     def build(self, traits: Traits) -> Kernel:
         from lanewise.kernels.map.groups.kernel import build

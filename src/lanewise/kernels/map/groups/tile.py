@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, S64, U8, U32
+from lanewise.core.dtypes import POINTER, S32, S64, U8
 from lanewise.ir import Value
 from lanewise.kernels.map.groups import runs
-from lanewise.kernels.map.groups.problem import WHOLE
-from lanewise.kernels.map.groups.spec import Access, GroupSpec, Record
+from lanewise.kernels.map.groups.spec import Access, Cell, GroupSpec
 
 _LINE_BYTES = 64
 
-Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
 Cells: TypeAlias = Mapping[Cell, Value]
 
 
@@ -22,40 +21,25 @@ def pointer(spec: GroupSpec, view: int) -> Value:
     return ir.parameter("views", POINTER, spec.columns, view)
 
 
-def table_offset(spec: GroupSpec, record: Record, indices: list[Value]) -> Value:
-    """The offset of a table's entry, from its index along each axis."""
-    parts = [index >> shift for index, shifts in zip(indices, record.shifts) for shift in shifts]
-    terms = [
-        part * step for part, step in zip(parts, ir.parameters(f"steps_{record.view}", spec.index_type, len(parts)))
-    ]
-    return sum(terms[1:], terms[0])
-
-
 class Tile:
     """The tile with a given number. Tiles are counted along the loop's direction first, and by batch last."""
 
     def __init__(self, spec: GroupSpec, number: Value) -> None:
         self.spec, shape, index_type = spec, spec.shape, spec.index_type
-        first, second, *self._batch = [digit.to(index_type) for digit in self._digits(number)]
+        digits = ir.digits(number, "tiles", 2 + spec.batch_modes)
+        first, second, *self._batch = [digit.to(index_type) for digit in digits]
         down, across = (first, second) if spec.loop == "rows" else (second, first)
-        thread = ir.thread_index().to(index_type) if shape.threads > 1 else ir.constant(0, index_type)
         self.origin = down * shape.extents[0], across * shape.extents[1]
-        row = self.origin[0] + (thread >> shape.threads_across.bit_length() - 1) * shape.rows
-        column = self.origin[1] + (thread & shape.threads_across - 1) * shape.width
+        row, column = self.corner_of(ir.thread_index() if shape.threads > 1 else ir.constant(0, index_type))
         self.rows = [row + place for place in range(shape.rows)]
         self.columns = [column + chunk * shape.threads_across * shape.width for chunk in range(shape.chunks)]
         self.extents = ir.parameters("extents", index_type, 2)
-        self.cells = [(row, chunk) for row in range(shape.rows) for chunk in range(shape.chunks)]
+        self.cells = shape.cells
 
-    def _digits(self, number: Value) -> list[Value]:
-        digits, count = [], 1 + self.spec.batch_modes
-        for extent, *reciprocal in zip(
-            *[ir.parameters(name, U32, count) for name in ("tiles", "multipliers", "shifts")]
-        ):
-            quotient = ir.divide(number, *reciprocal)
-            digits.append(number - quotient * extent)
-            number = quotient
-        return [*digits, number]
+    def corner_of(self, thread: Value) -> tuple[Value, Value]:
+        """The row and column of a thread's first element."""
+        row, column = self.spec.shape.corner_of(thread.to(self.spec.index_type))
+        return self.origin[0] + row, self.origin[1] + column
 
     def _stride(self, column: int, mode: int) -> Value:
         """Mode 0 is the rows, 1 the columns, and the batch follows."""
@@ -73,28 +57,36 @@ class Tile:
 
     def has_columns(self, cell: Cell, *, each: bool = False) -> Value:
         """Whether the cell starts inside the edge, or with `each`, which of its elements lie inside."""
-        return (self.each_column(cell[1]) if each and self.spec.is_ragged[1] else self.columns[cell[1]]) < self.extents[
-            1
-        ]
+        columns = self.each_column(cell[1]) if each and self.spec.is_ragged[1] else self.columns[cell[1]]
+        return columns < self.extents[1]
 
-    def run(self, access: Access, row: Value, column: Value, exists: Value, length: int = 0) -> runs.Run:
-        mode, shape = int(access.pattern == "columns"), self.spec.shape
+    def has_cut_vector(self) -> Value:
+        """Whether one of the thread's vectors may hold the edge."""
+        last = self.extents[1] & -self.spec.shape.width
+        return reduce(Value.__or__, [column.equal(last) for column in self.columns])
+
+    def address(self, access: Access, row: Value, column: Value) -> Value:
+        """Of an element, in a view whose rows or columns are contiguous."""
+        mode = int(access.pattern == "columns")
         along, across = (column, row) if mode else (row, column)
         index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
         base = pointer(self.spec, access.view)
-        start = ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
-        length = length or (shape.width if mode else shape.rows)
+        return ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
+
+    def _run(self, access: Access, row: Value, column: Value, exists: Value) -> runs.Run:
+        mode, shape = int(access.pattern == "columns"), self.spec.shape
+        along, length = (column, shape.width) if mode else (row, shape.rows)
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
-        return runs.Run(start, length, access.alignment, exists, remaining)
+        return runs.Run(self.address(access, row, column), length, access.alignment, exists, remaining)
 
     def row_run(self, access: Access, cell: Cell) -> runs.Run:
-        return self.run(access, self.rows[cell[0]], self.columns[cell[1]], self.has_row(cell) & self.has_columns(cell))
+        return self._run(access, self.rows[cell[0]], self.columns[cell[1]], self.has_row(cell) & self.has_columns(cell))
 
     def column_runs(self, access: Access, chunk: int) -> list[runs.Run]:
         columns = [self.columns[chunk] + place for place in range(self.spec.shape.width)]
         inside = self.has_row((0, chunk)) & self.has_columns((0, chunk), each=True)
         return [
-            self.run(access, self.rows[0], column, inside[place % inside.width]) for place, column in enumerate(columns)
+            self._run(access, self.rows[0], column, inside[place % inside.width]) for place, column in enumerate(columns)
         ]
 
     def index(self, view: int, row: Value, column: Value) -> Value:
@@ -126,17 +118,3 @@ class Tile:
             for byte in range(0, access.dtype.byte_count(self.spec.shape.extents[1]), _LINE_BYTES):
                 ir.prefetch(ir.advance(start, byte, U8))
 
-    def record(self, record: Record, spans: tuple[int, int], cells: Cells) -> None:
-        """Each group's value is written by the thread that holds the group's first element."""
-        shape = self.spec.shape
-        for cell, value in cells.items():
-            starts = (cell[0], cell[1] * shape.width * shape.threads_across)
-            if any(start % span if span else start for start, span in zip(starts, spans)):
-                continue
-            place = [self.rows[cell[0]], self.each_column(cell[1]) if spans[1] == 1 else self.columns[cell[1]]]
-            firsts = [(index & span - 1).equal(0) for index, span in zip(place, spans) if span != 1]
-            groups = [index >> (0 if span == WHOLE else span.bit_length() - 1) for index, span in zip(place, spans)]
-            indices = [self.index(record.view + axis, *groups) for axis in range(len(record.shifts))]
-            offset = table_offset(self.spec, record, indices)
-            mask = ir.all_of([*firsts, self.has_row(cell), self.has_columns(cell, each=spans[1] == 1)])
-            ir.store(pointer(self.spec, record.view), offset, ir.fit(value, value.dtype, offset.width), mask=mask)
