@@ -6,20 +6,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.schedules import Guarded, run_schedule, traits_of
+from support.schedules import Guarded, placed, run_schedule, traits_of
 from support.sorting import (
     DISTRIBUTIONS,
     KEY_TYPES,
     assert_same_bits,
+    assert_sorted,
     expected_topk,
     make_keys,
+    numpy_type,
     stable_order,
 )
 
 from lanewise.core import dtypes
 from lanewise.core.dtypes import S64, named
 from lanewise.ir import Address
-from lanewise.kernels.sort.large import bounds, job, planner, radix
+from lanewise.kernels.sort.large import bounds, filling, job, planner, radix, topk
 from lanewise.kernels.sort.problem import Grouping, Rows, Segments, Sort, Strip, TopK
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter, counting
@@ -197,6 +199,30 @@ def test_scratch_of_topk_is_within_two_copies_of_keys_and_indices(k):
     assert schedule.scratch_bytes <= bytes_a_key * (1 << 28) + (16 << 20)
 
 
+def check_filling(device, keys, descending=False, misalignment=0, *, in_place=False):
+    guard = Guarded(keys.shape, keys.dtype, misalignment)
+    guard.array[...] = keys if in_place else guard.array
+    values = strip(guard.array, 1)
+    sort = Sort(rows_of(keys), values if in_place else strip(keys, 0), descending, values)
+    schedule = filling.plan_filling(sort, traits_of(device))
+    run_schedule(device, schedule, [keys], [guard.array], filled=not in_place)
+    assert_sorted(guard.checked(), np.take_along_axis(keys, stable_order(keys, -1, descending), -1))
+    return schedule
+
+
+@pytest.mark.parametrize("dtype", [name for name in KEY_TYPES if numpy_type(name).itemsize == 1])
+def test_bytes_are_counted_and_keep_their_bit_patterns(nvidia, dtype):
+    check_filling(nvidia, placed(make_keys((3, 4099), dtype), 5), False, 9)
+    check_filling(nvidia, make_keys((2, 4111), dtype, "few"), True, in_place=True)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_the_spans_of_a_long_row_of_bytes_are_counted_together(gpu, in_place, monkeypatch):
+    monkeypatch.setattr(filling, "LONE_LENGTH", 0)
+    keys = make_keys((2, 2 * filling.SHORTEST_SPAN + 3), "float8_e4m3fn")
+    assert len(check_filling(gpu, keys, True, 1, in_place=in_place).launches) > 1
+
+
 def run_long_segments(device, keys, offsets):
     """Segments of over 1000 keys. The values and indices are -1 wherever the plan writes nothing."""
     values, indices = Guarded(keys.shape, keys.dtype), Guarded(keys.shape, "int64")
@@ -245,7 +271,37 @@ def check_topk(device, keys, k, largest=True, *, is_sorted=True, lengths=None, i
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 def test_topk_of_skewed_keys_through_candidates(nvidia, distribution):
-    assert len(check_topk(nvidia, make_keys(70001, "float32", distribution), 50).launches) > 1
+    assert len(check_topk(nvidia, make_keys(40001, "float32", distribution), 600).launches) > 1
+
+
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_a_few_of_a_vocabulary_take_one_launch_and_one_read(nvidia, distribution):
+    keys = make_keys(70001, "float32", distribution)
+    with counting() as traffic:
+        schedule = check_topk(nvidia, keys, 50)
+    assert (len(schedule.launches), schedule.scratch_bytes) == (1, 0)
+    assert traffic.bytes_read < 1.2 * keys.nbytes
+
+
+@pytest.mark.parametrize("dtype", KEY_TYPES)
+def test_a_shortlist_of_every_type_in_misaligned_rows(nvidia, dtype):
+    keys = make_keys((3, 4001), dtype)
+    keys[1:] = keys[0][stable_order(keys[0])][np.random.default_rng(0).integers(0, [[1500], [3500]], (2, 4001))]
+    for largest in (False, True):
+        schedule = check_topk(nvidia, placed(keys, keys.itemsize), 20, largest)
+        assert schedule.launches[0].spec.shortlists
+
+
+def test_shortlists_of_several_stretches(gpu, monkeypatch):
+    monkeypatch.setattr(topk, "LONE_SHORTLIST", 0)
+    check_topk(gpu, make_keys(70001, "float16"), 33, lengths=np.array(69990))
+
+
+def test_a_shortlist_that_overflows_drops_no_candidate(nvidia):
+    """The best keys have the period of the threads, so a few threads have them all."""
+    keys = np.random.default_rng(0).permutation(1 << 17).astype("float32")
+    keys.reshape(8, 32, 4, 32, 4)[:, :9] += 1 << 18
+    check_topk(nvidia, placed(keys), 320)
 
 
 @pytest.mark.parametrize("dtype", KEY_TYPES)

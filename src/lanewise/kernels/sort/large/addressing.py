@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U32, DType
+from lanewise.core.dtypes import POINTER, S64, DType
 from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 
@@ -41,22 +41,8 @@ def _count_modes(rows: Rows) -> int:
     return 1 if len(rows.extents) <= 1 else MAX_MODES
 
 
-def divisor_arguments(name: str, divisors: Sequence[int]) -> Arguments:
-    return {name: [entry for divisor in divisors for entry in (divisor, *ir.reciprocal(divisor))]}
-
-
-def split_number(name: str, number: Value, count: int) -> list[Value]:
-    """The `count` mixed-radix digits of a u32, lowest first, by `divisor_arguments` of all radices but the last."""
-    entries, digits = ir.parameters(name, U32, 3 * (count - 1)), []
-    for divisor, multiplier, shift in zip(entries[::3], entries[1::3], entries[2::3]):
-        quotient = ir.divide(number, multiplier, shift)
-        digits.append(number - quotient * divisor)
-        number = quotient
-    return [*digits, number]
-
-
 def row_arguments(rows: Rows) -> Arguments:
-    return divisor_arguments("extents", (*rows.extents, *[1] * MAX_MODES)[: _count_modes(rows) - 1])
+    return {"extents": ir.pack_radices((*rows.extents, *[1] * MAX_MODES)[: _count_modes(rows) - 1])}
 
 
 def strip_arguments(name: str, rows: Rows, *strips: Strip) -> Arguments:
@@ -99,7 +85,7 @@ class Input:
         return Input(_count_modes(rows), is_strided, lengths.dtype if lengths else None)
 
     def digits(self, row: Value) -> list[Value]:
-        return split_number("extents", row, self.modes)
+        return ir.digits(row, "extents", self.modes)
 
     def open(self, name: str, dtype: DType, digits: Sequence[Value]) -> Row:
         return open_row(name, dtype, digits, self.is_strided)

@@ -49,13 +49,13 @@ class BoundFinder:
         self.counters, self.verdict = ir.local_memory(4 * (threads + ir.traits().lanes)), ir.local_memory(16)
 
     def guess(self, items: Items, pool: Stored, wanted: Value, samples: Value) -> Item:
-        """A bound that a few more than the wanted items are likely to be within, or all if they fit the pool.
+        """A bound that a few more than the wanted items are likely to be within.
 
-        `samples` is a power of two, and the pool holds them.
+        The pool holds `samples`. That is a power of two, or else no less than the items, which are then all within.
         """
         count = items.stop - items.start
         bound = [ir.Variable(word) for word in self.order.greatest()]
-        with ir.when(count > pool.stop.to(count.dtype)):
+        with ir.when(count > samples.to(count.dtype)):
             self._draw(items, pool, samples)
             expected = wanted.to(F32) * samples.to(F32) / count.to(F32)
             rank = ir.minimum(expected + DEVIATIONS * ir.sqrt(expected) + (SAMPLE_RUN + 1), samples.to(F32)).to(U32)

@@ -14,7 +14,7 @@ from lanewise.core.dtypes import POINTER, U32, U64
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.large.addressing import Arguments, divisor_arguments, split_number
+from lanewise.kernels.sort.large.addressing import Arguments
 from lanewise.kernels.sort.large.together import prefix_sums
 from lanewise.kernels.sort.problem import Rows
 from lanewise.kernels.sort.scratch import Scratch
@@ -48,7 +48,7 @@ def cut_into_spans(rows: Rows, threads: int, scratch: Scratch, traits: Traits) -
     length = round_up(ceil_divide(rows.length, wanted), threads * HEIGHT)
     spans = ceil_divide(rows.length, length)
     arguments: Arguments = {"span_length": [length], "spans": [spans], "counts": [scratch.take(8 * rows.count * spans)]}
-    return rows.count * spans, arguments | divisor_arguments("row_count", [rows.count])
+    return rows.count * spans, arguments | {"row_count": ir.pack_radices([rows.count])}
 
 
 class Compactor:
@@ -56,7 +56,7 @@ class Compactor:
 
     def __init__(self, threads: int) -> None:
         self.threads, self._spans = threads, ir.parameter("spans", U32)
-        self.row, self.order = split_number("row_count", ir.group_index(), 2)
+        self.row, self.order = ir.digits(ir.group_index(), "row_count")
         self._counts = ir.advance(ir.parameter("counts", POINTER), self.row * self._spans, U64)
         self.is_first = (self.order | ir.thread_index()).equal(0)  # one thread a row
         self.start = self.order.to(U64) * ir.parameter("span_length", U64)

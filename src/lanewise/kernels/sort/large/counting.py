@@ -7,12 +7,21 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32
+from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.ir import Operand, Value
+from lanewise.core.view import SCRATCH
+from lanewise.ir import CHUNK_BYTES, Address, Launch, Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 from lanewise.kernels.sort.large.digits import INPUT, Radix, find_route
 from lanewise.kernels.sort.large.spans import Span, own_spans
 from lanewise.kernels.sort.large.together import clear_local, increment, sweep
+
+
+def clear_scratch(start: int, stop: int, threads: int) -> Launch:
+    chunks = (stop - start) // CHUNK_BYTES
+    return Launch(
+        Clear(threads), ceil_divide(chunks, threads), {"counters": [Address(SCRATCH, start)], "chunks": [chunks]}
+    )
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,24 @@ class Clear:
         return builder.finish()
 
 
+class Counters:
+    """A group's counters, zero after a barrier. Each has copies in neighbouring banks, so that fewer lanes collide."""
+
+    def __init__(self, size: int, copies: int, threads: int) -> None:
+        self._copies, self._memory = copies, ir.local_memory(4 * size * copies)
+        self._own = ir.advance(self._memory, ir.thread_index() & copies - 1, U32)
+        clear_local(self._memory, size * copies, threads)
+
+    def increment(self, counter: Value, first: int = 0) -> None:
+        increment(ir.advance(self._own, first * self._copies, U32), counter * self._copies)
+
+    def total(self, counter: Value) -> Value:
+        total, copies = ir.constant(0, U32), self._copies
+        for copy in range(copies):  # each lane starts at another copy, and so in another bank
+            total += ir.load(self._memory, counter * copies + (counter + copy & copies - 1), U32)
+        return total
+
+
 @dataclass(frozen=True)
 class CountDigits:
     """A group counts the digits of a span.
@@ -40,7 +67,7 @@ class CountDigits:
     radix: Radix
     threads: int
     depth: int
-    copies: int  # of each counter, in neighbouring banks, so that fewer lanes collide
+    copies: int  # of each counter
 
     @property
     def places(self) -> int:
@@ -51,14 +78,14 @@ class CountDigits:
             if self.radix.looks_back:
                 self._count_for_rows(span)
             else:
-                self._count_for_span(span)
+                self.count_span(span, ir.parameter("place", U32))
         return builder.finish()
 
-    def _count_for_span(self, span: Span) -> None:
-        radix, route = self.radix, find_route(self.radix, span.row)
-        counters = self._count(span, span.open("keys", radix.dtype.raw, route.source), [route.place])
+    def count_span(self, span: Span, place: Value) -> None:
+        radix, route = self.radix, find_route(self.radix, span.row, place)
+        counters = self._count(span, span.open("keys", radix.dtype.raw, route.source), [place])
         with ir.count(ir.thread_index(), radix.bins, self.threads) as digit:
-            total = self._total(counters, digit)
+            total = counters.total(digit)
             ir.store(ir.parameter("tiles", POINTER), span.number * radix.bins + digit, total.to(radix.position))
 
     def _count_for_rows(self, span: Span) -> None:
@@ -68,7 +95,7 @@ class CountDigits:
         ir.store(varying, 0, ir.constant(0, U32), mask=thread.equal(0))
         counters, size = self._count(span, row, range(radix.places)), radix.places * radix.bins
         with ir.count(thread, size, self.threads) as counter:
-            total, place = self._total(counters, counter), counter >> radix.digit_bits
+            total, place = counters.total(counter), counter >> radix.digit_bits
             with ir.when(total.differs(0)):
                 ir.atomic("add", ir.parameter("totals", POINTER), span.row * size + counter, total.to(radix.position))
                 with ir.when(radix.digit(first_key, place).differs(counter & radix.bins - 1)):
@@ -77,24 +104,13 @@ class CountDigits:
         with ir.when(thread.equal(0)):
             ir.atomic("or", ir.parameter("passes", POINTER), span.row, ir.load(varying, 0, U32))
 
-    def _count(self, span: Span, row: Row, places: Sequence[Operand]) -> Value:
-        radix, words = self.radix, len(places) * self.radix.bins * self.copies
-        counters = ir.local_memory(4 * words)
-        clear_local(counters, words, self.threads)
+    def _count(self, span: Span, row: Row, places: Sequence[Operand]) -> Counters:
+        radix, counters = self.radix, Counters(len(places) * self.radix.bins, self.copies, self.threads)
         ir.barrier()
-        mine = ir.advance(counters, ir.thread_index() & self.copies - 1, U32)
-
         for batch in sweep(span.start, span.stop, self.threads, self.depth):
             for bits, exists in zip(batch.load(row), batch.masks):
                 with ir.when(exists):
                     for number, place in enumerate(places):
-                        of_place = ir.advance(mine, number * radix.bins * self.copies, U32)
-                        increment(of_place, radix.digit(radix.key(bits), place) * self.copies)
+                        counters.increment(radix.digit(radix.key(bits), place), number * radix.bins)
         ir.barrier()
         return counters
-
-    def _total(self, counters: Value, counter: Value) -> Value:
-        total = ir.constant(0, U32)
-        for copy in range(self.copies):  # each lane starts at another copy, and so in another bank
-            total += ir.load(counters, counter * self.copies + (counter + copy & self.copies - 1), U32)
-        return total

@@ -79,9 +79,8 @@ class Route(NamedTuple):
     destination: Value
 
 
-def find_route(radix: Radix, row: Value) -> Route:
+def find_route(radix: Radix, row: Value, place: Value) -> Route:
     """Passes over places where all of a row's keys agree are left out, and the last that remains writes the output."""
-    place = ir.parameter("place", U32)
     if radix.looks_back:
         word = ir.load(ir.parameter("passes", POINTER), row, U32)
     else:

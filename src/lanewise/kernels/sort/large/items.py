@@ -5,15 +5,15 @@ So no two items of a row are equal, and a tie goes to the lower position.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import is_less
-from lanewise.kernels.sort.large.addressing import Row
+from lanewise.kernels.sort.keys import is_less, worst_bits
+from lanewise.kernels.sort.large.addressing import Row, open_row
 from lanewise.kernels.sort.large.digits import stable_key
 from lanewise.kernels.sort.large.together import PITCH, Batch, prefetch, sweep
 from lanewise.kernels.sort.rows.tile import word_for
@@ -53,6 +53,12 @@ class Order:
 
     def greatest(self) -> Item:
         return Item(ir.constant(-1, word_for(self.dtype)), ir.constant(-1, self.position))
+
+    def fill(self, slot: Value, indices: DType, digits: Sequence[Value]) -> None:
+        """Write a slot of the result that a short row leaves empty."""
+        worst = ir.constant(worst_bits(self.dtype, self.descending), self.dtype.raw)
+        open_row("values", self.dtype.raw, digits).store(slot, worst)
+        open_row("indices", indices, digits).store(slot, ir.constant(-1, indices))
 
 
 @dataclass(frozen=True)
@@ -115,12 +121,24 @@ class Stored:
             self.pointer, index * 2, ir.join([each.to(word) for each in item]), alignment=2 * word.bytes, mask=mask
         )
 
-    def append(self, sifted: Sifted) -> None:
-        """Put the items that pass end to end, from index 0."""
-        end = self
-        for item, passes in sifted:
-            end.put(0, item, passes)
-            end = replace(end, pointer=ir.select(passes, end.skip(1).pointer, end.pointer))
+    def collect(self, batches: Iterator[Sifted]) -> Value:
+        """The group stores the items that pass, in any order, and gets their number. Too many leave some missing."""
+        tally = ir.local_memory(4)
+        ir.store(tally, 0, ir.constant(0, U32), mask=ir.thread_index().equal(0))
+        ir.barrier()
+        for sifted in batches:
+            count = ir.constant(0, U32)
+            for _, passes in sifted:
+                count = ir.select(passes, count + 1, count)
+            with ir.when(count.differs(0)):
+                slot = ir.atomic("add", tally, 0, count)
+                with ir.when(slot + count <= self.stop):
+                    end = self.skip(slot)
+                    for item, passes in sifted:
+                        end.put(0, item, passes)
+                        end = replace(end, pointer=ir.select(passes, end.skip(1).pointer, end.pointer))
+        ir.barrier()
+        return ir.load(tally, 0, U32)
 
     def batches(self, threads: int, depth: int) -> Iterator[Found]:
         for batch in sweep(self.start, self.stop, threads, depth):

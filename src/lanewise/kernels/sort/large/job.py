@@ -64,6 +64,7 @@ class Job:
             "is_in_place": [self.is_in_place],
             "has_positions": [self.positions is not None],
             "least_passes": [1],
+            "padding": [scatter.radix.padding(place) for place in range(scatter.radix.places)],
             **row_arguments(rows),
             **(strip_arguments("lengths", rows, self.lengths) if self.lengths else {}),
         }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
+from lanewise.kernels.sort.large.filling import plan_filling
 from lanewise.kernels.sort.large.grouping import plan_grouping
 from lanewise.kernels.sort.large.job import Job
 from lanewise.kernels.sort.large.radix import plan_radix, plan_radix_segments
 from lanewise.kernels.sort.large.topk import plan_long_topk
 from lanewise.kernels.sort.problem import Sort
 
-__all__ = ["plan_grouping", "plan_large", "plan_long_segments", "plan_long_topk"]
+__all__ = ["plan_filling", "plan_grouping", "plan_large", "plan_long_segments", "plan_long_topk"]
 
 
 def plan_large(sort: Sort, traits: Traits) -> Schedule:

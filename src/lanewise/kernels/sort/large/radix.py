@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
-from lanewise.core.view import SCRATCH
-from lanewise.ir import CHUNK_BYTES, Address, Launch, Schedule, Spec
+from lanewise.ir import Launch, Schedule, Spec
 from lanewise.kernels.sort.large import shortcut
-from lanewise.kernels.sort.large.addressing import Arguments, divisor_arguments, strip_arguments
-from lanewise.kernels.sort.large.counting import Clear
+from lanewise.kernels.sort.large.addressing import Arguments, strip_arguments
+from lanewise.kernels.sort.large.counting import clear_scratch
 from lanewise.kernels.sort.large.job import Job, choose_counter, choose_scatter
 from lanewise.kernels.sort.large.spans import TABLE_FIELDS, ListSpans
 from lanewise.kernels.sort.problem import Segments
@@ -90,27 +90,16 @@ class _Planner:
 
     def _clear(self) -> Launch:
         """Zero all the scratch that this plan has taken so far."""
-        chunks, threads = (self.scratch.size - self.scratch_start) // CHUNK_BYTES, self.counter.threads
-        arguments: Arguments = {"counters": [Address(SCRATCH, self.scratch_start)], "chunks": [chunks]}
-        return Launch(Clear(threads), ceil_divide(chunks, threads), arguments)
+        return clear_scratch(self.scratch_start, self.scratch.size, self.counter.threads)
 
     def _over_spans(self, spec: Spec, rows: int, span: int, arguments: Arguments, detail: str = "") -> Launch:
         spans = ceil_divide(self.rows.length, span)
-        own = {
-            "span_length": [span],
-            "groups": [rows * spans],
-            **divisor_arguments("span_count", [spans]),
-        }
+        own: Arguments = {"span_length": [span], "groups": [rows * spans], "span_count": ir.pack_radices([spans])}
         return Launch(spec, rows * spans, {**arguments, **own}, detail=detail)
 
     def _passes(self, scatter: Launch) -> Iterator[Launch]:
         for place in range(self.job.passes(self.radix)):
-            own = {
-                **scatter.arguments,
-                "place": [place],
-                "place_again": [place],
-                "padding": [self.radix.padding(place)],
-            }
+            own = {**scatter.arguments, "place": [place]}
             if not self.radix.looks_back:
                 yield Launch(self.counter, scatter.groups, own, detail=f"count digit {place}")
             yield scatter._replace(arguments=own, detail=f"digit {place}, tiles of {self.scatter.tile}")
@@ -127,7 +116,7 @@ class _Planner:
         yield self._over_spans(shortcut.ChooseDigits(radix), rows, length, arguments | shortcut.sampling(length))
         yield from self._passes(scatter)
         finish = shortcut.FinishRuns(radix, self.scatter.payload, self.scatter.indices or self.scatter.payload)
-        yield self._over_spans(finish, rows, shortcut.FINISH_TILE, arguments | {"place": [radix.places]})
+        yield self._over_spans(finish, rows, shortcut.FINISH_TILE, arguments)
         yield from self._passes(
             scatter._replace(arguments=arguments | {"passes": arguments["redo"], "least_passes": [0]})
         )

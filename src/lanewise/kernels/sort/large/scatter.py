@@ -47,12 +47,14 @@ class Scatter:
             if self.radix.looks_back:
                 self._move_one_tile()
             else:
-                self._move_spans()
+                with own_spans(self.radix) as span:
+                    self.move_span(span, ir.parameter("place", U32))
         return builder.finish()
 
     def _move_one_tile(self) -> None:
         radix, digit, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.group_index())
-        route, ranking = find_route(radix, span.row), Ranking(self.threads, radix.digit_bits)
+        route = find_route(radix, span.row, ir.parameter("place", U32))
+        ranking = Ranking(self.threads, radix.digit_bits)
         with ir.when(route.is_needed & (span.start < span.length)):
             tile, later = _Tile(self, route, ranking, span, span.start), ir.group_index() + ir.parameter("ahead", U32)
             loaded, ahead = tile.load(), locate_span(radix, ir.minimum(later, ir.parameter("groups", U32) - 1))
@@ -66,23 +68,22 @@ class Scatter:
                 lambda count: look_back(span, route.turn, digit, count),
             )
 
-    def _move_spans(self) -> None:
-        radix = self.radix
-        with own_spans(radix) as span:
-            route = find_route(radix, span.row)
-            first, total = add_up_spans(span, ir.thread_index() & radix.bins - 1)
-            running = ir.Variable(first)
+    def move_span(self, span: Span, place: Value) -> None:
+        """Once `CountDigits.count_span` has run for all the spans of its row."""
+        radix, route = self.radix, find_route(self.radix, span.row, place)
+        first, total = add_up_spans(span, ir.thread_index() & radix.bins - 1)
+        running = ir.Variable(first)
 
-            def count_before(count: Value) -> Value:
-                before = running.get()
-                running.set(before + count)
-                return before
+        def count_before(count: Value) -> Value:
+            before = running.get()
+            running.set(before + count)
+            return before
 
-            with ir.count(span.start, span.stop, self.tile) as start:
-                tile = _Tile(self, route, Ranking(self.threads, radix.digit_bits), span, start)
-                loaded = tile.load()
-                tile.prefetch(span, start + self.tile)
-                tile.move(loaded, total, lambda _: None, count_before)
+        with ir.count(span.start, span.stop, self.tile) as start:
+            tile = _Tile(self, route, Ranking(self.threads, radix.digit_bits), span, start)
+            loaded = tile.load()
+            tile.prefetch(span, start + self.tile)
+            tile.move(loaded, total, lambda _: None, count_before)
 
 
 Columns = list[list[Value]]  # a thread's keys, and its payloads if there are any
@@ -128,7 +129,8 @@ class _Tile:
         self, loaded: Columns, total: Value, announce: Callable[[Value], None], count_before: Callable[[Value], Value]
     ) -> None:
         """The thread that owns a digit gives the row's `total` of it, and calls back with the tile's count of it."""
-        radix, ranking, padding = self.radix, self.ranking, ir.parameter("padding", word_for(self.radix.dtype))
+        radix, ranking = self.radix, self.ranking
+        padding = ir.parameter("padding", word_for(radix.dtype), radix.places, self.route.place)
         # Padding ranks after every key, so its position is past the row's end.
         keys = [ir.select(exists, bits.to(padding.dtype), padding) for exists, bits in zip(self.exists, loaded[0])]
         ir.barrier()
@@ -171,7 +173,7 @@ class _Tile:
     def _shelve(self, columns: Columns) -> None:
         # The same number under another name makes the compiler work each digit out again. Keeping them from the count
         # would take a register a key, and so a third of the tile.
-        place = ir.parameter("place_again", U32)
+        place = self.route.place + ir.parameter("zero", U32)
         for words in zip(*columns):
             rank = self.ranking.next_rank(self._digit(words[0], place))
             for (shelf, dtype), word in zip(

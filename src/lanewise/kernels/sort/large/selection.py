@@ -1,44 +1,49 @@
-"""Top-k of a chunk of a row by one group, in one read.
+"""Top-k of a stretch of a row by one group, in one read.
 
-A sample gives a bound that a few more than k items are likely to be within. The group reads the chunk and collects
-those in local memory. If the sample misled it, so that they are too few or do not fit, it finds a sure bound by radix
-selection over the whole chunk and collects again: slower, and just as exact. It then picks the best k of the collected,
-and either hands them to the next launch as candidates or sorts them into the result.
+The group collects a few more than k items in local memory: by a shortlist if k is small, and else those within the
+bound that a sample suggests. If they are too few or do not fit, it finds a sure bound by radix selection over the whole
+stretch and collects again: slower, and just as exact. It then ranks the best k of the collected, and writes them to the
+result or hands them to the next launch as candidates.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.keys import Key, choose, worst_bits
-from lanewise.kernels.sort.large.addressing import Input, open_row, split_number
+from lanewise.kernels.sort.keys import Key, choose
+from lanewise.kernels.sort.large.addressing import Input, open_row
 from lanewise.kernels.sort.large.bounds import BoundFinder
 from lanewise.kernels.sort.large.digits import restore
-from lanewise.kernels.sort.large.items import Elements, Item, Items, Order, Sifted, Stored
+from lanewise.kernels.sort.large.items import Elements, Item, Items, Order, Stored
+from lanewise.kernels.sort.large.shortlist import LISTED_A_THREAD, Shortlist
+from lanewise.kernels.sort.large.spreading import FULLEST_BUCKET, Spreading
 from lanewise.kernels.sort.large.together import PITCH
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
+
+RESIDENT_THREADS = 1024  # a processor, so that some read while others select: 187 us against 289 with 1536
+SURE_DEPTH = 4  # loads in flight a thread where speed matters less than the time to compile
 
 
 @dataclass(frozen=True)
 class Result:
     indices: DType
     is_sorted: bool
-    room: int  # a power of two from k up
 
 
 @dataclass(frozen=True)
 class Select:
     order: Order
     input: Input
-    reads_candidates: bool  # of an earlier launch, in place of the keys
-    result: Result | None  # if given, a chunk is a whole row; else the launch hands on candidates
+    result: Result | None  # if given, a stretch is a whole row; else the launch hands on candidates
+    room: int  # a power of two from k up
     threads: int
     capacity: int  # of the pool of collected items
+    shortlists: bool = False
+    reads_candidates: bool = False  # of an earlier launch, in place of the keys
     prefetches: bool = False
 
     @property
@@ -52,46 +57,47 @@ class Select:
         return PITCH * self.depth
 
     @property
+    def buckets(self) -> int:
+        return max(self.room, self.threads)
+
+    @property
     def local_bytes(self) -> int:
-        items = self.capacity + (self.result.room if self.result else 0)
-        return items * 2 * self.order.word.bytes + 4 * self.threads + 2048
+        items = self.capacity + self.room + FULLEST_BUCKET + self.shortlists * LISTED_A_THREAD * self.threads
+        return items * 2 * self.order.word.bytes + 4 * (self.buckets + self.threads) + 3072
 
     def build(self, traits: Traits) -> ir.Kernel:
-        # Two groups a processor, so that one reads while the other selects: 187 us against 289 with three.
-        with ir.building("select", traits, self.threads, resident_groups=2) as builder:
-            _Chunk(self).select()
+        with ir.building("select", traits, self.threads, RESIDENT_THREADS // self.threads) as builder:
+            _Stretch(self).select()
         return builder.finish()
 
 
-class _Chunk:
+class _Stretch:
     def __init__(self, spec: Select) -> None:
         self.spec, self.k, position = spec, ir.parameter("k", U32), spec.order.position
-        self.row, self.number = split_number("row_count", ir.group_index(), 2)
+        self.row, self.number = ir.digits(ir.group_index(), "row_count")
         self.digits = spec.input.digits(self.row)
         self.keys = spec.input.open("keys", spec.order.dtype.raw, self.digits)
         self.length = spec.input.length([self.row] if spec.reads_candidates else self.digits, position)
-        self.chunk_length = ir.parameter("chunk_length", position)
-        start = ir.minimum(self.number.to(position) * self.chunk_length, self.length)
-        stop = ir.minimum(start + self.chunk_length, self.length)
+        self.stretch = ir.parameter("stretch", position)
+        start = ir.minimum(self.number.to(position) * self.stretch, self.length)
+        stop = ir.minimum(start + self.stretch, self.length)
         self.items: Items = Elements(spec.order, self.keys, start, stop, spec.prefetches)
         if spec.reads_candidates:
             self.items = self._candidates("candidates", start, stop)
         self.wanted = ir.minimum(self.k, (stop - start).to(U32))
-        self.finder, self.pool = (
-            BoundFinder(spec.order, spec.threads),
-            Stored.in_local_memory(spec.order, spec.capacity),
-        )
+        self.finder = BoundFinder(spec.order, spec.threads)
+        self.pool = Stored.in_local_memory(spec.order, spec.capacity)
+        self.winners = Stored.in_local_memory(spec.order, spec.room + FULLEST_BUCKET)
 
     def select(self) -> None:
-        result, collected = self.spec.result, replace(self.pool, stop=self._collect_enough())
-        # A sort puts a few too many in their place, which spares the last digits of the selection.
-        most = ir.constant(result.room, U32) if result and result.is_sorted else self.wanted
-        best = collected.sift(self.finder.find(collected, self.wanted, most), self.spec.threads, 4)
-        if result is None:
-            self._hand_on(best)
-        else:
-            winners = Stored.in_local_memory(self.spec.order, result.room)
-            self._write_result(replace(winners, stop=self._collect(best, winners)), result)
+        collected = replace(self.pool, stop=self._collect_enough())
+        spreading = Spreading(collected, self.wanted, self.spec.buckets, self.spec.threads)
+        with ir.when(spreading.is_even):
+            spreading.rank(self.winners, self._write)
+        with ir.when(~spreading.is_even):
+            self._rank_by_network(collected)
+        if self.spec.input.lengths:
+            self._close_short_row()
 
     def _candidates(self, name: str, start: Value, stop: Value) -> Stored:
         stored = Stored(self.spec.order, ir.parameter(name, POINTER), start, stop)
@@ -99,66 +105,59 @@ class _Chunk:
 
     def _collect_enough(self) -> Value:
         """Fill the pool with the best items, at least the wanted ones, and give their number."""
-        spec, guess = self.spec, self.finder.guess(self.items, self.pool, self.k, ir.parameter("samples", U32))
-        bound, count = [ir.Variable(word) for word in guess], ir.Variable(self.wanted)
-        with ir.repeat():
-            passing = self.items.sift(Item(*(word.get() for word in bound)), spec.threads, spec.depth)
-            count.set(self._collect(passing, self.pool))
-            ir.leave_if((count.get() >= self.wanted) & (count.get() <= spec.capacity))
-            for variable, word in zip(
-                bound, self.finder.find(self.items, self.wanted, self.pool.stop - spec.window, 4)
-            ):
-                variable.set(word)
+        spec, items, pool = self.spec, self.items, self.pool
+        if spec.shortlists:
+            assert isinstance(items, Elements)
+            count = ir.Variable(Shortlist(items, pool, spec.threads).collect(self.finder, self.k))
+        else:
+            guess = self.finder.guess(items, pool, self.k, ir.parameter("samples", U32))
+            count = ir.Variable(pool.collect(items.sift(guess, spec.threads, spec.depth)))
+        with ir.when((count.get() < self.wanted) | (count.get() > spec.capacity)):
+            bound = self.finder.find(items, self.wanted, pool.stop - spec.window, SURE_DEPTH)
+            count.set(pool.collect(items.sift(bound, spec.threads, SURE_DEPTH)))
         return count.get()
 
-    def _collect(self, batches: Iterator[Sifted], into: Stored) -> Value:
-        """Store the items that pass, in any order, and give their number. If they do not fit, some are missing."""
-        tally = ir.local_memory(4)
-        ir.store(tally, 0, ir.constant(0, U32), mask=ir.thread_index().equal(0))
-        ir.barrier()
-        for sifted in batches:
-            count = ir.constant(0, U32)
-            for _, passes in sifted:
-                count = ir.select(passes, count + 1, count)
-            with ir.when(count.differs(0)):
-                slot = ir.atomic("add", tally, 0, count)
-                with ir.when(slot + count <= into.stop):
-                    into.skip(slot).append(sifted)
-        ir.barrier()
-        total = ir.load(tally, 0, U32)
-        ir.barrier()
-        return total
-
-    def _hand_on(self, best: Iterator[Sifted]) -> None:
-        """Every chunk but a row's last gives k candidates, so they lie end to end."""
-        k = self.k.to(self.length.dtype)
-        self._collect(best, self._candidates("next", self.pool.start, self.k).skip(self.number.to(k.dtype) * k))
-        if self.spec.input.lengths:
-            whole = self.length // self.chunk_length
-            length = whole * k + ir.minimum(self.length - whole * self.chunk_length, k)
-            is_first = (self.number | ir.thread_index()).equal(0)
-            ir.store(ir.parameter("next_lengths", POINTER), self.row, length.to(S64), mask=is_first)
-
-    def _write_result(self, winners: Stored, result: Result) -> None:
-        order, threads, thread = self.spec.order, self.spec.threads, ir.thread_index()
-        block = Block(max(result.room // threads, 1), min(result.room, threads))
+    def _rank_by_network(self, collected: Stored) -> None:
+        spec, threads, thread, winners = self.spec, self.spec.threads, ir.thread_index(), self.winners
+        is_sorted = spec.result is not None and spec.result.is_sorted
+        # A sort puts a few too many in their place, which spares the last digits of the selection.
+        bound = self.finder.find(collected, self.wanted, ir.constant(spec.room, U32) if is_sorted else self.wanted)
+        count = winners.collect(collected.sift(bound, threads, SURE_DEPTH))
+        block = Block(max(spec.room // threads, 1), min(spec.room, threads))
         ranks = [thread + turn * threads for turn in range(block.height)]
-        items = [choose(rank < winners.stop, winners.at(rank, rank < winners.stop), order.greatest()) for rank in ranks]
-        if result.is_sorted:
+        items = [choose(rank < count, winners.at(rank, rank < count), spec.order.greatest()) for rank in ranks]
+        if is_sorted:
             items, ranks = self._sort(items, block), [thread * block.height + turn for turn in range(block.height)]
-        values = open_row("values", order.dtype.raw, self.digits)
-        indices = open_row("indices", result.indices, self.digits)
-        for rank, (key, position) in zip(ranks, items):
-            is_filled = rank < self.wanted
-            bits, is_doubtful = restore(key, order.dtype, order.descending)
-            if is_doubtful is not None:
-                bits = ir.select(is_doubtful, self.keys.load(position, is_doubtful & is_filled).to(key.dtype), bits)
-            values.store(rank, ir.select(is_filled, bits, worst_bits(order.dtype, order.descending)), rank < self.k)
-            indices.store(rank, ir.select(is_filled, position.to(result.indices), -1), rank < self.k)
+        for rank, item in zip(ranks, items):
+            self._write(rank, Item(*item), rank < self.wanted)
 
     def _sort(self, items: list[Key], block: Block) -> list[Key]:
         """Each half of the pool, which is free by now, serves as a shelf."""
         halves = (self.pool, self.pool.skip(self.spec.capacity // 2))
-        return Slabs(block, [Shelf(block, half.pointer, word.dtype) for half, word in zip(halves, items[0])]).sort(
-            items
-        )
+        shelves = [Shelf(block, half.pointer, word.dtype) for half, word in zip(halves, items[0])]
+        return Slabs(block, shelves).sort(items)
+
+    def _write(self, rank: Value, item: Item, mask: Value) -> None:
+        """Every stretch but a row's last gives k candidates, so they lie end to end."""
+        order, result = self.spec.order, self.spec.result
+        if result is None:
+            first = self.number.to(order.position) * self.k.to(order.position)
+            self._candidates("next", self.pool.start, self.k).skip(first).put(rank, item, mask)
+            return
+        bits, is_doubtful = restore(item.key, order.dtype, order.descending)
+        if is_doubtful is not None:
+            bits = ir.select(is_doubtful, self.keys.load(item.position, is_doubtful & mask).to(bits.dtype), bits)
+        open_row("values", order.dtype.raw, self.digits).store(rank, bits, mask)
+        open_row("indices", result.indices, self.digits).store(rank, item.position, mask)
+
+    def _close_short_row(self) -> None:
+        """Tell the next launch how many candidates there are, or fill the slots that are left."""
+        order, result = self.spec.order, self.spec.result
+        if result is None:
+            k, whole = self.k.to(order.position), self.length // self.stretch
+            length = whole * k + ir.minimum(self.length - whole * self.stretch, k)
+            is_first = (self.number | ir.thread_index()).equal(0)
+            ir.store(ir.parameter("next_lengths", POINTER), self.row, length.to(S64), mask=is_first)
+            return
+        with ir.count(self.wanted + ir.thread_index(), self.k, self.spec.threads) as slot:
+            order.fill(slot, result.indices, self.digits)

@@ -100,7 +100,7 @@ class FinishRuns:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("finish_runs", traits, FINISH_THREADS) as builder, own_spans(self.radix) as span:
-            route = find_route(self.radix, span.row)
+            route = find_route(self.radix, span.row, ir.constant(self.radix.places, U32))
             with ir.when(route.is_needed):
                 self._finish(span, route)
         return builder.finish()

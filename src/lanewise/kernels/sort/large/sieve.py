@@ -12,14 +12,12 @@ from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
-from lanewise.kernels.sort.keys import choose, worst_bits
+from lanewise.kernels.sort.keys import choose
 from lanewise.kernels.sort.large.addressing import (
     Arguments,
     Input,
-    divisor_arguments,
     open_row,
     row_arguments,
-    split_number,
     strip_arguments,
 )
 from lanewise.kernels.sort.large.bounds import BoundFinder
@@ -43,7 +41,7 @@ def topk_arguments(problem: TopK) -> Arguments:
     arguments: Arguments = {"k": [problem.k], "length": [rows.length], "position_bits": [rows.length.bit_length()]}
     for name in ("keys", "values", "indices", "lengths"):
         arguments |= strip_arguments(name, rows, strip) if (strip := getattr(problem, name)) else {}
-    return arguments | row_arguments(rows) | divisor_arguments("row_count", [rows.count])
+    return arguments | row_arguments(rows) | {"row_count": ir.pack_radices([rows.count])}
 
 
 def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
@@ -124,28 +122,25 @@ class Sieve:
 
 
 def _fill_short_rows(problem: TopK, lengths: Strip, threads: int, traits: Traits) -> Launch:
-    dtype, rows = problem.keys.dtype, problem.rows
-    spec = FillShortRows(dtype, problem.indices.dtype, Input.of(rows, [], lengths), threads)
+    spec = FillShortRows(order_of(problem), problem.indices.dtype, Input.of(problem.rows, [], lengths), threads)
     spans = min(ceil_divide(problem.k, 16 * threads), 4 * traits.processors)
-    arguments = {**topk_arguments(problem), "spans": [spans], "worst": [worst_bits(dtype, problem.descending)]}
-    return Launch(spec, rows.count * spans, arguments)
+    return Launch(spec, problem.rows.count * spans, {**topk_arguments(problem), "spans": [spans]})
 
 
 @dataclass(frozen=True)
 class FillShortRows:
     """Writes the slots that a short row leaves empty."""
 
-    dtype: DType
+    order: Order
     indices: DType
     input: Input
     threads: int
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("fill_short_rows", traits, self.threads) as builder:
-            row, order = split_number("row_count", ir.group_index(), 2)
+            row, order = ir.digits(ir.group_index(), "row_count")
             digits = self.input.digits(row)
             first = self.input.length(digits, U64) + (order * self.threads + ir.thread_index()).to(U64)
             with ir.count(first, ir.parameter("k", U64), ir.parameter("spans", U64) * self.threads) as slot:
-                open_row("values", self.dtype.raw, digits).store(slot, ir.parameter("worst", U64))
-                open_row("indices", self.indices, digits).store(slot, ir.constant(-1, self.indices))
+                self.order.fill(slot, self.indices, digits)
         return builder.finish()

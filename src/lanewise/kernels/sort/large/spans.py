@@ -16,7 +16,7 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.large.addressing import Row, clamp, open_row, split_number
+from lanewise.kernels.sort.large.addressing import Row, clamp, open_row
 from lanewise.kernels.sort.large.digits import BUFFERS, FAR_SPARE, NEAR_SPARE, Radix
 
 TABLE_FIELDS = 4  # a span's order and room, and its segment's start and length
@@ -54,7 +54,7 @@ class Span(NamedTuple):
 
 def locate_span(radix: Radix, number: Value) -> Span:
     """A span of rows that have one length. It may lie past the end of a row that `lengths` cuts short."""
-    order, row = split_number("span_count", number, 2)
+    order, row = ir.digits(number, "span_count")
     length = radix.input.length(radix.input.digits(row + ir.parameter("first_row", U32)), radix.position)
     room, origin = ir.parameter("span_length", radix.position), ir.constant(0, radix.position)
     return Span(radix, number, row, order, room, origin, length)

@@ -91,6 +91,24 @@ def prefix_sums(value: Value, threads: int) -> tuple[Value, Value]:
     return before, total
 
 
+def group_minimum(value: Value, threads: int) -> Value:
+    """The least of the group's values, element by element. The whole group must call this, and only once."""
+    lanes, dtype, width = ir.traits().lanes, value.dtype, value.width
+    sets, minima = threads // lanes, ir.local_memory(threads // lanes * dtype.bytes * width)
+    own = ir.thread_index() // lanes * width
+    ir.store(minima, own, _minimum_of_lanes(value, lanes), alignment=16, mask=ir.lane_index().equal(0))
+    ir.barrier()
+    for first in range(0, sets, lanes):
+        value = ir.minimum(value, ir.load(minima, (ir.lane_index() + first) % sets * width, dtype, width, alignment=16))
+    return _minimum_of_lanes(value, min(sets, lanes))
+
+
+def _minimum_of_lanes(value: Value, lanes: int) -> Value:
+    for bit in range(lanes.bit_length() - 1):
+        value = ir.minimum(value, ir.shuffle_xor(value, 1 << bit))
+    return value
+
+
 def _running_sum(value: Value, lanes: int) -> Value:
     """Over the first so many lanes, each lane's own value included."""
     lane = ir.lane_index()

@@ -1,4 +1,4 @@
-"""Plans of top-k for long rows: chunks give their best k as candidates, until one group can finish each row."""
+"""Plans of top-k for long rows: stretches give their best k as candidates, until one group can finish each row."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
 from lanewise.kernels.sort.large.addressing import Arguments, Input
 from lanewise.kernels.sort.large.bounds import most_within_guess
-from lanewise.kernels.sort.large.selection import Result, Select
+from lanewise.kernels.sort.large.selection import RESIDENT_THREADS, Result, Select
+from lanewise.kernels.sort.large.shortlist import cell_length, longest_stretch
 from lanewise.kernels.sort.large.sieve import order_of, plan_head_of_sort, topk_arguments
+from lanewise.kernels.sort.large.together import PITCH
 from lanewise.kernels.sort.problem import TopK
 from lanewise.kernels.sort.scratch import Scratch
 
-THREADS = 512
 LEAST_ROOM, MOST_ROOM = 64, 4096
-LEAST_POOL = 8192  # items; two such pools fit a processor
-# Another launch takes about 5 us, in which a group reads this many keys.
-LONE_LENGTH = 1 << 15
-SHORTEST_CHUNK = 4096
-CHUNK_TO_K = 16
+POOL_A_THREAD = 16  # items; the pools of all the threads on a processor fit its local memory
+# Times are an H100's. Another launch and its scratch cost the host about 10 us. In that time one group reads this many
+# keys by a sample, or by a shortlist: the top 50 of 2^17 take 9.5 us so, and of 2^18 take 14.
+LONE_LENGTH, LONE_SHORTLIST = 1 << 15, 1 << 18
+SHORTEST_STRETCH = 4096
+STRETCH_TO_K = 16
+SHORTLIST_SHARE = 4  # a shortlist reads at most one part in so many again
 
 
 def plan_long_topk(problem: TopK, traits: Traits) -> Schedule:
@@ -29,51 +32,75 @@ def plan_long_topk(problem: TopK, traits: Traits) -> Schedule:
     return _plan_selection(problem, spec, traits) if spec else plan_head_of_sort(problem, traits)
 
 
+def _choose_threads(problem: TopK, traits: Traits) -> int:
+    """A row that has a processor to itself wants many loads in flight. Others want few threads at each barrier.
+
+    A small k of 64 rows of 128256 takes 12 us with 1024 threads and 20 with 256; of 2048 rows of 16384, 94 and 57.
+    """
+    if problem.rows.count <= traits.processors:
+        return 1024
+    return 256 if problem.k <= 1024 and problem.rows.length <= LONE_LENGTH else 512
+
+
 def _choose_select(problem: TopK, traits: Traits) -> Select | None:
     """None if local memory has no room to collect twice k items."""
-    room, threads = (
-        max(ceil_power_of_two(problem.k), LEAST_ROOM),
-        min(THREADS, floor_power_of_two(traits.group_threads)),
-    )
-    result = Result(problem.indices.dtype, problem.is_sorted, room)
+    room = max(ceil_power_of_two(problem.k), LEAST_ROOM)
+    threads = min(_choose_threads(problem, traits), floor_power_of_two(traits.group_threads))
+    result = Result(problem.indices.dtype, problem.is_sorted)
     source = Input.of(problem.rows, [problem.keys], problem.lengths)
-    spec = Select(order_of(problem), source, False, result, threads, max(3 * room, LEAST_POOL))
-    while spec.local_bytes > traits.local_bytes and spec.capacity > 0:
+    spec = Select(order_of(problem), source, result, room, threads, max(3 * room, POOL_A_THREAD * threads))
+    while room <= MOST_ROOM and spec.capacity >= 2 * max(room, threads, spec.window):
+        spec = replace(spec, shortlists=_suits_shortlist(problem, spec))
+        if spec.local_bytes <= traits.local_bytes:
+            return spec
         spec = replace(spec, capacity=spec.capacity - threads)
-    return spec if spec.capacity >= 2 * max(room, threads, spec.window) and room <= MOST_ROOM else None
+    return None
+
+
+def _suits_shortlist(problem: TopK, spec: Select) -> bool:
+    """The listed cells must be a small part of the row, and fit the pool whole, as they pass if the row is sorted."""
+    k, cell = problem.k, cell_length(problem.keys.dtype)
+    fits = 2 * k <= spec.threads and (k + k // 4 + PITCH) * cell <= spec.capacity
+    return fits and not spec.input.is_strided and SHORTLIST_SHARE * k * cell <= problem.rows.length
 
 
 def _plan_selection(problem: TopK, spec: Select, traits: Traits) -> Schedule:
     rows, length, k = problem.rows.count, problem.rows.length, problem.k
     arguments, scratch, launches = topk_arguments(problem), Scratch(), []
     while True:
-        chunk = _chunk_length(rows, length, k, spec, traits)
-        arguments = {**arguments, "length": [length], "chunk_length": [chunk], "samples": [_samples(chunk, k, spec)]}
-        if chunk >= length:
+        stretch = _stretch_length(rows, length, k, spec, traits)
+        arguments = {**arguments, "length": [length], "stretch": [stretch], "samples": [_samples(stretch, k, spec)]}
+        if stretch >= length:
             launches.append(Launch(spec, rows, arguments, detail=f"top {k} of {length}, a group a row"))
             return Schedule(tuple(launches), scratch.size)
-        groups, length = rows * ceil_divide(length, chunk), length // chunk * k + min(length % chunk, k)
+        groups, length = rows * ceil_divide(length, stretch), length // stretch * k + min(length % stretch, k)
         candidates, lengths = scratch.take(rows * length * 2 * spec.order.word.bytes), scratch.take(8 * rows)
         handing_on = replace(spec, result=None, prefetches=not (spec.reads_candidates or spec.input.is_strided))
         outputs: Arguments = {"next": [candidates], "next_pitch": [length], "next_lengths": [lengths]}
-        launches.append(Launch(handing_on, groups, {**arguments, **outputs}, detail=f"top {k} of each {chunk}"))
+        launches.append(Launch(handing_on, groups, {**arguments, **outputs}, detail=f"top {k} of each {stretch}"))
         arguments = {**arguments, "candidates": [candidates], "candidates_pitch": [length]}
         arguments |= {"lengths": [lengths], "lengths_strides": [1]}
-        spec = replace(spec, reads_candidates=True, input=replace(spec.input, lengths=spec.input.lengths and S64))
+        source = replace(spec.input, lengths=spec.input.lengths and S64)
+        spec = replace(spec, input=source, shortlists=False, reads_candidates=True)
 
 
-def _chunk_length(rows: int, length: int, k: int, spec: Select, traits: Traits) -> int:
-    """Rows are cut until the device is full, but not into chunks so short that many of their keys are handed on."""
-    chunks = 1 if length <= LONE_LENGTH else max(2 * traits.processors // rows, 1)
-    shortest = max(SHORTEST_CHUNK, CHUNK_TO_K * k)
+def _stretch_length(rows: int, length: int, k: int, spec: Select, traits: Traits) -> int:
+    """Rows are cut until the device is full, but not so short that many of their keys are handed on."""
+    resident = traits.processors * RESIDENT_THREADS // spec.threads
+    count = 1 if length <= (LONE_SHORTLIST if spec.shortlists else LONE_LENGTH) else max(resident // rows, 1)
+    shortest = min(max(SHORTEST_STRETCH, STRETCH_TO_K * k), length)
+    longest = longest_stretch(spec.order, spec.capacity, spec.threads)
     while True:
-        chunk = max(round_up(ceil_divide(length, chunks), spec.threads), shortest)
-        if chunk <= spec.capacity or _samples(chunk, k, spec):
-            return chunk
-        chunks, shortest = 2 * chunks, max(shortest // 2, spec.capacity)
+        stretch = round_up(max(ceil_divide(length, count), shortest), spec.threads)
+        if stretch <= longest if spec.shortlists else _samples(stretch, k, spec):
+            return stretch
+        count, shortest = 2 * count, shortest // 2
 
 
-def _samples(chunk: int, k: int, spec: Select) -> int:
+def _samples(stretch: int, k: int, spec: Select) -> int:
     """The smallest sample whose bound lets no more items pass than the pool holds; 0 if there is none."""
+    if stretch <= min(2 * k + spec.threads, spec.capacity):
+        return stretch
     sizes = (spec.threads << doublings for doublings in range((spec.capacity // spec.threads).bit_length()))
-    return next((size for size in sizes if most_within_guess(chunk, k, size) <= spec.capacity - spec.window), 0)
+    fitting = (size for size in sizes if most_within_guess(stretch, k, size) <= spec.capacity - spec.window)
+    return next(fitting, stretch if stretch <= spec.capacity else 0)
