@@ -36,6 +36,12 @@ def gpu(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def busy_device(monkeypatch):
+    """Few keys would else get only the shapes for an idle device, which the tests of the public calls meet."""
+    monkeypatch.setattr(shapes, "IDLE_KEYS", 0)
+
+
 class Output:
     """A guarded array in one of the layouts."""
 
@@ -161,7 +167,7 @@ def test_compiled_kernels_sort(gpu, length, dtype, carry):
 @pytest.mark.parametrize("traits", [H100, PORTABLE, EIGHT_LANES.traits], ids=lambda traits: traits.name)
 def test_lengths_fall_into_few_classes_with_little_padding(traits):
     needs = shapes.Needs(traits, (U32,))
-    fitted = {length: needs.fit(length, needs.heights(length)) for length in range(9, 2049)}
+    fitted = {length: needs.fit(length, needs.heights(length, 1 << 30)) for length in range(9, 2049)}
     assert len(set(fitted.values())) <= 24
     assert all(shape.block.capacity < 1.5 * length for length, shape in fitted.items())
 
@@ -213,7 +219,9 @@ def test_buckets_of_as_many_runs_as_there_are_lanes(distribution):
     check_sort("interpreter", plan, make_keys(32 * 256, "float32", distribution), carry="int64")
 
 
-TIERS = (Shape(Block(2, 4, 2), 32), Shape(Block(4, 64), 64))
+def plan_tiny_segments(sort, traits):
+    """One processor gives a group several segments."""
+    return plan_short_segments(sort, Shape(Block(2, 8, 2), 64), Shape(Block(4, 64), 64), replace(traits, processors=1))
 
 
 @pytest.mark.parametrize("model", MODELS[:2])
@@ -221,7 +229,7 @@ TIERS = (Shape(Block(2, 4, 2), 32), Shape(Block(4, 64), 64))
 def test_segments_sort_and_the_rest_is_copied(model, lengths, data):
     offsets = np.cumsum(lengths[:-1]).astype(data.draw(st.sampled_from(["int32", "int64"])))
     keys = draw_keys(data, sum(lengths) + 1)
-    check_sort(model, in_shape(plan_short_segments, TIERS), keys, *draw_call(data), offsets)
+    check_sort(model, plan_tiny_segments, keys, *draw_call(data), offsets)
 
 
 @pytest.mark.parametrize("carry", [None, "int64"])
@@ -232,7 +240,7 @@ def test_segments_of_every_class_in_one_call(gpu, carry):
 
 
 def test_offsets_out_of_range_are_clamped():
-    keys, plan = make_keys(200, "int32"), in_shape(plan_short_segments, TIERS)
+    keys, plan = make_keys(200, "int32"), plan_tiny_segments
     values, *_ = run_sort("interpreter", plan, keys, offsets=np.array([-(2**40), -1, 50, 201, 2**40]))
     assert np.array_equal(values, keys[sorting.segmented_order(keys, [0, 50, 200])])
 
@@ -240,7 +248,7 @@ def test_offsets_out_of_range_are_clamped():
 def test_overlapping_segments_overfill_no_list():
     # Rival writes of equal keys are no race, which leaves the interpreter to look for stray accesses alone.
     keys, offsets = make_keys(100, "int32", "equal"), np.tile([0, 100, 30, 37], 200)
-    values, *_ = run_sort("interpreter", in_shape(plan_short_segments, TIERS), keys, offsets=offsets)
+    values, *_ = run_sort("interpreter", plan_tiny_segments, keys, offsets=offsets)
     assert np.array_equal(values, keys)
 
 
@@ -269,7 +277,9 @@ def test_topk_is_the_head_of_the_stable_order(model, length, rows, data):
     check_topk(model, draw_keys(data, (*rows, length)), k, largest, index_dtype, layouts, lengths)
 
 
-@pytest.mark.parametrize(("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (8192, "int8", 9)])
+@pytest.mark.parametrize(
+    ("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (3000, "int8", 300), (4000, "uint64", 100)]
+)
 def test_topk_of_a_row_that_spans_several_sets_of_lanes(length, dtype, k):
     check_topk("interpreter", make_keys((3, length), dtype, "few"), k, lengths=np.array([length, 3, length - 900]))
 

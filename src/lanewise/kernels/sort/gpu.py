@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
+from lanewise.kernels.sort import grouping
 from lanewise.kernels.sort.large import planner as large
 from lanewise.kernels.sort.problem import Grouping, Sort, TopK
 from lanewise.kernels.sort.rows import planner as rows
@@ -21,4 +22,4 @@ def plan_topk(problem: TopK, traits: Traits) -> Schedule:
 
 
 def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
-    return large.plan_grouping(problem, traits, plan_sort)
+    return grouping.plan_grouping(problem, plan_sort(problem.sort, traits), traits)

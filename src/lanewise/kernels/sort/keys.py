@@ -10,13 +10,18 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, F16, F32, F64, SIGNED, DType
+from lanewise.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, F16, F32, F64, SIGNED, U32, U64, DType
 from lanewise.ir import Value
 
 Key: TypeAlias = tuple[Value, ...]  # words of one vector width, compared in order
 
 # The bits of the greatest value that is no NaN. E8M0 has no sign and its one NaN is all ones, so it orders as a byte.
 GREATEST_NUMBER = {F64: 0x7FF << 52, F32: 0xFF << 23, F16: 0x7C00, BF16: 0x7F80, F8_E5M2: 0x7C, F8_E4M3: 0x7E}
+
+
+def word_for(dtype: DType) -> DType:
+    """The type in which registers and shelves hold an element."""
+    return U64 if dtype.bits == 64 else U32
 
 
 def to_key(bits: Value, dtype: DType, descending: bool = False) -> Value:

@@ -17,10 +17,12 @@ from itertools import count
 
 from lanewise import ir
 from lanewise.core.dtypes import U16, U32, DType
+from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.keys import Key, choose, is_less
+from lanewise.kernels.sort.teams import synchronise
 
 # What a launch must add to its arguments if its block has a `multiplied` share.
 MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
@@ -72,22 +74,17 @@ class Block:
         thread = ir.thread_index()
         return thread * self.pitch + (thread // self.row_threads * self.skew if self.skew else 0)
 
+    def place_of(self, position: Value) -> Value:
+        """The place in its row of the element at a position."""
+        gap = self.pitch - self.height
+        return position + position // self.height * gap if gap and self.row_threads > 1 else position
 
-def synchronise(threads: int | Value) -> None:
-    """A barrier among every aligned run of this many threads."""
-    if not isinstance(threads, int) or threads > ir.traits().lanes:
-        ir.barrier()
-    elif threads > 1:
-        ir.lane_barrier()
-
-
-def running_sum(value: Value, threads: int) -> tuple[Value, Value]:
-    """The sum over the earlier threads of each aligned run of lanes, and over all of it."""
-    before, total = ir.constant(0, value.dtype), value
-    for level in range(threads.bit_length() - 1):
-        theirs = ir.shuffle_xor(total, 1 << level)
-        before, total = before + ir.select((ir.thread_index() & 1 << level).differs(0), theirs, 0), total + theirs
-    return before, total
+    def position_at(self, place: Value) -> Value:
+        """The position in its row of the element at a place."""
+        gap = self.pitch - self.height
+        if not gap or self.row_threads == 1:
+            return place
+        return place - ir.multiply_high(place, ceil_divide(1 << 32, self.pitch)) * gap
 
 
 @dataclass(frozen=True)
@@ -111,6 +108,10 @@ class Shelf:
             for first in range(0, number, width)
         ]
         return [word for chunk in chunks for word in chunk.elements()]
+
+    def look_up(self, row_place: Value, place: Value, offset: int = 0) -> Value:
+        """The word at a place in a row."""
+        return ir.load(ir.advance(ir.advance(self.memory, row_place, self.word), place, self.word), offset, self.word)
 
     def _width(self, number: int) -> int:
         return min(self.block.chunk, number & -number, ir.CHUNK_BYTES // self.word.bytes)

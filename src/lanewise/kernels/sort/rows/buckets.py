@@ -13,17 +13,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
+from lanewise.core.dtypes import POINTER, S32, S64, U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Schedule, Value
-from lanewise.kernels.sort.keys import to_key, to_stable_key
+from lanewise.kernels.sort.keys import to_key, to_stable_key, word_for
 from lanewise.kernels.sort.problem import Sort
+from lanewise.kernels.sort.rows.hook import Stretch
 from lanewise.kernels.sort.rows.kernel import Sorting
 from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting, sort_pieces
-from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, element_at, word_for
+from lanewise.kernels.sort.rows.sources import Numbering, Piece, Source, Visit, Walk, element_at
+from lanewise.kernels.sort.rows.tile import Tile
 from lanewise.kernels.sort.scratch import Scratch
-from lanewise.kernels.sort.slabs import running_sum
+from lanewise.kernels.sort.teams import running_sum
 
 LEAST_TEAM = 4  # fewer runs share the kernels of this many
 WIDEST_SPACING = 256
@@ -93,6 +95,7 @@ class _Bucket(Source):
         has_earlier, has_later = bucket.differs(0), bucket + 1 < ir.parameter("buckets", U32, 3)
         low = ir.select(has_earlier, ir.load(cuts, run, U32, mask=has_earlier), start)
         high = ir.select(has_later, ir.load(cuts, run + team, U32, mask=has_later), stop)
+        self._cut, self._follows_keys = low, low > start
         before, self._length = running_sum(high - low, team)
         _, self._start = running_sum(low - start, team)
         self._parts = ir.local_memory(2 * team * U32.bytes)  # where each part starts, then how far on it is in the row
@@ -106,6 +109,15 @@ class _Bucket(Source):
 
     def length(self, row: Value, later: int) -> Value:
         return self._length
+
+    def stretch(self, dtype: DType) -> Stretch:
+        """The key before the bucket is the greatest of those before its parts."""
+        runs = self._numbering.origin("keys", dtype, self._piece.row)
+        bits = ir.load(runs, self._cut - 1, dtype.raw, mask=self._follows_keys).to(word_for(dtype))
+        earlier = ir.select(self._follows_keys, to_key(bits, dtype), 0)
+        for level in range(self._team.bit_length() - 1):
+            earlier = ir.maximum(earlier, ir.shuffle_xor(earlier, 1 << level))
+        return Stretch(self._piece.start.to(U32), self._start.to(U64), self._length, earlier)
 
     def element(self, name: str, walk: Walk, visit: Visit) -> tuple[Value, int]:
         if name not in ("keys", "payload"):
@@ -126,6 +138,7 @@ class BucketSort:
     numbering: Numbering
     resident_groups: int
     cutting: CutRuns | None
+    holds_stretches = True
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("bucket_sort", traits, self.sorting.threads, self.resident_groups) as builder:

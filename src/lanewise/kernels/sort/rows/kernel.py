@@ -7,17 +7,19 @@ present place below, so that ties keep their order. Two passes serve 32-bit keys
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, DType
-from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.keys import from_key, last_bits, to_key, to_stable_key
-from lanewise.kernels.sort.rows.tile import Numbering, Piece, Source, Tile, Visit, Walk, WholeRows, word_for
+from lanewise.kernels.sort.keys import from_key, last_bits, to_key, to_stable_key, word_for
+from lanewise.kernels.sort.rows.hook import Hook
+from lanewise.kernels.sort.rows.sources import Numbering, Piece, Source, Visit, Walk, WholeRows
+from lanewise.kernels.sort.rows.tile import Tile
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 
 
@@ -34,6 +36,7 @@ class Sorting:
     payload: Walk | None = None
     sorted_payload: Walk | None = None
     cleans: bool = False  # the rows are bitonic already
+    hook: Hook | None = None  # for an ascending sort of one row of integers
 
     @property
     def is_stable(self) -> bool:
@@ -70,23 +73,40 @@ class Sorting:
         tiles[0].synchronise(self.values)
         for tile, shift in zip(tiles, shifts):
             tile.write("values", self.values, shelf, partial(_shifted, shift))
+        self._run_hook(tiles[0], shelf, words, lambda bits: bits)
 
     def _sort_stably(self, tile: Tile, elements: Shelf, places: Shelf) -> None:
         tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
         tile.synchronise(self.keys)
-        places.put(self.block.own_place(), 0, stable_order(tile, elements, places, self.keys.dtype, self.descending))
+        order = stable_order(tile, elements, places, self.keys.dtype, self.descending)
+        places.put(self.block.own_place(), 0, order)
         tile.synchronise(*self.walks)
         if self.indices:
             tile.write("indices", self.indices, places, partial(_index, tile))
         if self.values:
-            tile.write("values", self.values, places, partial(look_up, tile, elements))
+            tile.write("values", self.values, places, partial(_look_up, tile, elements))
+        self._run_hook(tile, places, order, partial(elements.look_up, ir.constant(0, U32)))
         if self.payload and self.sorted_payload:
             payload = Shelf(self.block, elements.memory, word_for(self.payload.dtype))
             # Words of another size put a row where other rows' keys were.
             ir.barrier()
             tile.stock(payload, "payload", self.payload)
             tile.synchronise(*self.walks)
-            tile.write("sorted_payload", self.sorted_payload, places, partial(look_up, tile, payload))
+            tile.write("sorted_payload", self.sorted_payload, places, partial(_look_up, tile, payload))
+
+    def _run_hook(self, tile: Tile, shelf: Shelf, words: Sequence[Value], bits_of: Callable[[Value], Value]) -> None:
+        """The shelf has every thread's sorted `words`, each of which leads to an element."""
+        if not self.hook:
+            return
+        dtype, first_row = self.keys.dtype, ir.constant(0, U32)
+        ir.barrier()
+        self.hook.run(
+            tile.source.stretch(dtype),
+            self.threads,
+            [to_key(bits_of(word), dtype) for word in words],
+            lambda position: to_key(bits_of(shelf.look_up(first_row, self.block.place_of(position))), dtype),
+            shelf.memory,
+        )
 
 
 def stable_order(
@@ -121,13 +141,13 @@ def stable_order(
         with ir.when(shift.get().differs(0)):
             places.put(own, 0, [place for cell in earlier for place in _unpacked(cell.get())][: block.height])
             tile.synchronise()
-            _assign(order, [gather(places, row, cell.get()) for cell in order])
+            _assign(order, [places.look_up(row, cell.get()) for cell in order])
             tile.synchronise()
         shift.set(shift.get() + digit_bits)
         ir.leave_if(shift.get() >= dtype.bits)
         found = [cell.get() for cell in order]
         _assign(earlier, [_packed(found[at : at + 2]) for at in range(0, len(found), 2)])
-        _assign(cells, [gather(elements, row, place) for place in found])
+        _assign(cells, [elements.look_up(row, place) for place in found])
     return [cell.get() for cell in order]
 
 
@@ -148,25 +168,12 @@ def _assign(cells: Sequence[ir.Variable], values: Sequence[Value]) -> None:
         cell.set(value)
 
 
-def gather(shelf: Shelf, row: Value, place: Value, offset: int = 0) -> Value:
-    return ir.load(ir.advance(ir.advance(shelf.memory, row, shelf.word), place, shelf.word), offset, shelf.word)
-
-
-def look_up(tile: Tile, shelf: Shelf, place: Value, visit: Visit) -> Value:
-    """The word at a place in the visit's row."""
-    return gather(shelf, tile.row_place(visit.row), place, visit.later * tile.block.row_pitch)
-
-
-def position_at(block: Block, place: Value) -> Value:
-    """The position in its row of the element at a place."""
-    gap = block.pitch - block.height
-    if not gap or block.row_threads == 1:
-        return place
-    return place - ir.multiply_high(place, ceil_divide(1 << 32, block.pitch)) * gap
+def _look_up(tile: Tile, shelf: Shelf, place: Value, visit: Visit) -> Value:
+    return shelf.look_up(tile.row_place(visit.row), place, visit.later * tile.block.row_pitch)
 
 
 def _index(tile: Tile, place: Value, visit: Visit) -> Value:
-    position, first = position_at(tile.block, place), tile.source.first_index()
+    position, first = tile.block.position_at(place), tile.source.first_index()
     return position if first is None else position.to(first.dtype) + first
 
 
@@ -179,6 +186,12 @@ class RowSort:
     takes_pieces: bool = False
     resident_groups: int = 0
     clears_counter: bool = False  # for the next launch
+
+    @property
+    def holds_stretches(self) -> bool:
+        """Whether it can run the hook. A piece's earlier key may be on the move in another group."""
+        block = self.sorting.block
+        return not (self.takes_pieces or block.is_paired) and block.height <= 32
 
     def build(self, traits: Traits) -> ir.Kernel:
         sorting, block = self.sorting, self.sorting.block

@@ -19,11 +19,11 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Launch, Schedule, Value
 from lanewise.ir.transposition import transposed
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.keys import Key, choose, from_key, is_less, last_bits, to_key
+from lanewise.kernels.sort.keys import Key, choose, from_key, is_less, last_bits, to_key, word_for
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.launches import arguments
 from lanewise.kernels.sort.rows.merges import merge_passes
-from lanewise.kernels.sort.rows.tile import Numbering, Piece, word_for
+from lanewise.kernels.sort.rows.sources import Numbering, Piece
 from lanewise.kernels.sort.slabs import Block, Slabs
 
 Kind = Literal["sort", "flip", "half", "clean"]

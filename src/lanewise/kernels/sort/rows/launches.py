@@ -10,7 +10,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.sort.problem import Rows, Sort, Strip
 from lanewise.kernels.sort.rows.kernel import RowSort, Sorting
-from lanewise.kernels.sort.rows.tile import Numbering, Piece, Walk, strip_arguments
+from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, strip_arguments
 from lanewise.kernels.sort.slabs import MULTIPLIER_ARGUMENTS, Block
 
 OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")

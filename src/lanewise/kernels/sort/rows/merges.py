@@ -18,10 +18,10 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.keys import from_key, last_bits, to_key
+from lanewise.kernels.sort.keys import from_key, last_bits, to_key, word_for
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.launches import Shape, arguments, sort_pieces
-from lanewise.kernels.sort.rows.tile import Numbering, Piece, Walk, element_at, word_for
+from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, element_at
 from lanewise.kernels.sort.slabs import Block, Slabs
 
 MOST_MEMBERS = 16

@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lanewise.core.dtypes import U32, U64
+from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
+from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.large.planner import plan_long_segments
 from lanewise.kernels.sort.problem import Sort, TopK
 from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import operands, runs_across, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
 from lanewise.kernels.sort.rows.segments import plan_short_segments
+from lanewise.kernels.sort.rows.selection import MOST_KEYS
 from lanewise.kernels.sort.rows.shapes import SHORT_LENGTH, Needs
-from lanewise.kernels.sort.rows.tile import word_for
-from lanewise.kernels.sort.rows.topk import plan_row_topk, selects
+from lanewise.kernels.sort.rows.topk import plan_row_topk
 
 SECTOR_BYTES = 32
 BEST_BLOCK = 8192  # 215 us for 2^25 keys, against 299 in blocks of 16384 and 379 of 32768
@@ -30,10 +32,8 @@ MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; 
 LONGEST_IN_PLACE = 1 << 18
 # Radix passes that cannot wait on each other read the keys twice. HotSort's lead over them ends about here.
 LONGEST_MERGED = 1 << 20
-# 2^24 keys on an H200. The top 8 of 8192: 37 us selected here and 69 filtered; the top 32 of 16384: 88 and 47.
+# 2^24 f32 keys. The top 256 of 8192 take 53 us selected here and 155 filtered; the top 64 of 16384, 48 and 44.
 LONGEST_SELECTION = 8192
-# Rows of 2048 take 177 us sorted whole, and 223 filtered. The top 1024 of 8192 take 254 and 154.
-LONGEST_TOPK_SORT = 2048
 
 
 def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
@@ -41,9 +41,9 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     length, needs = sort.rows.length, _needs(sort, traits)
     total = length * sort.rows.count
     rows = SECTOR_BYTES // sort.keys.dtype.bytes if any(map(runs_across, operands(sort).values())) else 1
-    shape = needs.fit(length, needs.heights(length), rows)
+    shape = needs.fit(length, needs.heights(length, total), rows)
     if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
-        is_paired = traits.has_paired_minimum and not sort.is_stable and sort.keys.dtype.bits <= 16
+        is_paired = traits.has_paired_minimum and not sort.is_stable and sort.keys.dtype.bits <= 16 and total > length
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
     is_plain = not sort.is_stable
     spares_memory = is_plain and sort.keys == sort.values and length <= LONGEST_IN_PLACE
@@ -71,20 +71,25 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
 def plan_segments(sort: Sort, traits: Traits) -> Schedule:
     needs = _needs(sort, traits)
     short, long = needs.fit(SHORT_LENGTH, (8,)), needs.largest(needs.best_height, BEST_BLOCK)
-    tiers = [short, long] if short and short.block.height < long.block.height else [long]
-    schedule, longest = plan_short_segments(sort, tiers), long.block.capacity
+    assert short
+    schedule, longest = plan_short_segments(sort, short, long, traits), long.block.capacity
     return schedule.then(plan_long_segments(sort, longest, traits)) if sort.rows.length > longest else schedule
 
 
 def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     """None where filtering the row is faster."""
-    length, needs = problem.rows.length, Needs(traits, (word_for(problem.keys.dtype), U32))
-    heights = needs.heights(length)
-    shape = needs.fit(length, [height for height in heights if selects(problem.k, height, traits)])
-    if shape and length <= LONGEST_SELECTION:
-        return plan_row_topk(problem, shape, traits)
+    length, word = problem.rows.length, word_for(problem.keys.dtype)
+    needs = Needs(traits, (word, U32))
+    heights, room = needs.heights(length, length * problem.rows.count), ceil_power_of_two(problem.k)
+    # A second shelf of keys is room enough for a quarter of them with their places.
+    shape = Needs(traits, (word, word)).fit(length, [height for height in heights if height <= MOST_KEYS])
+    if shape and length <= LONGEST_SELECTION and 4 * room <= shape.block.capacity:
+        if shape.block.row_threads > traits.lanes:  # a row that has its barriers to itself can stop early
+            shape = shape._replace(threads=shape.block.row_threads)
+        return plan_row_topk(problem, shape, selects=True)
     shape = needs.fit(length, heights)
-    return plan_row_topk(problem, shape, traits) if shape and length <= max(LONGEST_TOPK_SORT, 4 * problem.k) else None
+    is_faster = length <= max(LONGEST_SELECTION, 4 * problem.k)
+    return plan_row_topk(problem, shape, selects=False) if shape and is_faster else None
 
 
 def _needs(sort: Sort, traits: Traits) -> Needs:

@@ -1,27 +1,32 @@
 """Ragged segments that a group can hold, binned by size on the device.
 
-One kernel appends each segment to the list of its *class*: the least power of two that holds it. Then a kernel for each
-*tier* of classes sorts them, each group taking as many segments of one class as it has room for. The host knows only
-how many groups a tier could need, and the spare ones leave at once.
+A segment's *class* is the least power of two that holds it, and threads that sort together take segments of one class.
+The first kernel bins a few neighbouring segments a group, and sorts the short ones at once. It lists only the longer
+ones, which keeps the lists small, for a kernel of larger groups. The host knows only how many of those could be needed,
+and the spare ones leave at once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.core.view import SCRATCH
-from lanewise.ir import Address, Launch, Schedule, Value
+from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.kernel import Sorting
 from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting
-from lanewise.kernels.sort.rows.tile import Numbering, Source, Tile, Walk, element_at
+from lanewise.kernels.sort.rows.sources import Numbering, Source, Walk, element_at
+from lanewise.kernels.sort.rows.tile import Tile
+from lanewise.kernels.sort.scratch import Scratch
+from lanewise.kernels.sort.teams import synchronise
 
-BIN_THREADS = 256
+BINNING_GROUPS = 8  # a processor, where the segments are enough
 MOST_CLASSES = 16  # a class is named by its length's exponent
 
 
@@ -34,54 +39,80 @@ class ClearCounts:
 
 
 @dataclass(frozen=True)
-class BinSegments:
-    """Lists the segments as (start, length) by class, and copies what lies outside them all."""
+class ShortSegments:
+    """Sorts the short segments, lists the longer ones as (start, length), and copies what lies outside them all."""
 
+    sorting: Sorting
     offsets: DType
     position: DType
     copies: tuple[tuple[str, str, DType], ...]  # from, to and the raw type; "" stands for the position itself
-    threads: int
+
+    @property
+    def exponents(self) -> range:
+        block = self.sorting.block
+        return range(block.height.bit_length() - 1, block.capacity.bit_length())
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("bin_segments", traits, self.threads) as builder:
-            number = ir.group_index().to(self.position) * self.threads + ir.thread_index().to(self.position)
-            count, length = ir.parameter("segments", self.position), ir.parameter("length", self.position)
+        threads = self.sorting.threads
+        with ir.building("short_segments", traits, threads) as builder:
+            group, thread = ir.group_index().to(self.position), ir.thread_index().to(self.position)
+            count, share, all_threads = ir.parameters("segments", self.position, 3)
+            number = ir.select(thread < share, group * share + thread, count)
             start, stop = self._offset(ir.minimum(number, count)), self._offset(ir.minimum(number + 1, count))
-            self._list(start, ir.maximum(stop, start) - start)
             first = self._offset(ir.constant(0, self.position))
             skipped = ir.maximum(self._offset(count), first) - first
-            with ir.count(number, length - skipped, ir.parameter("all_threads", self.position)) as outside:
-                self._copy(ir.select(outside < first, outside, outside + skipped))
+            with ir.count(group * threads + thread, ir.parameter("length", self.position) - skipped, all_threads) as at:
+                self._copy(ir.select(at < first, at, at + skipped))
+            entries = ir.local_memory(len(self.exponents) * threads * 2 * self.position.bytes)
+            self._sort(entries, self._bin(start, ir.maximum(stop, start) - start, entries))
         return builder.finish()
 
     def _offset(self, number: Value) -> Value:
         offset = ir.load(_element("offsets", self.offsets, number), 0, self.offsets).to(S64)
         return ir.minimum(ir.maximum(offset, 0), ir.parameter("length", self.position).to(S64)).to(self.position)
 
-    def _list(self, start: Value, length: Value) -> None:
-        """The group counts in local memory first, and reserves its entries with one global atomic a class."""
-        thread, counts = ir.thread_index(), ir.local_memory(4 * MOST_CLASSES)
-        shortest, longest = ir.parameters("limits", U32, 2)
-        is_listed = length.differs(0) & (length <= longest.to(self.position))
-        exponent = 32 - ir.leading_zeros(ir.maximum(length.to(U32), shortest) - 1)
-        slot = ir.Variable(ir.constant(0, U32))
-        with ir.when(thread < MOST_CLASSES):
-            ir.store(counts, thread, ir.constant(0, U32))
+    def _bin(self, start: Value, length: Value, entries: Value) -> list[Value]:
+        """Give the count of each short class. The group reserves room for a longer class with one global atomic."""
+        thread, counts, short = ir.thread_index(), ir.local_memory(MOST_CLASSES * U32.bytes), self.exponents
+        is_listed = length.differs(0) & (length <= ir.parameter("longest", self.position))
+        exponent = 32 - ir.leading_zeros(ir.maximum(length.to(U32), self.sorting.block.height) - 1)
+        slot, entry = ir.Variable(ir.constant(0, U32)), ir.join([start, length])
+        ir.store(counts, thread, ir.constant(0, U32), mask=thread < MOST_CLASSES)
         ir.barrier()
         with ir.when(is_listed):
             slot.set(ir.atomic("add", counts, exponent, ir.constant(1, U32)))
+            pointer = self._short_entry(entries, exponent, slot.get())
+            ir.store(pointer, 0, entry, alignment=2 * self.position.bytes, mask=exponent < short.stop)
         ir.barrier()
-        with ir.when(thread < MOST_CLASSES):
+        with ir.when((thread >= short.stop) & (thread < MOST_CLASSES)):
             wanted = ir.load(counts, thread, U32)
             with ir.when(wanted.differs(0)):
                 ir.store(counts, thread, ir.atomic("add", ir.parameter("counts", POINTER), thread, wanted))
         ir.barrier()
-        with ir.when(is_listed):
-            entry = slot.get() + ir.load(counts, exponent, U32)
+        with ir.when(is_listed & (exponent >= short.stop)):
+            number = slot.get() + ir.load(counts, exponent, U32)
             # Only segments that overlap can overfill a list.
-            has_room = entry < ir.parameter("rooms", U32, MOST_CLASSES, exponent)
-            pointer = _entry(exponent, entry, self.position)
-            ir.store(pointer, 0, ir.join([start, length]), alignment=2 * self.position.bytes, mask=has_room)
+            has_room = number < ir.parameter("rooms", U32, MOST_CLASSES, exponent)
+            pointer = _listed_entry(exponent, number, self.position)
+            ir.store(pointer, 0, entry, alignment=2 * self.position.bytes, mask=has_room)
+        return [ir.load(counts, exponent, U32) for exponent in short]
+
+    def _short_entry(self, entries: Value, exponent: Value, number: Value) -> Value:
+        return ir.advance(
+            entries, ((exponent - self.exponents.start) * self.sorting.threads + number) * 2, self.position
+        )
+
+    def _sort(self, entries: Value, counts: Sequence[Value]) -> None:
+        sorting, traits = self.sorting, ir.traits()
+        needs_barriers = sorting.payload or not traits.has_shuffles or sorting.block.row_threads > traits.lanes
+        team = sorting.threads if needs_barriers else traits.lanes
+        memories, turn = [ir.local_memory(size) for size in sorting.shelf_sizes], ir.Variable(ir.thread_index() // team)
+        with ir.repeat():
+            work = _find_work(turn.get(), team, sorting, dict(zip(self.exponents, counts)))
+            ir.leave_if(work.count.equal(0))
+            work.sort(sorting, team, partial(self._short_entry, entries), self.position, memories)
+            synchronise(team)
+            turn.set(turn.get() + sorting.threads // team)
 
     def _copy(self, position: Value) -> None:
         for source, target, dtype in self.copies:
@@ -93,9 +124,9 @@ def _element(name: str, dtype: DType, position: Value) -> Value:
     return element_at(name, Walk(dtype, is_dense=False), ir.parameter(name, POINTER), position)
 
 
-def _entry(exponent: Value, entry: Value, position: DType) -> Value:
-    number = ir.parameter("list_starts", S64, MOST_CLASSES, exponent) + entry.to(S64)
-    return ir.advance(ir.parameter("lists", POINTER), number * 2, position)
+def _listed_entry(exponent: Value, number: Value, position: DType) -> Value:
+    entry = ir.parameter("list_starts", S64, MOST_CLASSES, exponent) + number.to(S64)
+    return ir.advance(ir.parameter("lists", POINTER), entry * 2, position)
 
 
 class _OwnSegment(Source):
@@ -112,74 +143,84 @@ class _OwnSegment(Source):
         return self._start
 
 
-@dataclass(frozen=True)
-class SegmentSort:
-    """Sorts a tier's classes, the longest first, so that the launch ends on short work."""
+class _Work(NamedTuple):
+    """What a team of threads sorts: entries from `first` on in the list of a class, which has `count`."""
 
+    exponent: Value
+    first: Value
+    count: Value  # type: ignore[assignment]  # shadows tuple.count, which nothing calls
+
+    def sort(
+        self,
+        sorting: Sorting,
+        team: int,
+        entry: Callable[[Value, Value], Value],
+        position: DType,
+        memories: Sequence[Value],
+    ) -> None:
+        level = self.exponent - (sorting.block.height.bit_length() - 1)
+        number = self.first + ((ir.thread_index() & team - 1) >> level)
+        pointer, size = entry(self.exponent, number), 2 * position.bytes
+        start, length = ir.load(pointer, 0, position, 2, alignment=size, mask=number < self.count).elements()
+        sorting.run([Tile(sorting.block, sorting.threads, _OwnSegment(start, length.to(U32)), 1 << level)], memories)
+
+
+def _find_work(turn: Value, team: int, sorting: Sorting, counts: Mapping[int, Value]) -> _Work:
+    """The longest classes come first, so that the work ends on short ones. Zeros if none is left for this turn."""
+    found = ir.constant(0, U32, 3)
+    for exponent in sorted(counts, reverse=True):
+        rows = team * sorting.block.height >> exponent
+        turns = (counts[exponent] + (rows - 1)) // rows
+        found = ir.select(turn < turns, ir.join([ir.constant(exponent, U32), turn * rows, counts[exponent]]), found)
+        turn -= turns  # wraps around once the class is found, and so matches no later one
+    return _Work(*found.elements())
+
+
+@dataclass(frozen=True)
+class ListedSegments:
     sorting: Sorting
     exponents: range
     position: DType
     resident_groups: int
 
     def build(self, traits: Traits) -> ir.Kernel:
-        sorting, block = self.sorting, self.sorting.block
-        with ir.building("segment_sort", traits, sorting.threads, self.resident_groups) as builder:
+        sorting, threads = self.sorting, self.sorting.threads
+        with ir.building("listed_segments", traits, threads, self.resident_groups) as builder:
             memories = [ir.local_memory(size) for size in sorting.shelf_sizes]
-            exponent, first, count = self._find_work()
-            with ir.when(first < count):
-                level = exponent - (block.height.bit_length() - 1)
-                entry = first + (ir.thread_index() >> level)
-                pointer, size = _entry(exponent, entry, self.position), self.position.bytes
-                start, length = ir.load(pointer, 0, self.position, 2, alignment=2 * size, mask=entry < count).elements()
-                sorting.run([Tile(block, sorting.threads, _OwnSegment(start, length.to(U32)), 1 << level)], memories)
+            listed, rooms = ir.parameter("counts", POINTER), ir.parameters("rooms", U32, MOST_CLASSES)
+            counts = {each: ir.minimum(ir.load(listed, each, U32), rooms[each]) for each in self.exponents}
+            work = _find_work(ir.group_index(), threads, sorting, counts)
+            with ir.when(work.count.differs(0)):
+                work.sort(sorting, threads, partial(_listed_entry, position=self.position), self.position, memories)
         return builder.finish()
 
-    def _find_work(self) -> list[Value]:
-        """This group's class, its first entry in that list, and the list's length; zeros if it is a spare one."""
-        found, group = ir.constant(0, U32, 3), ir.group_index()
-        for exponent in reversed(self.exponents):
-            room = ir.parameter("rooms", U32, MOST_CLASSES, exponent)
-            count = ir.minimum(ir.load(ir.parameter("counts", POINTER), exponent, U32), room)
-            rows = self.sorting.threads * self.sorting.block.height >> exponent
-            groups = (count + (rows - 1)) // rows
-            found = ir.select(group < groups, ir.join([ir.constant(exponent, U32), group * rows, count]), found)
-            group -= groups  # wraps around once the class is found, and so matches no later one
-        return found.elements()
 
-
-def plan_short_segments(sort: Sort, tiers: Sequence[Shape]) -> Schedule:
-    """Sort the segments that the last tier can hold. Tiers ascend, and their heights are powers of two."""
+def plan_short_segments(sort: Sort, short: Shape, long: Shape, traits: Traits) -> Schedule:
+    """Sort the segments that the long shape can hold. Both shapes' heights are powers of two."""
     assert sort.segments
     length, count, position = sort.rows.length, sort.segments.count, _position_type(sort)
-    shortest, longest = tiers[0].block.height, tiers[-1].block.capacity
-    rooms = [
-        min(count, length // (1 if size == shortest else size // 2 + 1)) if shortest <= size <= longest else 0
-        for size in (1 << exponent for exponent in range(MOST_CLASSES))
-    ]
-    threads = min(BIN_THREADS, tiers[-1].threads)
-    groups = max(ceil_divide(count, threads), min(ceil_divide(length, 16 * threads), 2048))
+    listed = range(short.block.capacity.bit_length(), long.block.capacity.bit_length())
+    rooms = [min(count, length // ((1 << each) // 2 + 1)) if each in listed else 0 for each in range(MOST_CLASSES)]
+    share = min(ceil_divide(count, BINNING_GROUPS * traits.processors), short.threads)
+    groups = max(ceil_divide(count, share), min(ceil_divide(length, 16 * short.threads), 16 * traits.processors))
+    scratch = Scratch()
     given = {
         **arguments({**operands(sort), "offsets": sort.segments.offsets}, sort.rows),
-        "counts": (Address(SCRATCH),),
-        "lists": (Address(SCRATCH, 4 * MOST_CLASSES),),
+        "counts": (scratch.take(MOST_CLASSES * U32.bytes),),
+        "lists": (scratch.take(2 * position.bytes * sum(rooms)),),
         "rooms": rooms,
         "list_starts": [sum(rooms[:exponent]) for exponent in range(MOST_CLASSES)],
-        "limits": (shortest, longest),
-        "segments": (count,),
-        "all_threads": (groups * threads,),
+        "longest": (long.block.capacity,),
+        "segments": (count, share, groups * short.threads),
     }
-    binning = BinSegments(sort.segments.offsets.dtype, position, _copies(sort), threads)
-    launches, first = [Launch(ClearCounts(), 1, given, detail="clear the counts")], shortest.bit_length() - 1
-    launches.append(Launch(binning, groups, given, detail="list the segments by length"))
-    for shape in tiers:
-        exponents, slots = range(first, shape.block.capacity.bit_length()), shape.threads * shape.block.height
-        if rooms[first]:
-            padded = min(2 * length + rooms[first] * shortest, count * shape.block.capacity)
-            spec = SegmentSort(scalar_sorting(sort, shape), exponents, position, shape.resident_groups)
-            detail = f"segments of up to {shape.block.capacity}"
-            launches.append(Launch(spec, min(padded // slots + len(exponents), count), given, detail=detail))
-        first = exponents.stop
-    return Schedule(tuple(launches), 4 * MOST_CLASSES + 2 * position.bytes * sum(rooms))
+    binning = ShortSegments(scalar_sorting(sort, short), sort.segments.offsets.dtype, position, _copies(sort))
+    launches = [Launch(binning, groups, given, detail=f"segments of up to {short.block.capacity}")]
+    if any(rooms):
+        spec = ListedSegments(scalar_sorting(sort, long), listed, position, long.resident_groups)
+        groups = min(2 * length // (long.threads * long.block.height) + len(listed), count)
+        launches.insert(0, Launch(ClearCounts(), 1, given, detail="clear the counts"))
+        launches.append(Launch(spec, groups, given, detail=f"segments of up to {long.block.capacity}"))
+    return Schedule(tuple(launches), scratch.size)
 
 
 def _position_type(sort: Sort) -> DType:

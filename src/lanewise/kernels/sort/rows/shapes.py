@@ -28,6 +28,9 @@ WIDE_HEIGHTS = (16, 24)  # 64-bit keys in rows of 1024: 346 us at 16, 509 at 32
 # Where registers are few. Intel's CPU runtime sorts as fast with 8 keys a thread as with 32, and compiles in a third of
 # the time.
 LIGHT_HEIGHTS, LIGHT_REGISTERS = (8, 12), 128
+# So few keys leave most of the device idle, and a row is spread over a group's threads. More threads than a processor
+# runs at once gain nothing: 4096 keys take 5.9 us in 128 threads, 6.6 in 512 and 9.3 in 1024.
+IDLE_KEYS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,14 @@ class Needs:
     def best_height(self) -> int:
         return 8 if self.is_light else 16 if self.is_wide else 32
 
-    def heights(self, length: int) -> Sequence[int]:
+    def heights(self, length: int, total: int) -> Sequence[int]:
+        """The keys a thread that suit `total` keys in rows of a length."""
         if length <= TINY_HEIGHTS[-1]:
             return TINY_HEIGHTS
         if self.is_light:
             return LIGHT_HEIGHTS
+        if total <= IDLE_KEYS:
+            return (min(max(ceil_power_of_two(length) // GROUP_THREADS, TINY_HEIGHTS[-1]), self.best_height),)
         if length <= SHORT_LENGTH:
             return SHORT_HEIGHTS
         return WIDE_HEIGHTS if self.is_wide else LONG_HEIGHTS

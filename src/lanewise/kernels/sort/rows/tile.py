@@ -5,150 +5,19 @@ Threads *walk* over an operand so that neighbouring threads touch neighbouring e
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
+from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two
-from lanewise.ir import Entry, Operand, Value
-from lanewise.kernels.sort.problem import Rows, Strip
-from lanewise.kernels.sort.slabs import Block, Shelf, synchronise
+from lanewise.ir import Value
+from lanewise.kernels.sort.keys import word_for
+from lanewise.kernels.sort.rows.sources import Source, Visit, Walk
+from lanewise.kernels.sort.slabs import Block, Shelf
+from lanewise.kernels.sort.teams import synchronise
 
 LINE_BYTES = 128
 LEAST_TEAM = 8
-
-
-@dataclass(frozen=True)
-class Walk:
-    """What a kernel knows of an operand."""
-
-    dtype: DType
-    width: int = 1  # elements in one aligned access; it divides the rows' length
-    is_dense: bool = True  # a row's elements are neighbours
-    is_across: bool = False  # neighbouring threads take neighbouring rows
-
-
-def word_for(dtype: DType) -> DType:
-    """The type in which registers and shelves hold an element."""
-    return U64 if dtype.bits == 64 else U32
-
-
-class Visit(NamedTuple):
-    """One access: in row `row + later`, at `position + further`. Constant parts stay apart and cost nothing."""
-
-    row: Value
-    later: int
-    position: Value
-    further: int
-
-
-class Source(ABC):
-    """Which rows a group has. They are numbered from 0 within the group."""
-
-    @abstractmethod
-    def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
-        """The address of the first element of row `row + later` in an operand."""
-
-    @abstractmethod
-    def length(self, row: Value, later: int) -> Value:
-        """The length of that row as u32, or 0 if there is no such row."""
-
-    def element(self, name: str, walk: Walk, visit: Visit) -> tuple[Value, int]:
-        """A pointer, and the index from it."""
-        pointer = element_at(name, walk, self.origin(name, walk, visit.row, visit.later), visit.position)
-        if walk.is_dense or not visit.further:
-            return pointer, visit.further
-        return element_at(name, walk, pointer, ir.constant(visit.further, U32)), 0
-
-    def first_index(self) -> Value | None:
-        """What indices count from in this thread's row, unless it is 0."""
-        return None
-
-
-def element_at(name: str, walk: Walk, origin: Value, position: Value) -> Value:
-    step = position if walk.is_dense else position.to(S64) * ir.parameter(f"{name}_step", S64)
-    return ir.advance(origin, step, walk.dtype)
-
-
-def strip_arguments(name: str, strip: Strip) -> dict[str, Sequence[Entry]]:
-    return {name: (strip.address,), f"{name}_step": (strip.step,), f"{name}_strides": strip.strides}
-
-
-@dataclass(frozen=True)
-class Numbering:
-    """How a row's number leads to its address."""
-
-    modes: int = 1
-    dtype: DType = U32  # holds every row's number and length, with its top bit clear
-
-    @staticmethod
-    def of(rows: Rows) -> Numbering:
-        return Numbering(max(len(rows.extents), 1), U32 if max(rows.count, rows.length) < 1 << 30 else U64)
-
-    def arguments(self, rows: Rows) -> dict[str, Sequence[Entry]]:
-        reciprocals = [part for extent in rows.extents[:-1] for part in ir.reciprocal(extent, self.dtype.bits)]
-        return {
-            "rows": (rows.count,),
-            "extents": rows.extents[:-1],
-            "reciprocals": reciprocals,
-            "length": (rows.length,),
-        }
-
-    def origin(self, name: str, dtype: DType, row: Value, later: int = 0) -> Value:
-        pointer, strides = ir.parameter(name, POINTER), ir.parameters(f"{name}_strides", S64, self.modes)
-        if self.modes == 1:
-            pointer = ir.advance(pointer, row.to(S64) * strides[0], dtype)
-            return ir.advance(pointer, strides[0] * later, dtype) if later else pointer
-        extents = ir.parameters("extents", self.dtype, self.modes - 1)
-        reciprocals = ir.parameters("reciprocals", self.dtype, 2 * len(extents))
-        row = row + later
-        for mode, extent in enumerate(extents):
-            higher = ir.divide(row, *reciprocals[2 * mode : 2 * mode + 2])
-            pointer, row = ir.advance(pointer, (row - higher * extent).to(S64) * strides[mode], dtype), higher
-        return ir.advance(pointer, row.to(S64) * strides[-1], dtype)
-
-
-class WholeRows(Source):
-    """The `count` rows of the tile with this number."""
-
-    def __init__(self, numbering: Numbering, number: Value, count: int, length: Value | None = None) -> None:
-        self._numbering, rows = numbering, ir.parameter("rows", numbering.dtype)
-        self._first = ir.minimum(number.to(numbering.dtype) * count, rows)
-        self._present = ir.minimum(rows - self._first, count).to(U32)
-        self._length = ir.parameter("length", numbering.dtype).to(U32) if length is None else length
-
-    def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
-        return self._numbering.origin(name, walk.dtype, self._first + row.to(self._first.dtype), later)
-
-    def length(self, row: Value, later: int) -> Value:
-        return ir.select(row + later < self._present, self._length, 0)
-
-
-class Piece(Source):
-    """Each group takes the next `size` elements of a longer row, or what is left of it."""
-
-    def __init__(self, numbering: Numbering, size: int, name: str = "pieces", earlier_groups: Operand = 0) -> None:
-        self.numbering, dtype, group = numbering, numbering.dtype, ir.group_index() - earlier_groups
-        pieces, multiplier, shift = ir.parameters(name, U32, 3)
-        row = ir.divide(group, multiplier, shift)
-        self.row, self.start = row.to(dtype), (group - row * pieces).to(dtype) * size
-        self._length = ir.minimum(ir.parameter("length", dtype) - self.start, size).to(U32)
-
-    @staticmethod
-    def arguments(pieces: int, name: str = "pieces") -> dict[str, Sequence[Entry]]:
-        return {name: (pieces, *ir.reciprocal(pieces))}
-
-    def origin(self, name: str, walk: Walk, row: Value, later: int) -> Value:
-        return element_at(name, walk, self.numbering.origin(name, walk.dtype, self.row), self.start)
-
-    def length(self, row: Value, later: int) -> Value:
-        return self._length
-
-    def first_index(self) -> Value:
-        return self.start
 
 
 class Tile:
@@ -257,7 +126,5 @@ class Tile:
         """A visit's place on a shelf, and its constant part."""
         block = self.block
         threads, within = divmod(visit.further, block.height)
-        position, gap = visit.position + within, block.pitch - block.height
-        if gap and block.row_threads > 1:
-            position += position // block.height * gap
-        return self.row_place(visit.row) + position, visit.later * block.row_pitch + threads * block.pitch
+        place = self.row_place(visit.row) + block.place_of(visit.position + within)
+        return place, visit.later * block.row_pitch + threads * block.pitch

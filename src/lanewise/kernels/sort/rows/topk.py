@@ -1,29 +1,31 @@
 """Top-k of rows that a group can hold.
 
-For a small k each set of lanes first finds the k-th key alone, which needs no positions and so only narrow comparators.
-Then each thread lists its keys that are less than that one, and as many of the equal ones as are still wanted, lowest
-position first. Only those k of each set are sorted with their positions.
+A selection finds the least keys without moving any. Each thread lists the places of those that it has, and of equal
+keys the lowest positions get the slots. Only the listed keys are sorted with their positions.
 
-For a greater k the row is sorted whole, and its head written.
+Where k is much of the row, the row is sorted whole and its head written.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
-from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.keys import Key, last_bits, to_stable_key, worst_bits
+from lanewise.kernels.sort.keys import Key, last_bits, to_stable_key, word_for, worst_bits
 from lanewise.kernels.sort.problem import TopK
-from lanewise.kernels.sort.rows.kernel import gather, position_at, stable_order
+from lanewise.kernels.sort.rows.kernel import stable_order
 from lanewise.kernels.sort.rows.launches import Shape, arguments, block_for, walk_for
-from lanewise.kernels.sort.rows.tile import Numbering, Tile, Walk, WholeRows, element_at, word_for
-from lanewise.kernels.sort.slabs import Block, Cells, Shelf, Slabs, running_sum
+from lanewise.kernels.sort.rows.selection import select_least
+from lanewise.kernels.sort.rows.sources import Numbering, Walk, WholeRows, element_at
+from lanewise.kernels.sort.rows.tile import Tile
+from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
+from lanewise.kernels.sort.teams import each_bit, running_sum
 
+PLACE_MASK = 0xFFFF  # no shelf has more places in a row
 UNFILLED = (1 << 32) - 1  # stands for the place of an element that a short row does not have
 
 
@@ -83,49 +85,73 @@ class RowTopK:
         )
 
     def _select(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
-        block, row, member = self.block, tile.own_row(), tile.member()
-        keys = [self._key(bits) for bits in elements.get(block.own_place(), 0, block.height)]
-        part = replace(block, row_threads=min(block.row_threads, ir.traits().lanes))
-        candidates = self.selected * block.row_threads // part.row_threads
-        slots = ir.local_memory(self.threads // block.row_threads * (candidates + 1) * U32.bytes)
-        slots = ir.advance(slots, row * (candidates + 1), U32)
-        own_slots = ir.advance(slots, member // part.row_threads * self.selected, U32)
-        _list_least(part, keys, member * block.pitch, own_slots, self.selected)
-        tile.synchronise()
-        team = min(block.row_threads, candidates)
-        share, row_place = candidates // team, tile.row_place(row)
-        first = (member & team - 1) * share
-        places = [ir.load(slots, first + at, U32) for at in range(share)]
-        pairs = [_paired(self._key(gather(elements, row_place, place)), place) for place in places]
-        for at, pair in enumerate(_sorted(Block(share, team, shuffled=team), self.threads, pairs)):
-            rank = first + at
-            place = _unless_beyond(valid, rank, pair[-1].to(U32))
+        row, member = tile.own_row(), tile.member()
+        slots = ir.local_memory(self.threads // self.block.row_threads * (self.selected + 1) * U32.bytes)
+        slots = ir.advance(slots, row * (self.selected + 1), U32)
+        listed = self._list_least(tile, elements, slots)
+        team, row_place = min(self.block.row_threads, self.selected), tile.row_place(row)
+        share = self.selected // team
+        ranks = [(member & team - 1) + turn * team for turn in range(share)]
+        places = [ir.load(slots, rank, U32, mask=rank < listed) for rank in ranks]
+        items = [
+            tuple(ir.select(rank < listed, word, -1) for word in self._item(elements.look_up(row_place, place), place))
+            for rank, place in zip(ranks, places)
+        ]
+        places = [
+            item[-1].to(U32) & PLACE_MASK for item in _sorted(Block(share, team, shuffled=team), self.threads, items)
+        ]
+        if share > 1:  # so that neighbouring threads write neighbouring ranks
+            tile.synchronise()
+            for turn, place in enumerate(places):
+                ir.store(slots, member * share + turn, place)
+            tile.synchronise()
+            places = [ir.load(slots, rank, U32) for rank in ranks]
+        for rank, place in zip(ranks, places):
             with ir.when((member < team) & (rank < tile.source.length(row, 0))):
-                results = self._index(place), self._value(elements, row_place, place)
-                for name, walk, result in zip(("indices", "values"), (self.indices, self.values), results):
-                    pointer = element_at(name, walk, tile.source.origin(name, walk, row, 0), rank)
-                    ir.store(pointer, 0, result.to(walk.dtype.raw))
+                self._write(tile, elements, rank, _unless_beyond(valid, rank, place))
+
+    def _list_least(self, tile: Tile, elements: Shelf, slots: Value) -> Value:
+        """Put the places of the row's best k keys in the slots, with some more perhaps, and give their number."""
+        block, room = self.block, self.selected
+        keys = [self._key(bits) for bits in elements.get(block.own_place(), 0, block.height)]
+        certain, undecided = select_least(block, self.threads, keys, self.keys.dtype.bits, ir.parameter("k", U32), room)
+        before, total = running_sum(ir.popcount(certain) + (ir.popcount(undecided) << 16), block.row_threads)
+        for mask, start in ((certain, before & 0xFFFF), (undecided, (total & 0xFFFF) + (before >> 16))):
+            with each_bit(mask, start, room) as (place, slot):
+                ir.store(slots, slot, tile.member() * block.pitch + place)
+        tile.synchronise()
+        return (total & 0xFFFF) + (total >> 16)
+
+    def _write(self, tile: Tile, elements: Shelf, rank: Value, place: Value) -> None:
+        row = tile.own_row()
+        results = self._index(place), self._value(elements, tile.row_place(row), place)
+        for name, walk, result in zip(("indices", "values"), (self.indices, self.values), results):
+            pointer = element_at(name, walk, tile.source.origin(name, walk, row, 0), rank)
+            ir.store(pointer, 0, result.to(walk.dtype.raw))
+
+    def _item(self, bits: Value, place: Value) -> Key:
+        """A key and then its place, in as few words as hold them."""
+        key = self._key(bits)
+        if key.dtype is U64:
+            return key, place
+        return (key << 16 | place,) if self.keys.dtype.bits <= 16 else (key.to(U64) << 32 | place.to(U64),)
 
     def _key(self, bits: Value) -> Value:
         return to_stable_key(bits, self.keys.dtype, self.descending)
 
     def _index(self, place: Value) -> Value:
-        index = position_at(self.block, place).to(self.indices.dtype)
+        index = self.block.position_at(place).to(self.indices.dtype)
         return ir.select(place.equal(UNFILLED), -1, index) if self.lengths else index
 
     def _value(self, elements: Shelf, row_place: Value, place: Value) -> Value:
         if not self.lengths:
-            return gather(elements, row_place, place)
-        bits = gather(elements, row_place, ir.select(place.equal(UNFILLED), 0, place))
+            return elements.look_up(row_place, place)
+        bits = elements.look_up(row_place, ir.select(place.equal(UNFILLED), 0, place))
         return ir.select(place.equal(UNFILLED), worst_bits(self.keys.dtype, self.descending), bits)
 
 
 def _unless_beyond(valid: Value | None, rank: Value, place: Value) -> Value:
     return place if valid is None else ir.select(rank < valid, place, UNFILLED)
-
-
-def _paired(key: Value, place: Value) -> Key:
-    return (key, place) if key.dtype is U64 else (key.to(U64) << 32 | place.to(U64),)
 
 
 def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
@@ -134,75 +160,23 @@ def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
     return Slabs(block, shelves).sort(keys)
 
 
-def _last_selected(block: Block, keys: list[Value], count: int) -> Value:
-    """The greatest of the row's `count` least keys, in each of its threads."""
-    slabs = Slabs(block)
-
-    def least_of(best: list[Key], others: list[Key]) -> list[Key]:
-        """Of two sorted lists, the least: they rise and then fall."""
-        kept = len(best) - len(others)
-        return best[:kept] + [(ir.minimum(a, b),) for (a,), (b,) in zip(best[kept:], reversed(others))]
-
-    parts = [[(key,) for key in keys[start : start + count]] for start in range(0, len(keys), count)]
-    best, *rest = [slabs.apply(networks.sorter(len(part)), part) for part in parts]
-    for part in rest:
-        best = slabs.apply(networks.bitonic_merger(count), least_of(best, part))
-    # Unrolled, the top 32 of 4096 take 6 s to compile.
-    cells, distance = Cells(best), ir.Variable(ir.constant(1, U32))
-    with ir.repeat():
-        ir.leave_if(distance.get() >= block.row_threads)
-        mine = cells.get()
-        theirs: list[Key] = [(ir.shuffle(key, ir.lane_index() ^ distance.get()),) for (key,) in mine]
-        cells.set(slabs.apply(networks.bitonic_merger(count), least_of(mine, theirs)))
-        distance.set(distance.get() * 2)
-    return cells.get()[-1][0]
-
-
-def _list_least(block: Block, keys: list[Value], first_place: Value, slots: Value, count: int) -> None:
-    """Fill `count` slots with the places of the least keys, among which the first of equal ones win."""
-    last = _last_selected(block, keys, count)
-    less, equal = _mask([key < last for key in keys]), _mask([key.equal(last) for key in keys])
-    before, total = running_sum(ir.popcount(less) + (ir.popcount(equal) << 16), block.row_threads)
-    for mask, start in ((less, before & 0xFFFF), (equal, (total & 0xFFFF) + (before >> 16))):
-        left = ir.Variable(mask)
-        with ir.count(start, ir.minimum(start + ir.popcount(mask), count)) as slot:
-            at = ir.leading_zeros(left.get())
-            ir.store(slots, slot, first_place + at)
-            left.set(left.get() ^ (1 << 31) >> at)
-
-
-def _mask(conditions: list[Value]) -> Value:
-    """A bit for each condition, the first one on top."""
-    mask = ir.constant(0, U32)
-    for at, condition in enumerate(conditions):
-        mask = ir.select(condition, mask + (1 << 31 - at), mask)
-    return mask
-
-
-def selects(k: int, height: int, traits: Traits) -> bool:
-    """Whether the best k fit a thread's registers, and its keys a mask."""
-    return traits.has_shuffles and ceil_power_of_two(k) <= height <= 32
-
-
-def plan_row_topk(problem: TopK, shape: Shape, traits: Traits) -> Schedule:
+def plan_row_topk(problem: TopK, shape: Shape, selects: bool) -> Schedule:
+    """To select, a thread must hold no more keys than a mask has bits, and the row at least four times k."""
     rows, k = problem.rows, problem.k
-    selected = ceil_power_of_two(k) if selects(k, shape.block.height, traits) else 0
     keys = walk_for(problem.keys, rows.length, shape)
     # Selected keys are written one at a time, so no alignment is worth a kernel of its own.
-    values, indices = (walk_for(strip, 1 if selected else k, shape) for strip in (problem.values, problem.indices))
+    values, indices = (walk_for(strip, 1 if selects else k, shape) for strip in (problem.values, problem.indices))
     strips = {"keys": problem.keys, "values": problem.values, "indices": problem.indices}
     if problem.lengths:
         strips["lengths"] = problem.lengths
     spec = RowTopK(
-        *(
-            block_for(shape, (keys, values, indices)),
-            shape.threads,
-            problem.descending,
-            selected,
-            keys,
-            values,
-            indices,
-        ),
+        block=block_for(shape, (keys, values, indices)),
+        threads=shape.threads,
+        descending=problem.descending,
+        selected=ceil_power_of_two(k) if selects else 0,
+        keys=keys,
+        values=values,
+        indices=indices,
         lengths=problem.lengths.dtype if problem.lengths else None,
         numbering=Numbering.of(rows),
         resident_groups=shape.resident_groups,

@@ -1,0 +1,96 @@
+"""The key-change hook, in each kernel that runs it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.schedules import Guarded, run_schedule, traits_of
+from support.sorting import DISTRIBUTIONS, INTEGERS, assert_same_bits, make_keys, stable_order
+
+from lanewise.core.dtypes import S32, S64, named
+from lanewise.ir import Address, Schedule
+from lanewise.kernels.sort import gpu
+from lanewise.kernels.sort.grouping import plan_grouping
+from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip
+from lanewise.kernels.sort.rows.buckets import plan_buckets
+from lanewise.kernels.sort.rows.launches import Shape, sort_rows
+from lanewise.kernels.sort.rows.merges import plan_merges
+from lanewise.kernels.sort.slabs import Block
+from lanewise.targets.cuda.traits import H100
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def check_grouping(device, plan, keys, shift, group_count, has_indices=True):
+    order = stable_order(keys)
+    groups = keys[order] >> shift
+    starts = np.append(np.unique(groups, return_index=True)[1], len(keys))
+    expected = starts if group_count is None else np.array([np.sum(groups < g) for g in range(group_count + 1)])
+    room = len(keys) if group_count is None else group_count
+    guards = [
+        Guarded(*size) for size in ((len(keys), keys.dtype), (len(keys), "int64"), (room + 1, "int64"), (1, "int64"))
+    ]
+    arrays = [keys, *(guard.array for guard in guards)]
+    source, values, indices, offsets, run_count = (
+        Strip(named(array.dtype.name), Address(slot), misalignment=array.ctypes.data % 16)
+        for slot, array in enumerate(arrays)
+    )
+    sort = Sort(Rows(len(keys)), source, False, values, indices if has_indices else None)
+    problem = Grouping(sort, shift, offsets, group_count, run_count if group_count is None else None)
+    run_schedule(device, plan(problem, traits_of(device)), [keys], arrays[1:], filled=False)
+    values, indices, offsets, run_count = (guard.checked() for guard in guards)
+    assert_same_bits(values, keys[order])
+    assert not has_indices or np.array_equal(indices, order)
+    assert_same_bits(offsets[: len(expected)], expected)
+    assert group_count is not None or run_count[0] == len(starts) - 1
+
+
+def in_one_group(problem, traits):
+    return plan_grouping(problem, Schedule((sort_rows(problem.sort, Shape(Block(8, 64), 128)),)), traits)
+
+
+def in_buckets(problem, traits):
+    return plan_grouping(problem, plan_buckets(problem.sort, Shape(Block(4, 32), 32)), traits)
+
+
+@pytest.mark.parametrize("plan", [in_one_group, in_buckets])
+@given(
+    model=st.sampled_from(["interpreter", "interpreter:portable"]),
+    length=st.sampled_from([129, 256, 333, 512]),
+    dtype=st.sampled_from(INTEGERS),
+    group_count=st.sampled_from([None, None, 0, 1, 20, 300]),
+    data=st.data(),
+)
+def test_the_kernel_that_ends_a_sort_finds_its_groups(plan, model, length, dtype, group_count, data):
+    keys = make_keys(length, dtype, data.draw(st.sampled_from(DISTRIBUTIONS)))
+    bits = 8 * keys.itemsize
+    shift = data.draw(st.sampled_from([0, bits - 8, bits - 3, bits - 1]))
+    check_grouping(model, plan, keys, shift, group_count, data.draw(st.booleans()))
+
+
+@pytest.mark.parametrize("device", ["interpreter", "interpreter:portable", CUDA])
+@pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 0, None), ("uint64", 62, None), ("int8", 2, 20)])
+def test_sorted_keys_are_read_again_where_no_kernel_can_run_the_hook(device, dtype, shift, group_count):
+    def plan(problem, traits):
+        pieces = plan_merges(Sort(*problem.sort[:4]), Shape(Block(8, 128), 128))
+        return plan_grouping(problem, pieces, replace(traits, processors=1))
+
+    check_grouping(device, plan, make_keys(9000, dtype, "clustered"), shift, group_count, has_indices=False)
+
+
+@pytest.mark.parametrize("device", ["interpreter", CUDA])
+@pytest.mark.parametrize(("length", "group_count"), [(1, None), (33, 3), (2049, None), (9000, 8), (300, 9000)])
+def test_the_planned_shapes_group(device, length, group_count):
+    check_grouping(device, gpu.plan_grouping, make_keys(length, "int16"), 12, group_count)
+
+
+@pytest.mark.parametrize("length", [1, 100, 160, 5000, 8192, 8193, 65536])
+@pytest.mark.parametrize("has_indices", [False, True])
+def test_offsets_by_group_take_no_launch_of_their_own(length, has_indices):
+    keys, values, indices, offsets = (Strip(dtype, Address(slot)) for slot, dtype in enumerate((S32, S32, S64, S64)))
+    sort = Sort(Rows(length), keys, False, values, indices if has_indices else None)
+    assert len(gpu.plan_grouping(Grouping(sort, 0, offsets, 256), H100).launches) == len(
+        gpu.plan_sort(sort, H100).launches
+    )
