@@ -53,7 +53,9 @@ def test_pow_has_the_edge_cases_of_c(device, dtype):
     assert np.array_equal(np.signbit(found[~np.isnan(found)]), np.signbit(expected[~np.isnan(found)]))
 
 
-@pytest.mark.parametrize(("dtype", "hardest"), [("float32", 16367173 * 2.0**72), ("float64", 6381956970095103 * 2.0**797)])
+@pytest.mark.parametrize(
+    ("dtype", "hardest"), [("float32", 16367173 * 2.0**72), ("float64", 6381956970095103 * 2.0**797)]
+)
 def test_the_cosine_of_the_angle_nearest_to_a_zero_keeps_its_digits(device, dtype, hardest):
     x = np.array([hardest, -hardest, 1e22, 1, np.finfo(dtype).max, np.inf], dtype)
     assert errors(FUNCTIONS["cos"], x)[0].max() < 2

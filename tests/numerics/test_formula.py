@@ -148,7 +148,12 @@ def test_floor_division_and_remainder_of_floats_are_numpys(device, dtype):
 
 @pytest.mark.parametrize(
     ("function", "message"),
-    [(lambda x: x * 0.5 & 1, "no floats"), (lambda x: ~x, "flip"), (lambda x: 1 << x, "64"), (lambda x: x**3 % 5, "64")],
+    [
+        (lambda x: x * 0.5 & 1, "no floats"),
+        (lambda x: ~x, "flip"),
+        (lambda x: 1 << x, "64"),
+        (lambda x: x**3 % 5, "64"),
+    ],
 )
 def test_bit_operations_say_what_they_cannot_take(function, message):
     with pytest.raises(lw.LanewiseError, match=message):

@@ -155,7 +155,9 @@ def e2m1_code(x: Value, sign: Value) -> Value:
     The code is the least of three lines in the magnitude, each rounded by its own addition.
     """
     whole = 2.0**23
-    first, second, third = (ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4)))
+    first, second, third = (
+        ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))
+    )
     code = ir.minimum(ir.minimum(ir.minimum(first, second), third), _f32_bits(whole + 7))
     return code | sign.bits_as(U32) >> 28 & 8
 

@@ -32,7 +32,7 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 
 
 def _reduce_far(x: Value) -> tuple[Value, Value]:
-    """Payne and Hanek's way: of the bits of 1 / (2 pi), only three words reach the leading bits of a turn's fraction."""
+    """Payne and Hanek's way: of the bits of 1 / (2 pi), only three words shape the fraction of a turn."""
     (mantissa_bits, bias, _), size, signed = FLOAT_FORMATS[x.dtype], x.dtype.bits, SIGNED[x.dtype.bits]
     bits = abs(x).bits_as(x.dtype.raw)
     mantissa = bits & (1 << mantissa_bits) - 1 | 1 << mantissa_bits

@@ -19,7 +19,17 @@ from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import divide_before_rounding
 from lanewise.kernels.map.formula import Formula
 from lanewise.kernels.map.primitives import PRIMITIVES
-from lanewise.kernels.map.promotion import CLOSED, COMPARISONS, DIGITAL, LOGICAL, ROUNDINGS, SHIFTS, ArgumentType, Scalar, element_type
+from lanewise.kernels.map.promotion import (
+    CLOSED,
+    COMPARISONS,
+    DIGITAL,
+    LOGICAL,
+    ROUNDINGS,
+    SHIFTS,
+    ArgumentType,
+    Scalar,
+    element_type,
+)
 
 _LOGIC: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
@@ -74,7 +84,9 @@ def exact_steps(formula: Formula, arguments: Sequence[ArgumentType]) -> frozense
             kinds.append("signed" if is_closed and "float" not in given else "float")
 
     wanted = {result for result in formula.results if kinds[result] != "float"}
-    wanted |= {place for place, step in enumerate(formula.steps) if step.operation in DIGITAL and kinds[place] == "signed"}
+    wanted |= {
+        place for place, step in enumerate(formula.steps) if step.operation in DIGITAL and kinds[place] == "signed"
+    }
     for place, (operation, operands, _) in reversed(list(enumerate(formula.steps))):
         if operation in COMPARISONS:
             wanted.discard(place)

@@ -90,7 +90,9 @@ class _Kernel:
     def _record_goal(self, index: int, table: TableAccess) -> None:
         spec, spans = self._spec, self._spec.reductions[index].spans
         if not table.shifts:
-            ir.store(pointer(spec, table.view), ir.group_index(), self._held[index][0, 0], mask=ir.thread_index().equal(0))
+            ir.store(
+                pointer(spec, table.view), ir.group_index(), self._held[index][0, 0], mask=ir.thread_index().equal(0)
+            )
         elif index in self._held:
             record_cells(Tile(spec, self._first), table, spans, self._held[index])
         else:
@@ -109,7 +111,10 @@ class _Kernel:
             results = steps.reduce(self._reducers, self._held)
             scalings = [self._scalings(write, steps, results) if write.recipe else {} for write in spec.writes]
             writers = [writer(steps.tile, write.access) for write in spec.writes]
-            for cell, evaluation in steps.evaluations.items():  # all copies of a cell at once, which frees its registers
+            for (
+                cell,
+                evaluation,
+            ) in steps.evaluations.items():  # all copies of a cell at once, which frees its registers
                 for write, found, store in zip(spec.writes, scalings, writers):
                     if write.recipe:
                         store(cell, encode(write.recipe, found[cell], evaluation.real(write.step).to(F32)))
@@ -149,7 +154,9 @@ class _Kernel:
             assert write.recipe
             made.append(scaling(write.recipe, amax, *_amaxes(write, self._held, (0, 0), 1)))
             inside = (row < steps.tile.extents[0]) & (column < steps.tile.extents[1])
-            record(steps.tile, write.tables[0], self._spec.reductions[index].spans, (row, column), made[-1].bits, inside)
+            record(
+                steps.tile, write.tables[0], self._spec.reductions[index].spans, (row, column), made[-1].bits, inside
+            )
             return made[-1].terms
 
         reducer = self._reducers[index]

@@ -44,7 +44,9 @@ class Draft:
             down == 1 and across not in (0, 1) for down, across in zip(rows.strides[:arrays], columns.strides)
         )
         widest = max(view.dtype.bytes for view in self._views[:arrays])
-        self._shape = tiling.choose_shape(self._extents, list(spans.values()), widest, self.is_crossed, prod(work.shape), traits)
+        self._shape = tiling.choose_shape(
+            self._extents, list(spans.values()), widest, self.is_crossed, prod(work.shape), traits
+        )
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
             statistic: (mode, pair[mode])
@@ -124,7 +126,7 @@ class Draft:
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
         mode, span = next(iter(self.walks.values()), (1, 1))
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
-        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else tuning.trips
+        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else 1
         if self.walks:
             trips = min(span // self._shape.extents[mode], tiles[0]) if span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
@@ -174,7 +176,6 @@ class Draft:
             self._index_type(len(views)),
             (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
             self._loop(),
-            tiling.TUNING,
         )
 
     def _index_type(self, columns: int) -> DType:
@@ -188,7 +189,7 @@ class Draft:
     def _loop(self) -> Literal["", "columns", "rows"]:
         if any(mode == 0 for mode, _ in self.walks.values()):
             return "rows"
-        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" or tiling.TUNING.trips > 1 else ""
+        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" else ""
 
     def _ahead(self, column: int) -> int:
         """How many elements on a tile prefetches: as far as the next group's, if groups read their tiles twice."""

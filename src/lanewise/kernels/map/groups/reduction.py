@@ -30,11 +30,8 @@ def combine(kind: Kind, a: Value, b: Value) -> Value:
 
 
 def is_compared_as_bits(kind: Kind, dtype: DType) -> bool:
-    """Whether an array's elements are best reduced as they are stored, which takes half the registers."""
-    from lanewise.kernels.map.groups import tiling
-    if not tiling.TUNING.packed and ir.traits().kind == 'gpu':
-        return False
-    return kind == "amax" and dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
+    """Whether an array's elements are best reduced as they are stored, twice as many to a CPU's vector."""
+    return kind == "amax" and dtype in (BF16, F16) and ir.traits().kind == "cpu"
 
 
 def _combine_all(kind: Kind, values: Sequence[Value]) -> Value:
@@ -135,7 +132,9 @@ class Reducer:
         self.width = 1 if self._is_narrowed else shape.width
         self.leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
         # Whether many threads would each turn the same many results into scales.
-        self.is_worth_dealing = bool(self._sharing) and shape.chunks == 1 and len(self.leaders) * self.width >= _LEAST_DEALT
+        self.is_worth_dealing = (
+            bool(self._sharing) and shape.chunks == 1 and len(self.leaders) * self.width >= _LEAST_DEALT
+        )
 
     def _leader(self, cell: Cell) -> Cell:
         """The first of the thread's cells in the same group."""

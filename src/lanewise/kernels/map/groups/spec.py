@@ -94,7 +94,6 @@ class GroupSpec:
     index_type: DType
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
     loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
-    experiment: object = None
 
     def build(self, traits: Traits) -> Kernel:
         from lanewise.kernels.map.groups.kernel import build

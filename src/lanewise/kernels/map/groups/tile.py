@@ -86,7 +86,8 @@ class Tile:
         columns = [self.columns[chunk] + place for place in range(self.spec.shape.width)]
         inside = self.has_row((0, chunk)) & self.has_columns((0, chunk), each=True)
         return [
-            self._run(access, self.rows[0], column, inside[place % inside.width]) for place, column in enumerate(columns)
+            self._run(access, self.rows[0], column, inside[place % inside.width])
+            for place, column in enumerate(columns)
         ]
 
     def index(self, view: int, row: Value, column: Value) -> Value:
@@ -117,4 +118,3 @@ class Tile:
             start = ir.advance(self.row_run(access, (0, 0)).pointer, ahead, U8)
             for byte in range(0, access.dtype.byte_count(self.spec.shape.extents[1]), _LINE_BYTES):
                 ir.prefetch(ir.advance(start, byte, U8))
-

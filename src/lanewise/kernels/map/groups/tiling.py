@@ -28,9 +28,6 @@ class Tuning(NamedTuple):
     parts_per_processor: int = 4  # of a tensor's statistic
     # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
     part_spans: tuple[int, int] = (512, 1 << 16)
-    packed: bool = False
-    force: tuple = ()
-    trips: int = 1
     few_rows: int = 2
     cpu_width: int = 32
     cpu_columns: int = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
@@ -42,7 +39,12 @@ TUNING = Tuning()
 
 
 def choose_shape(
-    extents: tuple[int, int], spans: Sequence[tuple[int, int]], widest_bytes: int, is_crossed: bool, size: int, traits: Traits
+    extents: tuple[int, int],
+    spans: Sequence[tuple[int, int]],
+    widest_bytes: int,
+    is_crossed: bool,
+    size: int,
+    traits: Traits,
 ) -> Shape:
     """`spans` are those of the reductions to be done. `is_crossed`: some array's neighbours lie along the rows."""
     tuning, (rows, columns) = TUNING, extents
@@ -55,8 +57,6 @@ def choose_shape(
         tuning = tuning._replace(vector_elements=8, cells=1)
     threads = min(tuning.threads, traits.group_threads)
     width = min(tuning.vector_bytes // widest_bytes, tuning.vector_elements, reach, *across)
-    if tuning.force:
-        return Shape(*tuning.force)
     if columns < 4 * width and columns % (width // 2 or 1) == 0 != columns % width:
         width //= 2
     if is_crossed or any(span != 1 for span, _ in spans):
@@ -82,7 +82,11 @@ def choose_shape(
 def _for_whole_rows(vectors: int, width: int, threads: int, tuning: Tuning, traits: Traits) -> Shape:
     chunks = tuning.cells * max(1, tuning.vector_elements // width)
     needed = ceil_power_of_two(ceil_divide(vectors, chunks))
-    if chunks % 2 == 0 and 4 * traits.lanes <= needed <= min(tuning.row_threads, traits.group_threads) and vectors <= needed * chunks * 3 // 4:
+    if (
+        chunks % 2 == 0
+        and 4 * traits.lanes <= needed <= min(tuning.row_threads, traits.group_threads)
+        and vectors <= needed * chunks * 3 // 4
+    ):
         needed, chunks = needed // 2, chunks * 3 // 2
     across = min(needed, tuning.row_threads, traits.group_threads)
     if across < traits.lanes:  # a short row is read by neighbouring lanes, and a thread takes several rows

@@ -78,7 +78,11 @@ class _Stage:
         stage = cls(tile, access)
         is_splintered = access.alignment < min(_GOOD_ALIGNMENT, stage._run_bytes // 2)
         room = min(traits.local_bytes, max(threads, 256) * _STAGING_BYTES) - current_builder().local_bytes
-        if not (is_splintered or access.pattern == "rows") or stage._line_bytes < CHUNK_BYTES or stage._size + 64 > room:
+        if (
+            not (is_splintered or access.pattern == "rows")
+            or stage._line_bytes < CHUNK_BYTES
+            or stage._size + 64 > room
+        ):
             return None
         stage._buffer = ir.local_memory(stage._size)
         return stage
