@@ -130,6 +130,15 @@ def test_counted_pairs_keep_their_order_and_bits_in_place(dtype, shape):
         assert_same_bits(found, wanted)
 
 
+@pytest.mark.parametrize("length", [5, 600])
+def test_64_bit_keys_on_both_sides_of_the_widest_span_that_doubles_hold(length):
+    for gap in (0, *((1 << 54) + (step << 31) for step in range(-4, 14)), 1 << 60):
+        for low in (-(1 << 63), gap - (1 << 63)):
+            keys = np.random.default_rng(0).integers(low, low + (1 << 64) - gap, length)
+            keys[:4] = low + (1 << 64) - gap - 1, low, low + 1, low + (1 << 63) - gap // 2
+            assert_same_bits(lw.sort(keys), np.sort(keys))
+
+
 @pytest.mark.parametrize("length", [1 << 16, (1 << 16) + 1])
 def test_the_last_index_that_shares_a_32_bit_word(length):
     check("cpu", make_keys((1, length), "bfloat16", "reversed"))

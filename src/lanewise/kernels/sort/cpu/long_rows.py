@@ -26,10 +26,11 @@ from lanewise.kernels.sort.cpu.splitting import SAMPLES_PER_BUCKET, DrawSplitter
 from lanewise.kernels.sort.cpu.words import Buffer, copy
 from lanewise.kernels.sort.cpu.workspace import global_work, result_planes, scratch_budget, take_planes, work_arguments
 from lanewise.kernels.sort.keys import Key
-from lanewise.kernels.sort.problem import Sort
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort
 from lanewise.kernels.sort.scratch import Scratch
 
-SHARED_LENGTH = 1 << 16  # from here on threads share a row, unless each has several to itself
+# From here on threads share a row, unless each has several to itself. With 4-byte words that just breaks even.
+SHARED_LENGTH = CACHED_LENGTH + 1
 ROWS_PER_PROCESSOR = 4
 CACHED_BYTES = 1 << 18  # of words, in a chunk or a bucket
 MOST_BUCKETS = 256  # with more, a chunk's pieces would be a few cache lines each

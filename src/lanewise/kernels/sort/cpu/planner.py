@@ -38,7 +38,9 @@ def plan_sort(problem: Sort, traits: Traits) -> Schedule:
 
 def plan_topk(problem: TopK, traits: Traits) -> Schedule:
     scratch = Scratch()
-    return Schedule(tuple(_topk(problem, scratch, traits)), scratch.size)
+    *earlier, last = _topk(problem, scratch, traits)
+    last = last._replace(arguments={**last.arguments, "in_any_order": [int(not problem.is_sorted)]})
+    return Schedule((*earlier, last), scratch.size)
 
 
 def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:

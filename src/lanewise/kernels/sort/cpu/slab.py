@@ -27,6 +27,10 @@ def greatest_unit(words: Words) -> int:
     return 16 if words.planes == 1 else 8
 
 
+def merged_levels(words: Words) -> int:
+    return greatest_unit(words).bit_length() - 2
+
+
 def units(words: Words) -> range:
     """Each is even, so that a flip pairs every vector with another."""
     return range(2, greatest_unit(words) + 1, 2)
@@ -102,7 +106,7 @@ class Slab:
 
     def _merge_levels(self, levels: ir.Variable, is_flip: bool) -> None:
         """One pass of HotSort's flip merge or half merge, over as many levels as the registers hold."""
-        most = greatest_unit(self.buffer.words).bit_length() - 2
+        most = merged_levels(self.buffer.words)
         taken = ir.minimum(levels.get(), most)
         run = self.unit * self.lanes << levels.get()
         stride = run >> taken
@@ -123,8 +127,7 @@ class Slab:
         """Each key is loaded for its first comparator and stored after its last, which spares registers."""
         self._lookahead.tick(len(places))
         words = self.buffer.words
-        is_selected = words.word is S64 and not words.are_doubles and words.lanes < 8  # AVX2 has no minimum of these
-        order = _exchange if len(network) == 1 and is_selected else words.order
+        order = _exchange if len(network) == 1 and words.lacks_minimum else words.order
         last_use = {place: step for step, pair in enumerate(network) for place in pair}
         held: dict[int, Key] = {}
         for step, pair in enumerate(network):

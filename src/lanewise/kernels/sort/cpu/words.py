@@ -42,12 +42,17 @@ class Words(NamedTuple):
         return self.word.bytes * self.planes
 
     @property
+    def lacks_minimum(self) -> bool:
+        """Whether a comparator has to compare and select, as for 64-bit integers before AVX-512."""
+        return self.word is S64 and not self.are_doubles and self.lanes < 8
+
+    @property
     def reading_width(self) -> int:
         """Elements that fill a vector while they become keys, which may be two vectors of words."""
         return self.lanes * self.word.bits // self._rank_type.bits
 
     def greatest(self, width: int) -> Key:
-        greatest = 2 << _DOUBLE_BITS if self.are_doubles else self.word.limits[1]
+        greatest = keys.GREATEST_NUMBER[F64] if self.are_doubles else self.word.limits[1]
         return (ir.constant(greatest, self.word, width),) * self.planes
 
     def order(self, a: Key, b: Key) -> tuple[Key, Key]:
