@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -18,13 +19,14 @@ from lanewise.kernels.sort.rows import planner, shapes
 from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import Shape, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.rows.segments import plan_short_segments
+from lanewise.kernels.sort.segments.planner import plan_in_shapes, plan_segments
 from lanewise.kernels.sort.slabs import Block
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter
 from lanewise.targets.opencl.traits import PORTABLE
 
 EIGHT_LANES = Interpreter("eight", replace(PORTABLE, name="eight", lanes=8, has_shuffles=True, local_bytes=16 << 10))
+WAITING = Interpreter("waiting", H100, waiting_groups=3)
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 MODELS = ("interpreter", "interpreter:portable", EIGHT_LANES)
 CARRIES = (None, "int64", "int32", "uint8", "uint64")  # signed for indices, unsigned for a payload
@@ -221,7 +223,7 @@ def test_buckets_of_as_many_runs_as_there_are_lanes(distribution):
 
 def plan_tiny_segments(sort, traits):
     """One processor gives a group several segments."""
-    return plan_short_segments(sort, Shape(Block(2, 8, 2), 64), Shape(Block(4, 64), 64), replace(traits, processors=1))
+    return plan_in_shapes(sort, Shape(Block(2, 8, 2), 64), Shape(Block(4, 64), 64), replace(traits, processors=1))
 
 
 @pytest.mark.parametrize("model", MODELS[:2])
@@ -236,7 +238,37 @@ def test_segments_sort_and_the_rest_is_copied(model, lengths, data):
 @pytest.mark.parametrize("gpu", ["interpreter", CUDA])
 def test_segments_of_every_class_in_one_call(gpu, carry):
     offsets = np.cumsum([5, 0, 1, 8, 9, 100, 128, 129, 1024, 0, 1025, 8192, 8193, 40])
-    check_sort(gpu, planner.plan_segments, make_keys(offsets[-1] + 7, "float32"), False, carry, offsets=offsets)
+    check_sort(gpu, plan_segments, make_keys(offsets[-1] + 7, "float32"), False, carry, offsets=offsets)
+
+
+@pytest.mark.parametrize("model", [WAITING, "interpreter:portable", CUDA], ids=["H100", "portable", "cuda"])
+def test_long_segments_of_one_span_and_of_many(model):
+    keys, offsets = make_keys(14000, "int16"), np.array([3, 1003, 1260, 10000, 10000, 10010, 13999])
+    check_sort(model, plan_tiny_segments, keys, carry="int64", offsets=offsets)
+
+
+def test_long_segments_that_overflow_their_table_are_left_out():
+    """Offsets out of order name the same keys again and again. All are equal, so their writes agree."""
+    keys = np.ones(5000, "int8")
+    values, *_ = run_sort("interpreter", plan_tiny_segments, keys, offsets=np.array([0, 5000, 0, 300] * 12))
+    assert np.array_equal(values, keys)
+
+
+@pytest.mark.parametrize("traits", [H100, PORTABLE], ids=lambda traits: traits.name)
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "int64"])
+def test_segments_take_a_copy_of_the_keys_and_little_more(traits, dtype):
+    keys, indices, offsets = (
+        strip(np.zeros(1, kind), slot) for slot, kind in enumerate((sorting.numpy_type(dtype), "i8", "i8"))
+    )
+    for power, length, is_in_place, is_stable in product(
+        (22, 26, 29, 32), (1, 2, 129, 8193, 1 << 20), *[(False, True)] * 2
+    ):
+        values = keys if is_in_place else keys._replace(address=Address(3))
+        sort = Sort(Rows(1 << power), keys, False, values, indices if is_stable else None)
+        schedule = plan_segments(sort._replace(segments=Segments(offsets, (1 << power) // length)), traits)
+        allowed = (2 * (keys.dtype.bytes + 8) if is_stable else keys.dtype.bytes) << power
+        assert schedule.scratch_bytes <= 1.05 * allowed + (16 << 20)
+        assert len(schedule.launches) <= 4 or not traits.forward_progress
 
 
 def test_offsets_out_of_range_are_clamped():

@@ -9,12 +9,18 @@ from lanewise.kernels.sort.large import planner as large
 from lanewise.kernels.sort.problem import Grouping, Sort, TopK
 from lanewise.kernels.sort.rows import planner as rows
 from lanewise.kernels.sort.rows.lanes import plan_in_lanes
+from lanewise.kernels.sort.segments.planner import plan_segments
 
 
 def plan_sort(problem: Sort, traits: Traits) -> Schedule:
     if problem.segments:
-        return rows.plan_segments(problem, traits)
-    return plan_in_lanes(problem, traits) or rows.plan_rows(problem, traits) or large.plan_large(problem, traits)
+        return plan_segments(problem, traits)
+    return (
+        large.plan_filling(problem, traits)
+        or plan_in_lanes(problem, traits)
+        or rows.plan_rows(problem, traits)
+        or large.plan_large(problem, traits)
+    )
 
 
 def plan_topk(problem: TopK, traits: Traits) -> Schedule:

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from lanewise.core.dtypes import U32, U64
+from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.keys import word_for
-from lanewise.kernels.sort.large.planner import plan_long_segments
 from lanewise.kernels.sort.problem import Sort, TopK
 from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import operands, runs_across, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.rows.segments import plan_short_segments
 from lanewise.kernels.sort.rows.selection import MOST_KEYS
-from lanewise.kernels.sort.rows.shapes import SHORT_LENGTH, Needs
+from lanewise.kernels.sort.rows.shapes import BEST_BLOCK, Needs
 from lanewise.kernels.sort.rows.topk import plan_row_topk
 
 SECTOR_BYTES = 32
-BEST_BLOCK = 8192  # 215 us for 2^25 keys, against 299 in blocks of 16384 and 379 of 32768
 # Up to FEW_KEYS the time goes to launches and to one group's work, so blocks are small: 2^16 keys take 14 us in blocks
 # of 2048, 21 of 4096, and 26 by radix passes, whose six launches take the host 36.
 FEW_KEYS, SMALL_BLOCK = 1 << 18, 2048
@@ -38,11 +35,13 @@ LONGEST_SELECTION = 8192
 
 def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     """None where a radix sort is faster."""
-    length, needs = sort.rows.length, _needs(sort, traits)
+    length, needs = sort.rows.length, Needs.of(sort, traits)
     total = length * sort.rows.count
     rows = SECTOR_BYTES // sort.keys.dtype.bytes if any(map(runs_across, operands(sort).values())) else 1
     shape = needs.fit(length, needs.heights(length, total), rows)
-    if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
+    # One radix pass sorts bytes: 2^24 in rows of 16384 take 119 us with indices, and 204 here.
+    is_one_pass = sort.is_stable and sort.keys.dtype.bits == 8
+    if shape and (length <= BEST_BLOCK or (total > FEW_KEYS and not is_one_pass)):
         is_paired = traits.has_paired_minimum and not sort.is_stable and sort.keys.dtype.bits <= 16 and total > length
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
     is_plain = not sort.is_stable
@@ -64,16 +63,10 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
         fits = length <= shape.block.capacity * lanes
         return plan_buckets(sort, shape, slack=2, waits=needs.traits.forward_progress) if fits else None
     shape = needs.largest(needs.best_height, BEST_BLOCK)
-    is_faster = total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
+    # 2^24 f32 keys in rows of 40000 take 287 us so and 395 by radix passes; with indices 656 and 496; bf16 281 and 201.
+    is_wide = not sort.is_stable and sort.keys.dtype.bits >= 32
+    is_faster = is_wide and total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
     return plan_buckets(sort, shape, slack=4) if is_faster else None
-
-
-def plan_segments(sort: Sort, traits: Traits) -> Schedule:
-    needs = _needs(sort, traits)
-    short, long = needs.fit(SHORT_LENGTH, (8,)), needs.largest(needs.best_height, BEST_BLOCK)
-    assert short
-    schedule, longest = plan_short_segments(sort, short, long, traits), long.block.capacity
-    return schedule.then(plan_long_segments(sort, longest, traits)) if sort.rows.length > longest else schedule
 
 
 def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
@@ -90,10 +83,3 @@ def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     shape = needs.fit(length, heights)
     is_faster = length <= max(LONGEST_SELECTION, 4 * problem.k)
     return plan_row_topk(problem, shape, selects=False) if shape and is_faster else None
-
-
-def _needs(sort: Sort, traits: Traits) -> Needs:
-    word = word_for(sort.keys.dtype)
-    if not sort.is_stable:
-        return Needs(traits, (word,))
-    return Needs(traits, (U64 if sort.payload and sort.payload.dtype.bits == 64 else word, U32))

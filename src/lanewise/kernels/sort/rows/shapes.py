@@ -8,13 +8,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lanewise.core.dtypes import U64, DType
+from lanewise.core.dtypes import U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
+from lanewise.kernels.sort.keys import word_for
+from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.rows.launches import Shape
 from lanewise.kernels.sort.slabs import Block
 
 GROUP_THREADS = 128
+BEST_BLOCK = 8192  # 215 us for 2^25 keys, against 299 in blocks of 16384 and 379 of 32768
 GROUP_REGISTERS = 1 << 16
 SPARE_LOCAL_BYTES = 512  # for rounding up, and a bucket's table
 
@@ -39,6 +42,11 @@ class Needs:
 
     traits: Traits
     shelves: tuple[DType, ...]  # the word of each; a stable sort has a second one, for places
+
+    @staticmethod
+    def of(sort: Sort, traits: Traits) -> Needs:
+        word = U64 if sort.payload and sort.payload.dtype.bits == 64 else word_for(sort.keys.dtype)
+        return Needs(traits, (word, U32) if sort.is_stable else (word,))
 
     @property
     def is_wide(self) -> bool:

@@ -15,27 +15,15 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, DType
-from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.ir import Launch, Schedule, Value
-from lanewise.kernels.sort.problem import Sort
+from lanewise.ir import Value
 from lanewise.kernels.sort.rows.kernel import Sorting
-from lanewise.kernels.sort.rows.launches import Shape, arguments, operands, scalar_sorting
-from lanewise.kernels.sort.rows.sources import Numbering, Source, Walk, element_at
+from lanewise.kernels.sort.rows.sources import Source, Walk, element_at
 from lanewise.kernels.sort.rows.tile import Tile
-from lanewise.kernels.sort.scratch import Scratch
+from lanewise.kernels.sort.segments.long import list_spans
 from lanewise.kernels.sort.teams import synchronise
 
-BINNING_GROUPS = 8  # a processor, where the segments are enough
 MOST_CLASSES = 16  # a class is named by its length's exponent
-
-
-@dataclass(frozen=True)
-class ClearCounts:
-    def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("clear_classes", traits, MOST_CLASSES) as builder:
-            ir.store(ir.parameter("counts", POINTER), ir.thread_index(), ir.constant(0, U32))
-        return builder.finish()
 
 
 @dataclass(frozen=True)
@@ -45,6 +33,7 @@ class ShortSegments:
     sorting: Sorting
     offsets: DType
     position: DType
+    spans: DType | None  # their type of position, if segments can be too long for any group
     copies: tuple[tuple[str, str, DType], ...]  # from, to and the raw type; "" stands for the position itself
 
     @property
@@ -64,7 +53,11 @@ class ShortSegments:
             with ir.count(group * threads + thread, ir.parameter("length", self.position) - skipped, all_threads) as at:
                 self._copy(ir.select(at < first, at, at + skipped))
             entries = ir.local_memory(len(self.exponents) * threads * 2 * self.position.bytes)
-            self._sort(entries, self._bin(start, ir.maximum(stop, start) - start, entries))
+            length = ir.maximum(stop, start) - start
+            if self.spans:
+                with ir.when(length > ir.parameter("longest", self.position)):
+                    list_spans(start, length, self.spans)
+            self._sort(entries, self._bin(start, length, entries))
         return builder.finish()
 
     def _offset(self, number: Value) -> Value:
@@ -193,46 +186,3 @@ class ListedSegments:
             with ir.when(work.count.differs(0)):
                 work.sort(sorting, threads, partial(_listed_entry, position=self.position), self.position, memories)
         return builder.finish()
-
-
-def plan_short_segments(sort: Sort, short: Shape, long: Shape, traits: Traits) -> Schedule:
-    """Sort the segments that the long shape can hold. Both shapes' heights are powers of two."""
-    assert sort.segments
-    length, count, position = sort.rows.length, sort.segments.count, _position_type(sort)
-    listed = range(short.block.capacity.bit_length(), long.block.capacity.bit_length())
-    rooms = [min(count, length // ((1 << each) // 2 + 1)) if each in listed else 0 for each in range(MOST_CLASSES)]
-    share = min(ceil_divide(count, BINNING_GROUPS * traits.processors), short.threads)
-    groups = max(ceil_divide(count, share), min(ceil_divide(length, 16 * short.threads), 16 * traits.processors))
-    scratch = Scratch()
-    given = {
-        **arguments({**operands(sort), "offsets": sort.segments.offsets}, sort.rows),
-        "counts": (scratch.take(MOST_CLASSES * U32.bytes),),
-        "lists": (scratch.take(2 * position.bytes * sum(rooms)),),
-        "rooms": rooms,
-        "list_starts": [sum(rooms[:exponent]) for exponent in range(MOST_CLASSES)],
-        "longest": (long.block.capacity,),
-        "segments": (count, share, groups * short.threads),
-    }
-    binning = ShortSegments(scalar_sorting(sort, short), sort.segments.offsets.dtype, position, _copies(sort))
-    launches = [Launch(binning, groups, given, detail=f"segments of up to {short.block.capacity}")]
-    if any(rooms):
-        spec = ListedSegments(scalar_sorting(sort, long), listed, position, long.resident_groups)
-        groups = min(2 * length // (long.threads * long.block.height) + len(listed), count)
-        launches.insert(0, Launch(ClearCounts(), 1, given, detail="clear the counts"))
-        launches.append(Launch(spec, groups, given, detail=f"segments of up to {long.block.capacity}"))
-    return Schedule(tuple(launches), scratch.size)
-
-
-def _position_type(sort: Sort) -> DType:
-    assert sort.segments
-    return Numbering.of(sort.rows._replace(extents=(sort.segments.count,))).dtype
-
-
-def _copies(sort: Sort) -> tuple[tuple[str, str, DType], ...]:
-    strips = operands(sort)
-    pairs = (("keys", "values"), ("", "indices"), ("payload", "sorted_payload"))
-    return tuple(
-        (source, target, strips[target].dtype.raw)
-        for source, target in pairs
-        if target in strips and strips[target] != strips.get(source)
-    )

@@ -1,0 +1,1 @@
+"""Sorts of ragged segments on a GPU."""
