@@ -73,3 +73,8 @@ __all__ = [
     "warmup",
     "where",
 ]
+
+
+def __dir__() -> list[str]:
+    """Python makes the subpackages attributes too, but they are not public."""
+    return __all__

@@ -15,6 +15,7 @@ def test_a_tensor_names_the_first_bytes_of_its_buffer():
     assert (tensor.shape, tensor.layout, tensor.data.shape) == ((2, 3), "aB4b", (16,))
     assert tensor.data.dtype == np.uint8 and tensor.data.ctypes.data == buffer.ctypes.data
     assert all(tensor.dtype == name for name in ("f16", "float16", np.float16)) and tensor.dtype != "bf16"
+    assert f"{tensor.dtype}" == "f16" and tensor.data.view(tensor.dtype).dtype == np.float16
     assert lw.empty(tensor.shape, tensor.layout, tensor.dtype).data.size == 16
 
 

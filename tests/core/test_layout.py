@@ -8,6 +8,7 @@ from support.layouts import positions, tags
 
 import lanewise as lw
 from lanewise.core.dtypes import F32
+from lanewise.core.layout import dense_view
 
 SPELLINGS = {
     "nhwc": "acdb",
@@ -45,7 +46,7 @@ def test_x_stands_for_the_other_axes(tag, rank, spelled):
 @given(st.data(), st.lists(st.integers(1, 7), max_size=4))
 def test_a_view_puts_each_element_where_the_tag_says(data, shape):
     tag = data.draw(tags(len(shape)))
-    view, expected = lw.Layout(tag).view(F32, shape), positions(shape, tag)
+    view, expected = dense_view(lw.Layout(tag), F32, shape), positions(shape, tag)
     found = np.zeros(view.padded, int)
     for digits, index in zip(view.digits, np.indices(view.padded)):
         for size, stride in digits:

@@ -47,6 +47,7 @@ def below_the_top(x):
 SCALES = np.abs(X[:4, :1, :2]) + 1
 MAPS = {
     "permute": (lambda x: lw.permute(x, (2, 0, -2), dtype="f16"), X.transpose(2, 0, 1).astype(np.float16)),
+    "axes as an array": (lambda x: lw.permute(x, np.array([2, 0, 1])), X.transpose(2, 0, 1)),
     "groups": (lambda x: lw.reorder(x, scale=SCALES), X / SCALES.repeat(3, 0).repeat(8, 2)),
     "permuted scale": (
         lambda x: lw.permute(x, (1, 2, 0), src_scale=PLANE.T[None, :, 0]),
@@ -67,7 +68,7 @@ MAPS = {
         np.concatenate([X[:3] * 2, X[3:]]) + X,
     ),
     "stack": (lambda x: lw.stack([x, X], -1, dtype="f16"), np.stack([X, X], -1).astype(np.float16)),
-    "split": (lambda x: lw.split(x, [3, 0, 7], 1), tuple(np.split(X, [3, 3], 1))),
+    "split": (lambda x: lw.split(x, np.array([3, 0, 7]), 1), tuple(np.split(X, [3, 3], 1))),
     "empty": (lambda x: lw.eltwise("abs", x[:0]), X[:0]),
 }
 

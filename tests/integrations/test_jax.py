@@ -79,6 +79,8 @@ def test_mistakes_are_raised_during_the_trace(x):
     for call in (lambda x: lw.reorder(x, out=x), lambda x: lw.binary("add", x, x.T), lambda x: lw.plan(lw.sort, x)):
         with pytest.raises(lw.LanewiseError):
             jax.jit(call)(x)
+    with pytest.raises(lw.ArgumentError, match="num_groups"):
+        jax.jit(lw.sort_and_group)(x[0].astype("i4"))
     with pytest.raises(ValueError, match="JVP"):
         jax.grad(lambda x: lw.eltwise("tanh", x).sum())(x)
 

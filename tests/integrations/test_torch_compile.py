@@ -91,10 +91,11 @@ def test_a_number_that_changes_is_not_taken_for_the_earlier_one(place):
 
 def test_numpy_arrays_and_plans_leave_the_graph(place):
     x = sample(place, 3).detach()
-    plan = lw.plan(lw.eltwise, "abs", x)
+    fresh, used = (lw.plan(lw.eltwise, "abs", x) for _ in range(2))
+    used()
 
     def mixed(x):
-        return lw.eltwise("square", np.arange(3.0)), plan(x + 1) * 2
+        return lw.eltwise("square", np.arange(3.0)), fresh(x + 1) + used(x + 1)
 
     squares, doubled = torch.compile(mixed, backend="aot_eager")(x)
     assert isinstance(squares, np.ndarray) and squares.tolist() == [0, 1, 4]
@@ -163,3 +164,17 @@ def test_jit_trace_is_refused_rather_than_wrong(place):
     lw.eltwise("relu", x)
     with pytest.raises(lw.LanewiseError, match=r"jit\.trace"):
         torch.jit.trace(lambda x: lw.eltwise("relu", x), x)
+
+
+def test_a_tracer_of_real_tensors_sees_a_call_that_allocates_nothing(place):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def square(x):
+        return lw.eltwise("square", x, out=torch.empty_like(x))
+
+    x = torch.arange(5.0, device=place)
+    for _ in range(10):  # so that the call has a shortcut
+        square(x)
+    assert make_fx(square)(x)(x + 1).tolist() == [1, 4, 9, 16, 25]
+    with pytest.raises(lw.ArrayError, match="jit"):
+        torch.jit.trace(square, x)

@@ -93,6 +93,11 @@ def test_the_kernel_of_an_aligned_view_is_not_reused_for_a_shifted_one(device):
         assert_array_equal(lw.eltwise("abs", view), abs(view))
 
 
+def test_a_reversed_view_is_read_as_its_copy_would_be(device):
+    x = np.arange(12.0).reshape(3, 4)[:, ::-1]
+    assert_array_equal(lw.reorder(x), x.copy(), strict=True)
+
+
 def test_padding_is_zeroed_whatever_it_held(device):
     x, out = (
         np.ones((1, 17, 9, 5), np.float32),
@@ -106,6 +111,9 @@ def test_an_empty_call_launches_nothing(device):
     x, before = np.zeros((0, 256), np.float32), lw.stats().launches
     assert lw.binary("mul", x[:, :128], x[:, 128:]).shape == (0, 128)
     assert lw.concat([x, x], 1).shape == (0, 512) and lw.stats().launches == before
+    gated = lw.fuse(lambda gate, up: lw.math.silu(gate) * up)
+    assert gated(x[:, :128], x[:, 128:]).shape == (0, 128) and lw.stats().launches == before
+    assert_array_equal(lw.eltwise("abs", -X), X)
 
 
 def test_a_numpy_scalar_is_an_array_of_rank_0_if_there_is_no_other():
@@ -176,8 +184,6 @@ MISTAKES = {
         lambda out: lw.reorder(X, scale=X[:0], out=out),
         lambda out: lw.reorder(X, compensation={"zp": [0]}, out=out),
         lambda out: lw.eltwise("relu", X, out=lw.empty((4, 6), "ab", "s8", compensation={"zp": [0]})),
-        lambda out: lw.reorder(np.zeros((1,) * 13)),
-        lambda out: lw.stack([np.zeros((1,) * 12)]),
         lambda out: lw.permute(X, (0, 0), out=out),
         lambda out: lw.permute(X, (0,), out=out),
         lambda out: lw.permute(X, (0, 2), out=out),
@@ -197,7 +203,6 @@ MISTAKES = {
         lambda out: lw.binary("add", X[0], X[0], out=out),
         lambda out: lw.binary("add", X, X, scales=[1], out=out),
         lambda out: lw.binary("add", X[0], X[0], post=[lw.post.binary("mul", X)]),
-        lambda out: lw.binary("add", X, X, post=[lw.post.binary("add", 1)] * 300, out=out),
         lambda out: lw.eltwise("nope", X, out=out),
         lambda out: lw.eltwise("tanh", X, alpha=2, out=out),
         lambda out: lw.eltwise("clip", X, alpha=2, beta=1, out=out),
@@ -207,7 +212,7 @@ MISTAKES = {
         lambda out: lw.eltwise_backward("tanh_use_dst_for_bwd", X, src=X, out=out),
         lambda out: lw.eltwise("gelu_erf_use_dst_for_bwd", X, out=out),
         lambda out: lw.set_num_threads(0),
-        lambda out: lw.use("tpu").__enter__(),
+        lambda out: lw.use("tpu"),
     ],
     TypeError: [
         lambda out: lw.reorder([1.0, 2.0]),
@@ -234,6 +239,9 @@ MISTAKES = {
         lambda out: lw.reorder(X.astype("c16"), scale=2),
         lambda out: lw.concat([X.astype("c16"), X.astype("c8")]),
         lambda out: lw.permute(X, (1.0, 0.0)),
+        lambda out: lw.permute(X, {1, 0}),
+        lambda out: lw.permute(X, reversed(range(2))),
+        lambda out: lw.reorder(np.float32(1), out=np.float32(2)),
         lambda out: lw.concat(X),
         lambda out: lw.concat([X, 1.0]),
         lambda out: lw.concat([X], "0"),
@@ -292,6 +300,16 @@ def test_the_device_is_chosen_by_use_and_else_by_the_environment(monkeypatch):
     monkeypatch.setenv("LANEWISE_DEVICE", "cuda:99")
     with pytest.raises(lw.DeviceError):
         lw.reorder(X)
+
+
+def test_use_without_a_with_statement_warns():
+    with pytest.warns(RuntimeWarning, match="does nothing alone"):
+        lw.use("interpreter")
+
+
+def test_an_operand_that_cannot_be_read_is_named():
+    with pytest.raises(lw.ArrayError, match=r"^zero_point: .* not str"):
+        lw.reorder(X, scale=2, zero_point="3")
 
 
 def test_use_is_local_to_its_thread_and_its_task():

@@ -18,7 +18,7 @@ from lanewise.arrays.numpy_arrays import aligned_allocator
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import BOOL, U8, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError
-from lanewise.core.layout import plain_layout
+from lanewise.core.layout import dense_view, plain_layout
 
 
 class JaxLibrary(Library):
@@ -43,7 +43,7 @@ class JaxLibrary(Library):
         dtype = from_numpy(native)
         if dtype.holds and size < prod(shape):
             dtype = dtype.holds
-        strides = plain_layout(tuple(order)).view(dtype, shape).strides
+        strides = dense_view(plain_layout(tuple(order)), dtype, shape).strides
         assert strides is not None
         return Description(self, place_of(device), dtype, shape, strides, misalignment, False)
 

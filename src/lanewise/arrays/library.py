@@ -32,7 +32,7 @@ class Foreign(ArrayError):
         self.integration, self.what = integration, what
 
     def __str__(self) -> str:
-        return f"{self.what} can be given to an operation itself, but not to a plan or an lw.Tensor"
+        return f"{self.what} can be given to an operation itself, but not to a plan, lw.warmup, lw.empty or lw.Tensor"
 
 
 class Description(NamedTuple):

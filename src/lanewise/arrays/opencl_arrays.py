@@ -10,10 +10,15 @@ from typing import Any
 import pyopencl
 from pyopencl.array import Array
 
-from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Runner, Signature, element_strides
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError
+from lanewise.core.integers import ceil_power_of_two
+
+# The last scratch up to this size waits for the next call. On NVIDIA's runtime a new buffer takes 280 us.
+KEPT_SCRATCH_BYTES = 128 << 20
+_kept_scratch: dict[Any, Any] = {}
 
 
 class OpenCLLibrary(Library):
@@ -48,6 +53,25 @@ class OpenCLLibrary(Library):
             return array, array
 
         return allocate
+
+    def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
+        if size > KEPT_SCRATCH_BYTES:
+            return super().with_scratch(run, place, size)
+        allocate = self.scratch_allocator(place, ceil_power_of_two(size))
+
+        def run_with_scratch(addresses: Any, numbers: Any, queue: Any) -> None:
+            # The array's events order its uses, on an out-of-order queue too. While a thread has it, no other finds it.
+            scratch = _kept_scratch.pop(queue, None)
+            if scratch is None or scratch.size < size:
+                try:
+                    scratch, _ = allocate(addresses[0])
+                except self.memory_errors as error:
+                    raise self.out_of_memory(error) from error
+            run([*addresses, scratch], numbers, queue)
+            _kept_scratch.clear()
+            _kept_scratch[queue] = scratch
+
+        return run_with_scratch
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         memory = {"data": array.base_data, "offset": array.offset + start, "events": array.events}

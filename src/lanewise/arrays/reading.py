@@ -52,7 +52,12 @@ def read_all(operands: Iterable[Any], addresses: list[Any], numbers: list[Any]) 
 
 def describe_array(array: object, name: str) -> Description:
     """The description of one of a framework's own arrays, outside a call."""
-    signature = read_all((array,), [], [])[1]
+    try:
+        signature = read_all((array,), [], [])[1]
+    except Foreign:
+        raise
+    except ArrayError as error:
+        raise ArrayError(f"{name}: {error}") from None
     if signature is None or not isinstance(signature[0], Library):
         raise ArrayError(f"{name} must be an array, not {type(array).__name__}")
     return signature[0].describe(signature)

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from lanewise.arrays.library import Description, Library, Signature
+from lanewise.arrays.library import Description, Foreign, Library, Signature
 from lanewise.arrays.reading import READERS, TENSOR, describe_array, is_compiling
 from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.checks import check_shape, distinct_axes, integers
 from lanewise.core.dtypes import S8, S32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.integers import round_up
-from lanewise.core.layout import Layout, as_layout, row_major
+from lanewise.core.layout import Layout, as_layout, dense_view, for_shape, is_blocked, row_major
 from lanewise.core.view import View
 
 COMPENSATION_KINDS = ("s8s8", "zp")  # in the order in which their sums lie
@@ -52,15 +52,15 @@ class Geometry(NamedTuple):
     size: int  # in bytes
 
     def view(self, slot: int = 0, misalignment: int = 0) -> View:
-        return self.layout.view(self.dtype, self.shape, slot, misalignment)
+        return dense_view(self.layout, self.dtype, self.shape, slot, misalignment)
 
 
 def geometry(
     shape: tuple[int, ...], layout: Layout | str | None, dtype: DType, compensation: Compensation = ()
 ) -> Geometry:
     check_shape(shape)
-    layout = row_major(len(shape)) if layout is None else as_layout(layout).for_shape(shape)
-    padded = layout.view(dtype, shape).padded if layout.blocks else shape
+    layout = row_major(len(shape)) if layout is None else for_shape(as_layout(layout), shape)
+    padded = dense_view(layout, dtype, shape).padded if is_blocked(layout) else shape
     size, sums = dtype.byte_count(prod(padded)), []
     if compensation and dtype is not S8:
         raise DTypeError(f"compensation needs an s8 tensor, not {dtype}")
@@ -77,10 +77,10 @@ class Tensor:
     `compensation` is `{"s8s8": axes, "zp": axes}`, either or both, if oneDNN's s32 sums lie behind the data.
     """
 
-    __slots__ = ("buffer", "geometry")
+    __slots__ = ("_geometry", "buffer")
 
     buffer: Any
-    geometry: Geometry
+    _geometry: Geometry
 
     def __init__(
         self,
@@ -92,21 +92,26 @@ class Tensor:
         compensation: Mapping[str, int | Sequence[int]] | None = None,
     ) -> None:
         self.buffer = buffer.buffer if isinstance(buffer, Tensor) else buffer
-        self.geometry = geometry(
+        self._geometry = geometry(
             integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation)
         )
-        if not is_compiling() and not _is_traced_by_jax(self.buffer):  # those are checked when they are used
-            check_buffer(describe_array(self.buffer, "a Tensor's buffer"), self.geometry)
+        if is_compiling():
+            return
+        try:
+            check_buffer(describe_array(self.buffer, "a Tensor's buffer"), self._geometry)
+        except Foreign as foreign:  # one that torch or JAX is tracing is checked when it is used
+            if foreign.integration == "dask" or getattr(self.buffer, "requires_grad", False):
+                raise
 
     @classmethod
-    def over(cls, buffer: Any, geometry: Geometry) -> Tensor:
+    def _over(cls, buffer: Any, geometry: Geometry) -> Tensor:
         """Without checks, for a buffer that was allocated to fit."""
         tensor = object.__new__(cls)
-        tensor.buffer, tensor.geometry = buffer, geometry
+        tensor.buffer, tensor._geometry = buffer, geometry
         return tensor
 
     def __repr__(self) -> str:
-        sums = {sums.kind: sums.axes for sums in self.geometry.sums}
+        sums = {sums.kind: sums.axes for sums in self._geometry.sums}
         suffix = f", compensation={sums}" if sums else ""
         return f"Tensor(shape={self.shape}, layout={self.layout.tag!r}, dtype={self.dtype!r}{suffix})"
 
@@ -115,31 +120,31 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.geometry.shape
+        return self._geometry.shape
 
     @property
     def ndim(self) -> int:
-        return len(self.geometry.shape)
+        return len(self._geometry.shape)
 
     @property
     def layout(self) -> Layout:
-        return self.geometry.layout
+        return self._geometry.layout
 
     @property
-    def dtype(self) -> str:
-        """The type's short name. It also compares equal to the long name and to a framework's dtype."""
-        return TypeName(self.geometry.dtype.name)
+    def dtype(self) -> TypeName:
+        """Prints as the type's short name, and also equals the long name and a framework's dtype."""
+        return TypeName(self._geometry.dtype)
 
     @property
     def data(self) -> Any:
         """The physical bytes, padding and sums included: a flat uint8 view in the buffer's library."""
-        return self._library().reinterpret(self.buffer, 0, U8, (self.geometry.size,))
+        return self._library().reinterpret(self.buffer, 0, U8, (self._geometry.size,))
 
     @property
     def compensation(self) -> dict[str, Any]:
         """For each kind of sums, an int32 view whose shape is the padded extents of its axes."""
         reinterpret = self._library().reinterpret
-        return {sums.kind: reinterpret(self.buffer, sums.start, S32, sums.shape) for sums in self.geometry.sums}
+        return {sums.kind: reinterpret(self.buffer, sums.start, S32, sums.shape) for sums in self._geometry.sums}
 
     def _library(self) -> Library:
         # A buffer that torch or JAX is tracing cannot be read.
@@ -153,10 +158,6 @@ class Tensor:
 
             return jax_arrays.LIBRARY
         return describe_array(self.buffer, "a Tensor's buffer").library
-
-
-def _is_traced_by_jax(buffer: object) -> bool:
-    return "jax.core" in sys.modules and isinstance(buffer, sys.modules["jax.core"].Tracer)
 
 
 def check_buffer(buffer: Description, geometry: Geometry) -> None:
@@ -177,7 +178,7 @@ def check_buffer(buffer: Description, geometry: Geometry) -> None:
 
 def _read_tensor(tensor: Tensor, addresses: list[Any], numbers: list[Any]) -> Signature:
     buffer = tensor.buffer
-    return TENSOR, READERS[type(buffer)](buffer, addresses, numbers), tensor.geometry
+    return TENSOR, READERS[type(buffer)](buffer, addresses, numbers), tensor._geometry
 
 
 READERS[Tensor] = _read_tensor

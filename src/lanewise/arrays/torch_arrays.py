@@ -34,8 +34,10 @@ TO_TORCH = {
 }
 _FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+_NOT_DENSE = "sparse and nested tensors are not supported; pass a dense one"
 
 _is_grad_enabled = torch.is_grad_enabled
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _guards: Any = torch._C._dynamo.guards
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -66,11 +68,13 @@ class TorchLibrary(Library):
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
         if (array.requires_grad and _is_grad_enabled()) or (forward_ad._current_level >= 0 and has_tangent(array)):
             raise Foreign("torch", "a tensor that needs a gradient")
+        if _count_dispatch_modes():  # a tracer would not see the launch
+            raise Foreign("torch", "a tensor under one of torch's dispatch modes")
         try:
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
             if array.layout != torch.strided or array.is_nested:
-                raise ArrayError("sparse and nested tensors are not supported; pass a dense one") from None
+                raise ArrayError(_NOT_DENSE) from None
             raise Foreign("torch", "a tensor that torch is transforming") from None
         addresses.append(address)
         native = array.dtype
@@ -82,7 +86,7 @@ class TorchLibrary(Library):
         if not all(isinstance(array, torch.Tensor) and array.numel() for array in arrays):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        is_plain = _is_all_grad_off if any(array.requires_grad for array in arrays) else _is_forward_grad_off
+        is_plain = _is_plain_without_gradients if any(array.requires_grad for array in arrays) else _is_plain
         return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr)
 
     def describe(self, signature: Signature) -> Description:
@@ -113,8 +117,6 @@ class TorchLibrary(Library):
         empty = _guards._empty_strided_cpu if place == HOST else _guards._empty_strided_cuda
 
         def allocate(like: Any) -> tuple[Any, int]:
-            if _count_dispatch_modes():  # a tracer would record this allocation and nothing else
-                raise Foreign("torch", "a tensor under one of torch's dispatch modes")
             if index is not None and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
                     return allocate(like)
@@ -163,12 +165,13 @@ def _index_among_several(place: str) -> int | None:
     return torch.device(place).index if place != HOST and torch.cuda.device_count() > 1 else None
 
 
-def _is_forward_grad_off() -> bool:
-    return forward_ad._current_level < 0
+def _is_plain() -> bool:
+    """What the guards do not see."""
+    return forward_ad._current_level < 0 and not _is_dynamo_compiling() and not _count_dispatch_modes()
 
 
-def _is_all_grad_off() -> bool:
-    return forward_ad._current_level < 0 and not _is_grad_enabled()
+def _is_plain_without_gradients() -> bool:
+    return not _is_grad_enabled() and _is_plain()
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -176,6 +179,8 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def _hand_over(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+    if array.is_nested:
+        raise ArrayError(_NOT_DENSE)
     raise Foreign("torch", f"a {type(array).__name__}")
 
 

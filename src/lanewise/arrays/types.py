@@ -18,9 +18,9 @@ def element_type(given: object) -> DType:
     """The type that a `dtype=` argument names."""
     if isinstance(given, DType):
         return given
-    if isinstance(given, str):
+    if isinstance(given, (str, TypeName)):
         return named(str(given))
-    if type(given).__module__ == "torch":
+    if (type(given).__module__, type(given).__name__) == ("torch", "dtype"):
         return named(str(given).removeprefix("torch.").removesuffix("_x2"))
     try:
         native = np.dtype(given) if isinstance(given, (type, np.dtype)) else None
@@ -54,16 +54,33 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
-class TypeName(str):
-    """A type's short name, which also equals its long name and the frameworks' dtypes."""
+class TypeName:
+    """Prints as a type's short name, and equals its long name and the frameworks' dtypes too.
+
+    It is no string, since NumPy counts bytes and would take "u8" for uint64.
+    """
+
+    __slots__ = ("_type",)
+
+    def __init__(self, dtype: DType) -> None:
+        self._type = dtype
+
+    def __str__(self) -> str:
+        return self._type.name
+
+    def __repr__(self) -> str:
+        return repr(self._type.name)
+
+    def __hash__(self) -> int:
+        return hash(self._type.name)
 
     def __eq__(self, other: object) -> bool:
         try:
-            return element_type(other) is named(str(self))
+            return element_type(other) is self._type
         except DTypeError:
             return False
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    __hash__ = str.__hash__
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """What NumPy takes this for."""
+        return to_numpy(self._type)

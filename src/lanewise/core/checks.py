@@ -1,16 +1,21 @@
-"""Checks of the whole numbers that users pass: axes, shapes, sizes."""
+"""Checks of the whole numbers and flags that users pass."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from math import prod
 from typing import Any, cast
+
+import numpy as np
 
 from lanewise.core.errors import ArrayError, LimitError, ShapeError
 from lanewise.core.view import MAX_RANK
 
 MAX_ELEMENTS = 1 << 48  # beyond any address space, yet a product with an element's bits still fits 64 bits
+MAX_PIECES = 1 << 16  # arrays in one list
+MAX_INTEGERS = 1 << 18  # in one argument, which may be a huge range
 
 
 def integer(value: Any, name: str) -> int:
@@ -24,13 +29,27 @@ def integer(value: Any, name: str) -> int:
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
     """A sequence of integers, or one, as a tuple."""
+    # A set has no order, and an iterator would be empty when a plan or an integration reads the call again.
+    if type(values) not in (tuple, list) and isinstance(values, (set, frozenset, Iterator)):
+        raise ArrayError(f"{name} must be a sequence of integers, not a {type(values).__name__}; pass it as a tuple")
     try:
-        return tuple([value if type(value) is int else integer(value, name) for value in values])
+        found = [value if type(value) is int else integer(value, name) for value in islice(values, MAX_INTEGERS + 1)]
     except TypeError:
         try:
             return (operator.index(values),)
         except TypeError:
             raise ArrayError(f"{name} must be integers, not {values!r:.60}") from None
+    if len(found) > MAX_INTEGERS:
+        raise LimitError(f"{name} has more than the limit of {MAX_INTEGERS} entries")
+    return tuple(found)
+
+
+def flag(value: object, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if not isinstance(value, (int, np.integer, np.bool_)):
+        raise ArrayError(f"{name} must be True or False, not {value!r:.40}")
+    return bool(value)
 
 
 def normal_axis(axis: int, rank: int, name: str = "axis") -> int:
@@ -46,6 +65,11 @@ def distinct_axes(axes: Sequence[int], rank: int, name: str) -> tuple[int, ...]:
     if len(set(normal)) < len(normal):
         raise ShapeError(f"{name}: {tuple(axes)!r:.80} names an axis twice")
     return normal
+
+
+def check_count(count: int, name: str) -> None:
+    if count > MAX_PIECES:
+        raise LimitError(f"{name} has {count} entries; the limit is {MAX_PIECES}")
 
 
 def check_shape(shape: Sequence[int]) -> None:

@@ -45,17 +45,20 @@ class _Parsed(NamedTuple):
 class Layout:
     """A format tag such as "nhwc", "nChw16c" or "ABcd4b16a4b". Two spellings of one tag are equal."""
 
-    __slots__ = ("_canonical", "blocks", "order", "tag")
+    __slots__ = ("_blocks", "_canonical", "_order", "tag")
 
     tag: str  # as it was spelled
-    order: tuple[int, ...]  # the axes, slowest first
-    blocks: tuple[tuple[int, int], ...]  # (size, axis), slowest first
+    _order: tuple[int, ...]  # the axes, slowest first
+    _blocks: tuple[tuple[int, int], ...]  # (size, axis), slowest first
 
     def __init__(self, tag: str | Layout) -> None:
         if not isinstance(tag, (str, Layout)):
-            raise ArrayError(f"a layout is a tag such as 'nhwc' or an lw.Layout, not {type(tag).__name__}")
+            raise ArrayError(
+                f"a layout is a tag such as 'nhwc' or an lw.Layout, not {tag!r:.40}; "
+                "a type goes in dtype=, and lw.permute takes an order of axes"
+            )
         self.tag = str(tag)
-        self.order, self.blocks, self._canonical = _parse(self.tag)
+        self._order, self._blocks, self._canonical = _parse(self.tag)
 
     def __str__(self) -> str:
         return self.tag
@@ -77,37 +80,43 @@ class Layout:
                 return False
         return self._canonical == other._canonical if isinstance(other, Layout) else NotImplemented
 
-    def for_shape(self, shape: Sequence[int]) -> Layout:
-        """This layout with `x` spelled out. It is an error if the ranks differ."""
-        rank, named = len(shape), [axis for axis in self.order if axis != _OTHERS]
-        is_open = len(named) < len(self.order)
-        if not is_open and len(named) == rank:
-            return self
-        if not is_open or max(named, default=-1) >= rank:
-            raise LayoutError(
-                f"layout {self.tag!r} has {'at least ' * is_open}{max(named, default=-1) + 1} axes but shape "
-                f"{tuple(shape)} has {rank}; the row-major tag for it is {_LETTERS[:rank]!r}"
-            )
-        place = self.order.index(_OTHERS)
-        others = [axis for axis in range(rank) if axis not in named]
-        return Layout(_spell((*named[:place], *others, *named[place:]), self.blocks))
 
-    def view(self, dtype: DType, shape: Sequence[int], slot: int = 0, misalignment: int = 0) -> View:
-        """Where the elements of a dense array in this layout lie."""
-        digits: list[tuple[Digit, ...]] = [()] * len(shape)
-        padded = [1] * len(shape)
-        stride = 1
-        order = self.for_shape(shape).order
-        for size, axis in reversed(self.blocks):
-            digits[axis] += ((size, stride),)
-            padded[axis] *= size
-            stride *= size
-        for axis in reversed(order):
-            count = ceil_divide(shape[axis], padded[axis]) if digits[axis] else shape[axis]
-            digits[axis] += ((count, stride),)
-            padded[axis] *= count
-            stride *= max(count, 1)
-        return View(dtype, tuple(shape), tuple(digits), tuple(padded), (0,) * len(shape), slot, misalignment)
+def for_shape(layout: Layout, shape: Sequence[int]) -> Layout:
+    """The layout with `x` spelled out. It is an error if the ranks differ."""
+    rank, named = len(shape), [axis for axis in layout._order if axis != _OTHERS]
+    is_open = len(named) < len(layout._order)
+    if not is_open and len(named) == rank:
+        return layout
+    if not is_open or max(named, default=-1) >= rank:
+        raise LayoutError(
+            f"layout {layout.tag!r} has {'at least ' * is_open}{max(named, default=-1) + 1} axes but shape "
+            f"{tuple(shape)} has {rank}; the row-major tag for it is {_LETTERS[:rank]!r}"
+        )
+    place = layout._order.index(_OTHERS)
+    others = [axis for axis in range(rank) if axis not in named]
+    return Layout(_spell((*named[:place], *others, *named[place:]), layout._blocks))
+
+
+def dense_view(layout: Layout, dtype: DType, shape: Sequence[int], slot: int = 0, misalignment: int = 0) -> View:
+    """Where the elements of a dense array in the layout lie."""
+    digits: list[tuple[Digit, ...]] = [()] * len(shape)
+    padded = [1] * len(shape)
+    stride = 1
+    order = for_shape(layout, shape)._order
+    for size, axis in reversed(layout._blocks):
+        digits[axis] += ((size, stride),)
+        padded[axis] *= size
+        stride *= size
+    for axis in reversed(order):
+        count = ceil_divide(shape[axis], padded[axis]) if digits[axis] else shape[axis]
+        digits[axis] += ((count, stride),)
+        padded[axis] *= count
+        stride *= max(count, 1)
+    return View(dtype, tuple(shape), tuple(digits), tuple(padded), (0,) * len(shape), slot, misalignment)
+
+
+def is_blocked(layout: Layout) -> bool:
+    return bool(layout._blocks)
 
 
 def as_layout(given: str | Layout) -> Layout:
@@ -161,6 +170,6 @@ def _axes(tag: str, letters: str) -> dict[str, int]:
         if named <= set(family) and named & {"n", "o"}:
             return {letter: axis for axis, letter in enumerate(sorted(named, key=family.index))}
     raise LayoutError(
-        f"layout {tag!r} must use the first letters of the alphabet, or an alias made of the letters of one of: "
-        + ", ".join(_FAMILIES)
+        f"layout {tag!r} must use the first letters of the alphabet, or be an alias that has an n or an o and only "
+        f"letters of one of: {', '.join(_FAMILIES)}. A layout keeps the shape; to turn HWC into CHW, use lw.permute"
     )

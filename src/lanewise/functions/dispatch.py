@@ -16,7 +16,9 @@ Parameters = ParamSpec("Parameters")
 
 
 def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]:
-    """`describe` must not look inside its arrays: they may be lazy or traced. It stays at hand as `.describe`."""
+    """`describe` must not look inside its arrays: they may be lazy or traced. It stays at hand as `._describe`."""
+
+    describe.__annotations__["return"] = "Any"  # for `help`
 
     @wraps(describe)
     def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
@@ -30,7 +32,6 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
             integration = foreign.integration
         return import_module(f"lanewise.integrations.{integration}").call(function, args, kwargs)
 
-    function.describe = describe  # type: ignore[attr-defined]
-    function.key = register(function)  # type: ignore[attr-defined]
-    function.__annotations__ = {**describe.__annotations__, "return": "Any"}
+    function._describe = describe  # type: ignore[attr-defined]
+    function._key = register(function)  # type: ignore[attr-defined]
     return function

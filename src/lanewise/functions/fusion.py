@@ -73,7 +73,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(describe, attribute, getattr(function, attribute, "fused"))
     fused = operation(describe)
-    fused.unbind = unbind  # type: ignore[attr-defined]
+    fused._unbind = unbind  # type: ignore[attr-defined]
     return fused
 
 

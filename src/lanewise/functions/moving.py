@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from lanewise.arrays.tensor import compensation_option
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArrayError
@@ -113,6 +115,6 @@ def split(
     out: Sequence[Any] | None = None,
 ) -> Call:
     """Undo `concat`: a tuple of dense pieces with these extents along the axis, from one launch."""
-    if isinstance(sizes, int):
+    if isinstance(sizes, (int, np.integer)):
         raise ArrayError("sizes must list the extent of each piece, as in split(x, [2, 3]), not be one number")
     return joining.split, (integers(sizes, "sizes"), integer(axis, "axis"), layout, dtype, saturate), (x, out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lanewise.core.errors import ArgumentError
+from lanewise.core.errors import ArgumentError, LimitError
 from lanewise.functions.dispatch import operation
 from lanewise.ops import quantizing
 from lanewise.ops.call import Call
@@ -50,7 +50,7 @@ def formats_for(given: Any, out: Any) -> Any:
     """A format, None or a tuple of those, as a call's option. An `out` and its format learn each other's options."""
     if isinstance(given, (tuple, list)):
         if not 0 < len(given) <= MAX_COPIES:
-            raise ArgumentError(f"give 1 to {MAX_COPIES} formats, not {len(given)}")
+            raise (LimitError if given else ArgumentError)(f"give 1 to {MAX_COPIES} formats, not {len(given)}")
         outs = out if isinstance(out, (tuple, list)) and len(out) == len(given) else [None] * len(given)
         return tuple([_format_for(each, own) for each, own in zip(given, outs)])
     return _format_for(given, out)

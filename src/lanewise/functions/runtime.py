@@ -39,7 +39,7 @@ def warmup(
     """
     from lanewise.ops.warmup import warm_up
 
-    return warm_up(_checked(function).describe(*args, **kwargs), vary)
+    return warm_up(_checked(function)._describe(*args, **kwargs), vary)
 
 
 def forbid_compiles() -> AbstractContextManager[Any]:
@@ -55,7 +55,7 @@ def forbid_compiles() -> AbstractContextManager[Any]:
 
 
 def _checked(function: Any) -> Any:
-    if not hasattr(function, "describe"):
+    if not hasattr(function, "_describe"):
         raise ArrayError(f"expected one of Lanewise's operations or a fused function, not {function!r:.60}")
     return function
 
@@ -71,13 +71,14 @@ def empty(
     """An `lw.Tensor` of unset bytes, in the library and on the device of `like` (NumPy by default)."""
     wanted = geometry(integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation))
     like = np.empty(0) if like is None else memory_of(like)
+    like = like.detach() if getattr(like, "requires_grad", False) else like
     found = describe_array(like, "like")
     library = found.library
     try:
         buffer, _ = library.allocator(found.place, U8, (wanted.size,), (1,))(like)
     except library.memory_errors as error:
         raise library.out_of_memory(error) from error
-    return Tensor.over(library.publish(buffer, like) if library.publish else buffer, wanted)
+    return Tensor._over(library.publish(buffer, like) if library.publish else buffer, wanted)
 
 
 def devices() -> list[str]:

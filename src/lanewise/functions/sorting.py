@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from lanewise.core.checks import integer
-from lanewise.core.errors import ArrayError
+from lanewise.core.checks import flag, integer
 from lanewise.functions.dispatch import operation
 from lanewise.ops import sorting
 from lanewise.ops.call import Call
@@ -24,14 +21,6 @@ def _named(index_dtype: object) -> Any:
     return None if index_dtype is _INT64 else index_dtype
 
 
-def _flag(value: object, name: str) -> bool:
-    if value is True or value is False:
-        return value
-    if not isinstance(value, (int, np.integer, np.bool_)):
-        raise ArrayError(f"{name} must be True or False, not {value!r:.40}")
-    return bool(value)
-
-
 @operation
 def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, out: Any = None) -> Call:
     """The elements of `x` in order along an axis.
@@ -46,7 +35,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = Non
             which is sorted alone. Elements outside every segment stay where they are.
         out: Where to write. `out=x` sorts in place.
     """
-    return sorting.sort, (integer(axis, "axis"), _flag(descending, "descending")), (x, offsets, out)
+    return sorting.sort, (integer(axis, "axis"), flag(descending, "descending")), (x, offsets, out)
 
 
 @operation
@@ -58,7 +47,7 @@ def argsort(
     Takes the arguments of `sort`. With `offsets`, indices count from the array's start. `index_dtype` is any integer
     type that holds the axis's last index.
     """
-    options = integer(axis, "axis"), _flag(descending, "descending"), _named(index_dtype)
+    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
     return sorting.argsort, options, (x, offsets, out)
 
 
@@ -67,7 +56,7 @@ def sort_with_indices(
     x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
 ) -> Call:
     """`(values, indices)`: what `argsort` gives, and the elements of `x` at those indices. `out` is a pair."""
-    options = integer(axis, "axis"), _flag(descending, "descending"), _named(index_dtype)
+    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
     return sorting.sort_with_indices, options, (x, offsets, out)
 
 
@@ -80,7 +69,7 @@ def sort_pairs(
     Takes the arguments of `sort`. `values` has the shape of `keys` and any type of a fixed size. `out` is a pair, and
     `out=(keys, values)` sorts in place.
     """
-    return sorting.sort_pairs, (integer(axis, "axis"), _flag(descending, "descending")), (keys, values, offsets, out)
+    return sorting.sort_pairs, (integer(axis, "axis"), flag(descending, "descending")), (keys, values, offsets, out)
 
 
 @operation
@@ -108,7 +97,7 @@ def topk(
         index_dtype: Any integer type that holds the axis's last index.
         out: A pair of arrays to write to.
     """
-    options = integer(k, "k"), integer(axis, "axis"), _flag(largest, "largest"), _flag(sorted, "sorted")
+    options = integer(k, "k"), integer(axis, "axis"), flag(largest, "largest"), flag(sorted, "sorted")
     return sorting.topk, (*options, _named(index_dtype)), (x, lengths, out)
 
 
@@ -125,4 +114,4 @@ def sort_and_group(keys: Any, *, shift: int = 0, num_groups: int | None = None, 
         indices: Whether to give the stable int64 indices of the sort.
     """
     count = None if num_groups is None else integer(num_groups, "num_groups")
-    return sorting.sort_and_group, (integer(shift, "shift"), count, _flag(indices, "indices")), (keys,)
+    return sorting.sort_and_group, (integer(shift, "shift"), count, flag(indices, "indices")), (keys,)

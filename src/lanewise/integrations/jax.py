@@ -29,6 +29,7 @@ from lanewise.ops.choice import host_device_name
 from lanewise.ops.formats import Quantized
 from lanewise.ops.job import APART, Operation
 from lanewise.ops.operands import replace_arrays
+from lanewise.ops.sorting import sort_and_group
 
 
 class _Staged(NamedTuple):
@@ -69,7 +70,9 @@ READERS[_Staged] = _StagedLibrary().read
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs.get("out") is not None:
         raise ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
-    operation, options, operands = function.describe(*args, **kwargs)
+    operation, options, operands = function._describe(*args, **kwargs)
+    if operation is sort_and_group and kwargs.get("num_groups") is None and isinstance(operands[0], jax.core.Tracer):
+        raise ArgumentError("while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data")
     signatures = []
     for place in _places(operands):
         arrays: list[Any] = []
@@ -141,7 +144,9 @@ def _launcher(
 
 # So that a function under `jit` may return them, and take them.
 jax.tree_util.register_pytree_node(
-    Tensor, lambda tensor: ((tensor.buffer,), tensor.geometry), lambda geometry, parts: Tensor.over(parts[0], geometry)
+    Tensor,
+    lambda tensor: ((tensor.buffer,), tensor._geometry),
+    lambda geometry, parts: Tensor._over(parts[0], geometry),
 )
 jax.tree_util.register_pytree_node(
     Quantized,

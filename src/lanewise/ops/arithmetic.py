@@ -20,6 +20,7 @@ from lanewise.ops.chain import (
     Stage,
     Term,
     broadcast_shape,
+    check_operand_count,
     default_types,
     map_problem,
     promotion_types,
@@ -138,6 +139,7 @@ def fused(
 
 def fused_terms(args: Operand) -> tuple[list[Term], tuple[int, ...]]:
     """A fused function's arguments, broadcast, and their shape."""
+    check_operand_count(len(args) + 1)
     named = {f"argument {index}": array_or_number(term, f"argument {index}") for index, term in enumerate(args)}
     shape = broadcast_shape(named)
     return [spread(term, shape, name) for name, term in named.items()], shape

@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import read_all
-from lanewise.core.errors import ArrayError
+from lanewise.arrays.library import Foreign, Signature
+from lanewise.arrays.reading import READERS, SEQUENCE
+from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Operation
+from lanewise.ops.operands import operand_names
 from lanewise.ops.prepared import Prepared
 from lanewise.ops.shortcut import Shortcut, call_shortcut, has_shortcut
 
@@ -79,9 +80,10 @@ def run(call: Call) -> Any:
 
     addresses: list[Any] = []
     numbers: list[Any] = []
-    signature = read_operands(operands, addresses, numbers)
-    if not addresses and any(isinstance(operand, np.generic) for operand in operands):
-        return run((operation, options, tuple([np.asarray(x) if isinstance(x, np.generic) else x for x in operands])))
+    signature = read_operands(operation, operands, addresses, numbers)
+    if not addresses and any(isinstance(operand, np.generic) for operand in operands[:-1]):
+        inputs = [np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands[:-1]]
+        return run((operation, options, (*inputs, operands[-1])))
     prepared = prepare(operation, options, signature)
     name, aliases = prepared.device_name, prepared.check(addresses)
     results = prepared.run(name, aliases, operands, addresses, numbers)
@@ -93,11 +95,22 @@ def run(call: Call) -> Any:
     return results
 
 
-def read_operands(operands: tuple[Any, ...], addresses: list[Any], numbers: list[Any]) -> Signature:
+def read_operands(
+    operation: Operation, operands: tuple[Any, ...], addresses: list[Any], numbers: list[Any]
+) -> Signature:
+    """`read_all`, with errors that name their operand."""
+    signature: list[Signature] = [SEQUENCE]
     try:
-        return read_all(operands, addresses, numbers)
-    except RecursionError:
-        raise ArrayError("an operand is a list that contains itself, or is nested too deeply") from None
+        for operand in operands:
+            signature.append(None if operand is None else READERS[type(operand)](operand, addresses, numbers))
+    except Foreign:
+        raise
+    except (LanewiseError, RecursionError) as error:
+        name = operand_names(operation, len(operands))[len(signature) - 1]
+        if isinstance(error, RecursionError):
+            raise ArrayError(f"{name} is a list that contains itself, or is nested too deeply") from None
+        raise type(error)(f"{name}: {error}") from None
+    return tuple(signature)
 
 
 def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:

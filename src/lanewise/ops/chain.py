@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
+from lanewise.core.checks import flag
 from lanewise.core.dtypes import C128, F64, U64, DType
-from lanewise.core.errors import ArrayError, DTypeError, LimitError, ShapeError
+from lanewise.core.errors import DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
 from lanewise.kernels.map import promotion
 from lanewise.kernels.map.computation import compute
@@ -68,12 +69,15 @@ def real(term: Term) -> Term:
     return term._replace(dtype=F64) if isinstance(term, Scalar) else term
 
 
+def check_operand_count(count: int) -> None:
+    if count > MAX_OPERANDS:
+        raise LimitError(f"a call has {count} operands and results; the limit is {MAX_OPERANDS}")
+
+
 def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View], saturate: bool) -> Problem:
     """`terms` are the formula's arguments. The views among them have the outputs' shape."""
-    if len(terms) + len(outputs) > MAX_OPERANDS:
-        raise LimitError(f"a call has {len(terms) + len(outputs)} operands and results; the limit is {MAX_OPERANDS}")
-    if saturate not in (True, False):
-        raise ArrayError(f"saturate must be True or False, not {saturate!r:.40}")
+    check_operand_count(len(terms) + len(outputs))
+    saturate = flag(saturate, "saturate")
     inputs = [term for term in terms if isinstance(term, View)]
     if any(view.dtype is C128 for view in (*inputs, *outputs)):
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)

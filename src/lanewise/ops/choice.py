@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+import warnings
+from contextlib import AbstractContextManager
+from contextvars import ContextVar, Token
 
 from lanewise.core.errors import ArrayError
+from lanewise.targets import registry
 
 _chosen: ContextVar[str | None] = ContextVar("lanewise_device", default=None)
 
@@ -21,19 +22,29 @@ def host_device_name() -> str:
     return _chosen.get() or (_ENCODED_VARIABLE in _encoded_environment and os.environ[_VARIABLE]) or "cpu"
 
 
-@contextmanager
-def use(name: str) -> Iterator[None]:
+class _Choice:
+    def __init__(self, name: str) -> None:
+        self._name, self._is_used = name, False
+        self._tokens: list[Token[str | None]] = []
+
+    def __enter__(self) -> None:
+        self._is_used = True
+        self._tokens.append(_chosen.set(self._name))
+
+    def __exit__(self, *_: object) -> None:
+        _chosen.reset(self._tokens.pop())
+
+    def __del__(self) -> None:
+        if not self._is_used:  # or the calls that follow would silently run on another device
+            warnings.warn(f"lw.use does nothing alone; write `with lw.use({self._name!r}):`", RuntimeWarning, 2)
+
+
+def use(name: str) -> AbstractContextManager[None]:
     """Run operations on host arrays on this device: "cpu", "cuda", "opencl", "opencl:1" or "interpreter".
 
     The choice holds inside the `with` block, for this thread or task alone. Device arrays always run where they live.
     """
-    from lanewise.targets import registry
-
     if not isinstance(name, str):
         raise ArrayError(f"a device is named by a string such as 'cpu', not by {type(name).__name__}")
     registry.device(name)
-    token = _chosen.set(name)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
+    return _Choice(name)

@@ -17,11 +17,12 @@ from lanewise.arrays.tensor import Compensation, Geometry, geometry
 from lanewise.arrays.types import element_type
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
-from lanewise.core.layout import Layout, as_layout, plain_layout
+from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
 from lanewise.kernels.map.problem import Problem
+from lanewise.ops.formats import Format
 
 
 class Scalar(NamedTuple):
@@ -94,7 +95,7 @@ class Job:
         if view.shape != shape:
             raise ShapeError(f"{name} has shape {view.shape}, but the result has shape {shape}")
         if asked and (asked.holds or asked) is not (view.dtype.holds or view.dtype):
-            raise DTypeError(f"{name} has type {view.dtype}, but the result's is to be {asked}")
+            raise DTypeError(f"{name} has type {view.dtype}, but the result has type {asked}")
         if layout is not None and not self._has_layout(view, as_layout(layout)):
             raise LayoutError(f"{name} is in layout {self.layout_of(view).tag!r}, not {str(layout)!r}")
         self._check_compensation(view, compensation, name)
@@ -113,7 +114,7 @@ class Job:
         return plain_layout(tuple(order))
 
     def _has_layout(self, view: View, layout: Layout) -> bool:
-        wanted, found = (option.view(view.dtype, view.shape) for option in (layout, self.layout_of(view)))
+        wanted, found = (dense_view(option, view.dtype, view.shape) for option in (layout, self.layout_of(view)))
         return view.size == 0 or placement(wanted) == placement(found)
 
     def _check_compensation(self, view: View, compensation: Compensation | None, name: str) -> None:
@@ -161,4 +162,6 @@ def several(operand: Operand, count: int, name: str) -> tuple[Operand, ...]:
 
 
 def kind_of(operand: Operand) -> str:
-    return {View: "an array", Scalar: "a number", tuple: "a sequence"}.get(type(operand), repr(operand))
+    if type(operand) is tuple:
+        return "an lw.Quantized" if operand and isinstance(operand[-1], Format) else "a list or tuple"
+    return {View: "an array", Scalar: "a number"}.get(type(operand), repr(operand))

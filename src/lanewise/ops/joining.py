@@ -5,17 +5,15 @@ from __future__ import annotations
 import operator
 from itertools import accumulate
 
-from lanewise.core.checks import normal_axis
+from lanewise.core.checks import check_count, normal_axis
 from lanewise.core.dtypes import DType
-from lanewise.core.errors import ArgumentError, ArrayError, LimitError, ShapeError
+from lanewise.core.errors import ArgumentError, ArrayError, ShapeError
 from lanewise.core.view import View
 from lanewise.kernels.map.planner import plan_concat, plan_split
 from lanewise.kernels.map.promotion import promote
 from lanewise.ops.chain import Chain, Term, identity, in_words, promotion_types, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number, kind_of, several
 from lanewise.ops.post import post_stages
-
-MAX_PIECES = 1 << 16
 
 
 def concat(
@@ -77,8 +75,7 @@ def split(
 def _check_count(count: int, name: str) -> None:
     if count == 0:
         raise ArgumentError(f"{name} is empty; it needs at least one entry")
-    if count > MAX_PIECES:
-        raise LimitError(f"{name} has {count} entries; the limit is {MAX_PIECES}")
+    check_count(count, name)
 
 
 def _inputs(xs: Operand, axis: int, is_stack: bool) -> tuple[list[View], int]:

@@ -10,7 +10,7 @@ import numpy as np
 from lanewise.arrays.library import HOST, Description, Foreign, Library, Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, Static
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
-from lanewise.core.checks import check_shape
+from lanewise.core.checks import check_count, check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
 from lanewise.core.view import View, strided
 from lanewise.ops.job import Operand, Operation, Scalar
@@ -43,6 +43,7 @@ class Operands:
             return None
         kind = signature[0]
         if kind is SEQUENCE:
+            check_count(len(signature) - 1, name)
             parts = enumerate(signature[1:])
             return tuple([self._convert(part, f"{name}[{index}]", (*path, index)) for index, part in parts])
         if kind is STATIC:
@@ -108,7 +109,7 @@ def follow(operands: Any, path: Path) -> Any:
 def replace_arrays(operand: Any, replace: Callable[[Any], Any]) -> Any:
     """An operand that reads as this one does, with something else for each array and for each lw.Tensor's buffer."""
     if isinstance(operand, Tensor):
-        return Tensor.over(replace(operand.buffer), operand.geometry)
+        return Tensor._over(replace(operand.buffer), operand._geometry)
     if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
         return [replace_arrays(part, replace) for part in (operand.parts if isinstance(operand, Bundle) else operand)]
     return replace(operand) if hasattr(operand, "shape") and not isinstance(operand, np.generic) else operand

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from itertools import takewhile
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
+from lanewise.arrays.reading import NUMBER, SEQUENCE, is_compiling, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare, read_operands
@@ -55,10 +56,10 @@ class Plan:
 class _Planned:
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plan: weakref.ref[Plan]) -> None:
         self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
-        self._describe: Callable[..., Call] = function.describe
+        self._describe: Callable[..., Call] = function._describe
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         addresses: list[Any] = []
-        self._signature = read_operands(self._operands, addresses, [])
+        self._signature = read_operands(self._operation, self._operands, addresses, [])
         self.prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = self.prepared.device_name
         self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
@@ -67,12 +68,14 @@ class _Planned:
         self._plan, self._calls = plan, 0
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if is_compiling():  # a plan is no operator, so it breaks the graph
+            return sys.modules["torch.compiler"].disable(self.call_afresh)(args, kwargs)
         _, options, operands = self._describe_with(args, kwargs)
         if options != self._options and not self._only_out_differs(args, kwargs):
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         addresses: list[Any] = []
         numbers: list[Any] = []
-        signature = read_operands(operands, addresses, numbers)
+        signature = read_operands(self._operation, operands, addresses, numbers)
         prepared = self._accepted.get(signature) or self._accept(options, signature)
         if prepared.integration:
             return self._function(*self._positional(args), **{**self._kwargs, **kwargs})

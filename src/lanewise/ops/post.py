@@ -20,27 +20,27 @@ _SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.i
 class PostOp(Bundle):
     """What the functions of `lw.post` give."""
 
-    __slots__ = ("_parts", "recipe")
+    __slots__ = ("_checked", "_recipe")
 
     def __init__(self, *recipe: Any) -> None:
-        self.recipe = recipe  # the name of the function in `lw.post`, and its arguments
+        self._recipe = recipe  # the name of the function in `lw.post`, and its arguments
         # Dynamo cannot trace the checks. They are made when it has handed the recipe to an operator.
-        self._parts = None if is_compiling() else _parts(*recipe)
+        self._checked = None if is_compiling() else _checked_parts(*recipe)
 
     @property
     def parts(self) -> tuple[Any, ...]:
-        return self._parts or _parts(*self.recipe)
+        return self._checked or _checked_parts(*self._recipe)
 
     def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:
-        return PostOp, self.recipe
+        return PostOp, self._recipe
 
     def __repr__(self) -> str:
-        name, *arguments = self.recipe
+        name, *arguments = self._recipe
         shown = [f"<array {tuple(each.shape)}>" if getattr(each, "shape", ()) else repr(each) for each in arguments]
         return f"post.{name}({', '.join(shown)})"
 
 
-def _parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
+def _checked_parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
     if kind == "eltwise":
         stage, parameters = eltwise_stage(*arguments)
         return Static(stage), *parameters

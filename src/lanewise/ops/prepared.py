@@ -14,6 +14,7 @@ from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError
+from lanewise.core.layout import is_blocked
 from lanewise.core.view import View, row_major_strides
 from lanewise.ir import Schedule
 from lanewise.ops.choice import host_device_name
@@ -178,7 +179,7 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
     """How to allocate a result: as the library's own array if it can express one, or else as an lw.Tensor."""
     view, geometry = result.view, result.geometry
     assert geometry is not None
-    strides = None if geometry.layout.blocks or geometry.sums else view.strides
+    strides = None if is_blocked(geometry.layout) or geometry.sums else view.strides
     if strides is not None:
         dense = row_major_strides(view.shape)
         is_row_major = view.size == 0 or all(n == 1 or a == b for n, a, b in zip(view.shape, strides, dense))
@@ -186,7 +187,7 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
             return NewArray(library.allocator(place, view.dtype, view.shape, strides), None)
     if view.dtype.kind == "void":
         raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
-    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor.over, geometry=geometry))
+    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor._over, geometry=geometry))
 
 
 def _device_at(place: Any) -> Device:

@@ -125,7 +125,7 @@ class _Text:
             self.require(f"type({variable}) is {self.name(Static)} and {variable} == {self.name(example)}")
         elif signature[0] is TENSOR:
             self.require(f"type({variable}) is {self.name(Tensor)}")
-            self.require(f"{variable}.geometry == {self.name(signature[2])}")
+            self.require(f"{variable}._geometry == {self.name(signature[2])}")
             self._arrays.append((f"{variable}.buffer", example.buffer, signature[1]))
         elif signature[0] is not SEQUENCE:
             self._arrays.append((variable, example, signature))
@@ -154,7 +154,7 @@ class _Text:
             if variable != firsts[id(example)][0]:
                 self.require(f"{variable} is {firsts[id(example)][0]}")
         distinct = _listed([variable for variable, _ in firsts.values()])
-        self.require(f"{self.name(known.are_alike)}({distinct}) and {self.name(known.is_plain)}()")
+        self.require(f"{self.name(known.is_plain)}() and {self.name(known.are_alike)}({distinct})")
         for slot, ((variable, _, _), argument) in enumerate(zip(self._arrays, self._prepared.arguments)):
             self._lines.append(f"address{slot} = {self.name(known.address_of)}({variable})")
             # An array whose memory was freed has none.

@@ -8,14 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from lanewise.arrays.library import Description, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, read_all
+from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR
 from lanewise.arrays.tensor import geometry
 from lanewise.core.checks import integers, normal_axis
 from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
-from lanewise.ops.call import Call, prepare
+from lanewise.ops.call import Call, prepare, read_operands
 from lanewise.ops.operands import Argument
 from lanewise.ops.prepared import Prepared
 
@@ -39,7 +39,7 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     """The number of kernels that the call and its variants use."""
     operation, options, operands = call
     addresses: list[Any] = []
-    signature = read_all(operands, addresses, [])
+    signature = read_operands(operation, operands, addresses, [])
     example = prepare(operation, options, signature)
     name = example.device_name
     aliases = example.check(addresses)
@@ -73,8 +73,8 @@ def _combinations(shape: tuple[int, ...], vary: Mapping[int, Iterable[int]] | No
     if not isinstance(vary, Mapping):
         raise ArgumentError("vary maps axes of the first array to their extents, as in {0: range(1, 257)}")
     choices = {
-        normal_axis(axis, len(shape), "vary's axis"): integers(itertools.islice(extents, MAX_SHAPES + 1), "extents")
-        for axis, extents in zip(integers(vary, "vary's axes"), map(_iterable, vary.values()))
+        normal_axis(axis, len(shape), "vary's axis"): integers(_listed(extents), "vary")
+        for axis, extents in zip(integers(vary, "vary's axes"), vary.values())
     }
     combinations = list(itertools.islice(itertools.product(*choices.values()), MAX_SHAPES + 1))
     if len(combinations) > MAX_SHAPES:
@@ -84,8 +84,8 @@ def _combinations(shape: tuple[int, ...], vary: Mapping[int, Iterable[int]] | No
     return [{}, *[dict(zip(choices, extents)) for extents in combinations]]
 
 
-def _iterable(extents: Any) -> Iterable[Any]:
-    return extents if isinstance(extents, Iterable) else (extents,)
+def _listed(extents: Any) -> Any:
+    return tuple(itertools.islice(extents, MAX_SHAPES + 1)) if isinstance(extents, Iterable) else extents
 
 
 def _usual_extents(example: int) -> Iterator[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from inspect import signature
 from typing import Any
 
+from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.dask import maps, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
@@ -27,18 +28,21 @@ _BUILDERS: dict[str, Any] = {
     "sort_pairs": sorting.sort,
     "topk": topk.topk,
 }
+_OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each builder takes the function, the outline of its results, and its arguments."""
     if kwargs.get("out") is not None:
         raise ArgumentError("Dask arrays are lazy and cannot be written to; leave out= out")
-    if hasattr(function, "unbind"):
+    if hasattr(function, "_unbind"):
         return quantizing.fused(function, outline(function, args, kwargs), args, kwargs)
     if function.__name__ not in _BUILDERS or kwargs.get("offsets") is not None:
         raise ArgumentError(
             "segments and groups may straddle chunks, so offsets= and sort_and_group take no Dask arrays; "
             "use lw.sort_with_indices, or map_blocks to work within each chunk"
         )
-    whole = outline(function, args, kwargs)
-    return _BUILDERS[function.__name__](function, whole, dict(signature(function).bind(*args, **kwargs).arguments))
+    arguments = dict(signature(function).bind(*args, **kwargs).arguments)
+    # These may be given as arrays, but are no operands.
+    arguments |= {name: read(arguments[name], name) for name, read in _OPTIONS.items() if name in arguments}
+    return _BUILDERS[function.__name__](function, outline(function, (), arguments), arguments)

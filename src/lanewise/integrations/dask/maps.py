@@ -36,7 +36,7 @@ def broadcasting(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
 
 def reorder(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
     """All operands but `x`, the first, are in the result's axes."""
-    order = [int(axis) % whole.ndim for axis in arguments.get("axes", range(whole.ndim))]
+    order = [axis % whole.ndim for axis in arguments.get("axes", range(whole.ndim))]
     template, (x, *others) = without_arrays({**arguments, "axes": order} if "axes" in arguments else arguments)
     operands = [broadcast(x, whole.shape, [order.index(axis) for axis in range(x.ndim)])]
     return _mapped(function, whole, template, operands + [broadcast(array, whole.shape) for array in others])

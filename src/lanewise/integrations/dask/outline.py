@@ -28,7 +28,7 @@ def replace_arrays(value: Any, replace: Callable[[Any], Any]) -> Any:
     if type(value) is dict:
         return {name: replace_arrays(part, replace) for name, part in value.items()}
     if isinstance(value, PostOp):
-        return PostOp(*replace_arrays(value.recipe, replace))
+        return PostOp(*replace_arrays(value._recipe, replace))
     if isinstance(value, Quantized):
         data, scales, tensor_scale = replace_arrays((value.data, value.scales, value.tensor_scale), replace)
         return Quantized(data, scales, value.format, tensor_scale)
@@ -66,7 +66,7 @@ def _outlined(array: Any) -> _Outline:
 
 def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the call would return, with arrays of the right shapes and types."""
-    operation, options, operands = function.describe(
+    operation, options, operands = function._describe(
         *replace_arrays(args, _outlined), **replace_arrays(kwargs, _outlined)
     )
     prepared = Prepared(operation, options, read_all(operands, [], []))

@@ -110,7 +110,7 @@ def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, has_statis
 def fused(function: Any, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
         raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
-    return _within_chunks(function, whole, args, kwargs, function.unbind(args, kwargs)[0].has_statistics)
+    return _within_chunks(function, whole, args, kwargs, function._unbind(args, kwargs)[0].has_statistics)
 
 
 def quantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:

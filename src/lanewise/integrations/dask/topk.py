@@ -16,7 +16,7 @@ Best = tuple[Any, Any]  # values and indices
 
 
 def topk(function: Any, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
-    x, lengths, k = arguments["x"], arguments.get("lengths"), int(arguments["k"])
+    x, lengths, k = arguments["x"], arguments.get("lengths"), arguments["k"]
     metas = [meta_of(result, [x, lengths]) for result in whole]
     x = x if x.ndim else x[None]
     axis = arguments.get("axis", -1) % x.ndim

@@ -17,12 +17,12 @@ from lanewise.arrays.reading import read_all
 from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch import gradients
-from lanewise.integrations.torch.encoding import leaves, plain
+from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.ops.call import prepare, run
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    operation, options, operands = stated = function.describe(*args, **kwargs)
+    operation, options, operands = stated = function._describe(*args, **kwargs)
     numbers: list[Any] = []
     prepared = None
     if not torch._C._len_torch_dispatch_stack() and not torch.compiler.is_compiling():
@@ -31,8 +31,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if prepared:
         request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
         return gradients.attach(request, lambda: run(stated))
-    if any(isinstance(leaf, torch.Tensor) and has_tangent(leaf) for leaf in leaves(plain((args, kwargs)))):
-        raise ArgumentError("forward-mode differentiation is not supported; use backward mode")
+    for tensor in tensors_in((args, kwargs)):
+        if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):
+            raise ArgumentError("torch.func's transforms are not supported; use a leading axis, or torch.autograd")
+        if has_tangent(tensor):
+            raise ArgumentError("forward-mode differentiation is not supported; use backward mode")
     from lanewise.integrations.torch import operators
 
     return operators.call(function, args, kwargs)

@@ -16,7 +16,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = plain((args, kwargs))
     if any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return _call_outside(function, args, kwargs)
-    results = _node(function.key, arguments)
+    results = _node(function._key, arguments)
     if kwargs.get("out") is not None:
         return kwargs["out"]
     return rich(_with_text(results[0])) if isinstance(results, list) else results

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from lanewise.arrays.tensor import Geometry, Sums, Tensor
-from lanewise.arrays.types import element_type
+from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.dtypes import DType, named
 from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
@@ -41,10 +41,12 @@ def plain(value: Any) -> Any:
         return value.tag
     if isinstance(value, DType):
         return value.name
+    if isinstance(value, TypeName):
+        return value._type.name
     if isinstance(value, PostOp):
-        return ("post", *[plain(_real(x) if value.recipe[0] == "eltwise" else x) for x in value.recipe])
+        return ("post", *[plain(_real(x) if value._recipe[0] == "eltwise" else x) for x in value._recipe])
     if isinstance(value, Tensor):
-        shape, layout, dtype, sums, size = value.geometry
+        shape, layout, dtype, sums, size = value._geometry
         return "Tensor", value.buffer, plain(shape), layout.tag, dtype.name, plain(sums), size
     if isinstance(value, Format):
         return "Format", plain(value._given)
@@ -74,7 +76,7 @@ def rich(value: Any) -> Any:
         return getattr(lanewise.post, entries[0])(*entries[1:])
     if kind == "Tensor":
         buffer, shape, tag, dtype, sums, size = entries
-        return Tensor.over(buffer, Geometry(shape, Layout(tag), named(dtype), tuple([Sums(*s) for s in sums]), size))
+        return Tensor._over(buffer, Geometry(shape, Layout(tag), named(dtype), tuple([Sums(*s) for s in sums]), size))
     if kind == "Format":
         return Format(**entries[0])
     data, stored, visible, format, tensor_scale = entries

@@ -34,14 +34,14 @@ class Request(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "fused" if hasattr(self.function, "unbind") else str(self.function.__name__)
+        return "fused" if hasattr(self.function, "_unbind") else str(self.function.__name__)
 
     def tensors(self) -> list[torch.Tensor]:
         """The tensor in each slot."""
         return [follow(self.operands, argument.path) for argument in self.prepared.arguments]
 
     def argument(self, name: str) -> Any:
-        position, default = _parameter(self.function.describe, name)
+        position, default = _parameter(self.function._describe, name)
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
@@ -197,7 +197,7 @@ def _elementwise(request: Request, tensors: list[torch.Tensor]) -> Rule:
 
 
 def _fused(request: Request, tensors: list[torch.Tensor]) -> Rule:
-    formula, args, _ = request.function.unbind(request.args, request.kwargs)
+    formula, args, _ = request.function._unbind(request.args, request.kwargs)
     slots = map(_Slot, range(len(tensors)))
     backward = _Map(formula, [next(slots) if isinstance(each, torch.Tensor) else each for each in args], tensors)
     return Rule(backward.saved, backward.backward)

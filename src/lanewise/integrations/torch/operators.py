@@ -28,7 +28,7 @@ from lanewise.integrations.torch.outline import outline, unset_results
 from lanewise.ops.call import run
 
 FUSED = "fused"
-NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "describe"))]
+NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "DEF")  # type: ignore[no-untyped-call]
 _parse = lru_cache(maxsize=4096)(json.loads)
 
@@ -38,8 +38,8 @@ Tensors = Sequence[torch.Tensor]
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call through its operator."""
     name, formula = function.__name__, None
-    if hasattr(function, "unbind"):
-        formula, args, kwargs = function.unbind(args, kwargs)
+    if hasattr(function, "_unbind"):
+        formula, args, kwargs = function._unbind(args, kwargs)
         name, formula = FUSED, encode_formula(formula)
     tensors: list[torch.Tensor] = []
     outs: list[torch.Tensor] = []
@@ -74,13 +74,13 @@ def _restore(
 def _run(name: str, text: str, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
     function, args, kwargs = _restore(name, text, tensors, sizes)
     with torch.no_grad():
-        return tensors_in(run(function.describe(*args, **kwargs)))
+        return tensors_in(run(function._describe(*args, **kwargs)))
 
 
 def _run_into(name: str, text: str, tensors: Tensors, sizes: Sequence[int], outs: Tensors) -> None:
     function, args, kwargs = _restore(name, text, tensors, sizes, outs)
     with torch.no_grad():
-        run(function.describe(*args, **kwargs))
+        run(function._describe(*args, **kwargs))
 
 
 def _counts_runs(name: str, kwargs: dict[str, Any]) -> bool:

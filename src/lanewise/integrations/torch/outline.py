@@ -47,7 +47,7 @@ READERS[torch.SymInt] = _read_size
 
 
 def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-    operation, options, operands = function.describe(*args, **kwargs)
+    operation, options, operands = function._describe(*args, **kwargs)
     numbers: list[Any] = []
     prepared = Prepared(operation, options, read_all(replace_arrays(operands, _Outline), [], numbers))
     return Request(function, args, kwargs, operands, numbers, prepared)

@@ -1,0 +1,106 @@
+"""Every public name and parameter. One that is released can never be withdrawn, so none is added by accident."""
+
+import inspect
+
+import numpy as np
+import pytest
+from typer.main import get_command
+
+import lanewise as lw
+from lanewise.cli import app
+
+_RESULT = "layout dtype saturate out"
+_REORDER = "dtype scale zero_point src_scale src_zero_point post compensation saturate out"
+_JOIN = "xs axis * layout dtype scales post saturate out"
+_ARGSORT = "x axis * descending offsets index_dtype out"
+# Those after the star are given by name only.
+PARAMETERS = {
+    "reorder": f"x layout * {_REORDER}",
+    "permute": f"x axes * layout {_REORDER}",
+    "concat": _JOIN,
+    "stack": _JOIN,
+    "split": f"x sizes axis * {_RESULT}",
+    "binary": f"op a b * scales post {_RESULT}",
+    "where": f"cond a b * scales post {_RESULT}",
+    "eltwise": f"name x * alpha beta post {_RESULT}",
+    "eltwise_backward": f"name grad * src dst alpha beta {_RESULT}",
+    "fuse": "function",
+    "sort": "x axis * descending offsets out",
+    "argsort": _ARGSORT,
+    "sort_with_indices": _ARGSORT,
+    "sort_pairs": "keys values axis * descending offsets out",
+    "topk": "x k axis * largest sorted lengths index_dtype out",
+    "sort_and_group": "keys * shift num_groups indices",
+    "quantize": "x format * axis scale_layout rule saturate out",
+    "dequantize": "q dtype * saturate out",
+    "Quantized": "data scales format tensor_scale",
+    "Format": "name * axis scale_layout rule element group scale_type min_amax data_layout",
+    "Layout": "tag",
+    "Tensor": "buffer shape layout dtype * compensation",
+    "empty": "shape layout dtype * like compensation",
+    "plan": "function args kwargs",
+    "warmup": "function args * vary kwargs",
+    "forbid_compiles": "",
+    "use": "name",
+    "devices": "",
+    "stats": "",
+    "set_num_threads": "count",
+}
+ERRORS = "Lanewise Argument Shape Layout Overlap Limit DType Array Device Compile OutOfMemory"
+POST = {"sum": "scale", "eltwise": "name alpha beta", "prelu": "weights", "binary": "op other", "where": "cond other"}
+MATH = """abs ceil clamp copysign cos elu erf erfc exp exp2 expm1 floor fma gelu hardsigmoid hardswish hardtanh isfinite
+isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish pow reciprocal relu relu6 round row_max
+row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where"""
+FLAGS = {
+    "devices": "",
+    "cache": "--clear",
+    "explain": "--shape --dtype --from --to --to-dtype --axes --axis --name -k --k --device --source",
+    "bench": "--only --random --sweep --count --small --calls --dask --device --quick --compiled --tiny --json "
+    "--markdown --plots --load",
+}
+X = np.ones((2, 4), np.float32)
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def parameters(function):
+    listed = inspect.signature(function).parameters.values()
+    first = next((each for each in listed if each.kind is each.KEYWORD_ONLY), None)
+    return " ".join("* " * (each is first) + each.name for each in listed)
+
+
+def test_the_package_has_these_names():
+    errors = {f"{name}Error" for name in ERRORS.split()}
+    assert public(lw) == set(lw.__all__) == {*PARAMETERS, *errors, "Plan", "math", "post"}
+    assert all(issubclass(getattr(lw, name), lw.LanewiseError) for name in errors)
+    assert public(lw.math) == set(MATH.split()) and set(lw.post.__all__) == {*POST, "PostOp"}
+
+
+def test_the_functions_have_these_parameters():
+    assert {name: parameters(getattr(lw, name)) for name in PARAMETERS} == PARAMETERS
+    assert {name: parameters(getattr(lw.post, name)) for name in POST} == POST
+
+
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (lambda: lw.Layout("ab"), "tag"),
+        (lambda: lw.Tensor(X, (8,), "a", "f32"), "buffer shape ndim layout dtype data compensation"),
+        (lambda: lw.plan(lw.reorder, X), "source"),
+        (lambda: lw.reorder, ""),
+        (lambda: lw.fuse(lambda x: x), ""),
+        (lw.stats, "compiles disk_hits launches count index"),  # a named tuple
+    ],
+)
+def test_an_object_has_these_attributes(make, names):
+    assert public(make()) == set(names.split())
+
+
+def test_the_command_line_has_these_flags():
+    found = {
+        name: {flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")}
+        for name, command in get_command(app).commands.items()
+    }
+    assert found == {name: set(flags.split()) for name, flags in FLAGS.items()}
