@@ -17,7 +17,7 @@ from lanewise.targets.cpu.traits import core_count
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 PRELUDE = """
-import os, numpy as np, lanewise as lw
+import os, signal, numpy as np, lanewise as lw
 threads = lambda: len(os.listdir("/proc/self/task"))
 small, large = np.ones(1000, "f4"), np.arange(1 << 21, dtype="f4").reshape(1024, -1)
 is_right = lambda: np.array_equal(lw.permute(large, (1, 0)), large.T)
@@ -120,6 +120,31 @@ before = set(os.listdir("/proc/self/task"))
 assert all(is_right() for _ in range(5))
 workers = set(os.listdir("/proc/self/task")) - before
 assert len(workers) == 2 and all(os.sched_getaffinity(int(worker)) == given for worker in workers)
+"""
+    finished = in_new_process(code, "3")
+    assert finished.returncode == 0, finished.stderr.decode()
+
+
+@on_linux
+def test_torchs_threads_are_borrowed_within_the_limit_and_never_across_a_fork():
+    code = """
+import torch
+def holds_in_a_child(check):
+    if (child := os.fork()) == 0:
+        signal.alarm(30)
+        os._exit(0 if check() else 1)
+    return os.waitpid(child, 0)[1] == 0
+torch_is_right = lambda: torch.from_numpy(large).add(1)[0, 1] == 2
+
+torch.set_num_threads(3)
+# A child that has never called Lanewise must not wait for the team that torch had in its parent.
+assert holds_in_a_child(lambda: torch_is_right() and holds_in_a_child(is_right))
+lw.set_num_threads(2)
+before = threads()
+assert is_right() and threads() == before + 1  # torch's team would be too large
+lw.set_num_threads(3)
+assert is_right() and threads() == before + 2 + 2  # ours, and the team
+assert holds_in_a_child(lambda: is_right() and torch_is_right()) and is_right()
 """
     finished = in_new_process(code, "3")
     assert finished.returncode == 0, finished.stderr.decode()

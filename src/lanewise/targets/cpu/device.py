@@ -24,7 +24,7 @@ from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.stats import counters, logged
 
 # A thread is worth waking for this many bytes of `Launch.work`.
-WORK_PER_THREAD = 256 << 10
+WORK_PER_THREAD = 128 << 10
 # One scratch up to this size waits for the next call. On fresh pages, a sort of 10^6 keys took 2.5 times as long.
 KEPT_SCRATCH_BYTES = 128 << 20
 _LINE_BYTES = 64
@@ -56,11 +56,13 @@ class CpuDevice(Device):
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
         kernels = [self._kernels.get(launch.spec) for launch in schedule.launches]
         steps = [
-            (_pack_launch(launch, kernel), kernel.layout.packer(launch))
+            (_pack_launch(launch, kernel), kernel.layout.packer(_with_own_arguments(launch)))
             for launch, kernel in zip(schedule.launches, kernels)
         ]
         threads, pool = max(map(_threads, schedule.launches), default=1), shared_pool()
         run_launch = pool.run
+        if threads > 1:
+            pool.team.borrow()
 
         def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
             if threads > pool.provided:
@@ -78,9 +80,15 @@ def _threads(launch: Launch) -> int:
     return max(1, min(launch.groups, launch.work // WORK_PER_THREAD))
 
 
+def _with_own_arguments(launch: Launch) -> Launch:
+    """The pool keeps a thread's local memory for all its groups, and clears the first of the launch's words."""
+    return launch._replace(arguments={**launch.arguments, "keeps_local_memory": (1,)})
+
+
 def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
     """A `%Launch` of pool.ll."""
-    return struct.pack("4Q", kernel.address, kernel.local_bytes + launch.local_bytes, launch.groups, _threads(launch))
+    local_bytes = kernel.local_bytes + launch.local_bytes
+    return struct.pack("5Q", kernel.address, local_bytes, launch.groups, _threads(launch), kernel.local_bytes)
 
 
 class _Scratch(NamedTuple):

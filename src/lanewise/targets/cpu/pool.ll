@@ -1,13 +1,15 @@
 ; The thread pool. It is native code because a hand-off between Python threads costs 24 us and needs the GIL.
 ;
-; A caller that wants help takes the pool, publishes its launch and wakes workers along a binary tree. Each member
-; claims ranges of groups until none is left. The caller waits only for workers that have joined, so one that is slow to
-; wake delays nobody. While the pool is taken, other callers run their launches alone.
+; A caller that wants help takes the pool, publishes its launch and wakes workers. Each member starts on its own share of
+; the groups, whose data a repeated call finds in that core's cache, and then helps with the others'. The caller waits only
+; for workers that have joined, so one that is slow to wake delays nobody. While the pool is taken, other callers run
+; their launches alone.
 
-; kernel, local bytes, groups, threads
-%Launch = type { ptr, i64, i64, i64 }
-; A lock to sleep on, and a state: 0 idle, 1 signalled, 2 asleep. Seat 0 is the caller's.
-%Seat = type { ptr, i64, [14 x i64] }
+; kernel, local bytes, groups, threads, the first of the launch's own local bytes
+%Launch = type { ptr, i64, i64, i64, i64 }
+; A lock to sleep on, and a state: 0 idle, 1 signalled, 2 asleep. On the next line, the first unclaimed group of the
+; seat's share. Seat 0 is the caller's.
+%Seat = type { ptr, i64, [6 x i64], i64, [7 x i64] }
 
 @seats = global [$most_threads x %Seat] zeroinitializer, align 128
 ; threads that may be used, whether the pool is taken, members of the launch (0: it is closed)
@@ -16,7 +18,6 @@
 @arguments = internal global ptr null
 @threads = internal global i64 0
 @callers_core = internal global i32 -1
-@unclaimed = internal global i64 0, align 128
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -66,31 +67,50 @@ done:
   ret void
 }
 
-; Claims ranges that shrink with what is left: long ones keep threads on pages of their own, short ones even out the end.
+define internal i64 @first_of_share(i64 %groups, i64 %seat, i64 %threads) nounwind {
+  %product = mul i64 %groups, %seat
+  %first = udiv i64 %product, %threads
+  ret i64 %first
+}
+
+; Claims a third of what is left of a share: long ranges keep threads on pages of their own, short ones even out the end.
 ; Gives false if there was no memory for the thread's local buffer.
-define internal i1 @work(ptr %launch, ptr %arguments, ptr %unclaimed, i64 %shares) nounwind noinline {
+define internal i1 @work(ptr %launch, ptr %arguments, ptr %seats, i64 %own, i64 %threads) nounwind noinline {
 entry:
   %fields = load %Launch, ptr %launch
   %kernel = extractvalue %Launch %fields, 0
   %bytes = extractvalue %Launch %fields, 1
   %groups = extractvalue %Launch %fields, 2
-  %padded = add i64 %bytes, 64
+  %parts = call i64 @llvm.umin.i64(i64 %threads, i64 3)
+  %padded = add i64 %bytes, 72
   %buffer = call ptr @malloc(i64 %padded)
   %address = ptrtoint ptr %buffer to i64
   %negated = sub i64 0, %address
   %gap = and i64 %negated, 63
   %local = getelementptr i8, ptr %buffer, i64 %gap
   %has_memory = icmp ne i64 %address, 0
-  br i1 %has_memory, label %look, label %done
+  br i1 %has_memory, label %clear, label %done
+clear:
+  ; A thread's groups share its local memory, and by this word the first can tell that it is the first.
+  %start = extractvalue %Launch %fields, 4
+  %word = getelementptr i8, ptr %local, i64 %start
+  store i64 0, ptr %word
+  br label %share
+share:
+  %seat = phi i64 [%own, %clear], [%following, %move_on]
+  %unclaimed = getelementptr %Seat, ptr %seats, i64 %seat, i32 3
+  %neighbour = add i64 %seat, 1
+  %stop = call i64 @first_of_share(i64 %groups, i64 %neighbour, i64 %threads)
+  br label %look
 look:
   %first = load atomic i64, ptr %unclaimed monotonic, align 8
-  %left = sub i64 %groups, %first
+  %left = sub i64 %stop, %first
   %any = icmp ne i64 %left, 0
-  br i1 %any, label %claim, label %done
+  br i1 %any, label %claim, label %move_on
 claim:
   %others = sub i64 %left, 1
-  %share = udiv i64 %others, %shares
-  %last = add i64 %first, %share
+  %part = udiv i64 %others, %parts
+  %last = add i64 %first, %part
   %end = add i64 %last, 1
   %swap = cmpxchg ptr %unclaimed, i64 %first, i64 %end monotonic monotonic
   %claimed = extractvalue { i64, i1 } %swap, 1
@@ -100,31 +120,41 @@ run:
   %end_group = trunc i64 %end to i32
   call void %kernel(ptr %arguments, ptr %local, i32 %first_group, i32 %end_group)
   br label %look
+move_on:
+  %following = urem i64 %neighbour, %threads
+  %is_round = icmp eq i64 %following, %own
+  br i1 %is_round, label %done, label %share
 done:
   call void @free(ptr %buffer)
   ret i1 %has_memory
 }
 
+define internal i1 @work_on_published(i64 %seat) nounwind {
+  %launch = load ptr, ptr @launch
+  %arguments = load ptr, ptr @arguments
+  %threads = load i64, ptr @threads
+  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @seats, i64 %seat, i64 %threads)
+  ret i1 %worked
+}
+
+; Each member wakes up to 16 more. On a Xeon a wake-up costs the waker 2.5 us and takes 60 us, so a wide tree is quickest.
 define internal i1 @take_part(i64 %seat) nounwind noinline {
 entry:
   %threads = load i64, ptr @threads
-  %doubled = shl i64 %seat, 1
-  %left = add i64 %doubled, 1
-  %right = add i64 %doubled, 2
-  %has_left = icmp ult i64 %left, %threads
-  br i1 %has_left, label %wake_left, label %work
-wake_left:
-  call void @wake(i64 %left)
-  %has_right = icmp ult i64 %right, %threads
-  br i1 %has_right, label %wake_right, label %work
-wake_right:
-  call void @wake(i64 %right)
-  br label %work
+  %eldest = mul i64 %seat, 16
+  %youngest = add i64 %eldest, 17
+  %stop = call i64 @llvm.umin.i64(i64 %youngest, i64 %threads)
+  br label %look
+look:
+  %earlier = phi i64 [%eldest, %entry], [%child, %wake]
+  %child = add i64 %earlier, 1
+  %exists = icmp ult i64 %child, %stop
+  br i1 %exists, label %wake, label %work
+wake:
+  call void @wake(i64 %child)
+  br label %look
 work:
-  %launch = load ptr, ptr @launch
-  %arguments = load ptr, ptr @arguments
-  %shares = mul i64 %threads, 3
-  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @unclaimed, i64 %shares)
+  %worked = call i1 @work_on_published(i64 %seat)
   ret i1 %worked
 }
 
@@ -156,10 +186,30 @@ report:
   br label %wait
 }
 
+define internal void @publish(ptr %launch, ptr %arguments, i64 %threads) nounwind {
+entry:
+  store ptr %launch, ptr @launch
+  store ptr %arguments, ptr @arguments
+  store i64 %threads, ptr @threads
+  %field = getelementptr %Launch, ptr %launch, i64 0, i32 2
+  %groups = load i64, ptr %field
+  br label %share
+share:
+  %seat = phi i64 [0, %entry], [%following, %share]
+  %first = call i64 @first_of_share(i64 %groups, i64 %seat, i64 %threads)
+  %unclaimed = getelementptr %Seat, ptr @seats, i64 %seat, i32 3
+  store i64 %first, ptr %unclaimed
+  %following = add i64 %seat, 1
+  %more = icmp ult i64 %following, %threads
+  br i1 %more, label %share, label %done
+done:
+  ret void
+}
+
 ; Gives 1 if memory ran out, else 0.
 define i32 @run(ptr %launch, ptr %arguments) nounwind {
 entry:
-  %own = alloca i64
+  %own = alloca %Seat
   %taken = getelementptr i64, ptr @pool, i64 1
   %members = getelementptr i64, ptr @pool, i64 2
   %field = getelementptr %Launch, ptr %launch, i64 0, i32 3
@@ -173,18 +223,21 @@ take:
   %mine = icmp eq i64 %was_taken, 0
   br i1 %mine, label %together, label %alone
 alone:
-  store i64 0, ptr %own
-  %worked_alone = call i1 @work(ptr %launch, ptr %arguments, ptr %own, i64 1)
+  store %Seat zeroinitializer, ptr %own
+  %worked_alone = call i1 @work(ptr %launch, ptr %arguments, ptr %own, i64 0, i64 1)
   br label %done
 together:
+  call void @publish(ptr %launch, ptr %arguments, i64 %threads)
+  %has_team = call i1 @team_suits(i64 %threads)
+  br i1 %has_team, label %in_team, label %in_pool
+in_team:
+  %worked_in_team = call i1 @work_in_team()
+  br label %give_back
+in_pool:
   %core = call i32 @current_core()
   store atomic i32 %core, ptr @callers_core monotonic, align 4
-  store ptr %launch, ptr @launch
-  store ptr %arguments, ptr @arguments
-  store i64 %threads, ptr @threads
-  store i64 0, ptr @unclaimed
   store atomic i64 1, ptr %members release, align 8
-  %worked_together = call i1 @take_part(i64 0)
+  %worked_in_pool = call i1 @take_part(i64 0)
   %before = atomicrmw sub ptr %members, i64 1 acq_rel
   %last = icmp eq i64 %before, 1
   br i1 %last, label %give_back, label %wait
@@ -192,6 +245,7 @@ wait:
   call void @wait(i64 0)
   br label %give_back
 give_back:
+  %worked_together = phi i1 [%worked_in_team, %in_team], [%worked_in_pool, %in_pool], [%worked_in_pool, %wait]
   store atomic i64 0, ptr %taken release, align 8
   br label %done
 done:

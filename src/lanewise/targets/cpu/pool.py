@@ -16,14 +16,21 @@ import llvmlite.binding as llvm
 from lanewise.core.errors import ArgumentError
 from lanewise.targets import disk
 from lanewise.targets.cpu import compiler
+from lanewise.targets.cpu.openmp import Team
 from lanewise.targets.cpu.traits import Processor, core_count, host_processor
 
 MOST_THREADS = 1024
 # How often an idle thread looks for work before it sleeps: about 50 us, enough to bridge calls made back to back.
 _SPINS = 2000
 _SEAT_WORDS = 16
-# What stands for linux.ll on other systems.
-_ANY_CORE = "define internal i32 @current_core() { ret i32 0 } define internal void @leave_core(i32) { ret void }"
+# What stands for linux.ll and openmp.ll on other systems.
+_ELSEWHERE = """
+@openmp = global [5 x i64] zeroinitializer
+define internal i32 @current_core() { ret i32 0 }
+define internal void @leave_core(i32) { ret void }
+define internal i1 @team_suits(i64) { ret i1 false }
+define internal i1 @work_in_team() { ret i1 false }
+"""
 
 # CPython's locks and threads work without the GIL, and on every system.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -31,7 +38,7 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyTh
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
-_IMPORTED = ("PyThread_acquire_lock", "PyThread_release_lock")
+_IMPORTED = ("PyThread_acquire_lock", "PyThread_release_lock", "PyThread_get_thread_ident")
 
 
 def pool_text(processor: Processor) -> str:
@@ -40,8 +47,8 @@ def pool_text(processor: Processor) -> str:
         declaration, pause = "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"
     elif processor.is_arm:
         declaration, pause = "declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"
-    cores = files(__package__).joinpath("linux.ll").read_text() if "linux" in processor.triple else _ANY_CORE
-    template = Template(files(__package__).joinpath("pool.ll").read_text() + cores)
+    parts = [files(__package__).joinpath(f"{name}.ll").read_text() for name in ("pool", "linux", "openmp")]
+    template = Template("".join(parts) if "linux" in processor.triple else parts[0] + _ELSEWHERE)
     return template.substitute(most_threads=MOST_THREADS, spins=_SPINS, pause=pause, pause_declaration=declaration)
 
 
@@ -59,6 +66,7 @@ class Pool:
         self._state = (ctypes.c_uint64 * 3).from_address(engine.get_global_value_address("pool"))
         seats = ctypes.c_uint64 * _SEAT_WORDS * MOST_THREADS
         self._seats = seats.from_address(engine.get_global_value_address("seats"))
+        self.team = Team.from_address(engine.get_global_value_address("openmp"))
         engine.detach()  # workers are still in this code when the interpreter shuts down
         self._forget_threads()
         if sys.platform != "win32":
@@ -74,7 +82,7 @@ class Pool:
         with compiler.lock:
             while self._seated < min(wanted, self._limit) and self._seat(self._seated):
                 self._seated += 1
-            self._state[0] = min(self._seated, self._limit)
+            self._state[0], self.team.largest = min(self._seated, self._limit), self._limit
             self.provided = max(self.provided, wanted)
 
     def _seat(self, number: int) -> bool:
@@ -88,7 +96,7 @@ class Pool:
     def set_limit(self, count: int) -> None:
         with compiler.lock:
             self._limit, self.provided = count, 1
-            self._state[0] = min(self._seated, count)
+            self._state[0], self.team.largest = min(self._seated, count), count
 
 
 def shared_pool() -> Pool:
