@@ -5,6 +5,7 @@ import mmap
 import sys
 from contextlib import contextmanager
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -90,6 +91,41 @@ def test_an_output_in_place_is_written_last_whatever_the_stride_of_an_extent_of_
     out = a[:, None], np.zeros(b.shape, np.int32, order="F")
     lw.fuse(lambda a, b: (a + b, a - b))(a.reshape(b.shape), b, out=out)
     np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "bf16"), ("float16", "f32"), ("int8", "f8_e4m3")])
+def test_results_that_are_looked_up_are_the_formulas_own_for_each_calls_numbers(dtype, result):
+    dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
+    places = np.random.default_rng(0).integers(0, len(every), (1031, 257 * host_traits().processors))
+    x = every[places].view(dtype).T
+    assert "looked up" in str(lw.plan(lw.eltwise, "elu", x, alpha=2.0, dtype=result, layout="ab"))
+    for alpha in (2.0, 0.3):
+        computed, looked_up = (
+            lw.eltwise("elu", each, alpha=alpha, dtype=result, layout=layout)
+            for each, layout in ((every.view(dtype), "a"), (x, "ab"))
+        )
+        assert np.asarray(looked_up).tobytes() == np.asarray(computed)[places.T].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype", "way"),
+    [
+        ((37, 3, 2, 5, 2), (4, 3, 2, 1, 0), "uint8", "transposed in blocks of 16x"),
+        ((19, 21, 2), (1, 0, 2), "uint16", "units of 2"),
+        ((19, 21, 5), (1, 0, 2), "uint8", "pieces of 4"),
+        ((19, 21, 7), (1, 0, 2), "uint16", "pieces of 4"),
+        ((41, 9, 2, 2), (1, 0, 3, 2), "float64", "2x2"),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "interpreter:cpu"])
+def test_short_axes_move_together(shape, axes, dtype, way, device):
+    x = random_bits(shape, dtype)
+    y = Guarded(x.transpose(axes).shape, dtype, 8)
+    with lw.use(device):
+        assert way in str(lw.plan(lw.permute, x, axes, out=y.array))
+        lw.permute(x, axes, out=y.array)
+    np.testing.assert_array_equal(y.checked(), x.transpose(axes))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

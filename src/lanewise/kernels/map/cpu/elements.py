@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import accumulate
+
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U16, DType
 from lanewise.ir import Operand, Value
@@ -13,6 +16,11 @@ LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
 def at(pointer: Value, offset: Operand, dtype: DType) -> Value:
     """The address of the byte that holds an element."""
     return ir.advance(pointer, offset >> 1 if dtype.bits == 4 else offset, dtype.raw)  # type: ignore[operator]
+
+
+def spaced(first: Value, stride: Value, dtype: DType, count: int) -> Iterator[Value]:
+    """Addresses a stride apart. Each comes from the one before: multiples of the stride would be kept, and spill."""
+    return accumulate(range(1, count), lambda earlier, _: at(earlier, stride, dtype), initial=first)
 
 
 def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: int = 1) -> Value:

@@ -18,7 +18,7 @@ from lanewise.core.dtypes import POINTER, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block
-from lanewise.kernels.map.cpu.elements import LINE_BYTES
+from lanewise.kernels.map.cpu.elements import LINE_BYTES, spaced
 from lanewise.kernels.map.cpu.records import Word, declare
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
 from lanewise.kernels.map.cpu.tables import local_bytes
@@ -261,7 +261,7 @@ class _Joiner:
                 elif block.dense:
                     _join_planes(buffer, arrays, row, whole, planes)
                 else:
-                    move_block(block, unit, [(array, row) for array in arrays], whole.tile_rows, buffer, whole.pieces)
+                    _turn_planes(buffer, arrays, row, whole, planes)
 
 
 def _piece(number: Value) -> Piece[Value]:
@@ -288,8 +288,15 @@ def _join_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whol
     ir.store(buffer, 0, ir.permute([ir.join(vectors)], sorted(range(len(places)), key=places.__getitem__)))
 
 
+def _turn_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
+    unit, block, _ = planes
+    for array in arrays:
+        ir.prefetch(ir.advance(array, row + whole.tile_rows, unit))
+    move_block(block, unit, [(array, row) for array in arrays], spaced(buffer, whole.pieces, unit, block.rows))
+
+
 def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
-    unit, (columns, rows, _, dense), widths = planes
+    unit, (columns, rows, _, dense, *_), widths = planes
     if dense:
         interleaved = ir.load(buffer, 0, unit, columns * rows)
     else:

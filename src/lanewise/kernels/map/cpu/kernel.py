@@ -22,11 +22,12 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.elements import at, elements_to_line, read
+from lanewise.kernels.map.cpu.lookup import LookedUp
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, RunShape
-from lanewise.kernels.map.cpu.staging import Stager
+from lanewise.kernels.map.cpu.staging import InputStager, MaskStager, OutputStager, Stager
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
-from lanewise.kernels.map.cpu.tables import Entry, Table, fill_tables
+from lanewise.kernels.map.cpu.tables import Table, fill_tables, once_a_thread
 from lanewise.kernels.map.problem import Computation
 
 _MOST_MODES = 64  # each has an extent of 2 or more
@@ -59,14 +60,20 @@ class _Walker:
         self.pointers = ir.parameters("pointers", POINTER, len(self.accesses))
         self.run: RunShape[Value] = declare("run", RunShape)
         self.rows = Table("rows", len(self.accesses) + 1)
-        self.stagers = {
-            column: Stager(self.operands, column, self.pointers[column])
-            for column, access in enumerate(self.accesses)
-            if isinstance(access.way, Block)
-        }
+        staged = [column for column, access in enumerate(self.accesses) if isinstance(access.way, Block)]
+        self.stagers = {column: self._stager(column) for column in staged}
+
+    def _stager(self, column: int) -> Stager:
+        kind = MaskStager if column == self.operands.mask else InputStager
+        return (OutputStager if column < self.operands.output_count else kind)(
+            self.operands, column, self.pointers[column]
+        )
 
     def walk(self) -> None:
-        fill_tables([self.rows, *[stager.table for stager in self.stagers.values()]])
+        with once_a_thread():
+            fill_tables([self.rows, *[table for stager in self.stagers.values() for table in stager.tables]])
+            if isinstance(self.computation, LookedUp):
+                self.computation.fill(declare_numbers(self.computation))
         tile_count, per_group = ir.parameters("tiles", U32, 2)
         first, fields = ir.group_index() * per_group, len(_Place._fields)
         # Each tile is located one turn early, so that the one before it can prefetch for it.
@@ -108,32 +115,38 @@ class _Walker:
         return _Place(window, nominal, start, skipped.get()), moved
 
     def _process(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]) -> None:
-        output_count = self.operands.output_count
         for column, stager in self.stagers.items():
-            if column >= output_count:
+            if isinstance(stager, InputStager | MaskStager):
                 # A buffer that already holds this part of a broadcast array is left as it is.
                 coordinates = moved[len(self.accesses) :] if self.accesses[column].has_coordinates else []
                 with ir.when(reduce(Value.__or__, coordinates, moved[column])):
                     stager.fill(origins, to_next[column])
-        with self.rows.entries() as row, ir.when(_is_owned(place.skipped, row.values[-1])):
-            self._compute_row(place, origins, to_next, row)
+        with (
+            self.rows.entries_with_later(ir.parameter("rows_ahead", S64)) as (row, later, is_next_tile),
+            ir.when(_is_owned(place.skipped, row[-1])),
+        ):
+            near = ir.parameter("near", S64)  # a run that goes on beyond the tile prefetches this far along itself
+            ahead = [
+                ir.select(near.equal(0), there - here + ir.select(is_next_tile, distance, 0), near)
+                for here, there, distance in zip(row, later, to_next)
+            ]
+            self._compute_row(place, origins, row, ahead)
         skipped = place.skipped + (place.nominal - place.start) * self.run.field
         for column, stager in self.stagers.items():
-            if column < output_count:
+            if isinstance(stager, OutputStager):
                 stager.empty(origins, to_next[column], partial(_is_owned, skipped))
 
-    def _compute_row(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], row: Entry) -> None:
+    def _compute_row(
+        self, place: _Place, origins: Sequence[Value], offsets: Sequence[Value], ahead: Sequence[Value]
+    ) -> None:
         runs: list[Run | Value] = []
-        near = ir.parameter("near", S64)  # a run that goes on beyond the tile prefetches this far along itself
-        for column, (access, pointer, offset) in enumerate(zip(self.accesses, self.pointers, row.values)):
+        for column, (access, pointer, offset) in enumerate(zip(self.accesses, self.pointers, offsets)):
             if column in self.stagers:
                 runs.append(Run(self.stagers[column].buffer(offset), access.dtype))
             elif access.way == "constant":
                 runs.append(read(pointer, origins[column] + offset, access.dtype))
             else:
-                first = at(pointer, origins[column] + offset, access.dtype)
-                ahead = ir.select(near.equal(0), row.ahead(column, to_next[column]), near)
-                runs.append(Run(first, access.dtype, ahead))
+                runs.append(Run(at(pointer, origins[column] + offset, access.dtype), access.dtype, ahead[column]))
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
         stream = Stream(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)

@@ -10,27 +10,30 @@ from lanewise.core.dtypes import U8
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Launch
-from lanewise.kernels.map.cpu.blocks import Block, Cover, choose_cover, in_pieces
+from lanewise.kernels.map.cpu.blocks import Block
+from lanewise.kernels.map.cpu.covers import Cover, cover_input, cover_output
 from lanewise.kernels.map.cpu.elements import line_elements, padded_pitch
 from lanewise.kernels.map.cpu.kernel import TileSpec
+from lanewise.kernels.map.cpu.lookup import LookedUp, looked_up_if_quicker
 from lanewise.kernels.map.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape, Staging
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
 from lanewise.kernels.map.cpu.tables import Level, LocalMemory
-from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, choose_tiling, lies_along, tiles_per_group
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, choose_tiling, lies_along, tiles_per_group
+from lanewise.kernels.map.problem import Computation, Problem
 from lanewise.kernels.map.space import Space, normalise
 
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
+_AHEAD_BYTES = 8 << 10  # and a short one, in later rows. 4 to 16 KB measured alike, on a Zen 3 and on a Xeon
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 
 
 def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
     launches = []
-    for part in with_like_outputs(problem):
+    for part in with_like_outputs(looked_up_if_quicker(problem, traits)):
         whole = normalise([*part.outputs, *part.inputs])
         is_large = outgrows_cache(part.inputs, part.outputs, traits)
         launches += [_Plan(part, space, is_large, traits).launch() for space in interior_and_edges(whole)]
@@ -42,10 +45,14 @@ class _Detail(NamedTuple):
     extents: Sequence[int]
     accesses: Sequence[Access]
     is_streaming: bool
+    computation: Computation
 
     def __str__(self) -> str:
         ways, tile = ", ".join(str(access.way) for access in self.accesses), "x".join(map(str, self.extents))
-        return f"modes {self.space}; tile {tile}; operands {ways}{'; streaming stores' * self.is_streaming}"
+        notes = (
+            "; results looked up" * isinstance(self.computation, LookedUp) + "; streaming stores" * self.is_streaming
+        )
+        return f"modes {self.space}; tile {tile}; operands {ways}{notes}"
 
 
 class _Plan:
@@ -75,17 +82,21 @@ class _Plan:
         space, arguments, computation = self.space, self.arguments, self.problem.computation
         self._lay_tables()
         tiles = self._lay_grid()
+        if isinstance(computation, LookedUp):
+            arguments["lookup_table"] = (self.memory.reserve(computation.table_bytes),)
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
         operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
 
         blocks = [access.way for access in self.accesses if isinstance(access.way, Block)]
-        staging = sum([_BLOCK_WORK // (2 if block.step is None else block.columns * block.rows) for block in blocks])
+        staging = sum(
+            [_BLOCK_WORK // (2 if block.step is None else block.size * min(block.repeats, 2)) for block in blocks]
+        )
         work = space.size * (sum([dtype.bytes for dtype in self.dtypes]) + staging + computation.cost // 2)
         per_group = tiles_per_group(tiles, work, self.traits)
         arguments.update(self.memory.arguments, tiles=(tiles, per_group))
         arguments["limits"] = [bound.limit for bound in space.bounds]
         arguments["pointers"] = [Address(view.slot) for view in self.views]
-        detail = _Detail(space, self.extents, self.accesses[: len(self.views)], self.is_streaming)
+        detail = _Detail(space, self.extents, self.accesses[: len(self.views)], self.is_streaming, computation)
         spec = TileSpec(computation, operands)
         return Launch(spec, ceil_divide(tiles, per_group), arguments, self.memory.size, work, detail)
 
@@ -119,7 +130,7 @@ class _Plan:
         shape = RunShape(extent, inner, step, step, ceil_divide(extent, step), 1, 0, 0, 0)
         size = step * inner * self.dtypes[0].bytes
         if not self.is_streaming or step == extent:
-            self.is_streaming &= size >= LONG_RUN_BYTES
+            self.is_streaming &= size >= SHORT_RUN_BYTES
         elif run == 0 and step % line == 0 and not any([mode.strides[0] % line for mode in modes[1:]]):
             shape.count, shape.shift_mask = ceil_divide(extent + line - 1, step), line - 1
         elif size < 4 * LONG_RUN_BYTES or not any([isinstance(access.way, Block) for access in self.accesses]):
@@ -180,7 +191,8 @@ class _Plan:
             strides = [mode.strides[column] if column < len(self.views) else 0 for mode in self.space.modes]
             row_strides.append(self._stage(column, strides) if isinstance(access.way, Block) else strides)
         rows = [Level(extent, 1, strides) for extent, *strides in zip(self.extents, *row_strides, self.fields)]
-        self.memory.add_table("rows", rows[self.run + 1 :], len(self.accesses) + 1, self.run_bytes)
+        row_count = self.memory.add_table("rows", rows[self.run + 1 :], len(self.accesses) + 1)
+        self.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, self.run_bytes), row_count),)
         if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
             self.arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
 
@@ -201,27 +213,29 @@ class _Plan:
             _append_level(levels, Level(data, 1, [strides[place], size, *others]))
             slots.append(size)
             size *= extent
-        block, cut, column_stride, row_stride = self._cover(column, levels)
-        self.accesses[column] = access._replace(way=block)
-        columns, block_bytes = 2 + is_output + len(coordinates), block.columns * block.rows * access.dtype.bytes
-        self.memory.add_table(f"table{column}", cut, columns, block_bytes)
-        buffer = self.memory.reserve((size + BUFFER_SLACK) * access.dtype.bytes)
-        self.arguments[f"staging{column}"] = words_of(Staging(buffer, size, column_stride, row_stride))
+        cover = self._cover(column, levels)
+        self.accesses[column] = access._replace(way=cover.block)
+        block, memory = cover.block, self.memory
+        columns = 2 + is_output + len(coordinates) + 2 * any(block.listed)
+        count = memory.add_table(f"blocks{column}", cover.levels, columns)
+        if any(block.listed):
+            memory.add_table(f"sources{column}", cover.sources)
+            memory.add_table(f"destinations{column}", cover.destinations)
+        buffer = memory.reserve((size + BUFFER_SLACK) * access.dtype.bytes)
+        lead = min(ceil_divide(_AHEAD_BYTES, block.size * block.repeats * access.dtype.bytes), count)
+        self.arguments[f"staging{column}"] = words_of(
+            Staging(buffer, size, lead, cover.column_stride, cover.row_stride, *cover.repeat_strides)
+        )
         self.arguments[f"folds{column}"] = [n for fold in self.space.folds if fold.column == column for n in fold[2:]]
         return slots
 
     def _cover(self, column: int, levels: list[Level]) -> Cover:
         access = self.accesses[column]
-        if column >= self.output_count and not access.has_coordinates:
-            return choose_cover(levels, access.dtype, self._holds_whole_bytes(column), self.traits)
-        if access.has_coordinates or not levels or levels[0].strides[1] != 1:
+        if access.has_coordinates:
             return Cover(Block(), levels)
-        # A vector of an output must belong to one tile as a whole. The two halves of a byte always do.
-        if access.dtype.bits == 4 and levels[0].strides[2]:
-            return Cover(Block(2), [levels[0]._replace(block=2), *levels[1:]])
-        digit_stride = levels[0].strides[2]
-        cover = in_pieces(levels, access.dtype, () if digit_stride else (1,), is_output=True)
-        return cover._replace(row_stride=digit_stride)
+        if column < self.output_count:
+            return cover_output(levels, access.dtype)
+        return cover_input(levels, access.dtype, self._holds_whole_bytes(column), self.traits)
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""

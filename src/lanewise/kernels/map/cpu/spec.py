@@ -37,8 +37,13 @@ class Operands(NamedTuple):
         return len(self.accesses) - 1 if self.bounds else None
 
     def table_columns(self, column: int) -> int:
-        """An entry holds offsets in the array and the buffer, an output's digits, and perhaps the coordinates."""
-        return 2 + (column < self.output_count) + self.accesses[column].has_coordinates * self.coordinate_count
+        """A block's entry holds offsets in the array and the buffer, and then those that apply of these:
+
+        an output's digits; the coordinates; the number of its first listed source, and of its first listed destination.
+        """
+        access = self.accesses[column]
+        listed = 2 * (isinstance(access.way, Block) and any(access.way.listed))
+        return 2 + (column < self.output_count) + access.has_coordinates * self.coordinate_count + listed
 
 
 @dataclass
@@ -60,5 +65,8 @@ class RunShape(Generic[Word]):
 class Staging(Generic[Word]):
     buffer: Word  # its first local byte
     slots: Word
+    lead: Word  # how many blocks ahead an input is prefetched
     column_stride: Word  # in the array
     row_stride: Word  # in the buffer; for an output, the stride of the packed digits from column to column
+    array_repeat: Word  # from one repeat of a block to the next
+    buffer_repeat: Word

@@ -2,65 +2,132 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S64, U8, U64
+from lanewise.core.dtypes import S64, U8, U64, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.map.cpu.blocks import Block, move_block
-from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, packed
+from lanewise.kernels.map.cpu.blocks import Block, move_block, unit_type
+from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, line_elements, packed, spaced
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.tables import Table, local_bytes
 
 
 class Stager:
+    """What inputs, outputs and the mask share: a buffer, and a table of the blocks that cover it."""
+
     def __init__(self, operands: Operands, column: int, array: Value) -> None:
         self._operands, self._column, self._array = operands, column, array
-        self._access = operands.accesses[column]
-        assert isinstance(self._access.way, Block)
-        self._block, self._dtype = self._access.way, self._access.dtype
+        self._access = access = operands.accesses[column]
+        assert isinstance(access.way, Block)
+        self._block, self._dtype = access.way, access.dtype
         self._staging: Staging[Value] = declare(f"staging{column}", Staging)
-        self.table = Table(f"table{column}", operands.table_columns(column))
+        self._blocks = Table(f"blocks{column}", operands.table_columns(column))
+        self.tables = [self._blocks]
 
     def buffer(self, slot: Value) -> Value:
         return ir.advance(local_bytes(self._staging.buffer), slot, self._dtype.raw)
 
+    def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
+        return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]
+
+    def _is_inside(self, coordinates: Sequence[Value]) -> Value | None:
+        if not self._access.is_bounded:
+            return None
+        limits = ir.parameters("limits", S64, len(self._operands.bounds))
+        return ir.all_of(coordinates[axis] < limit for axis, limit in zip(self._operands.bounds, limits))
+
+    def _folded(self, offset: Value, coordinates: Sequence[Value]) -> Value:
+        folds = self._access.folds
+        numbers = ir.parameters(f"folds{self._column}", S64, 3 * len(folds))
+        for place, coordinate in enumerate(folds):
+            start, divisor, stride = numbers[3 * place : 3 * place + 3]
+            offset += ((coordinates[coordinate] + start).to(U64) // divisor.to(U64)).to(S64) * stride
+        return offset
+
+
+class _Cursor(NamedTuple):
+    """An element of an array. A pointer alone cannot name one of 4 bits."""
+
+    pointer: Value
+    dtype: DType
+    offset: Operand = 0
+
+    def moved(self, elements: Value) -> _Cursor:
+        if self.dtype.bits == 4:
+            return self._replace(offset=self.offset + elements)
+        return self._replace(pointer=at(self.pointer, elements, self.dtype))
+
+
+class InputStager(Stager):
+    def __init__(self, operands: Operands, column: int, array: Value) -> None:
+        super().__init__(operands, column, array)
+        self._source_list, self._destination_list = (
+            Table(f"{name}{column}") if is_listed else None
+            for name, is_listed in zip(("sources", "destinations"), self._block.listed)
+        )
+        self.tables += filter(None, (self._source_list, self._destination_list))
+
     def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
-        if self._column == self._operands.mask:
-            self._fill_mask(origins)
-            return
-        block, dtype = self._block, self._dtype
-        with self.table.entries() as entry:
-            offset, slot, *within = entry.values
-            coordinates = self._coordinates(origins, within)
-            # Small blocks cannot afford to look ahead in the table, and come in small tiles.
-            is_small = block.columns * block.rows * dtype.bytes <= LANE_BYTES
-            ahead = to_next_tile if is_small else entry.ahead(0, to_next_tile)
-            sources = self._sources(self._folded(origins[self._column] + offset, coordinates))
+        block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
+        with self._blocks.entries_with_later(staging.lead) as (entry, later, is_next_tile):
+            coordinates = self._coordinates(origins, entry[2:])
+            source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
+            ahead, buffer = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0], self.buffer(entry[1])
             with ir.when(self._is_inside(coordinates)):
-                move_block(block, dtype, sources, ahead, self.buffer(slot), self._staging.row_stride)
+                for _ in range(block.repeats):
+                    self._move(self._sources(source, ahead, entry, later), self._destinations(buffer, entry))
+                    if block.has_twin:
+                        self._move([source.moved(staging.column_stride)], [at(buffer, staging.row_stride, dtype.raw)])
+                    source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
 
-    def _sources(self, offset: Value) -> list[tuple[Value, Operand]]:
-        stride, count = self._staging.column_stride, self._block.sources
-        if self._dtype.bits == 4:
-            return [(self._array, offset + stride * place) for place in range(count)]
-        # Each address comes from the one before: multiples of the stride would each be kept, and spill.
-        pointers = [at(self._array, offset, self._dtype)]
-        while len(pointers) < count:
-            pointers.append(at(pointers[-1], stride, self._dtype))
-        return [(pointer, 0) for pointer in pointers]
+    def _move(self, sources: Iterable[_Cursor], destinations: Iterable[Value]) -> None:
+        places = ((source.pointer, source.offset) for source in sources)
+        move_block(self._block, unit_type(self._dtype, self._block.unit), places, destinations)
 
-    def _fill_mask(self, origins: Sequence[Value]) -> None:
+    def _sources(
+        self, first: _Cursor, ahead: Value, entry: Sequence[Value], later: Sequence[Value]
+    ) -> Iterator[_Cursor]:
+        """Each is found, and the later block's is prefetched, just before it is read: there are few registers."""
+        count = self._block.sources
+        if self._source_list:
+            there = first.moved(ahead)
+            for gain, theirs in zip(*[self._source_list.following(each[2], count) for each in (entry, later)]):
+                self._prefetch(there.moved(theirs))
+                yield first.moved(gain)
+            return
+        for _ in range(count):
+            self._prefetch(first.moved(ahead))
+            yield first
+            first = first.moved(self._staging.column_stride)
+
+    def _destinations(self, first: Value, entry: Sequence[Value]) -> Iterable[Value]:
+        dtype, count = self._dtype.raw, self._block.destinations
+        if self._destination_list:
+            return (at(first, gain, dtype) for gain in self._destination_list.following(entry[3], count))
+        return spaced(first, self._staging.row_stride, dtype, count)
+
+    def _prefetch(self, source: _Cursor) -> None:
+        block, dtype = self._block, self._dtype
+        for line in range(0, block.size // block.sources * max(block.step or 0, 1), line_elements(dtype)):
+            ir.prefetch(at(source.pointer, source.offset + line, dtype))
+
+
+class MaskStager(Stager):
+    def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
         with ir.count(0, self._staging.slots, LINE_BYTES) as slot:
             ir.store(self.buffer(slot), 0, ir.constant(0, U8, LINE_BYTES))
-        with self.table.entries() as entry, ir.when(self._is_inside(self._coordinates(origins, entry.values[2:]))):
-            ir.store(self.buffer(entry.values[1]), 0, ir.constant(255, U8, self._block.columns))
+        with self._blocks.entries() as (_, slot, *rest), ir.when(self._is_inside(self._coordinates(origins, rest))):
+            for place in (0, self._staging.row_stride)[: 1 + self._block.has_twin]:
+                ir.store(self.buffer(slot), place, ir.constant(255, U8, self._block.columns))
 
+
+class OutputStager(Stager):
     def empty(self, origins: Sequence[Value], to_next_tile: Value, is_owned: Callable[[Value], Value]) -> None:
         dtype, block, staging = self._dtype, self._block, self._staging
-        with self.table.entries() as entry:
-            offset, slot, digits, *within = entry.values
+        with self._blocks.entries() as (offset, slot, digits, *within):
             offset = self._folded(origins[self._column] + offset, self._coordinates(origins, within))
 
             def write(place: Operand, length: int) -> None:
@@ -79,20 +146,3 @@ class Stager:
                     ir.when(is_owned(digits + later * staging.row_stride)),
                 ):
                     write(later, 1)
-
-    def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
-        return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]
-
-    def _is_inside(self, coordinates: Sequence[Value]) -> Value | None:
-        if not self._access.is_bounded:
-            return None
-        limits = ir.parameters("limits", S64, len(self._operands.bounds))
-        return ir.all_of(coordinates[axis] < limit for axis, limit in zip(self._operands.bounds, limits))
-
-    def _folded(self, offset: Value, coordinates: Sequence[Value]) -> Value:
-        folds = self._access.folds
-        numbers = ir.parameters(f"folds{self._column}", S64, 3 * len(folds))
-        for place, coordinate in enumerate(folds):
-            start, divisor, stride = numbers[3 * place : 3 * place + 3]
-            offset += ((coordinates[coordinate] + start).to(U64) // divisor.to(U64)).to(S64) * stride
-        return offset

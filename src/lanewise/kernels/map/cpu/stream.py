@@ -49,7 +49,7 @@ def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Trai
     return written + read >= traits.cache_bytes * 3 // 4
 
 
-def declare_numbers(computation: Computation) -> list[Run | Value]:
+def declare_numbers(computation: Computation) -> list[Value]:
     return [ir.parameter(f"number{place}", dtype) for place, dtype in enumerate(computation.number_types)]
 
 

@@ -1,24 +1,26 @@
 """Tables of offsets, which turn a loop nest of any depth into one flat loop.
 
-All tiles of a launch have one shape, so a group fills its tables once. The planner describes each as levels, the
+All tiles of a launch have one shape, so a thread fills its tables once. The planner describes each as levels, the
 innermost first. A level of extent 10 and block 4 visits 0, 4 and 6: the last block steps back instead of being ragged.
+Each column of a table is contiguous, so that it can be filled by vectors.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.ir import Value
+from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.elements import LINE_BYTES
 
-PREFETCH_BYTES = 8 << 10  # 4 to 16 KB measured alike, on a Zen 3 and on a Xeon
 _MOST_LEVELS = 24  # each at least doubles a table
-_STEP_FIELDS = 7
+_LEVEL_FIELDS = 7  # and then a stride for each column
+_FILL_WIDTH = 4
 
 
 class Level(NamedTuple):
@@ -31,69 +33,93 @@ class LocalMemory:
     """Hands out a launch's local bytes, and collects the arguments that describe its tables."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self._steps: list[int] = []
-        self.arguments: dict[str, Sequence[int]] = {"table_steps": self._steps}
+        self.size = LINE_BYTES  # see `once_a_thread`
+        self._levels: list[int] = []
+        self.arguments: dict[str, Sequence[int]] = {"levels": self._levels}
 
     def reserve(self, size: int) -> int:
         start = self.size
         self.size += round_up(size, LINE_BYTES)
         return start
 
-    def add_table(self, name: str, levels: Sequence[Level], columns: int, entry_bytes: int) -> None:
-        """`entry_bytes` is how much of an array is read for each entry."""
-        first, words = self.size // 8, columns
-        for extent, block, strides in levels:
-            if extent > block:
-                count = ceil_divide(extent, block)
-                for column, stride in enumerate(strides):
-                    self._steps += (first + column, words, columns, count, block, extent - block, stride)
-                words *= count
-        lead = min(ceil_divide(PREFETCH_BYTES, entry_bytes) * columns, words)
-        self.arguments[name] = (self.reserve(8 * words), 8 * (first + words), 8 * lead)
-        self.arguments["table_step_words"] = (len(self._steps),)
-
-
-class Entry(NamedTuple):
-    values: list[Value]
-    later: Value  # the address of the entry to prefetch for
-    wraps: Value  # whether that belongs to the next tile
-
-    def ahead(self, column: int, to_next_tile: Value) -> Value:
-        """From an element of this entry to the one that is to be prefetched."""
-        return ir.load(self.later, column, S64) + ir.select(self.wraps, to_next_tile, 0) - self.values[column]
+    def add_table(self, name: str, levels: Sequence[Level], columns: int = 1) -> int:
+        """Returns the number of entries."""
+        first, entries = self.size // 8, 1
+        counts = [ceil_divide(extent, block) for extent, block, _ in levels]
+        pitch = prod(counts) + _FILL_WIDTH
+        for count, (extent, block, strides) in zip(counts, levels):
+            if count > 1:
+                self._levels += (first, pitch, columns, entries, count, block, extent - block, *strides)
+                entries *= count
+        self.reserve(8 * pitch * columns)
+        self.arguments[name] = (first, first + entries, pitch)
+        self.arguments["level_words"] = (len(self._levels),)
+        return entries
 
 
 class Table:
-    """A table as a kernel sees it."""
+    """A table as a kernel sees it. An entry is known by its word in local memory, from `start` up to `stop`."""
 
-    def __init__(self, name: str, columns: int) -> None:
-        self.start, self._stop, self._lead = ir.parameters(name, S64, 3)
+    def __init__(self, name: str, columns: int = 1) -> None:
+        self.start, self.stop, self._pitch = ir.parameters(name, S64, 3)
         self.columns = columns
 
+    def address(self, entry: Operand, column: int = 0) -> Value:
+        return ir.advance(ir.advance(ir.launch_local_memory(), self._pitch * column if column else 0, S64), entry, S64)
+
+    def get(self, entry: Value) -> list[Value]:
+        return [ir.load(self.address(entry, column), 0, S64) for column in range(self.columns)]
+
+    def following(self, number: Value, count: int) -> Iterator[Value]:
+        """The first column from the entry of this number on. Each is loaded when asked for, which spares registers."""
+        first = ir.advance(self.address(self.start), number, S64)
+        return (ir.load(first, place, S64) for place in range(count))
+
     @contextmanager
-    def entries(self) -> Iterator[Entry]:
-        with ir.count(self.start, self._stop, 8 * self.columns) as place:
-            values = [ir.load(local_bytes(place), column, S64) for column in range(self.columns)]
-            later = place + self._lead
-            wraps = later >= self._stop
-            yield Entry(values, local_bytes(ir.select(wraps, later - (self._stop - self.start), later)), wraps)
+    def entries(self) -> Iterator[list[Value]]:
+        with ir.count(self.start, self.stop) as entry:
+            yield self.get(entry)
+
+    @contextmanager
+    def entries_with_later(self, lead: Value) -> Iterator[tuple[list[Value], list[Value], Value]]:
+        """Each entry, the one that comes `lead` turns later, and whether that is after the table has begun anew."""
+        seam = self.stop - lead
+        with ir.count(0, 2) as part:
+            wraps = part.differs(0)
+            distance = ir.select(wraps, self.start - seam, lead)
+            with ir.count(ir.select(wraps, seam, self.start), ir.select(wraps, self.stop, seam)) as entry:
+                yield self.get(entry), self.get(entry + distance), wraps
 
 
 def local_bytes(offset: Value) -> Value:
     return ir.advance(ir.launch_local_memory(), offset, U8)
 
 
+@contextmanager
+def once_a_thread() -> Iterator[None]:
+    """A device may keep local memory from one of a thread's groups to its next. It then clears the first word."""
+    is_kept = ir.parameter("keeps_local_memory", S64).differs(0)
+    with ir.when(ir.load(ir.launch_local_memory(), 0, S64, mask=is_kept).equal(0)):
+        ir.store(ir.launch_local_memory(), 0, ir.constant(1, S64))
+        yield
+
+
 def fill_tables(tables: Sequence[Table]) -> None:
-    """Each step repeats what one column holds so far, for one more level."""
+    """Each level repeats what the columns hold so far. What a vector writes beyond a repeat, the next one replaces."""
     for table in tables:
-        ir.store(local_bytes(table.start), 0, ir.constant(0, S64, table.columns))
-    memory, capacity = ir.launch_local_memory(), _STEP_FIELDS * _MOST_LEVELS * sum(table.columns for table in tables)
-    with ir.count(0, ir.parameter("table_step_words", S64), _STEP_FIELDS) as step:
-        first, words, columns, count, block, last, stride = (
-            ir.parameter("table_steps", S64, capacity, step + field) for field in range(_STEP_FIELDS)
+        for place in range(table.columns):
+            ir.store(table.address(table.start, place), 0, ir.constant(0, S64, _FILL_WIDTH))
+    capacity = _MOST_LEVELS * sum(_LEVEL_FIELDS + table.columns for table in tables)
+    memory, position = ir.launch_local_memory(), ir.Variable(ir.constant(0, S64))
+    with ir.repeat():
+        level = position.get()
+        ir.leave_if(level >= ir.parameter("level_words", S64))
+        first, pitch, columns, entries, count, block, last = (
+            ir.parameter("levels", S64, capacity, level + field) for field in range(_LEVEL_FIELDS)
         )
-        with ir.count(1, count) as repeat:
-            gain, distance = ir.minimum(repeat * block, last) * stride, repeat * words
-            with ir.count(first, first + words, columns) as word:
-                ir.store(memory, word + distance, ir.load(memory, word, S64) + gain)
+        with ir.count(0, columns) as column, ir.count(1, count) as repeat:
+            stride = ir.parameter("levels", S64, capacity, level + _LEVEL_FIELDS + column)
+            gain, start = ir.minimum(repeat * block, last) * stride, first + column * pitch
+            with ir.count(start, start + entries, _FILL_WIDTH) as word:
+                ir.store(memory, word + repeat * entries, ir.load(memory, word, S64, _FILL_WIDTH) + gain)
+        position.set(level + _LEVEL_FIELDS + columns)

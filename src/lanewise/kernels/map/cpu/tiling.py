@@ -22,7 +22,7 @@ WRITTEN_BYTES = 512
 _FEW_STREAMS = 16
 LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
 SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
-_LEAST_GROUP_WORK = 128 << 10
+_LEAST_GROUP_WORK = 64 << 10
 _GROUPS_PER_CORE = 16
 
 
@@ -109,10 +109,10 @@ def _balanced(extent: int, tile: int, line: int) -> int:
     """Tiles that overlap little, and are a whole number of blocks or lines where they are that long."""
     if tile >= extent:
         return extent
-    grain = min(floor_power_of_two(tile), 2 * line)
+    grain = min(floor_power_of_two(tile), line)
     return min(extent, round_up(ceil_divide(extent, ceil_divide(extent, tile)), grain))
 
 
 def tiles_per_group(tiles: int, work: int, traits: Traits) -> int:
-    """Enough groups to even out the threads' shares, and no more: each fills its tables anew."""
+    """Enough groups to even out the threads' shares, and no more: each begins with nothing prefetched."""
     return ceil_divide(tiles, max(1, min(work // _LEAST_GROUP_WORK, _GROUPS_PER_CORE * traits.processors)))

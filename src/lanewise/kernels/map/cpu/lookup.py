@@ -1,0 +1,72 @@
+"""A heavy formula of one narrow input, looked up: each thread first applies it to every value that the input can have.
+
+The results are the formula's own, bit for bit. On a Zen 3, GELU of bf16 then takes 0.4 times as long.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import S64, U32, U64, DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Value
+from lanewise.kernels.map.cpu.tables import local_bytes
+from lanewise.kernels.map.problem import Computation, Problem
+
+_LEAST_COST = 14  # that of an exponential
+_LEAST_USES = 3  # of each entry by each thread, on average
+_LEAST_SIZE = 1 << 16  # below this, the time saved is not worth a second kernel
+_LOOKUP_COST = 4
+
+
+class LookedUp(NamedTuple):
+    """A `Computation`, once `fill` has run."""
+
+    formula: Computation
+    source: DType  # both raw
+    result: DType
+
+    @property
+    def number_types(self) -> tuple[DType, ...]:
+        return self.formula.number_types
+
+    @property
+    def cost(self) -> int:
+        return _LOOKUP_COST
+
+    @property
+    def table_bytes(self) -> int:
+        return self.result.bytes << self.source.bits
+
+    def fill(self, numbers: Sequence[Value]) -> None:
+        width = ir.traits().vector_bytes // 2
+        with ir.count(0, 1 << self.source.bits, width) as first:
+            (results,) = self.formula.apply([(ir.vector(range(width), U32) + first).to(self.source)], numbers)
+            ir.store(_table(), first, ir.fit(results, self.result, width))
+
+    def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+        (codes,), bits = inputs, self.source.bits
+        if codes.width * bits % 64:
+            indices = [code.to(U64) for code in codes.elements()]
+        else:
+            # Loads are the limit, so the codes are cut from whole words: that took 0.7 times as long.
+            words = codes.bits_as(U64).elements()
+            indices = [word >> shift & (1 << bits) - 1 for word in words for shift in range(0, 64, bits)]
+        return [ir.join([ir.load(_table(), index, self.result) for index in indices])]
+
+
+def _table() -> Value:
+    return local_bytes(ir.parameter("lookup_table", S64))
+
+
+def looked_up_if_quicker(problem: Problem, traits: Traits) -> Problem:
+    if problem.computation.cost < _LEAST_COST or not len(problem.inputs) == len(problem.outputs) == 1:
+        return problem
+    (source,), (result,) = problem.inputs, problem.outputs
+    if source.dtype.bits not in (8, 16) or result.size < max(
+        _LEAST_USES * traits.processors << source.dtype.bits, _LEAST_SIZE
+    ):
+        return problem
+    return problem._replace(computation=LookedUp(problem.computation, source.dtype.raw, result.dtype.raw))
