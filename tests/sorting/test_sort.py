@@ -13,6 +13,8 @@ from support.sorting import (
     assert_sorted,
     check_sort,
     check_sort_with_indices,
+    check_topk,
+    guarded_call,
     make_keys,
     stable_order,
 )
@@ -121,6 +123,14 @@ def test_any_axis_of_any_view(fast_device, keys, data):
 @pytest.mark.parametrize("shape", [(40, 33), (300, 21), (20000, 3)])
 def test_the_first_axis(fast_device, shape):
     check_sort(make_keys(shape, "float32"), 0)
+
+
+def test_pairs_and_top_k_of_columns(fast_device):
+    keys, payload = make_keys((2, 21, 35), "float32"), make_keys((2, 21, 35), "int16")
+    order = stable_order(keys, 1)
+    for found, source in zip(guarded_call(lw.sort_pairs, keys, payload, 1, like=[keys, payload]), (keys, payload)):
+        assert_same_bits(found, np.take_along_axis(source, order, 1))
+    check_topk(keys, 3, 1)
 
 
 @pytest.mark.parametrize("length", [50, 3000, 70000])

@@ -100,7 +100,12 @@ class SortBuckets:
             work, results = global_work(words, span.digits, rank), [line.at(rank) for line in row.results]
             bucket.collect(work)
             quicksort(
-                work, bucket.size, wanted, lambda at, key: row.write(rank + at, key), results, marks and marks.add
+                work,
+                bucket.size,
+                wanted,
+                lambda at, key: row.write(rank + at, key),
+                results,
+                marks.add if marks else None,
             )
         with ir.when((wanted > 0) & ~fits):
             heapsort(bucket, bucket.size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.core.dtypes import POINTER, S64, U8, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Entry, Operand, Value
@@ -20,6 +20,7 @@ Arguments = dict[str, Sequence[Entry]]
 
 GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
 LEAST_GROUP_KEYS = 4096  # some microseconds of work
+COLUMNS_AHEAD_BYTES = 128
 
 
 class Line(NamedTuple):
@@ -63,6 +64,26 @@ class Line(NamedTuple):
                 ir.store(self.pointer, (position + lane) * self.step, element)
 
 
+class Columns(Line):
+    """Rows that lie side by side, one for each lane of a vector. Each access fetches ahead for the next such rows."""
+
+    def load(self, position: Value, width: int = 1) -> Value:
+        return ir.load(self._visited(position), 0, self.dtype, width)
+
+    def gather(self, positions: Sequence[Value]) -> Value:
+        return ir.join(
+            [ir.load(self.at(position).pointer, lane, self.dtype) for lane, position in enumerate(positions)]
+        )
+
+    def store(self, position: Value, bits: Value) -> None:
+        ir.store(self._visited(position), 0, bits)
+
+    def _visited(self, position: Value) -> Value:
+        pointer = self.at(position).pointer
+        ir.prefetch(ir.advance(pointer, COLUMNS_AHEAD_BYTES, U8))
+        return pointer
+
+
 class Operands(NamedTuple):
     """All that a kernel must know of a sort's arrays."""
 
@@ -91,14 +112,14 @@ class Operands(NamedTuple):
 class Row:
     """The row of every operand that has these digits."""
 
-    def __init__(self, operands: Operands, digits: Sequence[Value]) -> None:
+    def __init__(self, operands: Operands, digits: Sequence[Value], kind: type[Line] = Line) -> None:
         self.words, is_dense = operands.words, operands.are_outputs_dense
-        self.keys = Line.parameter("keys", self.words.element, digits, operands.is_input_dense)
-        self.values = Line.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
-        self.indices = operands.index_type and Line.parameter("indices", operands.index_type, digits, is_dense)
+        self.keys = kind.parameter("keys", self.words.element, digits, operands.is_input_dense)
+        self.values = kind.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
+        self.indices = operands.index_type and kind.parameter("indices", operands.index_type, digits, is_dense)
         self.payloads = operands.payload_type and (
-            Line.parameter("payload", operands.payload_type, digits),
-            Line.parameter("sorted_payload", operands.payload_type, digits, is_dense),
+            kind.parameter("payload", operands.payload_type, digits),
+            kind.parameter("sorted_payload", operands.payload_type, digits, is_dense),
         )
 
     def set_inputs_aside(self, length: Value, longest: int) -> None:

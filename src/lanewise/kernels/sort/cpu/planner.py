@@ -25,7 +25,7 @@ from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
-COUNTING_GAIN = {8: 8, 16: 3}  # by the keys' bits: how many threads of a sample sort one that counts is worth
+COUNTING_GAIN = {8: 8, 16: 1.5}  # by the keys' bits: how many threads of a sample sort one that counts is worth
 SIEVED_LENGTH = 257  # shorter rows are faster side by side in the lanes
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 

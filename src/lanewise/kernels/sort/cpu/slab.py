@@ -27,10 +27,6 @@ def greatest_unit(words: Words) -> int:
     return 16 if words.planes == 1 else 8
 
 
-def merged_levels(words: Words) -> int:
-    return greatest_unit(words).bit_length() - 2
-
-
 def units(words: Words) -> range:
     """Each is even, so that a flip pairs every vector with another."""
     return range(2, greatest_unit(words) + 1, 2)
@@ -106,7 +102,7 @@ class Slab:
 
     def _merge_levels(self, levels: ir.Variable, is_flip: bool) -> None:
         """One pass of HotSort's flip merge or half merge, over as many levels as the registers hold."""
-        most = merged_levels(self.buffer.words)
+        most = (ir.traits().registers // (2 * self.buffer.words.planes)).bit_length() - 1
         taken = ir.minimum(levels.get(), most)
         run = self.unit * self.lanes << levels.get()
         stride = run >> taken
