@@ -22,7 +22,7 @@ from lanewise.core import dtypes
 from lanewise.core.dtypes import S64, named
 from lanewise.ir import Address
 from lanewise.kernels.sort.large import bounds, filling, job, planner, radix, topk
-from lanewise.kernels.sort.problem import Grouping, Rows, Segments, Sort, Strip, TopK
+from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter, counting
 from lanewise.targets.opencl.traits import PORTABLE
@@ -58,6 +58,7 @@ def nvidia(request):
 def small_tiles(monkeypatch):
     """The interpreter's time goes by the keys that a thread holds."""
     monkeypatch.setattr(job, "TILES", dict.fromkeys(job.TILES, (256, 4, 2)))
+    monkeypatch.setattr(job, "SMALL_TILE", (256, 4, 2))
 
 
 def strip(array, slot):
@@ -105,6 +106,10 @@ def test_every_type_sorts_stably_in_both_directions(nvidia, dtype, small_tiles):
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 def test_many_tiles_of_skewed_keys(nvidia, distribution):
     check_sort(nvidia, make_keys(70001, "float32", distribution))
+
+
+def test_rows_that_leave_out_different_passes(nvidia, small_tiles):
+    check_sort(nvidia, make_keys((3, 2100), "uint32") & np.array([[0xFF00FF], [0xFFFFFFFF], [0xFF000000]], "uint32"))
 
 
 @pytest.mark.parametrize("varying", [0, 0xFF00, 0xFF0000FF, 0xFFFFFF00])
@@ -223,32 +228,6 @@ def test_the_spans_of_a_long_row_of_bytes_are_counted_together(gpu, in_place, mo
     assert len(check_filling(gpu, keys, True, 1, in_place=in_place).launches) > 1
 
 
-def run_long_segments(device, keys, offsets):
-    """Segments of over 1000 keys. The values and indices are -1 wherever the plan writes nothing."""
-    values, indices = Guarded(keys.shape, keys.dtype), Guarded(keys.shape, "int64")
-    values.array[:] = indices.array[:] = -1
-    sort = Sort(rows_of(keys), strip(keys, 0), False, strip(values.array, 2), strip(indices.array, 3))
-    sort = sort._replace(segments=Segments(strip(offsets, 1), len(offsets) - 1))
-    schedule = planner.plan_long_segments(sort, 1000, traits_of(device))
-    run_schedule(device, schedule, [keys, offsets], [values.array, indices.array], filled=False)
-    return values.checked(), indices.checked()
-
-
-def test_long_segments_are_sorted_and_nothing_else_is_touched(gpu):
-    keys, expected = make_keys(24000, "int16"), np.full(24000, -1)
-    for start, stop in ((1003, 2004), (2004, 21000), (21010, 24000)):
-        expected[start:stop] = start + stable_order(keys[start:stop])
-    values, indices = run_long_segments(gpu, keys, np.array([3, 1003, 2004, 21000, 21000, 21010, 1 << 40]))
-    assert_same_bits(indices, expected)
-    assert_same_bits(values, np.where(expected < 0, -1, keys[expected]))
-
-
-def test_segments_that_overflow_the_table_are_left_out():
-    """Offsets out of order name the same keys again and again. All are equal, so their writes agree."""
-    values, _ = run_long_segments(MODELS["h100"], np.ones(3000, "int8"), np.array([0, 3000] * 20))
-    assert (values == 1).all()
-
-
 def check_topk(device, keys, k, largest=True, *, is_sorted=True, lengths=None, index_dtype="int64"):
     guards = [Guarded((*keys.shape[:-1], k), dtype) for dtype in (keys.dtype, index_dtype)]
     values, indices = (guard.array for guard in guards)
@@ -344,25 +323,3 @@ def test_topk_pitfalls(nvidia):
 def test_topk_is_the_head_of_the_stable_order(data, length, distribution, largest):
     k = data.draw(st.integers(1, min(length, 3000)))
     check_topk(MODELS["h100"], make_keys(length, "float16", distribution, k), k, largest)
-
-
-@pytest.mark.parametrize("length", [1, 2048, 2049, 9000])
-@pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 7, None), ("int8", 2, 20), ("uint8", 0, 3000)])
-def test_grouping(gpu, length, dtype, shift, group_count, small_tiles):
-    keys = make_keys(length, dtype)
-    order = stable_order(keys)
-    groups = keys[order].astype(np.int64) >> shift
-    starts = np.append(np.unique(groups, return_index=True)[1], length)
-    expected = starts if group_count is None else np.searchsorted(groups, np.arange(group_count + 1))
-    sizes = ((length, dtype), (length, "int64"), ((group_count or length) + 1, "int64"), (1, "int64"))
-    guards = [Guarded(*size) for size in sizes]
-    values, indices, offsets, run_count = (strip(guard.array, slot) for slot, guard in enumerate(guards, 1))
-    sort = Sort(rows_of(keys), strip(keys, 0), False, values, indices)
-    problem = Grouping(sort, shift, offsets, group_count, None if group_count else run_count)
-    schedule = planner.plan_grouping(problem, traits_of(gpu), planner.plan_large)
-    run_schedule(gpu, schedule, [keys], [guard.array for guard in guards], filled=False)
-    values, indices, offsets, run_count = (guard.checked() for guard in guards)
-    assert_same_bits(values, keys[order])
-    assert_same_bits(indices, order)
-    assert_same_bits(offsets[: len(expected)], expected)
-    assert group_count or run_count[0] == len(starts) - 1

@@ -13,7 +13,7 @@ from lanewise.core.view import SCRATCH
 from lanewise.ir import CHUNK_BYTES, Address, Launch, Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 from lanewise.kernels.sort.large.digits import INPUT, Radix, find_route
-from lanewise.kernels.sort.large.spans import Span, own_spans
+from lanewise.kernels.sort.large.spans import Span, own_span
 from lanewise.kernels.sort.large.together import clear_local, increment, sweep
 
 
@@ -74,7 +74,7 @@ class CountDigits:
         return self.radix.places if self.radix.looks_back else 1
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("count_digits", traits, self.threads) as builder, own_spans(self.radix) as span:
+        with ir.building("count_digits", traits, self.threads) as builder, own_span(self.radix) as span:
             if self.radix.looks_back:
                 self._count_for_rows(span)
             else:

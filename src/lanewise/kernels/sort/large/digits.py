@@ -8,9 +8,8 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, last_bits, to_stable_key
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, last_bits, to_stable_key, word_for
 from lanewise.kernels.sort.large.addressing import Input
-from lanewise.kernels.sort.rows.tile import word_for
 
 # Keys go from the input through two spares, turn and turn about, to the output. The far spare may be the output.
 INPUT, NEAR_SPARE, FAR_SPARE, OUTPUT = range(4)
@@ -58,15 +57,6 @@ class Radix:
 
 def stable_key(bits: Value, dtype: DType, descending: bool) -> Value:
     return to_stable_key(bits.to(word_for(dtype)), dtype, descending)
-
-
-def restore(key: Value, dtype: DType, descending: bool) -> tuple[Value, Value | None]:
-    """The bits that `stable_key` was given, and where they are in doubt: for zeros and NaNs."""
-    if dtype not in GREATEST_NUMBER:
-        return from_key(key, dtype, descending), None
-    sign, zero = 1 << dtype.bits - 1, GREATEST_NUMBER[dtype]
-    key = key ^ 2 * sign - 1 if descending else key
-    return ir.select(key >= zero, key - zero, sign + zero - key), key.equal(zero) | (key > 2 * zero)
 
 
 class Route(NamedTuple):

@@ -12,11 +12,10 @@ from typing import NamedTuple, TypeAlias
 from lanewise import ir
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
-from lanewise.kernels.sort.keys import is_less, worst_bits
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, is_less, word_for, worst_bits
 from lanewise.kernels.sort.large.addressing import Row, open_row
 from lanewise.kernels.sort.large.digits import stable_key
 from lanewise.kernels.sort.large.together import PITCH, Batch, prefetch, sweep
-from lanewise.kernels.sort.rows.tile import word_for
 
 
 class Item(NamedTuple):
@@ -50,6 +49,15 @@ class Order:
 
     def item(self, bits: Value, position: Value) -> Item:
         return Item(stable_key(bits, self.dtype, self.descending), position.to(self.position))
+
+    def restore(self, item: Item, row: Row, mask: Value) -> Value:
+        """The bits of the item's element. Keys do not tell the zeros or the NaNs apart, so those are read again."""
+        if self.dtype not in GREATEST_NUMBER:
+            return from_key(item.key, self.dtype, self.descending)
+        sign, zero = 1 << self.dtype.bits - 1, GREATEST_NUMBER[self.dtype]
+        key = item.key ^ 2 * sign - 1 if self.descending else item.key
+        is_doubtful, bits = key.equal(zero) | (key > 2 * zero), ir.select(key >= zero, key - zero, sign + zero - key)
+        return ir.select(is_doubtful, row.load(item.position, is_doubtful & mask).to(bits.dtype), bits)
 
     def greatest(self) -> Item:
         return Item(ir.constant(-1, word_for(self.dtype)), ir.constant(-1, self.position))

@@ -5,20 +5,13 @@ from __future__ import annotations
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.large.filling import plan_filling
-from lanewise.kernels.sort.large.grouping import plan_grouping
 from lanewise.kernels.sort.large.job import Job
-from lanewise.kernels.sort.large.radix import plan_radix, plan_radix_segments
+from lanewise.kernels.sort.large.radix import plan_radix
 from lanewise.kernels.sort.large.topk import plan_long_topk
 from lanewise.kernels.sort.problem import Sort
 
-__all__ = ["plan_filling", "plan_grouping", "plan_large", "plan_long_segments", "plan_long_topk"]
+__all__ = ["plan_filling", "plan_large", "plan_long_topk"]
 
 
 def plan_large(sort: Sort, traits: Traits) -> Schedule:
     return plan_radix(Job(sort), traits)
-
-
-def plan_long_segments(sort: Sort, longer_than: int, traits: Traits) -> Schedule:
-    """Sort the segments of more than `longer_than` keys, which is less than the array's length. Touch no others."""
-    assert sort.segments
-    return plan_radix_segments(Job(sort), sort.segments, longer_than, traits)

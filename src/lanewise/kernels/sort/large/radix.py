@@ -9,15 +9,15 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Spec
 from lanewise.kernels.sort.large import shortcut
-from lanewise.kernels.sort.large.addressing import Arguments, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments
 from lanewise.kernels.sort.large.counting import clear_scratch
 from lanewise.kernels.sort.large.job import Job, choose_counter, choose_scatter
-from lanewise.kernels.sort.large.spans import TABLE_FIELDS, ListSpans
-from lanewise.kernels.sort.problem import Segments
 from lanewise.kernels.sort.scratch import Scratch
 
+# A tile prefetches the one that starts soon after it. On an H100, 64 rows of 128256 with indices take 243 us if that is
+# 32 or 64 tiles on, 252 at 132 and 277 at 264.
+PROCESSORS_A_PREFETCH = 3
 SHORTCUT_KEYS = 1 << 22  # fewer take less time than the shortcut's ten more launches
-SEGMENT_SPANS = 8192  # about the most that a whole ragged array is cut into, which bounds their counters
 
 
 def plan_radix(job: Job, traits: Traits, scratch: Scratch | None = None) -> Schedule:
@@ -25,81 +25,50 @@ def plan_radix(job: Job, traits: Traits, scratch: Scratch | None = None) -> Sche
     return Schedule(tuple(planner.sort_rows()), planner.scratch.size)
 
 
-def plan_radix_segments(job: Job, segments: Segments, longer_than: int, traits: Traits) -> Schedule:
-    planner = _Planner(job, traits, Scratch())
-    return Schedule(tuple(planner.sort_segments(segments, longer_than)), planner.scratch.size)
-
-
 class _Planner:
     def __init__(self, job: Job, traits: Traits, scratch: Scratch) -> None:
         self.job, self.rows, self.traits = job, job.sort.rows, traits
-        self.scratch, self.scratch_start = scratch, scratch.size
+        self.scratch = scratch
         self.scatter = choose_scatter(job, traits)
         self.radix, self.counter = self.scatter.radix, choose_counter(self.scatter.radix, traits)
-        self.counter_bytes = self.radix.bins * self.radix.position.bytes
-        self.resident = traits.processors * (self.scatter.resident_groups or 4)
 
     def sort_rows(self) -> Iterator[Launch]:
-        radix, batch, tile = self.radix, self.job.batch, self.scatter.tile
+        radix, batch, tile, processors = self.radix, self.job.batch, self.scatter.tile, self.traits.processors
         # Without a look-back each span adds up the counts of all its row, so spans must be few.
-        span = tile if radix.looks_back else self._share(self.resident // batch, tile)
+        resident = processors * (self.scatter.resident_groups or 4)
+        span = tile if radix.looks_back else self._share(resident // batch, tile)
+        start, counter_bytes = self.scratch.size, radix.bins * radix.position.bytes
         arguments: Arguments = {
             "passes": [self.scratch.take(4 * batch)],
             "redo": [self.scratch.take(4 * batch)],
-            "totals": [self.scratch.take(batch * radix.places * self.counter_bytes if radix.looks_back else 0)],
-            "tiles": [self.scratch.take(batch * ceil_divide(self.rows.length, span) * self.counter_bytes)],
-            "ahead": [self.traits.processors],  # tiles; twice as many measure the same
+            "totals": [self.scratch.take(batch * radix.places * counter_bytes if radix.looks_back else 0)],
+            "tiles": [self.scratch.take(batch * ceil_divide(self.rows.length, span) * counter_bytes)],
+            "ahead": [ceil_divide(processors, PROCESSORS_A_PREFETCH)],
         }
-        clear = self._clear()
+        clear = clear_scratch(start, self.scratch.size, self.counter.threads)
         arguments |= self.job.operands(self.scatter, self.scratch)
         for first_row in range(0, self.rows.count, batch):
             rows, own = min(batch, self.rows.count - first_row), {**arguments, "first_row": [first_row]}
             if radix.looks_back:
-                share = self._share(self.traits.processors // rows, self.counter.threads * self.counter.depth)
+                share = self._share(processors // rows, self.counter.threads * self.counter.depth)
                 yield from (clear, self._over_spans(self.counter, rows, share, own, "count all digits"))
             passes = self._over_spans(self.scatter, rows, span, own)
-            yield from self._take_shortcut(passes, rows) if self._has_shortcut() else self._passes(passes)
-
-    def sort_segments(self, segments: Segments, longer_than: int) -> Iterator[Launch]:
-        length, position, threads = self.rows.length, self.radix.position, self.counter.threads
-        shortest = self._share(SEGMENT_SPANS, self.scatter.tile)
-        capacity = length // shortest + min(length // longer_than, segments.count)
-        groups = min(capacity, self.resident)
-        arguments: Arguments = {
-            "tally": [self.scratch.take(4)],
-            "spans": [self.scratch.take(capacity * TABLE_FIELDS * position.bytes)],
-            "span_capacity": [capacity],
-            "groups": [groups],
-            "most_spans": [max(groups, length >> 30)],
-            "span_length": [shortest],
-            "segment_count": [segments.count],
-            "longer_than": [longer_than],
-            **strip_arguments("offsets", self.rows, segments.offsets),
-        }
-        yield self._clear()
-        arguments["tiles"] = [self.scratch.take(capacity * self.counter_bytes)]
-        arguments |= self.job.operands(self.scatter, self.scratch)
-        yield Launch(
-            ListSpans(segments.offsets.dtype, position, threads), ceil_divide(segments.count, threads), arguments
-        )
-        yield from self._passes(Launch(self.scatter, groups, arguments))
+            yield from self._take_shortcut(passes, rows) if self._has_shortcut() else self._passes(passes, rows)
 
     def _share(self, spans: int, multiple: int) -> int:
         """The length that cuts a row into at most so many spans, unless their counts would not fit 32 bits."""
         return round_up(min(ceil_divide(self.rows.length, max(spans, 1)), 1 << 30), multiple)
 
-    def _clear(self) -> Launch:
-        """Zero all the scratch that this plan has taken so far."""
-        return clear_scratch(self.scratch_start, self.scratch.size, self.counter.threads)
-
     def _over_spans(self, spec: Spec, rows: int, span: int, arguments: Arguments, detail: str = "") -> Launch:
         spans = ceil_divide(self.rows.length, span)
-        own: Arguments = {"span_length": [span], "groups": [rows * spans], "span_count": ir.pack_radices([spans])}
+        own: Arguments = {"span_length": [span], "spans": [spans], "span_count": ir.pack_radices([spans])}
+        own["groups"] = [rows * spans]
         return Launch(spec, rows * spans, {**arguments, **own}, detail=detail)
 
-    def _passes(self, scatter: Launch) -> Iterator[Launch]:
+    def _passes(self, scatter: Launch, rows: int) -> Iterator[Launch]:
         for place in range(self.job.passes(self.radix)):
-            own = {**scatter.arguments, "place": [place]}
+            # A pass starts with the rows that the last one left in the cache: 3 % less time for 64 rows of 128256.
+            own = {**scatter.arguments, "place": [place], "mirrored_rows": [0 if place % 2 else rows]}
             if not self.radix.looks_back:
                 yield Launch(self.counter, scatter.groups, own, detail=f"count digit {place}")
             yield scatter._replace(arguments=own, detail=f"digit {place}, tiles of {self.scatter.tile}")
@@ -114,9 +83,8 @@ class _Planner:
     def _take_shortcut(self, scatter: Launch, rows: int) -> Iterator[Launch]:
         radix, arguments, length = self.radix, dict(scatter.arguments), self.rows.length
         yield self._over_spans(shortcut.ChooseDigits(radix), rows, length, arguments | shortcut.sampling(length))
-        yield from self._passes(scatter)
+        yield from self._passes(scatter, rows)
         finish = shortcut.FinishRuns(radix, self.scatter.payload, self.scatter.indices or self.scatter.payload)
         yield self._over_spans(finish, rows, shortcut.FINISH_TILE, arguments)
-        yield from self._passes(
-            scatter._replace(arguments=arguments | {"passes": arguments["redo"], "least_passes": [0]})
-        )
+        redo = arguments | {"passes": arguments["redo"], "least_passes": [0]}
+        yield from self._passes(scatter._replace(arguments=redo), rows)

@@ -13,12 +13,12 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
+from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.large.digits import INPUT, OUTPUT, Radix, Route, find_route
 from lanewise.kernels.sort.large.offsets import add_up_spans, look_back, publish_count
 from lanewise.kernels.sort.large.ranking import Ranking, ranking_bytes
-from lanewise.kernels.sort.large.spans import Span, locate_span, own_spans
+from lanewise.kernels.sort.large.spans import Span, locate_span, own_span
 from lanewise.kernels.sort.large.together import prefetch, prefix_sums
-from lanewise.kernels.sort.rows.tile import word_for
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Scatter:
             if self.radix.looks_back:
                 self._move_one_tile()
             else:
-                with own_spans(self.radix) as span:
+                with own_span(self.radix) as span:
                     self.move_span(span, ir.parameter("place", U32))
         return builder.finish()
 
@@ -156,9 +156,9 @@ class _Tile:
         return self.radix.digit(self.radix.key(bits), place)
 
     def _load(self, name: str, dtype: DType) -> list[Value]:
-        # A span completes the cache lines of one tile with the next, and its reads should not evict them meanwhile.
-        row, streaming = self.span.open(name, dtype, self.route.source).skip(self.first), not self.radix.looks_back
-        return [row.load(offset, exists, streaming) for offset, exists in zip(self._offsets(), self.exists)]
+        # What is read is not needed again, and should not evict what was written.
+        row = self.span.open(name, dtype, self.route.source).skip(self.first)
+        return [row.load(offset, exists, streaming=True) for offset, exists in zip(self._offsets(), self.exists)]
 
     def _load_columns(self) -> Columns:
         spec = self.spec

@@ -17,14 +17,13 @@ from lanewise.ir import Value
 from lanewise.kernels.sort.keys import Key, choose
 from lanewise.kernels.sort.large.addressing import Input, open_row
 from lanewise.kernels.sort.large.bounds import BoundFinder
-from lanewise.kernels.sort.large.digits import restore
 from lanewise.kernels.sort.large.items import Elements, Item, Items, Order, Stored
 from lanewise.kernels.sort.large.shortlist import LISTED_A_THREAD, Shortlist
 from lanewise.kernels.sort.large.spreading import FULLEST_BUCKET, Spreading
 from lanewise.kernels.sort.large.together import PITCH
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 
-RESIDENT_THREADS = 1024  # a processor, so that some read while others select: 187 us against 289 with 1536
+RESIDENT_THREADS = 1024  # a processor, so that some read while others select; more leave too few registers
 SURE_DEPTH = 4  # loads in flight a thread where speed matters less than the time to compile
 
 
@@ -144,10 +143,7 @@ class _Stretch:
             first = self.number.to(order.position) * self.k.to(order.position)
             self._candidates("next", self.pool.start, self.k).skip(first).put(rank, item, mask)
             return
-        bits, is_doubtful = restore(item.key, order.dtype, order.descending)
-        if is_doubtful is not None:
-            bits = ir.select(is_doubtful, self.keys.load(item.position, is_doubtful & mask).to(bits.dtype), bits)
-        open_row("values", order.dtype.raw, self.digits).store(rank, bits, mask)
+        open_row("values", order.dtype.raw, self.digits).store(rank, order.restore(item, self.keys, mask), mask)
         open_row("indices", result.indices, self.digits).store(rank, item.position, mask)
 
     def _close_short_row(self) -> None:

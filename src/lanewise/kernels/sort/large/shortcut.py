@@ -16,7 +16,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort.large.addressing import Arguments
 from lanewise.kernels.sort.large.digits import INPUT, ODD_TURN, Radix, Route, find_route
-from lanewise.kernels.sort.large.spans import Span, own_spans
+from lanewise.kernels.sort.large.spans import Span, own_span
 from lanewise.kernels.sort.large.together import clear_local
 
 SAMPLE_THREADS, SAMPLE_DEPTH = 1024, 8
@@ -56,7 +56,7 @@ class ChooseDigits:
     radix: Radix
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("choose_digits", traits, SAMPLE_THREADS) as builder, own_spans(self.radix) as span:
+        with ir.building("choose_digits", traits, SAMPLE_THREADS) as builder, own_span(self.radix) as span:
             radix, passes = self.radix, ir.parameter("passes", POINTER)
             row, varying = span.open("keys", radix.dtype.raw, ir.constant(INPUT, U32)), ir.load(passes, span.row, U32)
             numbers = [ir.thread_index() + turn * SAMPLE_THREADS for turn in range(SAMPLE_DEPTH)]
@@ -99,7 +99,7 @@ class FinishRuns:
     final_payload: DType | None
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("finish_runs", traits, FINISH_THREADS) as builder, own_spans(self.radix) as span:
+        with ir.building("finish_runs", traits, FINISH_THREADS) as builder, own_span(self.radix) as span:
             route = find_route(self.radix, span.row, ir.constant(self.radix.places, U32))
             with ir.when(route.is_needed):
                 self._finish(span, route)

@@ -14,13 +14,12 @@ from functools import reduce
 from lanewise import ir
 from lanewise.core.dtypes import SIGNED, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.sort.keys import GREATEST_NUMBER
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, word_for
 from lanewise.kernels.sort.large.bounds import SLACK, BoundFinder
 from lanewise.kernels.sort.large.chunks import Chunks
 from lanewise.kernels.sort.large.digits import stable_key
 from lanewise.kernels.sort.large.items import Elements, Item, Order, Sifted, Stored
 from lanewise.kernels.sort.large.together import PITCH, sweep
-from lanewise.kernels.sort.rows.tile import word_for
 
 CELL_BYTES, LONGEST_CELL = 64, 32
 LISTED_A_THREAD = 2

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
-from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.keys import choose
@@ -21,14 +21,15 @@ from lanewise.kernels.sort.large.addressing import (
     strip_arguments,
 )
 from lanewise.kernels.sort.large.bounds import BoundFinder
-from lanewise.kernels.sort.large.compaction import HEIGHT, Compactor, Marked, cut_into_spans, existing
 from lanewise.kernels.sort.large.items import Elements, Item, Order, Stored
 from lanewise.kernels.sort.large.job import Job
 from lanewise.kernels.sort.large.radix import plan_radix
+from lanewise.kernels.sort.large.together import prefix_sums
 from lanewise.kernels.sort.problem import Sort, Strip, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
 SAMPLES_A_THREAD = 4
+HEIGHT = 8  # neighbours a thread, when they are kept
 WORTHWHILE_RATIO = 3  # of a row's length to k: sieving costs about as much as one radix pass of four
 
 
@@ -56,8 +57,11 @@ def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
         "kept_positions": scratch.dense(spec.order.position, rows),
         "kept_lengths": scratch.dense(S64, rows._replace(length=1)),
     }
-    groups, arguments = cut_into_spans(rows, threads, scratch, traits)
-    arguments |= {**topk_arguments(problem), "bounds": [scratch.take(16 * rows.count)]}
+    wanted_spans = max(traits.processors * 2048 // threads // rows.count, 1)
+    span = round_up(ceil_divide(rows.length, wanted_spans), threads * HEIGHT)
+    spans = ceil_divide(rows.length, span)
+    groups, arguments = rows.count * spans, topk_arguments(problem) | {"span_length": [span], "spans": [spans]}
+    arguments |= {"counts": [scratch.take(8 * groups)], "bounds": [scratch.take(16 * rows.count)]}
     for name, strip in kept.items():
         arguments |= strip_arguments(name, rows, strip)
     launches += [Launch(replace(spec, writes=writes), groups, arguments) for writes in (False, True)]
@@ -67,6 +71,8 @@ def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
 
 @dataclass(frozen=True)
 class Sieve:
+    """A first launch counts each span's keys within the bound. A second adds up the counts before it, and writes."""
+
     order: Order
     input: Input
     threads: int
@@ -74,51 +80,77 @@ class Sieve:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("keep_best" if self.writes else "count_best", traits, self.threads) as builder:
-            span, position = Compactor(self.threads), self.order.position
-            digits = self.input.digits(span.row)
-            keys, length = self.input.open("keys", self.order.dtype.raw, digits), self.input.length(digits, position)
-            row = Elements(self.order, keys, ir.constant(0, position), length)
-            bounds = Stored(self.order, ir.parameter("bounds", POINTER), row.start, row.stop)
             if self.writes:
-                self._keep(span, row, bounds.at(span.row), digits)
+                _Span(self).keep()
             else:
-                bounds.put(span.row, self._count(span, row), span.is_first)
+                _Span(self).count()
         return builder.finish()
 
-    def _count(self, span: Compactor, row: Elements) -> Item:
-        """Gives the bound. Every group of a row draws the same sample, which is quicker than a launch for that."""
-        pool, position = Stored.in_local_memory(self.order, SAMPLES_A_THREAD * self.threads), self.order.position
-        bound = BoundFinder(self.order, self.threads).guess(row, pool, ir.parameter("k", U64), pool.stop)
-        own = replace(row, start=span.start.to(position), stop=span.stop(row.stop).to(position))
+
+class _Span:
+    def __init__(self, spec: Sieve) -> None:
+        self.order, self.threads, position = spec.order, spec.threads, spec.order.position
+        number, self.earlier = ir.digits(ir.group_index(), "row_count")
+        self.digits, self.spans = spec.input.digits(number), ir.parameter("spans", U32)
+        keys, length = (
+            spec.input.open("keys", self.order.dtype.raw, self.digits),
+            spec.input.length(self.digits, position),
+        )
+        span_length = ir.parameter("span_length", position)
+        start = ir.minimum(self.earlier.to(position) * span_length, length)
+        self.row = Elements(self.order, keys, ir.constant(0, position), length)
+        self.own = replace(self.row, start=start, stop=start + ir.minimum(span_length, length - start))
+        self.counts = ir.advance(ir.parameter("counts", POINTER), number * self.spans, position)
+        self.bound = Stored(self.order, ir.parameter("bounds", POINTER), start, start).skip(number)
+        self.is_first = (self.earlier | ir.thread_index()).equal(0)  # one thread a row
+
+    def count(self) -> None:
+        """Every group of a row draws the same sample, which is quicker than a launch for that."""
+        pool = Stored.in_local_memory(self.order, SAMPLES_A_THREAD * self.threads)
+        bound = BoundFinder(self.order, self.threads).guess(self.row, pool, ir.parameter("k", U64), pool.stop)
+        self.bound.put(0, bound, self.is_first)
         share = ir.Variable(ir.constant(0, U32))
-        for found in own.batches(self.threads, 16):
+        for found in self.own.batches(self.threads, 16):
             for item, exists in found:
                 share.set(share.get() + item.is_within(bound, exists).to(U32))
-        span.store_count(share.get())
-        return bound
+        _, total = prefix_sums(share.get().to(self.order.position), self.threads)
+        ir.store(self.counts, self.earlier, total, mask=ir.thread_index().equal(0))
 
-    def _keep(self, span: Compactor, row: Elements, guess: Item, digits: list[Value]) -> None:
-        length, (before, total) = row.stop.to(U64), span.add_up_counts()
-        is_enough = total >= ir.minimum(ir.parameter("k", U64), length)
-        bound = Item(*choose(is_enough, guess, self.order.greatest()))
-        open_row("kept_lengths", S64, digits, False).store(0, ir.select(is_enough, total, length), span.is_first)
-        keys = open_row("kept_keys", self.order.dtype.raw, digits, False)
-        positions = open_row("kept_positions", self.order.position, digits, False)
+    def keep(self) -> None:
+        length, (before, total) = self.row.stop, self._add_up_counts()
+        is_enough = total >= ir.minimum(ir.parameter("k", length.dtype), length)
+        bound = Item(*choose(is_enough, self.bound.at(0), self.order.greatest()))
+        open_row("kept_lengths", S64, self.digits, False).store(0, ir.select(is_enough, total, length), self.is_first)
+        slot = ir.Variable(ir.select(is_enough, before, self.own.start))
+        with ir.count(self.own.start, self.own.stop, self.threads * HEIGHT) as tile:
+            slot.set(self._keep_tile(tile + (ir.thread_index() * HEIGHT).to(tile.dtype), bound, slot.get()))
+            ir.barrier()
 
-        def mark(first: Value, stop: Value) -> Marked:
-            exists, own = existing(first, stop), row.row.skip(first)
-            elements = [own.load(neighbour, mask) for neighbour, mask in enumerate(exists)]
-            ir.prefetch(own.skip(ir.constant(2 * self.threads * HEIGHT, U32)).pointer)
-            items = [self.order.item(bits, first + neighbour) for neighbour, bits in enumerate(elements)]
-            marks = [item.is_within(bound, mask) for item, mask in zip(items, exists)]
+    def _add_up_counts(self) -> list[Value]:
+        """The count before this span, and in the whole row."""
+        sums = ir.Variable(ir.constant(0, self.order.position, 2))
+        with ir.count(ir.thread_index(), self.spans, self.threads) as span:
+            count = ir.load(self.counts, span, self.order.position)
+            sums.set(sums.get() + ir.join([ir.select(span < self.earlier, count, 0), count]))
+        return prefix_sums(sums.get(), self.threads)[1].elements()
 
-            def write(neighbour: int, slot: Value) -> None:
-                keys.store(slot, elements[neighbour], marks[neighbour])
-                positions.store(slot, items[neighbour].position, marks[neighbour])
-
-            return Marked(marks, write)
-
-        span.write(length, mark, ir.select(is_enough, before, span.start))
+    def _keep_tile(self, first: Value, bound: Item, first_slot: Value) -> Value:
+        """This thread has the neighbours from `first`. Gives the slot after the whole group's."""
+        own, reach = self.row.row.skip(first), ir.maximum(self.own.stop, first) - first
+        elements = [own.load(turn, reach > turn) for turn in range(HEIGHT)]
+        ir.prefetch(own.skip(ir.constant(2 * self.threads * HEIGHT, U32)).pointer)
+        marks = [
+            self.order.item(bits, first + turn).is_within(bound, reach > turn) for turn, bits in enumerate(elements)
+        ]
+        count = sum((mark.to(U32) for mark in marks[1:]), marks[0].to(U32))
+        before, total = prefix_sums(count, self.threads)
+        with ir.when(count.differs(0)):
+            slot = first_slot + before.to(first.dtype)
+            for turn, (bits, mark) in enumerate(zip(elements, marks)):
+                open_row("kept_keys", bits.dtype, self.digits, False).store(slot, bits, mark)
+                open_row("kept_positions", first.dtype, self.digits, False).store(slot, first + turn, mark)
+                slot += mark.to(first.dtype)
+        return first_slot + total.to(first.dtype)
 
 
 def _fill_short_rows(problem: TopK, lengths: Strip, threads: int, traits: Traits) -> Launch:
