@@ -52,7 +52,7 @@ def in_one_group(problem, traits):
 
 
 def in_buckets(problem, traits):
-    return plan_grouping(problem, plan_buckets(problem.sort, Shape(Block(4, 32), 32)), traits)
+    return plan_grouping(problem, plan_buckets(problem.sort, *[Shape(Block(4, 32), 32)] * 2), traits)
 
 
 @pytest.mark.parametrize("plan", [in_one_group, in_buckets])

@@ -211,13 +211,20 @@ def test_half_merges_join_in_at_long_spans(gpu, length):
 
 @given(length=st.integers(129, 700), rows=st.sampled_from([(), (3,), (2, 2)]), data=st.data())
 def test_buckets_fit_whatever_the_keys(length, rows, data):
-    plan = in_shape(partial(plan_buckets, waits=data.draw(st.booleans())), Shape(Block(4, 32), 32))
+    plan = in_shape(
+        partial(
+            plan_buckets,
+            bucket=Shape(Block(data.draw(st.sampled_from([2, 16])), 32), 32),
+            waits=data.draw(st.booleans()),
+        ),
+        Shape(Block(4, 32), 32),
+    )
     check_sort("interpreter", plan, draw_keys(data, (*rows, length)), *draw_call(data))
 
 
 @pytest.mark.parametrize("distribution", ["few", "reversed"])
 def test_buckets_of_as_many_runs_as_there_are_lanes(distribution):
-    plan = in_shape(plan_buckets, Shape(Block(8, 32), 32))
+    plan = in_shape(partial(plan_buckets, bucket=Shape(Block(4, 64), 64)), Shape(Block(8, 32), 32))
     check_sort("interpreter", plan, make_keys(32 * 256, "float32", distribution), carry="int64")
 
 

@@ -20,7 +20,7 @@ from lanewise.kernels.sort.keys import to_key, word_for
 from lanewise.kernels.sort.large.together import prefix_sums
 from lanewise.kernels.sort.problem import Grouping
 from lanewise.kernels.sort.rows.buckets import BucketSort
-from lanewise.kernels.sort.rows.hook import Hook, Stretch, close_runs, keys_before, list_runs
+from lanewise.kernels.sort.rows.hook import KeyChanges, Stretch, close_runs, keys_before, list_runs
 from lanewise.kernels.sort.rows.kernel import RowSort
 from lanewise.kernels.sort.rows.launches import Shape, arguments, walk_for
 from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, element_at
@@ -41,11 +41,11 @@ def plan_grouping(problem: Grouping, sorted_by: Schedule, traits: Traits) -> Sch
     if isinstance(spec, RowSort | BucketSort) and spec.holds_stretches:
         sorting, is_alone = spec.sorting, isinstance(spec, RowSort)
         if bounds <= MOST_BOUNDS_A_THREAD * sorting.threads:
-            spec = replace(spec, sorting=replace(sorting, hook=Hook(is_indexed, is_alone)))
+            spec = replace(spec, sorting=replace(sorting, hook=KeyChanges(is_indexed, is_alone)))
             hooked = last._replace(spec=spec, arguments={**last.arguments, **given}, detail=f"{last.detail}, grouped")
             if is_indexed or is_alone:
                 return sorted_by._replace(launches=(*sorted_by.launches[:-1], hooked))
-            stretches = last.arguments["buckets"][0]
+            stretches = last.arguments["bucket_count"][0]
             assert isinstance(stretches, int)
             scratch = Scratch()
             scratch.take(sorted_by.scratch_bytes)
@@ -127,7 +127,7 @@ class MarkRuns:
             shelf = Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word)
             earlier = _sorted_key(self.values, ir.maximum(piece.start, 1) - 1)
             elements = Tile(block, threads, piece).deal(shelf, "values", self.values, 0, in_order=True)
-            Hook(is_indexed=False, is_alone=False).run(
+            KeyChanges(is_indexed=False, is_alone=False).run(
                 Stretch(ir.group_index(), piece.start.to(U64), piece.length(zero, 0), earlier),
                 threads,
                 [to_key(bits, dtype) for bits in elements],

@@ -29,6 +29,7 @@ MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
 # In longer rows the levels share their code in a loop, to spare the instruction cache. An H100 sorts 2^25 keys with
 # indices in rows of 256 in 203 us so and 251 unrolled, and in rows of 8192 in 542 us and 902.
 LONGEST_UNROLLED = 128
+BANKS = 32
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ class Block:
         """The local memory that holds one word of every key of a group."""
         return threads // self.row_threads * self.row_pitch * word.bytes
 
-    def for_columns(self) -> Block:
-        """The block with its rows an odd number of places apart, so that a column is spread over the banks."""
-        return replace(self, chunk=1, skew=int(self.row_threads > 1))
+    def for_columns(self, threads: int) -> Block:
+        """The block with its rows set off against each other, so that a few columns are spread over the banks."""
+        columns = (
+            max(BANKS * self.row_threads // threads, 1) if self.row_threads >= BANKS else int(self.row_threads > 1)
+        )
+        return replace(self, chunk=1, skew=columns)
 
     def shuffled_run(self, traits: Traits) -> int:
         return min(self.shuffled, traits.lanes) if traits.has_shuffles else 1

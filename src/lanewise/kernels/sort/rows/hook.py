@@ -6,9 +6,9 @@ high bits are a *run* here, and a *bound* is an entry of offsets that are indexe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U16, U32, U64
@@ -25,19 +25,30 @@ class Stretch(NamedTuple):
     earlier_key: Value  # any, if it starts the row
 
 
+class Hook(Protocol):
+    """A step that a sorting kernel takes before its keys leave the chip. It is part of the kernel's spec."""
+
+    def run(
+        self, stretch: Stretch, threads: int, keys: Iterable[Value], key_at: Callable[[Value], Value], memory: Value
+    ) -> None:
+        """Threads give their `keys` in order. `memory` has a word a key, and may be what `key_at` reads."""
+
+
 @dataclass(frozen=True)
-class Hook:
+class KeyChanges:
+    """For an ascending sort of one row of integers, of which a thread has at most 32."""
+
     is_indexed: bool
     is_alone: bool  # the stretch is the whole row
 
     def run(
-        self, stretch: Stretch, threads: int, keys: Sequence[Value], key_at: Callable[[Value], Value], memory: Value
+        self, stretch: Stretch, threads: int, keys: Iterable[Value], key_at: Callable[[Value], Value], memory: Value
     ) -> None:
-        """Threads give their `keys` in order, at most 32 each. `memory` may be what `key_at` reads."""
         if self.is_indexed:
             with ir.when(stretch.length.differs(0)):
                 _store_bounds(stretch, threads, key_at)
             return
+        keys = list(keys)
         marks = _mark_changes(stretch, keys, key_at)
         if self.is_alone:
             close_runs(list_runs(marks, threads, len(keys), stretch.start, ir.constant(0, U64), memory))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U32, DType
+from lanewise.core.dtypes import U32, DType
 from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
@@ -36,7 +36,7 @@ class Sorting:
     payload: Walk | None = None
     sorted_payload: Walk | None = None
     cleans: bool = False  # the rows are bitonic already
-    hook: Hook | None = None  # for an ascending sort of one row of integers
+    hook: Hook | None = None  # runs on the group's first row, once it is sorted
 
     @property
     def is_stable(self) -> bool:
@@ -52,6 +52,10 @@ class Sorting:
         widest = max(self.keys.dtype, (self.payload or self.keys).dtype, key=lambda dtype: dtype.bits)
         words = [word_for(widest), U32] if self.is_stable else [word_for(widest)]
         return [round_up(self.block.shelf_bytes(self.threads, word), 64) for word in words]
+
+    def key(self, bits: Value) -> Value:
+        """What the elements are sorted by."""
+        return (to_stable_key if self.is_stable else to_key)(bits, self.keys.dtype, self.descending)
 
     def run(self, tiles: Sequence[Tile], memories: Sequence[Value]) -> None:
         """A paired block has two tiles, and others one."""
@@ -98,13 +102,12 @@ class Sorting:
         """The shelf has every thread's sorted `words`, each of which leads to an element."""
         if not self.hook:
             return
-        dtype, first_row = self.keys.dtype, ir.constant(0, U32)
         ir.barrier()
         self.hook.run(
-            tile.source.stretch(dtype),
+            tile.source.stretch(self.keys.dtype),
             self.threads,
-            [to_key(bits_of(word), dtype) for word in words],
-            lambda position: to_key(bits_of(shelf.look_up(first_row, self.block.place_of(position))), dtype),
+            (self.key(bits_of(word)) for word in words),
+            lambda position: self.key(bits_of(shelf.look_up(ir.constant(0, U32), self.block.place_of(position)))),
             shelf.memory,
         )
 
@@ -185,7 +188,6 @@ class RowSort:
     numbering: Numbering
     takes_pieces: bool = False
     resident_groups: int = 0
-    clears_counter: bool = False  # for the next launch
 
     @property
     def holds_stretches(self) -> bool:
@@ -197,9 +199,6 @@ class RowSort:
         sorting, block = self.sorting, self.sorting.block
         name = "block_clean" if sorting.cleans else "block_sort" if self.takes_pieces else "row_sort"
         with ir.building(name, traits, sorting.threads, self.resident_groups) as builder:
-            if self.clears_counter:
-                is_first = (ir.group_index() | ir.thread_index()).equal(0)
-                ir.store(ir.parameter("counter", POINTER), 0, ir.constant(0, U32), mask=is_first)
             rows, parts = sorting.threads // block.row_threads, 1 + block.is_paired
             if self.takes_pieces:
                 sources: list[Source] = [Piece(self.numbering, block.capacity)]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide
-from lanewise.ir import Address, Entry, Launch
+from lanewise.ir import Entry, Launch
 from lanewise.kernels.sort.problem import Rows, Sort, Strip
+from lanewise.kernels.sort.rows.hook import Hook
 from lanewise.kernels.sort.rows.kernel import RowSort, Sorting
 from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, strip_arguments
 from lanewise.kernels.sort.slabs import MULTIPLIER_ARGUMENTS, Block
@@ -59,18 +61,20 @@ def walk_for(strip: Strip, length: int, shape: Shape) -> Walk:
 
 
 def block_for(shape: Shape, walks: Sequence[Walk]) -> Block:
-    return shape.block.for_columns() if any(walk.is_across for walk in walks) else shape.block
+    return shape.block.for_columns(shape.threads) if any(walk.is_across for walk in walks) else shape.block
 
 
-def sorting_for(sort: Sort, shape: Shape, cleans: bool = False) -> Sorting:
+def sorting_for(sort: Sort, shape: Shape) -> Sorting:
     walks = {name: walk_for(strip, sort.rows.length, shape) for name, strip in operands(sort).items()}
-    return Sorting(block_for(shape, list(walks.values())), shape.threads, sort.descending, cleans=cleans, **walks)
+    return Sorting(
+        block_for(shape, list(walks.values())), shape.threads, sort.descending, cleans=False, hook=None, **walks
+    )
 
 
 def scalar_sorting(sort: Sort, shape: Shape) -> Sorting:
     """For rows whose starts and lengths only the device knows."""
     walks = {name: Walk(strip.dtype, is_dense=strip.step == 1) for name, strip in operands(sort).items()}
-    return Sorting(shape.block, shape.threads, sort.descending, cleans=False, **walks)
+    return Sorting(shape.block, shape.threads, sort.descending, cleans=False, hook=None, **walks)
 
 
 def sort_rows(sort: Sort, shape: Shape) -> Launch:
@@ -78,13 +82,12 @@ def sort_rows(sort: Sort, shape: Shape) -> Launch:
     return Launch(spec, ceil_divide(sort.rows.count, shape.rows), arguments(operands(sort), sort.rows), detail=shape)
 
 
-def sort_pieces(sort: Sort, shape: Shape, length: int, cleans: bool = False, counter: Address | None = None) -> Launch:
-    """Sort each block of the first `length` keys of every row. The shape has one row. `counter` is zeroed."""
-    spec = RowSort(
-        sorting_for(sort, shape, cleans), Numbering.of(sort.rows), True, shape.resident_groups, bool(counter)
+def sort_pieces(sort: Sort, shape: Shape, length: int, cleans: bool = False, hook: Hook | None = None) -> Launch:
+    """Sort each block of the first `length` keys of every row. The shape has one row."""
+    sorting = replace(sorting_for(sort, shape), cleans=cleans, hook=hook)
+    spec, pieces = (
+        RowSort(sorting, Numbering.of(sort.rows), True, shape.resident_groups),
+        ceil_divide(length, shape.block.capacity),
     )
-    pieces = ceil_divide(length, shape.block.capacity)
     given = {**arguments(operands(sort), sort.rows), **Piece.arguments(pieces)}
-    if counter:
-        given["counter"] = (counter,)
     return Launch(spec, pieces * sort.rows.count, given, detail=f"blocks of {shape.block.capacity}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from lanewise.core.dtypes import U32
@@ -9,7 +10,7 @@ from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.keys import word_for
-from lanewise.kernels.sort.problem import Sort, TopK
+from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import operands, runs_across, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
@@ -17,10 +18,12 @@ from lanewise.kernels.sort.rows.selection import MOST_KEYS
 from lanewise.kernels.sort.rows.shapes import BEST_BLOCK, Needs
 from lanewise.kernels.sort.rows.topk import plan_row_topk
 
-SECTOR_BYTES = 32
-# Up to FEW_KEYS the time goes to launches and to one group's work, so blocks are small: 2^16 keys take 14 us in blocks
-# of 2048, 21 of 4096, and 26 by radix passes, whose six launches take the host 36.
-FEW_KEYS, SMALL_BLOCK = 1 << 18, 2048
+SECTOR_BYTES, MOST_COLUMNS = 32, 32
+# Up to FEW_KEYS the time goes to launches and to one group's work, so runs are as short as their number allows, and
+# buckets half that: 2^16 keys of 64 bits take 16 us so, and 20 in buckets as long as the runs.
+FEW_KEYS, SHORTEST_RUN, FEW_THREADS = 1 << 18, 2048, 256
+# 2^18 keys take 24 us in runs of 8192, and 37 by radix passes. With indices, 2^17 take 28 in runs of 4096, and 35.
+LONGEST_RUN, LONGEST_STABLE_RUN = 8192, 4096
 # Big blocks need this many keys to fill the device: rows of 65536 take 46 us against 43 by radix passes with 2^20 keys
 # in all, and 92 against 117 with 2^22.
 MANY_KEYS = 1 << 21
@@ -29,7 +32,7 @@ MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; 
 LONGEST_IN_PLACE = 1 << 18
 # Radix passes that cannot wait on each other read the keys twice. HotSort's lead over them ends about here.
 LONGEST_MERGED = 1 << 20
-# 2^24 f32 keys. The top 256 of 8192 take 53 us selected here and 155 filtered; the top 64 of 16384, 48 and 44.
+# Of 2^24 f32 keys in rows of 16384, the top 1000 take 72 us selected here, and 40 filtered.
 LONGEST_SELECTION = 8192
 
 
@@ -37,8 +40,9 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     """None where a radix sort is faster."""
     length, needs = sort.rows.length, Needs.of(sort, traits)
     total = length * sort.rows.count
-    rows = SECTOR_BYTES // sort.keys.dtype.bytes if any(map(runs_across, operands(sort).values())) else 1
-    shape = needs.fit(length, needs.heights(length, total), rows)
+    shape = needs.fit(
+        length, needs.heights(length, total), _rows_together(sort.rows, sort.keys, operands(sort).values())
+    )
     # One radix pass sorts bytes: 2^24 in rows of 16384 take 119 us with indices, and 204 here.
     is_one_pass = sort.is_stable and sort.keys.dtype.bits == 8
     if shape and (length <= BEST_BLOCK or (total > FEW_KEYS and not is_one_pass)):
@@ -57,29 +61,38 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
     length, lanes = sort.rows.length, needs.traits.lanes
     total = length * sort.rows.count
     if total <= FEW_KEYS:
-        # Twice the block still pays for a plain sort of 2^17 keys, 26 us against 37, but not with indices: 50 and 40.
-        height = 8 if length <= SMALL_BLOCK * lanes or sort.is_stable else min(16, needs.best_height)
-        shape = needs.largest(height, SMALL_BLOCK * height // 8)
-        fits = length <= shape.block.capacity * lanes
-        return plan_buckets(sort, shape, slack=2, waits=needs.traits.forward_progress) if fits else None
+        size = max(ceil_power_of_two(length) // lanes, SHORTEST_RUN)
+        if size > (LONGEST_STABLE_RUN if sort.is_stable else LONGEST_RUN):
+            return None
+        run, bucket = (needs.largest(min(each // FEW_THREADS, needs.best_height), each) for each in (size, size // 2))
+        fits = length <= run.block.capacity * min(lanes, bucket.threads // 2)
+        return plan_buckets(sort, run, bucket, needs.traits.forward_progress) if fits else None
     shape = needs.largest(needs.best_height, BEST_BLOCK)
     # 2^24 f32 keys in rows of 40000 take 287 us so and 395 by radix passes; with indices 656 and 496; bf16 281 and 201.
     is_wide = not sort.is_stable and sort.keys.dtype.bits >= 32
     is_faster = is_wide and total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
-    return plan_buckets(sort, shape, slack=4) if is_faster else None
+    return plan_buckets(sort, shape, shape) if is_faster else None
 
 
 def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     """None where filtering the row is faster."""
-    length, word = problem.rows.length, word_for(problem.keys.dtype)
-    needs = Needs(traits, (word, U32))
-    heights, room = needs.heights(length, length * problem.rows.count), ceil_power_of_two(problem.k)
-    # A second shelf of keys is room enough for a quarter of them with their places.
-    shape = Needs(traits, (word, word)).fit(length, [height for height in heights if height <= MOST_KEYS])
-    if shape and length <= LONGEST_SELECTION and 4 * room <= shape.block.capacity:
-        if shape.block.row_threads > traits.lanes:  # a row that has its barriers to itself can stop early
+    length, word, room = problem.rows.length, word_for(problem.keys.dtype), ceil_power_of_two(problem.k)
+    needs, rows = Needs(traits, (word, U32)), _rows_together(problem.rows, problem.keys, [problem.keys])
+    heights = needs.heights(length, length * problem.rows.count)
+    # A second shelf of keys has room for a quarter of them with their places, and a third for half.
+    selecting = Needs(traits, (word, word) if 4 * room <= length else (word, word, U32))
+    shape = selecting.fit(length, [height for height in heights if height <= MOST_KEYS], rows)
+    if shape and length <= LONGEST_SELECTION and 2 * room <= shape.block.capacity:
+        if rows == 1 and shape.block.row_threads > traits.lanes:  # with its barriers to itself, a row can stop early
             shape = shape._replace(threads=shape.block.row_threads)
         return plan_row_topk(problem, shape, selects=True)
-    shape = needs.fit(length, heights)
+    shape = needs.fit(length, heights, rows)
     is_faster = length <= max(LONGEST_SELECTION, 4 * problem.k)
     return plan_row_topk(problem, shape, selects=False) if shape and is_faster else None
+
+
+def _rows_together(rows: Rows, keys: Strip, strips: Iterable[Strip]) -> int:
+    """Where neighbouring elements are in different rows, a group takes a sector's worth of them."""
+    if not any(map(runs_across, strips)):
+        return 1
+    return min(SECTOR_BYTES // keys.dtype.bytes, ceil_power_of_two(rows.extents[0]), MOST_COLUMNS)

@@ -112,7 +112,7 @@ class Needs:
     def _shape(self, block: Block, threads: int) -> Shape | None:
         # With 80 registers three groups sort rows of 8192 with indices in 518 us; with 89, two take 556.
         registers = round(block.height * (2 if self.is_wide else 1.5 if len(self.shelves) > 1 else 1)) + 32
-        layouts = block, block.for_columns()
+        layouts = block, block.for_columns(threads)
         local_bytes = sum(max(each.shelf_bytes(threads, word) for each in layouts) for word in self.shelves)
         local_bytes += SPARE_LOCAL_BYTES
         resident = min(GROUP_REGISTERS // (registers * threads), self.traits.local_bytes // local_bytes)

@@ -105,7 +105,7 @@ class Tile:
             yield from (Visit(row, 0, member + self.row_threads * turn, 0) for turn in range(block.height))
         elif walk.is_across:
             member, row = self._split(self.threads // block.row_threads)
-            yield from (Visit(row, 0, member * block.height, further) for further in range(block.height))
+            yield from (Visit(row, 0, member, further) for further in range(0, block.capacity, block.row_threads))
         else:
             team = self._team(walk)
             (number, member), rows = self._split(team), team // block.row_threads

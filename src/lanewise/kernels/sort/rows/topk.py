@@ -161,7 +161,7 @@ def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
 
 
 def plan_row_topk(problem: TopK, shape: Shape, selects: bool) -> Schedule:
-    """To select, a thread must hold no more keys than a mask has bits, and the row at least four times k."""
+    """To select, a thread must hold no more keys than a mask has bits, and the row at least twice k."""
     rows, k = problem.rows, problem.k
     keys = walk_for(problem.keys, rows.length, shape)
     # Selected keys are written one at a time, so no alignment is worth a kernel of its own.

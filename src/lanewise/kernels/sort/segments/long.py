@@ -23,6 +23,8 @@ from lanewise.kernels.sort.problem import Sort
 from lanewise.kernels.sort.scratch import Scratch
 
 MOST_SPANS = 8192  # about the most that the whole array is cut into, which bounds their counters
+# Each span adds up the counts of all its segment's. So a segment gets only its share of the device, or FEW_SPANS.
+SPANS_A_GROUP, FEW_SPANS = 2, 32
 FIELDS = 4  # of a table's entry: a span's order and room, and its segment's start and length
 # The words of the tally. The table lists the spans that are parts of a segment, and behind them those that are all of
 # one. These need no counters of their own, so that many middling segments take little scratch.
@@ -32,7 +34,8 @@ PARTS, WHOLES, TICKETS, FINISHED = range(4)
 def list_spans(start: Value, length: Value, position: DType) -> None:
     """Add a segment's spans to the cleared table. Only if offsets are out of order may it not fit, and be left out."""
     start, length = start.to(position), length.to(position)
-    shortest, most = ir.parameters("span_limits", position, 2)
+    shortest, fair, most = ir.parameters("span_limits", position, 3)
+    most = ir.minimum(ir.maximum(length // fair, FEW_SPANS), most)
     room = ((length - 1) // (most * shortest) + 1) * shortest
     spans, tally = ((length - 1) // room + 1).to(U32), ir.parameter("tally", POINTER)
     kind = ir.select(spans.equal(1), WHOLES, PARTS, U32)
@@ -124,7 +127,7 @@ def plan_long_segments(sort: Sort, longer_than: int, scratch: Scratch, traits: T
         "tally": [scratch.take(4 * U32.bytes)],
         "spans": [scratch.take(capacity * FIELDS * radix.position.bytes) for capacity in (parts, wholes)],
         "span_capacities": [parts, wholes],
-        "span_limits": [shortest, max(groups, length >> 30)],
+        "span_limits": [shortest, min(ceil_divide(length, SPANS_A_GROUP * groups), 1 << 29), max(groups, length >> 30)],
     }
     cleared_bytes, phases = scratch.size, 2 * job.passes(radix)
     tiles = scratch.take((parts + groups * bool(wholes)) * radix.bins * radix.position.bytes)
