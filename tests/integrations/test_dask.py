@@ -116,6 +116,11 @@ def test_a_sort_across_chunks_is_stable_and_keeps_the_chunks_even(distribution, 
     assert_sorted(computed(lw.sort(x, descending=descending)), keys[order])
 
 
+def test_zeros_and_nans_that_span_chunks_keep_their_bits():
+    keys = np.random.default_rng(0).choice(np.array([-1, -0.0, 0.0, 1, np.nan, -np.nan], np.float32), 9000)
+    assert_sorted(computed(lw.sort(da.from_array(keys, 1000))), keys[stable_order(keys)])
+
+
 def test_equal_keys_do_not_pile_up(monkeypatch):
     from lanewise.integrations.dask import sorting
 

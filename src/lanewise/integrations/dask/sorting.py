@@ -143,9 +143,14 @@ def _piece(source: int, target: int, cuts: Any, columns: Columns) -> Columns:
 
 
 def _merged(descending: bool, target: int, start: int, stop: int, cuts: Any, *pieces: Columns) -> Columns:
-    keys, *values = (np.concatenate(column) for column in zip(*pieces))
-    # Neighbours sort some keys twice, and must agree on the order of those that are equal but differ in their bits.
-    needs_stability = not values and keys.dtype.kind not in "iub"
-    columns = _sorted(descending, 0 if needs_stability else None, keys, *values)[: 1 + len(values)]
     before = int(cuts[:, target, 0].sum())
-    return tuple(column[start - before : stop - before] for column in columns)
+    kept = slice(start - before, stop - before)
+    if len(pieces[0]) == 1:
+        keys = np.concatenate([keys for (keys,) in pieces])
+        keys = run((operations.sort, (0, descending), (keys, None, keys)))[kept]
+        # Neighbours sort some keys twice, and must agree on the order of those that are equal but differ in their
+        # bits. So a chunk that starts or ends among zeros or NaNs takes a stable sort, which costs twice as much.
+        if keys.dtype.kind in "iub" or not any(end == 0 or end != end for end in (keys[0], keys[-1])):
+            return (keys,)
+    keys, *values = (np.concatenate(column) for column in zip(*pieces))
+    return tuple(column[kept] for column in _sorted(descending, 0, keys, *values)[: 1 + len(values)])
