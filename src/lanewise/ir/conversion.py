@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from functools import reduce
 from typing import NamedTuple
 
 from lanewise import ir
@@ -155,26 +156,21 @@ def e2m1_code(x: Value, sign: Value) -> Value:
     The code is the least of three lines in the magnitude, each rounded by its own addition.
     """
     whole = 2.0**23
-    first, second, third = (
-        ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))
-    )
-    code = ir.minimum(ir.minimum(ir.minimum(first, second), third), _f32_bits(whole + 7))
+    lines = [ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
+    code = reduce(ir.minimum, [*lines, ir.constant(_f32_bits(whole + 7), U32)])  # in this order, an H100 fuses two
     return code | sign.bits_as(U32) >> 28 & 8
 
 
 def _narrow_by_integers(x: Value, dtype: DType, saturate: bool) -> Value:
-    """Let the adder round: add a number whose last place is the result's, and whose low bits are its exponent code."""
+    """Let the adder round: add a number whose last place is the result's. The sum's two fields add up to the code."""
     mantissa_bits, bias, largest = FLOAT_FORMATS[dtype]
-    ceiling = _f32_bits(largest) + (0 if saturate else 1 << 23 - mantissa_bits)
-    magnitude = ir.minimum(abs(x).bits_as(S32), ceiling).bits_as(U32)
-    least_exponent = 128 - bias
-    exponent = ir.maximum(magnitude & _INFINITY, least_exponent << 23)
-    offset = (23 - mantissa_bits << 23) - (least_exponent << mantissa_bits)
-    rounder = exponent + (exponent >> 23 - mantissa_bits) + offset
-    code = (magnitude.bits_as(F32) + rounder.bits_as(F32)).bits_as(U32)
-    sign_bit = 1 << dtype.bits - 1
-    code = code & sign_bit - 1 | x.bits_as(U32) >> 32 - dtype.bits & sign_bit
-    return ir.select(x.equal(x), code, sign_bit - 1).to(dtype.raw)
+    dropped, least_exponent, spare = 23 - mantissa_bits, 128 - bias, 32 - dtype.bits
+    magnitude = ir.minimum(abs(x).bits_as(S32), _f32_bits(largest) + (0 if saturate else 1 << dropped))
+    power = ir.maximum(magnitude & _INFINITY, least_exponent << 23)
+    unbias = -(least_exponent + dropped << mantissa_bits) % (1 << dtype.bits)  # rides along in the sum's mantissa
+    total = ir.fma(power.bits_as(F32), 2.0**dropped + unbias * 2.0**-mantissa_bits, magnitude.bits_as(F32))
+    code = total.bits_as(U32) * ((1 << spare) + (1 << spare - dropped))  # both fields, moved to the top of the word
+    return (ir.select(x.equal(x), code | x.bits_as(U32) & _SIGN, ~_SIGN) >> spare).to(dtype.raw)
 
 
 def _round_to_odd(x: Value) -> Value:

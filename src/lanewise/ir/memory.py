@@ -149,4 +149,4 @@ def _as_index(index: Operand) -> Value:
 
 def _checked(position: Value, dtype: DType, width: int, mask: Value | None) -> tuple[Value, ...]:
     assert dtype in REGISTER_TYPES and dtype is not BOOL and position.width in (1, width)
-    return () if mask is None else (fit(mask, BOOL, 1 if mask.width == 1 else width),)
+    return () if mask is None or mask.is_true else (fit(mask, BOOL, 1 if mask.width == 1 else width),)

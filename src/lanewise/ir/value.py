@@ -41,6 +41,11 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value has no truth in Python: use `select` or `when`")
 
+    @property
+    def is_true(self) -> bool:
+        """Whether this is a condition that is known to hold."""
+        return self.operation == "constant" and self.dtype is BOOL and bool(self.attribute)
+
     def __add__(self, other: Operand) -> Value:
         if self.dtype.is_integer and _is_number(other, 0):
             return self
@@ -82,6 +87,8 @@ class Value:
         return elementwise("absolute", self)
 
     def __and__(self, other: Operand) -> Value:
+        if isinstance(other, Value) and other.width == self.width and (self.is_true or other.is_true):
+            return other if self.is_true else self
         return elementwise("and", self, other)
 
     __rand__ = __and__

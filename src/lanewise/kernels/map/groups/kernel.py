@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 
 from lanewise import ir
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.map.groups.recipes import Scaling, encode, scaling, stored_scale
+from lanewise.kernels.map.groups.recipes import encode
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Exchange, Reducer, combine
-from lanewise.kernels.map.groups.spec import Cell, GroupSpec, TableAccess, Write
+from lanewise.kernels.map.groups.scales import Scales
+from lanewise.kernels.map.groups.spec import GroupSpec, TableAccess
 from lanewise.kernels.map.groups.steps import Steps
-from lanewise.kernels.map.groups.tables import clear_padding, record, record_cells
+from lanewise.kernels.map.groups.tables import record_cells
 from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
 from lanewise.kernels.map.groups.writing import writer
 
@@ -42,10 +44,6 @@ class _Kernel:
             self._record_goal(*spec.goal)
         else:
             self._write()
-        for write in spec.writes:
-            self._store_scales(write, Tile(spec, self._first), self._held, ("loop", "parts"))
-            if write.recipe and write.tables[0].is_padded:
-                clear_padding(spec, write.tables[0], write.recipe.scale_type)
 
     @contextmanager
     def _tiles(self) -> Iterator[Value]:
@@ -76,16 +74,14 @@ class _Kernel:
 
     def _reduce_in_loop(self, index: int) -> None:
         spec, reduction, reducer = self._spec, self._spec.reductions[index], self._reducers[index]
-        neutral = ir.constant(NEUTRAL[reduction.kind], spec.computation.register, reducer.width)
-        totals = [ir.Variable(neutral) for _ in reducer.leaders]
+        total = ir.Variable(ir.constant(NEUTRAL[reduction.kind], spec.computation.register, reducer.width))
         with self._tiles() as number:
             steps = Steps(spec, number, [reduction.step], ())
             if not spec.writes:
                 self._prefetch(steps.tile)
             steps.reduce(self._reducers, self._held)
-            for total, value in zip(totals, steps.within_thread(index, reducer)):
-                total.set(combine(reduction.kind, total.get(), value))
-        self._held[index] = reducer.within_tile([total.get() for total in totals])
+            total.set(combine(reduction.kind, total.get(), steps.within_thread(index, reducer)))
+        self._held[index] = reducer.within_tile(total.get())
 
     def _record_goal(self, index: int, table: TableAccess) -> None:
         spec, spans = self._spec, self._spec.reductions[index].spans
@@ -102,68 +98,27 @@ class _Kernel:
 
     def _write(self) -> None:
         spec = self._spec
+        scales = {
+            write: Scales(spec, write, write.recipe, self._reducers[write.reductions[0]])
+            for write in spec.writes
+            if write.recipe
+        }
+        for each in scales.values():
+            each.before_tiles(self._held)
         with self._tiles() as number:
-            wanted = [index for write in spec.writes if not self._is_dealt(write) for index in write.reductions]
-            steps = Steps(spec, number, [write.step for write in spec.writes], wanted)
+            needs = [index for each in scales.values() for index in each.needs]
+            steps = Steps(spec, number, [write.step for write in spec.writes], needs)
             self._prefetch(steps.tile)
             if not spec.loop:
                 self._gather_parts()  # while the tile's loads are in flight
             results = steps.reduce(self._reducers, self._held)
-            scalings = [self._scalings(write, steps, results) if write.recipe else {} for write in spec.writes]
-            writers = [writer(steps.tile, write.access) for write in spec.writes]
-            for (
-                cell,
-                evaluation,
-            ) in steps.evaluations.items():  # all copies of a cell at once, which frees its registers
-                for write, found, store in zip(spec.writes, scalings, writers):
-                    if write.recipe:
-                        store(cell, encode(write.recipe, found[cell], evaluation.real(write.step).to(F32)))
-                    else:
-                        store(cell, evaluation.bits(write.step, write.access.dtype))
-
-    def _is_dealt(self, write: Write) -> bool:
-        sources = [self._spec.reductions[index].source for index in write.reductions]
-        return sources in (["tile"], ["tile", "parts"]) and self._reducers[write.reductions[0]].is_worth_dealing
-
-    def _scalings(self, write: Write, steps: Steps, results: Mapping[int, Cells]) -> dict[Cell, Scaling]:
-        """Each cell's. The scales of groups that lie within the tile are stored."""
-        assert write.recipe
-        if self._is_dealt(write):
-            return self._dealt_scalings(write, steps)
-        self._store_scales(write, steps.tile, results, ("tile", "given"))
-        return {cell: scaling(write.recipe, *_amaxes(write, results, cell)) for cell in self._spec.shape.cells}
-
-    def _store_scales(self, write: Write, tile: Tile, results: Mapping[int, Cells], sources: Sequence[str]) -> None:
-        spec = self._spec
-        for level, (index, table) in enumerate(zip(write.reductions, write.tables)):
-            reduction = spec.reductions[index]
-            if reduction.source not in sources:
-                continue
-            assert write.recipe
-            bits = {cell: stored_scale(write.recipe, *_amaxes(write, results, cell, level)) for cell in tile.cells}
-            if reduction.source == "parts":
-                ir.store(pointer(spec, table.view), 0, bits[0, 0], mask=(ir.group_index() | ir.thread_index()).equal(0))
-            else:
-                record_cells(tile, table, reduction.spans, bits)
-
-    def _dealt_scalings(self, write: Write, steps: Steps) -> dict[Cell, Scaling]:
-        """One thread makes and stores each scale, and hands its terms to the others."""
-        index, made = write.reductions[0], list[Scaling]()
-
-        def finish(amax: Value, row: Value, column: Value) -> Sequence[Value]:
-            assert write.recipe
-            made.append(scaling(write.recipe, amax, *_amaxes(write, self._held, (0, 0), 1)))
-            inside = (row < steps.tile.extents[0]) & (column < steps.tile.extents[1])
-            record(
-                steps.tile, write.tables[0], self._spec.reductions[index].spans, (row, column), made[-1].bits, inside
-            )
-            return made[-1].terms
-
-        reducer = self._reducers[index]
-        terms = reducer.dealt(steps.tile, steps.within_thread(index, reducer), finish)
-        return {cell: made[0]._replace(terms=tuple(term[cell] for term in terms)) for cell in self._spec.shape.cells}
-
-
-def _amaxes(write: Write, results: Mapping[int, Cells], cell: Cell, level: int = 0) -> list[Value]:
-    """The largest magnitudes that the scale at a level is made of: the group's is level 0, and the tensor's 1."""
-    return [results[index][cell].to(F32) for index in write.reductions[level:]]
+            scalings = {write: each.in_tile(steps, results) for write, each in scales.items()}
+            writers = {write: writer(steps.tile, write.access) for write in spec.writes}
+            # All copies of a cell are made at once, which frees its registers.
+            for (cell, evaluation), (write, store) in product(steps.evaluations.items(), writers.items()):
+                if write.recipe:
+                    store(cell, encode(write.recipe, scalings[write][cell], evaluation.real(write.step).to(F32)))
+                else:
+                    store(cell, evaluation.bits(write.step, write.access.dtype))
+        for each in scales.values():
+            each.after_tiles(Tile(spec, self._first), self._held)

@@ -44,9 +44,8 @@ class Draft:
             down == 1 and across not in (0, 1) for down, across in zip(rows.strides[:arrays], columns.strides)
         )
         widest = max(view.dtype.bytes for view in self._views[:arrays])
-        self._shape = tiling.choose_shape(
-            self._extents, list(spans.values()), widest, self.is_crossed, prod(work.shape), traits
-        )
+        demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, self.is_crossed)
+        self._shape = tiling.choose_shape(demand, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
             statistic: (mode, pair[mode])
@@ -59,7 +58,7 @@ class Draft:
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
         mode, span = self.walks.get(statistic, (0, 1))
-        return span == WHOLE and self._extents[mode] > 2 * tiling.TUNING.part_spans[mode]
+        return span == WHOLE and self._extents[mode] > 2 * tiling.PART_SPANS[mode]
 
     def is_awkward(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced by a launch of its own."""
@@ -74,7 +73,7 @@ class Draft:
     @property
     def _is_tall(self) -> bool:
         """Too few groups of threads would walk whole rows, if each takes many rows."""
-        return self._shape.extents[0] >= tiling.TUNING.square and bool(self._work.outputs)
+        return self._shape.extents[0] >= tiling.SQUARE and bool(self._work.outputs)
 
     def access(self, column: int) -> Access:
         view, (rows, columns, *_) = self._views[column], self._frame.modes
@@ -122,11 +121,11 @@ class Draft:
     @cached_property
     def _walk(self) -> tuple[list[int], int, list[int]]:
         """The number of tiles along each mode, the number of groups, and the kernel's `walk`."""
-        tuning, is_cpu = tiling.TUNING, self._traits.kind == "cpu"
+        is_cpu = self._traits.kind == "cpu"
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
         mode, span = next(iter(self.walks.values()), (1, 1))
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
-        trips = max(1, tuning.cpu_elements // prod(self._shape.extents)) if is_cpu else 1
+        trips = max(1, tiling.CPU_ELEMENTS // prod(self._shape.extents)) if is_cpu else 1
         if self.walks:
             trips = min(span // self._shape.extents[mode], tiles[0]) if span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
@@ -134,7 +133,7 @@ class Draft:
         if total >= ir.MAX_GROUPS - _MARGIN:
             raise LimitError(f"shape {self._work.shape} is too large for one call with groups; split its first axis")
         if self._is_tensor_pass:
-            groups = min(ceil_divide(total, trips), tuning.parts_per_processor * self._traits.processors)
+            groups = min(ceil_divide(total, trips), tiling.PARTS_PER_PROCESSOR * self._traits.processors)
             if not is_cpu:
                 return tiles, groups, [1, 0, total, total, groups]
             trips = ceil_divide(total, groups)
@@ -155,13 +154,14 @@ class Draft:
         return ir.Launch(self._spec(views), self.groups, self._arguments(views), work=2 * moved, detail=detail)
 
     def _spec(self, views: Sequence[View]) -> GroupSpec:
-        work, place = self._work, self._statistics.index
+        work, place, is_gpu = self._work, self._statistics.index, self._traits.kind == "gpu"
         accesses = [self.access(column) for column in range(len(work.inputs) + len(work.outputs))]
         tables = starmap(self._table_access, self._tables().items())
         writes = [
             Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
             for (step, _, recipe, statistics, _), access in zip(work.outputs, accesses[len(work.inputs) :])
         ]
+        reach = self._walk[0][self._loop() == "rows"] * self._shape.extents[1]
         has_row_runs = any(access.pattern == "rows" for access in accesses)
         return GroupSpec(
             work.computation,
@@ -174,6 +174,8 @@ class Draft:
             len(views),
             len(self._frame.modes) - 2,
             self._index_type(len(views)),
+            # A GPU's masks are nearly free, and it would rather have one kernel for all sizes.
+            (is_gpu or self._loop() == "rows", is_gpu or reach > self._extents[1]),
             (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
             self._loop(),
         )
@@ -195,7 +197,7 @@ class Draft:
         """How many elements on a tile prefetches: as far as the next group's, if groups read their tiles twice."""
         if self._loop() == "rows":
             return self._shape.extents[1]
-        return self._frame.modes[0].strides[column] if self.walks else tiling.TUNING.cpu_ahead
+        return self._frame.modes[0].strides[column] if self.walks else tiling.CPU_AHEAD
 
     def _arguments(self, views: list[View]) -> dict[str, Sequence[ir.Entry]]:
         work, (tiles, groups, walk) = self._work, self._walk

@@ -96,7 +96,7 @@ class _Planner:
             known[awkward[0]] = self._reduce_axis(work, awkward[0], known).spread(work.shape)
 
     def _reduce_tensor(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> None:
-        parts = self._scratch(work.computation.register, (tiling.TUNING.parts_per_processor * self._traits.processors,))
+        parts = self._scratch(work.computation.register, (tiling.PARTS_PER_PROCESSOR * self._traits.processors,))
         table = Table.of(parts, len(work.shape))
         draft = self._settled(work._replace(outputs=(), goal=(statistic, table)), known)
         self.launches.append(draft.launch())
@@ -110,7 +110,7 @@ class _Planner:
         if not draft.is_too_long(statistic):
             self.launches.append(draft.launch())
             return result
-        span = tiling.TUNING.part_spans[draft.walks[statistic][0]]
+        span = tiling.PART_SPANS[draft.walks[statistic][0]]
         partial = statistic._replace(spans=tuple(each or span for each in statistic.spans))
         parts = self._scratch(register, partial.grid(work.shape))
         self.plan(work._replace(outputs=(), goal=(partial, Table.of(parts, len(work.shape)))), known)

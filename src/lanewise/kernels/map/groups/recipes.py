@@ -104,12 +104,12 @@ def _microscale(recipe: Recipe, amax: Value) -> Scaling:
     return Scaling(ir.select(is_number, code, 255).to(U8), (factor,))
 
 
-def _tensor_scale(recipe: Recipe, amax: Value) -> Value:
+def tensor_scale(recipe: Recipe, amax: Value) -> Value:
     return maximum(amax, recipe.min_amax) / (recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
 
 
 def _two_level(recipe: Recipe, amax: Value, tensor_amax: Value) -> Scaling:
-    outer = _tensor_scale(recipe, tensor_amax)
+    outer = tensor_scale(recipe, tensor_amax)
     if not is_fast(amax):
         bits = _block_scale(amax / recipe.largest / outer)
         return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3),))
@@ -138,13 +138,6 @@ def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
     return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
 
 
-def stored_scale(recipe: Recipe, *amaxes: Value) -> Value:
-    """The bits of a group's scale, or of the tensor's if the recipe has both and only its magnitude is given."""
-    if recipe.has_tensor_scale and len(amaxes) == 1:
-        return _tensor_scale(recipe, amaxes[0]).bits_as(U32)
-    return scaling(recipe, *amaxes).bits
-
-
 def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Value:
     """The raw bits of an f32's element."""
     scaled = scaling.apply(x, *scaling.terms)
@@ -162,5 +155,7 @@ class EmptyScale(NamedTuple):
     cost: int = 1
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-        levels = 1 if self.is_of_tensor else 1 + self.recipe.has_tensor_scale
-        return [stored_scale(self.recipe, *[ir.constant(0.0, F32)] * levels)]
+        zero = ir.constant(0.0, F32)
+        if self.is_of_tensor:
+            return [tensor_scale(self.recipe, zero).bits_as(U32)]
+        return [scaling(self.recipe, *[zero] * (1 + self.recipe.has_tensor_scale)).bits]

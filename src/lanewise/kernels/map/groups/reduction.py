@@ -15,7 +15,7 @@ from lanewise.kernels.map.groups.spec import Cell, Reduction, Shape
 from lanewise.kernels.map.groups.tile import Cells, Tile
 
 NEUTRAL = {"sum": 0.0, "max": -math.inf, "amax": 0.0}
-_LEAST_DEALT = 4
+_LEAST_DEALT = 4  # results in a thread. Dealing took both ways of NVFP4 from 47 instructions an element to 33.
 # From a group's result and the row and column at which the group starts, to what its threads need of it.
 Finish: TypeAlias = Callable[[Value, Value, Value], Sequence[Value]]
 
@@ -30,8 +30,8 @@ def combine(kind: Kind, a: Value, b: Value) -> Value:
 
 
 def is_compared_as_bits(kind: Kind, dtype: DType) -> bool:
-    """Whether an array's elements are best reduced as they are stored, twice as many to a CPU's vector."""
-    return kind == "amax" and dtype in (BF16, F16) and ir.traits().kind == "cpu"
+    """Whether an array's elements are best reduced as they are stored, in half the registers."""
+    return kind == "amax" and dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
 
 
 def _combine_all(kind: Kind, values: Sequence[Value]) -> Value:
@@ -41,9 +41,12 @@ def _combine_all(kind: Kind, values: Sequence[Value]) -> Value:
     return combine(kind, _combine_all(kind, values[:half]), _combine_all(kind, values[half:]))
 
 
-def _within_vector(kind: Kind, value: Value) -> Value:
-    while value.width > 1:
-        value = combine(kind, value[: value.width // 2], value[value.width // 2 :])
+def _within_vectors(kind: Kind, value: Value, count: int = 1) -> Value:
+    """The result of each of `count` vectors that lie end to end."""
+    while value.width > count:
+        half = value.width // count // 2
+        lower = [place for place in range(value.width) if not place & half]
+        value = combine(kind, ir.permute([value], lower), ir.permute([value], [place + half for place in lower]))
     return value
 
 
@@ -129,68 +132,64 @@ class Reducer:
         self._sharing = across - 1 | (max(1, rows // shape.rows) - 1) * shape.threads_across
         # A CPU's vectors are cheap to combine and dear to take apart; a GPU's are only registers side by side.
         self._is_narrowed = self._is_across and (ir.traits().kind == "gpu" or reduction.source == "tile")
-        self.width = 1 if self._is_narrowed else shape.width
-        self.leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
+        self._leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
+        self.width = len(self._leaders) * (1 if self._is_narrowed else shape.width)  # of a thread's results
         # Whether many threads would each turn the same many results into scales.
-        self.is_worth_dealing = (
-            bool(self._sharing) and shape.chunks == 1 and len(self.leaders) * self.width >= _LEAST_DEALT
-        )
+        self.is_worth_dealing = bool(self._sharing) and shape.chunks == 1 and self.width >= _LEAST_DEALT
 
     def _leader(self, cell: Cell) -> Cell:
         """The first of the thread's cells in the same group."""
         return cell[0] - cell[0] % self._rows, cell[1] - cell[1] % self._chunks
 
-    def within_thread(self, tile: Tile, cells: Cells, stored: DType | None) -> list[Value]:
-        """A result for each leader. The cells are floats, or the bits of the type `stored`."""
+    def within_thread(self, tile: Tile, cells: Cells, stored: DType | None) -> Value:
+        """The leaders' results, end to end. The cells are floats, or the bits of the type `stored`."""
         if self._kind == "amax":
             cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
         cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}
         own = self._fold(tile, cells)
         if self._is_cut[1] and tile.spec.is_ragged[1]:
             # Few vectors are cut by the edge, so the others are spared a choice for each element.
-            variables = [ir.Variable(value) for value in own]
+            variable = ir.Variable(own)
             with ir.when(tile.has_cut_vector()):
                 inside = {cell: self._where(tile.has_columns(cell, each=True), value) for cell, value in cells.items()}
-                for variable, value in zip(variables, self._fold(tile, inside)):
-                    variable.set(value)
-            own = [variable.get() for variable in variables]
-        return [to_float(value, stored, tile.spec.computation.register) if stored else value for value in own]
+                variable.set(self._fold(tile, inside))
+            own = variable.get()
+        return to_float(own, stored, tile.spec.computation.register) if stored else own
 
     def _where(self, inside: Value | None, value: Value) -> Value:
         return value if inside is None else ir.select(inside, value, NEUTRAL[self._kind] if value.dtype.is_float else 0)
 
-    def _fold(self, tile: Tile, cells: Cells) -> list[Value]:
-        groups: dict[Cell, list[Value]] = {leader: [] for leader in self.leaders}
+    def _fold(self, tile: Tile, cells: Cells) -> Value:
+        groups: dict[Cell, list[Value]] = {leader: [] for leader in self._leaders}
         for cell, value in cells.items():
             inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
             if self._is_narrowed and ir.traits().kind == "gpu":
-                value = _within_vector(self._kind, value)
+                value = _within_vectors(self._kind, value)
             groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
-        totals = [_combine_all(self._kind, values) for values in groups.values()]
-        return [_within_vector(self._kind, total) if self._is_narrowed else total for total in totals]
+        joined = ir.join([_combine_all(self._kind, values) for values in groups.values()])
+        return _within_vectors(self._kind, joined, len(groups)) if self._is_narrowed else joined
 
-    def within_tile(self, own: Sequence[Value]) -> Cells:
+    def within_tile(self, own: Value) -> Cells:
         """For each of the thread's cells, its group's result."""
-        parts = [_within_vector(self._kind, value) if self._is_across else value for value in own]
-        if self._sharing:
-            parts = self._cut_up(self._exchange.reduce(self._kind, ir.join(parts), self._sharing))
-        return self._by_cell(parts)
+        return self.by_cell(self.joined(own))
 
-    def dealt(self, tile: Tile, own: Sequence[Value], finish: Finish) -> list[Cells]:
+    def joined(self, own: Value) -> Value:
+        """The results of the leaders' groups, end to end."""
+        own = _within_vectors(self._kind, own, len(self._leaders)) if self._is_across else own
+        return self._exchange.reduce(self._kind, own, self._sharing)
+
+    def dealt(self, tile: Tile, own: Value, finish: Finish) -> list[Cells]:
         """What `finish` makes of each group's result as f32: at most two f32."""
 
         def finish_at(total: Value, owner: Value, element: Value) -> Sequence[Value]:
             row, column = tile.corner_of(owner)
-            down, across = (part.to(row.dtype) for part in (element // self.width, element % self.width))
+            width = self.width // len(self._leaders)
+            down, across = (part.to(row.dtype) for part in (element // width, element % width))
             return finish(total, row + down * self._rows, column + across)
 
-        results = self._exchange.deal(self._kind, ir.join(own).to(F32), self._sharing, finish_at)
-        return [self._by_cell(self._cut_up(result)) for result in results]
+        return [self.by_cell(each) for each in self._exchange.deal(self._kind, own.to(F32), self._sharing, finish_at)]
 
-    def _cut_up(self, joined: Value) -> list[Value]:
-        width = joined.width // len(self.leaders)
-        return [joined[start : start + width] for start in range(0, joined.width, width)]
-
-    def _by_cell(self, parts: Sequence[Value]) -> Cells:
-        results = dict(zip(self.leaders, parts))
-        return {cell: results[self._leader(cell)] for cell in self._shape.cells}
+    def by_cell(self, joined: Value) -> Cells:
+        width = joined.width // len(self._leaders)
+        parts = {leader: joined[place * width : (place + 1) * width] for place, leader in enumerate(self._leaders)}
+        return {cell: parts[self._leader(cell)] for cell in self._shape.cells}

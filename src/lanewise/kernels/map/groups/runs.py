@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, U8, U32, DType
+from lanewise.core.dtypes import S32, U8, U16, U32, DType
 from lanewise.ir import CHUNK_BYTES, Value
 
 
@@ -82,6 +82,9 @@ def packed(elements: Value, bits: int) -> Value:
     """4-bit elements two to a byte, and others as they are."""
     if bits > 4:
         return elements
+    if ir.traits().kind == "cpu":  # whose shuffles of bytes cost more than its shifts
+        pairs = elements.bits_as(U16)
+        return (pairs | pairs >> 4).to(U8)
     word = U32 if elements.width >= 8 else U8
     return (elements[::2].bits_as(word) | elements[1::2].bits_as(word) << 4).bits_as(U8)
 

@@ -92,6 +92,7 @@ class GroupSpec:
     columns: int  # of strides: one for each view, and for each further coordinate of a table
     batch_modes: int
     index_type: DType
+    overhangs: tuple[bool, bool]  # whether a tile may reach beyond the last row, and beyond the last column
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
     loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
 

@@ -40,7 +40,7 @@ class Steps:
         arguments = [formula.steps[place] for place in places if formula.steps[place].operation == "argument"]
         return sorted(reductions), {step.attribute for step in arguments}
 
-    def within_thread(self, index: int, reducer: Reducer) -> list[Value]:
+    def within_thread(self, index: int, reducer: Reducer) -> Value:
         """The thread's own share of a reduction."""
         spec, reduction = self._spec, self._spec.reductions[index]
         operation, _, attribute = spec.computation.formula.steps[reduction.step]

@@ -37,7 +37,11 @@ def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: 
         if any(start % span if span else start for start, span in zip(starts, spans)):
             continue
         place = [tile.rows[cell[0]], tile.each_column(cell[1]) if spans[1] == 1 else tile.columns[cell[1]]]
-        firsts = [(index & span - 1).equal(0) for index, span in zip(place, spans) if span != 1]
+        firsts = [
+            (index & span - 1).equal(0)
+            for index, span, size in zip(place, spans, (1, shape.width))
+            if span == WHOLE or span > size
+        ]
         mask = ir.all_of([*firsts, tile.has_row(cell), tile.has_columns(cell, each=spans[1] == 1)])
         record(tile, table, spans, place, value, mask)
 

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, S64, U8
+from lanewise.core.dtypes import BOOL, POINTER, S32, S64, U8
 from lanewise.ir import Value
 from lanewise.kernels.map.groups import runs
 from lanewise.kernels.map.groups.spec import Access, Cell, GroupSpec
@@ -52,13 +52,16 @@ class Tile:
     def each_column(self, chunk: int) -> Value:
         return self.columns[chunk] + ir.vector(range(self.spec.shape.width), self.spec.index_type)
 
+    def _is_inside(self, index: Value, mode: int) -> Value:
+        return index < self.extents[mode] if self.spec.overhangs[mode] else ir.constant(True, BOOL)
+
     def has_row(self, cell: Cell) -> Value:
-        return self.rows[cell[0]] < self.extents[0]
+        return self._is_inside(self.rows[cell[0]], 0)
 
     def has_columns(self, cell: Cell, *, each: bool = False) -> Value:
         """Whether the cell starts inside the edge, or with `each`, which of its elements lie inside."""
         columns = self.each_column(cell[1]) if each and self.spec.is_ragged[1] else self.columns[cell[1]]
-        return columns < self.extents[1]
+        return self._is_inside(columns, 1)
 
     def has_cut_vector(self) -> Value:
         """Whether one of the thread's vectors may hold the edge."""

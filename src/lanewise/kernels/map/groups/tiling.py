@@ -1,4 +1,4 @@
-"""The tile for a launch, and the tuned numbers behind it."""
+"""The tile for a launch, and the tuned numbers behind it. Times are multiples of a copy's on an H100, unless said."""
 
 from __future__ import annotations
 
@@ -10,87 +10,94 @@ from lanewise.core.traits import Traits
 from lanewise.kernels.map.groups.problem import MAX_SPAN, WHOLE
 from lanewise.kernels.map.groups.spec import Shape
 
+PARTS_PER_PROCESSOR = 4  # of a tensor's statistic
+# Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
+PART_SPANS = (512, 1 << 16)
+CPU_AHEAD = 1024  # elements
+CPU_ELEMENTS = 1 << 14  # that one group takes, so that decoding its place costs little
 
-class Tuning(NamedTuple):
-    threads: int = 256
-    # On an H100, bf16 to MXFP4 took 1.01 times a copy's time with these, and 1.07 with half the width or one cell.
-    vector_bytes: int = 32  # of the widest array, in a thread's vector
-    vector_elements: int = 16
-    cells: int = 2  # vectors that a thread holds
-    columns: int = 512  # of a tile whose groups lie along its rows
-    row_threads: int = 1024  # the most that share a whole row
-    # A tile whose groups or arrays lie along its columns is a square.
-    # On an H200, both ways of 1x128 took 1.13 times a copy's time, and 1.4 with three groups resident, which spill.
-    square: int = 128
-    square_width: int = 8
-    square_rows: int = 8
-    square_resident: int = 2
-    parts_per_processor: int = 4  # of a tensor's statistic
-    # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
-    part_spans: tuple[int, int] = (512, 1 << 16)
-    few_rows: int = 2
-    cpu_width: int = 32
-    cpu_columns: int = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
-    cpu_ahead: int = 1024  # elements
-    cpu_elements: int = 1 << 14  # that one group takes, so that decoding its place costs little
+_CPU_WIDTH = 32
+_CPU_COLUMNS = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
+_THREADS = 256
+# bf16 to MXFP4 took 1.01 with these, and 1.07 with half the width or one cell.
+_VECTOR_BYTES, _VECTOR_ELEMENTS = 32, 16  # the bytes are the widest array's
+_CELLS = 2  # vectors that a thread holds
+_COLUMNS = 512  # of a tile whose groups lie along its rows
+_ROW_THREADS = 1024  # the most that share a whole row
+# A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
+SQUARE, _SQUARE_PART = 128, 8
+_SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
+_FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
+# Up to this many elements for each processor, threads take half as much: 64 rows of 7168 to MXFP4 took 1.06, not 1.25.
+_FEW_ELEMENTS = 8192
 
 
-TUNING = Tuning()
+class Demand(NamedTuple):
+    """What a tile is chosen by."""
+
+    extents: tuple[int, int]
+    spans: Sequence[tuple[int, int]]  # of the reductions to be done
+    size: int  # all elements, over the batch too
+    widest_bytes: int
+    is_crossed: bool  # some array's neighbours lie along the rows
+
+    @property
+    def short_spans(self) -> list[int]:
+        """Along the columns. A vector lies within each, and a tile holds each whole."""
+        return [span for _, span in self.spans if 1 < span <= MAX_SPAN]
+
+    def columns(self, most: int) -> int:
+        """A tile's, where it would take `most` if the rows were long."""
+        return max([min(most, ceil_power_of_two(self.extents[1])), 2, *self.short_spans])
+
+    def width(self, most: int) -> int:
+        return min([most, self.columns(most), *self.short_spans])
 
 
-def choose_shape(
-    extents: tuple[int, int],
-    spans: Sequence[tuple[int, int]],
-    widest_bytes: int,
-    is_crossed: bool,
-    size: int,
-    traits: Traits,
-) -> Shape:
-    """`spans` are those of the reductions to be done. `is_crossed`: some array's neighbours lie along the rows."""
-    tuning, (rows, columns) = TUNING, extents
-    across = [span for _, span in spans if 1 < span <= MAX_SPAN]
-    least, reach = max(across, default=1), max(ceil_power_of_two(columns), 2)
+def choose_shape(demand: Demand, traits: Traits) -> Shape:
     if traits.kind == "cpu":
-        width = min(tuning.cpu_width, reach, *across)
-        return Shape(width, max(min(tuning.cpu_columns, reach), least) // width, 1)
-    if traits.registers <= 128:
-        tuning = tuning._replace(vector_elements=8, cells=1)
-    threads = min(tuning.threads, traits.group_threads)
-    width = min(tuning.vector_bytes // widest_bytes, tuning.vector_elements, reach, *across)
-    if columns < 4 * width and columns % (width // 2 or 1) == 0 != columns % width:
-        width //= 2
-    if is_crossed or any(span != 1 for span, _ in spans):
-        width = min(width, tuning.square_width)
-        # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
-        most_down = next((down for down in (1, 4) if rows <= down * tuning.square_rows), threads)
-        side = max(tuning.square, threads // most_down * width)
-        threads_across = min(max(min(side, reach), least) // width, threads)
-        threads_down = min(
-            threads // threads_across, max(most_down, traits.lanes // threads_across), tuning.square // 2
-        )
-        return Shape(width, 1, tuning.square_rows, threads_across, threads_down, tuning.square_resident)
-    if any(span == WHOLE or span > MAX_SPAN for _, span in spans):
-        return _for_whole_rows(ceil_divide(max(columns, least), width), width, threads, tuning, traits)
-    if size <= traits.processors * threads * width * tuning.cells:
-        tuning = tuning._replace(cells=1)
-    if rows < threads * width // tuning.columns and columns >= threads * width:
-        return Shape(width, tuning.cells, 1, threads)
-    threads_across = max(min(tuning.columns, reach), least) // width
-    return Shape(width, 1, tuning.cells, threads_across, threads // threads_across)
+        width = demand.width(_CPU_WIDTH)
+        return Shape(width, demand.columns(_CPU_COLUMNS) // width, 1)
+    vector_elements, cells = (_VECTOR_ELEMENTS, _CELLS) if traits.registers > 128 else (_VECTOR_ELEMENTS // 2, 1)
+    threads, (rows, columns) = min(_THREADS, traits.group_threads), demand.extents
+    width = demand.width(min(vector_elements, _VECTOR_BYTES // demand.widest_bytes))
+    if columns < 8 * width and columns % width == width // 2 > 1:
+        width //= 2  # so that no vector is cut: rows of 24 took 0.96, not 4.1
+    is_few = demand.size <= _FEW_ELEMENTS * traits.processors
+    if demand.is_crossed or any(span != 1 for span, _ in demand.spans):
+        return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
+    if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
+        vectors = ceil_divide(max([columns, *demand.short_spans]), width)
+        return _for_whole_rows(vectors, width, cells * vector_elements // width, threads, traits)
+    cells = 1 if is_few else cells
+    if rows < threads * width // _COLUMNS and columns >= threads * width:
+        return Shape(width, cells, 1, threads)
+    across = demand.columns(_COLUMNS) // width
+    return Shape(width, 1, cells, across, threads // across)
 
 
-def _for_whole_rows(vectors: int, width: int, threads: int, tuning: Tuning, traits: Traits) -> Shape:
-    chunks = tuning.cells * max(1, tuning.vector_elements // width)
-    needed = ceil_power_of_two(ceil_divide(vectors, chunks))
-    if (
-        chunks % 2 == 0
-        and 4 * traits.lanes <= needed <= min(tuning.row_threads, traits.group_threads)
-        and vectors <= needed * chunks * 3 // 4
-    ):
-        needed, chunks = needed // 2, chunks * 3 // 2
-    across = min(needed, tuning.row_threads, traits.group_threads)
-    if across < traits.lanes:  # a short row is read by neighbouring lanes, and a thread takes several rows
+def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> Shape:
+    rows, part = demand.extents[0], _SQUARE_PART
+    # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
+    height = next((height for height in (part, _FLAT_ROWS) if rows <= height), 4 * SQUARE)
+    needed = height
+    if not demand.is_crossed and all(0 < span <= _FLAT_ROWS for span, _ in demand.spans):
+        needed = min(height, _FLAT_ROWS)
+        if is_few:  # both ways of MXFP8 on 64 rows took 1.57 microseconds, not 2.5
+            part, threads = part // 2, threads // 2
+    across = min(demand.columns(max(SQUARE, threads * part // needed * width)) // width, threads)
+    down = min(threads // across, max(height // part, traits.lanes // across))
+    return Shape(width, 1, part, across, down, _SQUARE_RESIDENT)
+
+
+def _for_whole_rows(vectors: int, width: int, chunks: int, threads: int, traits: Traits) -> Shape:
+    most, across = min(_ROW_THREADS, traits.group_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
+    if across < traits.lanes:
+        # A short row is read by neighbouring lanes. With eight rows a thread, rows of 3 took 5.0, and with two 1.2.
         across = min(ceil_power_of_two(vectors), traits.lanes)
         used = ceil_power_of_two(ceil_divide(vectors, across))
-        return Shape(width, used, min(chunks // used, tuning.few_rows), across, threads // across)
+        return Shape(width, used, min(chunks // used, _CELLS), across, threads // across)
+    if chunks > 1 and 4 * traits.lanes <= across <= most and 4 * vectors <= 3 * across * chunks:
+        across, chunks = across // 2, chunks * 3 // 2  # fewer threads idle: RMSNorm on rows of 5120 took 1.09, not 1.28
+    across = min(across, most)
     return Shape(width, chunks, 1, across, max(1, threads // across))

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from lanewise import ir
 from lanewise.core.dtypes import S32, U8, U32
+from lanewise.core.integers import round_up
 from lanewise.ir import CHUNK_BYTES, Value
 from lanewise.ir.program import current_builder
 from lanewise.kernels.map.groups import runs
@@ -25,7 +26,8 @@ Count = TypeVar("Count", int, Value)
 def writer(tile: Tile, access: Access) -> Callable[[Cell, Value], None]:
     """What takes the bits of each of the thread's cells in turn."""
     shape, bits = tile.spec.shape, access.dtype.bits
-    stage = _Stage.if_useful(tile, access)
+    candidate = _Stage(tile, access)
+    stage = candidate if candidate.reserve() else None
     held: dict[Cell, Value] = {}
 
     def store(cell: Cell, value: Value) -> None:
@@ -70,22 +72,17 @@ class _Stage:
         self._unit = _GOOD_ALIGNMENT if is_short else CHUNK_BYTES
         self._size = self._lines * self._line_bytes + (1 if self._mode else shape.threads_across) * CHUNK_BYTES
 
-    @classmethod
-    def if_useful(cls, tile: Tile, access: Access) -> _Stage | None:
-        traits, threads = ir.traits(), tile.spec.shape.threads
-        if access.pattern not in ("columns", "rows") or traits.kind == "cpu" or not traits.has_shuffles:
-            return None
-        stage = cls(tile, access)
-        is_splintered = access.alignment < min(_GOOD_ALIGNMENT, stage._run_bytes // 2)
+    def reserve(self) -> bool:
+        """Take the local memory, if staging is of use and there is room."""
+        access, traits, threads = self._access, ir.traits(), self._tile.spec.shape.threads
+        is_splintered = access.alignment < min(_GOOD_ALIGNMENT, self._run_bytes // 2)
+        is_useful = access.pattern == "rows" or (access.pattern == "columns" and is_splintered)
         room = min(traits.local_bytes, max(threads, 256) * _STAGING_BYTES) - current_builder().local_bytes
-        if (
-            not (is_splintered or access.pattern == "rows")
-            or stage._line_bytes < CHUNK_BYTES
-            or stage._size + 64 > room
-        ):
-            return None
-        stage._buffer = ir.local_memory(stage._size)
-        return stage
+        is_possible = traits.kind == "gpu" and traits.has_shuffles and self._line_bytes >= CHUNK_BYTES
+        if not (is_useful and is_possible and round_up(self._size, 64) <= room):
+            return False
+        self._buffer = ir.local_memory(self._size)
+        return True
 
     def _bytes(self, elements: Count) -> Count:
         bits = self._access.dtype.bits
