@@ -38,12 +38,14 @@ class _Chosen(NamedTuple):
 
 def with_like_outputs(problem: Problem) -> list[Problem]:
     """Outputs that lie differently would be scattered; unless they are small, a launch for each layout is quicker."""
+    if len(problem.outputs) == 1 or problem.outputs[0].size < _LEAST_SPLIT_ELEMENTS:
+        return [problem]
     layouts: dict[object, list[int]] = {}
     for place, view in enumerate(problem.outputs):
         layouts.setdefault(_layout(view), []).append(place)
     # An output that lies like an input may be that input, so it is written last. Only one layout can be.
     read = set(map(_layout, problem.inputs))
-    if len(layouts) == 1 or len(read & layouts.keys()) > 1 or problem.outputs[0].size < _LEAST_SPLIT_ELEMENTS:
+    if len(layouts) == 1 or len(read & layouts.keys()) > 1:
         return [problem]
     return [
         problem._replace(

@@ -11,15 +11,14 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Launch
 from lanewise.kernels.map.cpu.blocks import Block
-from lanewise.kernels.map.cpu.covers import Cover, cover_input, cover_output
-from lanewise.kernels.map.cpu.elements import line_elements, padded_pitch
+from lanewise.kernels.map.cpu.buffers import Tile, TileMode, lay_buffers
+from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.cpu.kernel import TileSpec
 from lanewise.kernels.map.cpu.lookup import LookedUp, looked_up_if_quicker
 from lanewise.kernels.map.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.map.cpu.records import words_of
-from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape, Staging
-from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
-from lanewise.kernels.map.cpu.tables import Level, LocalMemory
+from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape
+from lanewise.kernels.map.cpu.stream import outgrows_cache, stream_arguments
 from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, choose_tiling, lies_along, tiles_per_group
 from lanewise.kernels.map.problem import Computation, Problem
 from lanewise.kernels.map.space import Space, normalise
@@ -27,7 +26,6 @@ from lanewise.kernels.map.space import Space, normalise
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
-_AHEAD_BYTES = 8 << 10  # and a short one, in later rows. 4 to 16 KB measured alike, on a Zen 3 and on a Xeon
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 
 
@@ -49,10 +47,8 @@ class _Detail(NamedTuple):
 
     def __str__(self) -> str:
         ways, tile = ", ".join(str(access.way) for access in self.accesses), "x".join(map(str, self.extents))
-        notes = (
-            "; results looked up" * isinstance(self.computation, LookedUp) + "; streaming stores" * self.is_streaming
-        )
-        return f"modes {self.space}; tile {tile}; operands {ways}{notes}"
+        looked_up = "; results looked up" * isinstance(self.computation, LookedUp)
+        return f"modes {self.space}; tile {tile}; operands {ways}{looked_up}{'; streaming stores' * self.is_streaming}"
 
 
 class _Plan:
@@ -72,7 +68,6 @@ class _Plan:
         may_align = self._may_align()
         self.is_streaming = is_large and may_align
         self.shape = self._shape_run()
-        self.memory = LocalMemory()
         self.run_bytes = self.shape.window * self.shape.inner * self.dtypes[0].bytes
         is_aligned = self.is_streaming or (may_align and self.run_bytes >= _ALIGNED_RUN_BYTES)
         self.arguments = stream_arguments(problem.numbers, self.dtypes[0], is_aligned, self.is_streaming)
@@ -80,25 +75,29 @@ class _Plan:
 
     def launch(self) -> Launch:
         space, arguments, computation = self.space, self.arguments, self.problem.computation
-        self._lay_tables()
-        tiles = self._lay_grid()
-        if isinstance(computation, LookedUp):
-            arguments["lookup_table"] = (self.memory.reserve(computation.table_bytes),)
-        bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
-        operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
-
-        blocks = [access.way for access in self.accesses if isinstance(access.way, Block)]
-        staging = sum(
-            [_BLOCK_WORK // (2 if block.step is None else block.size * min(block.repeats, 2)) for block in blocks]
-        )
-        work = space.size * (sum([dtype.bytes for dtype in self.dtypes]) + staging + computation.cost // 2)
+        operands, tables, local_bytes = lay_buffers(self._tile(), self.traits)
+        accesses = operands.accesses[: len(self.views)]
+        tiles, work = self._lay_grid(self._guide(accesses)), self._work(operands)
         per_group = tiles_per_group(tiles, work, self.traits)
-        arguments.update(self.memory.arguments, tiles=(tiles, per_group))
-        arguments["limits"] = [bound.limit for bound in space.bounds]
+        arguments.update(tables, tiles=(tiles, per_group), lookup_table=(local_bytes,))
+        local_bytes += computation.table_bytes if isinstance(computation, LookedUp) else 0
         arguments["pointers"] = [Address(view.slot) for view in self.views]
-        detail = _Detail(space, self.extents, self.accesses[: len(self.views)], self.is_streaming, computation)
-        spec = TileSpec(computation, operands)
-        return Launch(spec, ceil_divide(tiles, per_group), arguments, self.memory.size, work, detail)
+        arguments["limits"] = [bound.limit for bound in space.bounds]
+        for column in self.folded:
+            arguments[f"folds{column}"] = [n for fold in space.folds if fold.column == column for n in fold[2:]]
+        if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
+            arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
+        detail = _Detail(space, self.extents, accesses, self.is_streaming, computation)
+        return Launch(
+            TileSpec(computation, operands), ceil_divide(tiles, per_group), arguments, local_bytes, work, detail
+        )
+
+    def _work(self, operands: Operands) -> int:
+        blocks = [access.way for access in operands.accesses if isinstance(access.way, Block)]
+        staging = [_BLOCK_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in blocks]
+        return self.space.size * sum(
+            [*[dtype.bytes for dtype in self.dtypes], *staging, self.problem.computation.cost // 2]
+        )
 
     def _access(self, column: int) -> Access:
         """Blocks are chosen later, with the buffer."""
@@ -155,18 +154,18 @@ class _Plan:
         mask = [0] if self.space.bounds else []
         return [*values[: len(self.views)], *mask, *[values[column] for column in self.coordinates]]
 
-    def _guide(self) -> int:
+    def _guide(self, accesses: Sequence[Access]) -> int:
         """The column in whose order the tiles go: the input with the smallest blocks, which is then staged least."""
         sizes = [
-            (column not in self.crossing, access.way.columns * access.way.rows, column)
-            for column, access in enumerate(self.accesses[: len(self.views)])
+            (column not in self.crossing, access.way.size, column)
+            for column, access in enumerate(accesses)
             if isinstance(access.way, Block) and column >= self.output_count
         ]
         return min(sizes)[-1] if sizes else 0
 
-    def _lay_grid(self) -> int:
+    def _lay_grid(self, guide: int) -> int:
         """Order the tiles, and count them."""
-        modes, run, guide = self.space.modes, self.run, self._guide()
+        modes, run = self.space.modes, self.run
         cut = [place for place, mode in enumerate(modes) if place == run or self.extents[place] < mode.extent]
         if guide:
             cut.sort(key=lambda place: abs(modes[place].strides[guide]))
@@ -185,72 +184,26 @@ class _Plan:
         self.arguments.update(bases=self._columns(self.space.bases), run_strides=self._columns(modes[run].strides))
         return tiles
 
-    def _lay_tables(self) -> None:
-        row_strides = []
-        for column, access in enumerate(self.accesses):
-            strides = [mode.strides[column] if column < len(self.views) else 0 for mode in self.space.modes]
-            row_strides.append(self._stage(column, strides) if isinstance(access.way, Block) else strides)
-        rows = [Level(extent, 1, strides) for extent, *strides in zip(self.extents, *row_strides, self.fields)]
-        row_count = self.memory.add_table("rows", rows[self.run + 1 :], len(self.accesses) + 1)
-        self.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, self.run_bytes), row_count),)
-        if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
-            self.arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
-
-    def _stage(self, column: int, strides: Sequence[int]) -> list[int]:
-        """Give an operand its blocks, table and buffer. Returns each mode's stride in the buffer."""
-        access, is_output, is_mask = self.accesses[column], column < self.output_count, column == len(self.views)
-        coordinates = self.coordinates if access.has_coordinates else []
-        levels: list[Level] = []
-        slots, size = [], 1
-        for place, (mode, extent) in enumerate(zip(self.space.modes, self.extents)):
-            others = [self.fields[place]] * is_output + [mode.strides[other] for other in coordinates]
-            size = padded_pitch(size, access.dtype) if place == self.run + 1 else size
-            varies = is_output or strides[place] or any(others) or (is_mask and place in (self.box or ()))
-            if place > self.run and not varies:
-                slots.append(0)  # all these rows read one copy
-                continue
-            data = self.box.get(place, extent) if self.box and not is_output and not access.is_bounded else extent
-            _append_level(levels, Level(data, 1, [strides[place], size, *others]))
-            slots.append(size)
-            size *= extent
-        cover = self._cover(column, levels)
-        self.accesses[column] = access._replace(way=cover.block)
-        block, memory = cover.block, self.memory
-        columns = 2 + is_output + len(coordinates) + 2 * any(block.listed)
-        count = memory.add_table(f"blocks{column}", cover.levels, columns)
-        if any(block.listed):
-            memory.add_table(f"sources{column}", cover.sources)
-            memory.add_table(f"destinations{column}", cover.destinations)
-        buffer = memory.reserve((size + BUFFER_SLACK) * access.dtype.bytes)
-        lead = min(ceil_divide(_AHEAD_BYTES, block.size * block.repeats * access.dtype.bytes), count)
-        self.arguments[f"staging{column}"] = words_of(
-            Staging(buffer, size, lead, cover.column_stride, cover.row_stride, *cover.repeat_strides)
+    def _tile(self) -> Tile:
+        space, box, modes = self.space, self.box or {}, []
+        for place, (mode, extent, field) in enumerate(zip(space.modes, self.extents, self.fields)):
+            strides = self._columns(mode.strides)
+            modes.append(
+                TileMode(extent, box.get(place, 0), field, tuple(strides if extent > 1 else [0] * len(strides)))
+            )
+        bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
+        operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
+        even = tuple(
+            [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )
-        self.arguments[f"folds{column}"] = [n for fold in self.space.folds if fold.column == column for n in fold[2:]]
-        return slots
-
-    def _cover(self, column: int, levels: list[Level]) -> Cover:
-        access = self.accesses[column]
-        if access.has_coordinates:
-            return Cover(Block(), levels)
-        if column < self.output_count:
-            return cover_output(levels, access.dtype)
-        return cover_input(levels, access.dtype, self._holds_whole_bytes(column), self.traits)
+        return Tile(tuple(modes), self.run, self.run_bytes, operands, even)
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""
-        if self.accesses[column].dtype.bits > 4 or self.box or self.space.bases[column] % 2:
+        if self.box or self.space.bases[column] % 2:
             return False
         odd = [place for place, mode in enumerate(self.space.modes) if mode.strides[column] % 2]
         is_shifted_oddly = self.shape.shift_mask and self.views[0].misalignment // self.dtypes[0].bytes % 2
         if len(odd) != 1 or (odd[0] == self.run and (self.shape.step % 2 or is_shifted_oddly)):
             return False
         return self.space.modes[odd[0]].extent % 2 == self.extents[odd[0]] % 2 == 0
-
-
-def _append_level(levels: list[Level], level: Level) -> None:
-    """A level that continues the one before it in every column joins that one."""
-    if levels and level.strides == [stride * levels[-1].extent for stride in levels[-1].strides]:
-        levels[-1] = levels[-1]._replace(extent=levels[-1].extent * level.extent)
-    elif level.extent > 1:
-        levels.append(level)
