@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd, prod
+from operator import mul
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S8, S32, U32, U64, DType
@@ -55,12 +56,11 @@ class SumSpec:
     def _add_to_sums(self, start: ir.Value, totals: ir.Value) -> None:
         while totals.width > self.width // self.run:
             totals = totals[::2] + totals[1::2]
-        with_modes = [ir.parameters(name, self.index_type, self.modes) for name in ("multipliers", "shifts", "steps")]
+        sums, factor = ir.parameter("sums", POINTER), ir.parameter("factor", S32)
+        strides = ir.parameters("strides", self.index_type, self.modes)
         for place, total in enumerate(totals.elements()):
-            terms = [ir.divide(start + place * self.run, *reciprocal) * step for *reciprocal, step in zip(*with_modes)]
-            ir.atomic(
-                "add", ir.parameter("sums", POINTER), sum(terms[1:], terms[0]), total * ir.parameter("factor", S32)
-            )
+            first, *others = map(mul, ir.digits(start + place * self.run, "extents", self.modes), strides)
+            ir.atomic("add", sums, sum(others, first), total * factor)
 
 
 def plan_compensation(data: View, axes: Sequence[int], sums: View, factor: int, traits: Traits) -> ir.Schedule:
@@ -80,16 +80,13 @@ def plan_compensation(data: View, axes: Sequence[int], sums: View, factor: int, 
     slices = ceil_divide(slab, step * _TRIPS[traits.kind])
     units = size // slab * slices * (step // width)
     index_type = U32 if size + step * _TRIPS[traits.kind] < 1 << 31 else U64
-    multipliers, shifts = zip(*[ir.reciprocal(mode.strides[0], index_type.bits) for mode in modes])
-    covered = [0, *(mode.extent * mode.strides[1] for mode in modes)]
     arguments: dict[str, Sequence[ir.Entry]] = {
         "data": [ir.Address(data.slot, data.offset)],
         "sums": [ir.Address(sums.slot, sums.offset * S32.bytes)],
         "factor": [factor],
         "sizes": [units, step // width, slices, step, slab],
-        "multipliers": multipliers,
-        "shifts": shifts,
-        "steps": [mode.strides[1] - inside for mode, inside in zip(modes, covered)],
+        "extents": ir.pack_radices([mode.extent for mode in modes[:-1]], index_type),
+        "strides": [mode.strides[1] for mode in modes],
     }
     spec = SumSpec(width, 1 if modes[0].strides[1] else gcd(width, modes[0].extent), len(modes), index_type)
     groups = ceil_divide(units, _THREADS[traits.kind])

@@ -46,13 +46,14 @@ class _Kernel:
             self._write()
 
     @contextmanager
-    def _tiles(self) -> Iterator[Value]:
+    def _tiles(self, is_reversed: bool = False) -> Iterator[Value]:
         if not self._spec.loop:
             yield self._first
             return
         _, _, reach, total, step = ir.parameters("walk", U32, 5)
-        with ir.count(self._first, ir.minimum(self._first + reach, total), step) as number:
-            yield number
+        stop = ir.minimum(self._first + reach, total)
+        with ir.count(self._first, stop, step) as number:
+            yield self._first + stop - 1 - number if is_reversed else number
             if any(reduction.source == "tile" for reduction in self._spec.reductions):
                 ir.barrier()  # the next tile's reductions use the same local memory
 
@@ -105,7 +106,8 @@ class _Kernel:
         }
         for each in scales.values():
             each.before_tiles(self._held)
-        with self._tiles() as number:
+        # A second reading starts from the end, which is likeliest to be in the cache. A CPU's holds it all.
+        with self._tiles(is_reversed=ir.traits().kind == "gpu") as number:
             needs = [index for each in scales.values() for index in each.needs]
             steps = Steps(spec, number, [write.step for write in spec.writes], needs)
             self._prefetch(steps.tile)
