@@ -88,6 +88,9 @@ def test_the_functions_have_these_parameters():
     [
         (lambda: lw.Layout("ab"), "tag"),
         (lambda: lw.Tensor(X, (8,), "a", "f32"), "buffer shape ndim layout dtype data compensation"),
+        (lambda: lw.Format("mxfp8"), "element group scale_type rule axis scale_layout data_layout"),
+        (lambda: lw.Quantized(X, X, "mxfp8"), "data scales format tensor_scale"),
+        (lambda: lw.post.sum(), ""),
         (lambda: lw.plan(lw.reorder, X), "source"),
         (lambda: lw.reorder, ""),
         (lambda: lw.fuse(lambda x: x), ""),

@@ -27,7 +27,7 @@ class Bundle(ABC):
 
     @property
     @abstractmethod
-    def parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Any, ...]:
         """Arrays, numbers, None, sequences of these, and Static values."""
 
 
@@ -98,7 +98,7 @@ def _read_numpy_scalar(number: Any, addresses: list[Any], numbers: list[Any]) ->
 
 
 def _read_bundle(bundle: Bundle, addresses: list[Any], numbers: list[Any]) -> Signature:
-    return read_all(bundle.parts, addresses, numbers)
+    return read_all(bundle._parts, addresses, numbers)
 
 
 def _read_lazy(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:

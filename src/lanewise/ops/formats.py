@@ -46,7 +46,7 @@ class Format:
     `data_layout="col_major"` stores the elements with the last two axes swapped.
     """
 
-    __slots__ = ("_given", "_hash", "_key", "axis", "data_layout", "group", "recipe", "scale_layout")
+    __slots__ = ("_given", "_hash", "_key", "_recipe", "axis", "data_layout", "group", "scale_layout")
 
     def __init__(
         self,
@@ -75,10 +75,10 @@ class Format:
         self.group = _checked_group(given["group"])
         self.scale_layout = _one_of(given.get("scale_layout", "row_major"), SCALE_LAYOUTS, "scale_layout")
         self.data_layout = _one_of(given.get("data_layout", "row_major"), SCALE_LAYOUTS[:2], "data_layout")
-        self.recipe = _recipe(given, self.scale_layout)
-        if self.group == "tensor" and (self.recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
+        self._recipe = _recipe(given, self.scale_layout)
+        if self.group == "tensor" and (self._recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
             raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor a tiled layout")
-        self._key = self.recipe, self.group, self.axis, self.scale_layout, self.data_layout
+        self._key = self._recipe, self.group, self.axis, self.scale_layout, self.data_layout
         self._hash = 0  # found at first use, since torch 2.11 cannot trace `hash`
         self._given: dict[str, Any] = given
 
@@ -95,23 +95,23 @@ class Format:
     def __repr__(self) -> str:
         return (
             f"Format(element={self.element!r}, group={self.group!r}, scale_type={self.scale_type!r}, "
-            f"rule={self.rule!r}, min_amax={self.recipe.min_amax}, axis={self.axis}, "
+            f"rule={self.rule!r}, min_amax={self._recipe.min_amax}, axis={self.axis}, "
             f"scale_layout={self.scale_layout!r}, data_layout={self.data_layout!r})"
         )
 
     @property
     def element(self) -> str:
-        return self.recipe.element.name
+        return self._recipe.element.name
 
     @property
     def scale_type(self) -> str:
-        return self.recipe.scale_type.name
+        return self._recipe.scale_type.name
 
     @property
     def rule(self) -> str:
-        return self.recipe.rule
+        return self._recipe.rule
 
-    def spans(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def _spans(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """How many neighbours a group takes along each axis."""
         if self.group == "tensor":
             return (WHOLE,) * len(shape)
@@ -221,14 +221,14 @@ class Quantized(Bundle):
         self._padded = None, None  # scales that are a view of a padded array, and that array
 
     @classmethod
-    def with_padding(cls, data: Any, scales: Any, padded: Any, format: Format, tensor_scale: Any = None) -> Quantized:
+    def _with_padding(cls, data: Any, scales: Any, padded: Any, format: Format, tensor_scale: Any = None) -> Quantized:
         """Remembers the array that `scales` is part of, so that as `out` its padding is written too."""
         quantized = cls(data, scales, format, tensor_scale)
         quantized._padded = scales, padded
         return quantized
 
     @property
-    def parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Any, ...]:
         scales = self._padded[1] if self._padded[0] is self.scales else self.scales
         return self.data, scales, self.tensor_scale, Static(self.format)
 

@@ -102,7 +102,7 @@ def operand_names(operation: Operation, count: int) -> tuple[str, ...]:
 
 def follow(operands: Any, path: Path) -> Any:
     for index in path:
-        operands = (operands if isinstance(operands, (tuple, list)) else operands.parts)[index]
+        operands = (operands if isinstance(operands, (tuple, list)) else operands._parts)[index]
     return operands
 
 
@@ -111,7 +111,7 @@ def replace_arrays(operand: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(operand, Tensor):
         return Tensor._over(replace(operand.buffer), operand._geometry)
     if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
-        return [replace_arrays(part, replace) for part in (operand.parts if isinstance(operand, Bundle) else operand)]
+        return [replace_arrays(part, replace) for part in (operand._parts if isinstance(operand, Bundle) else operand)]
     return replace(operand) if hasattr(operand, "shape") and not isinstance(operand, np.generic) else operand
 
 

@@ -28,7 +28,7 @@ class PostOp(Bundle):
         self._checked = None if is_compiling() else _checked_parts(*recipe)
 
     @property
-    def parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[Any, ...]:
         return self._checked or _checked_parts(*self._recipe)
 
     def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:

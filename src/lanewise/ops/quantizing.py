@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lanewise.core.dtypes import F32, U8, DType
@@ -30,7 +32,7 @@ _TWICE_SCALED = trace(lambda data, scales, tensor_scale: data * 1.0 * scales * t
 class _Result(NamedTuple):
     output: Output
     scale_views: tuple[View, ...] = ()
-    assemble: Callable[..., Any] = lambda data: data  # from the output's arrays to what the caller gets
+    assemble: Callable[[Sequence[Any]], Any] = itemgetter(0)  # from the output's arrays to what the caller gets
 
 
 def quantize(job: Job, formats: Format | tuple[Format, ...], x: Operand, out: Operand) -> Planner:
@@ -103,7 +105,7 @@ def _parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
     if not _is_quantized(operand):
         raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
     data, scales, tensor_scale, format = operand
-    if (tensor_scale is not None) != format.recipe.has_tensor_scale:
+    if (tensor_scale is not None) != format._recipe.has_tensor_scale:
         raise ArgumentError(f"{name} {'needs a' if tensor_scale is None else 'can have no'} tensor_scale in {format}")
     if isinstance(tensor_scale, View) and (tensor_scale.size != 1 or tensor_scale.dtype is not F32):
         raise ArgumentError(f"{name}.tensor_scale must be one f32, not {tensor_scale.size} of {tensor_scale.dtype}")
@@ -128,7 +130,7 @@ def _elements(data: View, element: DType, name: str) -> View:
 def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...], out: Operand, name: str) -> _Result:
     if out is not None and (held := _parts(out, name)[3]) != format:
         raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
-    recipe, scales, rank = format.recipe, ScaleArray(format, shape), len(shape)
+    recipe, scales, rank = format._recipe, ScaleArray(format, shape), len(shape)
     if out is None:
         is_swapped = format.data_layout == "col_major" and rank > 1
         layout = plain_layout((*range(rank - 2), rank - 1, rank - 2)) if is_swapped else None
@@ -145,26 +147,28 @@ def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...
         for view in (stored, *views):
             job.result(view, view.shape, view.dtype, name=name)
 
-    def assemble(data: Any, stored: Any, *tensor_scale: Any) -> Quantized:
-        is_ours = out is None or (views[0].shape == scales.storage[0] != scales.grid)
-        return Quantized.with_padding(
-            data, scales.visible(stored) if is_ours else stored, stored, format, *tensor_scale
-        )
+    def assemble(arrays: Sequence[Any]) -> Quantized:
+        return Quantized(arrays[0], arrays[1], format, *arrays[2:])
 
+    def assemble_padded(arrays: Sequence[Any]) -> Quantized:
+        return Quantized._with_padding(arrays[0], scales.visible(arrays[1]), arrays[1], format, *arrays[2:])
+
+    is_padded = scales.hides_rows and (out is None or views[0].shape == scales.storage[0] != scales.grid)
     statistics = Statistic(step, "amax", scales.spans), Statistic(step, "amax", (WHOLE,) * rank)
     tables = scales.table(views[0]), *(Table.of(view, rank) for view in views[1:])
-    return _Result(Output(step, data, recipe, statistics[: len(views)], tables), tuple(views), assemble)
+    output = Output(step, data, recipe, statistics[: len(views)], tables)
+    return _Result(output, tuple(views), assemble_padded if is_padded else assemble)
 
 
 def _planner(
     job: Job, formula: Formula, terms: Sequence[Term], results: list[_Result], saturate: bool, returns_tuple: bool
 ) -> Planner:
-    def assemble(arrays: list[Any]) -> Any:
-        remaining = iter(arrays)
-        values = [each.assemble(*[next(remaining) for _ in range(1 + len(each.scale_views))]) for each in results]
-        return tuple(values) if returns_tuple else values[0]
+    bounds = list(pairwise(accumulate([1 + len(each.scale_views) for each in results], initial=0)))
 
-    job.assemble = assemble
+    def assemble(arrays: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([each.assemble(arrays[start:stop]) for each, (start, stop) in zip(results, bounds)])
+
+    job.assemble = assemble if returns_tuple else results[0].assemble
     outputs = tuple(result.output for result in results)
     # A quantised result counts as f32, and of the copies of one result the widest decides the arithmetic's type.
     typed = [output.view._replace(dtype=F32) if output.recipe else output.view for output in outputs]
@@ -200,7 +204,7 @@ def _plan_empty(results: Sequence[_Result], traits: Traits) -> Schedule:
 
 def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand) -> Planner:
     stored, stored_scales, tensor_scale, format = _parts(q, "q")
-    data = _elements(stored, format.recipe.element, "q.data")
+    data = _elements(stored, format._recipe.element, "q.data")
     scales = ScaleArray(format, data.shape)
     scales.check(stored_scales, "q.scales")
     result = job.result(out, data.shape, F32, dtype=dtype)

@@ -26,10 +26,11 @@ class ScaleArray:
     """
 
     def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
-        self.spans = format.spans(shape)
+        self.spans = format._spans(shape)
         self.grid = grid = Statistic(0, "amax", self.spans).grid(shape)
         self._layout = format.scale_layout if shape else "row_major"
-        self._scale_type = format.recipe.scale_type
+        self.hides_rows = self._layout in ("tma", "packed_e8m0")  # of padding, which `visible` leaves out
+        self._scale_type = format._recipe.scale_type
         self._axis = (-1 if self._layout == "tma" else format.axis) % max(len(shape), 1)
         self._leading = grid[: self._axis] + grid[self._axis + 1 :]
         self._rows, self._columns = prod(self._leading), prod(grid[self._axis : self._axis + 1])
@@ -41,14 +42,14 @@ class ScaleArray:
         """The shape and layout of a new array, padding included."""
         if self._layout == "swizzled_128x4":
             return (prod(map(round_up, (self._rows, self._columns), _SWIZZLE_TILE)),), None
-        if self._layout in ("tma", "packed_e8m0"):
+        if self.hides_rows:
             return (round_up(self._rows, _TMA_ROWS), self._stored_columns), plain_layout((1, 0))
         rank = len(self.grid)
         return self.grid, plain_layout((rank - 1, *range(rank - 1))) if self._layout == "col_major" else None
 
     def visible(self, stored: Any) -> Any:
         """A new array as the caller gets it. An lw.Tensor cannot be sliced, so it keeps its rows of padding."""
-        if self._layout not in ("tma", "packed_e8m0") or isinstance(stored, Tensor):
+        if isinstance(stored, Tensor):
             return stored
         rows = stored[: self._rows]
         return rows if len(self._leading) == 1 else rows.reshape((*self._leading, self._stored_columns))

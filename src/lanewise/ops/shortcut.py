@@ -132,8 +132,8 @@ class _Text:
         else:
             self.require(f"type({variable}) is {self.name(type(example))}")
             if isinstance(example, Bundle):
-                self._lines.append(f"parts = {variable}.parts")
-                variable, example = "parts", example.parts
+                self._lines.append(f"parts = {variable}._parts")
+                variable, example = "parts", example._parts
             self.require(f"len({variable}) == {len(example)}")
             self._unpack(variable, path, example, signature)
 

@@ -62,8 +62,8 @@ def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
     """A matrix's elements and scales, as a user would write them. Groups divide its extents."""
     import torch
 
-    (rows, columns), largest = x.shape, format.recipe.largest
-    down, across = (span or extent for span, extent in zip(format.spans((rows, columns)), x.shape))
+    (rows, columns), largest = x.shape, format._recipe.largest
+    down, across = (span or extent for span, extent in zip(format._spans((rows, columns)), x.shape))
     groups = x.float().reshape(rows // down, down, columns // across, across)
     amax = groups.abs().amax((1, 3), keepdim=True)
     if format.rule == "two_level":
@@ -74,7 +74,7 @@ def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
         exponents = ((amax.view(torch.int32) >> 23) - (int(largest).bit_length() - 1)).clamp(min=1)
         scales, scaled = exponents.to(torch.uint8), groups / (exponents << 23).view(torch.float32)
     else:
-        scales = _divide(amax.clamp(min=format.recipe.min_amax), largest)
+        scales = _divide(amax.clamp(min=format._recipe.min_amax), largest)
         scaled = groups / scales
     data = _codes(scaled.reshape(rows, columns), format.element, largest)
     return data.T.contiguous().T if format.data_layout == "col_major" else data, scales[:, 0, :, 0]
@@ -119,7 +119,7 @@ class _Kind(NamedTuple):
 
 def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
     formats = kind.formats
-    down, across = (max(format.spans((1, 1))[axis] for format in formats) or 1 for axis in (0, 1))
+    down, across = (max(format._spans((1, 1))[axis] for format in formats) or 1 for axis in (0, 1))
     rows, columns = n(listed_rows, down), n(7168, across)
     dtype = n.dtype("bfloat16", ("float16", "float32"))
     inputs = [Input((rows, columns), dtype)]
@@ -140,9 +140,9 @@ def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
     reads = 2 if kind.producer == "swiglu" or kind.title in ("fp8_tensor", "nvfp4") else 1
     size = rows * columns * reads * (4 if dtype == "float32" else 2)
     for format in formats:
-        spans = [span or extent for span, extent in zip(format.spans((rows, columns)), (rows, columns))]
-        size += format.recipe.element.byte_count(rows * columns)
-        size += format.recipe.scale_type.byte_count(rows // spans[0] * (columns // spans[1]))
+        spans = [span or extent for span, extent in zip(format._spans((rows, columns)), (rows, columns))]
+        size += format._recipe.element.byte_count(rows * columns)
+        size += format._recipe.scale_type.byte_count(rows // spans[0] * (columns // spans[1]))
     return Case(
         inputs,
         call,
@@ -172,7 +172,7 @@ _KINDS = [
 
 def _workloads() -> Iterator[Workload]:
     for number, kind in enumerate(_KINDS, 1):
-        is_dear = len(kind.formats) > 1 or kind.formats[0].recipe.element.bits == 4
+        is_dear = len(kind.formats) > 1 or kind.formats[0]._recipe.element.bits == 4
         must = Target(1.3 if is_dear else 1.15, 0.97)
         yield Workload(f"Q{number}", kind.title, "gpu", partial(_case, kind, 16384), must, Target(1.05))
     for number, kind in enumerate(_KINDS, 1):

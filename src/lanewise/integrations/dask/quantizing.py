@@ -38,17 +38,17 @@ def _data(result: Any) -> Any:
 
 
 def _needs_whole_amax(format: Format) -> bool:
-    return format.group == "tensor" or format.recipe.has_tensor_scale
+    return format.group == "tensor" or format._recipe.has_tensor_scale
 
 
 def _scale_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     if format.scale_layout in ("packed_e8m0", "swizzled_128x4"):
         raise LayoutError(f"{format.scale_layout} scales are one tiled array, which has no chunks; use row_major")
-    return format.spans(shape)
+    return format._spans(shape)
 
 
 def _data_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
-    is_packed = format.recipe.element.bits == 4
+    is_packed = format._recipe.element.bits == 4
     if is_packed and (not shape or shape[-1] % _PAIR or format.data_layout != "row_major"):
         raise ShapeError(f"4-bit chunks are bytes that pair neighbours along an even last axis, which {shape} lacks")
     return (1,) * (len(shape) - 1) + (_PAIR,) if is_packed else (1,) * len(shape)
@@ -146,7 +146,7 @@ def _scale_of(quantize: Any, format: Format, amax: Any) -> Any:
 
 def _beside_amax(quantize: Any, format: Format, chunk: Any, amax: Any) -> tuple[Any, Any]:
     """With a few leading groups that hold the whole array's amax, a chunk gets that array's scale, under any rule."""
-    span = format.spans(chunk.shape)[0]
+    span = format._spans(chunk.shape)[0]
     thickness = _PAIR if format.group == "tensor" else span
     lead = np.broadcast_to(amax, (thickness, *chunk.shape[1:]))
     q = quantize(np.concatenate([lead, chunk.astype(np.float32)]), format)

@@ -52,7 +52,7 @@ def plain(value: Any) -> Any:
         return "Format", plain(value._given)
     if isinstance(value, Quantized):
         # Scales that are a view of padded memory travel as that memory, since an operator's results may not alias.
-        data, stored, tensor_scale, _ = value.parts
+        data, stored, tensor_scale, _ = value._parts
         visible = None if stored is value.scales else (tuple(value.scales.shape), value.scales.stride())
         return ("Quantized", *[plain(part) for part in (data, stored, visible, value.format, tensor_scale)])
     return value
@@ -81,7 +81,7 @@ def rich(value: Any) -> Any:
         return Format(**entries[0])
     data, stored, visible, format, tensor_scale = entries
     scales = stored if visible is None else stored.as_strided(*visible)
-    return Quantized.with_padding(data, scales, stored, format, tensor_scale)
+    return Quantized._with_padding(data, scales, stored, format, tensor_scale)
 
 
 def leaves(value: Any) -> Iterator[Any]:
