@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.marks import large_on_opencl
-from support.quantization import NAMES, assert_quantized, elements_of, sample
+from support.quantization import NAMES, assert_quantized, elements_of, reference, sample
 from support.schedules import Guarded, placed
 
 import lanewise as lw
@@ -98,6 +98,32 @@ def test_row_wise_and_column_wise_copies_come_from_one_launch(device, name):
     assert count == 1 and [q.format.axis for q in copies] == [-1, 0]
     for q in copies:
         assert_quantized(q, x)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("fp8_1x128", "row_major"), ("fp8_row", "col_major")])
+@large_on_opencl
+def test_both_ways_with_odd_extents_keep_to_their_own_bytes(device, name, layout):
+    x, formats = sample((131, 259)), (name, lw.Format(name, axis=0, data_layout=layout))
+    guarded = [Guarded(x.size, "float8_e4m3fn", misalignment) for misalignment in (3, 0)]
+    data = [each.array.reshape(x.shape, order=order) for each, order in zip(guarded, "CF" if "col" in layout else "CC")]
+    scales = [np.empty(reference(x, lw.Format(format))[1].shape, np.float32) for format in formats]
+    for q, each in zip(lw.quantize(x, formats, out=tuple(map(lw.Quantized, data, scales, formats))), guarded):
+        assert_quantized(q, x)
+        each.checked()
+
+
+@pytest.mark.parametrize("size", [1e-38, 1e-31, 1e-3, 1e34])
+@large_on_opencl
+def test_nvfp4_divides_exactly_at_the_ends_of_the_range(device, size):
+    x = sample((64, 256), "float32") * np.float32(size)
+    assert_quantized(lw.quantize(x, "nvfp4"), x)
+
+
+def test_many_column_wise_copies_fit_the_least_local_memory():
+    x = sample((130, 64))
+    with lw.use("interpreter:portable"):
+        for q in lw.quantize(x, tuple(lw.Format("int8_row", axis=0, group=group) for group in (16, 32, 64, 128))):
+            assert_quantized(q, x)
 
 
 @pytest.mark.parametrize("where", PLANNERS[:2])

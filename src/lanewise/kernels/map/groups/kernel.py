@@ -13,7 +13,7 @@ from lanewise.ir import Value
 from lanewise.kernels.map.groups.recipes import encode
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Exchange, Reducer, combine
 from lanewise.kernels.map.groups.scales import Scales
-from lanewise.kernels.map.groups.spec import GroupSpec, TableAccess
+from lanewise.kernels.map.groups.spec import GroupSpec
 from lanewise.kernels.map.groups.steps import Steps
 from lanewise.kernels.map.groups.tables import record_cells
 from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
@@ -40,8 +40,8 @@ class _Kernel:
         for index, reduction in enumerate(spec.reductions):
             if reduction.source == "loop":
                 self._reduce_in_loop(index)
-        if spec.goal:
-            self._record_goal(*spec.goal)
+        if spec.goals:
+            self._record_goals()
         else:
             self._write()
 
@@ -84,18 +84,20 @@ class _Kernel:
             total.set(combine(reduction.kind, total.get(), steps.within_thread(index, reducer)))
         self._held[index] = reducer.within_tile(total.get())
 
-    def _record_goal(self, index: int, table: TableAccess) -> None:
-        spec, spans = self._spec, self._spec.reductions[index].spans
-        if not table.shifts:
-            ir.store(
-                pointer(spec, table.view), ir.group_index(), self._held[index][0, 0], mask=ir.thread_index().equal(0)
-            )
-        elif index in self._held:
-            record_cells(Tile(spec, self._first), table, spans, self._held[index])
-        else:
+    def _record_goals(self) -> None:
+        spec = self._spec
+        if of_tiles := {index: table for index, table in spec.goals if index not in self._held}:
             with self._tiles() as number:
-                steps = Steps(spec, number, (), [index])
-                record_cells(steps.tile, table, spans, steps.reduce(self._reducers, self._held)[index])
+                steps = Steps(spec, number, (), of_tiles)
+                results = steps.reduce(self._reducers, self._held)
+                for index, table in of_tiles.items():
+                    record_cells(steps.tile, table, spec.reductions[index].spans, results[index])
+        for index, table in spec.goals:
+            if not table.shifts:
+                is_first = ir.thread_index().equal(0)
+                ir.store(pointer(spec, table.view), ir.group_index(), self._held[index][0, 0], mask=is_first)
+            elif index not in of_tiles:
+                record_cells(Tile(spec, self._first), table, spec.reductions[index].spans, self._held[index])
 
     def _write(self) -> None:
         spec = self._spec

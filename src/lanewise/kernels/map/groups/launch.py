@@ -53,7 +53,7 @@ class Draft:
             for mode in (0, 1)
             if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.extents[mode]
         }
-        self._is_tensor_pass = bool(work.goal and work.goal[0].is_of_tensor)
+        self._is_tensor_pass = any(statistic.is_of_tensor for statistic, _ in work.goals)
 
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
@@ -170,7 +170,7 @@ class Draft:
             tuple(map(self._reduction, self._statistics)),
             tuple((step, place(each)) for step, each in work.row_statistics().items() if each in self._statistics),
             tuple(writes),
-            (place(work.goal[0]), next(tables)) if work.goal else None,
+            tuple((place(statistic), next(tables)) for statistic, _ in work.goals),
             len(views),
             len(self._frame.modes) - 2,
             self._index_type(len(views)),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from lanewise.core.dtypes import UNPACKED, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import round_up
@@ -11,7 +13,7 @@ from lanewise.ir import Launch, Schedule
 from lanewise.kernels.map.computation import IDENTITY, move, typed_formula
 from lanewise.kernels.map.groups import tiling
 from lanewise.kernels.map.groups.launch import Draft, grouped_axes
-from lanewise.kernels.map.groups.problem import GroupProblem, Output, Statistic, Table
+from lanewise.kernels.map.groups.problem import GroupProblem, Output, Statistic
 from lanewise.kernels.map.groups.work import Work, strides_of
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
@@ -69,7 +71,7 @@ class _Planner:
     def plan(self, work: Work, known: dict[Statistic, View]) -> None:
         """`known` collects the statistics that launches have left in scratch."""
         for statistic in work.statistics(known):
-            if statistic.is_of_tensor and statistic not in known and not work.goal:
+            if statistic.is_of_tensor and statistic not in known and not work.goals:
                 self._reduce_tensor(work, statistic, known)
         if blocked := [output for output in work.outputs if output.view.strides is None]:
             return self._by_way_of_scratch(work, blocked[0], known)
@@ -90,32 +92,44 @@ class _Planner:
         """The draft, once the rows and columns that it should not walk have been reduced."""
         while True:
             draft = Draft(work, known, self._traits)
-            awkward = [each for each in draft.walks if draft.is_awkward(each) and (each,) != (work.goal or ())[:1]]
+            awkward = [each for each in draft.walks if draft.is_awkward(each) and each not in dict(work.goals)]
             if not awkward:
                 return draft
-            known[awkward[0]] = self._reduce_axis(work, awkward[0], known).spread(work.shape)
+            if len(awkward) == 2 and all(each.kind == "amax" for each in awkward):
+                # Whole rows and whole columns: one reading gives each square's part of both.
+                found = self._reduce_in_parts(work, awkward, tiling.SQUARE, known)
+            else:
+                found = [self._reduce_axis(work, awkward[0], known)]
+            known |= {statistic: view.spread(work.shape) for statistic, view in zip(awkward, found)}
 
     def _reduce_tensor(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> None:
         parts = self._scratch(work.computation.register, (tiling.PARTS_PER_PROCESSOR * self._traits.processors,))
-        table = Table.of(parts, len(work.shape))
-        draft = self._settled(work._replace(outputs=(), goal=(statistic, table)), known)
+        draft = self._settled(work.towards({statistic: parts}), known)
         self.launches.append(draft.launch())
         known[statistic] = parts.slice(0, 0, draft.groups)
 
     def _reduce_axis(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> View:
         """Leave the statistic of whole rows or columns in scratch."""
+        result = self._scratch(work.computation.register, statistic.grid(work.shape))
+        draft = self._settled(work.towards({statistic: result}), known)
+        if draft.is_too_long(statistic):
+            return self._reduce_in_parts(work, [statistic], tiling.PART_SPANS[draft.walks[statistic][0]], known)[0]
+        self.launches.append(draft.launch())
+        return result
+
+    def _reduce_in_parts(
+        self, work: Work, statistics: Sequence[Statistic], span: int, known: dict[Statistic, View]
+    ) -> list[View]:
+        """One launch reduces parts of this length, and later ones finish each statistic."""
         register = work.computation.register
-        result = self._scratch(register, statistic.grid(work.shape))
-        draft = self._settled(work._replace(outputs=(), goal=(statistic, Table.of(result, len(work.shape)))), known)
-        if not draft.is_too_long(statistic):
-            self.launches.append(draft.launch())
-            return result
-        span = tiling.PART_SPANS[draft.walks[statistic][0]]
-        partial = statistic._replace(spans=tuple(each or span for each in statistic.spans))
-        parts = self._scratch(register, partial.grid(work.shape))
-        self.plan(work._replace(outputs=(), goal=(partial, Table.of(parts, len(work.shape)))), known)
-        rest = Work(typed_formula(IDENTITY, (register,), (register,)), (parts,), (), parts.shape)
-        return self._reduce_axis(rest, statistic._replace(step=0), {})
+        identity = typed_formula(IDENTITY, (register,), (register,))
+        partials = [whole._replace(spans=tuple(each or span for each in whole.spans)) for whole in statistics]
+        parts = {partial: self._scratch(register, partial.grid(work.shape)) for partial in partials}
+        self.plan(work.towards(parts), known)
+        return [
+            self._reduce_axis(Work(identity, (view,), (), view.shape), statistic._replace(step=0), {})
+            for statistic, view in zip(statistics, parts.values())
+        ]
 
     def _by_way_of_scratch(self, work: Work, output: Output, known: dict[Statistic, View]) -> None:
         view = output.view

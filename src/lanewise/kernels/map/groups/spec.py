@@ -88,7 +88,7 @@ class GroupSpec:
     reductions: tuple[Reduction, ...]  # each after those that it needs
     statistics: tuple[tuple[int, int], ...]  # for each of the formula's, its step and its reduction
     writes: tuple[Write, ...]
-    goal: tuple[int, TableAccess] | None  # a reduction that is itself the result, in a launch without writes
+    goals: tuple[tuple[int, TableAccess], ...]  # reductions that are themselves the results, in a launch without writes
     columns: int  # of strides: one for each view, and for each further coordinate of a table
     batch_modes: int
     index_type: DType

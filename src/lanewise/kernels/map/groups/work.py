@@ -18,8 +18,13 @@ class Work(NamedTuple):
     numbers: tuple[int, ...]
     shape: tuple[int, ...]
     outputs: tuple[Output, ...] = ()
-    # A statistic that is itself the result. The tensor's is left as a part for each group of threads.
-    goal: tuple[Statistic, Table] | None = None
+    # Statistics that are themselves the results. The tensor's is left as a part for each group of threads.
+    goals: tuple[tuple[Statistic, Table], ...] = ()
+
+    def towards(self, goals: Mapping[Statistic, View]) -> Work:
+        """The work of leaving these statistics in these arrays."""
+        tables = [Table.of(view, len(self.shape)) for view in goals.values()]
+        return self._replace(outputs=(), goals=tuple(zip(goals, tables)))
 
     def row_statistics(self) -> dict[int, Statistic]:
         """The formula's own, by their step."""
@@ -33,7 +38,7 @@ class Work(NamedTuple):
     def statistics(self, known: Mapping[Statistic, View]) -> list[Statistic]:
         """All that the results need, each after those that it is made of."""
         found = {statistic for output in self.outputs for statistic in output.statistics}
-        found.update(self.goal[:1] if self.goal else ())
+        found.update(statistic for statistic, _ in self.goals)
         places = set(
             self.computation.formula.needed_by([each.step for each in self.outputs] + [each.step for each in found])
         )
@@ -44,7 +49,7 @@ class Work(NamedTuple):
         return sorted(found)
 
     def tables(self) -> list[Table]:
-        return [table for output in self.outputs for table in output.scales] + ([self.goal[1]] if self.goal else [])
+        return [table for output in self.outputs for table in output.scales] + [table for _, table in self.goals]
 
 
 class Frame(NamedTuple):
