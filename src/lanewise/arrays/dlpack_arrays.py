@@ -127,7 +127,9 @@ class DLPackLibrary(Library):
         return self.publish(view, array)
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
-        return _carrier(place).stream_finder(place)
+        find = _carrier(place).stream_finder(place)
+        assert find is not None
+        return find
 
     def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
         return _carrier(place).with_scratch(run, place, size)

@@ -6,7 +6,9 @@ ordered on, so there the arrays are only described here, and `integrations.jax` 
 
 from __future__ import annotations
 
+from importlib import import_module
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -19,6 +21,12 @@ from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import BOOL, U8, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError
 from lanewise.core.layout import dense_view, plain_layout
+
+if jax.__version_info__ < (0, 6, 2):
+    raise ArrayError(f"Lanewise needs JAX 0.6.2 or later, not {jax.__version__}")
+# That is the last release for Python 3.10. Two names have changed since.
+enable_x64 = (jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")).enable_x64
+_layout_of = attrgetter("format.layout" if jax.__version_info__ >= (0, 7) else "format.device_local_layout")
 
 
 class JaxLibrary(Library):
@@ -35,7 +43,7 @@ class JaxLibrary(Library):
         (device,) = array.devices()
         address = array.block_until_ready().unsafe_buffer_pointer() if device.platform == "cpu" else 0
         addresses.append(address)
-        order, size = array.format.layout.major_to_minor, array.on_device_size_in_bytes()
+        order, size = _layout_of(array).major_to_minor, array.on_device_size_in_bytes()
         return self, array.dtype, array.shape, order, address & ADDRESS_MASK, device, size
 
     def describe(self, signature: Signature) -> Description:
@@ -61,16 +69,13 @@ class JaxLibrary(Library):
 
     @staticmethod
     def publish(array: Any, like: Any) -> Any:
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():  # or 64-bit results would be cut short
+        with enable_x64(True), jax.ensure_compile_time_eval():  # or 64-bit results would be cut short
             return jax.device_put(array, *like.devices(), may_alias=True)
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.reshape(-1)
         flat = flat.astype(np.uint8) if from_numpy(array.dtype) is BOOL else flat.view(to_numpy(U8))
         return flat[start : start + prod(shape) * dtype.bytes].view(to_numpy(dtype)).reshape(shape)
-
-    def stream_finder(self, place: Any) -> Any:
-        return None
 
 
 def place_of(device: Any) -> str:

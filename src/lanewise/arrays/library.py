@@ -91,9 +91,9 @@ class Library(ABC):
         """If the library can compare these arrays with later ones faster than it can read them."""
         return None
 
-    def stream_finder(self, place: Any) -> Callable[[Any], Any]:
-        """For a place other than the host: a function from an array there to the caller's current stream."""
-        raise NotImplementedError
+    def stream_finder(self, place: Any) -> Callable[[Any], Any] | None:
+        """For a place other than the host: a function from an array there to the caller's current stream, if any."""
+        return None
 
     def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
         """Numbers that tell how far apart arrays lie."""

@@ -29,8 +29,14 @@ def integer(value: Any, name: str) -> int:
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
     """A sequence of integers, or one, as a tuple."""
+    if type(values) is tuple and len(values) <= MAX_RANK:
+        for value in values:
+            if type(value) is not int:
+                break
+        else:
+            return values
     # A set has no order, and an iterator would be empty when a plan or an integration reads the call again.
-    if type(values) not in (tuple, list) and isinstance(values, (set, frozenset, Iterator)):
+    if isinstance(values, (set, frozenset, Iterator)):
         raise ArrayError(f"{name} must be a sequence of integers, not a {type(values).__name__}; pass it as a tuple")
     try:
         found = [value if type(value) is int else integer(value, name) for value in islice(values, MAX_INTEGERS + 1)]

@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from lanewise.arrays import dlpack_arrays
-from lanewise.arrays.jax_arrays import JaxLibrary, place_of
+from lanewise.arrays.jax_arrays import JaxLibrary, enable_x64, place_of
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Runner, Signature
 from lanewise.arrays.reading import READERS, read_all
 from lanewise.arrays.tensor import Tensor
@@ -81,7 +81,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signatures.append((place, read_all(staged, arrays, numbers)))
     # The text tells apart numbers that are equal, as the two zeros are.
     launch = _launcher(operation, options, tuple(signatures), host_device_name(), tuple(numbers), repr(numbers))
-    with jax.enable_x64(True):  # or 64-bit results would get buffers of half the size
+    with enable_x64(True):  # or 64-bit results would get buffers of half the size
         results = launch(*arrays)
     return prepare(operation, options, signatures[0][1]).results(results, None, None)
 

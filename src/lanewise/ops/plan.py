@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import takewhile
-from math import prod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,28 +14,32 @@ import numpy as np
 from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, is_compiling, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
-from lanewise.core.view import View
 from lanewise.ops.call import Call, prepare, read_operands
 from lanewise.ops.operands import Argument, Operands, Path, operand_names
-from lanewise.ops.prepared import Bound, Prepared
+from lanewise.ops.prepared import Prepared
+from lanewise.ops.report import report, view_text
 from lanewise.ops.shortcut import has_shortcut, plan_shortcut
 
 _ACCEPTED_SIGNATURES = 64  # a plan's own, and others that differ in alignment, in the kind of a number, or by an out
 
 
-class Plan:
+class Plan(partial[Any]):
     """What `lw.plan` gives. Call it with the positional arrays in order and any array keyword by name.
 
     Arrays that are not given again are read afresh. New ones must have the same shapes, strides, types and device.
     """
 
-    # As a slot, `__call__` lets each plan have a call of its own, with no Python frame in between.
-    __slots__ = ("__call__", "__weakref__", "_planned")
-    __call__: Callable[..., Any]
+    # Deriving from `partial` lets each plan have a call of its own, with no Python frame in between.
+    _planned: _Planned
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._planned = planned = _Planned(function, args, kwargs, weakref.ref(self))
-        self.__call__ = lambda *args, **kwargs: planned.call_afresh(args, kwargs)
+    def __new__(cls, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+        planned = _Planned(function, args, kwargs)
+        plan = super().__new__(cls, lambda *args, **kwargs: planned.call_afresh(args, kwargs))
+        plan._planned, planned.plan = planned, weakref.ref(plan)
+        return plan
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in ("func", "args", "keywords")]
 
     @property
     def source(self) -> str:
@@ -47,14 +51,14 @@ class Plan:
         return f"<plan for {self._planned.name} on {self._planned.bound.device.name}>"
 
     def __str__(self) -> str:
-        return _report(self._planned.name, self._planned.prepared, self._planned.bound)
+        return report(self._planned.name, self._planned.prepared, self._planned.bound)
 
     def __reduce__(self) -> NoReturn:
         raise ArrayError("a plan holds compiled code and cannot be pickled or copied; make it where it is used")
 
 
 class _Planned:
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], plan: weakref.ref[Plan]) -> None:
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
         self._describe: Callable[..., Call] = function._describe
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
@@ -65,7 +69,8 @@ class _Planned:
         self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
         self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
         self._accepted = {self._signature: self.prepared}
-        self._plan, self._calls = plan, 0
+        self._calls = 0
+        self.plan: Callable[[], Plan | None] = lambda: None
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_compiling():  # a plan is no operator, so it breaks the graph
@@ -83,11 +88,10 @@ class _Planned:
         results = prepared.run(name, aliases, operands, addresses, numbers)
         # The shortcut follows the calls that are made, but ever more slowly, since they may alternate.
         self._calls += 1
-        if self._calls.bit_count() == 1 and has_shortcut(prepared) and (plan := self._plan()):
+        if self._calls.bit_count() == 1 and has_shortcut(prepared) and (plan := self.plan()):
             parameters = self._parameters({**self._kwargs, **kwargs})
-            plan.__call__ = plan_shortcut(
-                prepared, name, aliases, operands, self._operands, parameters, self.call_afresh
-            )
+            shortcut = plan_shortcut(prepared, name, aliases, operands, self._operands, parameters, self.call_afresh)
+            plan.__setstate__((shortcut, (), {}, vars(plan)))  # type: ignore[attr-defined]
         return results
 
     def _parameters(self, kwargs: dict[str, Any]) -> dict[int | str, Path]:
@@ -165,23 +169,6 @@ class _Planned:
             raise ArgumentError("a plan cannot gain or lose operands or post-ops; make a new plan")
 
 
-def _report(name: str, prepared: Prepared, bound: Bound) -> str:
-    views, footprints = prepared.views(), prepared.footprints()
-    names = [argument.name for argument in prepared.arguments] + ["result"] * len(views)
-    lines = [f"{name} on {bound.device.name}"]
-    lines += _shortened([f"  {name}: {_view_text(view)}" for name, view in zip(names, views)])
-    lines += _shortened(
-        [
-            f"  launch {number}, grid of {launch.groups} groups: " + str(launch.detail).replace("\n", "\n    ")
-            for number, launch in enumerate(bound.schedule.launches, 1)
-        ]
-    )
-    read = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_read)
-    written = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_written)
-    moved = f"  bytes moved: {read + written} ({read} read, {written} written); scratch: {bound.schedule.scratch_bytes}"
-    return "\n".join([*lines, moved])
-
-
 def _is_number(value: object) -> bool:
     return isinstance(value, (int, float, np.generic))
 
@@ -211,17 +198,4 @@ def _essence(argument: Argument) -> object:
 
 
 def _summary(argument: Argument | None) -> str:
-    return "no array" if argument is None else f"{_view_text(argument.view)} on {argument.description.place}"
-
-
-def _view_text(view: View) -> str:
-    places = f"strides {view.strides}" if view.strides is not None else f"(size, stride) digits {view.digits}"
-    return f"{view.dtype} of shape {view.shape} with {places}"
-
-
-def _distinct_bytes(view: View) -> int:
-    return view.dtype.byte_count(prod(n if axis[0][1] else min(n, 1) for n, axis in zip(view.padded, view.digits)))
-
-
-def _shortened(lines: list[str], most: int = 12) -> list[str]:
-    return lines if len(lines) <= most else [*lines[: most - 2], f"  ... and {len(lines) - most + 1} more", lines[-1]]
+    return "no array" if argument is None else f"{view_text(argument.view)} on {argument.description.place}"

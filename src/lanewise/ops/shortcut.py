@@ -4,7 +4,7 @@ For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
 
     def call(operands):
         a, b, scales, post, out = operands
-        if scales is not None or len(post) != 0: return None
+        if scales is not None or post is not EMPTY: return None
         if not are_alike(a, b, out): return None
         address0 = address_of(a)
         ...
@@ -33,6 +33,7 @@ MAX_ARRAYS = 4096  # compiling the text takes about 50 us for each
 
 Shortcut: TypeAlias = Callable[..., Any]
 _ABSENT = object()
+_EMPTY = ()
 
 
 def has_shortcut(prepared: Prepared) -> bool:
@@ -117,8 +118,8 @@ class _Text:
             self._match(_variable(own_path), own_path, example, part)
 
     def _match(self, variable: str, path: Path, example: Any, signature: Signature) -> None:
-        if signature is None:
-            self.require(f"{variable} is None")
+        if signature is None or example is _EMPTY:
+            self.require(f"{variable} is {self.name(example)}")
         elif signature[0] is NUMBER:
             self._read(variable, example, signature, "None")
         elif signature[0] is STATIC:

@@ -17,7 +17,7 @@ from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import from_numpy
 from lanewise.core.errors import DTypeError, LayoutError
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.integrations.dask.outline import replace_arrays
+from lanewise.integrations.dask.outline import replace_in_arguments
 from lanewise.ops.choice import host_device_name, use
 
 untyped: Any = da  # most of Dask has no annotations
@@ -59,11 +59,11 @@ def without_arrays(arguments: Any) -> tuple[Any, list[Any]]:
         arrays.append(array)
         return Slot(len(arrays) - 1)
 
-    return replace_arrays(arguments, take), arrays
+    return replace_in_arguments(arguments, take), arrays
 
 
 def call_with(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *chunks: Any) -> Any:
-    args, kwargs = replace_arrays((args, kwargs), lambda slot: chunks[slot.position])
+    args, kwargs = replace_in_arguments((args, kwargs), lambda slot: chunks[slot.position])
     return function(*args, **kwargs)
 
 

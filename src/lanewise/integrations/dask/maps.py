@@ -20,7 +20,7 @@ from lanewise.integrations.dask.blocks import (
     untyped,
     without_arrays,
 )
-from lanewise.integrations.dask.outline import replace_arrays
+from lanewise.integrations.dask.outline import replace_in_arguments
 
 
 def _mapped(function: Any, whole: Any, template: dict[str, Any], operands: list[Operand]) -> Lazy:
@@ -58,8 +58,8 @@ def concat(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
     scales, pieces = arguments.pop("scales", None) or [None] * len(xs), []
     for x, scale, ends in zip(xs, scales, pairwise([0, *accumulate(x.shape[axis] for x in xs)])):
         if scale is not None or x.dtype != whole.dtype or arguments.get("post") or arguments.get("layout"):
-            own = replace_arrays(arguments, lambda array: _stretch(array, axis, *ends))  # noqa: B023
-            own |= {"scales": [replace_arrays(scale, lambda array: array.reshape(()))], "dtype": whole.dtype}
+            own = replace_in_arguments(arguments, lambda array: _stretch(array, axis, *ends))  # noqa: B023
+            own |= {"scales": [replace_in_arguments(scale, lambda array: array.reshape(()))], "dtype": whole.dtype}
             piece = whole[(..., slice(*ends), *[slice(None)] * (-axis - 1))]
             x = broadcasting(_converted, piece, {"join": function, "x": x, "axis": axis, **own})
         pieces.append(x)

@@ -21,16 +21,16 @@ from lanewise.ops.post import PostOp
 from lanewise.ops.prepared import Prepared
 
 
-def replace_arrays(value: Any, replace: Callable[[Any], Any]) -> Any:
+def replace_in_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
     """The arguments of a call, with each array among them replaced."""
     if type(value) in (list, tuple):
-        return type(value)(replace_arrays(part, replace) for part in value)
+        return type(value)(replace_in_arguments(part, replace) for part in value)
     if type(value) is dict:
-        return {name: replace_arrays(part, replace) for name, part in value.items()}
+        return {name: replace_in_arguments(part, replace) for name, part in value.items()}
     if isinstance(value, PostOp):
-        return PostOp(*replace_arrays(value._recipe, replace))
+        return PostOp(*replace_in_arguments(value._recipe, replace))
     if isinstance(value, Quantized):
-        data, scales, tensor_scale = replace_arrays((value.data, value.scales, value.tensor_scale), replace)
+        data, scales, tensor_scale = replace_in_arguments((value.data, value.scales, value.tensor_scale), replace)
         return Quantized(data, scales, value.format, tensor_scale)
     is_array = hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
     return replace(value) if is_array else value
@@ -67,7 +67,7 @@ def _outlined(array: Any) -> _Outline:
 def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the call would return, with arrays of the right shapes and types."""
     operation, options, operands = function._describe(
-        *replace_arrays(args, _outlined), **replace_arrays(kwargs, _outlined)
+        *replace_in_arguments(args, _outlined), **replace_in_arguments(kwargs, _outlined)
     )
     prepared = Prepared(operation, options, read_all(operands, [], []))
     return prepared.unset_results(operands)
