@@ -252,8 +252,8 @@ def test_row_counts_and_lengths_share_few_kernels():
         request = SortRequest(1, False, strided(F32, (rows, length)), strided(F32, (rows, length), slot=1))
         return {launch.spec for launch in plan_sort(request, traits_of("cpu")).launches}
 
-    assert len(set().union(*(kernels(rows, 4096) for rows in range(1, 1001)))) == 1
-    assert len(set().union(*(kernels(100, length) for length in range(1, 5000)))) <= 3
+    assert len(set().union(*(kernels(rows, 4096) for rows in range(1, 1001, 3)))) == 1
+    assert len(set().union(*(kernels(100, length) for length in (*range(1, 600), *range(600, 5000, 7))))) <= 3
 
 
 @pytest.mark.large

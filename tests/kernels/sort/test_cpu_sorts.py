@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from support.sorting import (
 import lanewise as lw
 from lanewise.core.dtypes import F32, S64
 from lanewise.core.view import strided
-from lanewise.kernels.sort.cpu import counting, long_rows, planner, quicksort, short_rows
+from lanewise.kernels.sort.cpu import counting, long_rows, pieces, planner, quicksort, short_rows
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.planner import SortRequest, plan_sort
 from lanewise.targets.cpu import traits as target_traits
@@ -49,7 +50,7 @@ def check(device, keys, offsets=None, is_stable=True):
     [(16, "float32", False), (64, "float32", False), (16, "float32", True), (32, "int64", True)],
 )
 def test_no_stray_access_with_either_vector_width(monkeypatch, vector_bytes, dtype, is_stable):
-    monkeypatch.setattr(quicksort, "SLAB_BYTES", vector_bytes * (64 if dtype == "int64" else 16))
+    monkeypatch.setattr(pieces, "SLAB_BYTES", vector_bytes * 16)
     monkeypatch.setattr(short_rows, "LONGEST_ROW", 32)
     device = Interpreter("narrow", replace(host_traits(), vector_bytes=vector_bytes))
     for shape in ((5, 3), (3, 19), (1, 83 if is_stable else 283)):
@@ -58,9 +59,9 @@ def test_no_stray_access_with_either_vector_width(monkeypatch, vector_bytes, dty
 
 @pytest.mark.parametrize("distribution", ["random", "equal", "few"])
 def test_groups_that_share_a_row_do_not_race(monkeypatch, distribution):
-    monkeypatch.setattr(long_rows, "SHARED_LENGTH", 600)
-    monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 200)
-    kernels = check("interpreter:cpu", make_keys((1, 1001), "int32", distribution), is_stable=False)
+    monkeypatch.setattr(long_rows, "SHARED_LENGTH", 300)
+    monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 80)
+    kernels = check("interpreter:cpu", make_keys((1, 401), "int32", distribution), is_stable=False)
     assert kernels == ["DrawSplitters", "SplitChunks", "SortBuckets"]
 
 
@@ -137,6 +138,15 @@ def test_64_bit_keys_on_both_sides_of_the_widest_span_that_doubles_hold(length):
             keys = np.random.default_rng(0).integers(low, low + (1 << 64) - gap, length)
             keys[:4] = low + (1 << 64) - gap - 1, low, low + 1, low + (1 << 63) - gap // 2
             assert_same_bits(lw.sort(keys), np.sort(keys))
+
+
+@pytest.mark.parametrize("length", [2048, 5000])
+def test_64_bit_keys_whose_first_digits_tie(length):
+    rng = np.random.default_rng(length)
+    for high_bits, low_bits in product((0, 1, 6, 11), (0, 3, 13, 14, 38, 39, 40, 52)):
+        high = rng.integers(-(1 << 63), 1 << 63, 1 << high_bits)
+        keys = rng.choice(high, length) ^ rng.choice(rng.integers(0, 1 << low_bits, 50), length)
+        assert_same_bits(lw.argsort(keys), stable_order(keys))
 
 
 @pytest.mark.parametrize("length", [1 << 16, (1 << 16) + 1])

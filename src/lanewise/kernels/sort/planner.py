@@ -61,6 +61,9 @@ def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = frozenset
 def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
     if not request.values.size:
         return Schedule()
+    if aliases and not request.lengths:  # a result in place has the whole row
+        sort = SortRequest(request.axis, request.descending, request.keys, request.values, request.indices)
+        return plan_sort(sort, traits, aliases)
     stage = Stage(request.axis, traits)
     keys = stage.copy_of(request.keys) if aliases else request.keys
     rows, (keys_strip, lengths), (values, indices) = stage.strips(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lanewise import ir
-from lanewise.core.dtypes import S64
+from lanewise.core.dtypes import BOOL, S64
 from lanewise.ir import Operand, Value
 
 Loaded = TypeVar("Loaded")
@@ -39,6 +39,16 @@ def visit_once(start: Value, stop: Value, width: int, visit: Callable[[Value, in
         visit(position, width)
     with ir.count(whole, stop) as position:
         visit(position, 1)
+
+
+def holds_throughout(count: Value, width: int, holds: Callable[[Value, int], Value]) -> Value:
+    """Whether a condition holds at each position below `count`. The first vector in which it fails ends the search."""
+    result = ir.Variable(ir.constant(1, BOOL))
+    for step, applies in ((width, count >= width), (1, count < width)):
+        with ir.when(applies), ir.count(0, count, step) as position:
+            result.set(ir.mask_bits(~holds(ir.minimum(position, count - step), step)).equal(0))
+            ir.leave_if(~result.get())
+    return result.get()
 
 
 def first_where(start: Operand, stop: Value, holds: Callable[[Value], Value]) -> Value:

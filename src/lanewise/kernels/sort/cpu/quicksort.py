@@ -9,26 +9,19 @@ from lanewise import ir
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.cpu.doubles import Doubles, gains_by_doubles
 from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
-from lanewise.kernels.sort.cpu.slab import Slab, transpose
+from lanewise.kernels.sort.cpu.pieces import Piece, slab_capacity
 from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words
 from lanewise.kernels.sort.keys import Key, choose, is_less, order
 
 Write: TypeAlias = Callable[[Value, Key], None]  # takes sorted words and the rank of the first
 
-SLAB_BYTES = 1 << 14  # on two Zen 3 cores 2^24 keys take 56 ms, and 65 with a half or a quarter of this
 # Partitions on the way to one piece before heapsort takes over, so that no input costs more than n log n. Keys that
 # were not made to defeat the sampling need about log2 of their number.
 DEPTH_LIMIT = 96
 _SAMPLES = 9
-_FINISHED = -1  # in place of a piece's depth: it needs no sorting
-
-
-def _slab_height(words: Words) -> int:
-    return SLAB_BYTES // (words.bytes * words.lanes)
 
 
 def quicksort_arguments(words: Words) -> Arguments:
@@ -59,25 +52,24 @@ def quicksort(
         ir.leave_if(start >= wanted)
         size, depth = ir.load(entry, 0, S64) - start, ir.load(entry, 1, S64)
         piece, needed = work.at(start), ir.minimum(size, wanted - start)
-        depth = ir.select(ir.parameter("in_any_order", S64).equal(1) & needed.equal(size), _FINISHED, depth)
+        # Pieces that are in order already include those of equal words, which no pivot would cut.
+        is_done = piece.is_sorted(size) | (ir.parameter("in_any_order", S64).equal(1) & needed.equal(size))
         # A piece that is mostly unwanted is cheaper to cut again than to sort.
-        is_small = size <= ir.minimum(2 * needed + 8 * lanes, _slab_height(work.words) * lanes)
-        doubles = Doubles(piece, size, is_small) if gains_by_doubles(work.words) else None
-        is_small = is_small & doubles.exists if doubles else is_small
-        is_cut = (depth >= 0) & ~is_small & (size > _SAMPLES) & (depth < ir.parameter("depth_limit", S64))
+        small = Piece.of(
+            piece, size, ~is_done & (size <= ir.minimum(2 * needed + 8 * lanes, slab_capacity(work.words)))
+        )
+        is_cut = ~is_done & ~small.fits_slab & (size > _SAMPLES) & (depth < ir.parameter("depth_limit", S64))
         with ir.when(is_cut):
-            cut, is_equal = _cut(piece, size, needed, start + depth)
             ir.store(entry, 1, depth + 1)
-            ir.store(entry, 2, start + cut)
-            ir.store(entry, 3, ir.select(is_equal, _FINISHED, depth + 1))
+            ir.store(entry, 2, start + _cut(piece, size, needed, start + depth))
+            ir.store(entry, 3, depth + 1)
             top.set(top.get() + 1)
         with ir.when(~is_cut):
-            fits_slab = is_small & (depth >= 0) & (size > 1)
-            with ir.when(fits_slab):
-                line = _sort_in_slab(piece, size, [each.at(start) for each in upcoming], doubles)
+            with ir.when(small.fits_slab):
+                line = small.sorted([each.at(start) for each in upcoming])
                 sweep(needed, lanes, line.load, lambda rank, key: write(start + rank, key))
-            with ir.when(~fits_slab):
-                with ir.when(depth >= 0):
+            with ir.when(~small.fits_slab):
+                with ir.when(~is_done):
                     heapsort(piece, size)
                 sweep(needed, lanes, piece.load, lambda rank, key: write(start + rank, key))
             if on_progress:
@@ -86,20 +78,16 @@ def quicksort(
             top.set(top.get() - 1)
 
 
-def _cut(piece: Buffer, size: Value, needed: Value, seed: Value) -> tuple[Value, Value]:
-    """Partition a piece. Gives the size of the left part, which is not 0, and whether all its words are equal."""
-    pivot = KeyVariable(_pivot(piece, size, needed, seed))
-    cut, is_equal = ir.Variable(number(0)), ir.Variable(number(0))
+def _cut(piece: Buffer, size: Value, needed: Value, seed: Value) -> Value:
+    """Partition a piece whose words are not all equal. Gives the size of the left part, and neither part is empty."""
+    pivot, cut = KeyVariable(_pivot(piece, size, needed, seed)), ir.Variable(number(0))
     with ir.repeat():
         cut.set(partition(piece, size, pivot.get()))
         ir.leave_if(cut.get() > 0)
-        # The pivot is the least word. Its equals are those less than the next greater word, if there is one.
-        is_equal.set(1)
-        cut.set(size)
+        # The pivot is the least word. Its equals are those less than the next greater word.
         *high, low = pivot.get()
-        ir.leave_if(low.equal(low.dtype.limits[1]))
         pivot.set((*high, low + 1))
-    return cut.get(), is_equal.get().equal(1)
+    return cut.get()
 
 
 def _pivot(piece: Buffer, size: Value, needed: Value, seed: Value) -> Key:
@@ -114,31 +102,6 @@ def _pivot(piece: Buffer, size: Value, needed: Value, seed: Value) -> Key:
 def scattered(seed: Value, count: Value) -> Value:
     """A number below `count` that follows no period of the seed."""
     return ir.multiply_high(seed.bits_as(U64) * 0x9E3779B97F4A7C15, count.bits_as(U64)).bits_as(S64)
-
-
-def _sort_in_slab(piece: Buffer, size: Value, upcoming: Sequence[Line], doubles: Doubles | None) -> Buffer:
-    words, lanes = doubles.words if doubles else piece.words, piece.words.lanes
-    encode, decode = (doubles.encode, doubles.decode) if doubles else (tuple, tuple)
-    # A last square that reaches past the slab's height needs room to be read and written.
-    columns, line = (Buffer.local(words, (_slab_height(words) + lanes) * lanes) for _ in range(2))
-    slab = Slab.at_least(columns, size + lanes - 1 >> lanes.bit_length() - 1)
-    whole = size & -lanes
-    with ir.count(0, whole, lanes) as position:
-        columns.store(position, encode(piece.load(position, lanes)))
-    with ir.count(whole, slab.height * lanes, lanes) as position:
-        columns.store(position, words.greatest(lanes))
-    with ir.when(whole < size):
-        is_inside = ir.vector(range(lanes), words.word) < (size - whole).to(words.word)
-        last = tuple(ir.load(plane, whole, words.word, lanes, mask=is_inside) for plane in piece.planes)
-        columns.store(whole, choose(is_inside, encode(last), words.greatest(lanes)))
-    slab.sort(True, upcoming, size)
-    # From the last square to the first, since the last one's excess lands on the start of the next column.
-    last_square = slab.height - 1 & -lanes
-    with ir.count(0, last_square + 1, lanes) as back:
-        place = last_square - back
-        for lane, key in enumerate(transpose([slab.load(place + row) for row in range(lanes)])):
-            line.store(slab.height * lane + place, decode(key))
-    return line
 
 
 class Array(Protocol):

@@ -140,22 +140,26 @@ class SplitChunks:
         sweep(size, words.reading_width, lambda at, n: words.encode(keys.load(start + at, n), start + at), store)
         ir.store(span.bounds(chunk), 0, number(0))
         ir.store(span.bounds(chunk), span.buckets, size)
+        is_sorted = span.chunk(chunk).is_sorted(size)
         # Depth first: the ranges of buckets that start here, from the longest down.
         with ir.count(0, span.buckets, 2) as first:
             width = ir.Variable((first | span.buckets) & -(first | span.buckets))
             with ir.repeat():
-                _halve(span, chunk, first, width.get())
+                _halve(span, chunk, first, width.get(), is_sorted)
                 width.set(width.get() >> 1)
                 ir.leave_if(width.get().equal(1))
 
 
-def _halve(span: Span, chunk: Value, first: Value, width: Value) -> None:
+def _halve(span: Span, chunk: Value, first: Value, width: Value, is_sorted: Value) -> None:
     bounds, middle = span.bounds(chunk), first + (width >> 1)
     start, stop = ir.load(bounds, first, S64), ir.load(bounds, first + width, S64)
     *high, low = span.samples.load(middle * SAMPLES_PER_BUCKET)
     takes_ties = (chunk < ir.load(span.ties, middle, S64)) & (low < low.dtype.limits[1])
     # Where only the least keys are wanted, the buckets that lie well past them stay as one.
-    lesser = ir.Variable(stop - start)
-    with ir.when(middle <= ir.parameter("last_cut", S64)):
-        lesser.set(partition(span.chunk(chunk).at(start), stop - start, (*high, low + takes_ties.to(low.dtype))))
+    lesser, is_cut = ir.Variable(stop - start), middle <= ir.parameter("last_cut", S64)
+    piece, pivot = span.chunk(chunk).at(start), (*high, low + takes_ties.to(low.dtype))
+    with ir.when(is_cut & is_sorted):  # it stays so, and then its buckets may need no sorting either
+        lesser.set(first_where(0, stop - start, lambda position: ~is_less(piece.load(position), pivot)))
+    with ir.when(is_cut & ~is_sorted):
+        lesser.set(partition(piece, stop - start, pivot))
     ir.store(bounds, middle, start + lesser.get())

@@ -13,7 +13,7 @@ from lanewise.core.dtypes import F64, POINTER, S32, S64, SIGNED, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import keys
-from lanewise.kernels.sort.cpu.loops import sweep
+from lanewise.kernels.sort.cpu.loops import holds_throughout, sweep
 from lanewise.kernels.sort.keys import Key
 
 _DOUBLE_BITS = 61
@@ -133,6 +133,11 @@ class Buffer(NamedTuple):
     def store(self, position: Operand, key: Key) -> None:
         for plane, word in zip(self.planes, key):
             ir.store(plane, position, word)
+
+    def is_sorted(self, count: Value) -> Value:
+        return holds_throughout(
+            count - 1, self.words.lanes, lambda at, width: ~keys.is_less(self.load(at + 1, width), self.load(at, width))
+        )
 
 
 class KeyVariable:
