@@ -19,14 +19,14 @@ DIGIT_BITS = 8  # half that where a group has too few threads or too little memo
 BATCH_ROWS = 1024  # rows are sorted this many at a time, which keeps their totals within 8 MB
 NARROW_LENGTH = 1 << 30  # below this, a count and the two bits that tag it fit 32 bits
 
-# Threads, keys a thread and groups a processor, by the bytes of registers that a key and its payload take. Tiles are as
-# large as the registers allow, since their runs are what memory sees: on an H100, 2^26 keys of 32 bits take 1066 us in
-# tiles of 256 x 48, 1125 in 384 x 32 and 1223 in 256 x 32.
-TILES = {4: (256, 48, 2), 8: (256, 32, 2), 12: (256, 16, 2), 16: (256, 16, 2)}
+# Threads, keys a thread and groups a processor, by the registers that a key and its payload take. Tiles are as large as
+# the registers allow, since their runs are what memory sees: on an H100, 2^26 keys of 32 bits take 1066 us in tiles of
+# 256 x 48, 1125 in 384 x 32 and 1223 in 256 x 32.
+TILES = {(1,): (256, 48, 2), (2,): (256, 40, 2), (1, 1): (256, 28, 2), (1, 2): (256, 24, 2), (2, 2): (256, 16, 2)}
 # Where all tiles run at once, the time is that of one: 2^20 keys take 45 us in these and 54 in tiles of 384 x 32.
 SMALL_TILE = 512, 8, 2
 # Long segments are mostly few and not very long, so their time is that of one tile.
-RAGGED_TILES = {4: (256, 16, 4), 8: (256, 16, 3), 12: (256, 12, 2), 16: (256, 12, 2)}
+RAGGED_TILES = {1: (256, 16, 4), 2: (256, 16, 3), 3: (256, 12, 2), 4: (256, 12, 2)}
 
 
 @dataclass(frozen=True)
@@ -109,10 +109,10 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
     dtype, keys, is_ragged = sort.keys.dtype, job.batch * sort.rows.length, sort.segments is not None
     position = U32 if sort.rows.length < NARROW_LENGTH else U64
     source = Input.of(sort.rows, (sort.keys, sort.values, sort.indices, sort.payload, sort.sorted_payload), job.lengths)
-    size = max(dtype.bytes, 4) + (max(payload.bytes, 4) if payload else 0)
-    threads, depth, resident = RAGGED_TILES[size] if is_ragged else SMALL_TILE
+    registers = tuple(sorted(ceil_divide(each.bytes, 4) for each in (dtype, payload) if each))
+    threads, depth, resident = RAGGED_TILES[sum(registers)] if is_ragged else SMALL_TILE
     if not is_ragged and job.batch * ceil_divide(sort.rows.length, threads * depth) > resident * traits.processors:
-        threads, depth, resident = TILES[size]
+        threads, depth, resident = TILES[registers]
     # A look-back keeps a word a digit for every tile. Plain narrow keys by the billion cannot spare that scratch.
     words = keys // (threads * depth) << DIGIT_BITS
     can_spare = sort.is_stable or words * position.bytes <= keys * dtype.bytes // 20 + (6 << 20)

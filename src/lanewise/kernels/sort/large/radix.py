@@ -14,10 +14,8 @@ from lanewise.kernels.sort.large.counting import clear_scratch
 from lanewise.kernels.sort.large.job import Job, choose_counter, choose_scatter
 from lanewise.kernels.sort.scratch import Scratch
 
-# A tile prefetches the one that starts soon after it. On an H100, 64 rows of 128256 with indices take 243 us if that is
-# 32 or 64 tiles on, 252 at 132 and 277 at 264.
-PROCESSORS_A_PREFETCH = 3
-SHORTCUT_KEYS = 1 << 22  # fewer take less time than the shortcut's ten more launches
+# On an H100, 2^19 keys take 54 us by the shortcut and 82 without. Fewer do not repay the host its ten more launches.
+SHORTCUT_KEYS = 1 << 19
 
 
 def plan_radix(job: Job, traits: Traits, scratch: Scratch | None = None) -> Schedule:
@@ -43,7 +41,7 @@ class _Planner:
             "redo": [self.scratch.take(4 * batch)],
             "totals": [self.scratch.take(batch * radix.places * counter_bytes if radix.looks_back else 0)],
             "tiles": [self.scratch.take(batch * ceil_divide(self.rows.length, span) * counter_bytes)],
-            "ahead": [ceil_divide(processors, PROCESSORS_A_PREFETCH)],
+            "ahead": [processors],  # tiles, for the prefetch: a third or twice as many are 2 to 4 % slower
         }
         clear = clear_scratch(start, self.scratch.size, self.counter.threads)
         arguments |= self.job.operands(self.scatter, self.scratch)

@@ -59,10 +59,10 @@ class Select:
     def buckets(self) -> int:
         return max(self.room, self.threads)
 
-    @property
-    def local_bytes(self) -> int:
+    def local_bytes(self, traits: Traits) -> int:
         items = self.capacity + self.room + FULLEST_BUCKET + self.shortlists * LISTED_A_THREAD * self.threads
-        return items * 2 * self.order.word.bytes + 4 * (self.buckets + self.threads) + 3072
+        sums = 64 * (self.threads // traits.lanes) + 1536
+        return items * 2 * self.order.word.bytes + 4 * (self.buckets + self.threads) + sums
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("select", traits, self.threads, RESIDENT_THREADS // self.threads) as builder:

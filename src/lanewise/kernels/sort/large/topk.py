@@ -19,6 +19,7 @@ from lanewise.kernels.sort.scratch import Scratch
 
 LEAST_ROOM, MOST_ROOM = 64, 4096
 POOL_A_THREAD = 16  # items; the pools of all the threads on a processor fit its local memory
+LEAST_BYTES_A_THREAD = 96  # of local memory, lest the threads leave no room for the pool
 # Times are an H100's. Another launch and its scratch cost the host about 10 us. In that time one group reads this many
 # keys by a sample, or by a shortlist: the top 50 of 2^17 take 9.5 us so, and of 2^18 take 14.
 LONE_LENGTH, LONE_SHORTLIST = 1 << 15, 1 << 18
@@ -45,13 +46,14 @@ def _choose_threads(problem: TopK, traits: Traits) -> int:
 def _choose_select(problem: TopK, traits: Traits) -> Select | None:
     """None if local memory has no room to collect twice k items."""
     room = max(ceil_power_of_two(problem.k), LEAST_ROOM)
-    threads = min(_choose_threads(problem, traits), floor_power_of_two(traits.group_threads))
+    most_threads = min(traits.group_threads, traits.local_bytes // LEAST_BYTES_A_THREAD)
+    threads = min(_choose_threads(problem, traits), floor_power_of_two(most_threads))
     result = Result(problem.indices.dtype, problem.is_sorted)
     source = Input.of(problem.rows, [problem.keys], problem.lengths)
     spec = Select(order_of(problem), source, result, room, threads, max(3 * room, POOL_A_THREAD * threads))
     while room <= MOST_ROOM and spec.capacity >= 2 * max(room, threads, spec.window):
         spec = replace(spec, shortlists=_suits_shortlist(problem, spec))
-        if spec.local_bytes <= traits.local_bytes:
+        if spec.local_bytes(traits) <= traits.local_bytes:
             return spec
         spec = replace(spec, capacity=spec.capacity - threads)
     return None
