@@ -26,9 +26,14 @@ def element_type(given: object) -> DType:
         native = np.dtype(given) if isinstance(given, (type, np.dtype)) else None
     except TypeError:
         native = None
-    if native is None or not native.isnative:
+    if native is None or not native.isnative or (isinstance(given, type) and _is_abstract(given, native)):
         raise DTypeError(f"{given!r:.60} is not an element type; give a name such as 'float32' or a framework's dtype")
     return named(native.name)
+
+
+def _is_abstract(given: type, native: np.dtype[Any]) -> bool:
+    """Before 2.3, NumPy takes `np.floating` for float64."""
+    return issubclass(given, np.generic) and not issubclass(given, native.type)
 
 
 @lru_cache(maxsize=256)
