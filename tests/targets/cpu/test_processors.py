@@ -78,7 +78,7 @@ def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch
 @pytest.mark.parametrize("processor", [*PROCESSORS.values(), Processor("x86_64-unknown-freebsd", "x86-64", "")])
 def test_the_pool_needs_only_the_c_library_and_pythons_locks(processor):
     needs = undefined_symbols(compile_text(pool_text(processor), processor))
-    on_linux = {"sched_getcpu", "sched_getaffinity", "sched_setaffinity", "PyThread_get_thread_ident"}
+    on_linux = {"sched_getcpu", "sched_getaffinity", "sched_setaffinity", "clock_gettime", "PyThread_get_thread_ident"}
     everywhere = {"malloc", "free", "PyThread_acquire_lock", "PyThread_release_lock"}
     assert needs == everywhere | (on_linux if "linux" in processor.triple else set())
 

@@ -3,8 +3,21 @@
 ; GOMP_parallel, omp_get_thread_num, omp_get_max_threads, the one thread that may lead a team (or 0), the largest team
 %OpenMp = type { ptr, ptr, ptr, i64, i64 }
 @openmp = global %OpenMp zeroinitializer
+@shunned_until = internal global i64 0
 
 declare i64 @PyThread_get_thread_ident()
+declare i32 @clock_gettime(i32, ptr)
+
+define internal i64 @nanoseconds() nounwind {
+  %time = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 1, ptr %time)
+  %fields = load { i64, i64 }, ptr %time
+  %seconds = extractvalue { i64, i64 } %fields, 0
+  %rest = extractvalue { i64, i64 } %fields, 1
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %rest
+  ret i64 %now
+}
 
 ; The team is used as it is, since resizing it starts or ends threads. It may have half the threads that are wanted, as
 ; it has by default on cores that run two each.
@@ -25,13 +38,17 @@ count:
   %is_enough = icmp uge i64 %doubled, %threads
   %is_allowed = icmp ule i64 %size, %largest
   %is_useful = and i1 %is_team, %is_enough
-  %suits = and i1 %is_useful, %is_allowed
+  %fits = and i1 %is_useful, %is_allowed
+  %now = call i64 @nanoseconds()
+  %until = load i64, ptr @shunned_until
+  %is_trusted = icmp uge i64 %now, %until
+  %suits = and i1 %fits, %is_trusted
   ret i1 %suits
 no:
   ret i1 false
 }
 
-define internal void @serve_in_team(ptr %worked) nounwind {
+define internal void @serve_in_team(ptr %longest) nounwind {
 entry:
   %record = load %OpenMp, ptr @openmp
   %member_number = extractvalue %OpenMp %record, 1
@@ -41,22 +58,38 @@ entry:
   %is_needed = icmp ult i64 %seat, %threads
   br i1 %is_needed, label %work, label %done
 work:
+  %start = call i64 @nanoseconds()
   %had_memory = call i1 @work_on_published(i64 %seat)
   br i1 %had_memory, label %report, label %done
 report:
-  store atomic i8 1, ptr %worked monotonic, align 1
+  %stop = call i64 @nanoseconds()
+  %spent = sub i64 %stop, %start
+  atomicrmw max ptr %longest, i64 %spent monotonic
   br label %done
 done:
   ret void
 }
 
 ; Gives false if no member had memory for its local buffer.
+;
+; OpenMP waits for every member, so on 16 cores two busy processes made each call take 8 ms. After a wait of over 1 ms
+; the team is shunned for 256 times as long, 5 s at most, which keeps such waits to a small part of the time.
 define internal i1 @work_in_team() nounwind {
-  %worked = alloca i8
-  store i8 0, ptr %worked
+  %longest = alloca i64
+  store i64 -1, ptr %longest
   %parallel = load ptr, ptr @openmp
-  call void %parallel(ptr @serve_in_team, ptr %worked, i32 0, i32 0)
-  %flag = load i8, ptr %worked
-  %answer = trunc i8 %flag to i1
-  ret i1 %answer
+  %start = call i64 @nanoseconds()
+  call void %parallel(ptr @serve_in_team, ptr %longest, i32 0, i32 0)
+  %stop = call i64 @nanoseconds()
+  %working = load i64, ptr %longest
+  %spent = sub i64 %stop, %start
+  %waiting = sub i64 %spent, %working
+  %has_stalled = icmp sgt i64 %waiting, 1000000
+  %at_most = call i64 @llvm.umin.i64(i64 %waiting, i64 20000000)
+  %penalty = mul i64 %at_most, 256
+  %later = add i64 %stop, %penalty
+  %until = select i1 %has_stalled, i64 %later, i64 0
+  store i64 %until, ptr @shunned_until
+  %worked = icmp sge i64 %working, 0
+  ret i1 %worked
 }

@@ -16,7 +16,7 @@ from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK
 from lanewise.kernels.map.cpu.tables import Level, LocalMemory
 
-_AHEAD_BYTES = 8 << 10  # how far blocks and rows prefetch. 4 to 16 KB measured alike, on a Zen 3 and on a Xeon
+_AHEAD_BYTES = 4 << 10  # how far blocks and rows prefetch. 8 KB measured alike on a Zen 3, and 5 % slower on a Xeon
 
 
 class TileMode(NamedTuple):
@@ -68,6 +68,10 @@ def _levels(tile: Tile, column: int) -> tuple[list[Level], list[int], int]:
     is_output, has_coordinates = column < operands.output_count, access.has_coordinates
     levels: list[Level] = []
     slots, size = [], 1
+    if operands.is_unbuffered:
+        for extent, _, _, strides in tile.modes:
+            _append_level(levels, Level(extent, 1, [strides[1], strides[0]]))
+        return levels, [0] * len(tile.modes), 0
     for place, (extent, data, field, strides) in enumerate(tile.modes):
         others = [field] * is_output + [*strides[len(operands.accesses) :]] * has_coordinates
         size = padded_pitch(size, access.dtype) if place == tile.run + 1 else size

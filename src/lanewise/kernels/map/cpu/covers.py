@@ -150,6 +150,7 @@ def _transposition(across: Sequence[Level], along: Sequence[Level], dtype: DType
         columns = 4 if (columns, dtype.bytes) == (8, 1) else columns
         block, moves = Block(columns, rows, step), columns * max(step, 1) + rows
     block = block._replace(listed=(len(across) > 1, len(along) > 1))
+    moves += (block.sources * block.listed[0] + block.destinations * block.listed[1]) // 2
     count = ceil_divide(width, block.columns) * ceil_divide(height, block.rows)
     return _Choice(count * (_overhead(block, dtype) + moves * 2 / 3) / (width * height), block, across, along)
 

@@ -26,6 +26,7 @@ from lanewise.kernels.map.space import Space, normalise
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
+_CLASHING_BYTES, _CACHE_WAYS = 1024, 8
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 
 
@@ -192,11 +193,30 @@ class _Plan:
                 TileMode(extent, box.get(place, 0), field, tuple(strides if extent > 1 else [0] * len(strides)))
             )
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
-        operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds)
+        operands = Operands(
+            tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._needs_no_buffer()
+        )
         even = tuple(
             [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )
         return Tile(tuple(modes), self.run, self.run_bytes, operands, even)
+
+    def _needs_no_buffer(self) -> bool:
+        """A plain move that stays in the caches goes straight to its output, which takes about 0.7 times as long.
+
+        Rows of the output that a block would put into the same few sets of the cache made it up to 4 times as slow.
+        """
+        if self.is_streaming or self.problem.computation.cost or len(self.views) != 2 or self.coordinates:
+            return False
+        (output, source), modes = self.accesses, self.space.modes
+        if output.way != "direct" or not isinstance(source.way, Block) or output.dtype.bits == 4:
+            return False
+        clashing = [
+            extent
+            for extent, (_, strides) in zip(self.extents, modes)
+            if abs(strides[1]) < abs(modes[0].strides[1]) and strides[0] * output.dtype.bytes % _CLASHING_BYTES == 0
+        ]
+        return prod(clashing) <= _CACHE_WAYS
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""
