@@ -21,7 +21,7 @@ from support.sorting import (
 from lanewise.core import dtypes
 from lanewise.core.dtypes import S64, named
 from lanewise.ir import Address
-from lanewise.kernels.sort.large import bounds, filling, job, planner, radix, topk
+from lanewise.kernels.sort.large import addressing, bounds, filling, job, planner, radix, spreading, topk
 from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter, counting
@@ -108,6 +108,13 @@ def test_many_tiles_of_skewed_keys(nvidia, distribution):
     check_sort(nvidia, make_keys(70001, "float32", distribution))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("carry", [None, "int64", "uint64"])
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "int64"])
+def test_rows_that_fill_a_gpu_take_its_largest_tiles(dtype, carry):
+    check_sort("cuda", make_keys((3, 400_009), dtype), True, carry)
+
+
 def test_rows_that_leave_out_different_passes(nvidia, small_tiles):
     check_sort(nvidia, make_keys((3, 2100), "uint32") & np.array([[0xFF00FF], [0xFFFFFFFF], [0xFF000000]], "uint32"))
 
@@ -177,6 +184,7 @@ def test_rows_beyond_one_batch(nvidia, monkeypatch, small_tiles):
 
 def test_positions_of_64_bits(gpu, monkeypatch):
     monkeypatch.setattr(job, "NARROW_LENGTH", 0)
+    monkeypatch.setattr(addressing, "WIDE_LENGTH", 0)
     check_sort(gpu, make_keys(17000, "int16"), False, "int64")
 
 
@@ -309,6 +317,24 @@ def test_a_misleading_sample_drops_no_candidate(deviations, distribution, k, mon
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 def test_a_large_k_sorts_only_what_passes_a_sieve(gpu, dtype):
     check_topk(gpu, make_keys((3, 15001), dtype), 4500, lengths=np.array([3, 15001, 4600]), index_dtype="int32")
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("crowd", [spreading.FULLEST_BUCKET, spreading.FULLEST_BUCKET + 1, 500])
+def test_winners_may_crowd_into_one_bucket(nvidia, crowd, is_sorted):
+    """An outlier makes the buckets so wide that the k-th key shares one with all its crowd."""
+    keys = np.arange(1000, dtype="int32")[::-1] + (1 << 30)
+    keys[:crowd], keys[-1] = np.random.default_rng(0).permutation(crowd) + (1 << 29), 0
+    for k in (2, 99):
+        check_topk(nvidia, keys, k, False, is_sorted=is_sorted)
+
+
+def test_positions_of_64_bits_in_topk_and_counts(nvidia, monkeypatch):
+    monkeypatch.setattr(addressing, "WIDE_LENGTH", 0)
+    keys = make_keys(14001, "float8_e5m2")
+    check_filling(nvidia, keys)
+    for k in (20, 4500):
+        check_topk(nvidia, keys, k)
 
 
 def test_topk_pitfalls(nvidia):

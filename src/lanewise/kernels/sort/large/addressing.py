@@ -7,11 +7,17 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 
 Arguments: TypeAlias = dict[str, Sequence[Entry]]
+
+WIDE_LENGTH = 1 << 31  # from here on, a position takes 64 bits
+
+
+def position_type(rows: Rows) -> DType:
+    return U32 if rows.length < WIDE_LENGTH else U64
 
 
 class Row(NamedTuple):

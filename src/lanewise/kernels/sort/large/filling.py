@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U8, U32, U64, DType
+from lanewise.core.dtypes import POINTER, U8, U32, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import CHUNK_BYTES, Launch, Schedule, Value
 from lanewise.kernels.sort.keys import from_key
-from lanewise.kernels.sort.large.addressing import Arguments, Input, Row, row_arguments, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments, Input, Row, position_type, row_arguments, strip_arguments
 from lanewise.kernels.sort.large.chunks import Chunks
 from lanewise.kernels.sort.large.counting import Counters, clear_scratch
 from lanewise.kernels.sort.large.together import prefix_sums, sweep
@@ -39,7 +39,7 @@ def plan_filling(sort: Sort, traits: Traits) -> Schedule | None:
     if rows.length < SHORTEST_ROW:
         return None
     threads = min(SHORT_THREADS if rows.length < SHORT_LENGTH else PATTERNS, floor_power_of_two(traits.group_threads))
-    position = U32 if rows.length < 1 << 31 else U64
+    position = position_type(rows)
     spec = CountAndFill(keys.dtype, sort.descending, Input.of(rows, [], None), position, threads)
     spans = 1 if rows.length <= LONE_LENGTH else max(SPANS_A_PROCESSOR * traits.processors // rows.count, 1)
     span = min(round_up(ceil_divide(rows.length, spans), SHORTEST_SPAN), LONGEST_SPAN)

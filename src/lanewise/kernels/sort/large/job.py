@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.kernels.sort.large.addressing import Arguments, Input, row_arguments, strip_arguments
+from lanewise.kernels.sort.large.addressing import Arguments, Input, position_type, row_arguments, strip_arguments
 from lanewise.kernels.sort.large.counting import CountDigits
 from lanewise.kernels.sort.large.digits import FAR_SPARE, INPUT, OUTPUT, Radix
 from lanewise.kernels.sort.large.scatter import Scatter
@@ -47,7 +47,7 @@ class Job:
     @property
     def payload(self) -> DType | None:
         if self.sort.indices:
-            return U32 if self.sort.rows.length < 1 << 31 else U64
+            return position_type(self.sort.rows)
         return self.sort.payload.dtype if self.sort.payload else None
 
     @property

@@ -25,8 +25,7 @@ def plan_radix(job: Job, traits: Traits, scratch: Scratch | None = None) -> Sche
 
 class _Planner:
     def __init__(self, job: Job, traits: Traits, scratch: Scratch) -> None:
-        self.job, self.rows, self.traits = job, job.sort.rows, traits
-        self.scratch = scratch
+        self.job, self.rows, self.traits, self.scratch = job, job.sort.rows, traits, scratch
         self.scatter = choose_scatter(job, traits)
         self.radix, self.counter = self.scatter.radix, choose_counter(self.scatter.radix, traits)
 
@@ -59,8 +58,7 @@ class _Planner:
 
     def _over_spans(self, spec: Spec, rows: int, span: int, arguments: Arguments, detail: str = "") -> Launch:
         spans = ceil_divide(self.rows.length, span)
-        own: Arguments = {"span_length": [span], "spans": [spans], "span_count": ir.pack_radices([spans])}
-        own["groups"] = [rows * spans]
+        own = {"span_length": [span], "groups": [rows * spans], "span_count": ir.pack_radices([spans])}
         return Launch(spec, rows * spans, {**arguments, **own}, detail=detail)
 
     def _passes(self, scatter: Launch, rows: int) -> Iterator[Launch]:

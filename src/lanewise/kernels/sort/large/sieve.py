@@ -17,6 +17,7 @@ from lanewise.kernels.sort.large.addressing import (
     Arguments,
     Input,
     open_row,
+    position_type,
     row_arguments,
     strip_arguments,
 )
@@ -34,7 +35,7 @@ WORTHWHILE_RATIO = 3  # of a row's length to k: sieving costs about as much as o
 
 
 def order_of(problem: TopK) -> Order:
-    return Order(problem.keys.dtype, problem.descending, U32 if problem.rows.length < 1 << 31 else U64)
+    return Order(problem.keys.dtype, problem.descending, position_type(problem.rows))
 
 
 def topk_arguments(problem: TopK) -> Arguments:

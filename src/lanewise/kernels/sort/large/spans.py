@@ -53,7 +53,7 @@ def locate_span(radix: Radix, group: Value) -> Span:
     row = ir.select(turn < mirrored, mirrored - 1 - turn, turn)
     length = radix.input.length(radix.input.digits(row + ir.parameter("first_row", U32)), radix.position)
     room, origin = ir.parameter("span_length", radix.position), ir.constant(0, radix.position)
-    return Span(radix, row * ir.parameter("spans", U32) + order, row, order, room, origin, length)
+    return Span(radix, row * ir.parameter("span_count", U32, 3) + order, row, order, room, origin, length)
 
 
 @contextmanager

@@ -94,13 +94,17 @@ def _stretch_length(rows: int, length: int, k: int, spec: Select, traits: Traits
     longest = longest_stretch(spec.order, spec.capacity, spec.threads)
     while True:
         stretch = round_up(max(ceil_divide(length, count), shortest), spec.threads)
-        if stretch <= longest if spec.shortlists else _samples(stretch, k, spec):
+        fits = stretch <= longest if spec.shortlists else _samples(stretch, k, spec) > 0
+        if fits:
             return stretch
         count, shortest = 2 * count, shortest // 2
 
 
 def _samples(stretch: int, k: int, spec: Select) -> int:
-    """The smallest sample whose bound lets no more items pass than the pool holds; 0 if there is none."""
+    """The smallest sample whose bound lets no more items pass than the pool holds; 0 if there is none.
+
+    A sample of the whole stretch is not drawn: all its items are collected.
+    """
     if stretch <= min(2 * k + spec.threads, spec.capacity):
         return stretch
     sizes = (spec.threads << doublings for doublings in range((spec.capacity // spec.threads).bit_length()))
