@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U8, DType
+from lanewise.core.dtypes import POINTER, S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Entry, Operand, Value
@@ -18,12 +19,13 @@ from lanewise.kernels.sort.problem import MAX_MODES, Rows, Sort, Strip
 
 Arguments = dict[str, Sequence[Entry]]
 
+OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")  # of a `Sort`, and of a `Row`
 GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
 LEAST_GROUP_KEYS = 4096  # some microseconds of work
-COLUMNS_AHEAD_BYTES = 128
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True)
+class Line:
     """One row of one operand, as raw bits."""
 
     pointer: Value
@@ -41,7 +43,7 @@ class Line(NamedTuple):
         return isinstance(self.step, int)
 
     def at(self, position: Operand) -> Line:
-        return self._replace(pointer=ir.advance(self.pointer, position * self.step, self.dtype))
+        return Line(ir.advance(self.pointer, position * self.step, self.dtype), self.dtype, self.step)
 
     def load(self, position: Value, width: int = 1) -> Value:
         if self.is_dense:
@@ -62,26 +64,6 @@ class Line(NamedTuple):
         else:
             for lane, element in enumerate(bits.elements()):
                 ir.store(self.pointer, (position + lane) * self.step, element)
-
-
-class Columns(Line):
-    """Rows that lie side by side, one for each lane of a vector. Each access fetches ahead for the next such rows."""
-
-    def load(self, position: Value, width: int = 1) -> Value:
-        return ir.load(self._visited(position), 0, self.dtype, width)
-
-    def gather(self, positions: Sequence[Value]) -> Value:
-        return ir.join(
-            [ir.load(self.at(position).pointer, lane, self.dtype) for lane, position in enumerate(positions)]
-        )
-
-    def store(self, position: Value, bits: Value) -> None:
-        ir.store(self._visited(position), 0, bits)
-
-    def _visited(self, position: Value) -> Value:
-        pointer = self.at(position).pointer
-        ir.prefetch(ir.advance(pointer, COLUMNS_AHEAD_BYTES, U8))
-        return pointer
 
 
 class Operands(NamedTuple):
@@ -112,28 +94,26 @@ class Operands(NamedTuple):
 class Row:
     """The row of every operand that has these digits."""
 
-    def __init__(self, operands: Operands, digits: Sequence[Value], kind: type[Line] = Line) -> None:
+    def __init__(self, operands: Operands, digits: Sequence[Value]) -> None:
         self.words, is_dense = operands.words, operands.are_outputs_dense
-        self.keys = kind.parameter("keys", self.words.element, digits, operands.is_input_dense)
-        self.values = kind.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
-        self.indices = operands.index_type and kind.parameter("indices", operands.index_type, digits, is_dense)
-        self.payloads = operands.payload_type and (
-            kind.parameter("payload", operands.payload_type, digits),
-            kind.parameter("sorted_payload", operands.payload_type, digits, is_dense),
-        )
+        self.keys = Line.parameter("keys", self.words.element, digits, operands.is_input_dense)
+        self.values = Line.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
+        self.indices = operands.index_type and Line.parameter("indices", operands.index_type, digits, is_dense)
+        self.payload = operands.payload_type and Line.parameter("payload", operands.payload_type, digits)
+        self.sorted_payload = self.payload and Line.parameter("sorted_payload", self.payload.dtype, digits, is_dense)
 
     def set_inputs_aside(self, length: Value, longest: int) -> None:
         self.keys = self.keys.local_copy(length, longest)
-        self.payloads = self.payloads and (self.payloads[0].local_copy(length, longest), self.payloads[1])
+        self.payload = self.payload and self.payload.local_copy(length, longest)
 
     def upcoming(self, rows_ahead: int) -> list[Line]:
         """What is accessed after this row is sorted: its results, and the keys of a later row."""
         distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES)
-        return [self.keys._replace(pointer=ir.advance(self.keys.pointer, distance, self.keys.dtype)), *self.results]
+        return [replace(self.keys, pointer=ir.advance(self.keys.pointer, distance, self.keys.dtype)), *self.results]
 
     @property
     def results(self) -> list[Line]:
-        return [line for line in (self.values, self.indices, self.payloads and self.payloads[1]) if line]
+        return [line for line in (self.values, self.indices, self.sorted_payload) if line]
 
     def read(self, position: Value, width: int = 1) -> Key:
         return self.words.encode(self.keys.load(position, width), position)
@@ -144,9 +124,8 @@ class Row:
             self.values.store(position, self._exact_bits(key))
         if self.indices:
             self.indices.store(position, self.words.position(key).to(self.indices.dtype))
-        if self.payloads:
-            source, target = self.payloads
-            target.store(position, source.gather(self._positions(key)))
+        if self.payload and self.sorted_payload:
+            self.sorted_payload.store(position, self.payload.gather(self._positions(key)))
 
     def move(self, position: Value, rank: Value) -> None:
         """Write the results of one element."""
@@ -154,8 +133,8 @@ class Row:
             self.values.store(rank, self.keys.load(position))
         if self.indices:
             self.indices.store(rank, position.to(self.indices.dtype))
-        if self.payloads:
-            self.payloads[1].store(rank, self.payloads[0].load(position))
+        if self.payload and self.sorted_payload:
+            self.sorted_payload.store(rank, self.payload.load(position))
 
     def _exact_bits(self, key: Key) -> Value:
         bits, element = self.words.bits(key), self.words.element
@@ -198,7 +177,7 @@ def sort_arguments(problem: Sort, words: Words) -> Arguments:
     """What `Row` and `digits_of` read."""
     arguments = {**row_arguments(problem.rows), "flips": [words.flips(problem.descending)]}
     arguments["descending"] = [int(problem.descending)]
-    for name in ("keys", "values", "indices", "payload", "sorted_payload"):
+    for name in OPERANDS:
         arguments |= strip_arguments(name, getattr(problem, name))
     return arguments
 

@@ -11,11 +11,11 @@ from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
+from lanewise.kernels.sort.cpu.abreast import abreast
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK
-from lanewise.kernels.sort.cpu.operands import Columns, Operands, Row, digits_of, my_share, shared_out, sort_arguments
+from lanewise.kernels.sort.cpu.operands import OPERANDS, Operands, Row, digits_of, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.slab import Slab, greatest_unit, shape_for, transpose
-from lanewise.kernels.sort.cpu.words import Buffer, Words
-from lanewise.kernels.sort.keys import Key
+from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.problem import Rows, Sort
 
 LONGEST_ROW = 512  # a slab of 16 KB with AVX2; rows of 300 take 1.2 ns a key here, and about twice that one at a time
@@ -26,7 +26,7 @@ class ShortRows:
     operands: Operands
     reads_squares: bool  # a vector from each row, transposed; else one key from each
     writes_squares: bool
-    has_columns: bool  # in every operand the rows lie side by side, as the slab holds them
+    are_adjacent: bool  # the rows lie side by side in every operand, as the slab holds them
     kept: int  # a power of two, if no more keys of each row are wanted; else 0
 
     def build(self, traits: Traits) -> ir.Kernel:
@@ -39,55 +39,45 @@ class ShortRows:
                 first = place * lanes
                 # Lanes past the last row repeat it, and write the same results again.
                 rows = [Row(self.operands, [ir.minimum(first + lane, last), *outer]) for lane in range(lanes)]
-                upcoming, is_ragged = (
-                    rows[0].upcoming(2 * lanes),
-                    first + lanes - 1 > last if self.has_columns else None,
-                )
+                upcoming, is_whole = rows[0].upcoming(2 * lanes), first + lanes - 1 <= last
                 for row in rows if self.operands.is_in_place else ():
                     row.set_inputs_aside(length, LONGEST_ROW)
-                columns = Row(self.operands, [first, *outer], Columns)
-                if is_ragged is not None:
-                    with ir.when(~is_ragged), ir.count(0, length) as position:
-                        slab.store(position, _words_at(words, position, columns.keys.load(position, lanes)))
-                with ir.when(is_ragged):
-                    self._read(rows, slab)
-                with ir.count(length, slab.height) as position:
-                    slab.store(position, words.greatest(lanes))
+                self._read(rows, is_whole, slab)
                 if self.kept:
                     slab.keep_least(self.kept, upcoming[:1], lanes * length)
                 else:
                     slab.sort(False, upcoming, lanes * length)
-                if is_ragged is not None:
-                    with ir.when(~is_ragged), ir.count(0, ir.parameter("wanted", S64)) as position:
-                        columns.write(position, slab.load(position))
-                with ir.when(is_ragged):
-                    self._write(rows, slab)
+                self._write(rows, is_whole, slab)
         return builder.finish()
 
-    def _read(self, rows: list[Row], slab: Slab) -> None:
-        width = slab.lanes if self.reads_squares else 1
-        with _steps(ir.parameter("length", S64), width) as position:
-            if self.reads_squares:
-                square = transpose([row.read(position, width) for row in rows])
-            else:
-                square = [_words_at(self.operands.words, position, ir.join([row.keys.load(position) for row in rows]))]
-            for place, key in enumerate(square):
-                slab.store(position + place, key)
+    def _read(self, rows: list[Row], is_whole: Value, slab: Slab) -> None:
+        words, length = self.operands.words, ir.parameter("length", S64)
+        if self.reads_squares:
+            with _steps(length, slab.lanes) as position:
+                for place, key in enumerate(transpose([row.read(position, slab.lanes) for row in rows])):
+                    slab.store(position + place, key)
+        else:
+            for condition, row in self._abreast(rows, is_whole):
+                with ir.when(condition), ir.count(0, length) as position:
+                    slab.store(position, words.with_index(words.rank(row.keys.load(position)), position.to(words.word)))
+        with ir.count(length, slab.height) as position:
+            slab.store(position, words.greatest(slab.lanes))
 
-    def _write(self, rows: list[Row], slab: Slab) -> None:
-        width = slab.lanes if self.writes_squares else 1
-        with _steps(ir.parameter("wanted", S64), width) as position:
-            if self.writes_squares:
-                square = transpose([slab.load(position + place) for place in range(width)])
-            else:
-                square = [slab.buffer.load(position * slab.lanes + lane) for lane in range(slab.lanes)]
-            for row, key in zip(rows, square):
-                row.write(position, key)
+    def _write(self, rows: list[Row], is_whole: Value, slab: Slab) -> None:
+        wanted = ir.parameter("wanted", S64)
+        if self.writes_squares:
+            with _steps(wanted, slab.lanes) as position:
+                for row, key in zip(rows, transpose([slab.load(position + place) for place in range(slab.lanes)])):
+                    row.write(position, key)
+        else:
+            for condition, row in self._abreast(rows, is_whole):
+                with ir.when(condition), ir.count(0, wanted) as position:
+                    row.write(position, slab.load(position))
 
-
-def _words_at(words: Words, position: Value, bits: Value) -> Key:
-    """Of the elements that several rows have at one position."""
-    return words.with_index(words.rank(bits), position.to(words.word))
+    def _abreast(self, rows: list[Row], is_whole: Value) -> list[tuple[Value | None, Row]]:
+        """The rows as one, and when that form of them holds."""
+        apart = abreast(rows, False)
+        return [(is_whole, abreast(rows, True)), (~is_whole, apart)] if self.are_adjacent else [(None, apart)]
 
 
 @contextmanager
@@ -122,8 +112,8 @@ def launch_short_rows(problem: Sort, wanted: int, traits: Traits) -> Launch:
     arguments = sort_arguments(problem._replace(rows=batches), operands.words) | share
     arguments |= {"unit": [unit], "doublings": [doublings], "last_row": [inner - 1], "wanted": [wanted]}
     squares = operands.is_input_dense and length >= lanes, operands.are_outputs_dense and wanted >= lanes
-    strips = problem.keys, problem.values, problem.indices, problem.payload, problem.sorted_payload
-    has_columns = all(strip.strides[:1] == (1,) and strip.step != 1 for strip in strips if strip)
-    spec = ShortRows(operands, *squares, has_columns and not operands.is_in_place, kept)
+    strips = [getattr(problem, name) for name in OPERANDS]
+    are_adjacent = not operands.is_input_dense and all(strip.strides[:1] == (1,) for strip in strips if strip)
+    spec = ShortRows(operands, *squares, are_adjacent and not operands.is_in_place, kept)
     work = 4 * problem.rows.count * length * operands.words.bytes
     return Launch(spec, groups, arguments, work=work, detail=f"a row in each of {lanes} lanes of a slab")
