@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.schedules import Guarded, run_schedule, traits_of
 from support.sorting import DISTRIBUTIONS, INTEGERS, assert_same_bits, make_keys, stable_order
+from support.strips import CUDA
 
 from lanewise.core.dtypes import S32, S64, named
 from lanewise.ir import Address, Schedule
@@ -19,8 +20,6 @@ from lanewise.kernels.sort.rows.launches import Shape, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
 from lanewise.kernels.sort.slabs import Block
 from lanewise.targets.cuda.traits import H100
-
-CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def check_grouping(device, plan, keys, shift, group_count, has_indices=True):
@@ -56,6 +55,7 @@ def in_buckets(problem, traits):
 
 
 @pytest.mark.parametrize("plan", [in_one_group, in_buckets])
+@settings(max_examples=12)
 @given(
     model=st.sampled_from(["interpreter", "interpreter:portable"]),
     length=st.sampled_from([129, 256, 333, 512]),

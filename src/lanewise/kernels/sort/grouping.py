@@ -1,8 +1,9 @@
 """Sorts a row of integers on a GPU, and finds where its high bits change.
 
 The kernel that finishes the sort runs the hook, if its groups hold stretches of the sorted row. A radix pass's do not:
-a tile's keys go to 256 places, each after a key of some other tile. The sorted keys are then read once more for the
-same hook, or searched if the offsets are indexed.
+a tile's keys go to 256 places, each after a key of some other tile, so a mark made there needs a second look. On an
+H100, making those marks alone adds 14 us to a sort of 2^24 keys with 256 runs, and 160 if every key is a run. Reading
+the sorted keys once more for the hook and listing the runs adds 35 and 90 us in all, and a search for 257 bounds 11.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from lanewise.kernels.sort.scratch import Scratch
 from lanewise.kernels.sort.slabs import Block, Shelf
 
 THREADS = 128
-LISTING_GROUPS = 16  # a processor
+LISTING_GROUPS, SEARCHING_THREADS = 16, 1024  # a processor
 # All bounds may fall to one group, whose threads then search this many each.
 MOST_BOUNDS_A_THREAD = 16
 
@@ -37,20 +38,25 @@ MOST_BOUNDS_A_THREAD = 16
 def plan_grouping(problem: Grouping, sorted_by: Schedule, traits: Traits) -> Schedule:
     """Extend the schedule of the problem's sort."""
     bounds, last = (problem.group_count or 0) + 1, sorted_by.launches[-1]
-    is_indexed, spec, given = problem.group_count is not None, last.spec, _arguments(problem, bounds)
-    if isinstance(spec, RowSort | BucketSort) and spec.holds_stretches:
-        sorting, is_alone = spec.sorting, isinstance(spec, RowSort)
-        if bounds <= MOST_BOUNDS_A_THREAD * sorting.threads:
-            spec = replace(spec, sorting=replace(sorting, hook=KeyChanges(is_indexed, is_alone)))
-            hooked = last._replace(spec=spec, arguments={**last.arguments, **given}, detail=f"{last.detail}, grouped")
-            if is_indexed or is_alone:
-                return sorted_by._replace(launches=(*sorted_by.launches[:-1], hooked))
-            stretches = last.arguments["bucket_count"][0]
-            assert isinstance(stretches, int)
-            scratch = Scratch()
-            scratch.take(sorted_by.scratch_bytes)
-            return Schedule(sorted_by.launches[:-1]).then(_listed(hooked, sorting.block, stretches, scratch, traits))
-    return sorted_by.then(_plan_afterwards(problem, bounds, traits))
+    spec = last.spec
+    if not (
+        isinstance(spec, RowSort | BucketSort)
+        and spec.holds_stretches
+        and bounds <= MOST_BOUNDS_A_THREAD * spec.sorting.threads
+    ):
+        return sorted_by.then(_plan_afterwards(problem, bounds, traits))
+    hook = KeyChanges(is_indexed=problem.group_count is not None, is_alone=isinstance(spec, RowSort))
+    hooked = last._replace(
+        spec=replace(spec, sorting=replace(spec.sorting, hook=hook)),
+        arguments={**last.arguments, **_arguments(problem, bounds)},
+        detail=f"{last.detail}, with the key-change hook",
+    )
+    if hook.is_indexed or hook.is_alone:
+        return Schedule((*sorted_by.launches[:-1], hooked), sorted_by.scratch_bytes)
+    scratch, (stretches,) = Scratch(), last.arguments["bucket_count"]
+    assert isinstance(stretches, int)
+    scratch.take(sorted_by.scratch_bytes)
+    return Schedule(sorted_by.launches[:-1]).then(_listed(hooked, spec.sorting.block, stretches, scratch, traits))
 
 
 def _plan_afterwards(problem: Grouping, bounds: int, traits: Traits) -> Schedule:
@@ -59,8 +65,9 @@ def _plan_afterwards(problem: Grouping, bounds: int, traits: Traits) -> Schedule
     threads, word = min(THREADS, floor_power_of_two(traits.group_threads)), word_for(values.dtype)
     given = {**arguments({"values": values}, rows), **_arguments(problem, bounds)}
     if problem.group_count is not None:
-        search = SearchBounds(Walk(values.dtype, is_dense=values.step == 1), threads)
-        return Schedule((Launch(search, ceil_divide(bounds, threads), given, detail="a binary search a bound"),))
+        has_room = traits.has_shuffles and bounds * traits.lanes <= SEARCHING_THREADS * traits.processors
+        search = SearchBounds(Walk(values.dtype, is_dense=values.step == 1), threads, traits.lanes if has_room else 1)
+        return Schedule((Launch(search, ceil_divide(bounds * search.team, threads), given, detail="a search a bound"),))
     block = Block(128 // word.bytes, threads, ir.CHUNK_BYTES // word.bytes)
     spec = MarkRuns(block, walk_for(values, rows.length, Shape(block, threads)), Numbering.of(rows))
     stretches = ceil_divide(rows.length, block.capacity)
@@ -102,13 +109,17 @@ def _sorted_key(values: Walk, position: Value) -> Value:
 class SearchBounds:
     values: Walk
     threads: int
+    team: int  # the threads of one search
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("search_bounds", traits, self.threads) as builder:
-            bound = ir.group_index().to(U64) * self.threads + ir.thread_index().to(U64)
+            bound = (ir.group_index().to(U64) * self.threads + ir.thread_index().to(U64)) // self.team
             with ir.when(bound < ir.parameter("bounds", U64)):
-                position = keys_before(bound, ir.parameter("key_count", U64), partial(_sorted_key, self.values))
-                ir.store(ir.parameter("offsets", POINTER), bound, position)
+                key_at = partial(_sorted_key, self.values)
+                position = keys_before(bound, ir.parameter("key_count", U64), key_at, self.team)
+                ir.store(
+                    ir.parameter("offsets", POINTER), bound, position, mask=(ir.thread_index() % self.team).equal(0)
+                )
         return builder.finish()
 
 

@@ -49,7 +49,7 @@ def to_canonical_key(bits: Value, dtype: DType, descending: bool = False) -> Val
 
     So `from_key` restores every element but -0.0 and NaNs, which must be read again.
     """
-    return to_key(canonical_bits(bits, dtype), dtype, descending)
+    return to_key(_canonical_bits(bits, dtype), dtype, descending)
 
 
 def to_stable_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
@@ -65,7 +65,7 @@ def to_stable_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
     return ir.minimum(_wrap(ordered - spread + greatest, dtype), 2 * greatest + 1)
 
 
-def canonical_bits(bits: Value, dtype: DType) -> Value:
+def _canonical_bits(bits: Value, dtype: DType) -> Value:
     """The bits themselves, except that -0.0 becomes 0.0, and every NaN the one whose key is the greatest."""
     if dtype not in GREATEST_NUMBER:
         return bits

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from math import prod
 
 from lanewise.core.dtypes import U4, UNPACKED, DType
-from lanewise.core.integers import round_up
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Address, Entry, Launch, Schedule
@@ -18,7 +19,8 @@ from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 from lanewise.kernels.sort.scratch import SPACING
 
 # Rows this long that cross the cache lines are transposed first, as a kernel would use one element of each line.
-TRANSPOSED_LENGTH = {"cpu": 65, "gpu": 1 << 14}
+TRANSPOSED_LENGTH = {"cpu": 65, "gpu": 8193}
+_PART_MULTIPLE = 32  # rows, so that parts are as well aligned as the whole
 _TEMPORARY = 1 << 30  # the slot of temporaries, until it is known how much scratch the kernels take
 
 
@@ -105,6 +107,21 @@ class Stage:
         step = abs(view.strides[self.axis])
         is_crossing = any(extent > 1 and 0 < abs(stride) < step for extent, stride in zip(view.shape, view.strides))
         return is_crossing and view.shape[self.axis] >= TRANSPOSED_LENGTH[self.traits.kind]
+
+
+def in_parts(plan: Callable[..., Schedule], views: Sequence[View | None], axis: int, most_bytes: int) -> Schedule:
+    """`plan(*views)`, for some of the rows at a time if their copies would else take more scratch than `most_bytes`."""
+    whole, present = plan(*views), [view for view in views if view]
+    extent, cut = max((1 if each == axis else extent, each) for each, extent in enumerate(present[0].shape))
+    if whole.scratch_bytes <= most_bytes or extent == 1 or any(view.dtype.bits < 8 for view in present):
+        return whole
+    size = max(extent // ceil_divide(whole.scratch_bytes, most_bytes), 1)
+    size = size - size % _PART_MULTIPLE or size
+    parts = (
+        [view and view.slice(cut, start, min(start + size, extent)) for view in views]
+        for start in range(0, extent, size)
+    )
+    return reduce(Schedule.then, (in_parts(plan, part, axis, most_bytes) for part in parts))
 
 
 def lone_strip(view: View) -> Strip:

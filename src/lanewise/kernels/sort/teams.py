@@ -9,6 +9,8 @@ from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.ir import Operand, Value
 
+MASK_BITS = 32  # the most keys of a thread that a mask can stand for
+
 
 def synchronise(threads: int | Value) -> None:
     """A barrier among every aligned run of this many threads."""

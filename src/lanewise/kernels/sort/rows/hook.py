@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U16, U32, U64
 from lanewise.ir import Value
-from lanewise.kernels.sort.teams import each_bit, running_sum
+from lanewise.kernels.sort.teams import MASK_BITS, each_bit, running_sum
 
 
 class Stretch(NamedTuple):
@@ -72,7 +72,7 @@ def _mark_changes(stretch: Stretch, keys: Sequence[Value], key_at: Callable[[Val
     for place, (before, key) in enumerate(zip([earlier, *keys], keys)):
         marks = ir.select(((before ^ key) & high_bits).differs(0), marks | 1 << place, marks)
     present = ir.maximum(stretch.length, first) - first
-    return ir.select(present < 32, marks & (1 << (present & 31)) - 1, marks)
+    return ir.select(present < MASK_BITS, marks & (1 << present % MASK_BITS) - 1, marks)
 
 
 def list_runs(marks: Value, threads: int, height: int, start: Value, first_run: Value, memory: Value) -> Value:
@@ -113,15 +113,17 @@ def bounds_up_to(key: Value) -> Value:
     return ir.select(high_bits < zero, 0, ir.minimum(high_bits - zero, ir.parameter("bounds", U64) - 1) + 1)
 
 
-def keys_before(bound: Value, length: Value, key_at: Callable[[Value], Value]) -> Value:
-    """A binary search."""
+def keys_before(bound: Value, length: Value, key_at: Callable[[Value], Value], team: int = 1) -> Value:
+    """A binary search, or with a whole set of lanes as the team, one that probes a key a lane."""
     low, high = ir.Variable(ir.constant(0, length.dtype)), ir.Variable(length)
     with ir.repeat():
         ir.leave_if(low.get().equal(high.get()))
-        middle = (low.get() + high.get()) >> 1
-        is_before = _high_bits(key_at(middle)) < bound + ir.parameter("zero_high_bits", U64)
-        low.set(ir.select(is_before, middle + 1, low.get()))
-        high.set(ir.select(is_before, high.get(), middle))
+        step = (high.get() - low.get()) // max(team, 2) + 1
+        probe = low.get() + (ir.thread_index() % team + 1).to(step.dtype) * step - 1
+        is_before = _high_bits(key_at(ir.minimum(probe, high.get() - 1))) < bound + ir.parameter("zero_high_bits", U64)
+        _, steps = running_sum((is_before & (probe < high.get())).to(U32), team)
+        low.set(low.get() + steps.to(step.dtype) * step)
+        high.set(ir.minimum(low.get() + step - 1, high.get()))
     return low.get()
 
 

@@ -21,6 +21,7 @@ from lanewise.kernels.sort.rows.hook import Hook
 from lanewise.kernels.sort.rows.sources import Numbering, Piece, Source, Visit, Walk, WholeRows
 from lanewise.kernels.sort.rows.tile import Tile
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
+from lanewise.kernels.sort.teams import MASK_BITS
 
 
 @dataclass(frozen=True)
@@ -112,13 +113,7 @@ class Sorting:
         )
 
 
-def stable_order(
-    tile: Tile,
-    elements: Shelf,
-    places: Shelf,
-    dtype: DType,
-    descending: bool,
-) -> list[Value]:
+def stable_order(tile: Tile, elements: Shelf, places: Shelf, dtype: DType, descending: bool) -> list[Value]:
     """For each of this thread's ranks, the element's place in its row of `elements`. `places` is working memory."""
     block, own = tile.block, tile.block.own_place()
     place_bits = (block.row_threads * block.pitch - 1).bit_length()
@@ -193,7 +188,7 @@ class RowSort:
     def holds_stretches(self) -> bool:
         """Whether it can run the hook. A piece's earlier key may be on the move in another group."""
         block = self.sorting.block
-        return not (self.takes_pieces or block.is_paired) and block.height <= 32
+        return not (self.takes_pieces or block.is_paired) and block.height <= MASK_BITS
 
     def build(self, traits: Traits) -> ir.Kernel:
         sorting, block = self.sorting, self.sorting.block

@@ -14,19 +14,19 @@ from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 from lanewise.kernels.sort.rows.buckets import plan_buckets
 from lanewise.kernels.sort.rows.launches import operands, runs_across, sort_rows
 from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.rows.selection import MOST_KEYS
-from lanewise.kernels.sort.rows.shapes import BEST_BLOCK, Needs
+from lanewise.kernels.sort.rows.shapes import BEST_BLOCK, SHORT_LENGTH, Needs
 from lanewise.kernels.sort.rows.topk import plan_row_topk
+from lanewise.kernels.sort.teams import MASK_BITS
 
-SECTOR_BYTES, MOST_COLUMNS = 32, 32
+SECTOR_BYTES = 32
 # Up to FEW_KEYS the time goes to launches and to one group's work, so runs are as short as their number allows, and
 # buckets half that: 2^16 keys of 64 bits take 16 us so, and 20 in buckets as long as the runs.
 FEW_KEYS, SHORTEST_RUN, FEW_THREADS = 1 << 18, 2048, 256
 # 2^18 keys take 24 us in runs of 8192, and 37 by radix passes. With indices, 2^17 take 28 in runs of 4096, and 35.
 LONGEST_RUN, LONGEST_STABLE_RUN = 8192, 4096
-# Big blocks need this many keys to fill the device: rows of 65536 take 46 us against 43 by radix passes with 2^20 keys
-# in all, and 92 against 117 with 2^22.
-MANY_KEYS = 1 << 21
+# The same serves a plain sort of wide keys further: 16 rows of 65536 take 44 us, and 54 by radix passes. Big blocks
+# need more keys to fill the device: with 2^22 in all, such rows take 92 us against 117.
+FEW_WIDE_KEYS, MANY_KEYS = 1 << 20, 1 << 21
 MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; by radix passes 1259, 928 and 920
 # Whoever sorts in place may have no memory to spare, so merges are worth some time.
 LONGEST_IN_PLACE = 1 << 18
@@ -59,8 +59,9 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
 
 def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
     length, lanes = sort.rows.length, needs.traits.lanes
-    total = length * sort.rows.count
-    if total <= FEW_KEYS:
+    # 2^24 f32 keys in rows of 40000 take 287 us so and 395 by radix passes; with indices 656 and 496; bf16 281 and 201.
+    total, is_wide = length * sort.rows.count, not sort.is_stable and sort.keys.dtype.bits >= 32
+    if total <= (FEW_WIDE_KEYS if is_wide else FEW_KEYS):
         size = max(ceil_power_of_two(length) // lanes, SHORTEST_RUN)
         if size > (LONGEST_STABLE_RUN if sort.is_stable else LONGEST_RUN):
             return None
@@ -68,8 +69,6 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
         fits = length <= run.block.capacity * min(lanes, bucket.threads // 2)
         return plan_buckets(sort, run, bucket, needs.traits.forward_progress) if fits else None
     shape = needs.largest(needs.best_height, BEST_BLOCK)
-    # 2^24 f32 keys in rows of 40000 take 287 us so and 395 by radix passes; with indices 656 and 496; bf16 281 and 201.
-    is_wide = not sort.is_stable and sort.keys.dtype.bits >= 32
     is_faster = is_wide and total >= MANY_KEYS and length <= shape.block.capacity * min(MOST_RUNS, lanes)
     return plan_buckets(sort, shape, shape) if is_faster else None
 
@@ -81,8 +80,9 @@ def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     heights = needs.heights(length, length * problem.rows.count)
     # A second shelf of keys has room for a quarter of them with their places, and a third for half.
     selecting = Needs(traits, (word, word) if 4 * room <= length else (word, word, U32))
-    shape = selecting.fit(length, [height for height in heights if height <= MOST_KEYS], rows)
-    if shape and length <= LONGEST_SELECTION and 2 * room <= shape.block.capacity:
+    shape = selecting.fit(length, [height for height in heights if height <= MASK_BITS], rows)
+    # Short rows sort so fast that selecting half of one does not pay.
+    if shape and length <= LONGEST_SELECTION and room * (2 if length > SHORT_LENGTH else 4) <= shape.block.capacity:
         if rows == 1 and shape.block.row_threads > traits.lanes:  # with its barriers to itself, a row can stop early
             shape = shape._replace(threads=shape.block.row_threads)
         return plan_row_topk(problem, shape, selects=True)
@@ -95,4 +95,4 @@ def _rows_together(rows: Rows, keys: Strip, strips: Iterable[Strip]) -> int:
     """Where neighbouring elements are in different rows, a group takes a sector's worth of them."""
     if not any(map(runs_across, strips)):
         return 1
-    return min(SECTOR_BYTES // keys.dtype.bytes, ceil_power_of_two(rows.extents[0]), MOST_COLUMNS)
+    return min(SECTOR_BYTES // keys.dtype.bytes, ceil_power_of_two(rows.extents[0]))

@@ -21,8 +21,7 @@ from lanewise.kernels.sort.keys import Key
 from lanewise.kernels.sort.slabs import Block, Slabs
 from lanewise.kernels.sort.teams import running_sum
 
-MOST_KEYS = 32  # a thread's: the bits of a mask
-STEP_BITS = 2
+STEP_BITS = 2  # one measures the same on a busy device, but has twice the barriers for a lone row to wait at
 
 
 class Selection(NamedTuple):

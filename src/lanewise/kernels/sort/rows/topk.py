@@ -34,7 +34,7 @@ class RowTopK:
     block: Block
     threads: int
     descending: bool
-    selected: int  # k rounded up to a power of two, or 0 to sort the whole row
+    room: int  # k rounded up to a power of two, or 0 to sort the whole row
     keys: Walk
     values: Walk
     indices: Walk
@@ -52,7 +52,7 @@ class RowTopK:
             tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
             tile.synchronise(self.keys)
             valid = self._cut(tile, elements, self.lengths) if self.lengths else None
-            if self.selected:
+            if self.room:
                 self._select(heads, elements, valid)
             else:
                 self._sort(heads, elements, valid)
@@ -85,25 +85,17 @@ class RowTopK:
         )
 
     def _select(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
-        row, member = tile.own_row(), tile.member()
-        slots = ir.local_memory(self.threads // self.block.row_threads * (self.selected + 1) * U32.bytes)
-        slots = ir.advance(slots, row * (self.selected + 1), U32)
-        listed = self._list_least(tile, elements, slots)
-        team, row_place = min(self.block.row_threads, self.selected), tile.row_place(row)
-        share = self.selected // team
-        ranks = [(member & team - 1) + turn * team for turn in range(share)]
-        places = [ir.load(slots, rank, U32, mask=rank < listed) for rank in ranks]
-        items = [
-            tuple(ir.select(rank < listed, word, -1) for word in self._item(elements.look_up(row_place, place), place))
-            for rank, place in zip(ranks, places)
-        ]
-        places = [
-            item[-1].to(U32) & PLACE_MASK for item in _sorted(Block(share, team, shuffled=team), self.threads, items)
-        ]
+        row, member, team = tile.own_row(), tile.member(), min(self.block.row_threads, self.room)
+        slots = ir.local_memory(self.threads // self.block.row_threads * (self.room + 1) * U32.bytes)
+        slots = ir.advance(slots, row * (self.room + 1), U32)
+        listed, share = self._list_least(tile, elements, slots), self.room // team
+        ranks = [member % team + turn * team for turn in range(share)]
+        items = [self._item(elements, tile.row_place(row), slots, rank, rank < listed) for rank in ranks]
+        items = _sorted(Block(share, team, shuffled=team), self.threads, items)
+        places = [item[-1].to(U32) & PLACE_MASK for item in items]
         if share > 1:  # so that neighbouring threads write neighbouring ranks
             tile.synchronise()
-            for turn, place in enumerate(places):
-                ir.store(slots, member * share + turn, place)
+            ir.store(slots, member * share, ir.join(places))
             tile.synchronise()
             places = [ir.load(slots, rank, U32) for rank in ranks]
         for rank, place in zip(ranks, places):
@@ -112,7 +104,7 @@ class RowTopK:
 
     def _list_least(self, tile: Tile, elements: Shelf, slots: Value) -> Value:
         """Put the places of the row's best k keys in the slots, with some more perhaps, and give their number."""
-        block, room = self.block, self.selected
+        block, room = self.block, self.room
         keys = [self._key(bits) for bits in elements.get(block.own_place(), 0, block.height)]
         certain, undecided = select_least(block, self.threads, keys, self.keys.dtype.bits, ir.parameter("k", U32), room)
         before, total = running_sum(ir.popcount(certain) + (ir.popcount(undecided) << 16), block.row_threads)
@@ -129,12 +121,15 @@ class RowTopK:
             pointer = element_at(name, walk, tile.source.origin(name, walk, row, 0), rank)
             ir.store(pointer, 0, result.to(walk.dtype.raw))
 
-    def _item(self, bits: Value, place: Value) -> Key:
-        """A key and then its place, in as few words as hold them."""
-        key = self._key(bits)
+    def _item(self, elements: Shelf, row_place: Value, slots: Value, slot: Value, is_filled: Value) -> Key:
+        """A slot's key and then its place, in as few words as hold them. An empty slot's item is the greatest."""
+        place = ir.load(slots, slot, U32, mask=is_filled)
+        key = self._key(elements.look_up(row_place, place))
         if key.dtype is U64:
-            return key, place
-        return (key << 16 | place,) if self.keys.dtype.bits <= 16 else (key.to(U64) << 32 | place.to(U64),)
+            words = [key, place]
+        else:
+            words = [key << 16 | place if self.keys.dtype.bits <= 16 else key.to(U64) << 32 | place.to(U64)]
+        return tuple(ir.select(is_filled, word, -1) for word in words)
 
     def _key(self, bits: Value) -> Value:
         return to_stable_key(bits, self.keys.dtype, self.descending)
@@ -173,7 +168,7 @@ def plan_row_topk(problem: TopK, shape: Shape, selects: bool) -> Schedule:
         block=block_for(shape, (keys, values, indices)),
         threads=shape.threads,
         descending=problem.descending,
-        selected=ceil_power_of_two(k) if selects else 0,
+        room=ceil_power_of_two(k) if selects else 0,
         keys=keys,
         values=values,
         indices=indices,
