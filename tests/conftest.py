@@ -18,6 +18,9 @@ INTEL_OPENCL = Path(sys.prefix, "lib", "libintelocl.so")
 if INTEL_OPENCL.exists():
     os.environ.setdefault("OCL_ICD_VENDORS", str(INTEL_OPENCL))
 
+# Tests run side by side, and a team of OpenMP's spinning threads stalls for milliseconds when others fill the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from time import sleep
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from lanewise.bench.report import Row
 from lanewise.bench.workload import Call, Case, Job, Kind, Rival
 
 _NOT_ZERO = 0x3C  # fills the copy's source: untouched pages would all be one page of zeros
+_SETTLING_SECONDS = 0.02  # OpenMP's threads spin for milliseconds after their work, and would slow the next contender
 _PeerTimer = tuple[str, bool, Callable[[], float]]  # a name, whether it sets the target, and what gives its time
 
 
@@ -80,6 +82,7 @@ class Bench:
 
     def time(self, call: Callable[[], object], in_graph: bool = False) -> float:
         if self.place == "cpu":
+            sleep(_SETTLING_SECONDS * bool(self.batch_seconds))
             return timing.wall_time(call, self.batch_seconds)
         return (timing.graph_time if in_graph else timing.stream_time)(call, self.batch_seconds)
 
