@@ -34,6 +34,7 @@ class Tile(NamedTuple):
     run_bytes: int
     operands: Operands  # whose blocks are yet to be chosen
     even: tuple[int, ...]  # the 4-bit inputs of which a tile holds whole bytes
+    is_unbuffered: bool
 
 
 class Buffers(NamedTuple):
@@ -59,6 +60,7 @@ def lay_buffers(tile: Tile, traits: Traits) -> Buffers:
     rows = [Level(mode.extent, 1, [*strides, mode.field]) for mode, *strides in zip(tile.modes, *row_strides)]
     row_count = memory.add_table("rows", rows[tile.run + 1 :], len(accesses) + 1)
     memory.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, tile.run_bytes), row_count),)
+    memory.arguments["is_unbuffered"] = (tile.is_unbuffered,)
     return Buffers(operands, memory.arguments, memory.size)
 
 
@@ -68,7 +70,7 @@ def _levels(tile: Tile, column: int) -> tuple[list[Level], list[int], int]:
     is_output, has_coordinates = column < operands.output_count, access.has_coordinates
     levels: list[Level] = []
     slots, size = [], 1
-    if operands.is_unbuffered:
+    if tile.is_unbuffered:
         for extent, _, _, strides in tile.modes:
             _append_level(levels, Level(extent, 1, [strides[1], strides[0]]))
         return levels, [0] * len(tile.modes), 0

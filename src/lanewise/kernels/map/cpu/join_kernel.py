@@ -80,6 +80,7 @@ class JoinSpec:
     is_padded: bool
     has_own_numbers: bool  # each piece has its own, which are then spread over a buffer each
     planes: Planes | None
+    is_unbuffered: bool = False  # a plain move that stays in the caches: the whole takes the buffer's place
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("split" if self.is_split else "concat", traits) as builder:
@@ -132,27 +133,30 @@ class _Joiner:
                 with ir.when(earlier_column.get().differs(tile.column)):
                     self._spread_numbers_and_mask(tile)
                 earlier_column.set(tile.column)
-            if spec.is_split:
+            if spec.is_unbuffered:
+                self.buffers[0] = Run(self._row_of_whole(tile, digits[1], tile.row), spec.piece_type)
+            elif spec.is_split:
                 self._apply(tile, digits[1])
             if spec.planes:
                 self._move_planes(tile, spec.planes)
             else:
                 with self._segments(tile) as segment:
                     self._move_segment(tile, segment)
-            if not spec.is_split:
+            if not (spec.is_split or spec.is_unbuffered):
                 self._apply(tile, digits[1])
+
+    def _row_of_whole(self, tile: _Tile, range_number: Value, row: Value) -> Value:
+        whole = self.whole
+        origin = range_number * whole.range_stride + tile.middle * whole.middle_stride + tile.outer * whole.outer_stride
+        return ir.advance(ir.parameter("array", POINTER), origin + row * whole.row_stride, self.spec.whole_type)
 
     def _apply(self, tile: _Tile, range_number: Value) -> None:
         whole, spec = self.whole, self.spec
-        origin = range_number * whole.range_stride + tile.middle * whole.middle_stride + tile.outer * whole.outer_stride
         width = ir.minimum(whole.width, whole.columns - tile.column)
         length = ir.select(whole.runs.equal(1), width * whole.tile_rows, width)
         ahead = whole.ahead_rows * whole.row_stride + whole.ahead_columns
         with ir.count(0, whole.runs) as row:
-            first = ir.advance(
-                ir.parameter("array", POINTER), origin + (tile.row + row) * whole.row_stride, spec.whole_type
-            )
-            array = Run(first, spec.whole_type, ahead)
+            array = Run(self._row_of_whole(tile, range_number, tile.row + row), spec.whole_type, ahead)
             staged, *others = (Run(buffer.address(row * whole.pitch), buffer.dtype) for buffer in self.buffers)
             mask = others.pop() if spec.is_padded else None
             source, destination = (array, staged) if spec.is_split else (staged, array)

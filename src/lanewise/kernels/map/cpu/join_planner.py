@@ -152,7 +152,10 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
     has_own_numbers = any(problem.numbers != first.numbers for problem in batch.problems)
     planes = _planes(joint, batch, piece_type, is_split, traits)
     spec = JoinSpec(first.computation, is_split, array.dtype.raw, piece_type, is_padded, has_own_numbers, planes)
-    whole = _shape(joint, batch, spec)
+    whole, is_large = _shape(joint, batch, spec), outgrows_cache([array], [array], traits)
+    is_plain = not (first.computation.cost or is_padded or has_own_numbers)
+    if is_plain and not is_large and (not planes or whole.pitch == whole.row_stride):
+        spec, whole.pitch = replace(spec, is_unbuffered=True), whole.row_stride
 
     rows = prod([mode.extent for mode in joint.outer])
     tiles = rows // whole.rows * whole.row_tiles * whole.ranges
@@ -160,7 +163,7 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
     work += 0 if planes else rows * whole.pieces * _SEGMENT_WORK
     per_group = tiles_per_group(tiles, work, traits)
     run_bytes = whole.width * whole.tile_rows // whole.runs * array.dtype.bytes
-    is_streaming = not is_split and run_bytes >= LONG_RUN_BYTES and outgrows_cache([array], [array], traits)
+    is_streaming = not is_split and run_bytes >= LONG_RUN_BYTES and is_large
 
     arguments = stream_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
     arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)

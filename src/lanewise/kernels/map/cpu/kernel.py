@@ -115,10 +115,16 @@ class _Walker:
         return _Place(window, nominal, start, skipped.get()), moved
 
     def _process(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]) -> None:
-        if self.operands.is_unbuffered and isinstance(only := self.stagers[1], InputStager):
-            # Where tiles overlap, both write the same values.
-            only.fill(origins, to_next[1], at(self.pointers[0], origins[0], self.accesses[0].dtype))
-            return
+        is_unbuffered = ir.parameter("is_unbuffered", S64).differs(0) if self.operands.is_plain else None
+        if is_unbuffered is not None and isinstance(only := self.stagers[1], InputStager):
+            with ir.when(is_unbuffered):  # where tiles overlap, both write the same values
+                only.fill(origins, to_next[1], at(self.pointers[0], origins[0], self.accesses[0].dtype))
+        with ir.when(None if is_unbuffered is None else ~is_unbuffered):
+            self._through_buffers(place, origins, to_next, moved)
+
+    def _through_buffers(
+        self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]
+    ) -> None:
         for column, stager in self.stagers.items():
             if isinstance(stager, InputStager | MaskStager):
                 # A buffer that already holds this part of a broadcast array is left as it is.

@@ -30,7 +30,7 @@ class Operands(NamedTuple):
     output_count: int
     coordinate_count: int
     bounds: tuple[int, ...]  # the coordinate of each
-    is_unbuffered: bool = False  # a plain move, whose output takes the place of its input's buffer
+    is_plain: bool  # a move to a direct output, which a launch may put in the place of the input's buffer
 
     @property
     def mask(self) -> int | None:
