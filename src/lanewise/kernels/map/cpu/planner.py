@@ -193,30 +193,29 @@ class _Plan:
                 TileMode(extent, box.get(place, 0), field, tuple(strides if extent > 1 else [0] * len(strides)))
             )
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
-        operands = Operands(
-            tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._needs_no_buffer()
-        )
+        operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._is_plain())
         even = tuple(
             [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )
-        return Tile(tuple(modes), self.run, self.run_bytes, operands, even)
+        is_unbuffered = operands.is_plain and not self.is_streaming and not self._has_clashing_rows()
+        return Tile(tuple(modes), self.run, self.run_bytes, operands, even, is_unbuffered)
 
-    def _needs_no_buffer(self) -> bool:
-        """A plain move that stays in the caches goes straight to its output, which takes about 0.7 times as long.
+    def _is_plain(self) -> bool:
+        """Such a move takes about 0.7 times as long without the buffer, if it stays in the caches."""
+        if self.problem.computation.cost or len(self.views) != 2 or self.coordinates:
+            return False
+        output, source = self.accesses
+        return output.way == "direct" and isinstance(source.way, Block) and output.dtype.bits > 4
 
-        Rows of the output that a block would put into the same few sets of the cache made it up to 4 times as slow.
-        """
-        if self.is_streaming or self.problem.computation.cost or len(self.views) != 2 or self.coordinates:
-            return False
-        (output, source), modes = self.accesses, self.space.modes
-        if output.way != "direct" or not isinstance(source.way, Block) or output.dtype.bits == 4:
-            return False
+    def _has_clashing_rows(self) -> bool:
+        """Blocks that write to many rows in the same few sets of the cache were up to 4 times as slow."""
+        modes, size = self.space.modes, self.dtypes[0].bytes
         clashing = [
             extent
             for extent, (_, strides) in zip(self.extents, modes)
-            if abs(strides[1]) < abs(modes[0].strides[1]) and strides[0] * output.dtype.bytes % _CLASHING_BYTES == 0
+            if abs(strides[1]) < abs(modes[0].strides[1]) and strides[0] * size % _CLASHING_BYTES == 0
         ]
-        return prod(clashing) <= _CACHE_WAYS
+        return prod(clashing) > _CACHE_WAYS
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""
