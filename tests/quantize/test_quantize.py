@@ -127,7 +127,9 @@ def test_many_column_wise_copies_fit_the_least_local_memory():
 
 
 @pytest.mark.parametrize("where", PLANNERS[:2])
-@pytest.mark.parametrize(("shape", "axis"), [((2, 40_001), 1), ((1, 140_000), 1), ((600, 40), 0), ((1100, 9), 0)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 40_001), 1), ((1, 70_001), 1), ((1, 140_000), 1), ((600, 40), 0), ((1100, 9), 0)]
+)
 def test_rows_too_long_to_hold(where, shape, axis):
     with lw.use(where):
         check(sample(shape), "int8_row", axis=axis)

@@ -10,11 +10,12 @@ from operator import mul
 from typing import Literal
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, S64, DType
+from lanewise.core.dtypes import BF16, F16, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
+from lanewise.kernels.map.computation import IDENTITY
 from lanewise.kernels.map.groups import tiling
 from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
 from lanewise.kernels.map.groups.spec import Access, GroupSpec, Reduction, TableAccess, Write
@@ -44,7 +45,10 @@ class Draft:
             down == 1 and across not in (0, 1) for down, across in zip(rows.strides[:arrays], columns.strides)
         )
         widest = max(view.dtype.bytes for view in self._views[:arrays])
-        demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, self.is_crossed)
+        is_light = (
+            work.computation.formula == IDENTITY and work.inputs[0].dtype in (BF16, F16) and traits.has_paired_minimum
+        )
+        demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, self.is_crossed, is_light)
         self._shape = tiling.choose_shape(demand, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
@@ -73,7 +77,7 @@ class Draft:
     @property
     def _is_tall(self) -> bool:
         """Too few groups of threads would walk whole rows, if each takes many rows."""
-        return self._shape.extents[0] >= tiling.SQUARE and bool(self._work.outputs)
+        return self._shape.extents[0] >= tiling.FLAT_ROWS and bool(self._work.outputs)
 
     def access(self, column: int) -> Access:
         view, (rows, columns, *_) = self._views[column], self._frame.modes

@@ -171,12 +171,8 @@ class Reducer:
 
     def within_tile(self, own: Value) -> Cells:
         """For each of the thread's cells, its group's result."""
-        return self.by_cell(self.joined(own))
-
-    def joined(self, own: Value) -> Value:
-        """The results of the leaders' groups, end to end."""
         own = _within_vectors(self._kind, own, len(self._leaders)) if self._is_across else own
-        return self._exchange.reduce(self._kind, own, self._sharing)
+        return self._by_cell(self._exchange.reduce(self._kind, own, self._sharing))
 
     def dealt(self, tile: Tile, own: Value, finish: Finish) -> list[Cells]:
         """What `finish` makes of each group's result as f32: at most two f32."""
@@ -187,9 +183,9 @@ class Reducer:
             down, across = (part.to(row.dtype) for part in (element // width, element % width))
             return finish(total, row + down * self._rows, column + across)
 
-        return [self.by_cell(each) for each in self._exchange.deal(self._kind, own.to(F32), self._sharing, finish_at)]
+        return [self._by_cell(each) for each in self._exchange.deal(self._kind, own.to(F32), self._sharing, finish_at)]
 
-    def by_cell(self, joined: Value) -> Cells:
+    def _by_cell(self, joined: Value) -> Cells:
         width = joined.width // len(self._leaders)
         parts = {leader: joined[place * width : (place + 1) * width] for place, leader in enumerate(self._leaders)}
         return {cell: parts[self._leader(cell)] for cell in self._shape.cells}

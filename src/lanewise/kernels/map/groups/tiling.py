@@ -27,7 +27,7 @@ _ROW_THREADS = 1024  # the most that share a whole row
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
 _SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
-_FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
+FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
 # Up to this many elements for each processor, threads take half as much: 64 rows of 7168 to MXFP4 took 1.06, not 1.25.
 _FEW_ELEMENTS = 8192
 
@@ -40,6 +40,7 @@ class Demand(NamedTuple):
     size: int  # all elements, over the batch too
     widest_bytes: int
     is_crossed: bool  # some array's neighbours lie along the rows
+    is_light: bool  # a thread holds nothing but one array's 16-bit elements, as they are stored
 
     @property
     def short_spans(self) -> list[int]:
@@ -68,7 +69,8 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
     if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
         vectors = ceil_divide(max([columns, *demand.short_spans]), width)
-        return _for_whole_rows(vectors, width, cells * vector_elements // width, threads, traits)
+        may_double = demand.is_light and all(span <= MAX_SPAN for _, span in demand.spans)
+        return _for_whole_rows(vectors, width, cells * vector_elements // width, threads, may_double, traits)
     cells = 1 if is_few else cells
     if rows < threads * width // _COLUMNS and columns >= threads * width:
         return Shape(width, cells, 1, threads)
@@ -79,10 +81,10 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
 def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> Shape:
     rows, part = demand.extents[0], _SQUARE_PART
     # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
-    height = next((height for height in (part, _FLAT_ROWS) if rows <= height), 4 * SQUARE)
+    height = next((height for height in (part, FLAT_ROWS) if rows <= height), 4 * SQUARE)
     needed = height
-    if not demand.is_crossed and all(0 < span <= _FLAT_ROWS for span, _ in demand.spans):
-        needed = min(height, _FLAT_ROWS)
+    if not demand.is_crossed and all(0 < span <= FLAT_ROWS for span, _ in demand.spans):
+        needed = min(height, FLAT_ROWS)
         if is_few:  # both ways of MXFP8 on 64 rows took 1.57 microseconds, not 2.5
             part, threads = part // 2, threads // 2
     across = min(demand.columns(max(SQUARE, threads * part // needed * width)) // width, threads)
@@ -90,14 +92,17 @@ def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits:
     return Shape(width, 1, part, across, down, _SQUARE_RESIDENT)
 
 
-def _for_whole_rows(vectors: int, width: int, chunks: int, threads: int, traits: Traits) -> Shape:
+def _for_whole_rows(vectors: int, width: int, chunks: int, threads: int, may_double: bool, traits: Traits) -> Shape:
     most, across = min(_ROW_THREADS, traits.group_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
     if across < traits.lanes:
         # A short row is read by neighbouring lanes. With eight rows a thread, rows of 3 took 5.0, and with two 1.2.
         across = min(ceil_power_of_two(vectors), traits.lanes)
         used = ceil_power_of_two(ceil_divide(vectors, across))
         return Shape(width, used, min(chunks // used, _CELLS), across, threads // across)
-    if chunks > 1 and 4 * traits.lanes <= across <= most and 4 * vectors <= 3 * across * chunks:
-        across, chunks = across // 2, chunks * 3 // 2  # fewer threads idle: RMSNorm on rows of 5120 took 1.09, not 1.28
+    if chunks > 1 and across >= 4 * traits.lanes and (across <= most or may_double):
+        if 4 * vectors <= 3 * across * chunks:  # fewer threads idle: RMSNorm on rows of 5120 took 1.09, not 1.28
+            across, chunks = across // 2, chunks * 3 // 2
+        elif across > most:  # rows of 65536 took 0.99, not 1.15
+            chunks *= 2
     across = min(across, most)
-    return Shape(width, chunks, 1, across, max(1, threads // across))
+    return Shape(width, chunks, 1, across, max(1, threads // across), int(across == _ROW_THREADS))
