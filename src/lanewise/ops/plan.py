@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NoReturn
 
@@ -67,10 +67,13 @@ class _Planned:
         self.prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = self.prepared.device_name
         self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
-        self._array_positions = [position for position, value in enumerate(args) if _holds_arrays(value)]
         self._accepted = {self._signature: self.prepared}
         self._calls = 0
         self.plan: Callable[[], Plan | None] = lambda: None
+
+    @cached_property
+    def _array_positions(self) -> list[int]:
+        return [position for position, value in enumerate(self._args) if _holds_arrays(value)]
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if is_compiling():  # a plan is no operator, so it breaks the graph
