@@ -1,4 +1,4 @@
-"""Rows (S), rows with indices (A), segments (G), one array (N, U) and top-k (K) for a GPU, and H11 to H15 for a CPU.
+"""Rows (S), with indices (A), segments and groups (G), one array (N, U) and top-k (K) on a GPU; H11 to H15 on a CPU.
 
 The D rows repeat some of them on skewed keys. Their only rival is Lanewise itself on random keys.
 """
@@ -67,6 +67,20 @@ def _segments(n: Sizes) -> Case:
         reference,
         (),
         (cub.rival("segmented"),),
+    )
+
+
+def _groups(power: int, count: int = 256, shift: int = 23) -> Build:
+    def formula(peer: Any, x: torch.Tensor) -> Any:
+        values, indices = peer.sort_with_indices(x)
+        groups = torch.arange(count + 1, dtype=x.dtype, device=x.device)
+        return values, indices, torch.searchsorted(values >> shift, groups)
+
+    return lambda n: Case(
+        [Input((n(1 << power),), "int32")],
+        lambda x: Call(lw.sort_and_group, x, shift=shift, num_groups=count),
+        formula,
+        ("torch",),
     )
 
 
@@ -146,6 +160,8 @@ _ON_RANDOM_KEYS = [
     *_row_workloads(),
     _workload("A5", "sort with indices, 64 long rows", rows("sort_with_indices", 64 * 128256, 128256), 1.5, 3),
     _workload("G1", "ragged segments", _segments, 5, 15),
+    _workload("G2", "2^16 keys into 256 groups", _groups(16), 1, 5),
+    _workload("G3", "2^24 keys into 256 groups", _groups(24), 1, 2),
     _workload("N12", "2^12 32-bit integers", _one_array(12, "int32"), 1, 1.5),
     _workload("N16", "2^16 32-bit integers", _one_array(16, "int32"), 1.5, 2.5),
     _workload("N20", "2^20 32-bit integers", _one_array(20, "int32"), 1, 1.5),
