@@ -162,7 +162,7 @@ def test_the_largest_of_one_array_are_found(x):
 
 def test_indices_pass_2_31(place):
     count = (1 << 31) + 1000
-    need(place, 24 * count)
+    need(place, (6 if place == "cpu" else 24) * count)
     keys = torch.ones(count, dtype=torch.int8, device=place)
     keys[-500:] = 0
     order = lw.argsort(keys, index_dtype="uint32")

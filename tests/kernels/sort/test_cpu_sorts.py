@@ -21,7 +21,7 @@ from support.sorting import (
 import lanewise as lw
 from lanewise.core.dtypes import F32, S64
 from lanewise.core.view import strided
-from lanewise.kernels.sort.cpu import counting, long_rows, pieces, planner, quicksort, short_rows
+from lanewise.kernels.sort.cpu import counting, long_rows, pieces, planner, quicksort, short_rows, whole_rows
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.planner import SortRequest, plan_sort
 from lanewise.targets.cpu import traits as target_traits
@@ -102,6 +102,12 @@ def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
         check_topk(make_keys((2, 2103), "float32"), 2, lengths=np.array([403, 1]))
         check_topk(make_keys((3, 303), "float32"), 20, lengths=np.array([303, 19, 5]))
         check_topk(make_keys((5, 35), "float32"), 3)
+
+
+def test_rows_too_long_for_local_memory_are_sorted_in_a_result_and_in_scratch(monkeypatch):
+    monkeypatch.setattr(whole_rows, "LOCAL_WORK_BYTES", 0)
+    keys = make_keys((7, 4999), "int64")
+    assert_same_bits(lw.argsort(keys), stable_order(keys))
 
 
 @pytest.mark.parametrize("depth_limit", [0, 2])

@@ -25,13 +25,15 @@ from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
 
-COUNTING_GAIN = {8: 8, 16: 1.5}  # by the keys' bits: how many threads of a sample sort one that counts is worth
-SIEVED_LENGTH = 257  # shorter rows are faster side by side in the lanes
+# By the keys' bits, how many threads of a sample sort one that counts is worth. Stable sorts of long rows of bytes take
+# 2 to 4 ns a key against 8 to 17, and plain ones gain more. With 16 bits the gain fades once they leave the cache.
+COUNTING_GAIN = {8: 8, 16: 1.5}
+SIEVED_LENGTH = 257  # the top 8 of 256 take 0.9 ns a key either way, and shorter rows are faster in the lanes
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 
 
 def plan_sort(problem: Sort, traits: Traits) -> Schedule:
-    """A stable sort is not in place: it reads keys and payloads again by their sorted indices."""
+    """A stable sort may be in place only in rows of up to CACHED_LENGTH, and not in segments."""
     scratch = Scratch()
     return Schedule(tuple(_sort(problem, problem.rows.length, scratch, traits)), scratch.size)
 

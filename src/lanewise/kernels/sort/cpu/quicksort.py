@@ -55,9 +55,8 @@ def quicksort(
         # Pieces that are in order already include those of equal words, which no pivot would cut.
         is_done = piece.is_sorted(size) | (ir.parameter("in_any_order", S64).equal(1) & needed.equal(size))
         # A piece that is mostly unwanted is cheaper to cut again than to sort.
-        small = Piece.of(
-            piece, size, ~is_done & (size <= ir.minimum(2 * needed + 8 * lanes, slab_capacity(work.words)))
-        )
+        is_small = size <= ir.minimum(2 * needed + 8 * lanes, slab_capacity(work.words))
+        small = Piece.of(piece, size, is_small & ~is_done)
         is_cut = ~is_done & ~small.fits_slab & (size > _SAMPLES) & (depth < ir.parameter("depth_limit", S64))
         with ir.when(is_cut):
             ir.store(entry, 1, depth + 1)

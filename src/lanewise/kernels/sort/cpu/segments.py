@@ -42,12 +42,7 @@ class RaggedSegments:
             with ir.count(number(0), 2) as side:  # the keys before all segments, and those after them
                 low = ir.select(side.equal(0), start, ir.maximum(start, self._offset(segments)))
                 high = ir.select(side.equal(0), ir.minimum(stop, self._offset(0)), stop)
-                sweep(
-                    high - low,
-                    row.words.lanes,
-                    lambda at, n: row.read(low + at, n),
-                    lambda at, key: row.write(low + at, key),
-                )
+                _copy_through(row, low, high)
             first, end = self._first_from(start), self._first_from(stop)
             with ir.count(first, end) as segment:
                 self._sort(row, self._offset(segment), self._offset(segment + 1), self._offset(first))
@@ -72,6 +67,11 @@ class RaggedSegments:
 
     def _offset(self, segment: Operand) -> Value:
         return _offset(self.offsets_type, segment)
+
+
+def _copy_through(row: Row, start: Value, stop: Value) -> None:
+    words = row.words
+    sweep(stop - start, words.lanes, lambda at, n: row.read(start + at, n), lambda at, key: row.write(start + at, key))
 
 
 def _offset(offsets_type: DType, segment: Operand) -> Value:

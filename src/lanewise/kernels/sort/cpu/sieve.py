@@ -17,7 +17,7 @@ from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.keys import Key, to_stable_key
 from lanewise.kernels.sort.problem import CACHED_LENGTH
 
-LEAST_RATIO = 3  # of the length to k
+LEAST_RATIO = 3  # of the length to k. Here partitions are as fast; at 10 they take nearly twice as long
 COLUMNS_PER_WANTED = 4
 MOST_BISECTIONS = 16  # floats of both signs need about ten, and ties may never let the count come close
 PREFETCH_BYTES = 2048

@@ -27,8 +27,8 @@ class Words(NamedTuple):
     lanes: int  # words in a vector
     is_stable: bool = False
     planes: int = 1
-    # The top bits are 001, which makes every word a normal positive double. AVX2 has a minimum for those, and none for
-    # 64-bit integers.
+    # Every word is a normal double, as a key with its index is if the top bits are 001. AVX2 has a minimum for doubles,
+    # and none for 64-bit integers.
     are_doubles: bool = False
 
     @classmethod
