@@ -17,7 +17,7 @@ from lanewise.bench.workload import Call, Job, Target
 from lanewise.bench.workloads import is_chosen, listed
 
 BENCH = Bench("cpu", batch_seconds=0)
-QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "K3", "D-K3-five", "H5", "H6", "H11", "M9", "W"]
+QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "G2", "K3", "D-K3-five", "H5", "H6", "H11", "M9", "W"]
 
 
 @pytest.fixture(autouse=True)

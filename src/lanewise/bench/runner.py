@@ -95,12 +95,12 @@ class Bench:
         call = case.call(*inputs)
         plain = partial(call.function, *call.arguments, **call.keywords)
         result = plain()
-        plan = lw.plan(call.function, *call.arguments, **call.keywords, out=result)
-        planned = partial(plan, *_arrays(call), out=result)
+        out = {"out": result} if case.takes_out else {}
+        plan = lw.plan(call.function, *call.arguments, **call.keywords, **out)
+        planned = partial(plan, *_arrays(call), **out)
         row.plan, row.bytes = str(plan), case.traffic or tensors.byte_count([inputs, result])
         tensors.poison(result)
-        planned()
-        if not _is_right(case, result, inputs):
+        if not _is_right(case, planned(), inputs):
             row.verdict = "WRONG"
             return
         row.time = self.time(planned, case.graph)

@@ -56,6 +56,7 @@ class Case:
     check: Literal["exact", "close"] | Callable[..., bool] = "exact"
     traffic: int | None = None  # the bytes that the copy reads and writes, if not each input's and result's once
     splits: bool = False  # the formula works on pieces of the first axis, so NumPy gets a thread for each core
+    takes_out: bool = True  # or else its plan allocates the result
     graph: bool = False  # on a GPU, replay a CUDA graph: the host would be slower than the kernel
 
 

@@ -81,6 +81,7 @@ def _groups(power: int, count: int = 256, shift: int = 23) -> Build:
         lambda x: Call(lw.sort_and_group, x, shift=shift, num_groups=count),
         formula,
         ("torch",),
+        takes_out=False,
     )
 
 
