@@ -125,6 +125,8 @@ def conversion(trial):
     source, target = trial.pick((*REALS, "bool", "e8m0")), trial.pick(REALS)
     values = values_of(trial, trial.shape(), source, is_wild=source not in REALS or trial.chance(0.5))
     result = trial.call(lw.reorder, trial.input(values), **trial.destination(values.shape, target))
+    if source == target:  # a move, in which E5M2's infinities stay
+        return assert_same_bits(result, values)
     is_exact = source in INTEGERS and target in INTEGERS
     assert_converted(result, values.astype(EXACT if is_exact else arithmetic_type(source, target)), target)
 
