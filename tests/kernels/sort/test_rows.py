@@ -70,6 +70,19 @@ def test_narrow_keys_of_two_rows_share_a_word(block, dtype, data):
     check_sort("interpreter", in_shape(plan_whole, shape), keys, *draw_call(data, [None]))
 
 
+@pytest.mark.parametrize(
+    ("model", "block"),
+    [("interpreter", Block(4, 8)), ("interpreter", Block(2, 64)), ("interpreter:portable", Block(4, 8))],
+    ids=["lanes", "group", "portable"],
+)
+@pytest.mark.parametrize("descending", [False, True])
+def test_small_integers_end_their_passes_early_unless_one_is_large(model, block, descending):
+    shape = Shape(block, 128)
+    keys = np.random.default_rng(0).integers(0, 9, (3 * shape.rows, block.capacity - 3))
+    keys[shape.rows, -1], keys[-1, 0] = 1 << 30, -1 << 60
+    check_sort(model, in_shape(plan_whole, shape), keys, descending, "int64")
+
+
 @pytest.mark.parametrize("carry", [None, "int64"])
 @pytest.mark.parametrize("length", [1, 3, 17, 32, 33, 100, 128, 129, 1024, 1025, 3000, 8192, 8193])
 @pytest.mark.parametrize("gpu", ["interpreter", CUDA])

@@ -7,6 +7,7 @@ descending sort is an ascending sort of complemented keys.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from lanewise import ir
@@ -108,6 +109,15 @@ def order(a: Key, b: Key) -> tuple[Key, Key]:
         return (ir.minimum(a[0], b[0]),), (ir.maximum(a[0], b[0]),)
     swaps = is_less(b, a)
     return choose(swaps, b, a), choose(swaps, a, b)
+
+
+def pack_halves(halves: Sequence[Value]) -> Value:
+    """One or two 16-bit numbers in a word. One alone may be wider."""
+    return halves[0] if len(halves) == 1 else halves[0] + (halves[1] << 16)
+
+
+def unpack_halves(word: Value) -> list[Value]:
+    return [word & 0xFFFF, word >> 16]
 
 
 def _sign_and_ones(dtype: DType) -> tuple[int, int]:

@@ -1,9 +1,4 @@
-"""The kernel that sorts rows which a group can hold.
-
-A stable sort does not widen its keys to carry positions, since a comparator of 64 bits costs three of 32. It is a radix
-sort of few, huge digits, least significant first. Each pass sorts 32-bit words that have a digit on top and the key's
-present place below, so that ties keep their order. Two passes serve 32-bit keys and one serves 16, whatever the values.
-"""
+"""The kernel that sorts rows which a group can hold."""
 
 from __future__ import annotations
 
@@ -12,13 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from lanewise import ir
-from lanewise.core.dtypes import U32, DType
+from lanewise.core.dtypes import U32
 from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.keys import from_key, last_bits, to_key, to_stable_key, word_for
+from lanewise.kernels.sort.keys import from_key, last_bits, pack_halves, to_key, to_stable_key, unpack_halves, word_for
 from lanewise.kernels.sort.rows.hook import Hook
 from lanewise.kernels.sort.rows.sources import Numbering, Piece, Source, Visit, Walk, WholeRows
+from lanewise.kernels.sort.rows.stable import stable_order
 from lanewise.kernels.sort.rows.tile import Tile
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 from lanewise.kernels.sort.teams import MASK_BITS
@@ -70,10 +66,10 @@ class Sorting:
         assert self.values
         dtype, slabs, shifts = self.keys.dtype, Slabs(self.block, [shelf]), range(0, 16 * len(tiles), 16)
         dealt = [tile.deal(shelf, "keys", self.keys, last_bits(dtype, self.descending), self.cleans) for tile in tiles]
-        keys = [(_packed([to_key(bits, dtype, self.descending) for bits in pair]),) for pair in zip(*dealt)]
+        keys = [(pack_halves([to_key(bits, dtype, self.descending) for bits in pair]),) for pair in zip(*dealt)]
         ordered = slabs.clean(keys) if self.cleans else slabs.sort(keys, tiles[0].fewer_threads)
-        halves = [_unpacked(key) if self.block.is_paired else [key] for (key,) in ordered]
-        words = [_packed([from_key(key, dtype, self.descending) for key in pair]) for pair in halves]
+        halves = [unpack_halves(key) if self.block.is_paired else [key] for (key,) in ordered]
+        words = [pack_halves([from_key(key, dtype, self.descending) for key in pair]) for pair in halves]
         shelf.put(self.block.own_place(), 0, words)
         tiles[0].synchronise(self.values)
         for tile, shift in zip(tiles, shifts):
@@ -113,57 +109,8 @@ class Sorting:
         )
 
 
-def stable_order(tile: Tile, elements: Shelf, places: Shelf, dtype: DType, descending: bool) -> list[Value]:
-    """For each of this thread's ranks, the element's place in its row of `elements`. `places` is working memory."""
-    block, own = tile.block, tile.block.own_place()
-    place_bits = (block.row_threads * block.pitch - 1).bit_length()
-    digit_bits = 32 - place_bits
-    row = tile.row_place(tile.own_row())
-    first = tile.member() * block.pitch
-
-    def sort_by_digit(bits: Sequence[Value], shift: int | Value, first: Value) -> list[Value]:
-        digits = [(to_stable_key(element, dtype, descending) >> shift).to(U32) for element in bits]
-        words = [((digit << place_bits) + first + rank,) for rank, digit in enumerate(digits)]
-        return [word & (1 << place_bits) - 1 for (word,) in Slabs(block, [places]).sort(words, tile.fewer_threads)]
-
-    bits = elements.get(own, 0, block.height)
-    if dtype.bits <= digit_bits:
-        return sort_by_digit(bits, 0, first)
-    shift, cells = ir.Variable(ir.constant(0, U32)), [ir.Variable(element) for element in bits]
-    order = [ir.Variable(first) for _ in bits]
-    earlier = [ir.Variable(first) for _ in bits[::2]]  # the last pass's order, two places a register
-    with ir.repeat():
-        # Adds 0, but keeps the compiler from giving every key's place a register of its own outside the loop.
-        varying = first + ir.multiply_high(shift.get(), first)
-        _assign(order, sort_by_digit([cell.get() for cell in cells], shift.get().to(elements.word), varying))
-        with ir.when(shift.get().differs(0)):
-            places.put(own, 0, [place for cell in earlier for place in _unpacked(cell.get())][: block.height])
-            tile.synchronise()
-            _assign(order, [places.look_up(row, cell.get()) for cell in order])
-            tile.synchronise()
-        shift.set(shift.get() + digit_bits)
-        ir.leave_if(shift.get() >= dtype.bits)
-        found = [cell.get() for cell in order]
-        _assign(earlier, [_packed(found[at : at + 2]) for at in range(0, len(found), 2)])
-        _assign(cells, [elements.look_up(row, place) for place in found])
-    return [cell.get() for cell in order]
-
-
-def _packed(halves: Sequence[Value]) -> Value:
-    return halves[0] if len(halves) == 1 else halves[0] + (halves[1] << 16)
-
-
-def _unpacked(word: Value) -> list[Value]:
-    return [word & 0xFFFF, word >> 16]
-
-
 def _shifted(shift: int, word: Value, visit: Visit) -> Value:
     return word >> shift
-
-
-def _assign(cells: Sequence[ir.Variable], values: Sequence[Value]) -> None:
-    for cell, value in zip(cells, values):
-        cell.set(value)
 
 
 def _look_up(tile: Tile, shelf: Shelf, place: Value, visit: Visit) -> Value:

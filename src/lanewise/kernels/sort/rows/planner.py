@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from lanewise.core.dtypes import U32
-from lanewise.core.integers import ceil_power_of_two
+from lanewise.core.integers import ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.keys import word_for
@@ -40,9 +40,8 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     """None where a radix sort is faster."""
     length, needs = sort.rows.length, Needs.of(sort, traits)
     total = length * sort.rows.count
-    shape = needs.fit(
-        length, needs.heights(length, total), _rows_together(sort.rows, sort.keys, operands(sort).values())
-    )
+    rows = _rows_together(sort.rows, sort.keys, operands(sort).values(), traits)
+    shape = needs.fit(length, needs.heights(length, total), rows)
     # One radix pass sorts bytes: 2^24 in rows of 16384 take 119 us with indices, and 204 here.
     is_one_pass = sort.is_stable and sort.keys.dtype.bits == 8
     if shape and (length <= BEST_BLOCK or (total > FEW_KEYS and not is_one_pass)):
@@ -76,7 +75,7 @@ def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
 def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     """None where filtering the row is faster."""
     length, word, room = problem.rows.length, word_for(problem.keys.dtype), ceil_power_of_two(problem.k)
-    needs, rows = Needs(traits, (word, U32)), _rows_together(problem.rows, problem.keys, [problem.keys])
+    needs, rows = Needs(traits, (word, U32)), _rows_together(problem.rows, problem.keys, [problem.keys], traits)
     heights = needs.heights(length, length * problem.rows.count)
     # A second shelf of keys has room for a quarter of them with their places, and a third for half.
     selecting = Needs(traits, (word, word) if 4 * room <= length else (word, word, U32))
@@ -91,8 +90,9 @@ def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     return plan_row_topk(problem, shape, selects=False) if shape and is_faster else None
 
 
-def _rows_together(rows: Rows, keys: Strip, strips: Iterable[Strip]) -> int:
-    """Where neighbouring elements are in different rows, a group takes a sector's worth of them."""
+def _rows_together(rows: Rows, keys: Strip, strips: Iterable[Strip], traits: Traits) -> int:
+    """Where neighbouring elements are in different rows, a group takes a sector's worth, if the rows are enough."""
     if not any(map(runs_across, strips)):
         return 1
-    return min(SECTOR_BYTES // keys.dtype.bytes, ceil_power_of_two(rows.extents[0]))
+    share = floor_power_of_two(max(rows.count // traits.processors, 1))
+    return min(SECTOR_BYTES // keys.dtype.bytes, ceil_power_of_two(rows.extents[0]), share)

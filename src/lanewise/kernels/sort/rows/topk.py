@@ -17,10 +17,10 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.keys import Key, last_bits, to_stable_key, word_for, worst_bits
 from lanewise.kernels.sort.problem import TopK
-from lanewise.kernels.sort.rows.kernel import stable_order
 from lanewise.kernels.sort.rows.launches import Shape, arguments, block_for, walk_for
 from lanewise.kernels.sort.rows.selection import select_least
-from lanewise.kernels.sort.rows.sources import Numbering, Walk, WholeRows, element_at
+from lanewise.kernels.sort.rows.sources import Numbering, Visit, Walk, WholeRows, element_at
+from lanewise.kernels.sort.rows.stable import stable_order
 from lanewise.kernels.sort.rows.tile import Tile
 from lanewise.kernels.sort.slabs import Block, Shelf, Slabs
 from lanewise.kernels.sort.teams import each_bit, running_sum
@@ -55,7 +55,7 @@ class RowTopK:
             if self.room:
                 self._select(heads, elements, valid)
             else:
-                self._sort(heads, elements, valid)
+                self._sort(tile, heads, elements, valid)
         return builder.finish()
 
     def _cut(self, tile: Tile, elements: Shelf, dtype: DType) -> Value:
@@ -70,19 +70,18 @@ class RowTopK:
         tile.synchronise()
         return valid
 
-    def _sort(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
+    def _sort(self, tile: Tile, heads: Tile, elements: Shelf, valid: Value | None) -> None:
         block, first = self.block, tile.member() * self.block.height
         places = Shelf(block, ir.local_memory(block.shelf_bytes(self.threads, U32)), U32)
         order = stable_order(tile, elements, places, self.keys.dtype, self.descending)
         places.put(block.own_place(), 0, [_unless_beyond(valid, first + at, place) for at, place in enumerate(order)])
         tile.synchronise(self.values, self.indices)
-        tile.write("indices", self.indices, places, lambda place, _: self._index(place))
-        tile.write(
-            "values",
-            self.values,
-            places,
-            lambda place, visit: self._value(elements, tile.row_place(visit.row + visit.later), place),
-        )
+
+        def value(place: Value, visit: Visit) -> Value:
+            return self._value(elements, tile.row_place(visit.row + visit.later), place)
+
+        heads.write("indices", self.indices, places, lambda place, _: self._index(place))
+        heads.write("values", self.values, places, value)
 
     def _select(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
         row, member, team = tile.own_row(), tile.member(), min(self.block.row_threads, self.room)
