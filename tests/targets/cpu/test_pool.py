@@ -13,6 +13,7 @@ import lanewise as lw
 from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.core.view import SCRATCH
+from lanewise.targets.cpu.device import WORK_PER_THREAD
 from lanewise.targets.cpu.traits import core_count
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
@@ -48,8 +49,8 @@ def visit(counts):
 VISIT = FunctionSpec(visit, 1)
 
 
-def visiting(groups, local_bytes=0):
-    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, local_bytes, work=1 << 30)
+def visiting(groups, local_bytes=0, work=1 << 30):
+    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, local_bytes, work)
     return open_device("cpu").bind(ir.Schedule((launch,)), [])
 
 
@@ -66,6 +67,15 @@ def test_every_group_runs_once_and_before_the_call_returns(five_threads, groups,
 
     with ThreadPoolExecutor(callers) as pool:
         list(pool.map(call_often, range(callers)))
+
+
+def test_a_worker_that_was_woken_for_a_wide_launch_may_arrive_in_a_narrow_one(five_threads):
+    wide, narrow = visiting(5), visiting(3000, work=2 * WORK_PER_THREAD)
+    counts = np.zeros(10_000, np.uint32)
+    for _ in range(50):
+        wide([counts.ctypes.data], (), None)
+        narrow([counts.ctypes.data], (), None)
+    assert counts.tolist() == [100] * 5 + [50] * 2995 + [0] * 7000
 
 
 def test_no_memory_for_a_buffer_is_an_error_and_the_next_call_works(five_threads):

@@ -133,7 +133,9 @@ define internal i1 @work_on_published(i64 %seat) nounwind {
   %launch = load ptr, ptr @launch
   %arguments = load ptr, ptr @arguments
   %threads = load i64, ptr @threads
-  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @seats, i64 %seat, i64 %threads)
+  ; A worker that was woken for an earlier launch may have a seat beyond this one's shares.
+  %share = urem i64 %seat, %threads
+  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @seats, i64 %share, i64 %threads)
   ret i1 %worked
 }
 
