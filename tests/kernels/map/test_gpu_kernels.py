@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.schedules import Guarded, placed, run_schedule, view_of
-from support.views import check_random_concat, check_random_map
+from support.views import check_random_concat, check_random_map, pick
 
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F32, S64, U8
@@ -15,8 +15,12 @@ from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.map import planner
 from lanewise.kernels.map.computation import move
+from lanewise.kernels.map.gpu.order import order_tiles
+from lanewise.kernels.map.gpu.tiling import choose_tiling
+from lanewise.kernels.map.gpu.tuning import TUNING
 from lanewise.kernels.map.planner import plan_concat, plan_map
 from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.space import normalise
 from lanewise.targets import interpreter
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter.device import Interpreter
@@ -42,6 +46,20 @@ def test_any_pieces_join_and_split_rightly(seed):
 
 def copy_schedule(source, destination, traits=H100):
     return plan_map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
+
+
+def check_concat(arrays, dtype):
+    expected = np.concatenate(arrays, 1).astype(dtype)
+    result = Guarded(expected.shape, dtype)
+    whole, ends = view_of(result.array, len(arrays)), np.cumsum([array.shape[1] for array in arrays]).tolist()
+    pieces = [
+        Problem(move(view.dtype, whole.dtype), (view,), (whole.slice(1, end - view.shape[1], end),))
+        for view, end in zip(map(view_of, arrays, range(len(arrays))), ends)
+    ]
+    schedule = plan_concat(pieces, whole, 1, ONE_PROCESSOR.traits)
+    run_schedule(ONE_PROCESSOR, schedule, arrays, [result.array])
+    np.testing.assert_array_equal(result.checked(), expected)
+    return schedule
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -89,23 +107,14 @@ def test_wide_offsets_give_the_same_results(monkeypatch):
         (20, [2048, 3001, 1600, 4096], 1),
         (9001, [1, 1, 1], 1),
         (777, [31, 19, 70], 1),
+        (3, [16, 1001, 17, 333], 1),
     ],
-    ids=["hundreds", "beyond the table", "long", "wide", "planes", "narrow"],
+    ids=["hundreds", "beyond the table", "long", "wide", "planes", "narrow", "spliced"],
 )
 def test_like_inputs_share_a_launch(rows, lengths, launches):
     random = np.random.default_rng(rows)
     arrays = [placed(random.integers(0, 255, (rows, length), np.uint8), length % 5) for length in lengths]
-    expected = np.concatenate(arrays, 1)
-    result = Guarded(expected.shape, np.uint8)
-    whole, ends = view_of(result.array, len(arrays)), np.cumsum(lengths).tolist()
-    pieces = [
-        Problem(move(U8, U8), (view_of(array, slot),), (whole.slice(1, end - array.shape[1], end),))
-        for slot, (array, end) in enumerate(zip(arrays, ends))
-    ]
-    schedule = plan_concat(pieces, whole, 1, ONE_PROCESSOR.traits)
-    run_schedule(ONE_PROCESSOR, schedule, arrays, [result.array])
-    np.testing.assert_array_equal(result.checked(), expected)
-    assert len(schedule.launches) == launches
+    assert len(check_concat(arrays, np.uint8).launches) == launches
 
 
 @pytest.mark.parametrize(
@@ -115,6 +124,8 @@ def test_like_inputs_share_a_launch(rows, lengths, launches):
         ((37, 41, 131), (2, 1, 0), "uint8"),
         ((515, 261), (1, 0), "uint16"),
         ((50, 157, 4, 4), (0, 1, 3, 2), "uint8"),
+        ((101, 9, 131), (2, 1, 0), "uint8"),
+        ((3, 107, 140), (0, 2, 1), "uint8"),
     ],
 )
 def test_odd_transpositions_write_few_sectors_twice(shape, axes, dtype):
@@ -125,6 +136,49 @@ def test_odd_transpositions_write_few_sectors_twice(shape, axes, dtype):
         run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
     np.testing.assert_array_equal(y.checked(), x)
     assert traffic.sectors_written * 32 < 1.25 * x.nbytes
+
+
+@settings(max_examples=12)
+@given(seeds)
+def test_flattened_rows_follow_each_line_to_its_misalignment(seed):
+    random = np.random.default_rng(seed)
+    dtype, shape = pick(random, ("uint8", "uint16", "uint32")), (pick(random, (7, 11)), 7, 11, pick(random, (129, 131)))
+    x = np.flip(placed(random.integers(0, 255, shape).astype(dtype), 4), int(random.integers(4))).T
+    y = Guarded(x.shape, dtype)
+    schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
+    assert schedule.launches[0].spec.sweeps[0].reads[0].stage.slips
+    run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+
+
+@settings(max_examples=25)
+@given(seeds)
+def test_chunks_that_hold_a_seam_are_spliced(seed):
+    random = np.random.default_rng(seed)
+    source, target = (pick(random, ("uint8", "uint16", "uint32")) for _ in range(2))
+    rows, lengths = pick(random, (1, 2, 7, 15)), [521, *random.integers(16, 90, random.integers(1, 12)).tolist()]
+    arrays = [placed(random.integers(0, 255, (rows, n)).astype(source), n % 4 * 4) for n in lengths]
+    (launch,) = check_concat(arrays, target).launches
+    assert launch.spec.reading == "spliced"
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((2049, 128), (1, 0)), ((128, 4, 8, 16), (3, 1, 2, 0))])
+def test_byte_transpositions_keep_most_lanes_in_different_banks(shape, axes):
+    x = placed(np.random.default_rng(0).integers(0, 255, shape, np.uint8)).transpose(axes)
+    y = Guarded(x.shape, np.uint8)
+    schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
+    with interpreter.counting() as traffic:
+        run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+    assert traffic.bank_conflicts < traffic.local_passes / 2
+
+
+def test_tiles_that_share_a_large_broadcast_input_run_together():
+    shape = (3, 1 << 24)
+    space = normalise([strided(F32, shape), strided(F32, shape[1:]).spread(shape)])
+    problem = Problem(move(F32, F32), (strided(F32, shape),), (strided(F32, shape),))
+    tiling = choose_tiling(space, (32, 32), problem, H100, TUNING)
+    assert [space.modes[index].extent for index in order_tiles(tiling, (32, 32), H100)] == [3, 1 << 24]
 
 
 def test_small_division_is_exact():

@@ -28,6 +28,10 @@ class Joint(NamedTuple):
     axis_strides: tuple[int, ...]
     block_strides: tuple[int, ...]
 
+    @property
+    def row_length(self) -> int:
+        return (self.block or self.ends[-1]) * self.inner.extent
+
 
 def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool) -> Joint | None:
     """None if the pieces are not alike, hold 4-bit elements, or do not lie in such rows."""

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from math import prod
-from types import ModuleType
 
 from lanewise.core.dtypes import U4, U8
 from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Launch, Schedule
+from lanewise.kernels.kinds import kernels_for
 from lanewise.kernels.map.computation import ZERO, compute, move
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import normalise
@@ -46,33 +45,29 @@ def plan_concat(pieces: Sequence[Problem], whole: View, axis: int, traits: Trait
         pieces = [piece._replace(outputs=tuple(_in_scratch(view, shift) for view in piece.outputs)) for piece in pieces]
         joined = plan_concat(pieces, unpacked, axis, traits)
         return joined.then(Schedule(tuple(_pack(unpacked, whole, traits)), scratch))
-    launches = _kernels(traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    launches = kernels_for("map", traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
     return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
 
 
 def plan_split(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Schedule:
     """Each piece's first input is a slice of `whole` along `axis`, in order, and its output is its own array."""
     pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]
-    launches = _kernels(traits).plan_part(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    launches = kernels_for("map", traits).plan_part(pieces, whole, axis, traits) if len(pieces) > 1 else None
     return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
 
 
-def _kernels(traits: Traits) -> ModuleType:
-    """A process that uses one kind of device never imports the other's kernels."""
-    return import_module(f"lanewise.kernels.map.{traits.kind}")
-
-
 def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
-    schedules = [plan_map(piece._replace(among=len(pieces)), traits) for piece in pieces]
+    among = sum(piece.outputs[0].size for piece in pieces) if len(pieces) > 1 else 0
+    schedules = [plan_map(piece._replace(among=among), traits) for piece in pieces]
     launches = [launch for schedule in schedules for launch in schedule.launches]
     scratch = max((schedule.scratch_bytes for schedule in schedules), default=0)
     if traits.kind == "gpu" and not scratch:
-        launches = _kernels(traits).merge_launches(launches, traits)
+        launches = kernels_for("map", traits).merge_launches(launches, traits)
     return Schedule(tuple(launches), scratch)
 
 
 def _launches(problem: Problem, traits: Traits) -> Iterator[Launch]:
-    plan_launches = _kernels(traits).plan_launches
+    plan_launches = kernels_for("map", traits).plan_launches
     for part in _with_equal_padding(problem):
         for piece in _with_whole_blocks(part):
             yield from plan_launches(piece, traits)

@@ -42,4 +42,4 @@ class Problem(NamedTuple):
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     numbers: tuple[int, ...] = ()  # for each of the computation's numbers, its position among the call's
-    among: int = 1  # how many such problems run together, and so share the device
+    among: int = 0  # the elements of all the problems that share a launch with this one, if there are others

@@ -9,8 +9,8 @@ memory in aligned chunks, and the sweep picks its elements from there. The local
 ones modulo a chunk, so an odd extent or an offset view needs no special case. An output in another order than the first
 is staged too, and written by a sweep of its own.
 
-`shape` picks the tile, `plan` derives the rest, `spec` is what is compiled in, and `tile`, `sweep` and `access` build
-the kernel. `join` is the variant for concat and split.
+`tiling` picks the tile by the costs in `shape`, `plan` derives the rest, `spec` is what is compiled in, and `tile` and
+`access` build the kernel. `join` is the variant for concat and split.
 """
 
 from lanewise.kernels.map.gpu.join_plan import plan_join, plan_part

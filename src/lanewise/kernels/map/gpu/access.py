@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
 from lanewise.ir import Value
+from lanewise.ir.division import divide_small, small_reciprocal
 from lanewise.kernels.map.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
 from lanewise.kernels.map.gpu.spec import Access, Stage, TileSpec
 from lanewise.kernels.map.gpu.table import find_piece
@@ -20,6 +21,12 @@ def chunk_elements(bits: int) -> int:
 def local_units(bits: int) -> int:
     """How far apart neighbours are in a stage's column. Counting bytes saves a multiplication for each element."""
     return max(bits // 8, 1)
+
+
+def slip_entries(slips: Sequence[tuple[int, int]]) -> list[int]:
+    """What `Tile.slips` reads: the period after which they all repeat, and then each one."""
+    entries = [entry for place, slip in slips for entry in (*small_reciprocal(place), slip)]
+    return [*ir.pack_radices([slips[-1][0]]), *entries]
 
 
 class Tile:
@@ -42,20 +49,23 @@ class Tile:
     def pointer(self, view: int) -> Value:
         return self.table.get("views", POINTER, len(self.spec.bits), view)
 
-    def per_column(self, name: str, column: int) -> Value:
-        return self.table.get(name, self.spec.index_type, self.spec.columns, column)
+    def limit(self, column: int) -> Value:
+        """Where a coordinate's data or a position ends."""
+        return self.table.get("limits", self.spec.index_type, self.spec.columns, column)
+
+    def line(self, stage: Stage) -> tuple[Value, Value]:
+        """From a line's first element to its lowest, which differ if strides are negative; and the line's length."""
+        lowest, length = (self.table.get(f"line{stage.view}", self.spec.index_type, 2, field) for field in range(2))
+        return lowest, length
 
     def origin(self, column: int) -> Value:
         """The column's value at the tile's first element."""
-        base = self.per_column("bases", column)
+        base = self.table.get("bases", self.spec.index_type, self.spec.columns, column)
         if stage := self._stages.get(column):
-            bits = self.spec.bits[stage.view]
-            return base + (self.line_origin(stage) & chunk_elements(bits) - 1) * local_units(bits)
+            bits, (lowest, _) = self.spec.bits[stage.view], self.line(stage)
+            first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.slips else 0)
+            return base + (first & chunk_elements(bits) - 1) * local_units(bits)
         return self._outer.offset(base, self._number, column)
-
-    def line_origin(self, stage: Stage) -> Value:
-        """The lowest index in the tile's first line, which is not its first element's if strides are negative."""
-        return self.origin(stage.view) + self.per_column("lows", stage.column)
 
     def folds(self, view: int, coordinate_at: Callable[[int], Value]) -> Value | int:
         """What the view's folds add to its index."""
@@ -70,17 +80,32 @@ class Tile:
                 total = (quotient * stride).to(spec.index_type) + total
         return total
 
+    def slips(self, stage: Stage, position: Value, width: int = 1) -> Value | int:
+        """What the stage's slips add to its offsets at `width` positions of the tile's run, from `position` on."""
+        if not stage.slips:
+            return 0
+        count = 3 + 3 * stage.slips
+        period, *entries = (self.table.get(f"slips{stage.view}", U32, count, field) for field in range(count))
+        start = self.origin(self.spec.folds[0][1]).to(U32)
+        phase, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
+        total = ir.constant(0, U32)
+        for multiplier, shift, slip in zip(entries[2::3], entries[3::3], entries[4::3]):
+            total = total - divide_small(phase, multiplier, shift) * slip
+            total = total + ((phase + position) * multiplier + places * multiplier >> shift) * slip
+        return total.to(self.spec.index_type)
+
     def holds_chunk(self, view: int, index: Value) -> Value:
         """Whether the aligned chunk of this index has any of the view's span."""
         unsigned = UNSIGNED[self.spec.index_type.bits]
-        return (index - self.per_column("lows", view)).to(unsigned) < self.per_column("limits", view).to(unsigned)
+        start, length = (self.table.get("spans", unsigned, 2 * len(self.spec.bits), 2 * view + end) for end in range(2))
+        return index.to(unsigned) - start < length
 
     def local_byte(self, stage: Stage, offset: Value) -> Value:
         """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
         byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
         if not stage.is_swizzled:
             return byte
-        return byte ^ (byte >> self.per_column("limits", stage.column).to(U32) & 0x70)
+        return byte ^ (byte >> self.table.get(f"swizzle{stage.view}", U32) & 0x70)
 
 
 class Chunk:
@@ -99,7 +124,7 @@ class Chunk:
     def is_data(self) -> Value | None:
         """False for the elements that are padding."""
         return ir.all_of(
-            self._offset(coordinate, self.width if varies else 1) < self._tile.per_column("limits", coordinate)
+            self._offset(coordinate, self.width if varies else 1) < self._tile.limit(coordinate)
             for coordinate, varies in self._tile.spec.bounds
         )
 
@@ -169,7 +194,9 @@ class Chunk:
             if is_contiguous:
                 units = local_units(spec.bits[access.view]) if access.stage else 1
                 index = index + self._position.to(spec.index_type) * units
-        return index if access.stage else index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
+        if access.stage:
+            return index + tile.slips(access.stage, self._position, width)
+        return index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
 
     def _offset(self, column: int, width: int) -> Value:
         start = self._rows.offset(self._tile.origin(column), self._row, column)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from lanewise.core.traits import Traits
-from lanewise.ir import Entry, Launch
+from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.map.gpu.spec import TileSpec
 from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
 
@@ -22,14 +22,15 @@ def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launc
     for general, alike in kinds.items():
         spec = alike[0].spec if len({launch.spec for launch in alike}) == 1 else general
         assert isinstance(spec, TileSpec)
-        names = list(alike[0].arguments)
-        piece_bytes = 4 + sum(
-            len(alike[0].arguments[name]) * (8 if name.startswith(("views", "number")) else spec.index_type.bytes)
-            for name in names
-        )
-        capacity = table_capacity(len(alike), piece_bytes, traits) if len(alike) > 1 else 1
+        capacity = table_capacity(len(alike), _row_bytes(alike[0], spec), traits) if len(alike) > 1 else 1
         for first in range(0, len(alike), capacity):
-            yield _merged(spec._replace(capacity=capacity), alike[first : first + capacity], names)
+            yield _merged(spec._replace(capacity=capacity), alike[first : first + capacity])
+
+
+def _row_bytes(launch: Launch, spec: TileSpec) -> int:
+    """At most what a piece takes of the table, with its first group. The signature would know, but costs a build."""
+    entries = [entry for argument in launch.arguments.values() for entry in argument]
+    return 4 + sum(8 if isinstance(entry, Address | Number) else spec.index_type.bytes for entry in entries)
 
 
 def _at_any_alignment(spec: TileSpec) -> TileSpec:
@@ -44,10 +45,10 @@ def _at_any_alignment(spec: TileSpec) -> TileSpec:
     return spec._replace(sweeps=(sweep._replace(run_modes=1, has_edges=True, reads=reads),))
 
 
-def _merged(spec: TileSpec, batch: Sequence[Launch], names: Sequence[str]) -> Launch:
+def _merged(spec: TileSpec, batch: Sequence[Launch]) -> Launch:
     *starts, groups = accumulate((launch.groups for launch in batch), initial=0)
     arguments: dict[str, Sequence[Entry]] = {
-        name: [entry for launch in batch for entry in launch.arguments[name]] for name in names
+        name: [entry for launch in batch for entry in launch.arguments[name]] for name in batch[0].arguments
     }
     arguments |= search_arguments(starts)
     local_bytes, work = max(launch.local_bytes for launch in batch), sum(launch.work for launch in batch)

@@ -13,12 +13,14 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
-from lanewise.kernels.map.gpu.access import chunk_elements, local_units
+from lanewise.kernels.map.gpu.access import chunk_elements, local_units, slip_entries
+from lanewise.kernels.map.gpu.banks import NO_SWIZZLE, choose_bands, swizzle_shift
 from lanewise.kernels.map.gpu.lanes import plan_in_lanes
+from lanewise.kernels.map.gpu.order import order_tiles
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
-from lanewise.kernels.map.gpu.shape import few_channels, wants_stage
+from lanewise.kernels.map.gpu.shape import few_channels
 from lanewise.kernels.map.gpu.spec import Access, Stage, Sweep, TileSpec
-from lanewise.kernels.map.gpu.stage import NO_SWIZZLE, StageLayout, swizzle_shift
+from lanewise.kernels.map.gpu.stage import StageLayout
 from lanewise.kernels.map.gpu.tiling import choose_tiling
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_entries, period_entries, walk_arguments
@@ -54,6 +56,14 @@ def from_aligned_address(view: View) -> View:
     return view._replace(offset=view.offset + view.misalignment * 8 // view.dtype.bits)
 
 
+def _span_in_chunks(view: View) -> tuple[int, int]:
+    """The first index of the aligned chunks that hold a view, and the elements in them."""
+    start, stop = view.span()
+    first, last = (start + view.misalignment) // ir.CHUNK_BYTES, ceil_divide(stop + view.misalignment, ir.CHUNK_BYTES)
+    per_chunk = chunk_elements(view.dtype.bits)
+    return first * per_chunk, (last - first) * per_chunk
+
+
 def plan_launches(problem: Problem, traits: Traits, tuning: Tuning = TUNING) -> list[Launch]:
     return [plan_in_lanes(problem, traits) or _Planner(problem, traits, tuning).launch()]
 
@@ -67,16 +77,14 @@ class _Planner:
         space = normalise([from_aligned_address(view) for view in self.views])
         self.bits = bits = tuple([view.dtype.bits for view in self.views])
         self.outputs = len(problem.outputs)
-        first = self.outputs if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
-        staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
-        self.tiling = choose_tiling(space, staged, bits, problem, traits, tuning)
+        self.tiling = choose_tiling(space, bits, problem, traits, tuning)
         self.space = space = self.tiling.space
         self.tile = self.tiling.tile
         self.strides = [list(mode.strides) for mode in space.modes]
         self.bases = list(space.bases)
-        # What these two mean depends on the column. A view: its span in whole chunks, from and how long. A stage: its
-        # lines' lowest offset, and its swizzle. A run: a tile's length, and all runs'. Any other: nothing, and its end.
-        self.lows, self.limits = [0] * len(self.bases), [0] * len(self.bases)
+        self.limits = [0] * len(self.bases)  # where each bounded coordinate and each position ends
+        for bound in space.bounds:
+            self.limits[bound.coordinate] = bound.limit
         self.arguments: dict[str, Sequence[Entry]] = {}
         self.walks: list[tuple[str, Sequence[int], Sequence[int]]] = []  # a name, the modes, and all extents
         self.local_bytes = 0
@@ -92,16 +100,16 @@ class _Planner:
         for column, stage in stages.items():
             if column < self.outputs:
                 sweeps.append(self._add_copy_out(len(sweeps), stage))
-        reach = self._limit_views()
+        spans = [_span_in_chunks(view) for view in views]
         groups, outer_modes = self._add_outer_walk()
         for name, indices, extents in self.walks:
             strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
             self.arguments |= walk_arguments(name, [extents[index] for index in indices], strides)
-        index_type = S32 if reach < NARROW_REACH else S64
+        index_type = S32 if max([abs(start) + length for start, length in spans]) < NARROW_REACH else S64
         self.arguments |= {
             "views": [Address(view.slot, -view.misalignment) for view in views],
             "bases": self.bases,
-            "lows": self.lows,
+            "spans": [entry for span in spans for entry in span],
             "limits": self.limits,
             "folds": [
                 entry
@@ -124,19 +132,18 @@ class _Planner:
         work = space.size * sum(self.bits) // 8
         return Launch(spec, groups, self.arguments, self.local_bytes, work, Description(space, self.tile, sweeps[0]))
 
-    def _add_column(self, strides: Sequence[int], base: int, low: int, limit: int) -> int:
+    def _add_column(self, strides: Sequence[int], base: int = 0, limit: int = 0) -> int:
         for row, stride in zip(self.strides, strides):
             row.append(stride)
         self.bases.append(base)
-        self.lows.append(low)
         self.limits.append(limit)
         return len(self.bases) - 1
 
-    def _add_position(self, index: int, stride: int = 1, low: int = 0) -> int:
+    def _add_position(self, index: int, stride: int = 1) -> int:
         """A column that counts along one mode, up to its end."""
         strides = [0] * len(self.tile)
         strides[index] = stride
-        return self._add_column(strides, 0, low, self.space.modes[index].extent * stride)
+        return self._add_column(strides, limit=self.space.modes[index].extent * stride)
 
     def _add_stage(self, view: int, layout: StageLayout) -> Stage:
         bits = self.bits[view]
@@ -150,15 +157,18 @@ class _Planner:
         line_threads = self.tuning.narrowing_line_threads if bits > self.bits[0] else self.tuning.line_threads
         turns = max(min(chunks // line_threads, lines * chunks // self.tiling.threads), 1)
         self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
-        self.arguments[f"line_length{view}"] = (chunks * chunk_elements(bits),)
-        column = self._add_column(layout.strides, base, layout.lowest, shift)
+        self.arguments[f"line{view}"] = (layout.lowest, chunks * chunk_elements(bits))
+        self.arguments[f"swizzle{view}"] = (shift,)
+        if layout.slips:
+            self.arguments[f"slips{view}"] = slip_entries(layout.slips)
+        column = self._add_column(layout.strides, base)
         # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
         is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
-        return Stage(view, column, max(len(layout.line_modes), 1), is_swizzled)
+        return Stage(view, column, max(len(layout.line_modes), 1), is_swizzled, len(layout.slips))
 
     def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
         tile, last = self.tile, run.modes[-1]
-        run_column = self._add_position(last, run.length // tile[last], run.length)
+        run_column = self._add_position(last, run.length // tile[last])
         # One column at least, so that a tile which happens to hold all rows takes the same kernel.
         partial = [index for index in run.rows if tile[index] < self.space.modes[index].extent] or run.rows[-1:]
         row_columns = tuple([self._add_position(index) for index in partial])
@@ -172,9 +182,8 @@ class _Planner:
             reads = self._add_period(number, run, reads, writes)
         # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
         self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
-        chunks = (round_up(run.length, run.alignment) if run.overhangs else run.length) // run.width
-        self.arguments[f"chunks{number}"] = grid_entries(rows, chunks)
-        self.arguments[f"ends{number}"] = (run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
+        self.arguments[f"chunks{number}"] = grid_entries(rows, run.chunks)
+        self.arguments[f"ends{number}"] = (run.length, run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
         # The most edge elements in a row of a tile that holds neither end of the run, its start, its end, or both.
         edges = (0, run.alignment - 1, run.tail_elements, run.edge_elements) if run.edge_elements else (0,) * 4
         per_item = 2 if self.bits[writes[0].view] == 4 else 1
@@ -183,28 +192,15 @@ class _Planner:
         ]
         is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
         if is_banded:
-            self._add_bands(number, run, rows, chunks)
-        shape = (
-            run.width,
-            live,
-            unroll,
-            0 if is_periodic else len(run.modes),
-            len(run.rows),
-            run.edge_elements > 0,
-            is_banded,
-        )
+            self._add_bands(number, run, rows)
+        run_modes = 0 if is_periodic else len(run.modes)
+        shape = (run.width, live, unroll, run_modes, len(run.rows), run.edge_elements > 0, is_banded)
         return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
 
-    def _add_bands(self, number: int, run: Run, rows: int, chunks: int) -> None:
-        """Bands are one row high where they would leave many lanes idle, or cut sectors."""
-        band = self.tuning.band_rows
-        # Without bands, lanes whose chunks are 16 bytes of the stage collide four ways, which is worth some idle ones.
-        collides = run.width * min(self.bits[view] for view in self.tiling.layouts) >= 128
-        idle = round_up(rows, band) - rows
-        if chunks < 8 or idle * (3 if collides else 16) > rows or (run.edge_elements and not run.overhangs):
-            band = 1
-        self.arguments[f"bands{number}"] = (band.bit_length() - 1, rows)
-        items, *division = grid_entries(ceil_divide(rows, band), chunks)
+    def _add_bands(self, number: int, run: Run, rows: int) -> None:
+        band, spacing = choose_bands(self.tiling, run, rows, self.bits, self.tuning)
+        self.arguments[f"bands{number}"] = (band.bit_length() - 1, spacing.bit_length() - 1, rows)
+        items, *division = grid_entries(round_up(ceil_divide(rows, band), spacing), run.chunks)
         self.arguments[f"chunks{number}"] = (round_up(items, 8) * band, *division)
 
     def _add_period(self, number: int, run: Run, reads: list[Access], writes: list[Access]) -> list[Access]:
@@ -227,34 +223,14 @@ class _Planner:
         pattern = pattern_of(space, run, view, bits, is_written=True)
         return self._add_sweep(number, run, 1, [Access(view, pattern, stage)], [Access(view, pattern)])
 
-    def _limit_views(self) -> int:
-        """Note where the views and bounds end. Gives the furthest that any index is from its pointer."""
-        reach = 0
-        for bound in self.space.bounds:
-            self.limits[bound.coordinate] = bound.limit
-        for column, view in enumerate(self.views):
-            start, stop = (byte + view.misalignment for byte in view.span())
-            per_chunk, first = chunk_elements(view.dtype.bits), start // ir.CHUNK_BYTES
-            self.lows[column] = first * per_chunk
-            self.limits[column] = (ceil_divide(stop, ir.CHUNK_BYTES) - first) * per_chunk
-            reach = max(reach, abs(self.lows[column]) + self.limits[column])
-        return reach
-
     def _add_outer_walk(self) -> tuple[int, int]:
-        """Number the tiles so that groups which run together are neighbours in memory for every view that is big."""
-        leading = [0, *self.tiling.layouts]
-        outer = sorted(
-            (
-                min(abs(mode.strides[c]) * extent * self.bits[c] or 1 << 62 for c in leading),
-                ceil_divide(mode.extent, extent),
-                [stride * extent for stride in strides],
-            )
-            for mode, extent, strides in zip(self.space.modes, self.tile, self.strides)
-            if extent < mode.extent
-        )
+        """Gives the number of tiles, and of the modes that count them."""
+        order = order_tiles(self.tiling, self.bits, self.traits)
+        counts = [ceil_divide(self.space.modes[index].extent, self.tile[index]) for index in order]
+        strides = [[stride * self.tile[index] for stride in self.strides[index]] for index in order]
         # Idle modes cost a few instructions a thread, and let more shapes share a kernel.
-        modes = 1 if len(self.tile) == 1 else max(len(outer) + len(outer) % 2, 2)
-        outer += [(0, 1, [0] * len(self.bases))] * (modes - len(outer))
-        counts = [count for _, count, _ in outer]
-        self.arguments |= walk_arguments("outer", counts, [strides for _, _, strides in outer], is_small=False)
+        modes = 1 if len(self.tile) == 1 else max(round_up(len(order), 2), 2)
+        idle = modes - len(order)
+        counts, strides = counts + [1] * idle, strides + [[0] * len(self.bases)] * idle
+        self.arguments |= walk_arguments("outer", counts, strides, is_small=False)
         return prod(counts), modes

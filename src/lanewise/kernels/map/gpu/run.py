@@ -7,7 +7,7 @@ from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
-from lanewise.core.integers import ceil_divide
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.shape import contiguous_elements, own_order
 from lanewise.kernels.map.gpu.spec import Pattern
@@ -28,6 +28,11 @@ class Run(NamedTuple):
     alignment: int  # each row's first chunk starts at a multiple of this many elements
     # Whether a row goes on past the tile, up to the next tile's first chunk. Then only the run's own ends have edges.
     overhangs: bool
+
+    @property
+    def chunks(self) -> int:
+        """The most whole chunks in a row."""
+        return (round_up(self.length, self.alignment) if self.overhangs else self.length) // self.width
 
     def is_periodic(self, tile: Sequence[int]) -> bool:
         """Whether all chunks hold the same digits of all modes but the last."""
@@ -50,15 +55,18 @@ def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) 
     return max(gcd(width, length, space.bases[leader], *starts), 8 // leader_bits)
 
 
-def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, sector: int, tuning: Tuning) -> Run:
+def choose_run(
+    space: Space, tile: Sequence[int], leader: int, width: int, sector: int, tuning: Tuning, is_single: bool = False
+) -> Run:
     """Take the leader's contiguous modes until chunks fit evenly or the edges are a small part.
 
-    `sector` is how many elements no two tiles should share, or 0 if the sweep must keep to the tile.
+    `sector` is how many elements no two tiles should share, or 0 if the sweep must keep to the tile. With
+    `is_single`, the run is the first mode alone.
     """
     order = own_order(space, leader) if leader else range(len(tile))
     modes = space.modes
     taken, length = [order[0]], tile[order[0]]
-    for index in order[1:]:
+    for index in () if is_single else order[1:]:
         steps = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
         is_even = gcd(length, space.bases[leader], *steps) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length

@@ -3,6 +3,9 @@
 Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
 one) pays an overhead for each stretch, and more if it is staged from misaligned addresses. A tile starts as one element
 and doubles along the next mode of whichever view pays most, until it fills its share of threads or local memory.
+
+Dearest of all is an output row that ends inside a sector, since memory reads such a sector before it writes it. Short
+odd rows are therefore joined into long ones: by `flatten`, or else by a tile that holds several of them whole.
 """
 
 from __future__ import annotations
@@ -66,17 +69,20 @@ def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
 def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tuning) -> Space:
     """Fuse the output's inner modes if they end inside a sector, so that a tile may end anywhere in them.
 
-    The other views get folds for it. That suits a stage only where those modes take long steps of whole chunks:
-    otherwise each element would have to find its line's misalignment, which costs more than the edges did.
+    The other views get folds for it, which suits a stage only where those modes take long steps. Steps that are no
+    whole chunks cost each element a division, so they are taken only to join rows that a tile could not hold whole.
     """
-    modes, count, length = space.modes, 0, 1
-    for mode in modes:
-        steps = [abs(mode.strides[column]) * bits[column] for column in staged]
-        is_far = all(step >= tuning.direct_bytes * 8 and step % CHUNK_BITS == 0 for step in steps)
+    modes, lengths, aligned = space.modes, [1], 0
+    for index, mode in enumerate(modes):
+        steps, length = [abs(mode.strides[column]) * bits[column] for column in staged], lengths[-1]
         is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.flat_bytes * 8
-        if is_enough or not is_far or mode.strides[0] != length:
+        if is_enough or min(steps) < tuning.direct_bytes * 8 or mode.strides[0] != length:
             break
-        count, length = count + 1, length * mode.extent
+        lengths.append(length * mode.extent)
+        aligned += aligned == index and gcd(*steps) % CHUNK_BITS == 0
+    count, sizes = len(lengths) - 1, [length * bits[0] // 8 for length in lengths]
+    if sizes[count - 1] < tuning.slipping_bytes[0] or sizes[count] < tuning.slipping_bytes[1] or lengths[-1] >= 1 << 31:
+        count = aligned
     if count < 2 or space.folds or space.bounds:
         return space
     coordinate, place, folds = len(space.bases), 1, []
@@ -85,7 +91,7 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tu
         jumps = [stride - inner.extent * below for stride, below in zip(outer.strides, inner.strides)]
         folds += [Fold(column, coordinate, 0, place, jump) for column, jump in enumerate(jumps) if jump]
     rest = [Mode(mode.extent, (*mode.strides, 0)) for mode in modes[count:]]
-    return Space((Mode(length, (*modes[0].strides, 1)), *rest), (*space.bases, 0), (), tuple(folds))
+    return Space((Mode(lengths[count], (*modes[0].strides, 1)), *rest), (*space.bases, 0), (), tuple(folds))
 
 
 def choose_extents(
@@ -97,6 +103,9 @@ def choose_extents(
     # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
     pending = [own_order(space, column) for column in columns]
     lengths = [1] * len(columns)
+    if len(columns) > 1:
+        tile, capacity = _first_extents(space, columns[1], bits, capacity, tuning)
+        size = prod(tile)
     overheads = [_overhead(space, c, order, bits[c], tuning) for c, order in zip(columns, pending)]
     while True:
         worst, highest = -1, 0.0
@@ -133,6 +142,26 @@ def choose_extents(
             break
         tile[index], size = wanted, others * wanted
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
+
+
+def _first_extents(
+    space: Space, staged: int, bits: Sequence[int], capacity: int, tuning: Tuning
+) -> tuple[list[int], int]:
+    """The tile to grow from, and its capacity. It holds whole a short output row that ends inside a sector.
+
+    That is for a row whose next mode is near in the stage, so that the two cannot be flattened. They then share a run.
+    """
+    tile, length, line = [1] * len(space.modes), 1, tuning.least_line_bytes * 8 // bits[staged]
+    for index, (mode, following) in enumerate(pairwise(space.modes)):
+        length *= mode.extent
+        row_bits, step = length * bits[0], abs(following.strides[staged])
+        if following.strides[0] != length or row_bits % SECTOR_BITS == 0 or row_bits >= tuning.uncut_bytes * 8:
+            break
+        needed = length * line * (1 if step < line else 2)
+        if row_bits > 2 * SECTOR_BITS and step * bits[staged] < tuning.direct_bytes * 8 and needed <= 3 * capacity:
+            tile[: index + 2] = [*(mode.extent for mode in space.modes[: index + 1]), 2]
+            return tile, max(capacity, needed)
+    return tile, capacity
 
 
 def _overhead(space: Space, column: int, order: list[int], bits: int, tuning: Tuning) -> int:

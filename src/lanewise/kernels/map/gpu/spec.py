@@ -24,6 +24,7 @@ class Stage(NamedTuple):
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
     is_swizzled: bool
+    slips: int  # how many of the view's folds jump by part of a chunk, which the local copy must follow
 
 
 class Access(NamedTuple):

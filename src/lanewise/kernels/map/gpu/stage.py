@@ -12,7 +12,6 @@ from lanewise.kernels.map.gpu.shape import own_order
 from lanewise.kernels.map.space import Space
 
 BANK_BYTES = 128  # all the banks, once
-NO_SWIZZLE = 31
 
 
 class StageLayout(NamedTuple):
@@ -21,6 +20,13 @@ class StageLayout(NamedTuple):
     lowest: int  # from a line's first element to its lowest, in elements: 0 or negative
     chunks_per_line: int
     size: int  # in bytes
+    slips: list[tuple[int, int]]  # after every so many indices of mode 0, the lines lie this much further on
+
+
+def slips_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
+    """A staged view's folds are all in mode 0: see `flatten`. A *slip* is what one jumps by, modulo a chunk."""
+    folds = [fold for fold in space.folds if fold.column == column]
+    return [(fold.divisor, slip) for fold in folds if (slip := fold.stride % chunk_elements(bits))]
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> StageLayout:
@@ -29,7 +35,7 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
     strides = [0] * len(modes)
     line_modes: list[int] = []
     span, lowest, starts = 1, 0, space.bases[column]
-    is_folded = any(fold.column == column for fold in space.folds)  # in mode 0 by whole chunks: see `flatten`
+    is_folded, slips = any(fold.column == column for fold in space.folds), slips_of(space, column, bits)
     for index in own_order(space, column):
         stride, extent = modes[index].strides[column], touched[index]
         if tile[index] < modes[index].extent:
@@ -43,26 +49,14 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
             strides[index] = stride
             span += (extent - 1) * abs(stride)
             lowest += (extent - 1) * min(stride, 0)
-    worst_start = per_chunk - gcd(per_chunk, starts | lowest)
+    worst_start = per_chunk - gcd(per_chunk, starts | lowest, *[slip for _, slip in slips])
     chunks = ceil_divide(worst_start + span, per_chunk)
     pitch = chunks * per_chunk
     for index in line_modes:
         strides[index] = pitch + modes[index].strides[column] % per_chunk
-        pitch = round_up(strides[index] * touched[index], per_chunk)
+        slipped = 0 if index else sum([ceil_divide(touched[0], place) * slip for place, slip in slips])
+        pitch = round_up(strides[index] * touched[index] + slipped, per_chunk)
     size = round_up((pitch + per_chunk) * bits // 8, BANK_BYTES)
-    return StageLayout([stride * local_units(bits) for stride in strides], line_modes, lowest, chunks, size)
-
-
-def swizzle_shift(layout: StageLayout, tile: Sequence[int], bits: int, width: int) -> int:
-    """The shift that brings the bits in which neighbouring threads' addresses differ down to those that pick a bank.
-
-    It is NO_SWIZZLE if they differ there already.
-    """
-    inside = 1
-    for extent, stride in zip(tile, layout.strides):
-        step = abs(stride) * (width // gcd(width, inside)) // (2 if bits == 4 else 1)
-        inside *= extent
-        if inside > width and extent > 1 and step > 16:
-            lowest_bit = step & -step
-            return max(lowest_bit, BANK_BYTES).bit_length() - 5 if lowest_bit > 16 else NO_SWIZZLE
-    return NO_SWIZZLE
+    units = local_units(bits)
+    slips = [(place, slip * units) for place, slip in slips]
+    return StageLayout([stride * units for stride in strides], line_modes, lowest, chunks, size, slips)

@@ -36,8 +36,7 @@ def _fill(tile: Tile, stage: Stage) -> None:
     per_chunk, units = chunk_elements(bits), local_units(bits)
     grid, lines = Grid(f"fill{stage.view}", table=tile.table), tile.walk(f"lines{stage.view}", stage.line_modes)
     limited = [first.run_column, *first.row_columns, *(coordinate for coordinate, _ in spec.bounds)]
-    lowest = tile.per_column("lows", stage.column)
-    length = tile.table.get(f"line_length{stage.view}", spec.index_type)
+    lowest, length = tile.line(stage)
     with ir.count(ir.thread_index(), grid.count, spec.threads) as item:
         line, place = grid.split(item)
 
@@ -45,8 +44,9 @@ def _fill(tile: Tile, stage: Stage) -> None:
             return lines.offset(tile.origin(column), line, column)
 
         start = at(stage.view) + lowest + tile.folds(stage.view, at) & -per_chunk
-        local = at(stage.column) + lowest * units & -per_chunk * units
-        is_wanted = ir.all_of(at(column) < tile.per_column("limits", column) for column in limited)
+        slips = tile.slips(stage, (at(first.run_column) - tile.origin(first.run_column)).to(U32))
+        local = at(stage.column) + lowest * units + slips & -per_chunk * units
+        is_wanted = ir.all_of(at(column) < tile.limit(column) for column in limited)
         first_step, stride = (count.to(spec.index_type) * per_chunk for count in (place, grid.per_row))
         with ir.when(is_wanted), ir.count(first_step, length, stride) as step:
             index = start + step
@@ -65,11 +65,10 @@ class _Sweeper:
         if not sweep.run_modes:
             self._run = Period(f"period{number}", sweep.width, tile.spec.index_type, tile.table)
         self._start = tile.origin(sweep.run_column)
-        self._length = tile.per_column("lows", sweep.run_column).to(U32)
-        # Both are a count less 1: of the elements that a row's chunks are aligned to, and that its end is rounded to.
-        self._alignment, self._overhang = (tile.table.get(f"ends{number}", U32, 2, field) for field in range(2))
+        # The last two are a count less 1: of the elements that a row's chunks are aligned to, and its end rounded to.
+        self._length, self._alignment, self._overhang = (tile.table.get(f"ends{number}", U32, 3, at) for at in range(3))
         reach = self._length + self._overhang + 1 if sweep.has_edges else self._length
-        remaining = tile.per_column("limits", sweep.run_column) - self._start
+        remaining = tile.limit(sweep.run_column) - self._start
         self._remaining = ir.minimum(remaining, reach.to(remaining.dtype)).to(U32)
 
     def run(self) -> None:
@@ -88,10 +87,10 @@ class _Sweeper:
     def _whole_chunk(self, grid: Grid, item: Value) -> Chunk:
         sweep = self._sweep
         if sweep.is_banded:
-            # Eight chunks cover all banks, so further lanes would collide with them. In the next rows they do not.
-            shift, rows = (self._tile.table.get(f"bands{self._number}", U32, 2, field) for field in range(2))
+            # See `banks`. An item's bits are: 3 of its place, `shift` of its row in the band, and the rest.
+            shift, spacing, rows = (self._tile.table.get(f"bands{self._number}", U32, 3, field) for field in range(3))
             band, place = grid.split(item >> 3 >> shift << 3 | item & 7)
-            row = band << shift | item >> 3 & (1 << shift) - 1
+            row = (band >> spacing << shift | item >> 3 & (1 << shift) - 1) << spacing | band & (1 << spacing) - 1
             is_item = row < rows
         else:
             row, place = grid.split(item)
@@ -121,9 +120,7 @@ class _Sweeper:
 
     def _chunk(self, row: Value, position: Value, width: int, is_item: Value | None) -> Chunk:
         tile = self._tile
-        is_row = [
-            self._rows.offset(tile.origin(c), row, c) < tile.per_column("limits", c) for c in self._sweep.row_columns
-        ]
+        is_row = [self._rows.offset(tile.origin(c), row, c) < tile.limit(c) for c in self._sweep.row_columns]
         exists = ir.all_of([position + width <= self._end(row), is_item, *is_row])
         assert exists is not None
         return Chunk(tile, self._rows, self._run, row, position, width, exists)

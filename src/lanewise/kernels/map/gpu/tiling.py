@@ -10,8 +10,8 @@ from lanewise.core.integers import floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, few_channels, flatten, own_order
-from lanewise.kernels.map.gpu.stage import StageLayout, lay_out
+from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, few_channels, flatten, own_order, wants_stage
+from lanewise.kernels.map.gpu.stage import StageLayout, lay_out, slips_of
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Space
@@ -27,58 +27,122 @@ class Tiling(NamedTuple):
     layouts: dict[int, StageLayout]  # by the view that is staged
 
 
-def choose_tiling(
-    space: Space, staged: Sequence[int], bits: Sequence[int], problem: Problem, traits: Traits, tuning: Tuning
-) -> Tiling:
-    streamed = [c for c in range(1, len(bits)) if c not in staged and space.modes[0].strides[c] == 1]
-    if few_channels(space):
-        streamed = []
-    width = choose_width(space, 0, max([bits[0], *(bits[column] for column in streamed)]), bits[0])
-    # A staged output is copied out as a box, so the tile must be swept as one.
-    stages_output = bool(staged) and staged[0] < len(problem.outputs)
-    sector = 0 if stages_output else SECTOR_BITS // bits[0]
-    share = space.size * problem.among // (traits.processors * tuning.groups_per_processor)
-    threads, unroll = min(tuning.threads, traits.group_threads), tuning.unroll * (2 if width == 1 else 1)
-    if staged:
-        space = space if stages_output else flatten(space, staged, bits, tuning)
-        steps = [mode.strides[0] * bits[0] for mode in space.modes]
-        is_odd = any(
-            step % SECTOR_BITS and step > 4 * SECTOR_BITS for step in steps[: own_order(space, staged[0])[0] + 1]
-        )
+def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: Traits, tuning: Tuning) -> Tiling:
+    """Stage the views that want it, or as many of them as fit."""
+    tiler = _Tiler(space, bits, problem, traits, tuning)
+    first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
+    staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
+    load, inner = (problem.among or space.size) // traits.processors, space.modes[0]
+    if staged and load < tuning.tiny_elements and bits[0] > 4:
+        return tiler.direct(width=1)
+    if load < tuning.small_elements and inner.extent * bits[0] >= SECTOR_BITS:
+        staged = [column for column in staged if abs(inner.strides[column]) > 2]
+    for count in range(len(staged), 0, -1):
+        if tiling := tiler.staged(staged[:count]):
+            return tiling
+    return tiler.direct()
+
+
+class _Tiler:
+    def __init__(self, space: Space, bits: Sequence[int], problem: Problem, traits: Traits, tuning: Tuning) -> None:
+        self._space, self._bits, self._problem, self._traits, self._tuning = space, bits, problem, traits, tuning
+        self._threads = min(tuning.threads, traits.group_threads)
+        # The most elements that leave groups enough.
+        self._share = (problem.among or space.size) // (traits.processors * tuning.groups_per_processor)
+        contiguous = [column for column in range(1, len(bits)) if space.modes[0].strides[column] == 1]
+        self._contiguous = [] if few_channels(space) else contiguous
+
+    def direct(self, width: int = 0) -> Tiling:
+        """A tile of one pass: as many chunks as the threads have in flight."""
+        space, threads, tuning = self._space, self._threads, self._tuning
+        width = width or self._width(self._contiguous)
+        unroll = turns = self._unroll(width)
+        if self._share < threads * width * unroll or (not self._problem.among and self._is_plain(width)):
+            unroll = turns = 1
+        elif width > 1 and len(self._contiguous) > 1 and space.modes[0].extent >= tuning.long_run_chunks * width:
+            # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
+            unroll, turns = 1, 2
+        tiling = self._fit(space, (), threads * width * turns, width, threads, unroll)
+        assert tiling is not None
+        return tiling
+
+    def staged(self, staged: Sequence[int]) -> Tiling | None:
+        """A tile that is sized by the bytes it moves. None if the stages do not fit local memory."""
+        bits, tuning = self._bits, self._tuning
+        streamed = [column for column in self._contiguous if column not in staged]
+        width, is_box = self._width(streamed), self._is_box(staged)
+        space = self._space if is_box else flatten(self._space, staged, bits, tuning)
         moved = sum(bits[column] for column in (0, *staged))
-        capacity = (tuning.odd_tile_bytes if is_odd else tuning.tile_bytes) * 8 // moved
-        capacity = min(capacity, SMALL // 2 if stages_output or width == 1 else SMALL)
-        if bits[staged[0]] != bits[0]:
-            threads = min(threads, tuning.converting_threads)
-        unroll = unroll if streamed else 1
-    else:
-        if problem.among == 1 and (share < threads * width * unroll or _is_plain(space, bits, threads, width)):
-            unroll = 1
-        capacity = threads * width * unroll
-        # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
-        if width > 1 and len(streamed) > 1 and space.modes[0].extent >= tuning.long_run_chunks * width:
-            capacity, unroll = min(capacity, 2 * threads * width), 1
-    capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
-    while capacity >= 2 * width:
-        tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
-        run = choose_run(space, tile, 0, width, sector, tuning)
-        touched = with_overhang(space, tile, run)
-        layouts = {column: lay_out(space, tile, touched, column, bits[column]) for column in staged}
-        is_small = max(run.length + 2 * run.alignment, prod(touched) // min(width, run.length)) <= SMALL
-        local_bytes = sum(layout.size for layout in layouts.values())
-        if is_small and local_bytes <= min(traits.local_bytes, tuning.most_local_bytes):
-            return Tiling(space, threads, unroll, tile, touched, run, layouts)
-        capacity //= 2
-    return choose_tiling(space, staged[:-1], bits, problem, traits, tuning)
+        tile_bytes = tuning.odd_tile_bytes if self._wants_odd_tile(space, staged[0], moved) else tuning.tile_bytes
+        capacity = min(tile_bytes * 8 // moved, SMALL // 2 if is_box or width == 1 else SMALL)
+        threads = self._threads if bits[staged[0]] == bits[0] else min(self._threads, tuning.converting_threads)
+        tiling = self._fit(space, staged, capacity, width, threads, self._unroll(width) if streamed else 1)
+        is_large = self._share >= 4 * capacity  # or else a kernel of its own would not be worth compiling
+        if tiling and is_large and threads == tuning.threads and _is_plain_transposition(tiling, tuning):
+            return tiling._replace(threads=min(tuning.plain_threads, self._traits.group_threads))
+        return tiling
+
+    def _fit(
+        self, space: Space, staged: Sequence[int], capacity: int, width: int, threads: int, unroll: int
+    ) -> Tiling | None:
+        """The largest tile, up to about `capacity` elements, whose positions are small and whose stages fit."""
+        bits, tuning = self._bits, self._tuning
+        sector = 0 if self._is_box(staged) else SECTOR_BITS // bits[0]
+        period = max([place for column in staged for place, _ in slips_of(space, column, bits[column])], default=0)
+        capacity = floor_power_of_two(min(capacity, max(self._share, threads * width)))
+        while capacity >= 2 * width:
+            tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
+            run = choose_run(space, tile, 0, width, sector, tuning, is_single=period > 0)
+            # Rows that are neighbours in the stage share its banks best. Short odd ones must share sectors instead.
+            if staged and (run.length * bits[0] >= 2 * SECTOR_BITS or run.length * bits[0] == SECTOR_BITS):
+                run.rows.sort(key=lambda index: abs(space.modes[index].strides[staged[0]]))
+            touched = with_overhang(space, tile, run)
+            layouts = {column: lay_out(space, tile, touched, column, bits[column]) for column in staged}
+            is_small = max(period + run.length + 2 * run.alignment, prod(touched) // min(width, run.length)) <= SMALL
+            local_bytes = sum([layout.size for layout in layouts.values()])
+            if is_small and local_bytes <= min(self._traits.local_bytes, tuning.most_local_bytes):
+                return Tiling(space, threads, unroll, tile, touched, run, layouts)
+            capacity //= 2
+        return None
+
+    def _width(self, streamed: Sequence[int]) -> int:
+        """For these views, which move in chunks where they lie, and the first output."""
+        return choose_width(self._space, 0, max([self._bits[column] for column in (0, *streamed)]), self._bits[0])
+
+    def _unroll(self, width: int) -> int:
+        return self._tuning.unroll * (2 if width == 1 else 1)
+
+    def _is_box(self, staged: Sequence[int]) -> bool:
+        """A staged output is copied out as a box, so the tile must be swept as one."""
+        return bool(staged) and staged[0] < len(self._problem.outputs)
+
+    def _wants_odd_tile(self, space: Space, staged: int, moved_bits: int) -> bool:
+        """Whether rows will overhang, which a larger tile makes a smaller part, and the problem can afford one."""
+        bits, tuning = self._bits[0], self._tuning
+        steps = [mode.strides[0] * bits for mode in space.modes[: own_order(space, staged)[0] + 1]]
+        groups = space.size * moved_bits // (8 * tuning.odd_tile_bytes)
+        is_affordable = bits > 8 and groups >= self._traits.processors * tuning.odd_groups_per_processor
+        return is_affordable and any(step % SECTOR_BITS and step > 4 * SECTOR_BITS for step in steps)
+
+    def _is_plain(self, width: int) -> bool:
+        """Whether one chunk a thread is enough: it is wide, it needs little decoding, and few threads would be idle."""
+        modes, capacity, row = self._space.modes, self._threads * width, 1
+        for mode in modes:
+            row *= mode.extent
+            if row > capacity // 4:
+                break
+        is_cut = row > capacity and row > modes[0].extent  # then a tile holds many short rows, and is nearly full
+        used = 1 if is_cut or row <= capacity // 4 else row * max(capacity // row, 1) / round_up(row, capacity)
+        return (
+            width * max(self._bits) >= 128
+            and not few_channels(self._space)
+            and (len(modes) == 1 or (modes[0].extent % width == 0 and used >= 0.8))
+            and all(stride in (0, 1) for stride in modes[0].strides)
+        )
 
 
-def _is_plain(space: Space, bits: Sequence[int], threads: int, width: int) -> bool:
-    """Whether one chunk a thread is enough: it is wide, it needs little decoding, and few threads would be idle."""
-    first, capacity = space.modes[0], threads * width
-    used = first.extent / round_up(first.extent, capacity) if first.extent > capacity // 4 else 1
-    return (
-        width * max(bits) >= 128
-        and not few_channels(space)
-        and (len(space.modes) == 1 or (first.extent % width == 0 and used >= 0.8))
-        and all(stride in (0, 1) for stride in first.strides)
-    )
+def _is_plain_transposition(tiling: Tiling, tuning: Tuning) -> bool:
+    """Whether a thread has so little to work out that two chunks repay it."""
+    space, run = tiling.space, tiling.run
+    is_simple = len(run.modes) == len(run.rows) == 1 and not (space.bounds or space.folds) and tiling.unroll == 1
+    return is_simple and prod(tiling.tile) >= 2 * tuning.plain_threads * run.width

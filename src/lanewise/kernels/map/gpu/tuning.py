@@ -6,11 +6,19 @@ from typing import NamedTuple
 class Tuning(NamedTuple):
     threads: int = 256  # 128 and 512 are within 2 % on large problems
     converting_threads: int = 128  # a staged tile that changes width has few chunks; on an H200, 1.11 against 1.28
+    plain_threads: int = 512  # where a thread has little to decode: 1 to 2 % faster. With more, up to 29 % slower
     unroll: int = 4  # chunks that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
+    # Up to so many elements a processor, a stage's barrier costs more than it saves. A stepped view of 12000 takes 1.48
+    # staged and 0.95 by single elements; an interleaving of 700000 takes 1.63 staged and 1.14 in gathered chunks.
+    tiny_elements: int = 256
+    small_elements: int = 8192
 
     tile_bytes: int = 32768  # staged and written; a u8 transposition takes 1.12 with half of it, and 1.06 with it
-    odd_tile_bytes: int = 65536  # where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it
+    # Where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it. Bytes, and problems that
+    # would have few such tiles, lose up to 0.3 by it.
+    odd_tile_bytes: int = 65536
+    odd_groups_per_processor: int = 24
     most_local_bytes: int = 57344  # four groups still share a multiprocessor
     # A contiguous stretch costs as if it were this much longer. Odd f32 transposes in 1.04; with the two swapped, 1.08.
     stretch_overhead: int = 32
@@ -19,21 +27,32 @@ class Tuning(NamedTuple):
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
     flat_bytes: int = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
+    # Flattening with slips joins rows of at least the first into rows of at least the second. 34 rows of 152 bytes take
+    # 1.16 with it and 1.52 without; 17 rows of 5 take 1.81 and 1.02.
+    slipping_bytes: tuple[int, int] = (48, 512)
+    uncut_bytes: int = 1024  # shorter odd rows stay in one tile: 484 bytes take 1.06, and 1.94 cut; 1168, 1.23 and 1.12
+    least_line_bytes: int = 64  # that such a tile leaves to its stage
     line_threads: int = 32  # the fewest that copy a long line together; on an H200, 8 cost odd transpositions 3 %
     narrowing_line_threads: int = 8  # where copying lines is most of the work; f32 to s8 takes 1.14, and 1.22 with 32
     band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
 
-    small_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
+    tiny_join_elements: int = 512  # for each processor: such concats go an element to a thread, and share a kernel
+    # For each processor. Up to here the map kernel's table of pieces is slow to start: 1.27 at 4 MB, and a join 1.09.
+    small_join_bytes: int = 98304
     wide_piece_bytes: int = 1024  # a piece this wide is moved alone: 1.10 at 2 KB, but 4.4 at 30 bytes
-    join_unroll: int = 8  # rows in flight; 400 pieces take 1.04, and 1.08 with 4
-    narrow_join_bytes: int = (
-        4  # a chunk of several units, each of which costs three registers: 8 bytes take 1.10, 4 take 1.0
-    )
+    few_join_rows: int = 16  # cannot pay for a search for each unit; 4 rows take 1.97 in units, and 1.31 spliced
+    aligned_join_unroll: int = 2  # rows in flight; 256 KB take 1.12, and 1.62 with 8
+    join_unroll: int = 8  # where the search is dear: 400 pieces take 1.04, 1.08 with 4 and 1.92 with 1
+    # A chunk of several units, each of which costs three registers: 4 bytes take 1.0, and 8 take 1.10. Staged units
+    # cost two: three u8 planes take 1.06 with 4 bytes, and 1.01 with 8.
+    narrow_join_bytes: int = 4
+    narrow_staged_join_bytes: int = 8
     narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
     join_groups_per_processor: int = 24
     staged_join_threads: int = 128  # for short rows, so that each takes more of them; on an H200, 1.13 against 1.21
     staged_join_pieces: int = 32
     staged_join_bytes: int = 16384  # three u8 planes take 1.04; with half of it 1.44, and unstaged 1.35
+    staged_join_groups_per_processor: int = 2  # small concats stage fewer rows, to reach this many
 
 
 TUNING = Tuning()

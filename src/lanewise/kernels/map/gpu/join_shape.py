@@ -1,0 +1,130 @@
+"""Whether the join kernel suits some pieces, and how its threads should read them."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from math import gcd
+from typing import NamedTuple
+
+from lanewise.core.traits import Traits
+from lanewise.kernels.map.gpu.access import chunk_elements
+from lanewise.kernels.map.gpu.join import Reading
+from lanewise.kernels.map.gpu.tuning import Tuning
+from lanewise.kernels.map.joint import Joint
+
+
+class JoinShape(NamedTuple):
+    reading: Reading
+    threads: int
+    width: int
+    unit: int
+    unroll: int
+
+
+def choose_join_shape(
+    joint: Joint, is_split: bool, has_numbers: bool, traits: Traits, tuning: Tuning
+) -> JoinShape | None:
+    """Narrow pieces need this kernel, since each alone would write parts of sectors. Wide ones must gain by it."""
+    rows, threads = joint.outer[0].extent, min(tuning.threads, traits.group_threads)
+    load, bits = joint.views[0].size // traits.processors, _widest_bits(joint)
+    if load < tuning.tiny_join_elements:
+        return JoinShape("direct", threads, 1, 1, tuning.unroll)
+    unit, chunk, is_small = _unit(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
+    if unit == chunk:
+        is_dear = not is_small and (len(joint.ends) > tuning.staged_join_pieces or joint.block or joint.own_block)
+        unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
+        return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
+    if not is_split and _can_stage(joint, threads, tuning):
+        if joint.row_length <= tuning.staged_join_threads // 4:
+            threads = min(threads, tuning.staged_join_threads)
+        return JoinShape("staged", threads, _width(joint, unit, tuning.narrow_staged_join_bytes), unit, tuning.unroll)
+    piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
+    is_contiguous, has_few_rows = _are_contiguous(joint), rows < tuning.few_join_rows
+    is_narrow = piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
+    wants_splice = has_few_rows if is_small else is_narrow and unit * bits < 32
+    if wants_splice and not (is_split or has_numbers) and _can_splice(joint):
+        return JoinShape("spliced", threads, chunk, 1, 1)
+    if is_narrow or (is_small and is_contiguous and not has_few_rows):
+        unroll = tuning.unroll if is_small else tuning.join_unroll
+        return JoinShape("direct", threads, _width(joint, unit, tuning.narrow_join_bytes), unit, unroll)
+    return None
+
+
+def _widest_bits(joint: Joint) -> int:
+    return max(joint.views[0].dtype.bits, joint.views[1].dtype.bits)
+
+
+def _lengths(joint: Joint) -> list[int]:
+    """Of each piece's part of a row, if the axis has no blocks."""
+    return [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
+
+
+def _start(joint: Joint, column: int) -> int:
+    """Elements from an aligned address to a column's first."""
+    view = joint.views[column]
+    return joint.bases[column] + view.misalignment // view.dtype.bytes
+
+
+def _is_contiguous(joint: Joint, column: int) -> bool:
+    """Whether a piece's part of a row is contiguous in the piece as well."""
+    extent = joint.ends[column - 1] - (joint.ends[column - 2] if column > 1 else 0)
+    inner = joint.inner
+    return (inner.extent == 1 or inner.strides[column] == 1) and (
+        extent == 1 or joint.axis_strides[column] == inner.extent
+    )
+
+
+def _are_contiguous(joint: Joint) -> bool:
+    return all(_is_contiguous(joint, column) for column in range(1, len(joint.views)))
+
+
+def _unit(joint: Joint) -> int:
+    """A whole chunk, a word or an element, whichever no seam or stride misaligns: three sizes keep kernels few."""
+    inner, bits = joint.inner, _widest_bits(joint)
+    common = gcd(gcd(*joint.ends, joint.block, joint.own_block) * inner.extent, *joint.block_strides)
+    for column in range(len(joint.views)):
+        common = gcd(common, _start(joint, column), *(mode.strides[column] for mode in joint.outer))
+        if column and not _is_contiguous(joint, column):
+            common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
+    return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
+
+
+def _can_splice(joint: Joint) -> bool:
+    """Whether the whole lies in aligned chunks, none of which holds two seams."""
+    width = chunk_elements(_widest_bits(joint))
+    return (
+        width * joint.views[1].dtype.bits >= 32
+        and not (joint.block or joint.own_block)
+        and _whole_starts(joint) % width == 0
+        and min(_lengths(joint)) >= width
+        and _are_contiguous(joint)
+    )
+
+
+def _can_stage(joint: Joint, threads: int, tuning: Tuning) -> bool:
+    """Whether the pieces are few and dense, and a group takes many whole rows."""
+    rows = joint.outer[0]
+    return (
+        len(joint.ends) <= tuning.staged_join_pieces
+        and not (joint.block or joint.own_block)
+        and joint.row_length <= threads
+        and rows.extent * joint.row_length >= 16 * threads
+        and list(rows.strides[1:]) == _lengths(joint)
+        and _are_contiguous(joint)
+    )
+
+
+def _width(joint: Joint, unit: int, size: int) -> int:
+    """The elements in a chunk of about `size` bytes of the whole, or of fewer if those would not be aligned."""
+    whole, piece = (view.dtype for view in joint.views[:2])
+    wanted = max(size // whole.bytes, 2 * unit if piece.bytes >= 4 else 1)
+    return max(gcd(min(wanted, chunk_elements(_widest_bits(joint))), _whole_starts(joint)), unit)
+
+
+def _whole_starts(joint: Joint) -> int:
+    """What divides the start of every long row in the whole."""
+    rows, *others = joint.outer
+    starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
+    if rows.extent > 1 and rows.strides[0] != joint.row_length:  # then rows cannot be put together
+        starts += [joint.row_length, rows.strides[0]]
+    return gcd(*starts)
