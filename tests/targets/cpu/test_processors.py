@@ -67,11 +67,14 @@ def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch
         many_functions(x.astype(np.float64), x.astype(np.uint64), dtype="f16")
         lw.fuse(lambda x: (x, x, x, x))(x, dtype=("f8_e4m3", "u64", "s8", "f16"))
         lw.concat([x, x[:, :3]], 1, dtype="f8_e5m2")
+        lw.stack([x.astype(np.uint8)] * 3, -1)
+        lw.permute(np.ones((37, 3, 2, 5, 2), np.uint8), (4, 3, 2, 1, 0))
+        assert "looked up" in str(lw.plan(lw.eltwise, "mish", np.empty(1 << 20, np.int8), dtype="f16"))
         lw.quantize(x[:, :64], "nvfp4")
         lw.sort(x)
     finally:
         forget_plans()
-    assert device.kernels >= 6
+    assert device.kernels >= 9
     assert device.needs <= FROM_THE_C_LIBRARY.get(name, set())
 
 

@@ -66,9 +66,9 @@ def cover_input(levels: Sequence[Level], dtype: DType, is_even: bool, traits: Tr
             if step := steps.get(first.strides[0]):
                 along = _chain(first, others, _ENOUGH_BLOCKS * traits.vector_bytes // dtype.bytes)
                 choices.append(_transposition(across, along, dtype, step, traits))
-    _, block, across, along = min(choices, key=lambda choice: choice.cost)
-    rest = [level for level in levels[len(across) :] if level not in along]
-    return _repeated(_lay_out(block._replace(unit=unit), across, along, rest, dtype), dtype)
+    best = min(choices, key=lambda choice: choice.cost)
+    rest = [level for level in levels[len(best.across) :] if level not in best.along]
+    return _repeated(_lay_out(best.block._replace(unit=unit), best.across, best.along, rest, dtype), dtype)
 
 
 def cover_output(levels: Sequence[Level], dtype: DType) -> Cover:

@@ -7,18 +7,17 @@ a loop that suits its length, so the choice costs nothing per row. The formula i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from itertools import accumulate
 from typing import Generic, NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, U8, U32, UNSIGNED, DType
+from lanewise.core.dtypes import POINTER, S64, U8, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
-from lanewise.kernels.map.cpu.blocks import Block, move_block
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, spaced
+from lanewise.kernels.map.cpu.elements import LINE_BYTES
+from lanewise.kernels.map.cpu.planes import Planes
 from lanewise.kernels.map.cpu.records import Word, declare
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
 from lanewise.kernels.map.cpu.tables import local_bytes
@@ -61,14 +60,6 @@ class Piece(Generic[Word]):
     row_stride: Word
     middle_stride: Word
     outer_stride: Word
-
-
-class Planes(NamedTuple):
-    """Narrow pieces that are contiguous from row to row, like colour planes, are interleaved by blocks."""
-
-    unit: DType
-    block: Block
-    widths: tuple[int, ...]  # of a block's pieces, in units. Only a dense block has any but 1, as in RGB and alpha
 
 
 @dataclass(frozen=True)
@@ -260,55 +251,10 @@ class _Joiner:
             with ir.count(0, whole.tile_rows, block.rows) as nominal_row:
                 row = ir.minimum(nominal_row, whole.tile_rows - block.rows)
                 buffer = ir.advance(self.buffers[0].pointer, row * pitch + first, unit)
-                if self.spec.is_split:
-                    _part_planes(buffer, arrays, row, whole, planes)
-                elif block.dense:
-                    _join_planes(buffer, arrays, row, whole, planes)
-                else:
-                    _turn_planes(buffer, arrays, row, whole, planes)
+                move = planes.part if self.spec.is_split else planes.join
+                move(arrays, row, whole.tile_rows, buffer, whole.pieces)
 
 
 def _piece(number: Value) -> Piece[Value]:
     count = len(fields(Piece))
     return Piece(*[ir.parameter("pieces", S64, count * MOST_PIECES, number * count + field) for field in range(count)])
-
-
-def _places(planes: Planes) -> list[list[int]]:
-    """Where each piece's units lie among a block's interleaved ones."""
-    columns, rows, *_ = planes.block
-    return [
-        [row * columns + column for row in range(rows) for column in range(stop - width, stop)]
-        for width, stop in zip(planes.widths, accumulate(planes.widths))
-    ]
-
-
-def _join_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
-    unit, rows, vectors = planes.unit, planes.block.rows, []
-    for array, width in zip(arrays, planes.widths):
-        for start in range(0, width * rows, rows):
-            ir.prefetch(ir.advance(array, (row + whole.tile_rows) * width + start, unit))
-            vectors.append(ir.load(array, row * width + start, unit, rows))
-    places = [place for own in _places(planes) for place in own]
-    ir.store(buffer, 0, ir.permute([ir.join(vectors)], sorted(range(len(places)), key=places.__getitem__)))
-
-
-def _turn_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
-    unit, block, _ = planes
-    for array in arrays:
-        ir.prefetch(ir.advance(array, row + whole.tile_rows, unit))
-    move_block(block, unit, [(array, row) for array in arrays], spaced(buffer, whole.pieces, unit, block.rows))
-
-
-def _part_planes(buffer: Value, arrays: Sequence[Value], row: Value, whole: Whole[Value], planes: Planes) -> None:
-    unit, (columns, rows, _, dense, *_), widths = planes
-    if dense:
-        interleaved = ir.load(buffer, 0, unit, columns * rows)
-    else:
-        word = UNSIGNED[min(64, columns * unit.bits)]
-        starts = [ir.advance(buffer, whole.pieces * place, unit) for place in range(rows)]
-        interleaved = ir.join([ir.load(start, 0, word, columns * unit.bits // word.bits) for start in starts]).bits_as(
-            unit
-        )
-    for array, width, places in zip(arrays, widths, _places(planes)):
-        ir.prefetch(ir.advance(array, (row + whole.tile_rows) * width, unit))
-        ir.store(array, row * width, ir.permute([interleaved], places))

@@ -14,7 +14,8 @@ from lanewise.core.view import View
 from lanewise.ir import Address, Launch, Number
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
-from lanewise.kernels.map.cpu.join_kernel import MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Planes, Whole
+from lanewise.kernels.map.cpu.join_kernel import MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Whole
+from lanewise.kernels.map.cpu.planes import Planes
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
 from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_group

@@ -2,7 +2,7 @@
 
 For each tile, the inputs that do not lie along the run are *staged*: brought block by block into a buffer in the core's
 own caches, in the output's order. Then one loop applies the formula to each row. Outputs that do not lie along the run
-go through a buffer too.
+go through a buffer too. A plain move that stays in the caches needs no loop: its blocks go straight to the output.
 
 No tile is ragged. The last along a mode steps back to overlap its neighbour, and skips what that one owns. To tell
 which rows those are, a row's digits are packed into one word, each field under a guard bit that survives the
@@ -64,10 +64,9 @@ class _Walker:
         self.stagers = {column: self._stager(column) for column in staged}
 
     def _stager(self, column: int) -> Stager:
-        kind = MaskStager if column == self.operands.mask else InputStager
-        return (OutputStager if column < self.operands.output_count else kind)(
-            self.operands, column, self.pointers[column]
-        )
+        is_output, is_mask = column < self.operands.output_count, column == self.operands.mask
+        kind = OutputStager if is_output else MaskStager if is_mask else InputStager
+        return kind(self.operands, column, self.pointers[column])
 
     def walk(self) -> None:
         with once_a_thread():
@@ -115,11 +114,13 @@ class _Walker:
         return _Place(window, nominal, start, skipped.get()), moved
 
     def _process(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]) -> None:
-        is_unbuffered = ir.parameter("is_unbuffered", S64).differs(0) if self.operands.is_plain else None
-        if is_unbuffered is not None and isinstance(only := self.stagers[1], InputStager):
-            with ir.when(is_unbuffered):  # where tiles overlap, both write the same values
-                only.fill(origins, to_next[1], at(self.pointers[0], origins[0], self.accesses[0].dtype))
-        with ir.when(None if is_unbuffered is None else ~is_unbuffered):
+        is_buffered = None
+        if self.operands.is_plain:
+            stager, is_buffered = self.stagers[1], ir.parameter("is_unbuffered", S64).equal(0)
+            assert isinstance(stager, InputStager)
+            with ir.when(~is_buffered):  # where tiles overlap, both write the same values
+                stager.fill(origins, to_next[1], at(self.pointers[0], origins[0], self.accesses[0].dtype))
+        with ir.when(is_buffered):
             self._through_buffers(place, origins, to_next, moved)
 
     def _through_buffers(

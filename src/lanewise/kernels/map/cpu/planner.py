@@ -202,7 +202,7 @@ class _Plan:
 
     def _is_plain(self) -> bool:
         """Such a move takes about 0.7 times as long without the buffer, if it stays in the caches."""
-        if self.problem.computation.cost or len(self.views) != 2 or self.coordinates:
+        if self.problem.computation.cost or not len(self.problem.inputs) == self.output_count == 1 or self.coordinates:
             return False
         output, source = self.accesses
         return output.way == "direct" and isinstance(source.way, Block) and output.dtype.bits > 4
