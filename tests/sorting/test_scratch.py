@@ -21,9 +21,9 @@ pytestmark = [
 ]
 
 
-def assert_within(schedule, keys, index_type=None, is_ragged=False):
+def assert_within(schedule, keys, index_type=None, may_copy=False):
     each = 2 * (keys.dtype.bytes + index_type.bytes) if index_type else keys.dtype.bytes
-    limit = 0 if keys.shape[-1] <= BLOCK and not is_ragged else each * keys.size * 1.05 + 16e6
+    limit = 0 if keys.shape[-1] <= BLOCK and not may_copy else each * keys.size * 1.05 + 16e6
     assert schedule.scratch_bytes <= limit, (keys.shape, index_type)
     # Nor does scratch hide in the threads' own memory.
     assert all(launch.local_bytes <= (1 << 20) + keys.size // 1000 for launch in schedule.launches)
@@ -53,11 +53,19 @@ def test_rows(dtype, traits):
                 assert_within(plan_sort(request, traits, aliases), request.keys, index_type)
 
 
+def test_rows_along_an_outer_axis(dtype, traits):
+    for shape in ((3000, 1 << 17), (1 << 22, 100)):
+        keys, values = strided(dtype, shape), strided(dtype, shape, slot=1)
+        for index_type in (None, U32):
+            request = SortRequest(0, False, keys, values, index_type and strided(index_type, shape, slot=2))
+            assert_within(plan_sort(request, traits), keys, index_type, may_copy=True)
+
+
 def test_segments(dtype, traits):
     for length in LENGTHS[3:]:
         for request, index_type in sorts(dtype, (length,)):
             schedule = plan_sort(request._replace(offsets=strided(S32, (1000,), slot=5)), traits)
-            assert_within(schedule, request.keys, index_type, is_ragged=True)
+            assert_within(schedule, request.keys, index_type, may_copy=True)
 
 
 def test_topk(dtype, traits):
@@ -73,4 +81,4 @@ def test_groups(dtype, traits):
         keys, indices = strided(dtype.raw, (length,)), index_type and strided(S64, (length,), slot=2)
         sort = SortRequest(0, False, keys, keys._replace(slot=1), indices)
         request = GroupingRequest(sort, 0, strided(S64, (length + 1,), slot=3), strided(S64, (1,), slot=4))
-        assert_within(plan_grouping(request, traits), keys, index_type, is_ragged=True)
+        assert_within(plan_grouping(request, traits), keys, index_type, may_copy=True)

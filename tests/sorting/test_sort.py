@@ -1,5 +1,7 @@
 """sort, argsort, sort_with_indices and sort_pairs against NumPy."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -125,6 +127,14 @@ def test_the_first_axis(fast_device, shape):
     check_sort(make_keys(shape, "float32"), 0)
 
 
+def test_columns_whose_copies_pass_the_scratch_limit_are_sorted_in_parts(monkeypatch):
+    monkeypatch.setattr("lanewise.kernels.sort.planner.scratch_limit", lambda *_: 40_000)
+    launches = lw.stats().launches
+    check_sort(make_keys((301, 23), "float32"), 0)
+    assert lw.stats().launches - launches > 3
+    check_topk(make_keys((301, 43), "float32"), 70, 0, lengths=np.arange(43) * 7)
+
+
 def test_pairs_and_top_k_of_columns(fast_device):
     keys, payload = make_keys((2, 21, 35), "float32"), make_keys((2, 21, 35), "int16")
     order = stable_order(keys, 1)
@@ -247,13 +257,16 @@ def test_a_plan_sorts_other_arrays_and_in_place(fast_device):
     assert_same_bits(indices, order)
 
 
-def test_row_counts_and_lengths_share_few_kernels():
+@pytest.mark.parametrize(("vector_bytes", "classes"), [(32, 3), (64, 4)])
+def test_row_counts_and_lengths_share_few_kernels(vector_bytes, classes):
+    traits = replace(traits_of("cpu"), vector_bytes=vector_bytes)
+
     def kernels(rows, length):
         request = SortRequest(1, False, strided(F32, (rows, length)), strided(F32, (rows, length), slot=1))
-        return {launch.spec for launch in plan_sort(request, traits_of("cpu")).launches}
+        return {launch.spec for launch in plan_sort(request, traits).launches}
 
     assert len(set().union(*(kernels(rows, 4096) for rows in range(1, 1001, 3)))) == 1
-    assert len(set().union(*(kernels(100, length) for length in (*range(1, 600), *range(600, 5000, 7))))) <= 3
+    assert len(set().union(*(kernels(100, length) for length in (*range(1, 600), *range(600, 5000, 7))))) <= classes
 
 
 @pytest.mark.large

@@ -13,8 +13,8 @@ from lanewise.kernels.map.computation import ZERO, compute
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.sort.gather import launch_gather
-from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK
-from lanewise.kernels.sort.staging import Stage, lone_strip
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
+from lanewise.kernels.sort.staging import Stage, in_parts, lone_strip
 
 Aliases = frozenset[tuple[int, int]]  # the slots of an output and of an input that are the very same view
 
@@ -50,29 +50,17 @@ class GroupingRequest(NamedTuple):
 
 
 def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
-    if not request.keys.size:
-        return Schedule()
-    stage = Stage(request.axis, traits)
-    if request.payload and request.payload.dtype.bytes not in (1, 2, 4, 8):
-        return _plan_wide_pairs(request, stage, aliases)
-    return stage.around(kernels_for("sort", traits).plan_sort(_sort_problem(request, stage, aliases), traits))
+    def plan(keys: View, *others: View | None) -> Schedule:
+        return _plan_sort(SortRequest(request.axis, request.descending, keys, *others), traits, aliases)
+
+    return in_parts(plan, request[2:], request.axis, _scratch_limit(request.keys, request.indices, request.payload))
 
 
 def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
-    if not request.values.size:
-        return Schedule()
-    if aliases and not request.lengths:  # a result in place has the whole row
-        sort = SortRequest(request.axis, request.descending, request.keys, request.values, request.indices)
-        return plan_sort(sort, traits, aliases)
-    stage = Stage(request.axis, traits)
-    keys = stage.copy_of(request.keys) if aliases else request.keys
-    rows, (keys_strip, lengths), (values, indices) = stage.strips(
-        [keys, request.lengths], [request.values, _kernel_indices(request.indices, keys, stage)]
-    )
-    assert keys_strip and values and indices
-    k = request.values.shape[request.axis]
-    problem = TopK(rows, keys_strip, k, values, indices, request.descending, request.is_sorted, lengths)
-    return stage.around(kernels_for("sort", traits).plan_topk(problem, traits))
+    def plan(*views: View) -> Schedule:
+        return _plan_topk(TopKRequest(request.axis, request.descending, request.is_sorted, *views), traits, aliases)
+
+    return in_parts(plan, request[3:], request.axis, _scratch_limit(request.keys, request.indices))
 
 
 def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
@@ -85,6 +73,36 @@ def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
     sort, group_count = _sort_problem(request.sort, stage, frozenset()), None if run_count else offsets.size - 1
     problem = Grouping(sort, request.shift, lone_strip(offsets), group_count, run_count and lone_strip(run_count))
     return stage.around(kernels_for("sort", traits).plan_grouping(problem, traits))
+
+
+def _scratch_limit(keys: View, indices: View | None, payload: View | None = None) -> int:
+    return scratch_limit(keys.size, keys.dtype, indices and indices.dtype, payload and payload.dtype)
+
+
+def _plan_sort(request: SortRequest, traits: Traits, aliases: Aliases) -> Schedule:
+    if not request.keys.size:
+        return Schedule()
+    stage = Stage(request.axis, traits)
+    if request.payload and request.payload.dtype.bytes not in (1, 2, 4, 8):
+        return _plan_wide_pairs(request, stage, aliases)
+    return stage.around(kernels_for("sort", traits).plan_sort(_sort_problem(request, stage, aliases), traits))
+
+
+def _plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases) -> Schedule:
+    if not request.values.size:
+        return Schedule()
+    if aliases and not request.lengths:  # a result in place has the whole row
+        sort = SortRequest(request.axis, request.descending, request.keys, request.values, request.indices)
+        return _plan_sort(sort, traits, aliases)
+    stage = Stage(request.axis, traits)
+    keys = stage.copy_of(request.keys) if aliases else request.keys
+    rows, (keys_strip, lengths), (values, indices) = stage.strips(
+        [keys, request.lengths], [request.values, _kernel_indices(request.indices, keys, stage)]
+    )
+    assert keys_strip and values and indices
+    k = request.values.shape[request.axis]
+    problem = TopK(rows, keys_strip, k, values, indices, request.descending, request.is_sorted, lengths)
+    return stage.around(kernels_for("sort", traits).plan_topk(problem, traits))
 
 
 def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:

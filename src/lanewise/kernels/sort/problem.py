@@ -121,3 +121,9 @@ class Grouping(NamedTuple):
     offsets: Strip
     group_count: int | None = None
     run_count: Strip | None = None
+
+
+def scratch_limit(count: int, keys: DType, indices: DType | None, payload: DType | None) -> int:
+    """A copy of the keys, or two of keys and indices, plus 5 % and 16 MB. Pairs count as indices of 8 bytes or more."""
+    carried = indices.bytes if indices else max(payload.bytes, 8) if payload else 0
+    return count * (2 * (keys.bytes + carried) if carried else keys.bytes) * 21 // 20 + 16_000_000

@@ -9,19 +9,18 @@ from lanewise.core.dtypes import S64
 from lanewise.ir import Address, Operand, Value
 from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.words import Buffer, Words
-from lanewise.kernels.sort.problem import Sort, Strip
+from lanewise.kernels.sort.problem import Sort, Strip, scratch_limit
 from lanewise.kernels.sort.scratch import Scratch
 
 LOCAL_WORK_BYTES = 1 << 20  # a thread keeps this many bytes of words in its local memory, and so needs no scratch
 
 
 def scratch_budget(problem: Sort) -> int:
-    """What the kernels may take, so that a call keeps the limit that docs/sorting.md states."""
-    each = problem.keys.dtype.bytes
-    if problem.is_stable:  # one copy of the inputs is left to a sort in place
-        each += 2 * (problem.indices.dtype if problem.indices else S64).bytes
-        each -= problem.payload.dtype.bytes if problem.payload else 0
-    return each * problem.rows.count * problem.rows.length * 21 // 20 + 15_000_000
+    """The limit, less the copy of its inputs that a stable sort in place needs, and a megabyte for small tables."""
+    count, indices, payload = problem.rows.count * problem.rows.length, problem.indices, problem.payload
+    limit = scratch_limit(count, problem.keys.dtype, indices and indices.dtype, payload and payload.dtype)
+    copied = sum(strip.dtype.bytes for strip in (problem.keys, payload) if strip) if problem.is_stable else 0
+    return limit - copied * count - 1_000_000
 
 
 def take_planes(scratch: Scratch, words: Words, count: int) -> list[Address]:
