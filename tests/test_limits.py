@@ -50,6 +50,8 @@ BEYOND = {
     "post-ops": lambda: lw.binary("add", X, X, post=[lw.post.binary("add", 1)] * 254),
     "operations": lambda: negated(2000)(X),
     "exact bits": lambda: product(17),
+    "bits of a dividend": lambda: lw.fuse(lambda x: x * x // 3)(np.ones(1, np.int64)),
+    "count of a shift": lambda: lw.fuse(lambda x: x << x)(np.ones(1, np.uint8)),
     "formats": lambda: lw.quantize(X, ["int8_row"] * 17),
     "shapes": lambda: lw.warmup(lw.reorder, X, vary={0: range(513), 1: range(512)}),
     "extents": lambda: lw.warmup(lw.reorder, X, vary={0: range(1 << 20)}),
@@ -68,7 +70,11 @@ def test_a_call_at_a_limit_works(name, device):
     assert AT_THE_LIMIT[name]()
 
 
-@pytest.mark.parametrize("device", ["cpu", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("opencl", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
 @pytest.mark.parametrize("shape", [(70000, 33, 33), (3, 1 << 22), (1 << 22, 3)])
 def test_a_transposition_may_have_more_tiles_than_a_grids_second_axis(device, shape):
     x = np.resize(np.arange(251, dtype=np.uint8), shape)
