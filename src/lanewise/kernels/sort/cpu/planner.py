@@ -21,6 +21,7 @@ from lanewise.kernels.sort.cpu.segments import counted_segment_length, launch_se
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
 from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
 from lanewise.kernels.sort.cpu.sieve import suits_sieve
+from lanewise.kernels.sort.cpu.slab import greatest_unit
 from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
 from lanewise.kernels.sort.scratch import Scratch
@@ -29,6 +30,7 @@ from lanewise.kernels.sort.scratch import Scratch
 # 2 to 4 ns a key against 8 to 17, and plain ones gain more. With 16 bits the gain fades once they leave the cache.
 COUNTING_GAIN = {8: 8, 16: 1.5}
 SIEVED_LENGTH = 257  # the top 8 of 256 take 0.9 ns a key either way, and shorter rows are faster in the lanes
+SIEVED_BYTES = 1024  # of words: the same point for a k that the registers do not keep, measured for each width of word
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 
 
@@ -96,7 +98,9 @@ def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
     if rows.length > CACHED_LENGTH and rows.length >= SHORTLIST_RATIO * k:
         launches, shortlist = _shortlist(problem, scratch, traits)
         return [*launches, launch_whole_rows(sort, k, problem.lengths, shortlist, scratch, traits)]
-    if problem.lengths or (rows.length >= SIEVED_LENGTH and suits_sieve(rows.length, k)):
+    words = Operands.of(sort, traits).words
+    least = SIEVED_LENGTH if k <= greatest_unit(words) else SIEVED_BYTES // words.bytes
+    if problem.lengths or (rows.length >= least and suits_sieve(rows.length, k)):
         return [launch_whole_rows(sort, k, problem.lengths, None, scratch, traits)]
     return _sort(sort, k, scratch, traits)
 
