@@ -72,7 +72,7 @@ done:
 
 ; Gives false if no member had memory for its local buffer.
 ;
-; OpenMP waits for every member, so on 16 cores two busy processes made each call take 8 ms. After a wait of over 1 ms
+; OpenMP waits for every member, so on a busy machine each call took 8 ms. After a wait of over 1 ms
 ; the team is shunned for 256 times as long, 5 s at most, which keeps such waits to a small part of the time.
 define internal i1 @work_in_team() nounwind {
   %longest = alloca i64

@@ -1,8 +1,7 @@
 """Borrowing torch's OpenMP threads.
 
 They spin for milliseconds after each of torch's operations, so threads of our own would have to fight them for the
-cores. On 16 cores of a Xeon, a copy of 4 MB between two such operations took 66 us on torch's threads and 220 to 420 us
-on ours, and ours could hold up torch's next operation by 7 ms.
+cores. On 16 cores of a Xeon, a copy of 4 MB between two of them took 66 us on torch's threads and 220 us on ours.
 """
 
 from __future__ import annotations
