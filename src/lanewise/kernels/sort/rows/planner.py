@@ -28,6 +28,8 @@ LONGEST_RUN, LONGEST_STABLE_RUN = 8192, 4096
 # need more keys to fill the device: with 2^22 in all, such rows take 92 us against 117.
 FEW_WIDE_KEYS, MANY_KEYS = 1 << 20, 1 << 21
 MOST_RUNS = 16  # 2^25 keys in rows of 4, 16 and 32 runs: 531, 710 and 1108 us; by radix passes 1259, 928 and 920
+# One radix pass sorts bytes with their indices: 2^24 in rows of 16384 take 119 us so, and 204 in a group each.
+FEW_BYTES = 1 << 16
 # Whoever sorts in place may have no memory to spare, so merges are worth some time.
 LONGEST_IN_PLACE = 1 << 18
 # Radix passes that cannot wait on each other read the keys twice. HotSort's lead over them ends about here.
@@ -42,9 +44,9 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
     total = length * sort.rows.count
     rows = _rows_together(sort.rows, sort.keys, operands(sort).values(), traits)
     shape = needs.fit(length, needs.heights(length, total), rows)
-    # One radix pass sorts bytes: 2^24 in rows of 16384 take 119 us with indices, and 204 here.
-    is_one_pass = sort.is_stable and sort.keys.dtype.bits == 8
-    if shape and (length <= BEST_BLOCK or (total > FEW_KEYS and not is_one_pass)):
+    if length > BEST_BLOCK and total > FEW_BYTES and sort.is_stable and sort.keys.dtype.bits == 8:
+        return None
+    if shape and (length <= BEST_BLOCK or total > FEW_KEYS):
         is_paired = traits.has_paired_minimum and not sort.is_stable and sort.keys.dtype.bits <= 16 and total > length
         return Schedule((sort_rows(sort, shape._replace(block=replace(shape.block, is_paired=is_paired))),))
     is_plain = not sort.is_stable
