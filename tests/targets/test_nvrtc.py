@@ -9,6 +9,7 @@ from lanewise.targets.cuda.traits import H100, nvidia_traits
 
 pytest.importorskip("cuda.bindings")
 from lanewise.targets.cuda.compiler import compile_kernel
+from lanewise.targets.cuda.dialect import source
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -25,3 +26,17 @@ def test_other_architectures_get_only_instructions_that_they_have(architecture):
     for name in ("aligned_transposition", "quantisation", "fp8_clamp", "slab_sort"):
         for kernel in kernels_of(name, traits):
             assert compile_kernel(kernel, traits).cubin.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_every_thread_waits_for_the_kernel_before_it_and_only_then_touches_global_memory(name):
+    for kernel in kernels_of(name, H100):
+        has_waited = [False]  # for each open block
+        for line in source(kernel, H100).partition("Arguments arguments) {")[2].splitlines()[:-1]:
+            has_waited[-1] |= "griddepcontrol.wait" in line
+            assert has_waited[-1] or not re.search(r"\.global|fence\.", line), line
+            if line.endswith("{"):
+                has_waited.append(has_waited[-1])
+            elif line.strip() == "}":
+                has_waited.pop()
+        assert has_waited == [True]

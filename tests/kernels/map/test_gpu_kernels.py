@@ -126,6 +126,7 @@ def test_like_inputs_share_a_launch(rows, lengths, launches):
         ((50, 157, 4, 4), (0, 1, 3, 2), "uint8"),
         ((101, 9, 131), (2, 1, 0), "uint8"),
         ((3, 107, 140), (0, 2, 1), "uint8"),
+        ((109, 4, 200, 2), (2, 1, 0, 3), "uint8"),
     ],
 )
 def test_odd_transpositions_write_few_sectors_twice(shape, axes, dtype):

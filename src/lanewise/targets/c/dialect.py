@@ -7,17 +7,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from lanewise.core.dtypes import BOOL, F32, F64, LOCAL_POINTER, POINTER, DType
 from lanewise.core.traits import Traits
-from lanewise.ir import Kernel
+from lanewise.ir import Kernel, Value
 from lanewise.ir.memory import Access
 from lanewise.ir.program import Signature
 from lanewise.targets.arguments import in_block_order
 from lanewise.targets.c.code import Code, literal, literal_value
 
 Byte = tuple[str, int]  # a word, and which of its bytes
+Side = Literal["before", "after"]
 
 
 def entry_name(signature: Signature) -> str:
@@ -110,6 +111,9 @@ class Dialect(ABC):
 
     def match(self, word: str, bits: int) -> str:
         raise NotImplementedError("only traits with `fast_match` lead here")
+
+    def beside(self, side: Side, value: Value) -> None:  # noqa: B027  # most dialects have nothing to add
+        """Print what this dialect needs before or after an instruction."""
 
     def loop_opening(self) -> str:
         return "for (;;)"

@@ -68,7 +68,9 @@ class _Printer:
                 self._shuffle(self._ready_shuffles(instructions, position))
                 continue
             handler = self._handlers.get(value.operation, self._arithmetic.elementwise)
+            self._dialect.beside("before", value)
             self._elements[value] = handler(value, [self._elements[operand] for operand in value.operands]) or []
+            self._dialect.beside("after", value)
 
     def _nested(self, opening: str, value: Value) -> None:
         with self._code.block(opening):

@@ -5,20 +5,21 @@ from __future__ import annotations
 from typing import ClassVar
 
 from lanewise.core.dtypes import DType
-from lanewise.ir import Kernel
-from lanewise.targets.c.dialect import entry_name
+from lanewise.ir import Kernel, Value
+from lanewise.targets.c.dialect import Side, entry_name
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
 from lanewise.targets.cuda.traits import NvidiaTraits
+from lanewise.targets.cuda.waiting import find_waits
 
 EARLY_LAUNCH_SINCE = 90
 
 _TYPES = """\
 typedef unsigned u32; typedef int s32; typedef float f32;
 typedef unsigned long long u64; typedef long long s64; typedef double f64;"""
-# The kernel is launched while the one before it in the stream still runs. It waits for that one's results here, and
-# then lets the next be launched in turn.
-_EARLY_LAUNCH = '  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");\n'
+# The kernel is launched while the one before it in the stream still runs. This waits for that one's results, and then
+# lets the next be launched in turn.
+_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
 
 
 def source(kernel: Kernel, traits: NvidiaTraits) -> str:
@@ -52,6 +53,11 @@ class _Cuda(Ptx):
     def __init__(self, kernel: Kernel, traits: NvidiaTraits) -> None:
         super().__init__(kernel, traits)
         self.architecture = traits.architecture
+        self._waits = set(find_waits(kernel.body) if self.architecture >= EARLY_LAUNCH_SINCE else ())
+
+    def beside(self, side: Side, value: Value) -> None:
+        if (side, value) in self._waits:
+            self.code.statement(_WAIT)
 
     def parameter(self, name: str, dtype: DType, index: str) -> str:
         return self.code.value(self.c_type(dtype), f"arguments.{name}_[{index}]")
@@ -68,5 +74,5 @@ class _Cuda(Ptx):
             "extern __shared__ __attribute__((aligned(128))) char local_memory[];\n\n"
             f'extern "C" __global__ void __launch_bounds__({bounds})\n'
             f"{entry_name(signature)}(const __grid_constant__ Arguments arguments) {{\n"
-            f"{_EARLY_LAUNCH if self.architecture >= EARLY_LAUNCH_SINCE else ''}{self.code.text()}\n}}\n"
+            f"{self.code.text()}\n}}\n"
         )

@@ -95,17 +95,14 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tu
 
 
 def choose_extents(
-    space: Space, columns: Sequence[int], bits: Sequence[int], capacity: int, tuning: Tuning
+    space: Space, columns: Sequence[int], bits: Sequence[int], capacity: int, least: Sequence[int], tuning: Tuning
 ) -> list[int]:
-    """The extents of a tile of about `capacity` elements, for the views in `columns`."""
+    """The extents of a tile of about `capacity` elements, for the views in `columns`. It grows from `least`."""
     modes = space.modes
-    tile, granules, size = [1] * len(modes), [1] * len(modes), 1
+    tile, granules, size = [*least, *[1] * (len(modes) - len(least))], [1] * len(modes), prod(least)
     # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
     pending = [own_order(space, column) for column in columns]
     lengths = [1] * len(columns)
-    if len(columns) > 1:
-        tile, capacity = _first_extents(space, columns[1], bits, capacity, tuning)
-        size = prod(tile)
     overheads = [_overhead(space, c, order, bits[c], tuning) for c, order in zip(columns, pending)]
     while True:
         worst, highest = -1, 0.0
@@ -142,26 +139,6 @@ def choose_extents(
             break
         tile[index], size = wanted, others * wanted
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
-
-
-def _first_extents(
-    space: Space, staged: int, bits: Sequence[int], capacity: int, tuning: Tuning
-) -> tuple[list[int], int]:
-    """The tile to grow from, and its capacity. It holds whole a short output row that ends inside a sector.
-
-    That is for a row whose next mode is near in the stage, so that the two cannot be flattened. They then share a run.
-    """
-    tile, length, line = [1] * len(space.modes), 1, tuning.least_line_bytes * 8 // bits[staged]
-    for index, (mode, following) in enumerate(pairwise(space.modes)):
-        length *= mode.extent
-        row_bits, step = length * bits[0], abs(following.strides[staged])
-        if following.strides[0] != length or row_bits % SECTOR_BITS == 0 or row_bits >= tuning.uncut_bytes * 8:
-            break
-        needed = length * line * (1 if step < line else 2)
-        if row_bits > 2 * SECTOR_BITS and step * bits[staged] < tuning.direct_bytes * 8 and needed <= 3 * capacity:
-            tile[: index + 2] = [*(mode.extent for mode in space.modes[: index + 1]), 2]
-            return tile, max(capacity, needed)
-    return tile, capacity
 
 
 def _overhead(space: Space, column: int, order: list[int], bits: int, tuning: Tuning) -> int:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from functools import partial
+from itertools import accumulate
+from math import inf, prod
+from operator import mul
 from typing import NamedTuple
 
 from lanewise.core.integers import floor_power_of_two, round_up
 from lanewise.core.traits import Traits
+from lanewise.ir import CHUNK_BYTES
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, few_channels, flatten, own_order, wants_stage
@@ -32,10 +36,10 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     tiler = _Tiler(space, bits, problem, traits, tuning)
     first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
     staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
-    load, inner = (problem.among or space.size) // traits.processors, space.modes[0]
-    if staged and load < tuning.tiny_elements and bits[0] > 4:
+    inner = space.modes[0]
+    if staged and tiler.is_tiny and bits[0] > 4:
         return tiler.direct(width=1)
-    if load < tuning.small_elements and inner.extent * bits[0] >= SECTOR_BITS:
+    if tiler.is_small and inner.extent * bits[0] >= SECTOR_BITS:
         staged = [column for column in staged if abs(inner.strides[column]) > 2]
     for count in range(len(staged), 0, -1):
         if tiling := tiler.staged(staged[:count]):
@@ -47,8 +51,9 @@ class _Tiler:
     def __init__(self, space: Space, bits: Sequence[int], problem: Problem, traits: Traits, tuning: Tuning) -> None:
         self._space, self._bits, self._problem, self._traits, self._tuning = space, bits, problem, traits, tuning
         self._threads = min(tuning.threads, traits.group_threads)
-        # The most elements that leave groups enough.
-        self._share = (problem.among or space.size) // (traits.processors * tuning.groups_per_processor)
+        load = (problem.among or space.size) // traits.processors
+        self.is_tiny, self.is_small = load < tuning.tiny_elements, load < tuning.small_elements
+        self._share = load // tuning.groups_per_processor  # the most elements in a tile that leave groups enough
         contiguous = [column for column in range(1, len(bits)) if space.modes[0].strides[column] == 1]
         self._contiguous = [] if few_channels(space) else contiguous
 
@@ -76,22 +81,34 @@ class _Tiler:
         tile_bytes = tuning.odd_tile_bytes if self._wants_odd_tile(space, staged[0], moved) else tuning.tile_bytes
         capacity = min(tile_bytes * 8 // moved, SMALL // 2 if is_box or width == 1 else SMALL)
         threads = self._threads if bits[staged[0]] == bits[0] else min(self._threads, tuning.converting_threads)
-        tiling = self._fit(space, staged, capacity, width, threads, self._unroll(width) if streamed else 1)
+        unroll = self._unroll(width) if streamed else 1
+        fit = partial(self._fit, space, staged, width=width, threads=threads, unroll=unroll)
+        tiling = fit(capacity)
+        if tiling and not self.is_small and _bytes_between_ends(tiling, bits[0]) < tuning.short_row_bytes:
+            others = [fit(2 * capacity, least=least) for least in _whole_rows(space, bits[0], tuning)]
+            tiling = min([tiling, *filter(None, others)], key=lambda each: _estimate(each, bits, tuning))
         is_large = self._share >= 4 * capacity  # or else a kernel of its own would not be worth compiling
         if tiling and is_large and threads == tuning.threads and _is_plain_transposition(tiling, tuning):
             return tiling._replace(threads=min(tuning.plain_threads, self._traits.group_threads))
         return tiling
 
     def _fit(
-        self, space: Space, staged: Sequence[int], capacity: int, width: int, threads: int, unroll: int
+        self,
+        space: Space,
+        staged: Sequence[int],
+        capacity: int,
+        width: int,
+        threads: int,
+        unroll: int,
+        least: Sequence[int] = (),
     ) -> Tiling | None:
         """The largest tile, up to about `capacity` elements, whose positions are small and whose stages fit."""
         bits, tuning = self._bits, self._tuning
         sector = 0 if self._is_box(staged) else SECTOR_BITS // bits[0]
         period = max([place for column in staged for place, _ in slips_of(space, column, bits[column])], default=0)
         capacity = floor_power_of_two(min(capacity, max(self._share, threads * width)))
-        while capacity >= 2 * width:
-            tile = choose_extents(space, [0, *staged], bits, capacity, tuning)
+        while capacity >= max(2 * width, prod(least)):
+            tile = choose_extents(space, [0, *staged], bits, capacity, least, tuning)
             run = choose_run(space, tile, 0, width, sector, tuning, is_single=period > 0)
             # Rows that are neighbours in the stage share its banks best. Short odd ones must share sectors instead.
             if staged and (run.length * bits[0] >= 2 * SECTOR_BITS or run.length * bits[0] == SECTOR_BITS):
@@ -146,3 +163,29 @@ def _is_plain_transposition(tiling: Tiling, tuning: Tuning) -> bool:
     space, run = tiling.space, tiling.run
     is_simple = len(run.modes) == len(run.rows) == 1 and not (space.bounds or space.folds) and tiling.unroll == 1
     return is_simple and prod(tiling.tile) >= 2 * tuning.plain_threads * run.width
+
+
+def _bytes_between_ends(tiling: Tiling, bits: int) -> float:
+    """How much of the output is written between two ends of a row that lie inside a sector."""
+    run, last = tiling.run, tiling.run.modes[-1]
+    length = run.length // tiling.tile[last] * tiling.space.modes[last].extent if run.overhangs else run.length
+    return length * bits / 8 if run.edge_elements else inf
+
+
+def _whole_rows(space: Space, bits: int, tuning: Tuning) -> list[list[int]]:
+    """The least extents of tiles that hold the longest short rows whole: two of them, to share a run, or one."""
+    extents = [mode.extent for mode in space.modes]
+    lengths = enumerate(accumulate(extents[:-1], mul), 1)
+    rows = [extents[:count] for count, length in lengths if SECTOR_BITS < length * bits < tuning.whole_row_bytes * 8]
+    return [*([*row, 2] for row in rows[-2:]), *rows[-1:]]
+
+
+def _estimate(tiling: Tiling, bits: Sequence[int], tuning: Tuning) -> float:
+    """About how much longer than a copy a staged tiling takes, as a share of the copy's time."""
+    total = tuning.end_cost / _bytes_between_ends(tiling, bits[0])
+    for view, layout in tiling.layouts.items():
+        line_bytes = layout.chunks_per_line * CHUNK_BYTES
+        staged_bits = prod([tiling.touched[index] for index in layout.line_modes]) * line_bytes * 8
+        total += tuning.line_cost / line_bytes + tuning.local_byte_cost * layout.size
+        total += tuning.restaging_cost * (staged_bits / (prod(tiling.tile) * bits[view]) - 1)
+    return total

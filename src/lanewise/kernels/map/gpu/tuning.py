@@ -30,8 +30,16 @@ class Tuning(NamedTuple):
     # Flattening with slips joins rows of at least the first into rows of at least the second. 34 rows of 152 bytes take
     # 1.16 with it and 1.52 without; 17 rows of 5 take 1.81 and 1.02.
     slipping_bytes: tuple[int, int] = (48, 512)
-    uncut_bytes: int = 1024  # shorter odd rows stay in one tile: 484 bytes take 1.06, and 1.94 cut; 1168, 1.23 and 1.12
-    least_line_bytes: int = 64  # that such a tile leaves to its stage
+    # Where a row's ends inside sectors come more often than this, tiles that hold the row whole are tried as well.
+    # Of 191 such permutations, the mean went from 1.35 to 1.18 and the worst from 2.5 to 1.75.
+    short_row_bytes: int = 800
+    whole_row_bytes: int = 1024  # longer ones leave the stage short lines: 1168 bytes take 1.23 whole, and 1.12 cut
+    # The estimate that picks among them, fitted to 736 timings: the bytes that a row's ends and a line cost, and what
+    # is lost by staging everything twice and by each byte of local memory.
+    end_cost: float = 62
+    line_cost: float = 7.6
+    restaging_cost: float = 0.24
+    local_byte_cost: float = 0.08 / 32768
     line_threads: int = 32  # the fewest that copy a long line together; on an H200, 8 cost odd transpositions 3 %
     narrowing_line_threads: int = 8  # where copying lines is most of the work; f32 to s8 takes 1.14, and 1.22 with 32
     band_rows: int = 4  # 32 lanes are 8 chunks in each of this many rows
