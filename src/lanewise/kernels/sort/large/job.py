@@ -17,12 +17,13 @@ from lanewise.kernels.sort.scratch import Scratch
 
 DIGIT_BITS = 8  # half that where a group has too few threads or too little memory for a counter each
 BATCH_ROWS = 1024  # rows are sorted this many at a time, which keeps their totals within 8 MB
+LONG_SPAN = 1 << 15  # keys that one group counts
 NARROW_LENGTH = 1 << 30  # below this, a count and the two bits that tag it fit 32 bits
 
 # Threads, keys a thread and groups a processor, by the registers that a key and its payload take. Tiles are as large as
-# the registers allow, since their runs are what memory sees: on an H100, 2^26 keys of 32 bits take 1066 us in tiles of
-# 256 x 48, 1125 in 384 x 32 and 1223 in 256 x 32.
-TILES = {(1,): (256, 48, 2), (2,): (256, 40, 2), (1, 1): (256, 28, 2), (1, 2): (256, 24, 2), (2, 2): (256, 16, 2)}
+# the registers allow, since their runs are what memory sees: on an H100, 2^26 keys of 32 bits take 1076 us in tiles of
+# 256 x 52 and 1142 in 384 x 32. Spills are dear: 2^24 f64 take 736 us at 32 keys a thread, and 1034 at 36.
+TILES = {(1,): (256, 52, 2), (2,): (256, 32, 2), (1, 1): (256, 28, 2), (1, 2): (256, 24, 2), (2, 2): (256, 16, 2)}
 # Where all tiles run at once, the time is that of one: 2^20 keys take 45 us in these and 54 in tiles of 384 x 32.
 SMALL_TILE = 512, 8, 2
 # Long segments are mostly few and not very long, so their time is that of one tile.
@@ -119,7 +120,7 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
     looks_back = traits.forward_progress and can_spare and not is_ragged
     radix = Radix(dtype, sort.descending, DIGIT_BITS, position, source, is_ragged, looks_back)
     # Pairs need two spares of their own, which copied keys leave no room for.
-    is_paired = dtype.bits == 32 and payload is U32 and looks_back and job.positions is None
+    is_paired = dtype.bits in (16, 32) and payload is U32 and looks_back and job.positions is None
     shape = Scatter(radix, payload, sort.indices.dtype if sort.indices else None, is_paired, threads, depth, resident)
     if traits.fast_match:
         yield shape
@@ -132,9 +133,12 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
         )
 
 
-def choose_counter(radix: Radix, traits: Traits) -> CountDigits:
+def choose_counter(job: Job, radix: Radix, traits: Traits) -> CountDigits:
     threads = min(1024 if radix.looks_back else 256, floor_power_of_two(traits.group_threads))
     counter = CountDigits(radix, threads, 16 if radix.dtype.bits < 64 else 8, 1)
-    room = traits.local_bytes * 2 // 3 // (4 * counter.places * radix.bins) if radix.looks_back else 8
-    # Counting 2^27 keys takes 197 us on an H100 with a copy of each counter for every lane, and 240 with one.
-    return replace(counter, copies=min(floor_power_of_two(room), traits.lanes))
+    # Counting 2^27 keys takes 197 us on an H100 with a copy of each counter for every lane, and 240 with one. Short
+    # spans do not repay clearing and adding up so many: 2^24 bytes in rows of 9000 sort in 168 us so, and 151 with 8.
+    is_long = job.sort.rows.length >= LONG_SPAN * ceil_divide(traits.processors, job.batch)
+    room = traits.local_bytes * 2 // 3 // (4 * counter.places * radix.bins)
+    most = traits.lanes if is_long and radix.looks_back else 8
+    return replace(counter, copies=min(floor_power_of_two(room), most, traits.lanes))

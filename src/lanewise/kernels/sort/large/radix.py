@@ -27,7 +27,7 @@ class _Planner:
     def __init__(self, job: Job, traits: Traits, scratch: Scratch) -> None:
         self.job, self.rows, self.traits, self.scratch = job, job.sort.rows, traits, scratch
         self.scatter = choose_scatter(job, traits)
-        self.radix, self.counter = self.scatter.radix, choose_counter(self.scatter.radix, traits)
+        self.radix, self.counter = self.scatter.radix, choose_counter(job, self.scatter.radix, traits)
 
     def sort_rows(self) -> Iterator[Launch]:
         radix, batch, tile, processors = self.radix, self.job.batch, self.scatter.tile, self.traits.processors

@@ -26,8 +26,8 @@ class Scatter:
     radix: Radix
     payload: DType | None
     indices: DType | None  # if given, the payload starts as each key's position and ends in this type
-    # A 32-bit key and its payload travel as one word between passes: half the accesses, in runs twice as long. On an
-    # H200, 2^26 keys with indices take 1757 us so, and 2226 apart.
+    # A key of 16 or 32 bits and its payload travel as one word between passes: half the accesses, in longer runs. On an
+    # H200, 2^26 keys of 32 bits with indices take 1757 us so, and 2226 apart.
     is_paired: bool
     threads: int
     depth: int  # keys a thread
@@ -37,8 +37,13 @@ class Scatter:
     def tile(self) -> int:
         return self.threads * self.depth
 
+    @property
+    def words(self) -> list[DType]:
+        """What a key and its payload are shelved as."""
+        return [U64] if self.is_paired else [each.raw for each in (self.radix.dtype, self.payload) if each]
+
     def local_bytes(self, traits: Traits) -> int:
-        element, radix = self.radix.dtype.bytes + (self.payload.bytes if self.payload else 0), self.radix
+        element, radix = sum(word.bytes for word in self.words), self.radix
         shifts = radix.bins * radix.position.bytes
         return self.tile * element + ranking_bytes(self.threads, radix.bins, traits) + shifts + 1024
 
@@ -96,8 +101,7 @@ class _Tile:
         reach = ir.maximum(ir.minimum(span.length - start, spec.tile).to(U32), within) - within
         self.first, self.exists = start + within.to(start.dtype), [reach > offset for offset in self._offsets()]
         self.columns = {"keys": spec.radix.dtype.raw, **({"payload": spec.payload} if spec.payload else {})}
-        words = [U64] if spec.is_paired else self.columns.values()
-        self.shelves = [(ir.local_memory(spec.tile * word.bytes), word) for word in words]
+        self.shelves = [(ir.local_memory(spec.tile * word.bytes), word) for word in spec.words]
         self.shifts = ir.local_memory(spec.radix.bins * spec.radix.position.bytes)
 
     def load(self) -> Columns:
@@ -156,9 +160,11 @@ class _Tile:
         return self.radix.digit(self.radix.key(bits), place)
 
     def _load(self, name: str, dtype: DType) -> list[Value]:
-        # What is read is not needed again, and should not evict what was written.
+        # Reads should not evict what was written: cache lines that a span's next tile completes, or pairs that the next
+        # pass starts with. Other passes are 2 % slower so.
+        streaming = self.spec.is_paired or not self.radix.looks_back
         row = self.span.open(name, dtype, self.route.source).skip(self.first)
-        return [row.load(offset, exists, streaming=True) for offset, exists in zip(self._offsets(), self.exists)]
+        return [row.load(offset, exists, streaming) for offset, exists in zip(self._offsets(), self.exists)]
 
     def _load_columns(self) -> Columns:
         spec = self.spec
@@ -195,7 +201,7 @@ class _Tile:
             with ir.when(~is_last):
                 self._store("keys", U64, positions, shelved)
             with ir.when(is_last):
-                self._store("keys", U32, positions, keys)
+                self._store("keys", self.radix.dtype.raw, positions, keys)
                 self._store("payload", spec.indices or U32, positions, payloads[0])
             return
         self._store("keys", self.radix.dtype.raw, positions, keys)
@@ -227,4 +233,4 @@ def _split(pairs: Sequence[Value]) -> Columns:
 def _assign(cells: Sequence[Sequence[ir.Variable]], columns: Columns) -> None:
     for column_cells, column in zip(cells, columns):
         for cell, value in zip(column_cells, column):
-            cell.set(value)
+            cell.set(value.to(cell.get().dtype))

@@ -23,6 +23,7 @@ LEAST_BYTES_A_THREAD = 96  # of local memory, lest the threads leave no room for
 # Times are an H100's. Another launch and its scratch cost the host about 10 us. In that time one group reads this many
 # keys by a sample, or by a shortlist: the top 50 of 2^17 take 9.5 us so, and of 2^18 take 14.
 LONE_LENGTH, LONE_SHORTLIST = 1 << 15, 1 << 18
+LONE_TO_K = 48  # the top 2012 of 100000 take 19 us in one launch or two, and the top 4000 of 160000 take 28
 SHORTEST_STRETCH = 4096
 STRETCH_TO_K = 16
 SHORTLIST_SHARE = 4  # a shortlist reads at most one part in so many again
@@ -89,7 +90,8 @@ def _plan_selection(problem: TopK, spec: Select, traits: Traits) -> Schedule:
 def _stretch_length(rows: int, length: int, k: int, spec: Select, traits: Traits) -> int:
     """Rows are cut until the device is full, but not so short that many of their keys are handed on."""
     resident = traits.processors * RESIDENT_THREADS // spec.threads
-    count = 1 if length <= (LONE_SHORTLIST if spec.shortlists else LONE_LENGTH) else max(resident // rows, 1)
+    lone_length = LONE_SHORTLIST if spec.shortlists else max(LONE_LENGTH, LONE_TO_K * k)
+    count = 1 if length <= lone_length else max(resident // rows, 1)
     shortest = min(max(SHORTEST_STRETCH, STRETCH_TO_K * k), length)
     longest = longest_stretch(spec.order, spec.capacity, spec.threads)
     while True:
