@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
@@ -24,6 +25,15 @@ _C_TYPES: dict[str, Any] = {
     "i": ctypes.c_int32,
     "f": ctypes.c_float,
 }
+_FILLER = """
+def make(pack, convert, fixed):
+    def fill(addresses, numbers):
+        try:
+            return pack({fields})
+        except out_of_range:
+            return convert({fields})
+    return fill
+"""
 
 
 def in_block_order(signature: Signature) -> list[Parameter]:
@@ -100,17 +110,23 @@ def _filler(
     address_fields: list[tuple[int, int, int]],
     number_fields: list[tuple[int, int]],
 ) -> Packer:
-    pack = struct.Struct("=" + "".join(codes)).pack
+    """Straight-line Python, since loops over the fields take a tenth of a launch's time."""
+    fields = [f"fixed[{field}]" for field in range(len(template))]
+    for field, slot, offset in address_fields:
+        template[field] = offset
+        fields[field] = f"addresses[{slot}]" + f" + fixed[{field}]" * (offset != 0)
+    for field, position in number_fields:
+        fields[field] = f"numbers[{position}]"
 
-    def fill(addresses: Sequence[int], numbers: Sequence[float]) -> bytes:
-        fields = template.copy()
-        for field, slot, offset in address_fields:
-            fields[field] = addresses[slot] + offset
-        for field, position in number_fields:
-            fields[field] = numbers[position]
-        try:
-            return pack(*fields)
-        except (struct.error, OverflowError):
-            return b"".join(_C_TYPES.get(code, bytes)(field) for code, field in zip(codes, fields))
+    def convert(*values: Any) -> bytes:
+        return b"".join(_C_TYPES.get(code, bytes)(value) for code, value in zip(codes, values))
 
-    return fill
+    return _filler_maker(", ".join(fields))(struct.Struct("=" + "".join(codes)).pack, convert, template)
+
+
+@lru_cache(maxsize=1024)
+def _filler_maker(fields: str) -> Callable[..., Packer]:
+    names: dict[str, Any] = {"out_of_range": (struct.error, OverflowError)}
+    exec(_FILLER.format(fields=fields), names)
+    make: Callable[..., Packer] = names["make"]
+    return make
