@@ -19,7 +19,7 @@ from support.sorting import (
 )
 
 import lanewise as lw
-from lanewise.core.dtypes import F32, S64
+from lanewise.core.dtypes import F32, F64, S64
 from lanewise.core.view import strided
 from lanewise.kernels.sort.cpu import counting, long_rows, pieces, planner, quicksort, short_rows, whole_rows
 from lanewise.kernels.sort.cpu.words import Words
@@ -173,8 +173,8 @@ def test_the_widest_words_of_32_bit_keys(monkeypatch, length):
 def test_the_kernels_compile_for_other_processors(name):
     processor = PROCESSORS[name]
     traits = target_traits.traits_of(processor)
-    for shape in ((64, 32), (1, 1 << 20)):
-        views = [strided(dtype, shape, slot=slot) for slot, dtype in enumerate((F32, F32, S64))]
+    for shape, keys in (((64, 32), F32), ((1, 1 << 20), F64)):
+        views = [strided(dtype, shape, slot=slot) for slot, dtype in enumerate((keys, keys, S64))]
         for launch in plan_sort(SortRequest(1, False, *views), traits).launches:
             text = compile_text(print_kernel(launch.spec.build(traits), processor), processor, as_assembly=True)
             assert not re.search(rb"^\s*(callq?|bl)\s", text, re.MULTILINE), "nothing would provide a library function"
