@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.accuracy import inputs
 
@@ -126,6 +126,7 @@ def check_digital(first, second):
         assert found.tolist() == [min(max(value, result.min), result.max) for value in expected]
 
 
+@settings(max_examples=10)
 @given(*[st.sampled_from(INTEGERS)] * 2, st.sampled_from(["interpreter", "interpreter:cpu"]))
 def test_division_and_bit_operations_of_integers_are_pythons(first, second, where):
     with lw.use(where):

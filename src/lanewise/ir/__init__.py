@@ -28,6 +28,7 @@ from lanewise.ir.memory import (
     parameter,
     parameters,
     prefetch,
+    prefetch_chunk,
     store,
 )
 from lanewise.ir.operations import (
@@ -107,6 +108,7 @@ __all__ = [
     "permute",
     "popcount",
     "prefetch",
+    "prefetch_chunk",
     "reciprocal",
     "repeat",
     "round_even",

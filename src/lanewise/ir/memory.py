@@ -129,6 +129,11 @@ def prefetch(pointer: Value) -> None:
     effect("prefetch", operands=(pointer,))
 
 
+def prefetch_chunk(pointer: Value) -> None:
+    """Hint to a GPU that the chunk round an array's byte is needed soon, but not the rest of its cache line."""
+    effect("prefetch_chunk", operands=(pointer,))
+
+
 def atomic(operation: AtomicOperation, pointer: Value, index: Operand, value: Value) -> Value:
     """A relaxed read-modify-write of a 32-bit integer, or a 64-bit one in global memory. Gives the old value."""
     assert value.width == 1 and value.dtype in (U32, S32, U64, S64)

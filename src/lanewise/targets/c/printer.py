@@ -57,7 +57,8 @@ class _Printer:
             "repeat": lambda value, _: self._nested(dialect.loop_opening(), value),
             "leave_if": lambda _, operands: self._code.statement(f"if ({operands[0][0]}) break;"),
             **dict.fromkeys(("group_index", "thread_index", "address_bits"), self._built_in),
-            **dict.fromkeys(("barrier", "lane_barrier", "fence", "await_copies", "prefetch"), self._built_in),
+            **dict.fromkeys(("barrier", "lane_barrier", "fence", "await_copies"), self._built_in),
+            **dict.fromkeys(("prefetch", "prefetch_chunk"), self._built_in),
         }
 
     def block(self, instructions: list[Value]) -> None:

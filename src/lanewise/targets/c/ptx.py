@@ -40,6 +40,7 @@ _SPELLINGS = {
     "address_bits": "(u32){0}",
     "lane_barrier": 'asm volatile("bar.warp.sync -1;" ::: "memory")',
     "fence": 'asm volatile("fence.acq_rel.gpu;" ::: "memory")',
+    "prefetch_chunk": 'asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16;" :: "l"({0} >> 4 << 4))',
     "prefetch": 'asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
 }
 
@@ -55,6 +56,8 @@ class Ptx(Dialect):
     def spelling(self, operation: str, dtype: DType) -> str:
         if operation == "await_copies":
             return 'asm volatile("cp.async.wait_all;" ::: "memory")' if self._has_async_copies else ""
+        if operation == "prefetch_chunk" and self.architecture < 90:
+            return ""
         return _SPELLINGS[operation] if operation in _SPELLINGS else super().spelling(operation, dtype)
 
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:

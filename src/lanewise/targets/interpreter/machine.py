@@ -219,3 +219,5 @@ class Machine:
 
     def _run_prefetch(self, step: Step, pointer: Array) -> None:
         """A hint, which changes nothing."""
+
+    _run_prefetch_chunk = _run_prefetch

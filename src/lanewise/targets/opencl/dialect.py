@@ -45,6 +45,7 @@ class Portable(Dialect):
         "fence": "mem_fence(CLK_GLOBAL_MEM_FENCE)",
         "await_copies": "",
         "prefetch": "",
+        "prefetch_chunk": "",
         "address_bits": "(u32)(size_t){0}",
         "local_memory": "(__local uchar*)local_memory + {0}",
         "to_bits f32": "as_uint({0})",

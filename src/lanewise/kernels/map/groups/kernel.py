@@ -17,7 +17,7 @@ from lanewise.kernels.map.groups.spec import GroupSpec
 from lanewise.kernels.map.groups.steps import Steps
 from lanewise.kernels.map.groups.tables import record_cells
 from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
-from lanewise.kernels.map.groups.writing import writer
+from lanewise.kernels.map.groups.writing import prefetch_shared_sectors, writer
 
 
 def build(spec: GroupSpec, traits: Traits) -> ir.Kernel:
@@ -61,6 +61,11 @@ class _Kernel:
         if ir.traits().kind == "cpu":
             for access in [access for _, access in self._spec.reads] + [write.access for write in self._spec.writes]:
                 tile.prefetch(access)
+            return
+        for write in self._spec.writes:
+            # A lone output along the columns gains nothing: 128 x 128 blocks on odd rows took 1.19, not 1.03.
+            if len(self._spec.writes) > 1 or write.access.pattern == "rows":
+                prefetch_shared_sectors(tile, write.access)
 
     def _gather_parts(self) -> None:
         spec, register = self._spec, self._spec.computation.register
@@ -124,5 +129,7 @@ class _Kernel:
                     store(cell, encode(write.recipe, scalings[write][cell], evaluation.real(write.step).to(F32)))
                 else:
                     store(cell, evaluation.bits(write.step, write.access.dtype))
+            for each in scales.values():
+                each.after_tile(steps.tile, results)
         for each in scales.values():
             each.after_tiles(Tile(spec, self._first), self._held)

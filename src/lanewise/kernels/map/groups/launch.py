@@ -68,16 +68,13 @@ class Draft:
         """Whether a whole row or column is better reduced by a launch of its own."""
         if statistic not in self.walks or self.walks[statistic][1] != WHOLE:
             return False
-        return self.is_too_long(statistic) or self.has_conflict or (self.walks[statistic][0] == 1 and self._is_tall)
+        # Too few groups of threads would walk whole rows in the tiles that columns call for.
+        is_tall = self.walks[statistic][0] == 1 and self._shape.rows > 1 and bool(self._work.outputs)
+        return self.is_too_long(statistic) or self.has_conflict or is_tall
 
     @property
     def has_conflict(self) -> bool:
         return len(set(self.walks.values())) + self._is_tensor_pass > 1
-
-    @property
-    def _is_tall(self) -> bool:
-        """Too few groups of threads would walk whole rows, if each takes many rows."""
-        return self._shape.extents[0] >= tiling.FLAT_ROWS and bool(self._work.outputs)
 
     def access(self, column: int) -> Access:
         view, (rows, columns, *_) = self._views[column], self._frame.modes

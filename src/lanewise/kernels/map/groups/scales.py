@@ -31,11 +31,15 @@ class Scales:
             self._scalings(held)
 
     def in_tile(self, steps: Steps, results: Mapping[int, Cells]) -> dict[Cell, Scaling]:
-        """Each cell's scaling. The scales of groups that start in the tile are stored."""
+        """Each cell's scaling."""
         if self._is_dealt:
             return self._dealt(steps, [results[index][0, 0].to(F32) for index in self._write.reductions[1:]])
-        self._store(steps.tile, results, ("tile", "given"))
         return self._scalings(results)
+
+    def after_tile(self, tile: Tile, results: Mapping[int, Cells]) -> None:
+        """Store the scales of groups that start in the tile. Done before the elements, it cost RMSNorm 6 registers."""
+        if not self._is_dealt:
+            self._store(tile, results, ("tile", "given"))
 
     def after_tiles(self, first: Tile, held: Mapping[int, Cells]) -> None:
         """Store the scales that belong to no one tile, and the zeros that pad their table."""

@@ -27,7 +27,7 @@ _ROW_THREADS = 1024  # the most that share a whole row
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
 _SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
-FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
+_FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
 # Up to this many elements for each processor, threads take half as much: 64 rows of 7168 to MXFP4 took 1.06, not 1.25.
 _FEW_ELEMENTS = 8192
 
@@ -81,10 +81,10 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
 def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> Shape:
     rows, part = demand.extents[0], _SQUARE_PART
     # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
-    height = next((height for height in (part, FLAT_ROWS) if rows <= height), 4 * SQUARE)
+    height = next((height for height in (part, _FLAT_ROWS) if rows <= height), 4 * SQUARE)
     needed = height
-    if not demand.is_crossed and all(0 < span <= FLAT_ROWS for span, _ in demand.spans):
-        needed = min(height, FLAT_ROWS)
+    if not demand.is_crossed and all(0 < span <= _FLAT_ROWS for span, _ in demand.spans):
+        needed = min(height, _FLAT_ROWS)
         if is_few:  # both ways of MXFP8 on 64 rows took 1.57 microseconds, not 2.5
             part, threads = part // 2, threads // 2
     across = min(demand.columns(max(SQUARE, threads * part // needed * width)) // width, threads)

@@ -19,6 +19,7 @@ _STAGING_BYTES = 256  # of local memory in all, for each thread; more would leav
 # On the H100, storing a thread's 16 bytes one by one took 5.8 times a copy's time, and in two halves 1.01 times.
 _GOOD_ALIGNMENT = 8
 _LONG_LINE = 512  # bytes. A shorter misaligned line leaves in halves of chunks, so that its ends have fewer bytes.
+_SECTOR, _CACHE_LINE = 32, 128
 
 Count = TypeVar("Count", int, Value)
 
@@ -48,6 +49,23 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Value], None]:
             stage.write_out()
 
     return store
+
+
+def prefetch_shared_sectors(tile: Tile, access: Access) -> None:
+    """Fetch each sector that the tile shares with the one before it: writing part of an uncached one is dear.
+
+    On an H100 this took both ways of 1x128 on odd rows from 1.84 times a copy's time to 1.38.
+    """
+    mode, shape = int(access.pattern == "columns"), tile.spec.shape
+    is_short = access.dtype.byte_count(shape.extents[mode]) <= _CACHE_LINE
+    if access.pattern not in ("columns", "rows") or access.alignment >= CHUNK_BYTES or not is_short:
+        return
+    line, place = ir.thread_index().to(tile.spec.index_type), list(tile.origin)
+    place[1 - mode] += line
+    start = tile.address(access, *place)
+    is_inside = (line < shape.extents[1 - mode]) & (place[0] < tile.extents[0]) & (place[1] < tile.extents[1])
+    with ir.when(is_inside & (tile.origin[mode] > 0) & (ir.address_bits(start) & _SECTOR - 1).differs(0)):
+        ir.prefetch_chunk(start)
 
 
 def _write_transposed(tile: Tile, access: Access, cells: Cells, stage: _Stage | None) -> None:
