@@ -1,4 +1,4 @@
-"""Which of the GPU's sorts takes a problem: a row that fits one group never leaves it."""
+"""Which of the GPU's sorts takes a problem. Each planner gives None where a later one is faster."""
 
 from __future__ import annotations
 

@@ -112,10 +112,13 @@ class Stage:
 def in_parts(plan: Callable[..., Schedule], views: Sequence[View | None], axis: int, most_bytes: int) -> Schedule:
     """`plan(*views)`, for some of the rows at a time if their copies would else take more scratch than `most_bytes`."""
     whole, present = plan(*views), [view for view in views if view]
-    extent, cut = max((1 if each == axis else extent, each) for each, extent in enumerate(present[0].shape))
-    if whole.scratch_bytes <= most_bytes or extent == 1 or any(view.dtype.bits < 8 for view in present):
+    extents = [1 if each == axis else extent for each, extent in enumerate(present[0].shape)]
+    if whole.scratch_bytes <= most_bytes or max(extents) == 1 or any(view.dtype.bits < 8 for view in present):
         return whole
-    size = max(extent // ceil_divide(whole.scratch_bytes, most_bytes), 1)
+    count = min(ceil_divide(whole.scratch_bytes, most_bytes), max(extents))
+    # The outermost axis that can be cut leaves the longest stretches of memory whole.
+    cut, extent = next((each, extent) for each, extent in enumerate(extents) if extent >= count)
+    size = extent // count
     size = size - size % _PART_MULTIPLE or size
     parts = (
         [view and view.slice(cut, start, min(start + size, extent)) for view in views]
