@@ -4,6 +4,7 @@
 %OpenMp = type { ptr, ptr, ptr, i64, i64 }
 @openmp = global %OpenMp zeroinitializer
 @shunned_until = internal global i64 0
+@watched_until = internal global i64 0
 
 declare i64 @PyThread_get_thread_ident()
 declare i32 @clock_gettime(i32, ptr)
@@ -55,6 +56,10 @@ entry:
   %answer = call i32 %member_number()
   %seat = zext i32 %answer to i64
   %threads = load i64, ptr @threads
+  %is_caller = icmp eq i64 %seat, 0
+  %callers = load i32, ptr @callers_core
+  %core = select i1 %is_caller, i32 -1, i32 %callers
+  call void @leave_core(i32 %core)
   %is_needed = icmp ult i64 %seat, %threads
   br i1 %is_needed, label %work, label %done
 work:
@@ -72,9 +77,10 @@ done:
 
 ; Gives false if no member had memory for its local buffer.
 ;
-; OpenMP waits for every member, so on a busy machine each call took 8 ms. After a wait of over 1 ms
-; the team is shunned for 256 times as long, 5 s at most, which keeps such waits to a small part of the time.
+; OpenMP waits for every member, so on a busy machine each call took 8 ms. One wait of over 1 ms may be chance. After a
+; second within 50 ms of use, the team is shunned for 32 times as long as that wait, and for 0.64 s at most.
 define internal i1 @work_in_team() nounwind {
+entry:
   %longest = alloca i64
   store i64 -1, ptr %longest
   %parallel = load ptr, ptr @openmp
@@ -85,11 +91,19 @@ define internal i1 @work_in_team() nounwind {
   %spent = sub i64 %stop, %start
   %waiting = sub i64 %spent, %working
   %has_stalled = icmp sgt i64 %waiting, 1000000
+  br i1 %has_stalled, label %stalled, label %done
+stalled:
+  %watched = load i64, ptr @watched_until
+  %is_second = icmp ult i64 %start, %watched
   %at_most = call i64 @llvm.umin.i64(i64 %waiting, i64 20000000)
-  %penalty = mul i64 %at_most, 256
-  %later = add i64 %stop, %penalty
-  %until = select i1 %has_stalled, i64 %later, i64 0
-  store i64 %until, ptr @shunned_until
+  %factor = select i1 %is_second, i64 32, i64 0
+  %penalty = mul i64 %at_most, %factor
+  %shunned = add i64 %stop, %penalty
+  %watch = add i64 %shunned, 50000000
+  store i64 %shunned, ptr @shunned_until
+  store i64 %watch, ptr @watched_until
+  br label %done
+done:
   %worked = icmp sge i64 %working, 0
   ret i1 %worked
 }

@@ -190,6 +190,8 @@ report:
 
 define internal void @publish(ptr %launch, ptr %arguments, i64 %threads) nounwind {
 entry:
+  %core = call i32 @current_core()
+  store atomic i32 %core, ptr @callers_core monotonic, align 4
   store ptr %launch, ptr @launch
   store ptr %arguments, ptr @arguments
   store i64 %threads, ptr @threads
@@ -236,8 +238,6 @@ in_team:
   %worked_in_team = call i1 @work_in_team()
   br label %give_back
 in_pool:
-  %core = call i32 @current_core()
-  store atomic i32 %core, ptr @callers_core monotonic, align 4
   store atomic i64 1, ptr %members release, align 8
   %worked_in_pool = call i1 @take_part(i64 0)
   %before = atomicrmw sub ptr %members, i64 1 acq_rel

@@ -62,7 +62,9 @@ class _Plan:
         self.box = box_of_data(space)
         self.folded = {fold.column for fold in space.folds}
         self.coordinates = sorted({b.coordinate for b in space.bounds} | {f.coordinate for f in space.folds})
-        self.extents, self.run, self.crossing = choose_tiling(space.modes, self.dtypes, self.folded, self.box or ())
+        self.extents, self.run, self.crossing = choose_tiling(
+            space.modes, self.dtypes, self.folded, self.box or (), traits.processors
+        )
         self.accesses = [self._access(column) for column in range(len(views))]
         if space.bounds:
             self.accesses.append(Access(U8, Block(), is_bounded=self.box is None))

@@ -15,6 +15,7 @@ from lanewise.kernels.map.space import Mode
 # Measured on a Zen 3. Where nothing asks for more, 8 KB tiles were 10 to 20 % quicker than 16 KB.
 TILE_BYTES = 8 << 10
 MOST_TILE_BYTES = 256 << 10  # half of the second cache
+_SHARED_TILE_BYTES = 64 << 10  # tiles shrink this far to give each core one. 32 KB was 8 % slower on two cores
 # The least that a tile should read and write in one place. A transposition that read 256 bytes took 1.4 times as long
 # as one that read 1 KB, and one that wrote 128 bytes 1.3 times as long as one that wrote 512.
 READ_BYTES = 1024
@@ -43,12 +44,13 @@ def lies_along(modes: Sequence[Mode], column: int) -> bool:
 
 
 def choose_tiling(
-    modes: Sequence[Mode], dtypes: Sequence[DType], folded: Collection[int], whole: Collection[int]
+    modes: Sequence[Mode], dtypes: Sequence[DType], folded: Collection[int], whole: Collection[int], cores: int
 ) -> Tiling:
     """The modes listed in `whole` are not cut."""
     crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
-    budget = TILE_BYTES // size
+    budget, each_core = TILE_BYTES // size, prod([mode.extent for mode in modes]) * size // cores
+    most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
     wanted = {column: _read_bytes(modes, column) // dtypes[column].bytes for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
     wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])
@@ -56,7 +58,7 @@ def choose_tiling(
         extents = [mode.extent if place in whole else 1 for place, mode in enumerate(modes)]
         for column, elements in wanted.items():
             _cover(extents, modes, column, elements)
-        if prod(extents) * size <= MOST_TILE_BYTES or max(wanted.values()) == 1:
+        if prod(extents) * size <= most_bytes or max(wanted.values()) == 1:
             break
         wanted[max(wanted, key=wanted.__getitem__)] //= 2
     for place, mode in enumerate(modes):
