@@ -104,8 +104,12 @@ def test_every_type_sorts_stably_in_both_directions(nvidia, dtype, small_tiles):
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
-def test_many_tiles_of_skewed_keys(nvidia, distribution):
-    check_sort(nvidia, make_keys(70001, "float32", distribution))
+def test_many_tiles_of_skewed_keys(nvidia, distribution, small_tiles):
+    check_sort(nvidia, make_keys(15001, "float32", distribution))
+
+
+def test_the_deepest_tiles():
+    check_sort(MODELS["h100"], make_keys(30001, "float32"))
 
 
 @pytest.mark.gpu
