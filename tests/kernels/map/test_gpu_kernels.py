@@ -11,6 +11,7 @@ from support.views import check_random_concat, check_random_map, pick
 
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F32, S64, U8
+from lanewise.core.layout import dense_view
 from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.map import planner
@@ -180,6 +181,13 @@ def test_tiles_that_share_a_large_broadcast_input_run_together():
     problem = Problem(move(F32, F32), (strided(F32, shape),), (strided(F32, shape),))
     tiling = choose_tiling(space, (32, 32), problem, H100, TUNING)
     assert [space.modes[index].extent for index in order_tiles(tiling, (32, 32), H100)] == [3, 1 << 24]
+
+
+@pytest.mark.parametrize(("pixels", "launches"), [(10, 1), (32, 2), (1001, 2)])
+def test_a_ragged_block_is_no_launch_of_its_own_if_the_two_would_share_many_sectors(pixels, launches):
+    shape = (10_000, 23, pixels)
+    source = dense_view(lw.Layout("aBc8b"), U8, shape)
+    assert len(copy_schedule(source, strided(U8, shape, slot=1)).launches) == launches
 
 
 def test_small_division_is_exact():

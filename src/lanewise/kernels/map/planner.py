@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import prod
+from math import gcd, prod
 
 from lanewise.core.dtypes import U4, U8
 from lanewise.core.integers import round_up
@@ -17,6 +17,10 @@ from lanewise.kernels.map.space import normalise
 
 # Below this many elements, finding a ragged block's elements one by one costs less than a second launch.
 SPLIT_ELEMENTS = 1 << 18
+# On a GPU, shorter rows of the output are not split inside a sector. Rows of 230 bytes take 1.21 x a copy whole, and
+# 2.88 split.
+SPLIT_ROW_BYTES = 2048
+_SECTOR_BITS = 256
 
 
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
@@ -69,7 +73,7 @@ def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
 def _launches(problem: Problem, traits: Traits) -> Iterator[Launch]:
     plan_launches = kernels_for("map", traits).plan_launches
     for part in _with_equal_padding(problem):
-        for piece in _with_whole_blocks(part):
+        for piece in _with_whole_blocks(part, traits):
             yield from plan_launches(piece, traits)
 
 
@@ -86,7 +90,7 @@ def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
                 yield Problem(compute(ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
 
 
-def _with_whole_blocks(problem: Problem) -> Iterator[Problem]:
+def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
     """Cut off a ragged last block, so that the rest of its axis has plain strides and can be tiled."""
     leader = problem.outputs[0]
     blocked = [
@@ -98,16 +102,23 @@ def _with_whole_blocks(problem: Problem) -> Iterator[Problem]:
     for axis, block in blocked if blocked and leader.size >= SPLIT_ELEMENTS else ():
         extent = leader.shape[axis]
         seam = extent - extent % block
-        # Along the output's innermost axis, the two launches would each write parts of the same cache lines.
-        if leader.padded[axis] % block and 0 < seam < extent and abs(leader.digits[axis][0][1]) != 1:
+        if leader.padded[axis] % block and 0 < seam < extent and not _shares_lines(leader, axis, seam, traits):
             for start, stop in ((0, seam), (seam, extent)):
                 inputs, outputs = (
                     tuple(view.slice(axis, start, stop) for view in views)
                     for views in (problem.inputs, problem.outputs)
                 )
-                yield from _with_whole_blocks(problem._replace(inputs=inputs, outputs=outputs))
+                yield from _with_whole_blocks(problem._replace(inputs=inputs, outputs=outputs), traits)
             return
     yield problem
+
+
+def _shares_lines(output: View, axis: int, seam: int, traits: Traits) -> bool:
+    """Whether launches on the two sides of a seam would each write parts of many of the same cache lines."""
+    (_, stride), *blocks = output.digits[axis]
+    seam_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (seam, output.shape[axis]))
+    is_short = not blocks and row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % _SECTOR_BITS != 0
+    return abs(stride) == 1 or (traits.kind == "gpu" and is_short)
 
 
 def _writes_whole_bytes(problem: Problem) -> bool:
