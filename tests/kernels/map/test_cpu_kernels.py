@@ -128,6 +128,14 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
     np.testing.assert_array_equal(y.checked(), x.transpose(axes))
 
 
+def test_four_bit_moves_with_rows_that_end_inside_a_byte():
+    x = random_bits((1, 8, 5, 15), np.float32) % 5
+    moved = lw.reorder(lw.reorder(x, "dBAc2b2a", dtype="f4_e2m1"), "abcd")
+    parts = lw.split(lw.reorder(x.ravel(), "A8a", dtype="f4_e2m1"), [111, 183, 258, 48], 0)
+    for result, expected in zip((moved, *parts), (x, *np.split(x.ravel(), [111, 294, 552]))):
+        np.testing.assert_array_equal(lw.reorder(result, dtype="f32"), expected)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 def test_no_byte_beside_an_input_is_read(at_end):

@@ -71,13 +71,13 @@ class InputStager(Stager):
         self.tables += filter(None, (self._source_list, self._destination_list))
 
     def fill(self, origins: Sequence[Value], to_next_tile: Value, target: Value | None = None) -> None:
-        """`target` is where to put the tile, if not in the buffer."""
+        """`target` is where to put the tile, if not in the buffer. There too a 4-bit element has a byte."""
         block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
         with self._blocks.entries_with_later(staging.lead) as (entry, later, is_next_tile):
             coordinates = self._coordinates(origins, entry[2:])
             source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
             ahead, buffer = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0], self.buffer(entry[1])
-            buffer = buffer if target is None else at(target, entry[1], dtype)
+            buffer = buffer if target is None else at(target, entry[1], dtype.raw)
             with ir.when(self._is_inside(coordinates)):
                 for _ in range(block.repeats):
                     self._move(self._sources(source, ahead, entry, later), self._destinations(buffer, entry))
