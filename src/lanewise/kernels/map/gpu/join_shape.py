@@ -34,11 +34,7 @@ def choose_join_shape(
         is_dear = not is_small and (len(joint.ends) > tuning.staged_join_pieces or joint.block or joint.own_block)
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
-    # A row is staged by a thread an element. A larger group pays where a piece is too narrow to splice.
-    is_long = joint.row_length > threads and min(_lengths(joint)) < chunk
-    staging_threads = min(2 * threads, traits.group_threads) if is_long else threads
-    if not is_split and _can_stage(joint, staging_threads, tuning):
-        threads = staging_threads
+    if not is_split and _can_stage(joint, threads, tuning):
         if joint.row_length <= tuning.staged_join_threads // 4:
             threads = min(threads, tuning.staged_join_threads)
         return JoinShape("staged", threads, _width(joint, unit, tuning.narrow_staged_join_bytes), unit, tuning.unroll)
