@@ -104,7 +104,16 @@ class DLPackLibrary(Library):
         return dtype in _TYPES.values()
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
-        return _carrier(place).allocator(place, dtype, shape, strides)
+        carrier = _carrier(place)
+        allocate = carrier.allocator(place, dtype, shape, strides)
+
+        def allocate_by_carrier(like: Any) -> tuple[Any, Any]:
+            try:
+                return allocate(like)
+            except carrier.memory_errors as error:
+                raise carrier.out_of_memory(error) from error
+
+        return allocate_by_carrier
 
     @staticmethod
     def publish(array: Any, like: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lanewise.arrays.library import Signature
+from lanewise.arrays.library import Foreign, Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, is_compiling, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.ops.call import Call, prepare, read_operands
@@ -180,8 +180,8 @@ def _holds_arrays(value: object) -> bool:
     addresses: list[Any] = []
     try:
         read_all((value,), addresses, [])
-    except ArrayError:
-        return False
+    except ArrayError as error:
+        return isinstance(error, Foreign)  # as a tensor becomes once gradients are on again
     return bool(addresses)
 
 
