@@ -27,6 +27,11 @@ def test_short_rows_end_with_empty_slots(device):
     np.testing.assert_array_equal(values, [[np.nan, -np.inf, -np.inf], [-np.inf] * 3, [4, 3, 2]])
 
 
+def test_a_quarter_of_a_row(device):
+    """Each thread then sorts four winners, by merges that Intel's CPU runtime gets wrong if they are in a loop."""
+    check_topk(make_keys((4, 1024), "float32", "random"), 298)
+
+
 @pytest.mark.parametrize("length", [16385, 16512])
 def test_values_that_share_their_high_bits(fast_device, length):
     check_topk(np.random.default_rng(0).uniform(1, 1.245, (33, length)).astype(np.float32), 2048)

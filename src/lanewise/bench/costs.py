@@ -71,6 +71,9 @@ def _first_calls(bench: Bench) -> dict[str, float]:
 def first_call_costs(bench: Bench) -> list[Cost]:
     with TemporaryDirectory() as folder:
         cold, warm = (json.loads(_child("-m", __name__, bench.device, LANEWISE_CACHE_DIR=folder)) for _ in range(2))
+        # An installed package has its bytecode, which the first import writes.
+        bytecode = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        _, *imports = (float(_child("-c", _IMPORT, **bytecode)) for _ in range(4))
     return [
         Cost("first call of a map, empty cache", "ms", cold["map"] * 1e3, 500, 100),
         Cost("first call of a sort, empty cache", "ms", cold["sort"] * 1e3, 4000, 1000),
@@ -78,9 +81,7 @@ def first_call_costs(bench: Bench) -> list[Cost]:
         Cost("first call of a sort, warm disk cache", "ms", warm["sort"] * 1e3, 30, 5),
         Cost("planning a new shape, its kernel loaded", "us", warm["shape"] * 1e6, 500, 50),
         Cost("gelu on (n, 4096), n = 1 to 1000", "compiles", cold["kernels"], 6, 2),
-        Cost(
-            "import lanewise, beyond NumPy", "ms", median(float(_child("-c", _IMPORT)) for _ in range(3)) * 1e3, 150, 50
-        ),
+        Cost("import lanewise, beyond NumPy", "ms", median(imports) * 1e3, 150, 50),
     ]
 
 
