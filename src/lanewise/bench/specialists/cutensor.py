@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_float, c_int32, c_int64, c_uint64, c_void_p
+from ctypes import c_int32, c_int64, c_uint64, c_void_p
 from functools import cache, partial
 from math import gcd
 
@@ -44,10 +44,11 @@ def _prepare(axes: Sequence[int], x: torch.Tensor) -> Callable[[], object]:
     compute = c_void_p.in_dll(library.symbols, f"CUTENSOR_COMPUTE_DESC_{arithmetic}")
     operation = create("Permutation", *described(x, range(x.ndim)), _IDENTITY, *described(out, axes), compute)
     plan = create("Plan", operation, create("PlanPreference", _DEFAULT_ALGORITHM, _NO_COMPILING), c_uint64(0))
-    pointers = [c_void_p(each) for each in (x.data_ptr(), out.data_ptr(), torch.cuda.current_stream().cuda_stream)]
+    arrays = torch.ones(1, dtype=x.dtype), x, out  # the factor is on the host, in the type that it computes in
+    pointers = [c_void_p(each) for each in (*(a.data_ptr() for a in arrays), torch.cuda.current_stream().cuda_stream)]
 
     def call() -> object:
-        library.call("Permute", handle, plan, byref(c_float(1)), *pointers)
-        return out
+        library.call("Permute", handle, plan, *pointers)
+        return arrays[-1]
 
     return call
