@@ -52,7 +52,7 @@ wheel-test: $(VENV)/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# A stamp for each extra.
+# A stamp for each extra. The dev extra holds the others.
 $(addprefix $(VENV)/., examples dev bench docs): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) -e '.[$*]' $(GPU_PACKAGES)
-	touch $@
+	touch $@ $(if $(filter dev,$*),$(addprefix $(VENV)/., examples bench docs))

@@ -27,7 +27,9 @@ ROOT = Path(__file__).resolve().parents[2]
 POCL = Path(os.environ.get("POCL_PREFIX", ROOT / "build" / "pocl"), "etc", "OpenCL", "vendors")
 QUICK = ["aligned_transposition", "seam", "slab_sort"]
 SAMPLES = pytest.mark.parametrize(
-    "names", [QUICK, pytest.param(list(SAMPLE), marks=pytest.mark.large)], ids=["quick", "all"]
+    "names",
+    [pytest.param(QUICK, marks=pytest.mark.slow), pytest.param(list(SAMPLE), marks=pytest.mark.large)],
+    ids=["quick", "all"],
 )
 INTEL_GPUS = {"skl": traits.GEN9, "tgllp": traits.XE_LP, "dg2": traits.XE_HPG, "pvc": traits.XE_HPC}
 
@@ -72,11 +74,14 @@ def test_every_level_on_pocl(level, names):
     assert f"{level} level" in child(sys.executable, "-m", "support.sample", *names, **settings)
 
 
+@pytest.mark.slow
 def test_the_portable_level_has_no_race_and_stays_in_bounds(tmp_path):
     need(shutil.which("oclgrind"), "Oclgrind")
     log = tmp_path / "findings"
     # Threads that write one value to one place are no race in the IR either, which is Oclgrind's default.
-    printed = child("oclgrind", "--data-races", "--log", log, sys.executable, "-m", "support.sample")
+    # Its optimiser is off, since that makes saturating subtractions, which Oclgrind itself cannot run.
+    options = "--data-races", "--build-options", "-cl-opt-disable", "--log", log
+    printed = child("oclgrind", *options, sys.executable, "-m", "support.sample", LANEWISE_CACHE_DIR=str(tmp_path))
     assert "Oclgrind" in printed and "portable level" in printed
     assert log.read_text()[:3000] == ""
 
