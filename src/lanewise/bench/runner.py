@@ -100,7 +100,8 @@ class Bench:
         planned = partial(plan, *_arrays(call), **out)
         row.plan, row.bytes = str(plan), case.traffic or tensors.byte_count([inputs, result])
         tensors.poison(result)
-        if not _is_right(case, planned(), inputs):
+        returned = planned()
+        if not _is_right(case, result if case.takes_out else returned, inputs):
             row.verdict = "WRONG"
             return
         row.time = self.time(planned, case.graph)

@@ -14,7 +14,7 @@ import torch
 BATCHES = 5
 _MOST_CALLS = 2000
 _CALLS_IN_A_GRAPH = 20
-_SLOW_BATCHES = 50  # a call as long as this many batches gets the better of two runs, or a sweep would take an hour
+_SLOW_BATCHES = 50  # a call as long as this many batches gets the better of two runs, since slow peers fill a sweep
 
 
 def _typical(batch: Callable[[int], float], batch_seconds: float) -> float:
