@@ -98,6 +98,13 @@ def test_quantised_bytes_are_those_of_the_whole_array(format):
     assert_same_bits(computed(lw.dequantize(q)), lw.dequantize(expected))
 
 
+@pytest.fixture
+def unjoined():
+    """A sort would else join these small chunks into one."""
+    with dask.config.set({"array.chunk-size": "8B"}):
+        yield
+
+
 def test_a_fused_function_quantises_its_chunks():
     x = sample((20, 300))
     plain, q = both(cut(x, (7, 101)), 1.0, 2.0, quantize=(None, "fp8_1x128"))
@@ -107,6 +114,7 @@ def test_a_fused_function_quantises_its_chunks():
 
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+@pytest.mark.usefixtures("unjoined")
 def test_a_sort_across_chunks_is_stable_and_keeps_the_chunks_even(distribution, descending):
     keys = make_keys(14_000, "float32", distribution)
     x, order = da.from_array(keys, ((3000, 1, 0, 5000, 1999, 4000),)), stable_order(keys, 0, descending)
@@ -116,11 +124,13 @@ def test_a_sort_across_chunks_is_stable_and_keeps_the_chunks_even(distribution, 
     assert_sorted(computed(lw.sort(x, descending=descending)), keys[order])
 
 
+@pytest.mark.usefixtures("unjoined")
 def test_zeros_and_nans_that_span_chunks_keep_their_bits():
     keys = np.random.default_rng(0).choice(np.array([-1, -0.0, 0.0, 1, np.nan, -np.nan], np.float32), 9000)
     assert_sorted(computed(lw.sort(da.from_array(keys, 1000))), keys[stable_order(keys)])
 
 
+@pytest.mark.usefixtures("unjoined")
 def test_equal_keys_do_not_pile_up(monkeypatch):
     from lanewise.integrations.dask import sorting
 
@@ -128,6 +138,15 @@ def test_equal_keys_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(sorting, "run", lambda call: sizes.append(len(call[2][0])) or run(call))
     lw.sort(da.zeros(80_000, dtype=np.int32, chunks=10_000)).compute()
     assert len(sizes) == 8 + 1 + 8 and max(sizes) <= 11_000
+
+
+@pytest.mark.parametrize("limit", ["120kB", "1MB"])
+def test_small_chunks_are_joined_for_a_sort_and_cut_again(limit):
+    keys = make_keys(20_000, "int32", "few")
+    with dask.config.set({"array.chunk-size": limit}):
+        order = lw.argsort(da.from_array(keys, 100))
+    assert order.chunks == ((100,) * 200,) and len(order.dask) < 200 * 5
+    assert_same_bits(computed(order), stable_order(keys))
 
 
 def test_a_graph_over_terabytes_takes_no_memory():
@@ -187,7 +206,7 @@ def test_the_graph_records_the_device():
         (lambda x: lw.sort(x.ravel(), offsets=np.arange(2)), "offsets"),
         (lambda x: lw.sort_and_group(x.ravel().astype(int)), "sort_and_group"),
         (lambda x: lw.argsort(x.ravel(), index_dtype="int8"), "int8"),
-        (lambda x: lw.sort(da.zeros(2000, chunks=1)), "rechunk"),
+        (lambda x: lw.sort(da.zeros(1 << 35, chunks=1 << 24)), "rechunk"),
         (lambda x: lw.topk(x, 17), "17"),
         (lambda x: lw.quantize(x[0], "mxfp8", scale_layout="swizzled_128x4"), "row_major"),
         (lambda x: lw.quantize(x[..., :15], "mxfp4"), "even"),
@@ -201,6 +220,7 @@ def test_a_mistake_is_refused_when_the_graph_is_built(call, message):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("unjoined")
 def test_cupy_chunks_stay_on_the_gpu():
     cupy = pytest.importorskip("cupy")
     keys = make_keys(30_000, "float32")
@@ -216,6 +236,7 @@ def test_cupy_chunks_stay_on_the_gpu():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.usefixtures("unjoined")
 def test_the_cuts_hold_every_rank_for_any_chunks(seed):
     random = np.random.default_rng(seed)
     sizes = tuple(random.integers(1, random.choice([4, 3000]), random.integers(2, 7)).tolist())

@@ -8,6 +8,7 @@ import pytest
 
 import lanewise as lw
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
 
@@ -43,7 +44,8 @@ def test_a_worker_that_is_killed_in_mid_sort_changes_nothing(client, tmp_path):
             return chunk
         os.kill(os.getpid(), signal.SIGKILL)
 
-    order = lw.argsort(da.from_array(keys, 10_000))
+    with dask.config.set({"array.chunk-size": "8B"}):  # so that the chunks are not joined
+        order = lw.argsort(da.from_array(keys, 10_000))
     found = client.compute(order.map_blocks(die_once, meta=order._meta), sync=True)
     assert mark.exists() and np.array_equal(found, np.argsort(keys, kind="stable"))
 

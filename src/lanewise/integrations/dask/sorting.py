@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import accumulate, pairwise
+from math import isqrt
 from typing import Any
 
 import dask.config
@@ -35,6 +36,7 @@ from lanewise.ops import sorting as operations
 from lanewise.ops.call import run
 
 MAX_CHUNKS = 1024  # each chunk sends a piece to each, and a million tasks is about what Dask's scheduler bears
+_PIECE_BYTES = 4 << 20  # a smaller piece costs less to copy, spill and send than its task does to schedule
 _OVERSAMPLING = 32  # samples of a chunk for each chunk; a chunk of the result sorts up to 3 / 32 more than it keeps
 
 Columns = tuple[Any, ...]  # the keys, and perhaps what goes with them
@@ -49,7 +51,7 @@ def sort(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
     chunks = common_chunks(shape, operands)
     arrays = [lazy(array, chunks) for array in arrays]
     if shape and len(chunks[axis]) > 1 and results[0].size:
-        room = max(parse_bytes(dask.config.get("array.chunk-size")) // arrays[0].itemsize, np.prod(arrays[0].chunksize))
+        room = max(_chunk_bytes() // arrays[0].itemsize, np.prod(arrays[0].chunksize))
         if len(shape) == 1 or shape[axis] > room:
             lazies = _across_chunks(function.__name__, arrays, axis, arguments.get("descending", False))
             lazies = [array.astype(meta.dtype) for array, meta in zip(lazies, metas)]
@@ -66,14 +68,29 @@ def sort(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
 def _across_chunks(name: str, arrays: list[Lazy], axis: int, descending: bool) -> list[Lazy]:
     """Rows that are each larger than a chunk may be, so there are few."""
     if arrays[0].ndim == 1:
-        columns = _sample_sort(arrays, descending, has_indices=name in ("argsort", "sort_with_indices"))
-        return columns[1:] if name == "argsort" else columns
+        (sizes,), has_indices = arrays[0].chunks, name in ("argsort", "sort_with_indices")
+        joined = _joined(sizes, sum(array.itemsize for array in arrays) + 8 * has_indices)
+        columns = _sample_sort([array.rechunk((joined,)) for array in arrays], descending, has_indices)
+        return [column.rechunk((sizes,)) for column in columns[name == "argsort" :]]
     other = int(axis == 0)
     rows = [
         _across_chunks(name, [array[(*[slice(None)] * other, at)] for array in arrays], max(axis - 1, 0), descending)
         for at in range(arrays[0].shape[other])
     ]
     return [untyped.stack(column, other) for column in zip(*rows)]
+
+
+def _chunk_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def _joined(sizes: tuple[int, ...], bytes_each: int) -> tuple[int, ...]:
+    """Small neighbours become one chunk, since n chunks make n² pieces. A task holds several, hence the half."""
+    most = min(isqrt(sum(sizes) * bytes_each * _PIECE_BYTES), _chunk_bytes() // 2) // bytes_each
+    joined = [sizes[0]]
+    for size in sizes[1:]:
+        joined[-1:] = [joined[-1] + size] if joined[-1] + size <= most else [joined[-1], size]
+    return tuple(joined)
 
 
 def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> list[Lazy]:
@@ -97,7 +114,7 @@ def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> lis
         tasks[cut, at] = (_first, None, *[(piece, at, each) for each in indices])
         pieces = [(piece, each, at) for each in indices]
         tasks[merged, at] = (OnDevice(_merged, descending, at, start, stop), ready, *pieces)
-    tuples = from_tasks(merged, tasks, arrays, chunks, arrays[0]._meta)
+    tuples = from_tasks(merged if len(sizes) > 1 else ordered, tasks, arrays, chunks, arrays[0]._meta)
     metas = [array._meta for array in arrays] + [arrays[0]._meta.astype(np.int64)] * has_indices
     return [part(tuples, position, chunks, meta) for position, meta in enumerate(metas)]
 
