@@ -28,7 +28,7 @@ def test_short_rows_end_with_empty_slots(device):
 
 
 def test_a_quarter_of_a_row(device):
-    """Each thread then sorts four winners, by merges that Intel's CPU runtime gets wrong if they are in a loop."""
+    """Only the later trips of its loop of merges need a barrier, which Intel's CPU runtime cannot compile as it is."""
     check_topk(make_keys((4, 1024), "float32", "random"), 298)
 
 

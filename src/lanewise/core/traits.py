@@ -41,8 +41,6 @@ class Traits:
     has_paired_minimum: bool = False
     # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
     has_block_accesses: bool = False
-    # The compiler breaks the loop of merges that orders the winners of a row's top-k, so it is unrolled.
-    miscompiles_merge_loops: bool = False
 
     @cached_property
     def key(self) -> str:

@@ -132,11 +132,11 @@ class Slabs:
         self._block, self._shelves = block, shelves
         self._comparators = count()
 
-    def sort(self, keys: Sequence[Key], row_threads: Value | None = None, may_loop: bool = True) -> list[Key]:
+    def sort(self, keys: Sequence[Key], row_threads: Value | None = None) -> list[Key]:
         """Rows may have fewer threads than the block's: a power of two that is the same in the whole group."""
         cells = Cells(self.apply(networks.sorter(len(keys)), keys))
         runs = [2 << level for level in range(self._block.row_threads.bit_length() - 1)]
-        if row_threads is None and (self._block.capacity <= LONGEST_UNROLLED or not may_loop):
+        if row_threads is None and self._block.capacity <= LONGEST_UNROLLED:
             for each in runs:
                 self._merge(cells, ir.constant(each, U32), [each], flips=True)
             return cells.get()

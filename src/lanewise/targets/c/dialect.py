@@ -115,6 +115,10 @@ class Dialect(ABC):
     def beside(self, side: Side, value: Value) -> None:  # noqa: B027  # most dialects have nothing to add
         """Print what this dialect needs before or after an instruction."""
 
+    def trip_opening(self, loop: Value) -> str:
+        """A statement that starts each trip of a loop, if the compiler needs one."""
+        return ""
+
     def loop_opening(self) -> str:
         return "for (;;)"
 

@@ -54,7 +54,7 @@ class _Printer:
             "read": self._read,
             "assign": self._assign,
             "when": lambda value, operands: self._nested(f"if ({operands[0][0]})", value),
-            "repeat": lambda value, _: self._nested(dialect.loop_opening(), value),
+            "repeat": lambda value, _: self._nested(dialect.loop_opening(), value, dialect.trip_opening(value)),
             "leave_if": lambda _, operands: self._code.statement(f"if ({operands[0][0]}) break;"),
             **dict.fromkeys(("group_index", "thread_index", "address_bits"), self._built_in),
             **dict.fromkeys(("barrier", "lane_barrier", "fence", "await_copies"), self._built_in),
@@ -73,8 +73,10 @@ class _Printer:
             self._elements[value] = handler(value, [self._elements[operand] for operand in value.operands]) or []
             self._dialect.beside("after", value)
 
-    def _nested(self, opening: str, value: Value) -> None:
+    def _nested(self, opening: str, value: Value, first: str = "") -> None:
         with self._code.block(opening):
+            if first:
+                self._code.statement(first)
             self.block(value.attribute)
 
     def _built_in(self, value: Value, operands: Operands) -> list[Element] | None:

@@ -127,6 +127,4 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
         has_block_accesses=level == "intel",
         block_sizes=tuple(blocks) if level == "intel" else (),
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        # With Intel's CPU runtime 2026.2 the loop gives wrong keys or crashes, unless the optimiser is off.
-        miscompiles_merge_loops="Intel" in device.platform.vendor and bool(device.type & cl.device_type.CPU),
     )

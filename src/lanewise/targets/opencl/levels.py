@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from lanewise.ir import Kernel
+from lanewise.ir import Kernel, Value
 from lanewise.targets.c.dialect import Place
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
@@ -66,6 +66,9 @@ class _Nvidia(Ptx, Portable):
     def __init__(self, kernel: Kernel, traits: OpenCLTraits) -> None:
         super().__init__(kernel, traits)
         self.architecture = traits.architecture
+
+    def trip_opening(self, loop: Value) -> str:
+        return ""
 
     def loop_opening(self) -> str:
         return "\n#pragma unroll 1\nfor (;;)"

@@ -151,7 +151,7 @@ def _unless_beyond(valid: Value | None, rank: Value, place: Value) -> Value:
 def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
     words = [word.dtype for word in keys[0]] if block.row_threads > block.shuffled_run(ir.traits()) else []
     shelves = [Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word) for word in words]
-    return Slabs(block, shelves).sort(keys, may_loop=not ir.traits().miscompiles_merge_loops)
+    return Slabs(block, shelves).sort(keys)
 
 
 def plan_row_topk(problem: TopK, shape: Shape, selects: bool) -> Schedule:
