@@ -1,6 +1,7 @@
 """sort, argsort, sort_with_indices and sort_pairs against NumPy."""
 
 from dataclasses import replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -278,3 +279,16 @@ def test_more_than_2_to_the_31_keys(fast_device, dtype):
     lw.sort(keys, out=keys)
     runs, expected = keys.reshape(-1, repeats), np.sort(pattern)
     assert (runs.min(1) == expected).all() and (runs.max(1) == expected).all()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("shape", [(9, 2), (9, 37), (9, 256), (1, 15), (1, 16), (2, 600), (2, 2049)])
+def test_the_cpu_notices_the_one_pair_that_spoils_an_order(shape, dtype):
+    """It skips rows that ascend, and turns round those that descend."""
+    for step, place in product((1, -1), (None, 0, shape[1] // 2 - 1, shape[1] - 2)):
+        keys = np.tile(np.arange(shape[1], dtype=dtype)[::step], (shape[0], 1))
+        if place is not None:
+            keys[-1, [place, place + 1]] = keys[-1, [place + 1, place]]
+        assert_same_bits(lw.sort(keys), np.sort(keys))
+        assert_same_bits(lw.argsort(keys // 2), stable_order(keys // 2))
+        assert_same_bits(lw.argsort(keys), stable_order(keys))

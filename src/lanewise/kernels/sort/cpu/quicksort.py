@@ -47,6 +47,8 @@ def quicksort(
     ir.store(stack, 0, count)
     ir.store(stack, 1, number(0))
     done = ir.Variable(number(0))
+    with ir.when(count > 1), ir.when(is_less(work.load(count - 1), work.load(0))), ir.when(work.is_sorted(count, -1)):
+        work.reverse(count)
     with ir.repeat():
         start, entry = done.get(), ir.advance(stack, 2 * top.get(), S64)
         ir.leave_if(start >= wanted)

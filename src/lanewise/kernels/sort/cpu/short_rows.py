@@ -46,7 +46,8 @@ class ShortRows:
                 if self.kept:
                     slab.keep_least(self.kept, upcoming[:1], lanes * length)
                 else:
-                    slab.sort(False, upcoming, lanes * length)
+                    with ir.when(~slab.buffer.is_sorted(lanes * length, lanes)):
+                        slab.sort(False, upcoming, lanes * length)
                 self._write(rows, is_whole, slab)
         return builder.finish()
 

@@ -13,7 +13,7 @@ from lanewise.core.dtypes import F64, POINTER, S32, S64, SIGNED, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import keys
-from lanewise.kernels.sort.cpu.loops import holds_throughout, sweep
+from lanewise.kernels.sort.cpu.loops import holds_throughout, number, sweep, visit_once
 from lanewise.kernels.sort.keys import Key
 
 _DOUBLE_BITS = 61
@@ -134,10 +134,22 @@ class Buffer(NamedTuple):
         for plane, word in zip(self.planes, key):
             ir.store(plane, position, word)
 
-    def is_sorted(self, count: Value) -> Value:
+    def is_sorted(self, count: Value, distance: int = 1) -> Value:
+        """Whether no word is less than the one `distance` before it, or after it if that is negative."""
+        first, second = self.at(max(-distance, 0)), self.at(max(distance, 0))
         return holds_throughout(
-            count - 1, self.words.lanes, lambda at, width: ~keys.is_less(self.load(at + 1, width), self.load(at, width))
+            count - abs(distance),
+            self.words.lanes,
+            lambda at, width: ~keys.is_less(second.load(at, width), first.load(at, width)),
         )
+
+    def reverse(self, count: Value) -> None:
+        def swap(position: Value, width: int) -> None:
+            places = position, count - width - position
+            for place, key in zip(places, [self.load(place, width) for place in reversed(places)]):
+                self.store(place, tuple(word[::-1] for word in key))
+
+        visit_once(number(0), count >> 1, self.words.lanes, swap)
 
 
 class KeyVariable:
