@@ -10,12 +10,15 @@ import torch
 
 from lanewise.bench.workload import Rival
 
+_LONGEST_ROW = 1 << 22  # with 0.7.8, runs that gave it a row of 2^26 did not end
 
-def topk(k: int) -> tuple[Rival, ...]:
+
+def topk(k: int, length: int) -> tuple[Rival, ...]:
     """Its deterministic mode orders the winners in its own kernel, and the other has torch do it."""
     return tuple(
         Rival(name, partial(_prepare, k, mode), "gpu", is_compiled=True, is_checked=True, sets_target=False)
         for name, mode in (("flashinfer", False), ("flashinfer deterministic", True))
+        if length <= _LONGEST_ROW
     )
 
 

@@ -94,7 +94,7 @@ def _top(k: int, count: int, length: int) -> Build:
             lambda x: Call(lw.topk, x, wanted),
             lambda peer, x: peer.topk(x, wanted),
             ("torch", "numpy", "jax"),
-            flashinfer.topk(wanted),
+            flashinfer.topk(wanted, shape[1]),
             check=_is_stable_head,
             splits=True,
         )
