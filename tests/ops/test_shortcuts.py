@@ -1,5 +1,6 @@
 """A call that keeps coming takes a shortcut. No other call may take it by mistake, and it gives the same results."""
 
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -91,6 +92,47 @@ def test_a_call_gives_the_same_whichever_came_before(library, family, monkeypatc
             patch.delattr(Prepared, "run")  # so that only a shortcut can make the call
             assert outcome(earlier, library) == its_outcome
         assert [outcome(each, library) for each in calls] == expected
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("out", "complaint"),
+    [
+        (lambda memory: read_only(memory[64:100].reshape(6, 6)), "read-only"),
+        (lambda memory: np.ma.array(memory[64:100].reshape(6, 6)), "masked"),
+        (lambda memory: memory[64:100].reshape(6, 6).view(">f4"), "swapped"),
+        (lambda memory: memory[64:100].reshape(6, 6).view("i4"), "made for"),
+        (lambda memory: memory[64:100].reshape(6, 6, 1), "made for"),
+        (lambda memory: memory[64:94].reshape(5, 6), "made for"),
+        (lambda memory: memory[64:100].reshape(6, 6).T, "made for"),
+        (lambda memory: memory[:36].reshape(6, 6), "overlaps"),
+        (lambda memory: memory[60:96].reshape(6, 6), "overlaps"),
+        (lambda memory: 1.0, "made for"),
+    ],
+)
+def test_a_plan_with_a_shortcut_still_checks_its_out(out, complaint):
+    memory = np.arange(100, dtype=np.float32)
+    x = memory[28:64].reshape(6, 6)
+    plan = lw.plan(lw.eltwise, "square", x, out=memory[64:].reshape(6, 6))
+    plan()
+    before = memory.copy()
+    with pytest.raises(lw.LanewiseError, match=complaint):
+        plan(x, out=out(memory))
+    np.testing.assert_array_equal(memory, before)
+
+
+def test_a_shortcut_keeps_no_reference_to_what_it_is_given():
+    x, out, number = np.ones(5, np.float32), np.ones(5, np.float32), float("2.5")
+    plan, counts = lw.plan(lw.binary, "add", x, number, out=out), []
+    for _ in range(2):
+        for _ in range(100):
+            plan(x, number, out=out)
+        counts.append([sys.getrefcount(each) for each in (x, out, number)])
+    assert counts[0] == counts[1] and out.tolist() == [3.5] * 5
 
 
 def test_a_shortcut_follows_the_device():

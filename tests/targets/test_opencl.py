@@ -172,6 +172,39 @@ def test_arrays_wait_for_their_events_and_get_ours(queue):
     np.testing.assert_array_equal(doubled.get(consumer), np.arange(3, 1000) * 2)
 
 
+def test_a_repeated_call_orders_its_arrays_uses_and_never_waits(queue):
+    from pyopencl.array import to_device
+
+    x, out = (to_device(queue, np.ones(1000, np.float32)) for _ in range(2))
+    plan, gate, other = (
+        lw.plan(lw.binary, "add", out, x, out=out),
+        cl.UserEvent(queue.context),
+        cl.CommandQueue(queue.context),
+    )
+    x.finish(), out.finish()
+    x.add_event(cl.enqueue_marker(other, wait_for=[gate]))
+    try:
+        for _ in range(30):  # pyopencl's `add_event` would wait from the thirteenth on
+            plan()
+        assert x.events == out.events and len(x.events) == 1
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    other.flush(), queue.flush()
+    np.testing.assert_array_equal(out.get(other), np.full(1000, 31))
+
+
+def test_a_repeated_call_still_sees_that_sub_buffers_overlap(queue):
+    from pyopencl.array import Array
+
+    memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 16384)
+    x, y, out = (Array(queue, 2048, "f4", data=memory.get_sub_region(start, 8192)) for start in (0, 4096, 8192))
+    plan = lw.plan(lw.binary, "add", x, x, out=Array(queue, 2048, "f4"))
+    plan(), plan(x, x, out=out)
+    with pytest.raises(lw.LanewiseError, match="overlaps"):
+        plan(x, x, out=y)
+    queue.finish()
+
+
 def test_threads_share_a_kernel(queue):
     def work(number):
         with lw.use("opencl"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -51,8 +51,8 @@ class Recogniser(NamedTuple):
     """If both tests hold, some arrays have the signatures of those that this was made for, misalignments aside."""
 
     are_alike: Callable[..., bool]  # takes the arrays
-    is_plain: Callable[[], bool]
-    address_of: Callable[[Any], int]
+    is_plain: Callable[[], bool] | None = None
+    address_of: Callable[[Any], int] | None = None  # None if the arrays themselves stand in the slots
 
 
 class Library(ABC):
@@ -99,6 +99,10 @@ class Library(ABC):
         """Numbers that tell how far apart arrays lie."""
         return addresses
 
+    def sharing_test(self, written: Collection[int]) -> Callable[[Sequence[Any]], bool] | None:
+        """If slots hold no numbers: a quick test of whether one of these may share memory with any other."""
+        return None
+
     def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
         """Gives `run` one more slot, of a device's memory that is dropped as soon as the work is queued."""
         allocate = self.scratch_allocator(place, size)
@@ -138,7 +142,7 @@ def element_strides(dtype: DType, shape: Sequence[int], strides: Sequence[int], 
     """Strides in elements from strides in bytes."""
     size = dtype.bytes
     if 0 not in shape and (
-        misalignment % min(size & -size, 8) or any(stride % size for n, stride in zip(shape, strides) if n > 1)
+        misalignment % min(size & -size, 8) or any([stride % size for n, stride in zip(shape, strides) if n > 1])
     ):
         raise ArrayError(
             f"its {size}-byte elements are not aligned (strides of {tuple(strides)} bytes, address {misalignment} "

@@ -13,6 +13,7 @@ import numpy as np
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Library, Signature, element_strides
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
+from lanewise.core.view import row_major_strides
 
 CACHE_LINE = 64
 # Streaming stores want whole cache lines. Aligning costs 0.7 us, which a result this small cannot win back.
@@ -45,9 +46,10 @@ class NumPyLibrary(Library):
         if prod(shape) * dtype.bytes >= ALIGNED_FROM_BYTES:
             return aligned_allocator(dtype, shape, strides)
         native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
+        is_row_major = strides == row_major_strides(shape) and 0 not in shape
 
         def allocate(like: Any) -> tuple[Any, int]:
-            array: Any = np.ndarray(shape, native, None, 0, byte_strides)
+            array = np.empty(shape, native) if is_row_major else np.ndarray(shape, native, None, 0, byte_strides)
             return array, _word_at(id(array) + _DATA_FIELD).value
 
         return allocate

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -10,7 +10,16 @@ from typing import Any
 import pyopencl
 from pyopencl.array import Array
 
-from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Runner, Signature, element_strides
+from lanewise.arrays.library import (
+    ADDRESS_MASK,
+    Allocator,
+    Description,
+    Library,
+    Recogniser,
+    Runner,
+    Signature,
+    element_strides,
+)
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError
@@ -19,6 +28,8 @@ from lanewise.core.integers import ceil_power_of_two
 # The last scratch up to this size waits for the next call. On NVIDIA's runtime a new buffer takes 280 us.
 KEPT_SCRATCH_BYTES = 128 << 20
 _kept_scratch: dict[Any, Any] = {}
+_PARENT = pyopencl.mem_info.ASSOCIATED_MEMOBJECT
+_FIELDS = attrgetter("dtype", "shape", "strides", "offset", "queue")
 
 
 class OpenCLLibrary(Library):
@@ -31,6 +42,10 @@ class OpenCLLibrary(Library):
         addresses.append(array)
         place = array.context, array.queue.device
         return self, array.dtype, array.shape, array.strides, array.offset & ADDRESS_MASK, place
+
+    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
+        kinds, fields = list(map(type, arrays)), list(map(_FIELDS, arrays))
+        return Recogniser(lambda *given: list(map(type, given)) == kinds and list(map(_FIELDS, given)) == fields)
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, byte_strides, misalignment, place = signature
@@ -45,11 +60,14 @@ class OpenCLLibrary(Library):
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
+        size, largest = prod(shape), place[1].max_mem_alloc_size
 
         def allocate(like: Any) -> tuple[Any, Any]:
-            if prod(shape) * dtype.bytes > place[1].max_mem_alloc_size:  # NVIDIA's runtime would fail only at launch
-                raise MemoryError(f"a buffer on this device has at most {place[1].max_mem_alloc_size} bytes")
-            array = Array(like.queue, shape, native, allocator=like.allocator, strides=byte_strides)
+            if size * native.itemsize > largest:  # NVIDIA's runtime would fail only at launch
+                raise MemoryError(f"a buffer on this device has at most {largest} bytes")
+            # The constructor that pyopencl's own operations use. The other spends 40 us on checking the shape.
+            known: Any = {"_fast": True, "_size": size, "_context": like.context, "_queue": like.queue}
+            array = Array(None, shape, native, allocator=like.allocator, strides=byte_strides, **known)
             return array, array
 
         return allocate
@@ -83,6 +101,16 @@ class OpenCLLibrary(Library):
     def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
         return [_position(array) for array in addresses]
 
+    def sharing_test(self, written: Collection[int]) -> Callable[[Sequence[Any]], bool]:
+        def may_share(arrays: Sequence[Any]) -> bool:
+            try:
+                roots = [(array.base_data.get_info(_PARENT) or array.base_data).int_ptr for array in arrays]
+            except AttributeError:  # shared virtual memory, or an empty array
+                return True
+            return any(roots.count(roots[slot]) > 1 for slot in written)
+
+        return may_share
+
 
 def _position(array: Any) -> int:
     """A number that compares like an address: each buffer gets a range of its own."""
@@ -91,7 +119,7 @@ def _position(array: Any) -> int:
         return 0
     if isinstance(memory, pyopencl.SVMPointer):
         return int(memory.svm_ptr + array.offset)
-    parent = memory.get_info(pyopencl.mem_info.ASSOCIATED_MEMOBJECT)
+    parent = memory.get_info(_PARENT)
     return int(((parent or memory).int_ptr << 64) + memory.get_info(pyopencl.mem_info.OFFSET) + array.offset)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from lanewise.core.errors import DTypeError
@@ -26,12 +27,12 @@ class DType:
     def __reduce__(self) -> tuple[object, tuple[str]]:
         return _existing, (self.name,)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """The size of the smallest access that holds an element."""
         return (self.bits + 7) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
@@ -45,7 +46,7 @@ class DType:
         bits = 1 if self.kind == "bool" else (self.holds or self).bits
         return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.kind == "signed" else (0, (1 << bits) - 1)
 
-    @property
+    @cached_property
     def raw(self) -> DType:
         """The unsigned type in which a kernel carries an element's bits. A 4-bit element rides in a `u8`."""
         return UNSIGNED[max(self.bits, 8)]

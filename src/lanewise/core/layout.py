@@ -83,10 +83,10 @@ class Layout:
 
 def for_shape(layout: Layout, shape: Sequence[int]) -> Layout:
     """The layout with `x` spelled out. It is an error if the ranks differ."""
-    rank, named = len(shape), [axis for axis in layout._order if axis != _OTHERS]
-    is_open = len(named) < len(layout._order)
-    if not is_open and len(named) == rank:
+    rank, is_open = len(shape), _OTHERS in layout._order
+    if not is_open and len(layout._order) == rank:
         return layout
+    named = [axis for axis in layout._order if axis != _OTHERS]
     if not is_open or max(named, default=-1) >= rank:
         raise LayoutError(
             f"layout {layout.tag!r} has {'at least ' * is_open}{max(named, default=-1) + 1} axes but shape "

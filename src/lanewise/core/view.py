@@ -43,26 +43,26 @@ class View(NamedTuple):
     @property
     def strides(self) -> tuple[int, ...] | None:
         """One stride an axis, or None if the view is blocked."""
-        if any(len(axis) > 1 for axis in self.digits):
-            return None
-        return tuple(axis[0][1] for axis in self.digits)
+        strides = tuple([stride for axis in self.digits for _, stride in axis])
+        return strides if len(strides) == len(self.digits) else None
 
     def permute(self, axes: Sequence[int]) -> View:
         return self._replace(
-            shape=tuple(self.shape[axis] for axis in axes),
-            digits=tuple(self.digits[axis] for axis in axes),
-            padded=tuple(self.padded[axis] for axis in axes),
-            starts=tuple(self.starts[axis] for axis in axes),
+            shape=tuple([self.shape[axis] for axis in axes]),
+            digits=tuple([self.digits[axis] for axis in axes]),
+            padded=tuple([self.padded[axis] for axis in axes]),
+            starts=tuple([self.starts[axis] for axis in axes]),
         )
 
     def slice(self, axis: int, start: int, stop: int) -> View:
         """Indices `start` to `stop` of an axis. The slice that holds the last index keeps the padding."""
         end = self.padded[axis] if start < stop == self.shape[axis] else stop
-        view = self._replace(shape=_with(self.shape, axis, stop - start), padded=_with(self.padded, axis, end - start))
+        shape, padded = _with(self.shape, axis, stop - start), _with(self.padded, axis, end - start)
         *inner, (_, outer_stride) = self.digits[axis]
-        index, block = self.starts[axis] + start, prod(size for size, _ in inner)
+        index, block = self.starts[axis] + start, prod([size for size, _ in inner])
         blocks, within = index // block, index % block  # torch's symbolic extents have no divmod
-        return view._replace(offset=self.offset + blocks * outer_stride, starts=_with(self.starts, axis, within))
+        starts, offset = _with(self.starts, axis, within), self.offset + blocks * outer_stride
+        return View(self.dtype, shape, self.digits, padded, starts, self.slot, self.misalignment, offset)
 
     def insert_axis(self, axis: int) -> View:
         """The same elements with an axis of extent 1 in front of `axis`."""
@@ -100,13 +100,12 @@ class View(NamedTuple):
         low = high = self.offset
         for digits, padded, start in zip(self.digits, self.padded, self.starts):
             last = start + padded - 1
-            for place, (size, stride) in enumerate(digits, 1):
-                reach = (last if place == len(digits) else min(last, size - 1)) * stride
-                last //= max(size, 1)
-                if reach < 0:
-                    low += reach
-                else:
-                    high += reach
+            for size, stride in digits[:-1]:
+                reach = min(last, size - 1) * stride
+                low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+                last //= size or 1
+            reach = last * digits[-1][1]
+            low, high = (low + reach, high) if reach < 0 else (low, high + reach)
         return low * self.dtype.bits // 8, self.dtype.byte_count(high + 1)
 
 
@@ -119,7 +118,7 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
     for extent in reversed(shape):
         strides.append(step)
         step *= max(extent, 1)
-    return tuple(reversed(strides))
+    return tuple(strides[::-1])
 
 
 def strided(
@@ -132,5 +131,5 @@ def strided(
 ) -> View:
     """The view of an ordinary array, row-major unless `strides` (in elements) are given."""
     shape = tuple(shape)
-    digits = tuple([(digit,) for digit in zip(shape, row_major_strides(shape) if strides is None else strides)])
+    digits = tuple(zip(zip(shape, row_major_strides(shape) if strides is None else strides)))
     return View(dtype, shape, digits, shape, (0,) * len(shape), slot, misalignment, offset)

@@ -27,6 +27,7 @@ MAX_CACHED_ARRAYS = 1 << 14
 # Writing a shortcut takes about as long as it saves in ten calls.
 SHORTCUT_FROM_CALL = 8
 SHORTCUTS_PER_HINT = 4
+_SEQUENCES = frozenset((tuple, list))
 
 
 class _Cache(dict[Hashable, Prepared]):
@@ -67,7 +68,7 @@ _cache = _Cache()
 def run(call: Call) -> Any:
     operation, options, operands = call
     first = operands[0]
-    if type(first) in (tuple, list) and first:
+    if type(first) in _SEQUENCES and first:
         first = first[0]
     try:
         hint: Hashable = operation, options, getattr(first, "shape", None)

@@ -79,7 +79,7 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
     check_operand_count(len(terms) + len(outputs))
     saturate = flag(saturate, "saturate")
     inputs = [term for term in terms if isinstance(term, View)]
-    if any(view.dtype is C128 for view in (*inputs, *outputs)):
+    if C128 in [view.dtype for view in (*inputs, *outputs)]:
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
         if not is_move or any(view.dtype is not C128 for view in (*inputs, *outputs)):
             raise DTypeError(_ONLY_MOVED)
@@ -141,6 +141,8 @@ def broadcast_shape(terms: dict[str, Term]) -> tuple[int, ...]:
 def spread(term: Term, shape: tuple[int, ...], name: str) -> Term:
     """An operand that must broadcast to a shape that is already settled."""
     if isinstance(term, Scalar):
+        return term
+    if term.shape == shape:
         return term
     trailing = zip(reversed(term.shape), reversed(shape))
     if len(term.shape) > len(shape) or any(have != want and have != 1 for have, want in trailing):

@@ -11,6 +11,7 @@ The operands' parameters have the names that the public function gives them: pla
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.arrays.tensor import Compensation, Geometry, geometry
@@ -39,6 +40,8 @@ Planner: TypeAlias = Callable[[Traits], Schedule]
 Aliases: TypeAlias = frozenset[tuple[int, int]]
 APART: Aliases = frozenset()
 Operation: TypeAlias = Callable[..., Planner]
+
+_parsed = lru_cache(maxsize=1024)(Layout)  # not in `Layout` itself, where torch.compile would warn of the cache
 
 
 class Result(NamedTuple):
@@ -83,6 +86,7 @@ class Job:
         very view that one of `in_place` is, and share no memory with any other operand.
         """
         shape, asked = tuple(shape), None if dtype is None else element_type(dtype)
+        layout = _parsed(layout) if type(layout) is str else layout
         if out is None:
             chosen = asked or default_type
             new = geometry(

@@ -48,7 +48,7 @@ class Prepared:
         self._planner = operation(job, *options, *operands.values)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
         self.is_host = self._place == HOST
-        self.integration = next(filter(None, (each.integration(self._place) for each in operands.libraries)), None)
+        self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
         self.find_stream = None if self.is_host else self.library.stream_finder(self._place)
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
@@ -73,7 +73,7 @@ class Prepared:
     @property
     def pairs_to_check(self) -> Sequence[Pair] | None:
         """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
-        if self._host_checks or not isinstance(self._place, str):
+        if self._host_checks:
             return None
         return self._overlap.pairs if self._overlap else ()
 
@@ -96,7 +96,7 @@ class Prepared:
         """Plan and compile, unless that was done before."""
         if (name, aliases) not in self._bound:
             device, schedule = self._device(name), self.schedule(name, aliases)
-            footprints = self.footprints(aliases) if self.is_host else None
+            footprints = (self.footprints(aliases) if device.reads_footprints else ()) if self.is_host else None
             run = device.bind(schedule, footprints) if schedule.launches else _nothing
             if schedule.scratch_bytes and not self.is_host:
                 run = self.library.with_scratch(run, self._place, schedule.scratch_bytes)
@@ -182,7 +182,9 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
     strides = None if is_blocked(geometry.layout) or geometry.sums else view.strides
     if strides is not None:
         dense = row_major_strides(view.shape)
-        is_row_major = view.size == 0 or all(n == 1 or a == b for n, a, b in zip(view.shape, strides, dense))
+        is_row_major = (
+            strides == dense or view.size == 0 or all(n == 1 or a == b for n, a, b in zip(view.shape, strides, dense))
+        )
         if library.expresses(view.dtype, is_row_major):
             return NewArray(library.allocator(place, view.dtype, view.shape, strides), None)
     if view.dtype.kind == "void":

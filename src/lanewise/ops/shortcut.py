@@ -6,9 +6,8 @@ For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
         a, b, scales, post, out = operands
         if scales is not None or post is not EMPTY: return None
         if not are_alike(a, b, out): return None
-        address0 = address_of(a)
-        ...
-        if (low < address0 - address2 < high or ...) and check(addresses) != aliases: return None
+        if (addresses := read_addresses(a, b, out)) is None: return None
+        if spans_meet(addresses) and check(addresses) != aliases: return None
         launch(addresses, numbers, find_stream(a))
         return out
 
@@ -21,11 +20,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-from lanewise.arrays.library import ADDRESS_MASK, Signature
+import numpy as np
+
+from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static
 from lanewise.arrays.tensor import Tensor
 from lanewise.ops.choice import host_device_name
 from lanewise.ops.job import Aliases
+from lanewise.ops.matching import address_reader, span_test
 from lanewise.ops.operands import Path
 from lanewise.ops.prepared import Prepared
 
@@ -121,7 +123,7 @@ class _Text:
         if signature is None or example is _EMPTY:
             self.require(f"{variable} is {self.name(example)}")
         elif signature[0] is NUMBER:
-            self._read(variable, example, signature, "None")
+            self._read_number(variable, example, signature)
         elif signature[0] is STATIC:
             self.require(f"type({variable}) is {self.name(Static)} and {variable} == {self.name(example)}")
         elif signature[0] is TENSOR:
@@ -142,36 +144,41 @@ class _Text:
         kind, read, expected = map(self.name, (type(example), READERS[type(example)], signature))
         self.require(f"type({variable}) is {kind} and {read}({variable}, {addresses}, numbers) == {expected}")
 
+    def _read_number(self, variable: str, example: Any, signature: Signature) -> None:
+        if type(example) is float:  # all have one signature
+            self.require(f"type({variable}) is float")
+            self._lines.append(f"numbers.append({variable})")
+        else:
+            self._read(variable, example, signature, "None")
+
     def _read_arrays(self) -> None:
         """Leaves the list `addresses`."""
+        variables, examples, _ = zip(*self._arrays)
         firsts = {id(example): (variable, example) for variable, example, _ in reversed(self._arrays)}
-        known = self._prepared.library.recogniser([example for _, example in firsts.values()])
-        if known is None:
+        if known := self._prepared.library.recogniser([example for _, example in firsts.values()]):
+            for variable, example in zip(variables, examples):
+                if variable != firsts[id(example)][0]:
+                    self.require(f"{variable} is {firsts[id(example)][0]}")
+            if known.is_plain:
+                self.require(f"{self.name(known.is_plain)}()")
+            self.require(f"{self.name(known.are_alike)}({_listed([variable for variable, _ in firsts.values()])})")
+        if known and not known.address_of:
+            self._lines.append(f"addresses = [{_listed(variables)}]")
+        elif known or all(isinstance(example, np.ndarray) for example in examples):
+            read = address_reader(examples, self._prepared.arguments, known.address_of if known else None)
+            self.require(f"addresses := {self.name(read)}({_listed(variables)})")
+        else:
             self._lines.append("addresses = []")
             for array in self._arrays:
                 self._read(*array, "addresses")
-            return
-        for variable, example, _ in self._arrays:
-            if variable != firsts[id(example)][0]:
-                self.require(f"{variable} is {firsts[id(example)][0]}")
-        distinct = _listed([variable for variable, _ in firsts.values()])
-        self.require(f"{self.name(known.is_plain)}() and {self.name(known.are_alike)}({distinct})")
-        for slot, ((variable, _, _), argument) in enumerate(zip(self._arrays, self._prepared.arguments)):
-            self._lines.append(f"address{slot} = {self.name(known.address_of)}({variable})")
-            # An array whose memory was freed has none.
-            self.require(f"address{slot} and address{slot} & {ADDRESS_MASK} == {argument.description.misalignment}")
-        self._lines.append(f"addresses = [{_listed([f'address{slot}' for slot in range(len(self._arrays))])}]")
 
     def _check(self, aliases: Aliases) -> None:
         is_as_planned = f"{self.name(self._prepared.check)}(addresses) == {self.name(aliases)}"
         if aliases or (pairs := self._prepared.pairs_to_check) is None:
             self.require(is_as_planned)
         elif pairs:
-            spans_meet = [
-                f"{self.name(low)} < addresses[{other}] - addresses[{slot}] < {self.name(high)}"
-                for slot, other, low, high in pairs
-            ]
-            self.require(f"not ({' or '.join(spans_meet)}) or {is_as_planned}")
+            may_meet = self._prepared.library.sharing_test({slot for slot, *_ in pairs}) or span_test(pairs)
+            self.require(f"not {self.name(may_meet)}(addresses) or {is_as_planned}")
 
     def _launch(self, launch: object, out: str) -> None:
         prepared, lines, like = self._prepared, self._lines, self._arrays[0][0]
@@ -188,6 +195,9 @@ class _Text:
             lines.append(f"{self.name(mark)}(({_listed([self._arrays[slot][0] for slot in slots])}))")
         if not results:
             lines.append(f"return {out}")
+        elif prepared.gives_arrays_as_allocated and prepared.job.assemble in (None, tuple):
+            is_alone = len(results) == 1 and not prepared.job.assemble
+            lines.append(f"return {results[0] if is_alone else _listed(results)}")
         elif prepared.gives_arrays_as_allocated:
             lines.append(f"return {self.name(prepared.assemble)}([{_listed(results)}])")
         else:

@@ -1,39 +1,35 @@
-"""A launch's arguments as one block of bytes, in which only addresses and numbers change from call to call."""
+"""Launches' arguments as one block of bytes, in which only addresses and numbers change from call to call."""
 
 from __future__ import annotations
 
-import ctypes
-import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from enum import IntEnum
 from typing import Any, TypeAlias
 
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
 from lanewise.core.errors import LimitError
+from lanewise.core.integers import round_up
 from lanewise.ir import MAX_GROUPS, Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
+from lanewise.targets import native
+from lanewise.targets.device import Runner
+from lanewise.targets.stats import LAUNCH_COUNTER
 
-Packer: TypeAlias = Callable[[Sequence[int], Sequence[float]], bytes]
+Packer: TypeAlias = Callable[[Sequence[int], Sequence[float], Any], bytes]  # takes what a Runner does
 
-_CODES = {POINTER: "Q", U64: "Q", S64: "q", F64: "d", U32: "I", S32: "i", F32: "f"}
-# C's conversions: integers wrap, and a float that is too large becomes infinite.
-_C_TYPES: dict[str, Any] = {
-    "Q": ctypes.c_uint64,
-    "q": ctypes.c_int64,
-    "d": ctypes.c_double,
-    "I": ctypes.c_uint32,
-    "i": ctypes.c_int32,
-    "f": ctypes.c_float,
+
+class Source(IntEnum):
+    """What arguments.ll writes to a field. As in C, integers wrap, and too large a float is infinite."""
+
+    ADDRESS, STREAM, LONG, INT, DOUBLE, FLOAT = range(6)
+
+
+_SOURCES = {
+    **dict.fromkeys((POINTER, U64, S64), Source.LONG),
+    **dict.fromkeys((U32, S32), Source.INT),
+    F64: Source.DOUBLE,
+    F32: Source.FLOAT,
 }
-_FILLER = """
-def make(pack, convert, fixed):
-    def fill(addresses, numbers):
-        try:
-            return pack({fields})
-        except out_of_range:
-            return convert({fields})
-    return fill
-"""
 
 
 def in_block_order(signature: Signature) -> list[Parameter]:
@@ -51,82 +47,63 @@ def block_offsets(signature: Signature) -> dict[str, int]:
 
 
 class ArgumentLayout:
-    """What the launches of one kernel share. The block's size is a multiple of 8 bytes, and never 0."""
+    """What the launches of one kernel share. The arguments take a multiple of 8 bytes, and never 0."""
 
     def __init__(self, signature: Signature) -> None:
-        self._parameters = [(name, _CODES[dtype], count) for name, dtype, count in in_block_order(signature)]
+        offsets = block_offsets(signature)
+        self.parameters = [(name, offsets[name], count, _SOURCES[dtype]) for name, dtype, count in signature.parameters]
         used = sum(dtype.bytes * count for _, dtype, count in signature.parameters)
-        self._padding = bytes(-used % 8 if used else 8)
+        words = [word for name, *rest in self.parameters for word in (id(name), *rest)]  # %Parameter of arguments.ll
+        zeros = bytes(round_up(used or 1, 8))
+        self.lay_out = native.builtin(
+            "lay_out", zeros, native.table(words), Address, Number, AssertionError, self.parameters
+        )
 
-    def packer(self, launch: Launch) -> Packer:
-        """A function from a call's addresses and numbers to the block. It may be called from any thread."""
+
+class Block:
+    """Collects launches. The functions that it then gives may be called from any thread."""
+
+    def __init__(self) -> None:
+        self._template = bytearray()
+        self._fields: list[int] = []  # each a %Field of arguments.ll
+        self._steps: list[int] = []  # each a %Step of launching.ll
+
+    def add_arguments(self, layout: ArgumentLayout, launch: Launch) -> Block:
         if launch.groups > MAX_GROUPS:
             raise LimitError(
                 f"this call needs {launch.groups} groups of threads, and a launch has {MAX_GROUPS} at most"
             )
-        codes: list[str] = []
-        template: list[Any] = []  # one field a code; neighbouring constants are packed now, into one string
-        address_fields, number_fields = [], []
-        constants = b""
-        for name, code, count in self._parameters:
-            entries: Sequence[Any] = launch.arguments.get(name, ())
-            assert len(entries) <= count, f"{len(entries)} entries for {name}[{count}]"
-            if not entries or (code != "Q" and Number not in map(type, entries)):
-                constants += _pack_constants(code, entries).ljust(count * _size(code), b"\0")
-                continue
-            for entry in entries:
-                if type(entry) not in (Address, Number):
-                    constants += _pack_constants(code, (entry,))
-                    continue
-                if constants:
-                    codes.append(f"{len(constants)}s")
-                    template.append(constants)
-                    constants = b""
-                if type(entry) is Address:
-                    address_fields.append((len(template), *entry))
-                else:
-                    number_fields.append((len(template), entry.position))
-                codes.append(code)
-                template.append(0)
-            constants += bytes((count - len(entries)) * _size(code))
-        constants += self._padding
-        return _filler([*codes, f"{len(constants)}s"], [*template, constants], address_fields, number_fields)
+        start, given_at_call = len(self._template), list[tuple[int, Source, Any]]()
+        self._template += layout.lay_out(dict(launch.arguments), given_at_call)
+        for byte, source, entry in given_at_call:
+            self._fields += start + byte, Source.ADDRESS if type(entry) is Address else source, entry[0]
+        return self
 
+    def add_launch(
+        self,
+        layout: ArgumentLayout,
+        launch: Launch,
+        function: int,
+        record: bytes,
+        kernel: int = 0,
+        stream_byte: int = 0,
+    ) -> int:
+        """`function` takes the record and the arguments; with a kernel, as `cuLaunchKernelEx` does.
 
-def _size(code: str) -> int:
-    return 8 if code in "Qqd" else 4
+        The stream goes to a byte of the record other than its first. Gives the byte at which the record starts.
+        """
+        start = len(self._template)
+        self._template += record
+        if stream_byte:
+            self._fields += start + stream_byte, Source.STREAM, 0
+        self._steps += function, start, start + len(record), kernel, LAUNCH_COUNTER
+        self.add_arguments(layout, launch)
+        return start
 
+    def packer(self) -> Packer:
+        return native.builtin("fill", bytes(self._template), native.table(self._fields))
 
-def _pack_constants(code: str, entries: Sequence[float]) -> bytes:
-    try:
-        return struct.pack(f"={len(entries)}{code}", *entries)
-    except (struct.error, OverflowError):
-        return bytes((_C_TYPES[code] * len(entries))(*entries))
-
-
-def _filler(
-    codes: list[str],
-    template: list[Any],
-    address_fields: list[tuple[int, int, int]],
-    number_fields: list[tuple[int, int]],
-) -> Packer:
-    """Straight-line Python, since loops over the fields take a tenth of a launch's time."""
-    fields = [f"fixed[{field}]" for field in range(len(template))]
-    for field, slot, offset in address_fields:
-        template[field] = offset
-        fields[field] = f"addresses[{slot}]" + f" + fixed[{field}]" * (offset != 0)
-    for field, position in number_fields:
-        fields[field] = f"numbers[{position}]"
-
-    def convert(*values: Any) -> bytes:
-        return b"".join(_C_TYPES.get(code, bytes)(value) for code, value in zip(codes, values))
-
-    return _filler_maker(", ".join(fields))(struct.Struct("=" + "".join(codes)).pack, convert, template)
-
-
-@lru_cache(maxsize=1024)
-def _filler_maker(fields: str) -> Callable[..., Packer]:
-    names: dict[str, Any] = {"out_of_range": (struct.error, OverflowError)}
-    exec(_FILLER.format(fields=fields), names)
-    make: Callable[..., Packer] = names["make"]
-    return make
+    def runner(self, recover: Callable[[int, bytes], None], owner: object) -> Runner:
+        """`recover` gets the number of a launch that gave a status, and the block. `owner` is only kept alive."""
+        tables = native.table(self._fields), native.table(self._steps)
+        return native.builtin("run", bytes(self._template), *tables, recover, owner)

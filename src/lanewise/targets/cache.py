@@ -77,8 +77,12 @@ class KernelCache(Generic[Loaded]):
     def get_all(self, specs: Iterable[Spec]) -> list[Loaded]:
         """Those that are not in memory are compiled side by side."""
         keys = [(type(spec), spec) for spec in specs]
-        with suppress(KeyError):
-            return [self._recall(key) for key in keys]
+        try:
+            return list(map(self._recall, keys))
+        except KeyError:
+            return self._load_all(keys)
+
+    def _load_all(self, keys: list[tuple[type, Spec]]) -> list[Loaded]:
         found = {key: self._memory.get(key) for key in keys}
         missing = [spec for (_, spec), loaded in found.items() if loaded is None]
         with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -31,6 +31,7 @@ class Device(ABC):
     name: str  # as `lw.use` takes it: "cpu", "cuda:0", "opencl:1", "interpreter"
     description: str  # for `lanewise devices`
     traits: Traits
+    reads_footprints = True  # if not, an empty list will do for host arrays
 
     @abstractmethod
     def source(self, spec: Spec) -> str:

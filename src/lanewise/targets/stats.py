@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lanewise.ir import Schedule
@@ -27,16 +27,14 @@ class Stats(NamedTuple):
     launches: int
 
 
-@dataclass(slots=True)
-class Counters:
+class Counters(ctypes.Structure):
     """The running totals. CPython does not switch threads inside `counters.launches += count`."""
 
-    compiles: int = 0
-    disk_hits: int = 0
-    launches: int = 0
+    _fields_ = tuple((name, ctypes.c_uint64) for name in Stats._fields)
 
 
 counters = Counters()
+LAUNCH_COUNTER = ctypes.addressof(counters) + Counters.launches.offset  # for native code, while it holds the GIL
 
 
 def stats() -> Stats:

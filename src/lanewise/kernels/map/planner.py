@@ -26,7 +26,7 @@ _SECTOR_BITS = 256
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
     if 0 in problem.outputs[0].shape:
         return Schedule()
-    if all(view.dtype.bits > 4 for view in problem.outputs) or _writes_whole_bytes(problem):
+    if min([view.dtype.bits for view in problem.outputs]) > 4 or _writes_whole_bytes(problem):
         return Schedule(tuple(_launches(problem, traits)))
     # Two threads would share a byte, so 4-bit outputs are first written an element to a byte.
     packing: list[Launch] = []
@@ -70,11 +70,11 @@ def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
     return Schedule(tuple(launches), scratch)
 
 
-def _launches(problem: Problem, traits: Traits) -> Iterator[Launch]:
+def _launches(problem: Problem, traits: Traits) -> list[Launch]:
     plan_launches = kernels_for("map", traits).plan_launches
-    for part in _with_equal_padding(problem):
-        for piece in _with_whole_blocks(part, traits):
-            yield from plan_launches(piece, traits)
+    parts = _with_equal_padding(problem) if len(problem.outputs) > 1 else (problem,)
+    pieces = [piece for part in parts for piece in _with_whole_blocks(part, traits)]
+    return [launch for piece in pieces for launch in plan_launches(piece, traits)]
 
 
 def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
@@ -146,7 +146,7 @@ def _unpacked(view: View, scratch: int) -> tuple[View, int]:
     return _in_scratch(view, scratch - 2 * start), scratch + round_up(2 * (stop - start), ALIGNMENT)
 
 
-def _pack(unpacked: View, view: View, traits: Traits) -> Iterator[Launch]:
+def _pack(unpacked: View, view: View, traits: Traits) -> list[Launch]:
     problem = Problem(move(U4, U4), (unpacked,), (view,))
     if not _writes_whole_bytes(problem):
         # Only dense tensors have bytes that span two rows, and an odd count ends with half a byte of padding.

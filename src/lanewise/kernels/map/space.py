@@ -51,7 +51,7 @@ class Space(NamedTuple):
 
     @property
     def size(self) -> int:
-        return prod(mode.extent for mode in self.modes)
+        return prod([mode.extent for mode in self.modes])
 
     def __str__(self) -> str:
         modes = " ".join(f"{mode.extent}:{mode.strides}" for mode in self.modes)
@@ -65,12 +65,16 @@ def normalise(views: Sequence[View]) -> Space:
     pieces: list[tuple[int, list[int], int, int]] = []  # extent, the views' strides, coordinate column, its stride
     bounds: list[Bound] = []
     folds: list[Fold] = []
-    for axis, extent in enumerate(leader.padded):
+    all_digits, all_starts = zip(*[view.digits for view in views]), zip(*[view.starts for view in views])
+    for axis, (extent, axis_digits, starts) in enumerate(zip(leader.padded, all_digits, all_starts)):
+        lowest = [digits[0][1] for digits in axis_digits]
+        if extent == leader.shape[axis] and max(map(len, axis_digits)) == 1 and not any(starts):  # as most axes are
+            pieces += [(extent, lowest, -1, 1)] * (extent > 1)
+            continue
         coordinate, fold_count = len(bases), len(folds)
         cuts = [1, extent]
         steps: list[tuple[int, int, int]] = []  # from this place up, this column gains this stride
-        for column, view in enumerate(views):
-            start, digits = view.starts[axis], view.digits[axis]
+        for column, (view, digits, start) in enumerate(zip(views, axis_digits, starts)):
             bases[column] += start * digits[0][1]
             place = 1
             for (size, below), (_, stride) in zip(digits, digits[1:]):  # noqa: RUF007  # pairwise is slower here
@@ -93,14 +97,15 @@ def normalise(views: Sequence[View]) -> Space:
             coordinate = -1
         cuts = sorted(set(cuts))
         for place, following in zip(cuts, cuts[1:]):  # noqa: RUF007
-            strides = [view.digits[axis][0][1] * place for view in views]
+            strides = [stride * place for stride in lowest]
             for first, column, jump in steps:
                 strides[column] += place // first * jump
             pieces.append((following // place, strides, coordinate, place))
 
     modes = []
     for extent, strides, coordinate, place in pieces:
-        strides += [place if column == coordinate else 0 for column in range(len(views), len(bases))]
+        for column in range(len(views), len(bases)):
+            strides.append(place if column == coordinate else 0)
         if strides[0] < 0:
             bases = [base + (extent - 1) * stride for base, stride in zip(bases, strides)]
             strides = [-stride for stride in strides]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -14,14 +15,14 @@ from lanewise.core.errors import OutOfMemoryError
 from lanewise.core.integers import round_up
 from lanewise.ir import Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout
+from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.cpu import compiler
-from lanewise.targets.cpu.pool import shared_pool
+from lanewise.targets.cpu.pool import Pool, shared_pool
 from lanewise.targets.cpu.printer import ENTRY_POINT, print_kernel
 from lanewise.targets.cpu.traits import Processor, traits_of
 from lanewise.targets.device import Device, Footprint, Runner
-from lanewise.targets.stats import counters, logged
+from lanewise.targets.stats import logged
 
 # A thread is worth waking for this many bytes of `Launch.work`.
 WORK_PER_THREAD = 128 << 10
@@ -39,6 +40,7 @@ class _Loaded(NamedTuple):
 
 class CpuDevice(Device):
     name = "cpu"
+    reads_footprints = False
 
     def __init__(self, processor: Processor) -> None:
         """The processor is the host's, or one whose instructions the host has too."""
@@ -54,26 +56,37 @@ class CpuDevice(Device):
         return compiler.compile_text(print_kernel(kernel, self._processor), self._processor)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
-        kernels = [self._kernels.get(launch.spec) for launch in schedule.launches]
-        steps = [
-            (_pack_launch(launch, kernel), kernel.layout.packer(_with_own_arguments(launch)))
-            for launch, kernel in zip(schedule.launches, kernels)
-        ]
-        threads, pool = max(map(_threads, schedule.launches), default=1), shared_pool()
-        run_launch = pool.run
-        if threads > 1:
-            pool.team.borrow()
+        kernels, block = self._kernels.get_all([launch.spec for launch in schedule.launches]), Block()
+        pool, entry = _pool_and_entry()
+        for launch, kernel in zip(schedule.launches, kernels):
+            block.add_launch(kernel.layout, _with_own_arguments(launch), entry, _pack_launch(launch, kernel))
+        run = block.runner(_report_no_memory, kernels)
+        if (threads := max(map(_threads, schedule.launches), default=1)) > 1:
+            run = _with_threads(run, pool, threads)
+        if host_footprints is not None and schedule.scratch_bytes:
+            run = _with_scratch(run, schedule.scratch_bytes)
+        return logged(run, self.name, schedule)
 
-        def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
-            if threads > pool.provided:
-                pool.start(threads)
-            counters.launches += len(kernels)  # naming the kernels here keeps their code alive
-            for launch, pack in steps:
-                if run_launch(launch, pack(addresses, numbers)):
-                    raise OutOfMemoryError("the host has no memory left for a thread's working buffer")
 
-        needs_scratch = host_footprints is not None and schedule.scratch_bytes
-        return logged(_with_scratch(run, schedule.scratch_bytes) if needs_scratch else run, self.name, schedule)
+@cache
+def _pool_and_entry() -> tuple[Pool, int]:
+    pool = shared_pool()
+    return pool, ctypes.cast(pool.run, ctypes.c_void_p).value or 0
+
+
+def _report_no_memory(number: int, block: bytes) -> NoReturn:
+    raise OutOfMemoryError("the host has no memory left for a thread's working buffer")
+
+
+def _with_threads(runner: Runner, pool: Pool, threads: int) -> Runner:
+    pool.team.borrow()
+
+    def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+        if threads > pool.provided:
+            pool.start(threads)
+        runner(addresses, numbers, stream)
+
+    return run
 
 
 def _threads(launch: Launch) -> int:
@@ -82,7 +95,7 @@ def _threads(launch: Launch) -> int:
 
 def _with_own_arguments(launch: Launch) -> Launch:
     """The pool keeps a thread's local memory for all its groups, and clears the first of the launch's words."""
-    return launch._replace(arguments={**launch.arguments, "keeps_local_memory": (1,)})
+    return Launch(launch.spec, launch.groups, {**launch.arguments, "keeps_local_memory": (1,)})
 
 
 def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
@@ -101,10 +114,12 @@ _spare_scratch: deque[_Scratch] = deque(maxlen=1)
 
 
 def _take_scratch(size: int) -> _Scratch:
-    with suppress(IndexError):
+    try:
         if (spare := _spare_scratch.pop()).size >= size:
             return spare
         del spare  # before its successor is made
+    except IndexError:  # `suppress` would take 0.4 us
+        pass
     try:
         memory = np.empty(size + _LINE_BYTES, np.uint8)  # NumPy asks for huge pages
     except MemoryError:

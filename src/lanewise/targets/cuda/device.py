@@ -6,16 +6,16 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_char_p
+from ctypes import byref, c_char_p, c_void_p
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as api
 
 from lanewise.core.errors import DeviceError
-from lanewise.ir import Launch, Schedule, Spec
+from lanewise.ir import MAX_GROUPS, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, Packer
+from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.cuda import compiler, dialect, driver
@@ -23,29 +23,22 @@ from lanewise.targets.cuda.driver import call
 from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, NvidiaTraits, nvidia_traits
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.staging import regions
-from lanewise.targets.stats import counters, logged
+from lanewise.targets.stats import logged
 
 # CUlaunchConfig is the grid, the group and its local bytes; then the stream; then a list of attributes.
-_GEOMETRY = struct.Struct("7I4x")
-_CONFIGURATION = struct.Struct("32sQ16s")
-_ATTRIBUTE_LIST = struct.Struct("QI4x")
+_CONFIGURATION = struct.Struct("7I4x8xQI4x")
+_STREAM_BYTE = 32
 _EARLY_LAUNCH = ctypes.create_string_buffer(
     struct.pack("i4xi60x", api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
+_Launcher = ctypes.CFUNCTYPE(ctypes.c_int, c_char_p, c_void_p, c_void_p, c_void_p)
 
 
 class _Loaded(NamedTuple):
     signature: Signature
     layout: ArgumentLayout
-    function: ctypes.c_void_p  # in the device's primary context, which torch, CuPy and JAX all use
-    kernel: ctypes.c_void_p  # the same for any context
-
-
-class _Step(NamedTuple):
-    pack: Packer
-    geometry: bytes
-    function: ctypes.c_void_p
-    kernel: ctypes.c_void_p
+    function: int  # in the device's primary context, which torch, CuPy and JAX all use
+    kernel: int  # the same for any context
 
 
 @cache
@@ -71,7 +64,7 @@ class CudaDevice(Device):
         )
         self.description = f"{model}, {self.traits.name}, {self.traits.processors} multiprocessors"
         is_early = self.traits.architecture >= dialect.EARLY_LAUNCH_SINCE
-        self._attributes = _ATTRIBUTE_LIST.pack(ctypes.addressof(_EARLY_LAUNCH), is_early)
+        self._attributes = ctypes.addressof(_EARLY_LAUNCH), is_early
         self._kernels = KernelCache(
             self, compiler.version(), lambda kernel: compiler.compile_kernel(kernel, self.traits).cubin, self._load
         )
@@ -81,7 +74,7 @@ class CudaDevice(Device):
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
         kernels = self._kernels.get_all([launch.spec for launch in schedule.launches])
-        runner = self._runner(list(map(_step, schedule.launches, kernels)))
+        runner = self._runner(schedule.launches, kernels)
         if host_footprints is not None:
             runner = self._staged(runner, host_footprints, schedule.scratch_bytes)
         return logged(runner, self.name, schedule)
@@ -96,30 +89,29 @@ class CudaDevice(Device):
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuKernelSetAttribute", limit, self.traits.local_bytes, kernel, self._handle)
             function = call("cuKernelGetFunction", kernel)
-        handles = (ctypes.c_void_p(int(handle)) for handle in (function, kernel))
-        return _Loaded(signature, ArgumentLayout(signature), *handles)
+        return _Loaded(signature, ArgumentLayout(signature), int(function), int(kernel))
 
-    def _runner(self, steps: list[_Step]) -> Runner:
-        launch, configure, attributes, count = driver.bare_launch(), _CONFIGURATION.pack, self._attributes, len(steps)
+    def _runner(self, launches: Sequence[Launch], kernels: Sequence[_Loaded]) -> Runner:
+        block, starts = Block(), []
+        for launch, (signature, layout, function, _) in zip(launches, kernels):
+            groups = min(launch.groups, MAX_GROUPS)  # the block refuses more
+            local_bytes = signature.local_bytes + launch.local_bytes
+            record = _CONFIGURATION.pack(groups, 1, 1, signature.threads, 1, 1, local_bytes, *self._attributes)
+            starts.append(block.add_launch(layout, launch, driver.launch_address(), record, function, _STREAM_BYTE))
 
-        def run(addresses: Sequence[int], numbers: Sequence[float], stream: int) -> None:
-            # Nothing here is written to twice, so threads may share it. The driver checks the context for us.
-            for pack, geometry, function, kernel in steps:
-                configuration = configure(geometry, stream, attributes)
-                block = byref(c_char_p(pack(addresses, numbers)))
-                if launch(configuration, function, block, None):
-                    self._launch_from_elsewhere(configuration, kernel, block)
-            counters.launches += count
+        def recover(number: int, filled: bytes) -> None:  # the driver checks the context for us
+            self._launch_from_elsewhere(filled[starts[number] :], kernels[number].kernel)
 
-        return run
+        return block.runner(recover, kernels)
 
-    def _launch_from_elsewhere(self, configuration: bytes, kernel: ctypes.c_void_p, block: Any) -> None:
+    def _launch_from_elsewhere(self, step: bytes, kernel: int) -> None:
         """Launch for a thread that has no context, another GPU's, or one of its own making on this GPU."""
         context = call("cuCtxGetCurrent")
         if not int(context) or int(call("cuCtxGetDevice")) != int(self._handle):
             context = self._context
         with driver.inside(context):
-            driver.check(driver.bare_launch()(configuration, kernel, block, None), f"a launch on {self.name}")
+            status = _Launcher(driver.launch_address())(step, kernel, byref(c_char_p(step[_CONFIGURATION.size :])), 0)
+            driver.check(status, f"a launch on {self.name}")
 
     def _staged(self, runner: Runner, footprints: Sequence[Footprint], scratch_bytes: int) -> Runner:
         stream = api.CU_STREAM_PER_THREAD
@@ -146,13 +138,6 @@ class CudaDevice(Device):
                 call("cuStreamSynchronize", stream)
 
         return run
-
-
-def _step(launch: Launch, loaded: _Loaded) -> _Step:
-    signature, layout, function, kernel = loaded
-    pack = layout.packer(launch)  # first, since it checks the number of groups
-    geometry = _GEOMETRY.pack(launch.groups, 1, 1, signature.threads, 1, 1, signature.local_bytes + launch.local_bytes)
-    return _Step(pack, geometry, function, kernel)
 
 
 @cache

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -57,9 +56,6 @@ def inside(context: Any) -> Iterator[None]:
 
 
 @cache
-def bare_launch() -> Any:
-    """`cuLaunchKernelEx` itself, which takes its structures as `bytes` and converts nothing."""
-    address = call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0)
-    function = ctypes.CFUNCTYPE(ctypes.c_int)(int(address))
-    function.argtypes = None  # type: ignore[assignment]
-    return function
+def launch_address() -> int:
+    """Of `cuLaunchKernelEx` itself, whose bindings convert each structure."""
+    return int(call("cuGetProcAddress", b"cuLaunchKernelEx", 12000, 0))

@@ -6,11 +6,9 @@ import ctypes
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import pyopencl as cl
@@ -19,7 +17,7 @@ from lanewise.core.dtypes import POINTER
 from lanewise.core.errors import CompileError, DeviceError, OutOfMemoryError
 from lanewise.ir import Address, Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, Packer
+from lanewise.targets.arguments import ArgumentLayout, Block, Packer
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.device import Device, Footprint, Runner
@@ -60,6 +58,22 @@ def sub_group_size(kernel: Any, device: Any, threads: int) -> int:
     return int(kernel.get_sub_group_info(device, cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE, (threads,)))
 
 
+class _Runtime:
+    """Around calls into the runtime: refuses a forked child, in which it would hang, and translates its errors."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._process = name, os.getpid()
+
+    def __enter__(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError("OpenCL does not survive a fork; start worker processes with 'spawn', or use the cpu")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.Error):
+            is_memory = isinstance(error, cl.MemoryError) or error.code == cl.status_code.INVALID_BUFFER_SIZE
+            raise (OutOfMemoryError if is_memory else DeviceError)(f"on {self._name}, {error}") from error
+
+
 class OpenCLDevice(Device):
     traits: OpenCLTraits
 
@@ -73,41 +87,29 @@ class OpenCLDevice(Device):
         toolchain = f"{device.platform.version} {device.name} {device.driver_version}"
         self._kernels = KernelCache(self, toolchain, self._compile, self._load)
         self._just_built: dict[bytes, Any] = {}  # spares a new program the trip through its binary
-        self._process = os.getpid()
+        self._runtime = _Runtime(name)
 
     def source(self, spec: Spec) -> str:
         return levels.source(spec.build(self.traits), self.traits)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
-        with self._runtime():
+        with self._runtime:
             kernels = self._kernels.get_all([launch.spec for launch in schedule.launches])
         steps = list(map(_step, schedule.launches, kernels))
 
         def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
-            listed = list(chain.from_iterable([array.events for array in arrays]))
-            events = list(dict(zip(map(id, listed), listed)).values())
             buffers, offsets = [array.base_data for array in arrays], [array.offset for array in arrays]
-            with self._runtime():
-                for event in _enqueue(steps, queue, buffers, offsets, numbers, events) if steps else ():
-                    for array in arrays:
-                        array.add_event(event)
+            earlier = [array.events[:] for array in arrays]
+            awaited = list({id(event): event for events in earlier for event in events}.values())
+            with self._runtime:
+                if steps:
+                    _note_event(arrays, earlier, awaited, _enqueue(steps, queue, buffers, offsets, numbers, awaited))
 
         def run_host(addresses: Sequence[int], numbers: Sequence[float], _: None) -> None:
-            with self._runtime():
+            with self._runtime:
                 self._run_on_host(steps, host_footprints or (), schedule.scratch_bytes, addresses, numbers)
 
         return logged(run_arrays if host_footprints is None else run_host, self.name, schedule)
-
-    @contextmanager
-    def _runtime(self) -> Iterator[None]:
-        """Around calls into the runtime: refuses a forked child, in which it would hang, and translates its errors."""
-        if os.getpid() != self._process:
-            raise DeviceError("OpenCL does not survive a fork; start worker processes with 'spawn', or use the cpu")
-        try:
-            yield
-        except cl.Error as error:
-            is_memory = isinstance(error, cl.MemoryError) or error.code == cl.status_code.INVALID_BUFFER_SIZE
-            raise (OutOfMemoryError if is_memory else DeviceError)(f"on {self.name}, {error}") from error
 
     @cached_property
     def _queue(self) -> Any:
@@ -187,7 +189,8 @@ def _step(launch: Launch, loaded: _Loaded) -> _Step:
             slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
             slots += [None] * (count - len(entries))
     local_bytes = max(signature.local_bytes + launch.local_bytes, 16)
-    return _Step(loaded, loaded.layout.packer(launch), slots, local_bytes, (launch.groups * signature.threads,))
+    pack = Block().add_arguments(loaded.layout, launch).packer()
+    return _Step(loaded, pack, slots, local_bytes, (launch.groups * signature.threads,))
 
 
 def _host(start: int, stop: int) -> Any:
@@ -195,20 +198,34 @@ def _host(start: int, stop: int) -> Any:
     return memoryview((ctypes.c_char * (1 << 46)).from_address(start))[: stop - start]
 
 
+def _note_event(arrays: Sequence[Any], earlier: list[list[Any]], awaited: list[Any], latest: list[Any]) -> None:
+    """Our event comes after all that we waited for, so it takes their place.
+
+    Lists that only grew would cost each call a dozen events an array, and `add_event` waits for the oldest. But an
+    event that keeps a transfer's host memory alive waits when it is dropped, so such a one is left to pyopencl.
+    """
+    may_drop = all(type(event) is cl.Event for event in awaited)
+    for array, events in zip(arrays, earlier):
+        if may_drop and array.events == events:  # else another thread has added one, or a view shares the list
+            array.events[:] = latest
+        elif array.events != latest:
+            array.add_event(*latest)
+
+
 def _enqueue(
     steps: list[_Step], queue: Any, buffers: list[Any], offsets: list[int], numbers: Sequence[float], events: list[Any]
 ) -> list[Any]:
     """Launch each step after the one before it, on a queue that is out of order too. Gives what to wait for next."""
     for loaded, pack, slots, local_bytes, threads in steps:
-        kernel = loaded.kernel
+        kernel, set_argument = loaded.kernel, loaded.kernel.set_arg
         with loaded.lock:
             # `set_arg` finds an argument's kind by throwing C++ exceptions, which takes 10 us for these two.
-            kernel._set_arg_buf(0, pack(offsets, numbers))
+            kernel._set_arg_buf(0, pack(offsets, numbers, None))
             if local_bytes != loaded.local_bytes:
                 kernel.set_arg(1, cl.LocalMemory(local_bytes))
                 loaded.local_bytes = local_bytes
             for position, slot in enumerate(slots, _FIRST_BUFFER):
-                kernel.set_arg(position, None if slot is None else buffers[slot])
+                set_argument(position, None if slot is None else buffers[slot])
             events = [cl.enqueue_nd_range_kernel(queue, kernel, threads, (loaded.signature.threads,), None, events)]
     counters.launches += len(steps)
     return events

@@ -1,0 +1,184 @@
+; Telling whether a call's arrays are as an earlier call's were.
+
+; What follows an object's head in NumPy's C ABI: data, rank, shape, strides, base, dtype, flags
+%Ndarray = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
+; An address modulo the alignment. For a NumPy array also its class, dtype, writable flag, rank, shape and strides.
+%Expected = type { i64, ptr, ptr, i64, i64, [$max_rank x i64], [$max_rank x i64] }
+; two slots, and between which distances of the second address from the first their spans meet
+%Pair = type { i64, i64, i64, i64 }
+
+@addresses_name = internal constant [10 x i8] c"addresses\00"
+@addresses_method = global %Method { ptr @addresses_name, ptr @addresses, i32 128, ptr null }
+@spans_meet_name = internal constant [11 x i8] c"spans_meet\00"
+@spans_meet_method = global %Method { ptr @spans_meet_name, ptr @spans_meet, i32 8, ptr null }  ; METH_O
+
+define internal i1 @words_equal(ptr %left, ptr %right, i64 %count) nounwind {
+entry:
+  br label %look
+look:
+  %index = phi i64 [0, %entry], [%next, %compare]
+  %is_over = icmp eq i64 %index, %count
+  br i1 %is_over, label %done, label %compare
+compare:
+  %left_place = getelementptr i64, ptr %left, i64 %index
+  %right_place = getelementptr i64, ptr %right, i64 %index
+  %left_word = load i64, ptr %left_place
+  %right_word = load i64, ptr %right_place
+  %next = add i64 %index, 1
+  %is_equal = icmp eq i64 %left_word, %right_word
+  br i1 %is_equal, label %look, label %done
+done:
+  ret i1 %is_over
+}
+
+; The address of a NumPy array that is as expected, else 0.
+define internal i64 @ndarray_address(ptr %object, ptr %expected) nounwind {
+entry:
+  %wanted = load { i64, ptr, ptr, i64, i64 }, ptr %expected
+  %wanted_class = extractvalue { i64, ptr, ptr, i64, i64 } %wanted, 1
+  %wanted_dtype = extractvalue { i64, ptr, ptr, i64, i64 } %wanted, 2
+  %wanted_writable = extractvalue { i64, ptr, ptr, i64, i64 } %wanted, 3
+  %wanted_rank = extractvalue { i64, ptr, ptr, i64, i64 } %wanted, 4
+  %wanted_shape = getelementptr %Expected, ptr %expected, i64 0, i32 5
+  %wanted_strides = getelementptr %Expected, ptr %expected, i64 0, i32 6
+  %body = getelementptr i8, ptr %object, i64 $head_bytes
+  %class = call ptr @class_of(ptr %object)
+  %is_ndarray = icmp eq ptr %class, %wanted_class
+  br i1 %is_ndarray, label %scalars, label %unlike
+scalars:
+  %array = load %Ndarray, ptr %body
+  %short_rank = extractvalue %Ndarray %array, 1
+  %rank = zext i32 %short_rank to i64
+  %flags = extractvalue %Ndarray %array, 6
+  %flag = and i32 %flags, 1024  ; NPY_ARRAY_WRITEABLE
+  %writable = zext i32 %flag to i64
+  %has_rank = icmp eq i64 %rank, %wanted_rank
+  %has_flag = icmp eq i64 %writable, %wanted_writable
+  %has_scalars = and i1 %has_rank, %has_flag
+  br i1 %has_scalars, label %rest, label %unlike
+rest:
+  %shape = extractvalue %Ndarray %array, 2
+  %strides = extractvalue %Ndarray %array, 3
+  %dtype = extractvalue %Ndarray %array, 5
+  %has_shape = call i1 @words_equal(ptr %shape, ptr %wanted_shape, i64 %rank)
+  %has_strides = call i1 @words_equal(ptr %strides, ptr %wanted_strides, i64 %rank)
+  %equality = call i32 @PyObject_RichCompareBool(ptr %dtype, ptr %wanted_dtype, i32 2)
+  %has_dtype = icmp eq i32 %equality, 1
+  %has_layout = and i1 %has_shape, %has_strides
+  %is_alike = and i1 %has_layout, %has_dtype
+  br i1 %is_alike, label %alike, label %unlike
+alike:
+  %data = extractvalue %Ndarray %array, 0
+  %address = ptrtoint ptr %data to i64
+  ret i64 %address
+unlike:
+  ret i64 0
+}
+
+define internal i64 @asked_address(ptr %object, ptr %address_of) nounwind {
+entry:
+  %answer = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %address_of, ptr %object, ptr null)
+  %has_raised = icmp eq ptr %answer, null
+  br i1 %has_raised, label %none, label %found
+found:
+  %address = call i64 @PyLong_AsUnsignedLongLongMask(ptr %answer)
+  call void @Py_DecRef(ptr %answer)
+  ret i64 %address
+none:
+  ret i64 0
+}
+
+; addresses(*arrays) gives a list, or None if an array is not as expected or has no memory.
+; `self` is (what is expected of each, the function that gives the address of one that is not NumPy's, ...).
+define internal ptr @addresses(ptr %self, ptr %arrays, i64 %count) nounwind {
+entry:
+  %table = call { ptr, ptr } @table(ptr %self, i64 0)
+  %first = extractvalue { ptr, ptr } %table, 0
+  %end = extractvalue { ptr, ptr } %table, 1
+  %address_of = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %list = call ptr @PyList_New(i64 %count)
+  %is_made = icmp ne ptr %list, null
+  %stop = getelementptr %Expected, ptr %first, i64 %count
+  %has_count = icmp eq ptr %stop, %end
+  %may_start = and i1 %is_made, %has_count
+  br i1 %may_start, label %look, label %unlike
+look:
+  %slot = phi i64 [0, %entry], [%next, %keep]
+  %is_over = icmp eq i64 %slot, %count
+  br i1 %is_over, label %done, label %choose
+choose:
+  %place = getelementptr ptr, ptr %arrays, i64 %slot
+  %array = load ptr, ptr %place
+  %expected = getelementptr %Expected, ptr %first, i64 %slot
+  %wanted = load { i64, ptr }, ptr %expected
+  %class = extractvalue { i64, ptr } %wanted, 1
+  %is_numpy = icmp ne ptr %class, null
+  br i1 %is_numpy, label %read, label %ask
+read:
+  %read_address = call i64 @ndarray_address(ptr %array, ptr %expected)
+  br label %check
+ask:
+  %asked_address = call i64 @asked_address(ptr %array, ptr %address_of)
+  br label %check
+check:
+  %address = phi i64 [%read_address, %read], [%asked_address, %ask]
+  %misalignment = and i64 %address, $address_mask
+  %wanted_misalignment = extractvalue { i64, ptr } %wanted, 0
+  %is_aligned = icmp eq i64 %misalignment, %wanted_misalignment
+  %has_memory = icmp ne i64 %address, 0
+  %is_alike = and i1 %is_aligned, %has_memory
+  br i1 %is_alike, label %keep, label %unlike
+keep:
+  %number = call ptr @PyLong_FromUnsignedLongLong(i64 %address)
+  call i32 @PyList_SetItem(ptr %list, i64 %slot, ptr %number)
+  %next = add i64 %slot, 1
+  %is_kept = icmp ne ptr %number, null
+  br i1 %is_kept, label %look, label %unlike
+done:
+  ret ptr %list
+unlike:
+  call void @Py_DecRef(ptr %list)
+  %failed = call i1 @has_failed()
+  br i1 %failed, label %fail, label %decline
+decline:
+  %none = call ptr @none()
+  ret ptr %none
+fail:
+  ret ptr null
+}
+
+; spans_meet(addresses), for any of the pairs in `self`.
+define internal ptr @spans_meet(ptr %self, ptr %addresses) nounwind {
+entry:
+  %pairs = call { ptr, ptr } @table(ptr %self, i64 0)
+  %first = extractvalue { ptr, ptr } %pairs, 0
+  %end = extractvalue { ptr, ptr } %pairs, 1
+  br label %look
+look:
+  %at = phi ptr [%first, %entry], [%next, %compare]
+  %is_over = icmp eq ptr %at, %end
+  br i1 %is_over, label %done, label %read
+read:
+  %pair = load %Pair, ptr %at
+  %slot = extractvalue %Pair %pair, 0
+  %other = extractvalue %Pair %pair, 1
+  %address = call i64 @word_in(ptr %addresses, i64 %slot)
+  %other_address = call i64 @word_in(ptr %addresses, i64 %other)
+  %failed = call i1 @has_failed()
+  br i1 %failed, label %fail, label %compare
+compare:
+  %low = extractvalue %Pair %pair, 2
+  %high = extractvalue %Pair %pair, 3
+  %distance = sub i64 %other_address, %address
+  %is_above = icmp sgt i64 %distance, %low
+  %is_below = icmp slt i64 %distance, %high
+  %meet = and i1 %is_above, %is_below
+  %next = getelementptr %Pair, ptr %at, i64 1
+  br i1 %meet, label %done, label %look
+done:
+  %truth = phi i64 [0, %look], [1, %compare]
+  %answer = call ptr @PyBool_FromLong(i64 %truth)
+  ret ptr %answer
+fail:
+  ret ptr null
+}
