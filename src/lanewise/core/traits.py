@@ -41,6 +41,8 @@ class Traits:
     has_paired_minimum: bool = False
     # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
     has_block_accesses: bool = False
+    # A load with a vector of indices takes less time than the same loads one by one.
+    has_fast_gathers: bool = False
 
     @cached_property
     def key(self) -> str:
