@@ -29,7 +29,6 @@ from lanewise.core.integers import ceil_power_of_two
 KEPT_SCRATCH_BYTES = 128 << 20
 _kept_scratch: dict[Any, Any] = {}
 _PARENT = pyopencl.mem_info.ASSOCIATED_MEMOBJECT
-_FIELDS = attrgetter("dtype", "shape", "strides", "offset", "queue")
 
 
 class OpenCLLibrary(Library):
@@ -44,8 +43,8 @@ class OpenCLLibrary(Library):
         return self, array.dtype, array.shape, array.strides, array.offset & ADDRESS_MASK, place
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
-        kinds, fields = list(map(type, arrays)), list(map(_FIELDS, arrays))
-        return Recogniser(lambda *given: list(map(type, given)) == kinds and list(map(_FIELDS, given)) == fields)
+        kinds, fields = list(map(type, arrays)), _fields(arrays)
+        return Recogniser(lambda *given: list(map(type, given)) == kinds and _fields(given) == fields)
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, byte_strides, misalignment, place = signature
@@ -65,7 +64,7 @@ class OpenCLLibrary(Library):
         def allocate(like: Any) -> tuple[Any, Any]:
             if size * native.itemsize > largest:  # NVIDIA's runtime would fail only at launch
                 raise MemoryError(f"a buffer on this device has at most {largest} bytes")
-            # The constructor that pyopencl's own operations use. The other spends 40 us on checking the shape.
+            # The constructor that pyopencl's own operations use. The other spends 17 us on checking the shape.
             known: Any = {"_fast": True, "_size": size, "_context": like.context, "_queue": like.queue}
             array = Array(None, shape, native, allocator=like.allocator, strides=byte_strides, **known)
             return array, array
@@ -110,6 +109,10 @@ class OpenCLLibrary(Library):
             return any(roots.count(roots[slot]) > 1 for slot in written)
 
         return may_share
+
+
+def _fields(arrays: Sequence[Any]) -> list[object]:
+    return [field for array in arrays for field in (array.dtype, array.shape, array.strides, array.offset, array.queue)]
 
 
 def _position(array: Any) -> int:

@@ -77,6 +77,8 @@ def plan_shortcut(
     text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
     text.variables.update(ABSENT=_ABSENT, give_up=give_up)
     text.require("not (more or others)")
+    pairs = enumerate(zip(defaults, example))
+    text.settled = {(at,) for at, (default, own) in pairs if default is own and (own is None or own is _EMPTY)}
     return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)
 
 
@@ -87,6 +89,7 @@ class _Text:
         self._prepared, self._giving_up, self._parameters = prepared, giving_up, parameters
         self._lines = ["numbers = []"]
         self.variables: dict[str, Any] = {}
+        self.settled: set[Path] = set()  # operands that are the example's unless a parameter replaces them
         self._names: dict[int, str] = {}
         self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
 
@@ -117,6 +120,8 @@ class _Text:
         for own_path, example, part in zip(paths, examples, signature[1:]):
             if given := self._parameters.get(own_path):
                 self._lines.append(f"if {given} is not ABSENT: {_variable(own_path)} = {given}")
+            elif own_path in self.settled:
+                continue
             self._match(_variable(own_path), own_path, example, part)
 
     def _match(self, variable: str, path: Path, example: Any, signature: Signature) -> None:

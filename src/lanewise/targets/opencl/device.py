@@ -22,6 +22,7 @@ from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.opencl import levels
+from lanewise.targets.opencl.events import History
 from lanewise.targets.opencl.traits import OpenCLTraits
 from lanewise.targets.staging import Region, regions
 from lanewise.targets.stats import counters, logged
@@ -99,11 +100,10 @@ class OpenCLDevice(Device):
 
         def run_arrays(arrays: Sequence[Any], numbers: Sequence[float], queue: Any) -> None:
             buffers, offsets = [array.base_data for array in arrays], [array.offset for array in arrays]
-            earlier = [array.events[:] for array in arrays]
-            awaited = list({id(event): event for events in earlier for event in events}.values())
             with self._runtime:
+                history = History(arrays)
                 if steps:
-                    _note_event(arrays, earlier, awaited, _enqueue(steps, queue, buffers, offsets, numbers, awaited))
+                    history.add(_enqueue(steps, queue, buffers, offsets, numbers, history.events))
 
         def run_host(addresses: Sequence[int], numbers: Sequence[float], _: None) -> None:
             with self._runtime:
@@ -196,20 +196,6 @@ def _step(launch: Launch, loaded: _Loaded) -> _Step:
 def _host(start: int, stop: int) -> Any:
     # One type and a slice, since ctypes keeps every array type that it makes.
     return memoryview((ctypes.c_char * (1 << 46)).from_address(start))[: stop - start]
-
-
-def _note_event(arrays: Sequence[Any], earlier: list[list[Any]], awaited: list[Any], latest: list[Any]) -> None:
-    """Our event comes after all that we waited for, so it takes their place.
-
-    Lists that only grew would cost each call a dozen events an array, and `add_event` waits for the oldest. But an
-    event that keeps a transfer's host memory alive waits when it is dropped, so such a one is left to pyopencl.
-    """
-    may_drop = all(type(event) is cl.Event for event in awaited)
-    for array, events in zip(arrays, earlier):
-        if may_drop and array.events == events:  # else another thread has added one, or a view shares the list
-            array.events[:] = latest
-        elif array.events != latest:
-            array.add_event(*latest)
 
 
 def _enqueue(
