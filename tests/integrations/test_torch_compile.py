@@ -89,13 +89,15 @@ def test_a_number_that_changes_is_not_taken_for_the_earlier_one(place):
         torch.testing.assert_close(compiled(x, factor), scaled(x, factor))
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_numpy_arrays_and_plans_leave_the_graph(place):
     x = sample(place, 3).detach()
     fresh, used = (lw.plan(lw.eltwise, "abs", x) for _ in range(2))
-    used()
+    on_numpy = lw.plan(lw.eltwise, "abs", np.arange(3.0))
+    used(), on_numpy()
 
     def mixed(x):
-        return lw.eltwise("square", np.arange(3.0)), fresh(x + 1) + used(x + 1)
+        return lw.eltwise("square", on_numpy()), fresh(x + 1) + used(x + 1)
 
     squares, doubled = torch.compile(mixed, backend="aot_eager")(x)
     assert isinstance(squares, np.ndarray) and squares.tolist() == [0, 1, 4]

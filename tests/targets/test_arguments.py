@@ -12,9 +12,9 @@ from support.processors import PROCESSORS
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
 from lanewise.ir import Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
-from lanewise.targets import native
 from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.cpu.compiler import compile_text
+from lanewise.targets.native.loading import builtins_text
 
 WIDE = {POINTER: ctypes.c_uint64, U64: ctypes.c_uint64, S64: ctypes.c_int64, F64: ctypes.c_double}
 C_TYPES = WIDE | {U32: ctypes.c_uint32, S32: ctypes.c_int32, F32: ctypes.c_float}
@@ -57,7 +57,7 @@ def test_a_planners_mistake_raises_and_writes_nowhere():
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_the_builtins_compile_for_other_processors(name):
-    assert b"PyEval_SaveThread" in compile_text(native.text(), PROCESSORS[name])
+    assert b"PyEval_SaveThread" in compile_text(builtins_text(), PROCESSORS[name])
 
 
 def test_python_may_exit_while_a_daemon_thread_is_in_a_launch():

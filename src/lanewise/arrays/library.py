@@ -58,6 +58,7 @@ class Recogniser(NamedTuple):
 class Library(ABC):
     name: str
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+    notices_tracing = False  # its recogniser's `is_plain` is false while torch.compile traces
     # Called with the arrays that were given as `out=`, after the launch.
     mark_written: Callable[[Any], None] | None = None
     # `publish(array, like)` turns what an allocator gave, once the launch is made, into what the caller gets.

@@ -59,6 +59,7 @@ def to_torch(dtype: DType) -> Any:
 class TorchLibrary(Library):
     name = "torch"
     memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
+    notices_tracing = True
     mark_written = staticmethod(torch._C._increment_version)
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:

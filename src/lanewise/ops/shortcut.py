@@ -23,7 +23,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static
+from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static, is_compiling
 from lanewise.arrays.tensor import Tensor
 from lanewise.ops.choice import host_device_name
 from lanewise.ops.job import Aliases
@@ -77,6 +77,8 @@ def plan_shortcut(
     text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
     text.variables.update(ABSENT=_ABSENT, give_up=give_up)
     text.require("not (more or others)")
+    if not prepared.library.notices_tracing:  # Dynamo must leave before it meets a builtin of ours
+        text.require(f"not {text.name(is_compiling)}()")
     pairs = enumerate(zip(defaults, example))
     text.settled = {(at,) for at, (default, own) in pairs if default is own and (own is None or own is _EMPTY)}
     return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)

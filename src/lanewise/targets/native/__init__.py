@@ -7,19 +7,11 @@ calls: what is particular to a call stands in tables, which the function object 
 from __future__ import annotations
 
 import ctypes
-import re
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
-from hashlib import sha256
-from importlib.resources import files
-from string import Template
 from typing import Any
 
-from lanewise.core.view import ALIGNMENT, MAX_RANK
-from lanewise.targets import disk
-
-_FILES = ("python", "arguments", "launching", "matching")
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -35,31 +27,8 @@ def table(words: Sequence[int]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-def text() -> str:
-    parts = [files(__package__).joinpath(f"{name}.ll").read_text() for name in _FILES]
-    constants = {"max_rank": MAX_RANK, "address_mask": ALIGNMENT - 1, "head_bytes": object.__basicsize__}
-    return Template("".join(parts)).substitute(constants)
-
-
 @cache
 def _methods() -> dict[str, int]:
-    """The address of each routine's PyMethodDef."""
-    import llvmlite.binding as llvm
+    from lanewise.targets.native.loading import load_methods  # importing LLVM takes 80 ms
 
-    from lanewise.targets.cpu import compiler
-    from lanewise.targets.cpu.traits import host_processor
-
-    source = text()
-    key = sha256((compiler.toolchain(host_processor()) + source).encode()).hexdigest()
-    code = disk.read(key)
-    if code is None:
-        code = compiler.compile_text(source, host_processor())
-        disk.write(key, code)
-    with compiler.lock:
-        for name in re.findall(r"^declare \w+ @(\w+)", source, re.MULTILINE):
-            llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-        engine = compiler.load_object(code)
-        names = re.findall(r"^@(\w+)_method", source, re.MULTILINE)
-        methods = {name: engine.get_global_value_address(f"{name}_method") for name in names}
-        engine.detach()  # function objects point into this code until the process ends
-    return methods
+    return load_methods()

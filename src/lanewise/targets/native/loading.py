@@ -1,0 +1,46 @@
+"""From the builtins' LLVM text to code in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from hashlib import sha256
+from importlib.resources import files
+from string import Template
+
+import llvmlite.binding as llvm
+
+from lanewise.core.view import ALIGNMENT, MAX_RANK
+from lanewise.targets import disk
+from lanewise.targets.cpu import compiler
+from lanewise.targets.cpu.traits import host_processor
+
+_FILES = ("python", "arguments", "launching", "matching")
+
+
+def builtins_text() -> str:
+    template = Template("".join([files(__package__).joinpath(f"{name}.ll").read_text() for name in _FILES]))
+    return template.substitute(max_rank=MAX_RANK, address_mask=ALIGNMENT - 1, head_bytes=object.__basicsize__)
+
+
+def load_methods() -> dict[str, int]:
+    """The address of each routine's PyMethodDef."""
+    text = builtins_text()
+    with compiler.lock:
+        for name in re.findall(r"^declare \w+ @(\w+)", text, re.MULTILINE):
+            llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+        engine = compiler.load_object(host_object(text))
+        names = re.findall(r"^@(\w+)_method", text, re.MULTILINE)
+        methods = {name: engine.get_global_value_address(f"{name}_method") for name in names}
+        engine.detach()  # function objects point into this code until the process ends
+    return methods
+
+
+def host_object(text: str) -> bytes:
+    """The text compiled for this processor, by way of the disk cache."""
+    key = sha256((compiler.toolchain(host_processor()) + text).encode()).hexdigest()
+    code = disk.read(key)
+    if code is None:
+        code = compiler.compile_text(text, host_processor())
+        disk.write(key, code)
+    return code
