@@ -128,6 +128,23 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
     np.testing.assert_array_equal(y.checked(), x.transpose(axes))
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [
+        ((131, 301), (1, 0), "uint8"),
+        ((259, 61), (1, 0), "uint16"),
+        ((3, 45, 13, 3), (3, 2, 1, 0), "uint32"),
+        ((133, 33), (1, 0), "uint64"),
+    ],
+)
+def test_panels_step_back_at_ragged_ends(shape, axes, dtype):
+    x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
+    y = Guarded(x.transpose(axes).shape, dtype, 8)
+    assert "by panels" in str(lw.plan(lw.permute, x, axes, out=y.array))
+    lw.permute(x, axes, out=y.array)
+    np.testing.assert_array_equal(y.checked(), x.transpose(axes))
+
+
 def test_four_bit_moves_with_rows_that_end_inside_a_byte():
     x = random_bits((1, 8, 5, 15), np.float32) % 5
     moved = lw.reorder(lw.reorder(x, "dBAc2b2a", dtype="f4_e2m1"), "abcd")
@@ -145,7 +162,8 @@ def test_no_byte_beside_an_input_is_read(at_end):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), ctypes.c_size_t(page), 0) == 0
     x = memory[2 * page - 1005 : 2 * page] if at_end else memory[page : page + 1005]
     x[:] = random_bits(1005, np.uint8)
-    for view in (x, x[::-1], x[::2], x[::4], x.reshape(335, 3).T, x.reshape(3, 335).T, x.reshape(15, 67).T):
+    rows = [x.reshape(335, 3).T, x.reshape(3, 335).T, x.reshape(15, 67).T, x.reshape(5, 201)[::-1]]
+    for view in (x, x[::-1], x[::2], x[::4], *rows):
         np.testing.assert_array_equal(lw.reorder(view), view)
         np.testing.assert_array_equal(lw.stack([view] * 3, -1), np.stack([view] * 3, -1))
 

@@ -31,7 +31,9 @@ class Block(NamedTuple):
     # Whether a table says where its sources are, and where its destinations are. Otherwise they lie a stride apart.
     listed: tuple[bool, bool] = (False, False)
     repeats: int = 1  # a small block is moved several times for each entry of the table, which is dearer than it
-    has_twin: bool = False  # a second piece, which overlaps this one, completes a short row
+    has_twin: bool = False  # a second piece, which overlaps this one, completes a row
+    has_panels: bool = False  # a launch may move panels in the place of these blocks
+    is_row: bool = False  # pieces follow each other up to the twin, which ends the row
 
     @property
     def size(self) -> int:
@@ -77,22 +79,30 @@ def move_block(
 
 
 def _transposed(columns: Sequence[Value]) -> list[Value]:
-    """The rows of a power of two of columns, which are at most a lane wide. Every shuffle stays within its lanes."""
-    dtype, count = columns[0].dtype, len(columns)
-    lane = LANE_BYTES // dtype.bytes
-    # Each vector with the row that each of its elements belongs to.
+    count = len(columns)
+    pieces = {
+        rows[start]: _piece(vector, start, count)
+        for vector, rows in zipped(columns)
+        for start in range(0, len(rows), count)
+    }
+    return [pieces[row] for row in sorted(pieces)]
+
+
+def zipped(columns: Sequence[Value]) -> list[tuple[Value, list[int]]]:
+    """Vectors that hold the rows of a power of two of columns, each with the row that each of its elements is from.
+
+    A row is at most a lane wide, and every shuffle stays within its lanes.
+    """
+    count, lane = len(columns), LANE_BYTES // columns[0].dtype.bytes
     vectors = [(column, list(range(column.width))) for column in columns]
     for stage in range(count.bit_length() - 1):
-        unit, distance, zipped = 1 << stage, len(vectors) // (count >> stage), []
+        unit, distance, results = 1 << stage, len(vectors) // (count >> stage), []
         for first in range(0, len(vectors), 2 * distance):
             for (a, rows), (b, _) in zip(vectors[first : first + distance], vectors[first + distance :]):
                 for order in _zip_orders(a.width, unit, lane):
-                    zipped.append((ir.permute([a, b], order), [rows[index % a.width] for index in order]))
-        vectors = zipped
-    pieces = {
-        rows[start]: _piece(vector, start, count) for vector, rows in vectors for start in range(0, len(rows), count)
-    }
-    return [pieces[row] for row in sorted(pieces)]
+                    results.append((ir.permute([a, b], order), [rows[index % a.width] for index in order]))
+        vectors = results
+    return vectors
 
 
 def _zip_orders(width: int, unit: int, lane: int) -> list[list[int]]:

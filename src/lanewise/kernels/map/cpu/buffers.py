@@ -10,7 +10,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.covers import Cover, cover_input, cover_output
-from lanewise.kernels.map.cpu.elements import padded_pitch
+from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK
@@ -41,6 +41,7 @@ class Buffers(NamedTuple):
     operands: Operands
     arguments: Mapping[str, Sequence[int]]
     local_bytes: int
+    has_panels: bool
 
 
 @lru_cache(maxsize=1024)
@@ -61,7 +62,7 @@ def lay_buffers(tile: Tile, traits: Traits) -> Buffers:
     row_count = memory.add_table("rows", rows[tile.run + 1 :], len(accesses) + 1)
     memory.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, tile.run_bytes), row_count),)
     memory.arguments["is_unbuffered"] = (tile.is_unbuffered,)
-    return Buffers(operands, memory.arguments, memory.size)
+    return Buffers(operands, memory.arguments, memory.size, any(cover.panel_rows for cover, _ in covers.values()))
 
 
 def _levels(tile: Tile, column: int) -> tuple[list[Level], list[int], int]:
@@ -111,6 +112,12 @@ def _reserve(memory: LocalMemory, operands: Operands, column: int, cover: Cover,
         memory.add_table(f"sources{column}", cover.sources)
         memory.add_table(f"destinations{column}", cover.destinations)
     buffer = memory.reserve((slots + BUFFER_SLACK) * size)
-    lead = min(ceil_divide(_AHEAD_BYTES, block.size * block.repeats * size), count)
-    staging = Staging(buffer, slots, lead, cover.column_stride, cover.row_stride, *cover.repeat_strides)
+    if cover.panel_rows:
+        lead = min(ceil_divide(_AHEAD_BYTES, cover.panel_rows * block.unit * size), LINE_BYTES // (block.unit * size))
+    else:
+        moved = block.size * block.repeats + cover.row_stride * block.is_row
+        lead = min(ceil_divide(_AHEAD_BYTES, moved * size), count)
+    staging = Staging(
+        buffer, slots, lead, cover.column_stride, cover.row_stride, *cover.repeat_strides, cover.panel_rows
+    )
     memory.arguments[f"staging{column}"] = words_of(staging)

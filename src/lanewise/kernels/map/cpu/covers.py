@@ -12,10 +12,11 @@ from math import prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
-from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block, unit_type
-from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES
+from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, line_elements
+from lanewise.kernels.map.cpu.panels import MOST_PANEL_ROWS
 from lanewise.kernels.map.cpu.tables import Level
 
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
@@ -26,6 +27,9 @@ _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continu
 # On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
 # only 64 columns (NCHW to NHWC) square chunks took 0.8 x and long ones 1.05 x.
 _MOST_CHUNK_ROWS, _FEW_COLUMNS = 256, 64
+# On a Zen 3, panels took 0.65 times as long as blocks for 3280x4096 bytes, but 1.2 times with 64 or 80 columns.
+_LEAST_PANEL_COLUMNS = 128
+_MOST_OVERLAP = 1.25  # of what is moved over what must be
 _ENTRY_MOVES = 3  # what finding a block in the table costs
 # On a Zen 3, repeats and twins made rows of 6 to 14 bytes 1.2 to 1.8 times as quick, and cached rows of 256 bytes 1.3.
 _SMALL_BYTES, _MOST_REPEATS = 64, 8
@@ -39,6 +43,7 @@ class Cover(NamedTuple):
     sources: Sequence[Level] = ()  # of the lists, where the block has them
     destinations: Sequence[Level] = ()
     repeat_strides: Sequence[int] = (0, 0)
+    panel_rows: int = 0
 
 
 class _Choice(NamedTuple):
@@ -109,8 +114,8 @@ def _in_pieces(across: Sequence[Level], dtype: DType, step: int | None) -> _Choi
     """Vectors if there is a step, else single elements."""
     size = _size(across)
     block = Block() if step is None else Block(floor_power_of_two(min(size, LINE_BYTES // dtype.bytes)), 1, step)
-    is_short = step is not None and size * dtype.bytes < _SMALL_BYTES
-    block = block._replace(has_twin=is_short and size > block.columns)
+    if step is not None and size > block.columns:
+        block = block._replace(has_twin=True, is_row=size > 2 * block.columns)
     moves = 1 + (max(step or 0, 1) ** 2 - 1) * max(block.size * dtype.bytes / LINE_BYTES, 0.25)
     count = ceil_divide(size, block.columns)
     return _Choice((_overhead(block, dtype) * (1 if block.has_twin else count) + moves * count) / size, block, across)
@@ -121,15 +126,17 @@ def _overhead(block: Block, dtype: DType) -> float:
 
 
 def _is_small(block: Block, dtype: DType) -> bool:
-    return block.columns * block.rows * dtype.bytes <= _SMALL_BYTES and not any(block.listed)
+    return block.columns * block.rows * dtype.bytes <= _SMALL_BYTES and not (any(block.listed) or block.is_row)
 
 
 def _repeated(cover: Cover, dtype: DType) -> Cover:
-    """A small block repeats along the first level that is long enough, or else along the longest."""
-    counts = [min(extent // block, _MOST_REPEATS) if strides[0] else 1 for extent, block, strides in cover.levels]
-    if not _is_small(cover.block, dtype) or max(counts, default=1) < _MOST_REPEATS // 2:
+    """A small block repeats along the first level that it fits well, or else along the longest."""
+    counts = [min(extent // block, _MOST_REPEATS) for extent, block, _ in cover.levels]
+    if cover.panel_rows or not _is_small(cover.block, dtype) or max(counts, default=1) < _MOST_REPEATS // 2:
         return cover
-    place, repeats, levels = counts.index(max(counts)), floor_power_of_two(max(counts)), list(cover.levels)
+    repeats, levels = floor_power_of_two(max(counts)), list(cover.levels)
+    merits = [(_fits(extent, block * repeats), count) for (extent, block, _), count in zip(levels, counts)]
+    place = merits.index(max(merits))
     extent, block, strides = levels[place]
     levels[place] = Level(extent, block * repeats, strides)
     return cover._replace(
@@ -149,7 +156,8 @@ def _transposition(across: Sequence[Level], along: Sequence[Level], dtype: DType
         # Eight bytes take the blocks of four, which keeps the kernels for all extents of one axis down to six.
         columns = 4 if (columns, dtype.bytes) == (8, 1) else columns
         block, moves = Block(columns, rows, step), columns * max(step, 1) + rows
-    block = block._replace(listed=(len(across) > 1, len(along) > 1))
+    has_panels = (block.columns, block.rows, step, block.dense) == (lane, vector, 1, "") and dtype.bits > 4
+    block = block._replace(listed=(len(across) > 1, len(along) > 1), has_panels=has_panels)
     moves += (block.sources * block.listed[0] + block.destinations * block.listed[1]) // 2
     count = ceil_divide(width, block.columns) * ceil_divide(height, block.rows)
     return _Choice(count * (_overhead(block, dtype) + moves * 2 / 3) / (width * height), block, across, along)
@@ -175,7 +183,12 @@ def _lay_out(
         return Cover(block, others, last * cover.column_stride, last * block.unit)
     if not along:
         return cover._replace(levels=[columns, *others])
-    return cover._replace(levels=_in_block_order(columns, rows, others, abs(across[-1].strides[0]), dtype))
+    stride, line = abs(across[-1].strides[0]), line_elements(dtype)
+    if block.has_panels and columns.extent >= _LEAST_PANEL_COLUMNS and _fits(rows.extent, line):
+        _, rows = _in_chunks(rows._replace(block=line), MOST_PANEL_ROWS)
+        first, *levels = _in_array_order(columns._replace(block=line), others, stride)
+        return cover._replace(levels=[first, rows, *levels], panel_rows=rows.block)
+    return cover._replace(levels=_in_block_order(columns, rows, others, stride, dtype))
 
 
 def _in_block_order(columns: Level, rows: Level, others: Sequence[Level], stride: int, dtype: DType) -> list[Level]:
@@ -185,7 +198,15 @@ def _in_block_order(columns: Level, rows: Level, others: Sequence[Level], stride
         rows, row_chunks = _in_chunks(rows, _FEW_COLUMNS if columns.extent <= _FEW_COLUMNS else _MOST_CHUNK_ROWS)
         chunk, columns = _in_chunks(columns, LINE_BYTES // dtype.bytes)
         first = [rows, chunk, row_chunks]
-    return first + sorted([columns, *others], key=lambda level: stride if level is columns else abs(level.strides[0]))
+    return first + _in_array_order(columns, others, stride)
+
+
+def _in_array_order(columns: Level, others: Sequence[Level], stride: int) -> list[Level]:
+    return sorted([columns, *others], key=lambda level: stride if level is columns else abs(level.strides[0]))
+
+
+def _fits(extent: int, block: int) -> bool:
+    return block <= extent and round_up(extent, block) <= extent * _MOST_OVERLAP
 
 
 def _in_chunks(level: Level, most: int) -> tuple[Level, Level]:

@@ -11,7 +11,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Launch
 from lanewise.kernels.map.cpu.blocks import Block
-from lanewise.kernels.map.cpu.buffers import Tile, TileMode, lay_buffers
+from lanewise.kernels.map.cpu.buffers import Buffers, Tile, TileMode, lay_buffers
 from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.cpu.kernel import TileSpec
 from lanewise.kernels.map.cpu.lookup import LookedUp, looked_up_if_quicker
@@ -43,13 +43,14 @@ class _Detail(NamedTuple):
     space: Space
     extents: Sequence[int]
     accesses: Sequence[Access]
+    has_panels: bool
     is_streaming: bool
     computation: Computation
 
     def __str__(self) -> str:
         ways, tile = ", ".join(str(access.way) for access in self.accesses), "x".join(map(str, self.extents))
-        looked_up = "; results looked up" * isinstance(self.computation, LookedUp)
-        return f"modes {self.space}; tile {tile}; operands {ways}{looked_up}{'; streaming stores' * self.is_streaming}"
+        notes = "; by panels" * self.has_panels + "; results looked up" * isinstance(self.computation, LookedUp)
+        return f"modes {self.space}; tile {tile}; operands {ways}{notes}{'; streaming stores' * self.is_streaming}"
 
 
 class _Plan:
@@ -78,7 +79,7 @@ class _Plan:
 
     def launch(self) -> Launch:
         space, arguments, computation = self.space, self.arguments, self.problem.computation
-        operands, tables, local_bytes = lay_buffers(self._tile(), self.traits)
+        operands, tables, local_bytes, has_panels = self._buffers()
         accesses = operands.accesses[: len(self.views)]
         tiles, work = self._lay_grid(self._guide(accesses)), self._work(operands)
         per_group = tiles_per_group(tiles, work, self.traits)
@@ -90,7 +91,7 @@ class _Plan:
             arguments[f"folds{column}"] = [n for fold in space.folds if fold.column == column for n in fold[2:]]
         if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
             arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
-        detail = _Detail(space, self.extents, accesses, self.is_streaming, computation)
+        detail = _Detail(space, self.extents, accesses, has_panels, self.is_streaming, computation)
         return Launch(
             TileSpec(computation, operands), ceil_divide(tiles, per_group), arguments, local_bytes, work, detail
         )
@@ -187,6 +188,13 @@ class _Plan:
         self.arguments.update(bases=self._columns(self.space.bases), run_strides=self._columns(modes[run].strides))
         return tiles
 
+    def _buffers(self) -> Buffers:
+        tile = self._tile()
+        buffers = lay_buffers(tile, self.traits)
+        if tile.is_unbuffered and not buffers.has_panels and self._has_clashing_rows():
+            return lay_buffers(tile._replace(is_unbuffered=False), self.traits)
+        return buffers
+
     def _tile(self) -> Tile:
         space, box, modes = self.space, self.box or {}, []
         for place, (mode, extent, field) in enumerate(zip(space.modes, self.extents, self.fields)):
@@ -199,7 +207,7 @@ class _Plan:
         even = tuple(
             [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )
-        is_unbuffered = operands.is_plain and not self.is_streaming and not self._has_clashing_rows()
+        is_unbuffered = operands.is_plain and not self.is_streaming
         return Tile(tuple(modes), self.run, self.run_bytes, operands, even, is_unbuffered)
 
     def _is_plain(self) -> bool:

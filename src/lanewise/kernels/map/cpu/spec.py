@@ -66,8 +66,9 @@ class RunShape(Generic[Word]):
 class Staging(Generic[Word]):
     buffer: Word  # its first local byte
     slots: Word
-    lead: Word  # how many blocks ahead an input is prefetched
+    lead: Word  # how many blocks, or columns of a panel, ahead an input is prefetched
     column_stride: Word  # in the array: from one of a block's sources to the next, or to its twin
     row_stride: Word  # likewise in the buffer; for an output, the stride of the packed digits from column to column
     array_repeat: Word  # from one repeat of a block to the next
     buffer_repeat: Word
+    panel_rows: Word  # or 0 if the table's entries are blocks

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from lanewise import ir
@@ -10,6 +11,7 @@ from lanewise.core.dtypes import S64, U8, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block, unit_type
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, line_elements, packed, spaced
+from lanewise.kernels.map.cpu.panels import Panel
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.tables import Table, local_bytes
@@ -29,6 +31,10 @@ class Stager:
 
     def buffer(self, slot: Value) -> Value:
         return ir.advance(local_bytes(self._staging.buffer), slot, self._dtype.raw)
+
+    def _pieces(self) -> AbstractContextManager[Operand]:
+        """Where a block's pieces lie in the buffer, the twin aside."""
+        return ir.count(0, self._staging.row_stride, self._block.size) if self._block.is_row else nullcontext(0)
 
     def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
         return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]
@@ -72,18 +78,56 @@ class InputStager(Stager):
 
     def fill(self, origins: Sequence[Value], to_next_tile: Value, target: Value | None = None) -> None:
         """`target` is where to put the tile, if not in the buffer. There too a 4-bit element has a byte."""
+        target = local_bytes(self._staging.buffer) if target is None else target
+        in_blocks = self._staging.panel_rows.equal(0) if self._block.has_panels else None
+        with ir.when(in_blocks):
+            self._fill_by_blocks(origins, to_next_tile, target)
+        if in_blocks is not None:
+            with ir.when(~in_blocks):
+                self._fill_by_panels(at(self._array, origins[self._column], self._dtype), to_next_tile, target)
+
+    def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Value) -> None:
         block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
         with self._blocks.entries_with_later(staging.lead) as (entry, later, is_next_tile):
             coordinates = self._coordinates(origins, entry[2:])
             source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
-            ahead, buffer = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0], self.buffer(entry[1])
-            buffer = buffer if target is None else at(target, entry[1], dtype.raw)
+            ahead = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0]
+            buffer = at(target, entry[1], dtype.raw)
             with ir.when(self._is_inside(coordinates)):
                 for _ in range(block.repeats):
-                    self._move(self._sources(source, ahead, entry, later), self._destinations(buffer, entry))
+                    with self._pieces() as slot:
+                        first = source.moved(slot * block.step) if block.is_row else source
+                        destinations = self._destinations(at(buffer, slot, dtype.raw), entry)
+                        self._move(self._sources(first, ahead, entry, later), destinations)
                     if block.has_twin:
-                        self._move([source.moved(staging.column_stride)], [at(buffer, staging.row_stride, dtype.raw)])
+                        twin = source.moved(staging.column_stride)
+                        if block.is_row:
+                            self._prefetch(twin.moved(ahead))
+                        self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
+
+    def _fill_by_panels(self, origin: Value, to_next_tile: Value, target: Value) -> None:
+        staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._block.unit)
+        panel, columns = Panel(unit, staging.panel_rows), line_elements(unit)
+        with self._blocks.entries_with_later(ir.constant(1, S64)) as (entry, later, is_next_tile):
+            later[0] += ir.select(is_next_tile, to_next_tile, 0)
+
+            def source(column: Value, panel: Sequence[Value] = entry) -> Value:
+                listed = self._source_list
+                gain = listed.first_column(panel[2] + column) if listed else column * staging.column_stride
+                return at(origin, panel[0] + gain, dtype)
+
+            def prefetched(column: Value) -> Value:
+                column += staging.lead
+                return source(column & columns - 1, [ir.select(column < columns, *each) for each in zip(entry, later)])
+
+            def destination(row: Value) -> Value:
+                listed = self._destination_list
+                gain = listed.first_column(entry[3] + row) if listed else row * staging.row_stride
+                return at(target, entry[1] + gain, dtype)
+
+            panel.read(source, prefetched)
+            panel.write(destination)
 
     def _move(self, sources: Iterable[_Cursor], destinations: Iterable[Value]) -> None:
         places = ((source.pointer, source.offset) for source in sources)
@@ -122,8 +166,13 @@ class MaskStager(Stager):
         with ir.count(0, self._staging.slots, LINE_BYTES) as slot:
             ir.store(self.buffer(slot), 0, ir.constant(0, U8, LINE_BYTES))
         with self._blocks.entries() as (_, slot, *rest), ir.when(self._is_inside(self._coordinates(origins, rest))):
-            for place in (0, self._staging.row_stride)[: 1 + self._block.has_twin]:
-                ir.store(self.buffer(slot), place, ir.constant(255, U8, self._block.columns))
+            ones = ir.constant(255, U8, self._block.columns)
+            for repeat in range(self._block.repeats):
+                first = self.buffer(slot + repeat * self._staging.buffer_repeat)
+                with self._pieces() as place:
+                    ir.store(first, place, ones)
+                if self._block.has_twin:
+                    ir.store(first, self._staging.row_stride, ones)
 
 
 class OutputStager(Stager):

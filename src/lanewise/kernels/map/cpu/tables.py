@@ -70,6 +70,9 @@ class Table:
     def get(self, entry: Value) -> list[Value]:
         return [ir.load(self.address(entry, column), 0, S64) for column in range(self.columns)]
 
+    def first_column(self, number: Value) -> Value:
+        return next(self.following(number, 1))
+
     def following(self, number: Value, count: int) -> Iterator[Value]:
         """The first column from the entry of this number on. Each is loaded when asked for, which spares registers."""
         first = ir.advance(self.address(self.start), number, S64)

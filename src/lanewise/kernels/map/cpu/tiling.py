@@ -10,6 +10,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.elements import line_elements
+from lanewise.kernels.map.cpu.panels import MOST_PANEL_ROWS
 from lanewise.kernels.map.space import Mode
 
 # Measured on a Zen 3. Where nothing asks for more, 8 KB tiles were 10 to 20 % quicker than 16 KB.
@@ -17,10 +18,11 @@ TILE_BYTES = 8 << 10
 MOST_TILE_BYTES = 256 << 10  # half of the second cache
 _SHARED_TILE_BYTES = 64 << 10  # tiles shrink this far to give each core one. 32 KB was 8 % slower on two cores
 # The least that a tile should read and write in one place. A transposition that read 256 bytes took 1.4 times as long
-# as one that read 1 KB, and one that wrote 128 bytes 1.3 times as long as one that wrote 512.
+# as one that read 1 KB, and one that wrote 512 bytes 1.1 times as long as one that wrote 1 KB. Where a tile of narrow
+# elements has no room for both, it is better to read less.
 READ_BYTES = 1024
-WRITTEN_BYTES = 512
-_FEW_STREAMS = 16
+WRITTEN_BYTES = 1024
+_FEW_STREAMS = 128
 LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
 SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
 _LEAST_GROUP_WORK = 64 << 10
@@ -51,7 +53,7 @@ def choose_tiling(
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
     budget, each_core = TILE_BYTES // size, prod([mode.extent for mode in modes]) * size // cores
     most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
-    wanted = {column: _read_bytes(modes, column) // dtypes[column].bytes for column in crossing}
+    wanted = {column: min(_read_bytes(modes, column) // dtypes[column].bytes, MOST_PANEL_ROWS) for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
     wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])
     while True:
