@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from lanewise.arrays.library import Foreign, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, is_compiling, read_all
+from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.ops.call import Call, prepare, read_operands
 from lanewise.ops.operands import Argument, Operands, Path, operand_names
@@ -21,6 +21,7 @@ from lanewise.ops.report import report, view_text
 from lanewise.ops.shortcut import has_shortcut, plan_shortcut
 
 _ACCEPTED_SIGNATURES = 64  # a plan's own, and others that differ in alignment, in the kind of a number, or by an out
+_untraced: list[Callable[..., Any]] = []  # `_Planned._call` with Dynamo switched off, once it is needed
 
 
 class Plan(partial[Any]):
@@ -76,8 +77,17 @@ class _Planned:
         return [position for position, value in enumerate(self._args) if _holds_arrays(value)]
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if is_compiling():  # a plan is no operator, so it breaks the graph
-            return sys.modules["torch.compiler"].disable(self.call_afresh)(args, kwargs)
+        """A plan is no operator, so it breaks torch.compile's graph.
+
+        `is_compiling` would not do: Dynamo skips a frame that shows no array, and still traces those that it calls.
+        """
+        if "torch._dynamo" not in sys.modules:
+            return self._call(args, kwargs)
+        if not _untraced:
+            _untraced.append(sys.modules["torch.compiler"].disable(_Planned._call))
+        return _untraced[0](self, args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         _, options, operands = self._describe_with(args, kwargs)
         if options != self._options and not self._only_out_differs(args, kwargs):
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
