@@ -39,6 +39,8 @@ def as_if_large():
             patch.setattr(module, "READ_BYTES", 128)
         patch.setattr(join_planner, "RANGE_BYTES", 256)
         patch.setattr(tiling, "WRITTEN_BYTES", 128)
+        patch.setattr(planner, "_MANY_TILES", 2)
+        patch.setattr(planner, "shared_plan", planner.shared_plan.__wrapped__)  # its cache does not know of all this
         yield
 
 
@@ -76,6 +78,17 @@ def test_overlapping_tiles_update_each_element_once(view):
     view(expected)[...] += other
     lw.binary("add", view(x), other, out=view(x))
     np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+def test_sizes_that_share_a_plan_update_each_element_once(layout):
+    planner.shared_plan.cache_clear()
+    for rows in (40_000, 40_001, 50_002, 65_535):
+        x, other = (random_bits((rows, 9), np.int32, seed)[:, :7] for seed in range(2))
+        other, expected = np.asfortranarray(other) if layout == "ba" else other, x + other
+        lw.binary("add", x, other, out=x)
+        np.testing.assert_array_equal(x, expected)
+    assert planner.shared_plan.cache_info().hits
 
 
 def test_two_outputs_in_different_layouts_may_both_be_inputs():

@@ -6,10 +6,12 @@ import os
 import sys
 import threading
 from functools import cache
+from hashlib import sha256
 
 import llvmlite.binding as llvm
 
 from lanewise.core.errors import CompileError
+from lanewise.targets import disk
 from lanewise.targets.cpu.traits import Processor, host_processor
 
 # LLVM's context is not for two threads at once, and a child must not be forked in the middle of a compile.
@@ -34,6 +36,16 @@ def compile_text(text: str, processor: Processor, *, as_assembly: bool = False) 
                 return code
         except RuntimeError as error:
             raise CompileError(f"LLVM refused a kernel: {error}") from error
+
+
+def host_object(text: str) -> bytes:
+    """The text compiled for the host, by way of the cache on disk."""
+    key = sha256((toolchain(host_processor()) + text).encode()).hexdigest()
+    code = disk.read(key)
+    if code is None:
+        code = compile_text(text, host_processor())
+        disk.write(key, code)
+    return code
 
 
 def load_object(code: bytes) -> llvm.ExecutionEngine:

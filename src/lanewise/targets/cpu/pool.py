@@ -7,14 +7,12 @@ import operator
 import os
 import sys
 from functools import cache
-from hashlib import sha256
 from importlib.resources import files
 from string import Template
 
 import llvmlite.binding as llvm
 
 from lanewise.core.errors import ArgumentError
-from lanewise.targets import disk
 from lanewise.targets.cpu import compiler
 from lanewise.targets.cpu.openmp import Team
 from lanewise.targets.cpu.traits import Processor, core_count, host_processor
@@ -59,7 +57,7 @@ class Pool:
         self._limit = _limit_from_environment()
         for name in _IMPORTED:
             llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-        engine = compiler.load_object(_pool_object())
+        engine = compiler.load_object(compiler.host_object(pool_text(host_processor())))
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p)
         self.run = signature(engine.get_function_address("run"))
         self._serve = engine.get_function_address("serve")
@@ -123,13 +121,3 @@ def _limit_from_environment() -> int:
     if text and text not in map(str, range(1, MOST_THREADS + 1)):
         raise ArgumentError(f"LANEWISE_THREADS must be a whole number from 1 to {MOST_THREADS}, not {text[:40]!r}")
     return int(text) if text else min(core_count(), MOST_THREADS)
-
-
-def _pool_object() -> bytes:
-    text = pool_text(host_processor())
-    key = sha256((compiler.toolchain(host_processor()) + text).encode()).hexdigest()
-    code = disk.read(key)
-    if code is None:
-        code = compiler.compile_text(text, host_processor())
-        disk.write(key, code)
-    return code

@@ -61,6 +61,8 @@ def traits_of(processor: Processor) -> Traits:
         cache_bytes=32 << 20,
         argument_bytes=1 << 20,
         native_conversions=(F16,) if processor.has("f16c") or processor.is_arm else (),
+        # From Sapphire Rapids on. AMD's gathers are slow, and so are Intel's earlier ones with current microcode.
+        has_fast_gathers=processor.has("avx512fp16"),
     )
 
 

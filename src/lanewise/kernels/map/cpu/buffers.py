@@ -117,7 +117,8 @@ def _reserve(memory: LocalMemory, operands: Operands, column: int, cover: Cover,
     else:
         moved = block.size * block.repeats + cover.row_stride * block.is_row
         lead = min(ceil_divide(_AHEAD_BYTES, moved * size), count)
+    array_repeat, buffer_repeat = cover.repeat_strides
     staging = Staging(
-        buffer, slots, lead, cover.column_stride, cover.row_stride, *cover.repeat_strides, cover.panel_rows
+        buffer, slots, lead, cover.column_stride, cover.row_stride, array_repeat, buffer_repeat, cover.panel_rows
     )
     memory.arguments[f"staging{column}"] = words_of(staging)

@@ -24,7 +24,7 @@ from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.elements import at, elements_to_line, read
 from lanewise.kernels.map.cpu.lookup import LookedUp
 from lanewise.kernels.map.cpu.records import declare
-from lanewise.kernels.map.cpu.spec import Operands, RunShape
+from lanewise.kernels.map.cpu.spec import Operands, RunShape, Windows
 from lanewise.kernels.map.cpu.staging import InputStager, MaskStager, OutputStager, Stager
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
 from lanewise.kernels.map.cpu.tables import Table, fill_tables, once_a_thread
@@ -59,6 +59,7 @@ class _Walker:
         self.columns = len(self.accesses) + self.operands.coordinate_count
         self.pointers = ir.parameters("pointers", POINTER, len(self.accesses))
         self.run: RunShape[Value] = declare("run", RunShape)
+        self.windows: Windows[Value] = declare("windows", Windows)
         self.rows = Table("rows", len(self.accesses) + 1)
         staged = [column for column, access in enumerate(self.accesses) if isinstance(access.way, Block)]
         self.stagers = {column: self._stager(column) for column in staged}
@@ -72,7 +73,7 @@ class _Walker:
         with once_a_thread():
             fill_tables([self.rows, *[table for stager in self.stagers.values() for table in stager.tables]])
             if isinstance(self.computation, LookedUp):
-                self.computation.fill(declare_numbers(self.computation))
+                self.computation.prepare(declare_numbers(self.computation))
         tile_count, per_group = ir.parameters("tiles", U32, 2)
         first, fields = ir.group_index() * per_group, len(_Place._fields)
         # Each tile is located one turn early, so that the one before it can prefetch for it.
@@ -84,14 +85,14 @@ class _Walker:
             next_place, next_origins = self._locate(tile)
             for variable, value in zip(upcoming, (*next_place, *next_origins)):
                 variable.set(value)
-            with ir.when((tile > first) & (place.nominal < self.run.extent)):
+            with ir.when((tile > first) & (place.nominal < self.windows.extent)):
                 moved = [variable.get().differs(origin) for variable, origin in zip(earlier, origins)]
                 self._process(place, origins, [there - here for here, there in zip(origins, next_origins)], moved)
                 for variable, origin in zip(earlier, origins):
                     variable.set(origin)
 
     def _locate(self, tile: Value) -> tuple[_Place, list[Value]]:
-        fields, run, leader = 4 + self.columns, self.run, self.accesses[0].dtype
+        fields, run, windows, leader = 4 + self.columns, self.run, self.windows, self.accesses[0].dtype
         origins = [ir.Variable(base) for base in ir.parameters("bases", S64, self.columns)]
         rest, skipped = ir.Variable(tile), ir.Variable(ir.constant(0, S64))
         with ir.count(0, ir.parameter("grid_words", S64), fields) as level:
@@ -105,10 +106,10 @@ class _Walker:
             skipped.set(skipped.get() + (nominal - start) * field)
             for origin, stride in zip(origins, strides):
                 origin.set(origin.get() + start * stride)
-        window = (tile // run.tiles_between.to(U32) % run.count.to(U32)).to(S64)
+        window = (tile // windows.tiles_between.to(U32) % windows.count.to(U32)).to(S64)
         shift = -elements_to_line(at(self.pointers[0], origins[0].get(), leader), leader) & run.shift_mask
         nominal = window * run.step - shift
-        start = ir.maximum(ir.minimum(nominal, run.extent - run.window), 0)
+        start = ir.maximum(ir.minimum(nominal, windows.extent - run.window), 0)
         strides = ir.parameters("run_strides", S64, self.columns)
         moved = [origin.get() + start * stride for origin, stride in zip(origins, strides)]
         return _Place(window, nominal, start, skipped.get()), moved
@@ -165,7 +166,7 @@ class _Walker:
 
     def _share(self, place: _Place, leader: Run) -> tuple[Value, Value]:
         """The elements of a row's window that this tile writes."""
-        run = self.run
+        run, windows = self.run, self.windows
 
         def boundary(index: Value) -> Value:
             position = (index - place.start) * run.inner
@@ -173,8 +174,10 @@ class _Walker:
                 return position
             return position + (elements_to_line(leader.address(position), leader.dtype) & run.share_mask)
 
-        end = (run.extent - place.start) * run.inner
-        stop = ir.select((place.window + 1).equal(run.count), end, ir.minimum(boundary(place.nominal + run.step), end))
+        end = (windows.extent - place.start) * run.inner
+        stop = ir.select(
+            (place.window + 1).equal(windows.count), end, ir.minimum(boundary(place.nominal + run.step), end)
+        )
         return ir.select(place.window.equal(0), 0, boundary(place.nominal)), stop
 
 

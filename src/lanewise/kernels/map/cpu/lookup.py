@@ -6,12 +6,15 @@ The results are the formula's own, bit for bit. On a Zen 3, GELU of bf16 then ta
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S64, U32, U64, DType
+from lanewise.core.dtypes import S32, S64, U32, U64, DType
 from lanewise.core.traits import Traits
-from lanewise.ir import Value
+from lanewise.ir import Operand, Value
+from lanewise.ir.maths.arithmetic import anywhere
+from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.cpu.tables import local_bytes
 from lanewise.kernels.map.problem import Computation, Problem
 
@@ -19,14 +22,17 @@ _LEAST_COST = 14  # that of an exponential
 _LEAST_USES = 3  # of each entry by each thread, on average
 _LEAST_SIZE = 1 << 16  # below this, the time saved is not worth a second kernel
 _LOOKUP_COST = 4
+_GATHER_COST = 12  # a step then has four vectors in flight, which took 0.93 times as long as two on a Xeon
+_MISSING, _PAGE = -1, 128  # real data fills few pages, and on 16 cores the whole table would take a sixth of the time
 
 
 class LookedUp(NamedTuple):
-    """A `Computation`, once `fill` has run."""
+    """A `Computation`, once `prepare` has run."""
 
     formula: Computation
     source: DType  # both raw
     result: DType
+    is_gathered: bool  # the entries are then words, and are filled a page at a time when first needed
 
     @property
     def number_types(self) -> tuple[DType, ...]:
@@ -34,20 +40,33 @@ class LookedUp(NamedTuple):
 
     @property
     def cost(self) -> int:
-        return _LOOKUP_COST
+        return _GATHER_COST if self.is_gathered else _LOOKUP_COST
+
+    @property
+    def _entry(self) -> DType:
+        return U32 if self.is_gathered else self.result
 
     @property
     def table_bytes(self) -> int:
-        return self.result.bytes << self.source.bits
+        return self._entry.bytes << self.source.bits
 
-    def fill(self, numbers: Sequence[Value]) -> None:
+    def prepare(self, numbers: Sequence[Value]) -> None:
+        if not self.is_gathered:
+            self._fill(0, 1 << self.source.bits, numbers)
+            return
+        with ir.count(0, 1 << self.source.bits, line_elements(S32)) as first:
+            ir.store(_table(), first, ir.constant(_MISSING, S32, line_elements(S32)))
+
+    def _fill(self, start: Operand, stop: Operand, numbers: Sequence[Value]) -> None:
         width = ir.traits().vector_bytes // 2
-        with ir.count(0, 1 << self.source.bits, width) as first:
+        with ir.count(start, stop, width) as first:
             (results,) = self.formula.apply([(ir.vector(range(width), U32) + first).to(self.source)], numbers)
-            ir.store(_table(), first, ir.fit(results, self.result, width))
+            ir.store(_table(), first, ir.fit(results, self.result, width).to(self._entry))
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
         (codes,), bits = inputs, self.source.bits
+        if self.is_gathered:
+            return [self._gather(codes, numbers)]
         if codes.width * bits % 64:
             indices = [code.to(U64) for code in codes.elements()]
         else:
@@ -55,6 +74,28 @@ class LookedUp(NamedTuple):
             words = codes.bits_as(U64).elements()
             indices = [word >> shift & (1 << bits) - 1 for word in words for shift in range(0, 64, bits)]
         return [ir.join([ir.load(_table(), index, self.result) for index in indices])]
+
+    def _gather(self, codes: Value, numbers: Sequence[Value]) -> Value:
+        """Taking the even and the odd codes apart needs no shuffle, and took 0.9 times as long."""
+        if self.source.bits == self.result.bits == 16 and codes.width > 1:
+            parts = [codes.bits_as(U32) & 0xFFFF, codes.bits_as(U32) >> 16]
+        else:
+            parts = [codes.to(U32)]
+        found = [ir.Variable(ir.load(_table(), part.bits_as(S32), S32)) for part in parts]
+        with ir.when(anywhere(reduce(Value.__or__, [entries.get() for entries in found]) < 0)):
+            self._fill_pages(codes, numbers)
+            for entries, part in zip(found, parts):
+                entries.set(ir.load(_table(), part.bits_as(S32), S32))
+        low, *high = (entries.get().bits_as(U32) for entries in found)
+        return (low | high[0] << 16).bits_as(self.result) if high else low.to(self.result)
+
+    def _fill_pages(self, codes: Value, numbers: Sequence[Value]) -> None:
+        kept = ir.local_memory(codes.width * self.source.bytes)
+        ir.store(kept, 0, codes)
+        with ir.count(0, codes.width) as place:
+            page = ir.load(kept, place, self.source).to(U32) // _PAGE * _PAGE
+            with ir.when(ir.load(_table(), page, S32).equal(_MISSING)):
+                self._fill(page, page + _PAGE, numbers)
 
 
 def _table() -> Value:
@@ -69,4 +110,5 @@ def looked_up_if_quicker(problem: Problem, traits: Traits) -> Problem:
         _LEAST_USES * traits.processors << source.dtype.bits, _LEAST_SIZE
     ):
         return problem
-    return problem._replace(computation=LookedUp(problem.computation, source.dtype.raw, result.dtype.raw))
+    is_gathered = traits.has_fast_gathers and result.dtype.bits <= 16
+    return problem._replace(computation=LookedUp(problem.computation, source.dtype.raw, result.dtype.raw, is_gathered))

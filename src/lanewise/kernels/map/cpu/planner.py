@@ -3,105 +3,164 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from lanewise.core.dtypes import U8
-from lanewise.core.integers import ceil_divide
+from lanewise.core.dtypes import U8, DType
+from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.ir import Address, Launch
+from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.buffers import Buffers, Tile, TileMode, lay_buffers
 from lanewise.kernels.map.cpu.elements import line_elements
 from lanewise.kernels.map.cpu.kernel import TileSpec
 from lanewise.kernels.map.cpu.lookup import LookedUp, looked_up_if_quicker
+from lanewise.kernels.map.cpu.pairs import in_pairs_if_quicker
 from lanewise.kernels.map.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.map.cpu.records import words_of
-from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape
+from lanewise.kernels.map.cpu.spec import Access, Operands, RunShape, Windows
 from lanewise.kernels.map.cpu.stream import outgrows_cache, stream_arguments
-from lanewise.kernels.map.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, choose_tiling, lies_along, tiles_per_group
+from lanewise.kernels.map.cpu.tiling import (
+    LONG_RUN_BYTES,
+    SHORT_RUN_BYTES,
+    Tiling,
+    choose_tiling,
+    lies_along,
+    tiles_per_group,
+)
 from lanewise.kernels.map.problem import Computation, Problem
-from lanewise.kernels.map.space import Space, normalise
+from lanewise.kernels.map.space import Mode, Space, normalise
 
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
 _CLASHING_BYTES, _CACHE_WAYS = 1024, 8
+_MANY_TILES = 16  # with this many along a mode, it hardly counts by how much the last two overlap
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
+
+
+class _Task(NamedTuple):
+    """All that a plan depends on, but for its space."""
+
+    computation: Computation
+    dtypes: tuple[DType, ...]  # of the outputs, and then the inputs
+    slots: tuple[int, ...]
+    output_count: int
+    numbers: tuple[int, ...]
+    misalignment: int  # of the first output
+    is_large: bool
+    traits: Traits
 
 
 def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
     launches = []
-    for part in with_like_outputs(looked_up_if_quicker(problem, traits)):
-        whole = normalise([*part.outputs, *part.inputs])
-        is_large = outgrows_cache(part.inputs, part.outputs, traits)
-        launches += [_Plan(part, space, is_large, traits).launch() for space in interior_and_edges(whole)]
+    for computation, inputs, outputs, numbers, _ in with_like_outputs(looked_up_if_quicker(problem, traits)):
+        views, is_large = (*outputs, *inputs), outgrows_cache(inputs, outputs, traits)
+        dtypes, slots = tuple([view.dtype for view in views]), tuple([view.slot for view in views])
+        task = _Task(computation, dtypes, slots, len(outputs), numbers, views[0].misalignment, is_large, traits)
+        for space in interior_and_edges(normalise(views)):
+            launches.append(_plan_for(task, space).launch(space))
     return launches
 
 
+def _plan_for(task: _Task, space: Space) -> _Plan:
+    """It is mostly the outermost extent that changes from call to call, so an octave of them shares a plan."""
+    *inner, (extent, strides) = space.modes
+    least = Mode(min(floor_power_of_two(extent) + extent % 2, extent), strides)  # 4-bit arrays need the parity
+    shared = shared_plan(task, Space((*inner, least), *space[1:]))
+    return shared or _Plan(task, space, _tiling(task, space))
+
+
+@lru_cache(maxsize=1024)
+def shared_plan(task: _Task, space: Space) -> _Plan | None:
+    """None if the outermost mode has so few tiles that they should be fitted to its extent."""
+    tiling = _tiling(task, space)
+    reach = tiling.extents[-1] + line_elements(task.dtypes[0]) * (tiling.run == len(space.modes) - 1)
+    is_shared = reach == 1 or reach * _MANY_TILES <= space.modes[-1].extent
+    return _Plan(task, space, tiling) if is_shared else None
+
+
+def _tiling(task: _Task, space: Space) -> Tiling:
+    folded = {fold.column for fold in space.folds}
+    return choose_tiling(space.modes, task.dtypes, folded, box_of_data(space) or (), task.traits.processors)
+
+
 class _Detail(NamedTuple):
+    plan: _Plan
     space: Space
-    extents: Sequence[int]
-    accesses: Sequence[Access]
-    has_panels: bool
-    is_streaming: bool
-    computation: Computation
 
     def __str__(self) -> str:
-        ways, tile = ", ".join(str(access.way) for access in self.accesses), "x".join(map(str, self.extents))
-        notes = "; by panels" * self.has_panels + "; results looked up" * isinstance(self.computation, LookedUp)
-        return f"modes {self.space}; tile {tile}; operands {ways}{notes}{'; streaming stores' * self.is_streaming}"
+        plan = self.plan
+        ways = ", ".join(str(access.way) for access in plan.spec.operands.accesses[: len(plan.dtypes)])
+        notes = "; by panels" * plan.has_panels + "; results looked up" * isinstance(plan.spec.computation, LookedUp)
+        notes += "; streaming stores" * plan.is_streaming
+        return f"modes {self.space}; tile {'x'.join(map(str, plan.extents))}; operands {ways}{notes}"
 
 
 class _Plan:
     """The choices for one launch, each made from those before it."""
 
-    def __init__(self, problem: Problem, space: Space, is_large: bool, traits: Traits) -> None:
-        self.problem, self.space, self.traits = problem, space, traits
-        self.views = views = (*problem.outputs, *problem.inputs)
-        self.output_count, self.dtypes = len(problem.outputs), [view.dtype for view in views]
-        self.box = box_of_data(space)
-        self.folded = {fold.column for fold in space.folds}
+    def __init__(self, task: _Task, space: Space, tiling: Tiling) -> None:
+        self.task, self.space, self.dtypes, self.output_count = task, space, task.dtypes, task.output_count
+        self.extents, self.run, self.crossing = tiling
+        self.box, self.folded = box_of_data(space), {fold.column for fold in space.folds}
         self.coordinates = sorted({b.coordinate for b in space.bounds} | {f.coordinate for f in space.folds})
-        self.extents, self.run, self.crossing = choose_tiling(
-            space.modes, self.dtypes, self.folded, self.box or (), traits.processors
-        )
-        self.accesses = [self._access(column) for column in range(len(views))]
+        self.accesses = [self._access(column) for column in range(len(self.dtypes))]
         if space.bounds:
             self.accesses.append(Access(U8, Block(), is_bounded=self.box is None))
         may_align = self._may_align()
-        self.is_streaming = is_large and may_align
-        self.shape = self._shape_run()
+        self.is_streaming = task.is_large and may_align
+        self.shape, self.overhang = self._shape_run()
         self.run_bytes = self.shape.window * self.shape.inner * self.dtypes[0].bytes
         is_aligned = self.is_streaming or (may_align and self.run_bytes >= _ALIGNED_RUN_BYTES)
-        self.arguments = stream_arguments(problem.numbers, self.dtypes[0], is_aligned, self.is_streaming)
+        self.arguments = stream_arguments(task.numbers, self.dtypes[0], is_aligned, self.is_streaming)
         self.fields = self._pack_digits()
+        operands, tables, self.local_bytes, self.has_panels = self._buffers()
+        self.spec = TileSpec(in_pairs_if_quicker(task.computation, self.dtypes), operands)
+        self.element_work = self._element_work(operands)
+        self.cuts = self._cuts(self._guide(operands.accesses[: len(self.dtypes)]))
+        self.arguments.update(tables, lookup_table=(self.local_bytes,), **self._operand_arguments())
+        self.local_bytes += task.computation.table_bytes if isinstance(task.computation, LookedUp) else 0
 
-    def launch(self) -> Launch:
-        space, arguments, computation = self.space, self.arguments, self.problem.computation
-        operands, tables, local_bytes, has_panels = self._buffers()
-        accesses = operands.accesses[: len(self.views)]
-        tiles, work = self._lay_grid(self._guide(accesses)), self._work(operands)
-        per_group = tiles_per_group(tiles, work, self.traits)
-        arguments.update(tables, tiles=(tiles, per_group), lookup_table=(local_bytes,))
-        local_bytes += computation.table_bytes if isinstance(computation, LookedUp) else 0
-        arguments["pointers"] = [Address(view.slot) for view in self.views]
-        arguments["limits"] = [bound.limit for bound in space.bounds]
+    def launch(self, space: Space) -> Launch:
+        """The space is the plan's own, or one that is longer in the outermost mode."""
+        arguments, tiles = self.arguments.copy(), 1
+        grid: list[int] = []
+        for place, columns in self.cuts:
+            extent, step = space.modes[place].extent, self.extents[place]
+            if place == self.run:
+                count = max(ceil_divide(extent + self.overhang, self.shape.step), 1)
+                arguments["windows"] = words_of(Windows(extent, count, tiles))
+                grid += [count, 0, 0, 0, *columns]
+            else:
+                count = ceil_divide(extent, step)
+                grid += [count, step, extent - step, self.fields[place], *columns]
+            tiles *= count
+        work = space.size * self.element_work
+        per_group = tiles_per_group(tiles, work, self.task.traits)
+        arguments.update(grid=grid, grid_words=(len(grid),), tiles=(tiles, per_group))
+        return Launch(self.spec, ceil_divide(tiles, per_group), arguments, self.local_bytes, work, _Detail(self, space))
+
+    def _operand_arguments(self) -> dict[str, Sequence[Entry]]:
+        space, run = self.space, self.space.modes[self.run]
+        arguments: dict[str, Sequence[Entry]] = {
+            "pointers": [Address(slot) for slot in self.task.slots],
+            "limits": [bound.limit for bound in space.bounds],
+            "bases": self._columns(space.bases),
+            "run": words_of(self.shape),
+            "run_strides": self._columns(run.strides),
+        }
         for column in self.folded:
             arguments[f"folds{column}"] = [n for fold in space.folds if fold.column == column for n in fold[2:]]
-        if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.count > 1 and not self.crossing:
+        if self.run_bytes >= _ALIGNED_RUN_BYTES and self.shape.window < run.extent and not self.crossing:
             arguments["near"] = (_NEAR_BYTES // max([dtype.bytes for dtype in self.dtypes]),)
-        detail = _Detail(space, self.extents, accesses, has_panels, self.is_streaming, computation)
-        return Launch(
-            TileSpec(computation, operands), ceil_divide(tiles, per_group), arguments, local_bytes, work, detail
-        )
+        return arguments
 
-    def _work(self, operands: Operands) -> int:
+    def _element_work(self, operands: Operands) -> int:
         blocks = [access.way for access in operands.accesses if isinstance(access.way, Block)]
         staging = [_BLOCK_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in blocks]
-        return self.space.size * sum(
-            [*[dtype.bytes for dtype in self.dtypes], *staging, self.problem.computation.cost // 2]
-        )
+        return sum([*[dtype.bytes for dtype in self.dtypes], *staging, self.task.computation.cost // 2])
 
     def _access(self, column: int) -> Access:
         """Blocks are chosen later, with the buffer."""
@@ -123,30 +182,32 @@ class _Plan:
         return (
             all(access.way == "direct" for access in self.accesses[: self.output_count])
             and all(dtype.bits > 4 for dtype in self.dtypes[1 : self.output_count])
-            and self.views[0].misalignment % self.dtypes[0].bytes == 0
+            and self.task.misalignment % self.dtypes[0].bytes == 0
         )
 
-    def _shape_run(self) -> RunShape[int]:
-        """A line that two tiles share cannot bypass the caches, so short runs are made to end on lines."""
+    def _shape_run(self) -> tuple[RunShape[int], int]:
+        """A line that two tiles share cannot bypass the caches, so short runs are made to end on lines.
+
+        Also gives how much further than the mode's extent the steps then have to go.
+        """
         modes, run, line = self.space.modes, self.run, line_elements(self.dtypes[0])
         extent, step, inner = modes[run].extent, self.extents[run], prod(self.extents[:run])
-        shape = RunShape(extent, inner, step, step, ceil_divide(extent, step), 1, 0, 0, 0)
-        size = step * inner * self.dtypes[0].bytes
+        shape, overhang, size = RunShape(inner, step, step, 0, 0, 0), 0, step * inner * self.dtypes[0].bytes
         if not self.is_streaming or step == extent:
             self.is_streaming &= size >= SHORT_RUN_BYTES
         elif run == 0 and step % line == 0 and not any([mode.strides[0] % line for mode in modes[1:]]):
-            shape.count, shape.shift_mask = ceil_divide(extent + line - 1, step), line - 1
+            overhang = shape.shift_mask = line - 1
         elif size < 4 * LONG_RUN_BYTES or not any([isinstance(access.way, Block) for access in self.accesses]):
             halo = ceil_divide(line, inner)
             shape.window = self.extents[run] = min(step + halo, extent)
-            shape.count, shape.share_mask = max(ceil_divide(extent - halo, step), 1), line - 1
-        return shape
+            overhang, shape.share_mask = -halo, line - 1
+        return shape, overhang
 
     def _pack_digits(self) -> list[int]:
-        """The lowest bit of each mode's field, or 0 if its tiles do not overlap."""
-        fields, guards, bit = [], 0, 1
-        for mode, extent in zip(self.space.modes, self.extents):
-            fields.append(bit if mode.extent % extent else 0)
+        """The lowest bit of each mode's field, or 0 if its tiles do not overlap. The outermost's may, when it grows."""
+        fields, guards, bit, modes = [], 0, 1, self.space.modes
+        for place, (mode, extent) in enumerate(zip(modes, self.extents), 1):
+            fields.append(bit if mode.extent % extent or (place == len(modes) and 1 < extent < mode.extent) else 0)
             if fields[-1]:
                 bit <<= (extent - 1).bit_length()
                 guards, bit = guards | bit, bit << 1
@@ -156,7 +217,7 @@ class _Plan:
     def _columns(self, values: Sequence[int]) -> list[int]:
         """From a value for each of the space's columns to one for each of the kernel's."""
         mask = [0] if self.space.bounds else []
-        return [*values[: len(self.views)], *mask, *[values[column] for column in self.coordinates]]
+        return [*values[: len(self.dtypes)], *mask, *[values[column] for column in self.coordinates]]
 
     def _guide(self, accesses: Sequence[Access]) -> int:
         """The column in whose order the tiles go: the input with the smallest blocks, which is then staged least."""
@@ -167,32 +228,19 @@ class _Plan:
         ]
         return min(sizes)[-1] if sizes else 0
 
-    def _lay_grid(self, guide: int) -> int:
-        """Order the tiles, and count them."""
-        modes, run = self.space.modes, self.run
-        cut = [place for place, mode in enumerate(modes) if place == run or self.extents[place] < mode.extent]
+    def _cuts(self, guide: int) -> list[tuple[int, list[int]]]:
+        """The modes along which tiles follow each other, the quickest first, and their strides."""
+        modes = self.space.modes
+        cut = [place for place, mode in enumerate(modes) if place == self.run or self.extents[place] < mode.extent]
         if guide:
             cut.sort(key=lambda place: abs(modes[place].strides[guide]))
-        grid: list[int] = []
-        tiles = 1
-        for place in cut:
-            (extent, strides), step = modes[place], self.extents[place]
-            if place == run:
-                count, self.shape.tiles_between = self.shape.count, tiles
-                grid += (count, 0, 0, 0, *self._columns(strides))
-            else:
-                count = ceil_divide(extent, step)
-                grid += (count, step, extent - step, self.fields[place], *self._columns(strides))
-            tiles *= count
-        self.arguments.update(grid=grid, grid_words=(len(grid),), run=words_of(self.shape))
-        self.arguments.update(bases=self._columns(self.space.bases), run_strides=self._columns(modes[run].strides))
-        return tiles
+        return [(place, self._columns(modes[place].strides)) for place in cut]
 
     def _buffers(self) -> Buffers:
         tile = self._tile()
-        buffers = lay_buffers(tile, self.traits)
+        buffers = lay_buffers(tile, self.task.traits)
         if tile.is_unbuffered and not buffers.has_panels and self._has_clashing_rows():
-            return lay_buffers(tile._replace(is_unbuffered=False), self.traits)
+            return lay_buffers(tile._replace(is_unbuffered=False), self.task.traits)
         return buffers
 
     def _tile(self) -> Tile:
@@ -212,7 +260,7 @@ class _Plan:
 
     def _is_plain(self) -> bool:
         """Such a move takes about 0.7 times as long without the buffer, if it stays in the caches."""
-        if self.problem.computation.cost or not len(self.problem.inputs) == self.output_count == 1 or self.coordinates:
+        if self.task.computation.cost or (self.output_count, len(self.dtypes)) != (1, 2) or self.coordinates:
             return False
         output, source = self.accesses
         return output.way == "direct" and isinstance(source.way, Block) and output.dtype.bits > 4
@@ -232,7 +280,7 @@ class _Plan:
         if self.box or self.space.bases[column] % 2:
             return False
         odd = [place for place, mode in enumerate(self.space.modes) if mode.strides[column] % 2]
-        is_shifted_oddly = self.shape.shift_mask and self.views[0].misalignment // self.dtypes[0].bytes % 2
+        is_shifted_oddly = self.shape.shift_mask and self.task.misalignment // self.dtypes[0].bytes % 2
         if len(odd) != 1 or (odd[0] == self.run and (self.shape.step % 2 or is_shifted_oddly)):
             return False
         return self.space.modes[odd[0]].extent % 2 == self.extents[odd[0]] % 2 == 0

@@ -51,15 +51,19 @@ class Operands(NamedTuple):
 class RunShape(Generic[Word]):
     """The run is all of the modes below one mode, and a window of that one."""
 
-    extent: Word  # of that mode
-    inner: Word  # elements below it
+    inner: Word  # elements below that mode
     step: Word
     window: Word  # the step, and a halo that lets each row's share begin and end on a cache line
-    count: Word  # of windows
-    tiles_between: Word  # from one window to the next
     field: Word  # where the mode's digit is packed
     shift_mask: Word  # where all rows are misaligned alike, the windows shift by this mask instead of having a halo
     share_mask: Word  # a line's elements less one, or 0 where shares are not aligned
+
+
+@dataclass
+class Windows(Generic[Word]):
+    extent: Word  # of the mode that they cover
+    count: Word
+    tiles_between: Word  # from one to the next
 
 
 @dataclass

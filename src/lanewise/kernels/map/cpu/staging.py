@@ -96,7 +96,7 @@ class InputStager(Stager):
             with ir.when(self._is_inside(coordinates)):
                 for _ in range(block.repeats):
                     with self._pieces() as slot:
-                        first = source.moved(slot * block.step) if block.is_row else source
+                        first = source.moved(ir.fit(slot, S64) * (block.step or 0)) if block.is_row else source
                         destinations = self._destinations(at(buffer, slot, dtype.raw), entry)
                         self._move(self._sources(first, ahead, entry, later), destinations)
                     if block.has_twin:
