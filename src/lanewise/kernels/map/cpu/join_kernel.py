@@ -24,6 +24,7 @@ from lanewise.kernels.map.cpu.tables import local_bytes
 from lanewise.kernels.map.problem import Computation
 
 MOST_PIECES = 512  # in one launch
+FEW_PIECES = 16  # a call copies all the arguments that its kernel could take, which for the most takes 0.7 us
 MOST_OUTER_MODES = 3  # the rows and two more
 _SPREAD_WIDTH = 16
 
@@ -71,6 +72,7 @@ class JoinSpec:
     is_padded: bool
     has_own_numbers: bool  # each piece has its own, which are then spread over a buffer each
     planes: Planes | None
+    capacity: int  # in pieces
     is_unbuffered: bool = False  # a plain move that stays in the caches: the whole takes the buffer's place
 
     def build(self, traits: Traits) -> ir.Kernel:
@@ -161,14 +163,14 @@ class _Joiner:
         with ir.repeat():
             ir.leave_if(low.get() >= high.get())
             middle = low.get() + high.get() >> 1
-            is_before = _piece(middle).stop <= tile.column
+            is_before = self._piece(middle).stop <= tile.column
             low.set(ir.select(is_before, middle + 1, low.get()))
             high.set(ir.select(is_before, high.get(), middle))
         position, stop = ir.Variable(tile.column), ir.minimum(tile.column + whole.width, whole.data_columns)
         with ir.repeat():
             column, number = position.get(), low.get()
             ir.leave_if(column >= stop)
-            piece = _piece(number)
+            piece = self._piece(number)
             end = ir.minimum(
                 ir.minimum(piece.stop, stop), column + whole.own_block - (column - piece.start) % whole.own_block
             )
@@ -192,16 +194,16 @@ class _Joiner:
             spread(self.buffers[-1], 0, whole.width, ir.constant(0, U8))
         with self._segments(tile) as (number, _, column, length):
             values = [
-                ir.parameter(f"numbers{place}", dtype, MOST_PIECES, number)
+                ir.parameter(f"numbers{place}", dtype, spec.capacity, number)
                 for place, dtype in enumerate(spec.computation.number_types if spec.has_own_numbers else ())
             ]
             for buffer, value in zip(self.buffers[1:], [*values, ir.constant(255, U8)]):
                 spread(buffer, column - tile.column, column - tile.column + length, value)
 
     def _first_row(self, tile: _Tile, number: Value, offset: Operand = 0) -> Value:
-        piece = _piece(number)
+        piece = self._piece(number)
         offset += tile.row * piece.row_stride + tile.middle * piece.middle_stride + tile.outer * piece.outer_stride
-        return ir.advance(ir.parameter("arrays", POINTER, MOST_PIECES, number), offset, self.spec.piece_type)
+        return ir.advance(ir.parameter("arrays", POINTER, self.spec.capacity, number), offset, self.spec.piece_type)
 
     def _move_segment(self, tile: _Tile, segment: _Segment) -> None:
         whole, dtype, (number, piece, column, length) = self.whole, self.spec.piece_type, segment
@@ -254,7 +256,6 @@ class _Joiner:
                 move = planes.part if self.spec.is_split else planes.join
                 move(arrays, row, whole.tile_rows, buffer, whole.pieces)
 
-
-def _piece(number: Value) -> Piece[Value]:
-    count = len(fields(Piece))
-    return Piece(*[ir.parameter("pieces", S64, count * MOST_PIECES, number * count + field) for field in range(count)])
+    def _piece(self, number: Value) -> Piece[Value]:
+        count, capacity = len(fields(Piece)), self.spec.capacity
+        return Piece(*[ir.parameter("pieces", S64, count * capacity, number * count + field) for field in range(count)])

@@ -14,7 +14,7 @@ from lanewise.core.view import View
 from lanewise.ir import Address, Launch, Number
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
-from lanewise.kernels.map.cpu.join_kernel import MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Whole
+from lanewise.kernels.map.cpu.join_kernel import FEW_PIECES, MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Whole
 from lanewise.kernels.map.cpu.planes import Planes
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
@@ -152,7 +152,10 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
     is_padded = not is_split and batch.columns > batch.records[-1].stop
     has_own_numbers = any(problem.numbers != first.numbers for problem in batch.problems)
     planes = _planes(joint, batch, piece_type, is_split, traits)
-    spec = JoinSpec(first.computation, is_split, array.dtype.raw, piece_type, is_padded, has_own_numbers, planes)
+    capacity = FEW_PIECES if len(batch.records) <= FEW_PIECES else MOST_PIECES
+    spec = JoinSpec(
+        first.computation, is_split, array.dtype.raw, piece_type, is_padded, has_own_numbers, planes, capacity
+    )
     whole, is_large = _shape(joint, batch, spec), outgrows_cache([array], [array], traits)
     is_plain = not (first.computation.cost or is_padded or has_own_numbers)
     if is_plain and not is_large and (not planes or whole.pitch == whole.row_stride):
@@ -172,7 +175,7 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
     arguments["pieces"] = [word for record in batch.records for word in words_of(record)]
     for place in range(len(first.numbers) * has_own_numbers):
         arguments[f"numbers{place}"] = [Number(problem.numbers[place]) for problem in batch.problems]
-    local_bytes = whole.buffer_slots * sum([dtype.bytes for dtype in spec.buffer_types])
+    local_bytes = 0 if spec.is_unbuffered else whole.buffer_slots * sum([dtype.bytes for dtype in spec.buffer_types])
     way = planes.block if planes else "copied by segments"
     detail = f"{whole.pieces} pieces {way}; tile {whole.width}x{whole.tile_rows}{'; streaming stores' * is_streaming}"
     return Launch(spec, ceil_divide(tiles, per_group), arguments, local_bytes, work, detail)
