@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -94,10 +95,7 @@ class TorchLibrary(Library):
         _, native, shape, strides, misalignment, device, is_lazy = signature
         if torch._C._get_tracing_state():  # whose extents are tensors, so that no earlier signature matched
             raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
-        if device.type == "meta":
-            raise Foreign("torch", "a meta tensor")
-        if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
-            raise DeviceError(f"it is on {device}; torch tensors must be on the CPU or on an NVIDIA GPU")
+        place = _place_of(device)
         if is_lazy:
             raise ArrayError(
                 "its values are not in memory: its storage was freed, or it is lazily zero, conjugated or negated; "
@@ -106,7 +104,6 @@ class TorchLibrary(Library):
         dtype = from_torch(native)
         if misalignment:
             element_strides(dtype, shape, (), misalignment)
-        place = HOST if device.type == "cpu" else f"cuda:{device.index}"
         return Description(self, place, dtype, tuple(shape), strides, misalignment, True)
 
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
@@ -157,10 +154,20 @@ class TorchLibrary(Library):
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         # `torch.cuda.current_stream()` takes 9 us, this 0.2.
-        index, current = torch.device(place).index, torch._C._cuda_getCurrentRawStream
+        index, current = int(place.removeprefix("cuda:")), torch._C._cuda_getCurrentRawStream
         return lambda like: current(index)
 
 
+@cache
+def _place_of(device: torch.device) -> str:
+    if device.type == "meta":
+        raise Foreign("torch", "a meta tensor")
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise DeviceError(f"it is on {device}; torch tensors must be on the CPU or on an NVIDIA GPU")
+    return HOST if device.type == "cpu" else f"cuda:{device.index}"
+
+
+@cache
 def _index_among_several(place: str) -> int | None:
     """The number of a GPU that may not be the current one."""
     return torch.device(place).index if place != HOST and torch.cuda.device_count() > 1 else None

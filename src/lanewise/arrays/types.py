@@ -47,6 +47,7 @@ def from_numpy(native: np.dtype[Any]) -> DType:
     return opaque(native, native.itemsize) if dtype is None else UNPACKED.get(dtype, dtype)
 
 
+@lru_cache(maxsize=256)
 def to_numpy(dtype: DType) -> np.dtype[Any]:
     if dtype in NATIVE_OF_OPAQUE:
         native = NATIVE_OF_OPAQUE[dtype]

@@ -18,7 +18,7 @@ from lanewise.arrays.tensor import Compensation, Geometry, geometry
 from lanewise.arrays.types import element_type
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
-from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout
+from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, row_major
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
@@ -111,6 +111,8 @@ class Job:
         known = self.geometries[view.slot]
         if known is not None:
             return known.layout
+        if (strides := view.strides) and min(strides) > 0 and list(strides) == sorted(strides, reverse=True):
+            return row_major(len(strides))
         moving = [axis for axis, extent in enumerate(view.shape) if extent > 1 and view.digits[axis][0][1] != 0]
         order = list(range(len(view.shape)))
         for place, axis in zip(moving, sorted(moving, key=lambda axis: -abs(view.digits[axis][0][1]))):

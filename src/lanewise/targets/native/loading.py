@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import re
-from hashlib import sha256
 from importlib.resources import files
 from string import Template
 
 import llvmlite.binding as llvm
 
 from lanewise.core.view import ALIGNMENT, MAX_RANK
-from lanewise.targets import disk
 from lanewise.targets.cpu import compiler
-from lanewise.targets.cpu.traits import host_processor
 
 _FILES = ("python", "arguments", "launching", "matching")
 
@@ -29,18 +26,8 @@ def load_methods() -> dict[str, int]:
     with compiler.lock:
         for name in re.findall(r"^declare \w+ @(\w+)", text, re.MULTILINE):
             llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-        engine = compiler.load_object(host_object(text))
+        engine = compiler.load_object(compiler.host_object(text))
         names = re.findall(r"^@(\w+)_method", text, re.MULTILINE)
         methods = {name: engine.get_global_value_address(f"{name}_method") for name in names}
         engine.detach()  # function objects point into this code until the process ends
     return methods
-
-
-def host_object(text: str) -> bytes:
-    """The text compiled for this processor, by way of the disk cache."""
-    key = sha256((compiler.toolchain(host_processor()) + text).encode()).hexdigest()
-    code = disk.read(key)
-    if code is None:
-        code = compiler.compile_text(text, host_processor())
-        disk.write(key, code)
-    return code
