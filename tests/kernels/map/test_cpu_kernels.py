@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +20,7 @@ from lanewise.core.dtypes import BF16, F32, U8
 from lanewise.core.view import strided
 from lanewise.kernels.map import planner as shared_planner
 from lanewise.kernels.map.computation import move
-from lanewise.kernels.map.cpu import join_planner, planner, tiling
+from lanewise.kernels.map.cpu import join_planner, lookup, plan, planner, tiling
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.targets.cpu.traits import host_traits, traits_of
@@ -33,6 +34,7 @@ def as_if_large():
         patch.setattr(shared_planner, "SPLIT_ELEMENTS", 5000)
         for module in (planner, join_planner):
             patch.setattr(module, "outgrows_cache", lambda *_: True)
+        for module in (plan, join_planner):
             patch.setattr(module, "LONG_RUN_BYTES", 128)
         for module in (tiling, join_planner):
             patch.setattr(module, "TILE_BYTES", 1024)
@@ -80,15 +82,25 @@ def test_overlapping_tiles_update_each_element_once(view):
     np.testing.assert_array_equal(x, expected)
 
 
-@pytest.mark.parametrize("layout", ["ab", "ba"])
-def test_sizes_that_share_a_plan_update_each_element_once(layout):
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_sizes_that_share_a_plan_update_each_element_once(order):
     planner.shared_plan.cache_clear()
+    other = np.asarray(random_bits((65_535, 9), np.int32, 1), order=order)
     for rows in (40_000, 40_001, 50_002, 65_535):
-        x, other = (random_bits((rows, 9), np.int32, seed)[:, :7] for seed in range(2))
-        other, expected = np.asfortranarray(other) if layout == "ba" else other, x + other
-        lw.binary("add", x, other, out=x)
+        x = random_bits((rows, 9), np.int32)[:, :7]
+        expected = x + other[:rows, :7]
+        lw.binary("add", x, other[:rows, :7], out=x)
         np.testing.assert_array_equal(x, expected)
     assert planner.shared_plan.cache_info().hits
+
+
+@pytest.mark.parametrize("width", [3, 16, 37, 64])
+def test_short_rows_leave_the_gaps_between_them_alone(width):
+    x, y = random_bits((41, 59, width), np.int32), Guarded((41, 60, width + 2), np.int32, 4)
+    expected = y.array.copy()
+    expected[:, 1:, 1:-1] = x
+    lw.reorder(x, out=y.array[:, 1:, 1:-1])
+    np.testing.assert_array_equal(y.checked(), expected)
 
 
 def test_two_outputs_in_different_layouts_may_both_be_inputs():
@@ -107,10 +119,15 @@ def test_an_output_in_place_is_written_last_whatever_the_stride_of_an_extent_of_
 
 
 @pytest.mark.parametrize(("dtype", "result"), [("bfloat16", "bf16"), ("float16", "f32"), ("int8", "f8_e4m3")])
-def test_results_that_are_looked_up_are_the_formulas_own_for_each_calls_numbers(dtype, result):
+@pytest.mark.parametrize("gathers", [False, True])
+def test_results_that_are_looked_up_are_the_formulas_own_for_each_calls_numbers(dtype, result, gathers, monkeypatch):
+    traits = replace(host_traits(), has_fast_gathers=gathers)
+    monkeypatch.setattr(
+        planner, "looked_up_if_quicker", lambda problem, _: lookup.looked_up_if_quicker(problem, traits)
+    )
     dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
     every = np.arange(1 << 8 * dtype.itemsize).astype(f"u{dtype.itemsize}")
-    places = np.random.default_rng(0).integers(0, len(every), (1031, 257 * host_traits().processors))
+    places = np.random.default_rng(0).integers(0, len(every), (1031 + gathers, 257 * host_traits().processors))
     x = every[places].view(dtype).T
     assert "looked up" in str(lw.plan(lw.eltwise, "elu", x, alpha=2.0, dtype=result, layout="ab"))
     for alpha in (2.0, 0.3):
@@ -156,6 +173,15 @@ def test_panels_step_back_at_ragged_ends(shape, axes, dtype):
     assert "by panels" in str(lw.plan(lw.permute, x, axes, out=y.array))
     lw.permute(x, axes, out=y.array)
     np.testing.assert_array_equal(y.checked(), x.transpose(axes))
+
+
+def test_bf16_in_pairs_keeps_neighbours_apart():
+    every = np.random.default_rng(0).permutation(1 << 16).astype(np.uint16).view(ml_dtypes.bfloat16)
+    x, row, column = every[:-1].reshape(255, 257), every[:257], every[-255:, None]
+    with np.errstate(all="ignore"):
+        expected = [x * column, x - row, np.broadcast_to(-column, x.shape)]
+    results = lw.fuse(lambda x, row, column: (x * column, x - row, -column))(x, row, column)
+    np.testing.assert_array_equal(np.float32(results), np.float32(expected))
 
 
 def test_four_bit_moves_with_rows_that_end_inside_a_byte():

@@ -101,8 +101,8 @@ class InputStager(Stager):
                         self._move(self._sources(first, ahead, entry, later), destinations)
                     if block.has_twin:
                         twin = source.moved(staging.column_stride)
-                        if block.is_row:
-                            self._prefetch(twin.moved(ahead))
+                        if block.size * dtype.bytes >= LINE_BYTES // 2:  # the row may end in a line of its own
+                            self._prefetch(twin.moved(ahead + (block.size - 1) * (block.step or 0)))
                         self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
 
@@ -186,7 +186,8 @@ class OutputStager(Stager):
                 ir.store(at(self._array, offset + staging.column_stride * place, dtype), 0, packed(piece, dtype))
 
             with ir.when(is_owned(digits)):
-                ir.prefetch(at(self._array, offset + to_next_tile, dtype))
+                for place in {0, (block.columns - 1) * (block.sources == 1)}:  # a vector may lie in two lines
+                    ir.prefetch(at(self._array, offset + to_next_tile + place, dtype))
                 for place in range(block.sources):
                     write(place, block.columns // block.sources)
             if block.sources > 1:
