@@ -76,26 +76,30 @@ class LookedUp(NamedTuple):
         return [ir.join([ir.load(_table(), index, self.result) for index in indices])]
 
     def _gather(self, codes: Value, numbers: Sequence[Value]) -> Value:
+        entries = self._entries(codes)
+        results = ir.Variable(self._results(entries))
+        with ir.when(anywhere(reduce(Value.__or__, entries) < 0)):
+            # The codes wait in memory. Kept in registers beside the formula's, they would spill in every step.
+            kept = ir.local_memory(codes.width * self.source.bytes)
+            ir.store(kept, 0, codes)
+            with ir.count(0, codes.width) as place:
+                page = ir.load(kept, place, self.source).to(U32) // _PAGE * _PAGE
+                with ir.when(ir.load(_table(), page, S32).equal(_MISSING)):
+                    self._fill(page, page + _PAGE, numbers)
+            results.set(self._results(self._entries(ir.load(kept, 0, self.source, codes.width))))
+        return results.get()
+
+    def _entries(self, codes: Value) -> list[Value]:
         """Taking the even and the odd codes apart needs no shuffle, and took 0.9 times as long."""
         if self.source.bits == self.result.bits == 16 and codes.width > 1:
             parts = [codes.bits_as(U32) & 0xFFFF, codes.bits_as(U32) >> 16]
         else:
             parts = [codes.to(U32)]
-        found = [ir.Variable(ir.load(_table(), part.bits_as(S32), S32)) for part in parts]
-        with ir.when(anywhere(reduce(Value.__or__, [entries.get() for entries in found]) < 0)):
-            self._fill_pages(codes, numbers)
-            for entries, part in zip(found, parts):
-                entries.set(ir.load(_table(), part.bits_as(S32), S32))
-        low, *high = (entries.get().bits_as(U32) for entries in found)
-        return (low | high[0] << 16).bits_as(self.result) if high else low.to(self.result)
+        return [ir.load(_table(), part.bits_as(S32), S32) for part in parts]
 
-    def _fill_pages(self, codes: Value, numbers: Sequence[Value]) -> None:
-        kept = ir.local_memory(codes.width * self.source.bytes)
-        ir.store(kept, 0, codes)
-        with ir.count(0, codes.width) as place:
-            page = ir.load(kept, place, self.source).to(U32) // _PAGE * _PAGE
-            with ir.when(ir.load(_table(), page, S32).equal(_MISSING)):
-                self._fill(page, page + _PAGE, numbers)
+    def _results(self, entries: Sequence[Value]) -> Value:
+        even, *odd = (each.bits_as(U32) for each in entries)
+        return (even | odd[0] << 16).bits_as(self.result) if odd else even.to(self.result)
 
 
 def _table() -> Value:
