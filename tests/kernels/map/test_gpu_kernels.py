@@ -175,6 +175,25 @@ def test_byte_transpositions_keep_most_lanes_in_different_banks(shape, axes):
     assert traffic.bank_conflicts < traffic.local_passes / 2
 
 
+@pytest.mark.parametrize(
+    ("dtype", "cuts", "axes", "is_staged"),
+    [
+        ("uint32", np.s_[:, :32, :2], (0, 1, 2), False),
+        ("uint16", np.s_[:, :, ::5], (0, 1, 2), False),
+        ("uint64", np.s_[:, :, ::-3], (0, 2, 1), False),
+        ("uint8", np.s_[:, :, ::-1], (0, 1, 2), True),
+        ("uint32", np.s_[:, :, ::5], (2, 1, 0), True),
+    ],
+)
+def test_a_view_with_gaps_is_staged_only_if_the_results_order_would_waste_its_sectors(dtype, cuts, axes, is_staged):
+    x = placed(np.random.default_rng(0).integers(0, 255, (300, 33, 10)).astype(dtype), 8)[cuts].transpose(axes)
+    y = Guarded(x.shape, dtype)
+    schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
+    assert bool(schedule.launches[0].local_bytes) == is_staged
+    run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+
+
 def test_tiles_that_share_a_large_broadcast_input_run_together():
     shape = (3, 1 << 24)
     space = normalise([strided(F32, shape), strided(F32, shape[1:]).spread(shape)])

@@ -1,4 +1,4 @@
-"""Concat and split of like pieces, however narrow.
+"""Concat and split of like pieces in any layout, however narrow.
 
 Threads walk the whole array, so its accesses are always aligned chunks. A thread keeps one place in the row and steps
 down the rows. It therefore finds out once which piece each *unit* of its chunk belongs to, and from then on has a
@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S32, U8, U32, UNSIGNED, DType
+from lanewise.core.dtypes import POINTER, S32, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.kernels.map.gpu.join_parts import Cursor, Splice, Unit, Units
@@ -21,9 +21,8 @@ from lanewise.kernels.map.gpu.table import Table, find_piece
 from lanewise.kernels.map.gpu.walk import Grid
 from lanewise.kernels.map.problem import Computation
 
-# How a chunk's elements are fetched: in units, from where they lie or from the group's copy of its rows in local
-# memory; or as misaligned chunks of the two pieces that it can meet.
-Reading = Literal["direct", "staged", "spliced"]
+# How a chunk's elements are fetched: in units, or as misaligned chunks of the two pieces that it can meet.
+Reading = Literal["direct", "spliced"]
 
 
 class JoinSpec(NamedTuple):
@@ -61,10 +60,9 @@ class _Joiner:
         spec, grid = self._spec, Grid("threads")
         first_row, place = grid.split(ir.thread_index())
         chunk = self._column_tile * grid.per_row + place
-        directory = self._stage() if spec.reading == "staged" else None
         with ir.when((ir.thread_index() < grid.count) & (chunk < self._chunks)):
             column = chunk * spec.width
-            whole, parts = self._whole_cursor(column), self._parts(column, directory)
+            whole, parts = self._whole_cursor(column), self._parts(column)
             full_rows = (self._rows - parts.last_row + (1 << self._long_shift) - 1) >> self._long_shift
             start, step = self._start, ir.parameter("row_step", U32)
             stop = ir.minimum(start + self._rows_per_group, full_rows)
@@ -74,12 +72,11 @@ class _Joiner:
             with ir.when(first_row.equal(0) & (full_rows - start < self._rows_per_group)):
                 parts.move_last(whole, full_rows, self._rows - (full_rows << self._long_shift))
 
-    def _parts(self, column: Value, directory: Value | None) -> Units | Splice:
+    def _parts(self, column: Value) -> Units | Splice:
         spec = self._spec
         if spec.reading == "spliced":
             return self._splice(column)
-        columns = [column + offset for offset in range(0, spec.width, spec.unit)]
-        units = [self._unit(each) if directory is None else self._staged_unit(each, directory) for each in columns]
+        units = [self._unit(column + offset) for offset in range(0, spec.width, spec.unit)]
         return Units(spec.computation, spec.is_split, spec.unit, units)
 
     def _whole_cursor(self, column: Value) -> Cursor:
@@ -117,56 +114,16 @@ class _Joiner:
         return Splice(spec.computation, spec.width, early, late, seam, row, last_row)
 
     def _piece_cursor(self, table: Table, row: Value, index: Value, inner: Value) -> Cursor:
-        spec, wide = self._spec, self._spec.stride_type
-        row_stride, inner_stride, axis_stride, block_stride, *outer = self._strides(table)
+        spec, wide, count = self._spec, self._spec.stride_type, 4 + self._spec.outer_modes
+        row_stride, inner_stride, axis_stride, block_stride, *outer = (
+            table.get("piece_strides", wide, count, field) for field in range(count)
+        )
         offset = row.to(wide) * row_stride + inner.to(wide) * inner_stride
         if spec.is_blocked:
             index, own_block = ir.digits(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
         offset = self._outer_offset(offset + index.to(wide) * axis_stride, outer)
         return self._cursor(table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
-
-    def _staged_unit(self, column: Value, directory: Value) -> Unit:
-        spec, dtype = self._spec, UNSIGNED[self._spec.piece_bits]
-        column, row = ir.digits(column, "row_length")
-        place, packed = ir.load(directory, column * 2, U32, 2, alignment=8).elements()
-        length, rows_before = (packed & 0xFFFF).to(S32), (self._start << self._long_shift).to(S32)
-        pointer = ir.advance(ir.launch_local_memory(), place, U8)
-        cursor = self._cursor(pointer, (row.to(S32) - rows_before) * length, length, dtype)
-        return Unit(cursor, row, Table(spec.capacity, packed >> 16).numbers(spec.computation), None)
-
-    def _strides(self, table: Table) -> list[Value]:
-        count = 4 + self._spec.outer_modes
-        return [table.get("piece_strides", self._spec.stride_type, count, field) for field in range(count)]
-
-    def _stage(self) -> Value:
-        """Copy the group's rows of each piece to local memory, where short rows cost no look-ups in the cache.
-
-        Gives a directory with two words for each column: where its first element is, and its piece with that one's
-        length. Threads that searched the arguments instead would take turns: those are read an address at a time.
-        """
-        spec, lanes, dtype = self._spec, ir.traits().lanes, UNSIGNED[self._spec.piece_bits]
-        directory, first_row = ir.local_memory(spec.threads * 8), self._start << self._long_shift
-        rows = ir.minimum(self._rows - first_row, self._rows_per_group << self._long_shift)
-        with ir.count(ir.thread_index() // lanes, ir.parameter("pieces", U32), spec.threads // lanes) as piece:
-            table = Table(spec.capacity, piece)
-            row_stride, _, _, _, *outer = self._strides(table)
-            offset = self._outer_offset(first_row.to(row_stride.dtype) * row_stride, outer)
-            source, length = ir.advance(table.get("pointers", POINTER), offset, dtype), row_stride.to(U32)
-            skipped = ir.address_bits(source) & ir.CHUNK_BYTES - 1
-            place = table.get("local_starts", U32) + skipped
-            first = (ir.lane_index() * ir.CHUNK_BYTES - skipped).to(S32)
-            with ir.count(first, (rows * length * dtype.bytes).to(S32), lanes * ir.CHUNK_BYTES) as byte:
-                ir.copy_chunk(
-                    ir.advance(ir.launch_local_memory(), place.to(S32) + byte, U8), ir.advance(source, byte, U8)
-                )
-            first_column = table.get("piece_starts", U32) * ir.parameter("inner", U32, 3)
-            with ir.count(ir.lane_index(), length, lanes) as column:
-                entry = ir.join([place + column * dtype.bytes, piece << 16 | length])
-                ir.store(directory, (first_column + column) * 2, entry, alignment=8)
-        ir.await_copies()
-        ir.barrier()
-        return directory
 
     def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
         for digit, stride in zip(self._outer_digits, strides):

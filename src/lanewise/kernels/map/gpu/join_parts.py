@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import LOCAL_POINTER, S32, S64, U8, U32, DType
+from lanewise.core.dtypes import S32, S64, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.map.gpu.packing import load_chunk, realign
+from lanewise.kernels.map.gpu.packing import load_shifted
 from lanewise.kernels.map.problem import Computation
 
 Rows = Sequence[tuple[Value, Value | None]]  # long rows, each with its mask
@@ -28,22 +28,12 @@ class Cursor(NamedTuple):
         return ir.load(self._at(row), 0, self.dtype, width, alignment=width * self.dtype.bytes, mask=mask)
 
     def load_shifted(self, row: Value, width: int, first: Value | int, stop: Value | int, mask: Value | None) -> Value:
-        """As words, `width` elements at any address, of which only those from `first` up to `stop` need exist."""
-        dtype, pointer = self.dtype, self._at(row)
-        skipped = (ir.address_bits(pointer) & width * dtype.bytes - 1) // dtype.bytes
-        aligned = ir.advance(pointer, -skipped.to(S32), dtype)
-        low, high = (
-            load_chunk(aligned, ir.constant(index, U32), dtype.bits, width, ir.all_of([mask, is_needed]), covering=True)
-            for index, is_needed in ((0, skipped + first < width), (width, skipped + stop > width))
-        )
-        return realign(low, high, skipped, dtype.bits)
+        return load_shifted(self._at(row), self.dtype.bits, width, first, stop, mask)
 
     def store(self, row: Value, value: Value, mask: Value | None) -> None:
         ir.store(self._at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
 
     def _at(self, row: Value) -> Value:
-        if self.pointer.dtype is LOCAL_POINTER:
-            return ir.advance(self.pointer, row.to(S32) * self.step.to(S32), U8)
         return ir.advance(self.pointer, row.to(self.step.dtype).to(S64) * self.step.to(S64), U8)
 
 

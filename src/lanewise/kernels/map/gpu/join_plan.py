@@ -1,9 +1,9 @@
-"""From a concat or a split to the launch of a join kernel."""
+"""From a concat or a split to the launches of join or sheet kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import groupby
 from math import gcd, prod
 
 from lanewise import ir
@@ -11,12 +11,16 @@ from lanewise.core.dtypes import S32, S64
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
-from lanewise.ir import Address, Entry, Launch, Number
+from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.map.gpu.join import JoinSpec
-from lanewise.kernels.map.gpu.join_shape import choose_join_shape
+from lanewise.kernels.map.gpu.join_shape import choose_join_shape, lengths_of, wants_sheets
 from lanewise.kernels.map.gpu.lanes import plan_seam
+from lanewise.kernels.map.gpu.merging import merge_launches
+from lanewise.kernels.map.gpu.plan import plan_launches
 from lanewise.kernels.map.gpu.shape import SECTOR_BITS
-from lanewise.kernels.map.gpu.table import search_arguments, table_capacity
+from lanewise.kernels.map.gpu.sheet import WIDEST
+from lanewise.kernels.map.gpu.sheet_plan import plan_sheets
+from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_entries
 from lanewise.kernels.map.joint import Joint, find_joint
@@ -35,8 +39,15 @@ def plan_join(
     joint = find_joint(pieces, whole, axis, is_split)
     if joint is None:
         return None
+    if max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
+        return None
+    if wants_sheets(joint, traits, tuning):
+        if sheets := plan_sheets(pieces, joint, is_split, traits, tuning):
+            return [sheets]
+        if is_split and max(lengths_of(joint)) > WIDEST:
+            return _split_in_runs(pieces, joint, axis, traits, tuning)
     shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning)
-    if shape is None or max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
+    if shape is None:
         return None
     # A long row's step is up to a sector's worth of rows.
     reach = max(
@@ -47,51 +58,58 @@ def plan_join(
     piece_bytes = 16 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)
     if len(pieces) > capacity:
-        return None if joint.block else _in_batches(pieces, whole, axis, traits, tuning, is_split, joint, capacity)
+        return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, capacity)
     bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
     computation = pieces[0].computation
     spec = JoinSpec(computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, **shape._asdict())
-    groups, local_bytes, arguments = _share_out(spec, joint, traits, tuning)
-    arguments |= _locate(spec, joint)
-    for index in range(len(pieces[0].numbers)):
-        arguments[f"number{index}"] = [Number(piece.numbers[index]) for piece in pieces]
+    groups, arguments = _share_out(spec, joint, traits, tuning)
+    arguments |= _locate(spec, joint) | number_arguments(pieces)
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, {spec.reading}, chunks of {spec.width}"
-    return [Launch(spec, groups, arguments, local_bytes, whole.size * sum(bits) // 8, detail)]
+    return [Launch(spec, groups, arguments, 0, whole.size * sum(bits) // 8, detail)]
 
 
 def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
     return plan_join(pieces, whole, axis, traits, is_split=True)
 
 
+def _part(joint: Joint, axis: int, first: int, stop: int) -> View:
+    """The slice of the whole that these pieces make."""
+    return joint.views[0].slice(axis, joint.ends[first - 1] if first else 0, joint.ends[stop - 1])
+
+
 def _in_batches(
-    pieces: Sequence[Problem],
-    whole: View,
-    axis: int,
-    traits: Traits,
-    tuning: Tuning,
-    is_split: bool,
-    joint: Joint,
-    capacity: int,
+    pieces: Sequence[Problem], joint: Joint, axis: int, traits: Traits, tuning: Tuning, is_split: bool, capacity: int
 ) -> list[Launch] | None:
     launches = []
     for first in range(0, len(pieces), capacity):
         batch = pieces[first : first + capacity]
-        part = whole.slice(axis, joint.ends[first - 1] if first else 0, joint.ends[first + len(batch) - 1])
-        planned = plan_join(batch, part, axis, traits, tuning, is_split)
+        planned = plan_join(batch, _part(joint, axis, first, first + len(batch)), axis, traits, tuning, is_split)
         if planned is None:
             return None
         launches += planned
     return launches
 
 
-def _share_out(
-    spec: JoinSpec, joint: Joint, traits: Traits, tuning: Tuning
-) -> tuple[int, int, dict[str, Sequence[Entry]]]:
-    """The number of groups, their local bytes, and which rows and chunks each thread takes."""
+def _split_in_runs(pieces: Sequence[Problem], joint: Joint, axis: int, traits: Traits, tuning: Tuning) -> list[Launch]:
+    """Pieces too wide for a sheet are maps. So are the narrow ones between them, unless they are worth a launch."""
+    joined, alone, first = [], [], 0
+    for is_wide, run in groupby(lengths_of(joint), WIDEST.__lt__):
+        stop = first + len(list(run))
+        batch, planned = pieces[first:stop], None
+        if not is_wide and (len(batch) - 1) * joint.outer[0].extent >= tuning.launch_seams:
+            planned = plan_join(batch, _part(joint, axis, first, stop), axis, traits, tuning, is_split=True)
+        joined += planned or []
+        alone += [] if planned else [piece._replace(among=joint.views[0].size) for piece in batch]
+        first = stop
+    return [*joined, *merge_launches([launch for piece in alone for launch in plan_launches(piece, traits)], traits)]
+
+
+def _share_out(spec: JoinSpec, joint: Joint, traits: Traits, tuning: Tuning) -> tuple[int, dict[str, Sequence[Entry]]]:
+    """The number of groups, and which rows and chunks each thread takes."""
     rows, *others = joint.outer
-    row_length, is_staged = joint.row_length, spec.reading == "staged"
+    row_length = joint.row_length
     # Rows that are neighbours go together until they end on a sector, so that no two sets of lanes share one.
-    is_dense = rows.strides[0] == row_length and rows.extent >= 64 and not is_staged
+    is_dense = rows.strides[0] == row_length and rows.extent >= 64
     aligned = SECTOR_BITS // spec.whole_bits if is_dense and spec.unit * spec.whole_bits < 128 else spec.width
     together = aligned // gcd(aligned, row_length)
     chunks = ceil_divide(row_length * min(together, rows.extent), spec.width)
@@ -105,10 +123,6 @@ def _share_out(
     per_pass = row_step * spec.unroll
     spare = other_groups * long_rows // (per_pass * traits.processors * tuning.join_groups_per_processor)
     passes = min(max(spare, 1), tuning.narrow_join_passes if spec.unit * spec.whole_bits < 128 else 1)
-    if is_staged:
-        filling = other_groups * long_rows // (per_pass * traits.processors * tuning.staged_join_groups_per_processor)
-        fitting = tuning.staged_join_bytes * 8 // (per_pass * together * row_length * spec.piece_bits)
-        passes = max(min(filling, fitting), 1)
     row_tiles = ceil_divide(long_rows, per_pass * passes)
     rows_per_group = round_up(ceil_divide(long_rows, row_tiles), row_step)
     row_tiles = ceil_divide(long_rows, rows_per_group)
@@ -120,11 +134,7 @@ def _share_out(
         "groups": ir.pack_radices([blocks] * spec.is_blocked + [column_tiles, row_tiles, *extents]),
         "row_length": ir.pack_radices([row_length]),
     }
-    if not is_staged:
-        return other_groups * row_tiles, 0, arguments
-    sizes = [rows_per_group * together * stride * spec.piece_bits // 8 for stride in rows.strides[1:]]
-    *starts, local_bytes = accumulate((round_up(size, ir.CHUNK_BYTES) + ir.CHUNK_BYTES for size in sizes), initial=0)
-    return other_groups * row_tiles, local_bytes, {**arguments, "local_starts": starts}
+    return other_groups * row_tiles, arguments
 
 
 def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:

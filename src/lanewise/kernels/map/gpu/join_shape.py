@@ -29,15 +29,11 @@ def choose_join_shape(
     load, bits = joint.views[0].size // traits.processors, _widest_bits(joint)
     if load < tuning.tiny_join_elements:
         return JoinShape("direct", threads, 1, 1, tuning.unroll)
-    unit, chunk, is_small = _unit(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
+    unit, chunk, is_small = unit_of(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
     if unit == chunk:
-        is_dear = not is_small and (len(joint.ends) > tuning.staged_join_pieces or joint.block or joint.own_block)
+        is_dear = not is_small and (len(joint.ends) > tuning.many_pieces or joint.block or joint.own_block)
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
-    if not is_split and _can_stage(joint, threads, tuning):
-        if joint.row_length <= tuning.staged_join_threads // 4:
-            threads = min(threads, tuning.staged_join_threads)
-        return JoinShape("staged", threads, _width(joint, unit, tuning.narrow_staged_join_bytes), unit, tuning.unroll)
     piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
     is_contiguous, has_few_rows = _are_contiguous(joint), rows < tuning.few_join_rows
     is_narrow = piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
@@ -50,16 +46,26 @@ def choose_join_shape(
     return None
 
 
+def wants_sheets(joint: Joint, traits: Traits, tuning: Tuning) -> bool:
+    """Whether the pieces are dense, and the join kernel would be slowed by their seams or by their number."""
+    rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
+    if len(joint.outer) > 1 or joint.block or joint.own_block or load < tuning.tiny_join_elements:
+        return False
+    is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
+    is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
+    return is_dense and rows.extent >= tuning.few_join_rows and (is_dear or unit_of(joint) < chunk_elements(bits))
+
+
 def _widest_bits(joint: Joint) -> int:
     return max(joint.views[0].dtype.bits, joint.views[1].dtype.bits)
 
 
-def _lengths(joint: Joint) -> list[int]:
+def lengths_of(joint: Joint) -> list[int]:
     """Of each piece's part of a row, if the axis has no blocks."""
     return [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
 
 
-def _start(joint: Joint, column: int) -> int:
+def start_of(joint: Joint, column: int) -> int:
     """Elements from an aligned address to a column's first."""
     view = joint.views[column]
     return joint.bases[column] + view.misalignment // view.dtype.bytes
@@ -78,12 +84,12 @@ def _are_contiguous(joint: Joint) -> bool:
     return all(_is_contiguous(joint, column) for column in range(1, len(joint.views)))
 
 
-def _unit(joint: Joint) -> int:
+def unit_of(joint: Joint) -> int:
     """A whole chunk, a word or an element, whichever no seam or stride misaligns: three sizes keep kernels few."""
     inner, bits = joint.inner, _widest_bits(joint)
     common = gcd(gcd(*joint.ends, joint.block, joint.own_block) * inner.extent, *joint.block_strides)
     for column in range(len(joint.views)):
-        common = gcd(common, _start(joint, column), *(mode.strides[column] for mode in joint.outer))
+        common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in joint.outer))
         if column and not _is_contiguous(joint, column):
             common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
     return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
@@ -96,20 +102,7 @@ def _can_splice(joint: Joint) -> bool:
         width * joint.views[1].dtype.bits >= 32
         and not (joint.block or joint.own_block)
         and _whole_starts(joint) % width == 0
-        and min(_lengths(joint)) >= width
-        and _are_contiguous(joint)
-    )
-
-
-def _can_stage(joint: Joint, threads: int, tuning: Tuning) -> bool:
-    """Whether the pieces are few and dense, and a group takes many whole rows."""
-    rows = joint.outer[0]
-    return (
-        len(joint.ends) <= tuning.staged_join_pieces
-        and not (joint.block or joint.own_block)
-        and joint.row_length <= threads
-        and rows.extent * joint.row_length >= 16 * threads
-        and list(rows.strides[1:]) == _lengths(joint)
+        and min(lengths_of(joint)) >= width
         and _are_contiguous(joint)
     )
 
@@ -124,7 +117,7 @@ def _width(joint: Joint, unit: int, size: int) -> int:
 def _whole_starts(joint: Joint) -> int:
     """What divides the start of every long row in the whole."""
     rows, *others = joint.outer
-    starts = [_start(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
+    starts = [start_of(joint, 0), joint.block_strides[0], *(mode.strides[0] for mode in others)]
     if rows.extent > 1 and rows.strides[0] != joint.row_length:  # then rows cannot be put together
         starts += [joint.row_length, rows.strides[0]]
     return gcd(*starts)

@@ -15,9 +15,9 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
-from lanewise.ir import Address, Entry, Kernel, Launch, Number, Value
+from lanewise.ir import Address, Entry, Kernel, Launch, Value
 from lanewise.ir.transposition import transposed
-from lanewise.kernels.map.gpu.table import Table
+from lanewise.kernels.map.gpu.table import Table, number_arguments
 from lanewise.kernels.map.gpu.walk import Walk, walk_arguments
 from lanewise.kernels.map.problem import Computation, Problem
 from lanewise.kernels.map.space import Mode, normalise
@@ -193,8 +193,7 @@ def _launch(
     detail: str,
 ) -> Launch:
     extents, strides = zip(*outer)
-    arguments = walk_arguments("outer", extents, strides, is_small=False) | dict(own_arguments)
+    arguments = walk_arguments("outer", extents, strides, is_small=False) | number_arguments(problems)
+    arguments |= own_arguments
     arguments["views"] = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(views, bases)]
-    for index, positions in enumerate(zip(*(problem.numbers for problem in problems))):
-        arguments[f"number{index}"] = [Number(position) for position in positions]
     return Launch(spec, prod(extents), arguments, detail=detail)

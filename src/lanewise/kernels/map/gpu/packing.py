@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lanewise import ir
-from lanewise.core.dtypes import U8, U32, UNSIGNED
+from lanewise.core.dtypes import S32, U8, U32, UNSIGNED
 from lanewise.ir import Value
 
 
@@ -30,6 +30,20 @@ def load_chunk(pointer: Value, index: Value, bits: int, width: int, mask: Value 
     start = ir.advance(pointer, index >> 1, U8) if bits == 4 else ir.advance(pointer, index, UNSIGNED[bits])
     word = UNSIGNED[min(size * 8, 32)]
     return ir.load(start, 0, word, size // word.bytes, alignment=size, mask=mask, covering=covering)
+
+
+def load_shifted(
+    pointer: Value, bits: int, width: int, first: Value | int, stop: Value | int, mask: Value | None
+) -> Value:
+    """As words, `width` elements at any address, of which only those from `first` up to `stop` need exist."""
+    dtype = UNSIGNED[bits]
+    skipped = (ir.address_bits(pointer) & width * dtype.bytes - 1) // dtype.bytes
+    aligned = ir.advance(pointer, -skipped.to(S32), dtype)
+    low, high = (
+        load_chunk(aligned, ir.constant(index, U32), bits, width, ir.all_of([mask, is_needed]), covering=True)
+        for index, is_needed in ((0, skipped + first < width), (width, skipped + stop > width))
+    )
+    return realign(low, high, skipped, bits)
 
 
 def realign(low: Value, high: Value, skipped: Value, bits: int) -> Value:

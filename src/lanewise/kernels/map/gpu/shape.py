@@ -1,4 +1,4 @@
-"""The cost model: which views to stage, and the extents of a tile.
+"""The cost model: how to reach each view, and the extents of a tile.
 
 Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
 one) pays an overhead for each stretch, and more if it is staged from misaligned addresses. A tile starts as one element
@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 from math import gcd, prod
+from typing import Literal
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
@@ -22,6 +23,9 @@ from lanewise.kernels.map.space import Fold, Mode, Space
 CHUNK_BITS = ir.CHUNK_BYTES * 8
 SECTOR_BITS = 256  # the least that memory moves
 _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
+
+# How a view is reached: as the output's chunks fall; a few elements a thread, from where they lie; or by local memory.
+Route = Literal["plain", "gathered", "staged"]
 
 
 def own_order(space: Space, column: int) -> list[int]:
@@ -47,23 +51,41 @@ def few_channels(space: Space) -> int | None:
     return limits[0] if limits and limits[0] <= 4 else None
 
 
-def wants_stage(space: Space, column: int, bits: int, tuning: Tuning) -> bool:
-    """Whether a view is cheaper to reach through local memory than where it lies."""
+def choose_route(space: Space, column: int, bits: int, tuning: Tuning) -> Route:
     order = own_order(space, column)
     if not order or any(fold.column in (0, column) for fold in space.folds):
-        return False
+        return "plain"
     modes = space.modes
     distinct = prod(modes[index].extent for index in order)
     is_reused = distinct * 8 <= space.size
     if is_reused and (abs(modes[0].strides[column]) <= 1 or distinct * bits <= tuning.cached_bytes * 8):
-        return False
-    if abs(modes[order[0]].strides[column]) * bits > SECTOR_BITS // 2:
-        return False  # no order would make its accesses share sectors
+        return "plain"
     direct = contiguous_elements(space, column, range(len(modes)))
     if direct * bits >= tuning.direct_bytes * 8:
-        return False
+        return "plain"
     is_in_order = order == sorted(order) and order[0] == 0
-    return not (is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0))
+    if is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0):
+        return "plain"
+    nearest, farthest = modes[order[0]], modes[order[-1]]
+    if nearest.strides[column] == 1 and abs(farthest.strides[column]) * farthest.extent == distinct:
+        return "staged"  # it is dense
+    least = fetched_bits(space, column, bits, space.size, tuning)
+    is_near = fetched_bits(space, column, bits, tuning.threads, tuning) <= least * tuning.gather_excess
+    return "gathered" if is_near and least >= tuning.gather_bits else "staged"
+
+
+def fetched_bits(space: Space, column: int, bits: int, count: int, tuning: Tuning) -> float:
+    """How much memory fetches for each of a view's first `count` elements in the output's order, gaps included."""
+    steps = []
+    for mode in space.modes:
+        steps.append((abs(mode.strides[column]) * bits, min(mode.extent, count)))
+        count = ceil_divide(count, steps[-1][1])
+    span, elements = tuning.fetch_bytes * 8, 1
+    for step, extent in sorted(steps):
+        if step >= span:
+            break
+        span, elements = span + step * (extent - 1), elements * extent
+    return span / elements
 
 
 def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tuning) -> Space:
@@ -82,6 +104,8 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tu
         aligned += aligned == index and gcd(*steps) % CHUNK_BITS == 0
     count, sizes = len(lengths) - 1, [length * bits[0] // 8 for length in lengths]
     if sizes[count - 1] < tuning.slipping_bytes[0] or sizes[count] < tuning.slipping_bytes[1] or lengths[-1] >= 1 << 31:
+        count = aligned
+    if count - aligned > tuning.most_slipping_byte_modes and bits[0] == 8:
         count = aligned
     if count < 2 or space.folds or space.bounds:
         return space
@@ -149,11 +173,15 @@ def _overhead(space: Space, column: int, order: list[int], bits: int, tuning: Tu
         if length * bits >= 4 * SECTOR_BITS or mode.strides[column] != length:
             steps |= mode.strides[column]
         length *= mode.extent
-    return tuning.misaligned_overhead if column and steps * bits % SECTOR_BITS else tuning.stretch_overhead
+    if not column:
+        return tuning.stretch_overhead
+    return tuning.misaligned_overhead if steps * bits % SECTOR_BITS else tuning.staged_overhead
 
 
 def _balance(extent: int, tile: int, granule: int) -> int:
     """The least tile extent that needs no more tiles, so that the last one is not nearly empty."""
     if tile == extent:
         return tile
-    return min(tile, round_up(ceil_divide(extent, ceil_divide(extent, tile)), granule))
+    even = ceil_divide(extent, ceil_divide(extent, tile))
+    # A tile short of its granule is misaligned anyhow. 9 rows take 1.91 x a copy as 8 and 1, and 1.50 as 5 and 4.
+    return even if tile < granule and even * 8 <= tile * 7 else min(tile, round_up(even, granule))

@@ -30,7 +30,10 @@ def slips_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> StageLayout:
-    """Modes that lie close together form a line, gaps and all. Lines are packed, each at its global misalignment."""
+    """Modes that lie close together form a line, gaps and all: a line of its own would cost up to two chunks.
+
+    Lines are packed, each at its global misalignment.
+    """
     per_chunk, modes = chunk_elements(bits), space.modes
     strides = [0] * len(modes)
     line_modes: list[int] = []
@@ -42,7 +45,7 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
             starts |= stride * tile[index]
         if extent == 1:
             continue
-        if line_modes or abs(stride) >= span + per_chunk or (is_folded and index == 0):
+        if line_modes or abs(stride) >= span + 2 * per_chunk or (is_folded and index == 0):
             line_modes.append(index)
             starts |= stride
         else:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import U32, DType
 from lanewise.core.traits import Traits
-from lanewise.ir import Value
-from lanewise.kernels.map.problem import Computation
+from lanewise.ir import Entry, Number, Value
+from lanewise.kernels.map.problem import Computation, Problem
 
 # A table's size is compiled in, and a launch copies all of it. So there are a few sizes, the last cut to what fits.
 _CAPACITIES = (8, 32, 512)
@@ -34,8 +34,14 @@ class Table(NamedTuple):
         return [self.get(f"number{index}", dtype) for index, dtype in enumerate(computation.number_types)]
 
 
-def search_arguments(starts: Sequence[int]) -> dict[str, Sequence[int]]:
+def search_arguments(starts: Sequence[int]) -> dict[str, Sequence[Entry]]:
     return {"piece_starts": starts, "pieces": (len(starts),)}
+
+
+def number_arguments(pieces: Sequence[Problem]) -> dict[str, Sequence[Entry]]:
+    """What `Table.numbers` reads."""
+    columns = zip(*(piece.numbers for piece in pieces))
+    return {f"number{index}": [Number(position) for position in column] for index, column in enumerate(columns)}
 
 
 def find_piece(position: Value, capacity: int) -> tuple[Table, Value]:

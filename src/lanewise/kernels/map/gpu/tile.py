@@ -12,6 +12,8 @@ from lanewise.kernels.map.gpu.access import Chunk, Tile, chunk_elements, local_u
 from lanewise.kernels.map.gpu.spec import Stage, TileSpec
 from lanewise.kernels.map.gpu.walk import Grid, Period, Walk
 
+_EARLY_ELEMENTS = 8  # scattered ones take a register each while they are in flight
+
 
 def build_tile(spec: TileSpec, traits: Traits) -> Kernel:
     with ir.building("map", traits, spec.threads) as builder:
@@ -133,12 +135,11 @@ class _Sweeper:
             reads = tuple(
                 access._replace(pattern="scattered") if access.pattern == "shifted" else access for access in reads
             )
+        is_few = chunks[0].width * len(chunks) <= _EARLY_ELEMENTS
         early = [
-            access
-            for access in reads
-            if len(chunks) > 1 and not access.stage and (access.pattern != "scattered" or chunks[0].width == 1)
+            read for read in reads if len(chunks) > 1 and not read.stage and (read.pattern != "scattered" or is_few)
         ]
-        loaded = [{access: chunk.read(access, chunk.exists) for access in early} for chunk in chunks]
+        loaded = [{access: chunk.front(live).read(access, chunk.exists) for access in early} for chunk in chunks]
         for chunk, values in zip(chunks, loaded):
             with ir.when(chunk.exists):
                 front = chunk.front(live)

@@ -14,7 +14,15 @@ from lanewise.core.traits import Traits
 from lanewise.ir import CHUNK_BYTES
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS, choose_extents, few_channels, flatten, own_order, wants_stage
+from lanewise.kernels.map.gpu.shape import (
+    SECTOR_BITS,
+    choose_extents,
+    choose_route,
+    fetched_bits,
+    few_channels,
+    flatten,
+    own_order,
+)
 from lanewise.kernels.map.gpu.stage import StageLayout, lay_out, slips_of
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.problem import Problem
@@ -35,7 +43,8 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     """Stage the views that want it, or as many of them as fit."""
     tiler = _Tiler(space, bits, problem, traits, tuning)
     first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
-    staged = [column for column in range(first, len(bits)) if wants_stage(space, column, bits[column], tuning)]
+    routes = {column: choose_route(space, column, bits[column], tuning) for column in range(first, len(bits))}
+    staged = [column for column, route in routes.items() if route == "staged"]
     inner = space.modes[0]
     if staged and tiler.is_tiny and bits[0] > 4:
         return tiler.direct(width=1)
@@ -44,7 +53,8 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     for count in range(len(staged), 0, -1):
         if tiling := tiler.staged(staged[:count]):
             return tiling
-    return tiler.direct()
+    gathered = [column for column, route in routes.items() if route == "gathered"]
+    return tiler.gathering(gathered) if gathered else tiler.direct()
 
 
 class _Tiler:
@@ -68,6 +78,17 @@ class _Tiler:
             # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
             unroll, turns = 1, 2
         tiling = self._fit(space, (), threads * width * turns, width, threads, unroll)
+        assert tiling is not None
+        return tiling
+
+    def gathering(self, gathered: Sequence[int]) -> Tiling:
+        """Chunks so short that neighbouring lanes still read neighbouring sectors."""
+        space, bits, threads, tuning = self._space, self._bits, self._threads, self._tuning
+        step_bits = max(fetched_bits(space, column, bits[column], threads, tuning) for column in gathered)
+        fitting = floor_power_of_two(max(int(tuning.gather_span_bytes * 8 / step_bits), 8 // bits[0], 1))
+        width = min(self._width(self._contiguous), tuning.gather_width, fitting)
+        unroll = tuning.gather_elements // width if self._share >= threads * tuning.gather_elements else 1
+        tiling = self._fit(space, (), threads * width * unroll, width, threads, unroll)
         assert tiling is not None
         return tiling
 
@@ -161,7 +182,8 @@ class _Tiler:
 def _is_plain_transposition(tiling: Tiling, tuning: Tuning) -> bool:
     """Whether a thread has so little to work out that two chunks repay it."""
     space, run = tiling.space, tiling.run
-    is_simple = len(run.modes) == len(run.rows) == 1 and not (space.bounds or space.folds) and tiling.unroll == 1
+    has_dear_folds = space.folds and (run.width > 8 or any(layout.slips for layout in tiling.layouts.values()))
+    is_simple = len(run.modes) == len(run.rows) == 1 and not (space.bounds or has_dear_folds) and tiling.unroll == 1
     return is_simple and prod(tiling.tile) >= 2 * tuning.plain_threads * run.width
 
 

@@ -14,6 +14,15 @@ class Tuning(NamedTuple):
     tiny_elements: int = 256
     small_elements: int = 8192
 
+    # Views with gaps. Memory fetches this much for any byte. A view is gathered where it lies if the output's order
+    # fetches little more than its own would: that picks the faster route, to 6 %, for each of 191 views.
+    fetch_bytes: int = 64
+    gather_excess: float = 1.25
+    gather_bits: int = 16  # the least fetched for an element; reversed bytes take 1.6 gathered, and 1.07 staged
+    gather_span_bytes: int = 32  # a thread's chunk spans so much; every tenth f32 takes 4.7, and 7.0 in chunks of 4
+    gather_width: int = 4  # every fourth byte takes 2.1, and 2.7 in chunks of 16
+    gather_elements: int = 8  # in flight in a thread; 16 are 1.5 % slower
+
     tile_bytes: int = 32768  # staged and written; a u8 transposition takes 1.12 with half of it, and 1.06 with it
     # Where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it. Bytes, and problems that
     # would have few such tiles, lose up to 0.3 by it.
@@ -23,6 +32,7 @@ class Tuning(NamedTuple):
     # A contiguous stretch costs as if it were this much longer. Odd f32 transposes in 1.04; with the two swapped, 1.08.
     stretch_overhead: int = 32
     misaligned_overhead: int = 64
+    staged_overhead: int = 72  # of an aligned one. Bytes transpose in 1.03 with reads of 256, and in 1.06 with 128
     direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
@@ -30,6 +40,7 @@ class Tuning(NamedTuple):
     # Flattening with slips joins rows of at least the first into rows of at least the second. 34 rows of 152 bytes take
     # 1.16 with it and 1.52 without; 17 rows of 5 take 1.81 and 1.02.
     slipping_bytes: tuple[int, int] = (48, 512)
+    most_slipping_byte_modes: int = 3  # with more, bytes take up to 1.99; unflattened, up to 1.74
     # Where a row's ends inside sectors come more often than this, tiles that hold the row whole are tried as well.
     # Of 191 such permutations, the mean went from 1.35 to 1.18 and the worst from 2.5 to 1.75.
     short_row_bytes: int = 800
@@ -51,16 +62,23 @@ class Tuning(NamedTuple):
     few_join_rows: int = 16  # cannot pay for a search for each unit; 4 rows take 1.97 in units, and 1.31 spliced
     aligned_join_unroll: int = 2  # rows in flight; 256 KB take 1.12, and 1.62 with 8
     join_unroll: int = 8  # where the search is dear: 400 pieces take 1.04, 1.08 with 4 and 1.92 with 1
-    # A chunk of several units, each of which costs three registers: 4 bytes take 1.0, and 8 take 1.10. Staged units
-    # cost two: three u8 planes take 1.06 with 4 bytes, and 1.01 with 8.
-    narrow_join_bytes: int = 4
-    narrow_staged_join_bytes: int = 8
+    narrow_join_bytes: int = 4  # a chunk of several units, each of which costs three registers; 8 bytes take 1.10
     narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
     join_groups_per_processor: int = 24
-    staged_join_threads: int = 128  # for short rows, so that each takes more of them; on an H200, 1.13 against 1.21
-    staged_join_pieces: int = 32
-    staged_join_bytes: int = 16384  # three u8 planes take 1.04; with half of it 1.44, and unstaged 1.35
-    staged_join_groups_per_processor: int = 2  # small concats stage fewer rows, to reach this many
+    many_pieces: int = 32  # the search among more is dear
+
+    sheet_bytes: int = 12288  # of short rows; 8 and 16 KB are within 1 % on average
+    share_bytes: int = 128  # of a piece in a sheet, so that lanes look few pieces up; 64 bytes take up to 1.9
+    cut_sheet_bytes: int = 16384  # of long rows; 32 KB are up to 0.14 slower
+    # The shortest lines into which long rows are cut. Written ones share sectors: 100 bytes take 3.5, and 768 take 1.1.
+    read_line_bytes: int = 128
+    written_line_bytes: int = 768
+    sheets_per_processor: int = 2  # small problems take lower sheets, to reach this many
+    sheet_unroll: int = 2  # chunks that a concat's thread has in flight; 1 and 4 are 2 to 3 % slower
+    # Few, narrow byte pieces meet in the banks in a regular way. Splitting rows of 6 in two takes 0.99 rotated, else
+    # 1.48; 16 pieces in rows of 74 take 1.07, else 0.97.
+    rotated_row_bytes: int = 16
+    launch_seams: int = 131072  # a split reads a seam's sectors twice, and so many of them cost as much as a launch
 
 
 TUNING = Tuning()
