@@ -11,6 +11,7 @@ odd rows are therefore joined into long ones: by `flatten`, or else by a tile th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import gcd, prod
 from typing import Literal
@@ -28,10 +29,11 @@ _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to 
 Route = Literal["plain", "gathered", "staged"]
 
 
-def own_order(space: Space, column: int) -> list[int]:
+@lru_cache(16)  # a plan asks for each several times
+def own_order(space: Space, column: int) -> tuple[int, ...]:
     """The modes along which a column moves, by ascending stride."""
     moving = [(abs(mode.strides[column]), index) for index, mode in enumerate(space.modes) if mode.strides[column]]
-    return [index for _, index in sorted(moving)]
+    return tuple([index for _, index in sorted(moving)])
 
 
 def contiguous_elements(space: Space, column: int, order: Sequence[int]) -> int:
@@ -63,7 +65,7 @@ def choose_route(space: Space, column: int, bits: int, tuning: Tuning) -> Route:
     direct = contiguous_elements(space, column, range(len(modes)))
     if direct * bits >= tuning.direct_bytes * 8:
         return "plain"
-    is_in_order = order == sorted(order) and order[0] == 0
+    is_in_order = order == tuple(sorted(order)) and order[0] == 0
     if is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0):
         return "plain"
     nearest, farthest = modes[order[0]], modes[order[-1]]
@@ -125,7 +127,7 @@ def choose_extents(
     modes = space.modes
     tile, granules, size = [*least, *[1] * (len(modes) - len(least))], [1] * len(modes), prod(least)
     # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
-    pending = [own_order(space, column) for column in columns]
+    pending = [list(own_order(space, column)) for column in columns]
     lengths = [1] * len(columns)
     overheads = [_overhead(space, c, order, bits[c], tuning) for c, order in zip(columns, pending)]
     while True:
