@@ -39,7 +39,7 @@ def test_random_calls_equal_numpys(operation, device, fuzzing):
 
 @pytest.mark.parametrize("fault", ["a wrong element", "a write behind the output", "a write to the input"])
 def test_the_fuzzer_notices(fault):
-    trial = Trial(0, "cpu", 100)
+    trial = Trial([1], "cpu", 100)
     values = np.arange(8, dtype=np.float32)
     x, out = trial.input(values, blocked=False), trial.output(values.shape, "f32", blocked=False)
 

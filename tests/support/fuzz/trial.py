@@ -1,11 +1,13 @@
 """One random call: its operands, each at odd strides in a buffer of junk, and the check that the junk is untouched."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
 
 import lanewise as lw
+from lanewise.ops.call import SHORTCUT_FROM_CALL
 from support.layouts import LETTERS, NUMPY_TYPES, PACKED, pack, positions, unpack
 from support.libraries import open_library
 from support.schedules import GUARD_BYTES, placed
@@ -31,6 +33,9 @@ class HostArrays:
     def download(self, array):
         return array
 
+    def overwrite(self, buffer, memory):
+        buffer[...] = memory
+
 
 class TorchArrays:
     has_negative_strides = False
@@ -52,6 +57,9 @@ class TorchArrays:
         dense.view(array.shape).copy_(array)
         return dense.view(self.torch.uint8).cpu().numpy().view(str(array.dtype)[len("torch.") :]).reshape(array.shape)
 
+    def overwrite(self, buffer, memory):
+        buffer.copy_(self.torch.from_numpy(memory))
+
 
 class OpenCLArrays:
     has_negative_strides = True
@@ -64,6 +72,9 @@ class OpenCLArrays:
 
     def view(self, buffer, dtype, shape, strides, offset):
         return self._array(buffer.queue, shape, dtype, data=buffer.base_data, offset=offset, strides=strides)
+
+    def overwrite(self, buffer, memory):
+        buffer.set(memory)
 
 
 @dataclass
@@ -82,6 +93,8 @@ class Trial:
         own = {"cuda": lambda: TorchArrays("cuda"), "opencl": OpenCLArrays}.get(device, HostArrays)
         self.arrays = own() if self.chance(0.5) else HostArrays()
         self.is_dense = self.chance(0.35)
+        # A call that keeps coming back takes another path. The interpreter is too slow to show it.
+        self._rehearsals = SHORTCUT_FROM_CALL * (device != "interpreter" and seed[0] % 3 == 0)
 
     def chance(self, probability):
         return bool(self.random.random() < probability)
@@ -145,9 +158,16 @@ class Trial:
         given = [*map(self.text, arguments), *(f"{name}={self.text(value)}" for name, value in keywords.items())]
         self.log.append(f"{function.__name__}({', '.join(given)})")
         if self.chance(0.2) and function is not lw.sort_and_group:
-            result = lw.plan(function, *arguments, **keywords)()
+            run = lw.plan(function, *arguments, **keywords)
         else:
-            result = function(*arguments, **keywords)
+            run = partial(function, *arguments, **keywords)
+        if self._rehearsals:
+            saved = [np.array(self.arrays.download(operand.buffer)) for operand in self._operands]
+            for _ in range(self._rehearsals):
+                run()
+            for operand, memory in zip(self._operands, saved):
+                self.arrays.overwrite(operand.buffer, memory)
+        result = run()
         for number, operand in enumerate(self._operands):
             after = np.array(self.arrays.download(operand.buffer))
             if operand.may_change:
