@@ -163,8 +163,9 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
     [
         ((131, 301), (1, 0), "uint8"),
         ((259, 61), (1, 0), "uint16"),
-        ((3, 45, 13, 3), (3, 2, 1, 0), "uint32"),
-        ((133, 33), (1, 0), "uint64"),
+        ((3, 45, 21, 3), (3, 2, 1, 0), "uint16"),
+        ((131, 256), (1, 0), "uint32"),
+        ((128, 33), (1, 0), "uint64"),
     ],
 )
 def test_panels_step_back_at_ragged_ends(shape, axes, dtype):

@@ -15,7 +15,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block, unit_type
-from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, line_elements
+from lanewise.kernels.map.cpu.elements import CACHE_WAYS, CLASHING_BYTES, LANE_BYTES, LINE_BYTES, line_elements
 from lanewise.kernels.map.cpu.panels import MOST_PANEL_ROWS
 from lanewise.kernels.map.cpu.tables import Level
 
@@ -27,11 +27,12 @@ _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continu
 # On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
 # only 64 columns (NCHW to NHWC) square chunks took 0.8 x and long ones 1.05 x.
 _MOST_CHUNK_ROWS, _FEW_COLUMNS = 256, 64
-# On a Zen 3, panels took 0.65 times as long as blocks for 3280x4096 bytes, but 1.2 times with 64 or 80 columns.
+# On a Zen 3, panels took 0.65 times as long as blocks for 3280x4096 bytes, but 1.2 times with 64 or 80 columns. They
+# took 1.1 times as long as blocks that write to 8 rows or fewer, unless strides clashed.
 _LEAST_PANEL_COLUMNS = 128
 _MOST_OVERLAP = 1.25  # of what is moved over what must be
 _ENTRY_MOVES = 3  # what finding a block in the table costs
-# On a Zen 3, repeats and twins made rows of 6 to 14 bytes 1.2 to 1.8 times as quick, and cached rows of 256 bytes 1.3.
+# On a Zen 3, repeats and twins made rows of 6 to 14 bytes 1.2 to 1.8 times as quick.
 _SMALL_BYTES, _MOST_REPEATS = 64, 8
 
 
@@ -184,11 +185,17 @@ def _lay_out(
     if not along:
         return cover._replace(levels=[columns, *others])
     stride, line = abs(across[-1].strides[0]), line_elements(dtype)
-    if block.has_panels and columns.extent >= _LEAST_PANEL_COLUMNS and _fits(rows.extent, line):
+    if _prefers_panels(cover, dtype) and columns.extent >= _LEAST_PANEL_COLUMNS and _fits(rows.extent, line):
         _, rows = _in_chunks(rows._replace(block=line), MOST_PANEL_ROWS)
         first, *levels = _in_array_order(columns._replace(block=line), others, stride)
         return cover._replace(levels=[first, rows, *levels], panel_rows=rows.block)
     return cover._replace(levels=_in_block_order(columns, rows, others, stride, dtype))
+
+
+def _prefers_panels(cover: Cover, dtype: DType) -> bool:
+    size = dtype.bytes // cover.block.unit
+    clashes = any(stride * size % CLASHING_BYTES == 0 for stride in (cover.column_stride, cover.row_stride))
+    return cover.block.has_panels and (clashes or cover.block.rows > CACHE_WAYS)
 
 
 def _in_block_order(columns: Level, rows: Level, others: Sequence[Level], stride: int, dtype: DType) -> list[Level]:

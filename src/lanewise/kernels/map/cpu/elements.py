@@ -11,6 +11,7 @@ from lanewise.ir import Operand, Value
 
 LINE_BYTES = 64
 LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
+CLASHING_BYTES, CACHE_WAYS = 1024, 8  # rows a multiple of this far apart share a few sets, each of this many lines
 
 
 def at(pointer: Value, offset: Operand, dtype: DType) -> Value:

@@ -25,7 +25,7 @@ from lanewise.kernels.map.cpu.elements import at, elements_to_line, read
 from lanewise.kernels.map.cpu.lookup import LookedUp
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, RunShape, Windows
-from lanewise.kernels.map.cpu.staging import InputStager, MaskStager, OutputStager, Stager
+from lanewise.kernels.map.cpu.staging import InputStager, MaskStager, OutputStager, Stager, Target
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
 from lanewise.kernels.map.cpu.tables import Table, fill_tables, once_a_thread
 from lanewise.kernels.map.problem import Computation
@@ -73,7 +73,7 @@ class _Walker:
         with once_a_thread():
             fill_tables([self.rows, *[table for stager in self.stagers.values() for table in stager.tables]])
             if isinstance(self.computation, LookedUp):
-                self.computation.prepare(declare_numbers(self.computation))
+                self.computation.fill(declare_numbers(self.computation))
         tile_count, per_group = ir.parameters("tiles", U32, 2)
         first, fields = ir.group_index() * per_group, len(_Place._fields)
         # Each tile is located one turn early, so that the one before it can prefetch for it.
@@ -115,24 +115,24 @@ class _Walker:
         return _Place(window, nominal, start, skipped.get()), moved
 
     def _process(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]) -> None:
-        is_buffered = None
         if self.operands.is_plain:
-            stager, is_buffered = self.stagers[1], ir.parameter("is_unbuffered", S64).equal(0)
+            stager, is_unbuffered = self.stagers[1], ir.parameter("is_unbuffered", S64).differs(0)
             assert isinstance(stager, InputStager)
-            with ir.when(~is_buffered):  # where tiles overlap, both write the same values
-                stager.fill(origins, to_next[1], at(self.pointers[0], origins[0], self.accesses[0].dtype))
-        with ir.when(is_buffered):
-            self._through_buffers(place, origins, to_next, moved)
-
-    def _through_buffers(
-        self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value], moved: list[Value]
-    ) -> None:
+            output = Target(at(self.pointers[0], origins[0], self.accesses[0].dtype), is_unbuffered)
+            with ir.when(moved[1] | is_unbuffered):  # where tiles overlap, both write the same values
+                stager.fill(origins, to_next[1], output)
+            with ir.when(~is_unbuffered):
+                self._from_buffers(place, origins, to_next)
+            return
         for column, stager in self.stagers.items():
             if isinstance(stager, InputStager | MaskStager):
                 # A buffer that already holds this part of a broadcast array is left as it is.
                 coordinates = moved[len(self.accesses) :] if self.accesses[column].has_coordinates else []
                 with ir.when(reduce(Value.__or__, coordinates, moved[column])):
                     stager.fill(origins, to_next[column])
+        self._from_buffers(place, origins, to_next)
+
+    def _from_buffers(self, place: _Place, origins: Sequence[Value], to_next: Sequence[Value]) -> None:
         with (
             self.rows.entries_with_later(ir.parameter("rows_ahead", S64)) as (row, later, is_next_tile),
             ir.when(_is_owned(place.skipped, row[-1])),

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, UNSIGNED, DType
-from lanewise.ir import Operand, Value
+from lanewise.ir import Value
 from lanewise.kernels.map.cpu.blocks import zipped
 from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, line_elements
 
@@ -28,46 +28,48 @@ class Panel:
         self._line, self._lane = line_elements(dtype), LANE_BYTES // dtype.bytes
         self._vector = ir.traits().vector_bytes // dtype.bytes
         self._together = min(_ZIPPED_COLUMNS, self._lane)
-        self._pitch = MOST_PANEL_ROWS + self._line // self._together  # scratch elements for each column
+        self._pitch = (
+            MOST_PANEL_ROWS + self._line // self._together
+        )  # of a column; the padding spreads the cache's sets
         self._scratch = ir.local_memory(self._pitch * LINE_BYTES)
 
     def read(self, source: Callable[[Value], Value], prefetched: Callable[[Value], Value]) -> None:
-        """Both give an address for a column. A line of rows becomes `together` lines of the scratch."""
+        """Both give the address of a column. A line of rows becomes `together` lines of the scratch."""
         dtype, line, together = self._dtype, self._line, self._together
         with ir.count(0, line, together, S64) as column:
             sources, later = ([find(column + place) for place in range(together)] for find in (source, prefetched))
             with ir.count(0, self._rows, line) as nominal:
-                row, first = ir.minimum(nominal, self._rows - line), column * self._pitch + nominal * together
+                row = ir.minimum(nominal, self._rows - line)
+                first = at(self._scratch, column * self._pitch + nominal * together, dtype)
                 for pointer in later:
                     ir.prefetch(at(pointer, row, dtype))
                 for part in range(0, line, self._vector):
                     vectors = [ir.load(at(pointer, row, dtype), part, dtype, self._vector) for pointer in sources]
                     for vector, rows in zipped(vectors):
-                        ir.store(
-                            at(self._scratch, first, dtype), rows[0] * together // self._lane * line + part, vector
-                        )
+                        ir.store(first, rows[0] * together // self._lane * line + part, vector)
             for pointer in later:  # a column that is misaligned ends in one more line
                 ir.prefetch(at(pointer, self._rows - 1, dtype))
 
     def write(self, destination: Callable[[Value], Value]) -> None:
-        """That gives the address for a row."""
+        """`destination` gives the address of a row."""
         line, lane, together = self._line, self._lane, self._together
-        with ir.count(0, self._rows, line) as nominal, ir.count(0, line, lane, S64) as within:
+        sharing, columns = lane // together, range(0, line, self._vector)  # rows in a lane of the scratch
+        with ir.count(0, self._rows, line) as nominal, ir.count(0, line, together, S64) as within:
             row = ir.minimum(nominal, self._rows - line) + within
-            first = at(self._scratch, nominal * together + within, self._dtype)
-            for place in range(together):
-                parts = [self._part_of_rows(first, place * line, column) for column in range(0, line, self._vector)]
-                for number, vectors in enumerate(zip(*parts), place * lane // together):
-                    for column, vector in zip(range(0, line, self._vector), vectors):
+            start = nominal * together + (within & -lane) + (within & lane - 1) * (line // sharing)
+            for place in range(together // sharing):
+                first = at(self._scratch, start, self._dtype)
+                parts = [self._part_of_rows(first, place * line, column) for column in columns]
+                for number, vectors in enumerate(zip(*parts), place * sharing):
+                    for column, vector in zip(columns, vectors):
                         ir.store(at(destination(row + number), column, self._dtype), 0, vector)
 
-    def _part_of_rows(self, first: Value, offset: Operand, column: int) -> list[Value]:
+    def _part_of_rows(self, first: Value, offset: int, column: int) -> list[Value]:
         """A vector for each of the rows that share a lane of the scratch. Loads put the lanes in their places."""
         dtype, lane, together = self._dtype, self._lane, self._together
         unit, vectors = UNSIGNED[min(64, together * dtype.bits)], []
         for start in range(column, column + lane, together):
             places = [offset + each * self._pitch for each in range(start, start + self._vector, lane)]
-            vectors.append(
-                ir.join([ir.load(at(first, place, dtype), 0, unit, LANE_BYTES // unit.bytes) for place in places])
-            )
+            lanes = [ir.load(at(first, place, dtype), 0, unit, LANE_BYTES // unit.bytes) for place in places]
+            vectors.append(ir.join(lanes))
         return [vector for vector, _ in sorted(zipped(vectors), key=lambda each: each[1][0])]

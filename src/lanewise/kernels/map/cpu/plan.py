@@ -12,7 +12,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.buffers import Buffers, Tile, TileMode, lay_buffers
-from lanewise.kernels.map.cpu.elements import line_elements
+from lanewise.kernels.map.cpu.elements import CACHE_WAYS, CLASHING_BYTES, line_elements
 from lanewise.kernels.map.cpu.kernel import TileSpec
 from lanewise.kernels.map.cpu.lookup import LookedUp
 from lanewise.kernels.map.cpu.pairs import in_pairs_if_quicker
@@ -33,7 +33,6 @@ from lanewise.kernels.map.space import Space
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
-_CLASHING_BYTES, _CACHE_WAYS = 1024, 8
 _BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
 
 
@@ -251,9 +250,9 @@ class Plan:
         clashing = [
             extent
             for extent, (_, strides) in zip(self.extents, modes)
-            if abs(strides[1]) < abs(modes[0].strides[1]) and strides[0] * size % _CLASHING_BYTES == 0
+            if abs(strides[1]) < abs(modes[0].strides[1]) and strides[0] * size % CLASHING_BYTES == 0
         ]
-        return prod(clashing) > _CACHE_WAYS
+        return prod(clashing) > CACHE_WAYS
 
     def _holds_whole_bytes(self, column: int) -> bool:
         """Whether every tile starts and ends on a byte of a 4-bit input."""

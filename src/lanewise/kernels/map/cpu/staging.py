@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S64, U8, U64, DType
+from lanewise.core.dtypes import BOOL, S64, U8, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block, unit_type
 from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, line_elements, packed, spaced
@@ -67,6 +68,11 @@ class _Cursor(NamedTuple):
         return self._replace(pointer=at(self.pointer, elements, self.dtype))
 
 
+class Target(NamedTuple):
+    pointer: Value
+    is_chosen: Value
+
+
 class InputStager(Stager):
     def __init__(self, operands: Operands, column: int, array: Value) -> None:
         super().__init__(operands, column, array)
@@ -76,15 +82,17 @@ class InputStager(Stager):
         )
         self.tables += filter(None, (self._source_list, self._destination_list))
 
-    def fill(self, origins: Sequence[Value], to_next_tile: Value, target: Value | None = None) -> None:
-        """`target` is where to put the tile, if not in the buffer. There too a 4-bit element has a byte."""
-        target = local_bytes(self._staging.buffer) if target is None else target
+    def fill(self, origins: Sequence[Value], to_next_tile: Value, output: Target | None = None) -> None:
+        """The tile goes to the buffer, unless the output takes it. There too a 4-bit element has a byte."""
+        buffer = local_bytes(self._staging.buffer)
+        targets = [output, Target(buffer, ~output.is_chosen)] if output else [Target(buffer, ir.constant(True, BOOL))]
         in_blocks = self._staging.panel_rows.equal(0) if self._block.has_panels else None
-        with ir.when(in_blocks):
-            self._fill_by_blocks(origins, to_next_tile, target)
+        for target in targets:
+            with ir.when(ir.all_of([in_blocks, target.is_chosen])):
+                self._fill_by_blocks(origins, to_next_tile, target.pointer)
         if in_blocks is not None:
             with ir.when(~in_blocks):
-                self._fill_by_panels(at(self._array, origins[self._column], self._dtype), to_next_tile, target)
+                self._fill_by_panels(at(self._array, origins[self._column], self._dtype), to_next_tile, targets)
 
     def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Value) -> None:
         block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
@@ -106,7 +114,7 @@ class InputStager(Stager):
                         self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
 
-    def _fill_by_panels(self, origin: Value, to_next_tile: Value, target: Value) -> None:
+    def _fill_by_panels(self, origin: Value, to_next_tile: Value, targets: Sequence[Target]) -> None:
         staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._block.unit)
         panel, columns = Panel(unit, staging.panel_rows), line_elements(unit)
         with self._blocks.entries_with_later(ir.constant(1, S64)) as (entry, later, is_next_tile):
@@ -121,13 +129,15 @@ class InputStager(Stager):
                 column += staging.lead
                 return source(column & columns - 1, [ir.select(column < columns, *each) for each in zip(entry, later)])
 
-            def destination(row: Value) -> Value:
+            def destination(target: Value, row: Value) -> Value:
                 listed = self._destination_list
                 gain = listed.first_column(entry[3] + row) if listed else row * staging.row_stride
                 return at(target, entry[1] + gain, dtype)
 
             panel.read(source, prefetched)
-            panel.write(destination)
+            for target in targets:
+                with ir.when(target.is_chosen):
+                    panel.write(partial(destination, target.pointer))
 
     def _move(self, sources: Iterable[_Cursor], destinations: Iterable[Value]) -> None:
         places = ((source.pointer, source.offset) for source in sources)
