@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.marks import large_on_opencl
-from support.quantization import NAMES, assert_quantized, sample
+from support.quantization import NAMES, assert_quantized, on_gpu_plans, sample
 
 import lanewise as lw
 
@@ -91,6 +91,18 @@ def test_dependent_statistics_of_rows_too_long_to_hold(where, length):
     x = np.random.default_rng(0).integers(-3, 4, (2, length)).astype(np.float32)
     with lw.use(where):
         np.testing.assert_array_equal(centre(x, 2), (x * 2 - 3) * 4 - (x * 2 - 3).sum(-1, keepdims=True))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((133, 521), 1), ((9, 4099), 1), ((131, 160), 0)])
+@on_gpu_plans
+def test_statistics_of_odd_rows_with_shared_weights_in_place(device, shape, axis):
+    random = np.random.default_rng(0)
+    x, y = random.integers(-3, 4, shape).astype("float16"), random.integers(-2, 3, shape[1] + 1).astype("float16")[1:]
+    shifted = x.astype(np.float32) * y - x.max(-1, keepdims=True)
+    expected = shifted * 4 - shifted.sum(-1, keepdims=True)
+    _, q = centre(x, y, quantize=(None, lw.Format("fp8_row", axis=axis)), out=(x, None))
+    np.testing.assert_array_equal(x, expected.astype("float16"))
+    assert_quantized(q, expected)
 
 
 @large_on_opencl

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.marks import large_on_opencl
-from support.quantization import NAMES, assert_quantized, elements_of, reference, sample
+from support.quantization import NAMES, assert_quantized, elements_of, on_gpu_plans, reference, sample
 from support.schedules import Guarded, placed
 
 import lanewise as lw
 from lanewise.ops.formats import SCALE_LAYOUTS
+from lanewise.targets.interpreter import counting
 
 PLANNERS = ["interpreter", "cpu", "interpreter:portable"]  # the H100's plans, a CPU's, and any OpenCL device's
 
@@ -110,6 +111,43 @@ def test_both_ways_with_odd_extents_keep_to_their_own_bytes(device, name, layout
     for q, each in zip(lw.quantize(x, formats, out=tuple(map(lw.Quantized, data, scales, formats))), guarded):
         assert_quantized(q, x)
         each.checked()
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "layout"), [("mxfp4", (35, 1027), "ab"), ("int4_g128", (3, 513), "ab"), ("mxfp4", (259, 9), "ba")]
+)
+@on_gpu_plans
+def test_4_bit_rows_of_odd_length_share_bytes_and_end_in_a_zero(device, name, shape, layout):
+    x, format = sample(shape), lw.Format(name, axis=layout.index("b"))
+    data, scales = Guarded((x.size + 1) // 2, np.uint8, 3), lw.quantize(x, format).scales
+    out = lw.Quantized(lw.Tensor(data.array, shape, layout, format.element), scales, format)
+    assert_quantized(lw.quantize(x, format, out=out), x)
+    assert data.checked()[-1] >> 4 == 0
+
+
+def test_4_bit_rows_of_odd_length_are_written_once():
+    x = sample((16, 1027))
+    with lw.use("interpreter"), counting() as traffic:
+        lw.quantize(x, "mxfp4")
+    assert traffic.bytes_written < 0.7 * x.size
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1030, 160), 0), ((2, 520, 32), 1), ((2, 70_001), 1)])
+@on_gpu_plans
+def test_whole_columns_and_long_rows_pass_on_nan_and_infinity(device, shape, axis):
+    x = sample(shape)
+    x.flat[0], x.flat[-1] = np.inf, -np.nan
+    q, count = launches(lambda: lw.quantize(x, "fp8_row", axis=axis))
+    assert_quantized(q, x)
+    assert count == 2  # the first clears the magnitudes that the second collects
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "axis"), [((5001, 3008), 0), ((70, 200_001), 1)])
+def test_more_tiles_of_whole_columns_and_rows_than_a_gpu_holds_at_once(shape, axis):
+    x = sample(shape)
+    with lw.use("cuda"):
+        assert_quantized(lw.quantize(x, "int8_row", axis=axis, scale_layout="tma"), x)
 
 
 @pytest.mark.parametrize("size", [1e-38, 1e-31, 1e-3, 1e34])

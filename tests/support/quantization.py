@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import lanewise as lw
 
@@ -14,6 +15,9 @@ ELEMENTS = {
     "s4": (ml_dtypes.int4, 7, None),
 }
 NAMES = ["fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128", "int8_row", "int4_g128", "mxfp8", "mxfp4", "nvfp4"]
+on_gpu_plans = pytest.mark.parametrize(
+    "device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def sample(shape, dtype="bfloat16", seed=0):

@@ -144,7 +144,7 @@ def _narrow(x: Value, dtype: DType, saturate: bool) -> Value:
     if dtype is E8M0:
         return (word >> 23).to(U8)
     if dtype is BF16:
-        return ir.select(x.equal(x), word + 0x7FFF + (word >> 16 & 1) >> 16, 0x7FFF).to(U16)
+        return (ir.select(x.equal(x), word + 0x7FFF + (word >> 16 & 1), 0x7FFF0000) >> 16).to(U16)
     if dtype is F4_E2M1:
         return ir.select(x.equal(x), e2m1_code(x, x), 0).to(U8)
     return _narrow_by_integers(x, dtype, saturate and dtype is not F16)

@@ -8,16 +8,19 @@ from itertools import product
 
 from lanewise import ir
 from lanewise.core.dtypes import F32, U32
+from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
+from lanewise.kernels.map.groups import relay
+from lanewise.kernels.map.groups.prefetching import prefetch
 from lanewise.kernels.map.groups.recipes import encode
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Exchange, Reducer, combine
 from lanewise.kernels.map.groups.scales import Scales
 from lanewise.kernels.map.groups.spec import GroupSpec
 from lanewise.kernels.map.groups.steps import Steps
-from lanewise.kernels.map.groups.tables import record_cells
+from lanewise.kernels.map.groups.tables import clear_padding, record_cells
 from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
-from lanewise.kernels.map.groups.writing import prefetch_shared_sectors, writer
+from lanewise.kernels.map.groups.writing import writer
 
 
 def build(spec: GroupSpec, traits: Traits) -> ir.Kernel:
@@ -32,6 +35,7 @@ class _Kernel:
         self._reducers = [Reducer(reduction, spec.shape, self._exchange) for reduction in spec.reductions]
         self._held: dict[int, Cells] = {}
         self._first = ir.group_index() * ir.parameter("walk", U32, 5, 0) + ir.parameter("walk", U32, 5, 1)
+        self._relayed = [index for index, reduction in enumerate(spec.reductions) if reduction.source == "relayed"]
 
     def emit(self) -> None:
         spec = self._spec
@@ -42,7 +46,22 @@ class _Kernel:
                 self._reduce_in_loop(index)
         if spec.goals:
             self._record_goals()
+        elif self._relayed:
+            self._relay(*self._relayed)
         else:
+            self._write()
+        for write in spec.writes:
+            if write.recipe and write.tables[0].is_padded:
+                clear_padding(spec, write.tables[0], write.recipe.scale_type)
+
+    def _relay(self, index: int) -> None:
+        """The first groups have no earlier tile to write, and the last have none to reduce."""
+        reduction, reducer, total = self._spec.reductions[index], self._reducers[index], ir.parameter("walk", U32, 5, 3)
+        with ir.when(ir.group_index() < total):
+            steps = Steps(Tile(self._spec, ir.group_index()), [reduction.step], ())
+            steps.reduce(self._reducers, self._held)
+            relay.contribute(steps.tile, reduction, reducer, steps.within_thread(index, reducer))
+        with ir.when(self._first < total):
             self._write()
 
     @contextmanager
@@ -57,16 +76,6 @@ class _Kernel:
             if any(reduction.source == "tile" for reduction in self._spec.reductions):
                 ir.barrier()  # the next tile's reductions use the same local memory
 
-    def _prefetch(self, tile: Tile) -> None:
-        if ir.traits().kind == "cpu":
-            for access in [access for _, access in self._spec.reads] + [write.access for write in self._spec.writes]:
-                tile.prefetch(access)
-            return
-        for write in self._spec.writes:
-            # A lone output along the columns gains nothing: 128 x 128 blocks on odd rows took 1.19, not 1.03.
-            if len(self._spec.writes) > 1 or write.access.pattern == "rows":
-                prefetch_shared_sectors(tile, write.access)
-
     def _gather_parts(self) -> None:
         spec, register = self._spec, self._spec.computation.register
         for index, reduction in enumerate(spec.reductions):
@@ -75,16 +84,16 @@ class _Kernel:
                 with ir.count(ir.thread_index(), ir.parameter(f"parts_{index}", U32), spec.shape.threads) as part:
                     found = ir.load(pointer(spec, reduction.access.view), part, register)
                     total.set(combine(reduction.kind, total.get(), found))
-                result = self._exchange.reduce(reduction.kind, total.get(), spec.shape.threads - 1)
+                result = self._exchange.reduce(reduction.kind, total.get(), ceil_power_of_two(spec.shape.threads) - 1)
                 self._held[index] = dict.fromkeys(spec.shape.cells, result)
 
     def _reduce_in_loop(self, index: int) -> None:
         spec, reduction, reducer = self._spec, self._spec.reductions[index], self._reducers[index]
         total = ir.Variable(ir.constant(NEUTRAL[reduction.kind], spec.computation.register, reducer.width))
         with self._tiles() as number:
-            steps = Steps(spec, number, [reduction.step], ())
+            steps = Steps(Tile(spec, number), [reduction.step], ())
             if not spec.writes:
-                self._prefetch(steps.tile)
+                prefetch(steps.tile)
             steps.reduce(self._reducers, self._held)
             total.set(combine(reduction.kind, total.get(), steps.within_thread(index, reducer)))
         self._held[index] = reducer.within_tile(total.get())
@@ -93,7 +102,7 @@ class _Kernel:
         spec = self._spec
         if of_tiles := {index: table for index, table in spec.goals if index not in self._held}:
             with self._tiles() as number:
-                steps = Steps(spec, number, (), of_tiles)
+                steps = Steps(Tile(spec, number), (), of_tiles)
                 results = steps.reduce(self._reducers, self._held)
                 for index, table in of_tiles.items():
                     record_cells(steps.tile, table, spec.reductions[index].spans, results[index])
@@ -116,13 +125,16 @@ class _Kernel:
         # A second reading starts from the end, which is likeliest to be in the cache. A CPU's holds it all.
         with self._tiles(is_reversed=ir.traits().kind == "gpu") as number:
             needs = [index for each in scales.values() for index in each.needs]
-            steps = Steps(spec, number, [write.step for write in spec.writes], needs)
-            self._prefetch(steps.tile)
+            tile = Tile(spec, number, is_streamed=bool(self._relayed))
+            steps = Steps(tile, [write.step for write in spec.writes], needs)
+            prefetch(tile)
             if not spec.loop:
                 self._gather_parts()  # while the tile's loads are in flight
+            if self._relayed:
+                relay.await_strip(number, spec.shape.threads)
             results = steps.reduce(self._reducers, self._held)
             scalings = {write: each.in_tile(steps, results) for write, each in scales.items()}
-            writers = {write: writer(steps.tile, write.access) for write in spec.writes}
+            writers = {write: writer(tile, write.access) for write in spec.writes}
             # All copies of a cell are made at once, which frees its registers.
             for (cell, evaluation), (write, store) in product(steps.evaluations.items(), writers.items()):
                 if write.recipe:
@@ -130,6 +142,6 @@ class _Kernel:
                 else:
                     store(cell, evaluation.bits(write.step, write.access.dtype))
             for each in scales.values():
-                each.after_tile(steps.tile, results)
+                each.after_tile(tile, results)
         for each in scales.values():
             each.after_tiles(Tile(spec, self._first), self._held)

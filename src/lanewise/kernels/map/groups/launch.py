@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import accumulate, islice, starmap
 from math import gcd, prod
 from operator import mul
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import BF16, F16, S32, S64, DType
+from lanewise.core.dtypes import BF16, F16, F32, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
@@ -18,18 +18,29 @@ from lanewise.core.view import ALIGNMENT, View
 from lanewise.kernels.map.computation import IDENTITY
 from lanewise.kernels.map.groups import tiling
 from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
-from lanewise.kernels.map.groups.spec import Access, GroupSpec, Reduction, TableAccess, Write
+from lanewise.kernels.map.groups.seams import address_of
+from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Access, GroupSpec, Reduction, TableAccess, Write
 from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
 
 _LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements
+_LEAST_SEAMED = 128  # elements in a line. The seams of shorter ones would touch most sectors again.
+_SHORT_LINE = 128  # bytes
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
+
+
+class Relay(NamedTuple):
+    """A statistic that counts as known, though the launch is yet to find it."""
+
+    statistic: Statistic
+    mode: int  # along which its groups lie
+    arrivals: View  # a zero for each strip of tiles
 
 
 class Draft:
     """A launch as it would be. Its planner looks at `walks` and the accesses, and may settle some things first."""
 
-    def __init__(self, work: Work, known: Mapping[Statistic, View], traits: Traits) -> None:
-        self._work, self._known, self._traits = work, known, traits
+    def __init__(self, work: Work, known: Mapping[Statistic, View], traits: Traits, relay: Relay | None = None) -> None:
+        self._work, self._known, self._traits, self._relay = work, known, traits, relay
         self._statistics = work.statistics(known)
         self._given = [statistic for statistic in self._statistics if statistic in known]
         self._views = [*work.inputs, *(output.view for output in work.outputs), *(known[each] for each in self._given)]
@@ -48,7 +59,10 @@ class Draft:
         is_light = (
             work.computation.formula == IDENTITY and work.inputs[0].dtype in (BF16, F16) and traits.has_paired_minimum
         )
-        demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, self.is_crossed, is_light)
+        reads_columns = any(frame.spans(each) == (WHOLE, 1) for each in self._given)
+        has_nibbles = any(output.view.dtype.bits == 4 for output in work.outputs)
+        kinds = self.is_crossed, is_light, reads_columns, bool(relay and relay.mode), has_nibbles
+        demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, *kinds)
         self._shape = tiling.choose_shape(demand, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
@@ -58,6 +72,15 @@ class Draft:
             if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.extents[mode]
         }
         self._is_tensor_pass = any(statistic.is_of_tensor for statistic, _ in work.goals)
+        self.seams: dict[int, View] = {}  # by a result's column
+
+    def seam_count(self, access: Access) -> int:
+        """The lines of all tiles, if a 4-bit result that shares bytes can be staged and joined by seams; else 0."""
+        traits, extents, mode = self._traits, self._shape.extents, int(access.pattern == "columns")
+        staged = prod(extents) * sum(output.view.dtype.raw.bytes for output in self._work.outputs)
+        can_stage = traits.kind == "gpu" and traits.has_shuffles and staged <= traits.local_bytes // 2
+        is_long = access.pattern != "scattered" and min(self._extents[mode], extents[mode]) >= _LEAST_SEAMED
+        return prod(self._walk[0]) * extents[1 - mode] if can_stage and is_long else 0
 
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
@@ -73,6 +96,20 @@ class Draft:
         return self.is_too_long(statistic) or self.has_conflict or is_tall
 
     @property
+    def may_relay(self) -> bool:
+        """Whether all that the tiles cannot hold is one magnitude of whole rows or columns, and a relay pays."""
+        work, traits, (mode, _) = self._work, self._traits, self._direction
+        is_alone = [(each.kind, span) for each, (_, span) in self.walks.items()] == [("amax", WHOLE)]
+        if not (is_alone and work.outputs and traits.forward_progress and work.computation.register is F32):
+            return False
+        # Neighbouring strips are written far apart in time: odd rows took 2.05 times a copy's, and 1.74 read twice.
+        if mode == 0 and any(access.pattern == "columns" and self._cuts_sectors(access) for access in self._results()):
+            return False
+        strips, length = prod(self._walk[0][1:]), self._extents[mode]
+        strip_bytes = length * self._shape.extents[1 - mode] * sum(view.dtype.bytes for view in work.inputs)
+        return tiling.is_worth_relaying(mode, length, strips, strip_bytes, traits)
+
+    @property
     def has_conflict(self) -> bool:
         return len(set(self.walks.values())) + self._is_tensor_pass > 1
 
@@ -84,7 +121,7 @@ class Draft:
             pattern, along, length = "columns", columns, self._shape.width
         elif columns.strides[column] == 0:
             return Access(column, view.dtype, "same", view.dtype.bytes)
-        elif rows.strides[column] == 1 and self._shape.rows > 2:
+        elif rows.strides[column] == 1 and self._shape.is_tall:
             pattern, along, length = "rows", rows, _LONGEST_RUN
         else:
             return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
@@ -99,6 +136,34 @@ class Draft:
             column, view.dtype, pattern, min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
         )
 
+    def _results(self) -> list[Access]:
+        return [self.access(column) for column, _ in enumerate(self._work.outputs, len(self._work.inputs))]
+
+    def _cuts_sectors(self, access: Access) -> bool:
+        """Whether a tile's lines are short, and some start inside a sector."""
+        if access.pattern not in ("columns", "rows") or not self._shape.is_tall:
+            return False
+        view, along = self._views[access.view], int(access.pattern == "columns")
+        modes = [mode for place, mode in enumerate(self._frame.modes) if place != along and mode.extent > 1]
+        starts = gcd(view.offset, *(mode.strides[access.view] for mode in modes)) * view.dtype.bits
+        is_short = view.dtype.byte_count(self._shape.extents[along]) <= _SHORT_LINE
+        return is_short and gcd(starts, 8 * view.misalignment) % (8 * SECTOR_BYTES) != 0
+
+    def _read(self, column: int) -> Access:
+        """An input that many rows share is in the cache, so it need not hold registers while a row is reduced.
+
+        On an H100, RMSNorm on rows of 8496 then took 1.07 times a copy's time, not 1.32.
+        """
+        access, rows = self.access(column), self._frame.modes[0]
+        is_shared = access.pattern == "columns" and not rows.strides[column] and rows.extent > self._traits.processors
+        may_wait = self._traits.kind == "gpu" and self._shape.rows == 1 and bool(self._work.row_statistics())
+        return access._replace(is_late=is_shared and may_wait)
+
+    def _written(self, access: Access) -> Access:
+        # A lone result along the columns gains nothing by prefetches: 128 x 128 blocks on odd rows took 1.19, not 1.03.
+        is_alone = len(self._work.outputs) == 1 and access.pattern == "columns"
+        return access._replace(shares_sectors=not is_alone and self._cuts_sectors(access))
+
     def _reduction(self, statistic: Statistic) -> Reduction:
         spans = self._frame.spans(statistic)
         down, across = (
@@ -107,6 +172,8 @@ class Draft:
         described = statistic.step, statistic.kind, spans, (down, across)
         if statistic in self._known:
             access = self.access(len(self._views) - len(self._given) + self._given.index(statistic))
+            if self._relay and statistic == self._relay.statistic:
+                return Reduction(*described, "relayed", access)
             return Reduction(*described, "parts" if statistic.is_of_tensor else "given", access)
         return Reduction(*described, "loop" if statistic in self.walks or statistic.is_of_tensor else "tile")
 
@@ -119,20 +186,29 @@ class Draft:
         shifts = tuple(tuple(place.bit_length() - 1 for place in _places(digits)) for digits in table.view.digits)
         return TableAccess(column, () if self._is_tensor_pass else shifts, table.is_padded)
 
+    @property
+    def _direction(self) -> tuple[int, int]:
+        """The mode along which tiles are counted first, and the span of the groups that lie along it."""
+        return next(iter(self.walks.values()), (self._relay.mode if self._relay else 1, 1))
+
     @cached_property
     def _walk(self) -> tuple[list[int], int, list[int]]:
         """The number of tiles along each mode, the number of groups, and the kernel's `walk`."""
         is_cpu = self._traits.kind == "cpu"
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
-        mode, span = next(iter(self.walks.values()), (1, 1))
+        mode, span = self._direction
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._frame.modes[2:])]
         trips = max(1, tiling.CPU_ELEMENTS // prod(self._shape.extents)) if is_cpu else 1
         if self.walks:
             trips = min(span // self._shape.extents[mode], tiles[0]) if span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
         total = prod(tiles)
-        if total >= ir.MAX_GROUPS - _MARGIN:
+        # A margin of 16 tiles took 1.28 times a copy's time, of 132 1.23, and of 400, which outran the cache, 1.64.
+        lag = min(tiles[0] + self._traits.processors, total) if self._relay else 0
+        if total + lag >= ir.MAX_GROUPS - _MARGIN:
             raise LimitError(f"shape {self._work.shape} is too large for one call with groups; split its first axis")
+        if self._relay:
+            return tiles, total + lag, [1, -lag, 1, total, 1]
         if self._is_tensor_pass:
             groups = min(ceil_divide(total, trips), tiling.PARTS_PER_PROCESSOR * self._traits.processors)
             if not is_cpu:
@@ -156,18 +232,18 @@ class Draft:
 
     def _spec(self, views: Sequence[View]) -> GroupSpec:
         work, place, is_gpu = self._work, self._statistics.index, self._traits.kind == "gpu"
-        accesses = [self.access(column) for column in range(len(work.inputs) + len(work.outputs))]
+        reads, results = list(map(self._read, range(len(work.inputs)))), list(map(self._written, self._results()))
         tables = starmap(self._table_access, self._tables().items())
         writes = [
             Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
-            for (step, _, recipe, statistics, _), access in zip(work.outputs, accesses[len(work.inputs) :])
+            for (step, _, recipe, statistics, _), access in zip(work.outputs, results)
         ]
         reach = self._walk[0][self._loop() == "rows"] * self._shape.extents[1]
-        has_row_runs = any(access.pattern == "rows" for access in accesses)
+        has_row_runs = any(access.pattern == "rows" for access in reads + results)
         return GroupSpec(
             work.computation,
             self._shape,
-            tuple(zip(work.computation.input_positions, accesses)),
+            tuple(zip(work.computation.input_positions, reads)),
             tuple(map(self._reduction, self._statistics)),
             tuple((step, place(each)) for step, each in work.row_statistics().items() if each in self._statistics),
             tuple(writes),
@@ -179,6 +255,7 @@ class Draft:
             (is_gpu or self._loop() == "rows", is_gpu or reach > self._extents[1]),
             (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
             self._loop(),
+            self._direction[0] == 0,
         )
 
     def _index_type(self, columns: int) -> DType:
@@ -190,9 +267,9 @@ class Draft:
         return S32 if max(reaches) < limit else S64
 
     def _loop(self) -> Literal["", "columns", "rows"]:
-        if any(mode == 0 for mode, _ in self.walks.values()):
-            return "rows"
-        return "columns" if self.walks or self._is_tensor_pass or self._traits.kind == "cpu" else ""
+        if self.walks or self._is_tensor_pass or self._traits.kind == "cpu":
+            return "columns" if self._direction[0] else "rows"
+        return ""
 
     def _ahead(self, column: int) -> int:
         """How many elements on a tile prefetches: as far as the next group's, if groups read their tiles twice."""
@@ -203,14 +280,18 @@ class Draft:
     def _arguments(self, views: list[View]) -> dict[str, Sequence[ir.Entry]]:
         work, (tiles, groups, walk) = self._work, self._walk
         arguments: dict[str, Sequence[ir.Entry]] = {
-            "views": [ir.Address(view.slot, view.offset * view.dtype.bits // 8) for view in views],
+            "views": list(map(address_of, views)),
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._frame.modes],
             "extents": self._extents,
             "tiles": ir.pack_radices(tiles[:-1]),
             "walk": walk,
+            "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
             "row_length": [float(work.shape[-1])],
         }
+        arguments |= {f"seams_{column}": [address_of(view)] for column, view in self.seams.items()}
+        if self._relay:
+            arguments |= {"arrivals": [address_of(self._relay.arrivals)], "strip": ir.pack_radices(tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(work.numbers)}
         arguments |= {f"parts_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
         for column, table in self._tables().items():

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lanewise.core.dtypes import UNPACKED, DType
+from lanewise.core.dtypes import F32, S64, U32, UNPACKED, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, row_major_strides, strided
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.map.computation import IDENTITY, move, typed_formula
-from lanewise.kernels.map.groups import tiling
-from lanewise.kernels.map.groups.launch import Draft, grouped_axes
+from lanewise.kernels.map.computation import IDENTITY, ZERO, compute, move, typed_formula
+from lanewise.kernels.map.groups import seams, tiling
+from lanewise.kernels.map.groups.launch import Draft, Relay, grouped_axes
 from lanewise.kernels.map.groups.problem import GroupProblem, Output, Statistic
 from lanewise.kernels.map.groups.work import Work, strides_of
 from lanewise.kernels.map.planner import plan_map
@@ -55,7 +55,9 @@ class _Planner:
         return view
 
     def _copy(self, source: View, destination: View) -> None:
-        problem = Problem(move(source.dtype, destination.dtype), (source,), (destination,))
+        self._map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)))
+
+    def _map(self, problem: Problem) -> None:
         schedule = plan_map(problem, self._traits)
         self.lent_bytes = max(self.lent_bytes, round_up(schedule.scratch_bytes, ALIGNMENT))
         self.launches += schedule.launches
@@ -80,20 +82,38 @@ class _Planner:
         draft = self._settled(work, known)
         if draft.has_conflict:
             return self._split(work, known)
+        zeros = None
+        if draft.may_relay:
+            draft, zeros = self._relaying(work, draft, known)
         for column, output in enumerate(work.outputs, len(work.inputs)):
             access = draft.access(column)
             # A CPU has no tile that turns rows into columns, but its plain maps do.
             is_slow = access.pattern == "scattered" and draft.is_crossed and output.view.slot != SCRATCH
-            if is_slow or not access.alignment:
+            if is_slow or not (access.alignment or draft.seam_count(access)):
                 return self._by_way_of_scratch(work, output, known)
+            if not access.alignment:
+                draft.seams[column] = self._scratch(S64, (draft.seam_count(access),))
+        if zeros is not None:
+            self._map(Problem(compute(ZERO, (), (U32,)), (), (zeros,)))
         self.launches.append(draft.launch())
+        for column, entries in draft.seams.items():
+            self.launches.append(seams.closing(entries, work.outputs[column - len(work.inputs)].view))
+
+    def _relaying(self, work: Work, draft: Draft, known: dict[Statistic, View]) -> tuple[Draft, View]:
+        """The draft that relays what this one would walk, and the scratch that must start as zeros."""
+        ((statistic, (mode, _)),) = draft.walks.items()
+        table = self._scratch(F32, statistic.grid(work.shape))
+        arrivals = self._scratch(U32, (table.size,))
+        zeros = strided(U32, (arrivals.offset + arrivals.size - table.offset,), slot=SCRATCH, offset=table.offset)
+        relay = Relay(statistic, mode, arrivals)
+        return Draft(work, known | {statistic: table.spread(work.shape)}, self._traits, relay), zeros
 
     def _settled(self, work: Work, known: dict[Statistic, View]) -> Draft:
         """The draft, once the rows and columns that it should not walk have been reduced."""
         while True:
             draft = Draft(work, known, self._traits)
             awkward = [each for each in draft.walks if draft.is_awkward(each) and each not in dict(work.goals)]
-            if not awkward:
+            if not awkward or draft.may_relay:
                 return draft
             if len(awkward) == 2 and all(each.kind == "amax" for each in awkward):
                 # Whole rows and whole columns: one reading gives each square's part of both.

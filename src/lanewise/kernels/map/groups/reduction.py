@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from lanewise import ir
 from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
+from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
 from lanewise.ir.conversion import to_float
 from lanewise.kernels.map.groups.problem import Kind
@@ -85,7 +87,9 @@ class Exchange:
         ir.store(shared, thread // lanes * value.width, value, alignment=alignment, mask=(thread % lanes).equal(0))
         ir.barrier()
         slot = (thread & ~sharing) // lanes + (thread & sharing // lanes)
-        fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment)
+        exists = slot < self._threads // lanes if sharing >= self._threads else None
+        fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment, mask=exists)
+        fetched = fetched if exists is None else ir.select(exists, fetched, NEUTRAL[kind])
         return _by_shuffles(kind, fetched, sharing // lanes)
 
     def deal(self, kind: Kind, value: Value, sharing: int, finish: Finish) -> list[Value]:
@@ -129,7 +133,7 @@ class Reducer:
         rows, columns = (min(span or extent, extent) for span, extent in zip(reduction.spans, shape.extents))
         self._rows, self._chunks = min(rows, shape.rows), max(1, columns // (shape.width * shape.threads_across))
         across = min(max(1, columns // shape.width), shape.threads_across)
-        self._sharing = across - 1 | (max(1, rows // shape.rows) - 1) * shape.threads_across
+        self._sharing = ceil_power_of_two(across) - 1 | (max(1, rows // shape.rows) - 1) * shape.threads_across
         # A CPU's vectors are cheap to combine and dear to take apart; a GPU's are only registers side by side.
         self._is_narrowed = self._is_across and (ir.traits().kind == "gpu" or reduction.source == "tile")
         self._leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
@@ -146,25 +150,37 @@ class Reducer:
         if self._kind == "amax":
             cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
         cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}
-        own = self._fold(tile, cells)
-        if self._is_cut[1] and tile.spec.is_ragged[1]:
-            # Few vectors are cut by the edge, so the others are spared a choice for each element.
-            variable = ir.Variable(own)
-            with ir.when(tile.has_cut_vector()):
-                inside = {cell: self._where(tile.has_columns(cell, each=True), value) for cell, value in cells.items()}
-                variable.set(self._fold(tile, inside))
-            own = variable.get()
+        if ir.traits().kind == "gpu" and self._is_narrowed:
+            # A chunk at a time: with all at once, RMSNorm on odd rows needed 92 registers, not 69.
+            narrowed: dict[Cell, Value] = {}
+            for chunk in range(self._shape.chunks):
+                rows = {cell: value for cell, value in cells.items() if cell[1] == chunk}
+                narrowed.update(zip(rows, self._within_edge(tile, rows, self._narrow).elements()))
+            own = self._fold(tile, narrowed)
+        else:
+            own = self._within_edge(tile, cells, partial(self._fold, tile))
         return to_float(own, stored, tile.spec.computation.register) if stored else own
+
+    def _within_edge(self, tile: Tile, cells: Cells, reduce: Callable[[Cells], Value]) -> Value:
+        """Few vectors are cut by the edge, so the others are spared a choice for each element."""
+        if not (self._is_cut[1] and tile.spec.is_ragged[1]):
+            return reduce(cells)
+        result = ir.Variable(reduce(cells))
+        with ir.when(tile.has_cut_vector(cells)):
+            inside = {cell: self._where(tile.has_columns(cell, each=True), value) for cell, value in cells.items()}
+            result.set(reduce(inside))
+        return result.get()
 
     def _where(self, inside: Value | None, value: Value) -> Value:
         return value if inside is None else ir.select(inside, value, NEUTRAL[self._kind] if value.dtype.is_float else 0)
+
+    def _narrow(self, cells: Cells) -> Value:
+        return ir.join([_within_vectors(self._kind, value) for value in cells.values()])
 
     def _fold(self, tile: Tile, cells: Cells) -> Value:
         groups: dict[Cell, list[Value]] = {leader: [] for leader in self._leaders}
         for cell, value in cells.items():
             inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
-            if self._is_narrowed and ir.traits().kind == "gpu":
-                value = _within_vectors(self._kind, value)
             groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
         joined = ir.join([_combine_all(self._kind, values) for values in groups.values()])
         return _within_vectors(self._kind, joined, len(groups)) if self._is_narrowed else joined
@@ -184,6 +200,22 @@ class Reducer:
             return finish(total, row + down * self._rows, column + across)
 
         return [self._by_cell(each) for each in self._exchange.deal(self._kind, own.to(F32), self._sharing, finish_at)]
+
+    def for_each_group(self, tile: Tile, own: Value, action: Callable[[Value, Value, Value], None]) -> None:
+        """One thread acts on each result as f32, and on the row and column of its group's start in the tile."""
+
+        def finish(result: Value, row: Value, column: Value) -> Sequence[Value]:
+            action(result, row, column)
+            return ()
+
+        if self.is_worth_dealing:
+            self.dealt(tile, own, finish)
+            return
+        results = self.within_tile(own)
+        with ir.when((ir.thread_index() & self._sharing).equal(0)):
+            for row, chunk in self._leaders:
+                for place, result in enumerate(results[row, chunk].to(F32).elements()):
+                    action(result, tile.rows[row], tile.columns[chunk] + place)
 
     def _by_cell(self, joined: Value) -> Cells:
         width = joined.width // len(self._leaders)

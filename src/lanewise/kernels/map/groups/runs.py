@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 from lanewise import ir
@@ -15,15 +16,19 @@ class Run(NamedTuple):
     alignment: int
     exists: Value
     remaining: Value | None  # as s32, how many of its elements are inside the edge; None if all are or none is
+    is_streamed: bool
 
 
-def load(run: Run, dtype: DType) -> Value:
-    """Elements beyond the edge are any value."""
+def load(run: Run, dtype: DType, piece: int) -> Value:
+    """Elements beyond the edge are any value. A GPU reads at least `piece` bytes at a time."""
     is_gpu, size = ir.traits().kind == "gpu", run.length * dtype.bytes
-    if is_gpu and size >= CHUNK_BYTES and (run.remaining is not None or run.alignment < 4):
-        return _load_covering(run, dtype)
+    if is_gpu and size >= CHUNK_BYTES and (run.remaining is not None or run.alignment < piece):
+        return _load_covering(run, dtype, max(piece, run.alignment))
     if run.remaining is None:
-        return ir.load(run.pointer, 0, dtype, run.length, alignment=min(run.alignment, size), mask=run.exists)
+        alignment = min(run.alignment, size)
+        return ir.load(
+            run.pointer, 0, dtype, run.length, alignment=alignment, mask=run.exists, streaming=run.is_streamed
+        )
     if is_gpu:
         return ir.load(run.pointer, 0, dtype, run.length, mask=_inside(run))
     # A CPU has no masks for narrow elements, so the rare short run goes through a buffer.
@@ -37,28 +42,26 @@ def load(run: Run, dtype: DType) -> Value:
     return elements.get()
 
 
-def _load_covering(run: Run, dtype: DType) -> Value:
-    """The aligned pieces that hold any of the run, shifted into place.
-
-    Pieces of 4 bytes take the fewest registers. With them, misaligned 128 x 128 blocks took 0.98 times a copy's time on
-    an H100, and with whole chunks 1.39.
-    """
-    unit, size = max(4, run.alignment), run.length * dtype.bytes
-    is_aligned = run.alignment == unit
+def _load_covering(run: Run, dtype: DType, unit: int) -> Value:
+    """The aligned pieces of `unit` bytes that hold any of the run, shifted into place."""
+    size, is_aligned = run.length * dtype.bytes, run.alignment == unit
     skipped = ir.constant(0, S32) if is_aligned else (ir.address_bits(run.pointer) & unit - 1).to(S32)
     start = ir.advance(run.pointer, -skipped, U8)
     end = ir.select(run.exists, skipped + (size if run.remaining is None else run.remaining * dtype.bytes), 0)
     certain = size if run.remaining is None else 1  # the bytes that every run has
     masks = {byte: run.exists if byte < certain else end > byte for byte in range(0, size + (not is_aligned), unit)}
-    words = ir.join(
-        [ir.load(start, byte // 4, U32, unit // 4, alignment=unit, mask=masks[byte], covering=True) for byte in masks]
-    )
-    return (words if is_aligned else shifted(words, skipped)).bits_as(dtype)
+    load_piece = partial(ir.load, alignment=unit, covering=True, streaming=run.is_streamed)
+    words = ir.join([load_piece(start, byte // 4, U32, unit // 4, mask=mask) for byte, mask in masks.items()])
+    return (words if is_aligned else _shifted(words, skipped, unit, run.alignment)).bits_as(dtype)
 
 
-def shifted(words: Value, skipped: Value) -> Value:
-    """One word fewer, without the first `skipped % 4` bytes."""
-    return ir.funnel_shift(words[:-1], words[1:], (skipped.to(U32) & 3) * 8)
+def _shifted(words: Value, skipped: Value, unit: int, alignment: int) -> Value:
+    """A unit fewer, without the first bytes. Their number is less than the unit and a multiple of the alignment."""
+    for step in (8, 4):
+        if step < unit:
+            lower, upper = words[: -step // 4], words[step // 4 :]
+            words = ir.select((skipped & step).differs(0), upper, lower) if step >= alignment else lower
+    return ir.funnel_shift(words[:-1], words[1:], (skipped.to(U32) & 3) * 8) if alignment < 4 else words[:-1]
 
 
 def store(run: Run, elements: Value, bits: int) -> None:
@@ -66,7 +69,8 @@ def store(run: Run, elements: Value, bits: int) -> None:
     if bits == 4:
         run = run._replace(length=run.length // 2, remaining=None if run.remaining is None else run.remaining >> 1)
     is_whole = run.exists if run.remaining is None else run.exists & (run.remaining >= run.length)
-    ir.store(run.pointer, 0, elements, alignment=min(run.alignment, run.length * elements.dtype.bytes), mask=is_whole)
+    alignment = min(run.alignment, run.length * elements.dtype.bytes)
+    ir.store(run.pointer, 0, elements, alignment=alignment, mask=is_whole, streaming=run.is_streamed)
     if run.remaining is None:
         return
     with ir.when(run.exists & ~is_whole):

@@ -11,7 +11,7 @@ from lanewise.kernels.map.groups.recipes import Recipe, Scaling, scaling, tensor
 from lanewise.kernels.map.groups.reduction import Reducer
 from lanewise.kernels.map.groups.spec import Cell, GroupSpec, Write
 from lanewise.kernels.map.groups.steps import Steps
-from lanewise.kernels.map.groups.tables import clear_padding, record, record_cells
+from lanewise.kernels.map.groups.tables import record, record_cells
 from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
 
 
@@ -39,13 +39,11 @@ class Scales:
     def after_tile(self, tile: Tile, results: Mapping[int, Cells]) -> None:
         """Store the scales of groups that start in the tile. Done before the elements, it cost RMSNorm 6 registers."""
         if not self._is_dealt:
-            self._store(tile, results, ("tile", "given"))
+            self._store(tile, results, ("tile", "given", "relayed"))
 
     def after_tiles(self, first: Tile, held: Mapping[int, Cells]) -> None:
-        """Store the scales that belong to no one tile, and the zeros that pad their table."""
+        """Store the scales that belong to no one tile."""
         self._store(first, held, ("loop", "parts"))
-        if self._write.tables[0].is_padded:
-            clear_padding(self._spec, self._write.tables[0], self._recipe.scale_type)
 
     def _scalings(self, results: Mapping[int, Cells]) -> dict[Cell, Scaling]:
         """All the thread's scales are made in one vector, which costs a CPU no more than a single one."""
@@ -74,7 +72,7 @@ class Scales:
             else:
                 stored = {cell: found.bits for cell, found in self._scalings(results).items()}
             if reduction.source == "parts":
-                is_first = (ir.group_index() | ir.thread_index()).equal(0)
+                is_first = (tile.number | ir.thread_index()).equal(0)
                 ir.store(pointer(self._spec, table.view), 0, stored[0, 0], mask=is_first)
             else:
                 record_cells(tile, table, reduction.spans, stored)

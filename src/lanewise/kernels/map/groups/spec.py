@@ -12,6 +12,8 @@ from lanewise.kernels.map.computation import TypedFormula
 from lanewise.kernels.map.groups.problem import Kind
 from lanewise.kernels.map.groups.recipes import Recipe
 
+SECTOR_BYTES = 32
+
 Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
 
 
@@ -24,6 +26,7 @@ class Shape(NamedTuple):
     threads_across: int = 1
     threads_down: int = 1
     resident: int = 0  # groups that should fit a processor, which caps their registers
+    looks_ahead: bool = False  # too few groups fit a processor to hide a load, so each prefetches a later one's tile
 
     @property
     def threads(self) -> int:
@@ -34,8 +37,15 @@ class Shape(NamedTuple):
         """The tile's rows and columns."""
         return self.rows * self.threads_down, self.width * self.chunks * self.threads_across
 
+    @property
+    def is_tall(self) -> bool:
+        """Whether a thread holds enough rows to have runs along them."""
+        return self.rows > 2
+
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
         """The row and column, within the tile, of a thread's first element."""
+        if self.threads_down == 1:  # only then may the threads be no power of two
+            return thread & 0, thread * self.width
         down, across = thread >> self.threads_across.bit_length() - 1, thread & self.threads_across - 1
         return down * self.rows, across * self.width
 
@@ -50,7 +60,9 @@ class Access(NamedTuple):
     view: int
     dtype: DType
     pattern: Literal["columns", "rows", "same", "scattered"]
-    alignment: int  # in bytes, of a thread's run
+    alignment: int  # in bytes, of a thread's run; 0 if a run of 4-bit elements may start or end inside a byte
+    is_late: bool = False  # it is read when it is first used, rather than at the start
+    shares_sectors: bool = False  # a result whose lines in a tile are short, and may start inside a sector
 
 
 class Reduction(NamedTuple):
@@ -60,7 +72,8 @@ class Reduction(NamedTuple):
     is_cut: tuple[bool, bool]  # whether an edge may pass through a group, whose part beyond it is then left out
     # "tile": each tile has whole groups. "loop": the tiles of one group of threads do. "given": it is read from
     # `access`. "parts": it is the tensor's, and an earlier launch left a value for each of its groups of threads.
-    source: Literal["tile", "loop", "given", "parts"]
+    # "relayed": earlier groups of threads of this launch leave it in `access`.
+    source: Literal["tile", "loop", "given", "parts", "relayed"]
     access: Access | None = None
 
 
@@ -95,6 +108,7 @@ class GroupSpec:
     overhangs: tuple[bool, bool]  # whether a tile may reach beyond the last row, and beyond the last column
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
     loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
+    is_column_major: bool  # whether tiles are counted down the rows first
 
     def build(self, traits: Traits) -> Kernel:
         from lanewise.kernels.map.groups.kernel import build

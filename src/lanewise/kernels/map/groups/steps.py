@@ -8,25 +8,39 @@ from lanewise import ir
 from lanewise.ir import Value
 from lanewise.kernels.map.evaluation import Evaluation
 from lanewise.kernels.map.groups.reduction import Reducer, is_compared_as_bits
-from lanewise.kernels.map.groups.spec import GroupSpec
+from lanewise.kernels.map.groups.spec import Cell
 from lanewise.kernels.map.groups.tile import Cells, Tile
 
 
-class Steps:
-    """All that the wanted steps and reductions need is loaded at once, and then reduced."""
+class _Arguments(dict[int, Value]):
+    """The formula's for one cell. Those that were not loaded at the start are loaded when they are first used."""
 
-    def __init__(self, spec: GroupSpec, number: Value, steps: Iterable[int], reductions: Iterable[int]) -> None:
-        self._spec, self.tile, typed = spec, Tile(spec, number), spec.computation
+    def __init__(self, tile: Tile, cell: Cell, loaded: Mapping[int, Value]) -> None:
+        super().__init__(loaded)
+        self._tile, self._cell = tile, cell
+
+    def __missing__(self, position: int) -> Value:
+        access = dict(self._tile.spec.reads)[position]
+        return self.setdefault(position, self._tile.read(access, [self._cell])[self._cell])
+
+
+class Steps:
+    """What the wanted steps and reductions need from memory is loaded at once, and then reduced."""
+
+    def __init__(self, tile: Tile, steps: Iterable[int], reductions: Iterable[int]) -> None:
+        spec, typed = tile.spec, tile.spec.computation
+        self._spec, self.tile = spec, tile
         self._reductions, positions = self._needs(steps, set(reductions))
-        self._arrays = {position: self.tile.read(access) for position, access in spec.reads if position in positions}
+        early = [(position, access) for position, access in spec.reads if position in positions and not access.is_late]
+        self._arrays = {position: tile.read(access, tile.cells) for position, access in early}
         numbers = {
             position: ir.parameter(f"number_{place}", dtype)
             for place, (position, dtype) in enumerate(zip(typed.number_positions, typed.number_types))
         }
-        self.evaluations = {
-            cell: Evaluation(typed, {**numbers, **{position: cells[cell] for position, cells in self._arrays.items()}})
-            for cell in spec.shape.cells
-        }
+        self.evaluations: dict[Cell, Evaluation] = {}
+        for cell in tile.cells:
+            loaded = numbers | {position: cells[cell] for position, cells in self._arrays.items()}
+            self.evaluations[cell] = Evaluation(typed, _Arguments(tile, cell, loaded))
 
     def _needs(self, steps: Iterable[int], reductions: set[int]) -> tuple[list[int], set[int | str]]:
         """The reductions, in order, and the positions of the arguments."""
@@ -44,9 +58,10 @@ class Steps:
         """The thread's own share of a reduction."""
         spec, reduction = self._spec, self._spec.reductions[index]
         operation, _, attribute = spec.computation.formula.steps[reduction.step]
-        for position, access in spec.reads:
-            if (operation, attribute) == ("argument", position) and is_compared_as_bits(reduction.kind, access.dtype):
-                return reducer.within_thread(self.tile, self._arrays[position], access.dtype)
+        if operation == "argument" and attribute in self._arrays:
+            dtype = dict(spec.reads)[int(attribute)].dtype
+            if is_compared_as_bits(reduction.kind, dtype):
+                return reducer.within_thread(self.tile, self._arrays[int(attribute)], dtype)
         values = {cell: evaluation.real(reduction.step) for cell, evaluation in self.evaluations.items()}
         return reducer.within_thread(self.tile, values, None)
 
@@ -57,9 +72,8 @@ class Steps:
             reduction = spec.reductions[index]
             if reduction.source == "tile":
                 results[index] = reducers[index].within_tile(self.within_thread(index, reducers[index]))
-            elif reduction.source == "given" and reduction.access:
-                loaded = self.tile.read(reduction.access)
-                results[index] = {cell: bits.bits_as(reduction.access.dtype) for cell, bits in loaded.items()}
+            elif reduction.source in ("given", "relayed") and reduction.access:
+                results[index] = self.tile.read_statistic(reduction.access, reduction.spans)
             for place in [place for place, other in spec.statistics if other == index]:
                 self._supply(place, results[index])
         return results

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, POINTER, S32, S64, U8
+from lanewise.core.dtypes import BOOL, POINTER, S32, U8
 from lanewise.ir import Value
 from lanewise.kernels.map.groups import runs
+from lanewise.kernels.map.groups.problem import WHOLE
 from lanewise.kernels.map.groups.spec import Access, Cell, GroupSpec
 
-_LINE_BYTES = 64
+# Misaligned runs are read in chunks, which spare the cache: on an H100, RMSNorm to 1x128 took 1.06 times a copy's
+# time, and 1.31 in words. But threads that hold many rows lack the registers: both ways of MXFP8 took 1.50, not 1.03.
+_TALL_PIECE = 4
 
 Cells: TypeAlias = Mapping[Cell, Value]
 
@@ -24,17 +27,19 @@ def pointer(spec: GroupSpec, view: int) -> Value:
 class Tile:
     """The tile with a given number. Tiles are counted along the loop's direction first, and by batch last."""
 
-    def __init__(self, spec: GroupSpec, number: Value) -> None:
+    def __init__(self, spec: GroupSpec, number: Value, *, is_streamed: bool = False) -> None:
+        """A streamed tile's arrays should not push others out of the cache."""
+        self._is_streamed = is_streamed
         self.spec, shape, index_type = spec, spec.shape, spec.index_type
         digits = ir.digits(number, "tiles", 2 + spec.batch_modes)
         first, second, *self._batch = [digit.to(index_type) for digit in digits]
-        down, across = (first, second) if spec.loop == "rows" else (second, first)
+        down, across = (first, second) if spec.is_column_major else (second, first)
         self.origin = down * shape.extents[0], across * shape.extents[1]
         row, column = self.corner_of(ir.thread_index() if shape.threads > 1 else ir.constant(0, index_type))
         self.rows = [row + place for place in range(shape.rows)]
         self.columns = [column + chunk * shape.threads_across * shape.width for chunk in range(shape.chunks)]
         self.extents = ir.parameters("extents", index_type, 2)
-        self.cells = shape.cells
+        self.cells, self.number = shape.cells, number
 
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
         """The row and column of a thread's first element."""
@@ -63,24 +68,29 @@ class Tile:
         columns = self.each_column(cell[1]) if each and self.spec.is_ragged[1] else self.columns[cell[1]]
         return self._is_inside(columns, 1)
 
-    def has_cut_vector(self) -> Value:
-        """Whether one of the thread's vectors may hold the edge."""
+    def has_cut_vector(self, cells: Iterable[Cell]) -> Value:
+        """Whether one of these vectors may hold the edge."""
         last = self.extents[1] & -self.spec.shape.width
-        return reduce(Value.__or__, [column.equal(last) for column in self.columns])
+        return reduce(
+            Value.__or__, [self.columns[chunk].equal(last) for chunk in sorted({chunk for _, chunk in cells})]
+        )
 
-    def address(self, access: Access, row: Value, column: Value) -> Value:
+    def contiguous_index(self, access: Access, row: Value, column: Value) -> Value:
         """Of an element, in a view whose rows or columns are contiguous."""
         mode = int(access.pattern == "columns")
         along, across = (column, row) if mode else (row, column)
-        index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
-        base = pointer(self.spec, access.view)
+        return self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
+
+    def address(self, access: Access, row: Value, column: Value) -> Value:
+        base, index = pointer(self.spec, access.view), self.contiguous_index(access, row, column)
         return ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
 
     def _run(self, access: Access, row: Value, column: Value, exists: Value) -> runs.Run:
         mode, shape = int(access.pattern == "columns"), self.spec.shape
         along, length = (column, shape.width) if mode else (row, shape.rows)
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
-        return runs.Run(self.address(access, row, column), length, access.alignment, exists, remaining)
+        is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
+        return runs.Run(self.address(access, row, column), length, access.alignment, exists, remaining, is_streamed)
 
     def row_run(self, access: Access, cell: Cell) -> runs.Run:
         return self._run(access, self.rows[cell[0]], self.columns[cell[1]], self.has_row(cell) & self.has_columns(cell))
@@ -96,16 +106,22 @@ class Tile:
     def index(self, view: int, row: Value, column: Value) -> Value:
         return self._batch_offset(view, row * self._stride(view, 0)) + column * self._stride(view, 1)
 
-    def read(self, access: Access) -> Cells:
-        raw = access.dtype.raw
+    def read_statistic(self, access: Access, spans: tuple[int, int]) -> Cells:
+        """Whole columns have one value for all of a thread's rows."""
+        rows = 1 if spans[0] == WHOLE and access.pattern != "rows" else self.spec.shape.rows
+        loaded = self.read(access, [cell for cell in self.cells if cell[0] < rows])
+        return {(row, chunk): loaded[row % rows, chunk].bits_as(access.dtype) for row, chunk in self.cells}
+
+    def read(self, access: Access, wanted: Sequence[Cell]) -> Cells:
+        raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.CHUNK_BYTES
         if access.pattern == "columns":
-            return {cell: runs.load(self.row_run(access, cell), raw) for cell in self.cells}
+            return {cell: runs.load(self.row_run(access, cell), raw, piece) for cell in wanted}
         if access.pattern == "rows":
             chunks = range(self.spec.shape.chunks)
-            loaded = [[runs.load(run, raw) for run in self.column_runs(access, chunk)] for chunk in chunks]
+            loaded = [[runs.load(run, raw, _TALL_PIECE) for run in self.column_runs(access, chunk)] for chunk in chunks]
             return {(row, chunk): ir.join([run[row] for run in loaded[chunk]]) for row, chunk in self.cells}
         cells = {}
-        for row, chunk in self.cells:
+        for row, chunk in wanted:
             # Beyond an edge the last element is read again, which is cheaper than a mask. In place, its own
             # thread may be writing it, and the value is not used.
             column = self.columns[chunk] if access.pattern == "same" else self.each_column(chunk)
@@ -113,11 +129,3 @@ class Tile:
             index = self.index(access.view, *place)
             cells[row, chunk] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
-
-    def prefetch(self, access: Access) -> None:
-        """Ask for the lines of a tile that is soon to come. A CPU would not, while it computes on cached ones."""
-        if access.pattern == "columns":
-            ahead = ir.parameter("ahead", S64, self.spec.columns, access.view)
-            start = ir.advance(self.row_run(access, (0, 0)).pointer, ahead, U8)
-            for byte in range(0, access.dtype.byte_count(self.spec.shape.extents[1]), _LINE_BYTES):
-                ir.prefetch(ir.advance(start, byte, U8))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lanewise.core.integers import ceil_divide, ceil_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.groups.problem import MAX_SPAN, WHOLE
-from lanewise.kernels.map.groups.spec import Shape
+from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Shape
 
 PARTS_PER_PROCESSOR = 4  # of a tensor's statistic
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
@@ -23,13 +23,19 @@ _THREADS = 256
 _VECTOR_BYTES, _VECTOR_ELEMENTS = 32, 16  # the bytes are the widest array's
 _CELLS = 2  # vectors that a thread holds
 _COLUMNS = 512  # of a tile whose groups lie along its rows
-_ROW_THREADS = 1024  # the most that share a whole row
+_MOST_THREADS = 1024
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
 _SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
 _FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
 # Up to this many elements for each processor, threads take half as much: 64 rows of 7168 to MXFP4 took 1.06, not 1.25.
 _FEW_ELEMENTS = 8192
+_MANY_ELEMENTS = 1 << 17  # for each processor: four tiles of two squares
+# Bytes. Longer rows are prefetched: RMSNorm on 8501 f32 took 1.13, not 1.59, but on 8501 bf16 1.20, not 1.09.
+_LONG_ROW = 20 << 10
+_ROOMY = 160 << 10  # bytes of local memory, as on the GPUs whose largest tiles and prefetches were timed
+# Columns of 256 took 1.12 walked and 1.25 relayed, and of 1024 1.50 and 1.26. Rows of 100000 took 1.04 and 1.26.
+_LONGEST_WALKS = (512, 1 << 17)
 
 
 class Demand(NamedTuple):
@@ -41,6 +47,9 @@ class Demand(NamedTuple):
     widest_bytes: int
     is_crossed: bool  # some array's neighbours lie along the rows
     is_light: bool  # a thread holds nothing but one array's 16-bit elements, as they are stored
+    reads_columns: bool  # it is given a statistic of whole columns, whose scale a thread makes once for all its rows
+    relays_rows: bool
+    has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
 
     @property
     def short_spans(self) -> list[int]:
@@ -65,16 +74,28 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
     if columns < 8 * width and columns % width == width // 2 > 1:
         width //= 2  # so that no vector is cut: rows of 24 took 0.96, not 4.1
     is_few = demand.size <= _FEW_ELEMENTS * traits.processors
-    if demand.is_crossed or any(span != 1 for span, _ in demand.spans):
+    if demand.is_crossed or demand.reads_columns or any(span != 1 for span, _ in demand.spans):
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
-    if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
+    has_long_groups = any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans)
+    whole = ceil_power_of_two(columns)
+    if _COLUMNS < columns <= 3 * whole // 4 < 4 * _COLUMNS and cells > 1 and (has_long_groups or not is_few):
+        across = whole // 4 // width  # so that fewer lanes idle: RMSNorm on rows of 1031 took 1.43, not 1.86
+        if across <= 2 * traits.lanes:
+            return Shape(width, 3, 1, across, threads // across)
+    if has_long_groups:
         vectors = ceil_divide(max([columns, *demand.short_spans]), width)
         may_double = demand.is_light and all(span <= MAX_SPAN for _, span in demand.spans)
-        return _for_whole_rows(vectors, width, cells * vector_elements // width, threads, may_double, traits)
+        shape = _for_whole_rows(vectors, width, cells * vector_elements // width, threads, may_double, traits)
+        is_held_and_long = _LONG_ROW // demand.widest_bytes < shape.extents[1] >= columns
+        return shape._replace(looks_ahead=is_held_and_long and traits.local_bytes >= _ROOMY)
     cells = 1 if is_few else cells
+    if demand.relays_rows:  # 512 rows of 200000 took 1.23, and 1.42 with half the cells
+        return Shape(width, 2 * cells, 1, threads)
     if rows < threads * width // _COLUMNS and columns >= threads * width:
         return Shape(width, cells, 1, threads)
     across = demand.columns(_COLUMNS) // width
+    if demand.has_nibbles and columns % 2 and columns > 8 * _COLUMNS:  # fewer seams: MXFP4 took 1.21, not 1.29
+        return Shape(width, cells, cells, across, threads // across)
     return Shape(width, 1, cells, across, threads // across)
 
 
@@ -83,26 +104,53 @@ def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits:
     # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
     height = next((height for height in (part, _FLAT_ROWS) if rows <= height), 4 * SQUARE)
     needed = height
-    if not demand.is_crossed and all(0 < span <= _FLAT_ROWS for span, _ in demand.spans):
+    if not (demand.is_crossed or demand.reads_columns) and all(0 < span <= _FLAT_ROWS for span, _ in demand.spans):
         needed = min(height, _FLAT_ROWS)
         if is_few:  # both ways of MXFP8 on 64 rows took 1.57 microseconds, not 2.5
             part, threads = part // 2, threads // 2
     across = min(demand.columns(max(SQUARE, threads * part // needed * width)) // width, threads)
     down = min(threads // across, max(height // part, traits.lanes // across))
-    return Shape(width, 1, part, across, down, _SQUARE_RESIDENT)
+    shape = Shape(width, 1, part, across, down, _SQUARE_RESIDENT)
+    may_grow = demand.is_light and traits.local_bytes >= _ROOMY and shape.extents == (SQUARE, SQUARE)
+    return _grown(shape, demand, traits) if may_grow else shape
+
+
+def _grown(square: Shape, demand: Demand, traits: Traits) -> Shape:
+    """More threads for a larger tile, where that pays."""
+    rows, columns = demand.extents
+    # Columns of 512 took 1.04 held and 1.30 walked, and of 1024 1.10 held and 1.28 relayed.
+    if list(demand.spans) == [(WHOLE, 1)] and SQUARE < rows <= (4 if columns % SECTOR_BYTES else 8) * SQUARE:
+        down = ceil_power_of_two(rows) // square.rows
+        across = min(square.threads_across, _MOST_THREADS // down)
+        resident = _MOST_THREADS // (across * down)
+        return Shape(square.width, 1, square.rows, across, down, resident, looks_ahead=resident == 1)
+    is_two_way = len(demand.spans) == 2 and all(0 < span <= SQUARE for spans in demand.spans for span in spans)
+    is_large = columns >= 6 * SQUARE and demand.size >= _MANY_ELEMENTS * traits.processors
+    if is_two_way and is_large and not demand.has_nibbles:
+        # Half as many sectors are shared: both ways of 1x128 took 1.04, not 1.06, and on odd rows 1.23, not 1.35.
+        return square._replace(threads_across=2 * square.threads_across, resident=1, looks_ahead=True)
+    return square
 
 
 def _for_whole_rows(vectors: int, width: int, chunks: int, threads: int, may_double: bool, traits: Traits) -> Shape:
-    most, across = min(_ROW_THREADS, traits.group_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
+    most, across = min(_MOST_THREADS, traits.group_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
     if across < traits.lanes:
         # A short row is read by neighbouring lanes. With eight rows a thread, rows of 3 took 5.0, and with two 1.2.
         across = min(ceil_power_of_two(vectors), traits.lanes)
         used = ceil_power_of_two(ceil_divide(vectors, across))
         return Shape(width, used, min(chunks // used, _CELLS), across, threads // across)
-    if chunks > 1 and across >= 4 * traits.lanes and (across <= most or may_double):
-        if 4 * vectors <= 3 * across * chunks:  # fewer threads idle: RMSNorm on rows of 5120 took 1.09, not 1.28
-            across, chunks = across // 2, chunks * 3 // 2
-        elif across > most:  # rows of 65536 took 0.99, not 1.15
-            chunks *= 2
+    if 2 * traits.lanes < across <= min(most, traits.lanes**2):
+        # Few threads idle. RMSNorm on rows of 2051 took 1.25, and 1.82 with a power of two.
+        used = round_up(ceil_divide(vectors, chunks), max(across // 16, traits.lanes))
+        if used < across:
+            return Shape(width, chunks, 1, used)
+    elif chunks > 1 and across > most and may_double:  # rows of 65536 took 0.99, not 1.15
+        chunks = chunks * 3 // 2 if 4 * vectors <= 3 * across * chunks else chunks * 2
     across = min(across, most)
-    return Shape(width, chunks, 1, across, max(1, threads // across), int(across == _ROW_THREADS))
+    return Shape(width, chunks, 1, across, max(1, threads // across), int(across == _MOST_THREADS))
+
+
+def is_worth_relaying(mode: int, length: int, strips: int, strip_bytes: int, traits: Traits) -> bool:
+    """For whole columns (mode 0) or rows (mode 1). One strip must be reduced while another waits in the cache."""
+    is_slow_to_walk = length > _LONGEST_WALKS[mode] or strips < traits.processors // 4
+    return is_slow_to_walk and strips > 1 and strip_bytes <= traits.cache_bytes // 2
