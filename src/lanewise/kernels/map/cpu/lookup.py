@@ -6,14 +6,15 @@ The results are the formula's own, bit for bit. On a Zen 3, GELU of bf16 then ta
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import S32, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
+from lanewise.kernels.map.cpu.adapters import Adapter
 from lanewise.kernels.map.cpu.tables import local_bytes
-from lanewise.kernels.map.problem import Computation, Problem
+from lanewise.kernels.map.problem import Problem
 
 _LEAST_COST = 14  # that of an exponential
 _LEAST_USES = 3  # of each entry by each thread, on average
@@ -22,17 +23,13 @@ _LOOKUP_COST = 4
 _GATHER_COST = 12  # a step then has four vectors in flight, which took 0.93 times as long as two on a Xeon
 
 
-class LookedUp(NamedTuple):
+@dataclass(frozen=True)
+class LookedUp(Adapter):
     """A `Computation`, once `fill` has run."""
 
-    formula: Computation
     source: DType  # both raw
     result: DType
     is_gathered: bool  # the entries are then words. On a Xeon, GELU of bf16 then takes 0.65 times as long
-
-    @property
-    def number_types(self) -> tuple[DType, ...]:
-        return self.formula.number_types
 
     @property
     def cost(self) -> int:

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.core.dtypes import BF16, U16, U32, DType
 from lanewise.ir import Value
+from lanewise.kernels.map.cpu.adapters import Adapter
 from lanewise.kernels.map.cpu.lookup import LookedUp
 from lanewise.kernels.map.problem import Computation
 
 
-class _InPairs(NamedTuple):
+@dataclass(frozen=True)
+class _InPairs(Adapter):
     """A `Computation` that takes the even elements, and then the odd ones."""
-
-    formula: Computation
-
-    @property
-    def number_types(self) -> tuple[DType, ...]:
-        return self.formula.number_types
-
-    @property
-    def cost(self) -> int:
-        return self.formula.cost
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
         pairs = max([bits.width for bits in inputs], default=1) // 2

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
-from lanewise.core.dtypes import DType
 from lanewise.core.view import View
 from lanewise.ir import Value
-from lanewise.kernels.map.problem import Computation, Problem
+from lanewise.kernels.map.cpu.adapters import Adapter
+from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Mode, Space
 
 _LEAST_SPLIT_ELEMENTS = 1 << 11  # below this, a second launch costs more than checking every element
@@ -17,22 +17,14 @@ _SHORT_MODE = 64  # such a mode stays whole, since two launches would share its 
 _MOST_BOX_ELEMENTS = 1024
 
 
-class _Chosen(NamedTuple):
+@dataclass(frozen=True)
+class _Chosen(Adapter):
     """Some outputs of a computation. The compiler drops what only the others need."""
 
-    whole: Computation
     places: tuple[int, ...]
 
-    @property
-    def number_types(self) -> tuple[DType, ...]:
-        return self.whole.number_types
-
-    @property
-    def cost(self) -> int:
-        return self.whole.cost
-
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-        results = self.whole.apply(inputs, numbers)
+        results = self.formula.apply(inputs, numbers)
         return [results[place] for place in self.places]
 
 

@@ -53,7 +53,7 @@ def choose_tiling(
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
     budget, each_core = TILE_BYTES // size, prod([mode.extent for mode in modes]) * size // cores
     most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
-    wanted = {column: min(_read_bytes(modes, column) // dtypes[column].bytes, MOST_PANEL_ROWS) for column in crossing}
+    wanted = {column: _read_elements(modes, column, dtypes[column]) for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
     wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])
     while True:
@@ -91,14 +91,16 @@ def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
     return steps != sorted(steps)
 
 
-def _read_bytes(modes: Sequence[Mode], column: int) -> int:
+def _read_elements(modes: Sequence[Mode], column: int, dtype: DType) -> int:
     """Where a tile reads only a few places, the next tile goes on in each, and short reads do no harm.
 
     The tile then fits the first cache: with 80 channels of f16, NCHW to NHWC took 0.85 times as long.
     """
     _, nearest = min([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
+    if nearest == 0:
+        return READ_BYTES // dtype.bytes
     streams = prod([mode.extent for mode in modes[:nearest]])
-    return READ_BYTES // 4 if nearest > 0 and streams <= _FEW_STREAMS else READ_BYTES
+    return min((READ_BYTES // 4 if streams <= _FEW_STREAMS else READ_BYTES) // dtype.bytes, MOST_PANEL_ROWS)
 
 
 def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int) -> None:
