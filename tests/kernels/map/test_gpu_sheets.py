@@ -1,6 +1,7 @@
 """Concats and splits of dense, narrow pieces, which a GPU moves through local memory."""
 
 import dataclasses
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -23,26 +24,30 @@ ONE_PROCESSOR = Interpreter("one processor", dataclasses.replace(H100, processor
 TYPES = ("uint8", "uint8", "uint16", "uint32", "uint64")
 
 
-def check(device, rows, lengths, is_split, types=("uint8", "uint8"), gap=0, shift=0, tuning=TUNING):
-    """The whole's rows are `gap` elements apart, and `shift` misaligns the arrays."""
-    whole_type, piece_type = map(np.dtype, types)
+def check(device, rows, lengths, is_split, types=("uint8",), gap=0, shift=0, batches=1, tuning=TUNING):
+    """The whole has the first type, and the pieces any others in turn. It has a gap after each row and batch."""
+    whole_type, *piece_types = map(np.dtype, (*types, types[0])[: max(len(types), 2)])
     ends = np.cumsum(lengths).tolist()
-    values = np.random.default_rng(rows).integers(0, 256, (rows, ends[-1]))
-    outer = Guarded((rows, ends[-1] + gap), whole_type, shift * whole_type.itemsize)
-    owns = [Guarded((rows, n), piece_type, shift * n % 8 * piece_type.itemsize) for n in lengths]
-    whole, arrays, gaps = outer.array[:, : ends[-1]], [own.array for own in owns], outer.array[:, ends[-1] :].copy()
-    for array, part in [(whole, values)] if is_split else zip(arrays, np.split(values, ends[:-1], 1)):
+    values = np.random.default_rng(rows).integers(0, 256, (batches, rows, ends[-1]))
+    outer = Guarded((batches, rows + 1, ends[-1] + gap), whole_type, shift * whole_type.itemsize)
+    owns = [
+        Guarded((batches, rows, length), dtype, shift * length % 8 * dtype.itemsize)
+        for length, dtype in zip(lengths, cycle(piece_types))
+    ]
+    whole, arrays, expected = outer.array[:, :rows, : ends[-1]], [own.array for own in owns], outer.array.copy()
+    expected[:, :rows, : ends[-1]] = values
+    for array, part in [(whole, values)] if is_split else zip(arrays, np.split(values, ends[:-1], 2)):
         array[...] = part
     joined, pieces = view_of(whole, 0 if is_split else len(arrays)), []
     for slot, (array, end) in enumerate(zip(arrays, ends), is_split):
-        own, part = view_of(array, slot), joined.slice(1, end - array.shape[1], end)
+        own, part = view_of(array, slot), joined.slice(2, end - array.shape[2], end)
         source, target = (part, own) if is_split else (own, part)
         pieces.append(Problem(move(source.dtype, target.dtype), (source,), (target,)))
-    launches = plan_join(pieces, joined, 1, traits_of(device), tuning, is_split)
-    launches = launches or (plan_split if is_split else plan_concat)(pieces, joined, 1, traits_of(device)).launches
+    launches = plan_join(pieces, joined, 2, traits_of(device), tuning, is_split)
+    launches = launches or (plan_split if is_split else plan_concat)(pieces, joined, 2, traits_of(device)).launches
     run_schedule(device, Schedule(tuple(launches)), *(([whole], arrays) if is_split else (arrays, [whole])))
-    np.testing.assert_array_equal(np.concatenate([own.checked() for own in owns], 1), values)
-    np.testing.assert_array_equal(outer.checked(), np.concatenate([values.astype(whole_type), gaps], 1))
+    np.testing.assert_array_equal(np.concatenate([own.checked() for own in owns], 2), values)
+    np.testing.assert_array_equal(outer.checked(), expected)
     return launches
 
 
@@ -51,10 +56,11 @@ def check_random(device, seed, elements):
     count, widest = pick(random, ((2, 3), (5, 2), (3, 200), (30, 20), (70, 3), (40, 90)))
     lengths = (random.integers(1, widest + 1, count) * pick(random, (1, 1, 4))).tolist()
     lengths[0] += seed % 4 > 0
-    types = (pick(random, TYPES),) * 2 if seed % 3 else (pick(random, TYPES), pick(random, TYPES))
-    rows = max(elements // sum(lengths), 16) + int(random.integers(40))
+    types = [pick(random, TYPES) for _ in range(pick(random, (1, 1, 1, 2, 3)))]
+    batches = pick(random, (1, 1, 3))
+    rows = max(elements // batches // sum(lengths), 16) + int(random.integers(40))
     gap, shift = pick(random, (0, 0, 0, 1, 16)), pick(random, (0, 0, 1, 4))
-    return check(device, rows, lengths, random.random() < 0.5, types, gap, shift)
+    return check(device, rows, lengths, random.random() < 0.5, types, gap, shift, batches)
 
 
 @pytest.mark.parametrize(
@@ -86,9 +92,11 @@ def test_a_split_takes_the_narrow_pieces_between_wide_ones_in_sheets():
 
 
 def test_each_piece_in_a_sheet_has_its_own_scale():
-    random, scales = np.random.default_rng(0), [0.5, 2.0, 4.0]
+    random, scales = np.random.default_rng(0), [0.5, None, 4.0]
     pieces = [placed(random.integers(-100, 100, (8000, n), np.int8)) for n in (3, 1, 5)]
     with lw.use("interpreter"):
         plan = lw.plan(lw.concat, pieces, 1, dtype="f32", scales=scales)
     assert "sheets" in str(plan)
-    np.testing.assert_array_equal(plan(pieces), np.concatenate([x * scale for x, scale in zip(pieces, scales)], 1))
+    np.testing.assert_array_equal(
+        plan(pieces), np.concatenate([x * (scale or 1) for x, scale in zip(pieces, scales)], 1)
+    )

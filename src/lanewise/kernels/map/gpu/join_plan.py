@@ -36,17 +36,18 @@ def plan_join(
     """None means that each piece is better planned as a map of its own."""
     if not is_split and (seam := plan_seam(pieces, whole, axis, traits)):
         return [seam]
-    joint = find_joint(pieces, whole, axis, is_split)
-    if joint is None:
+    computation = pieces[0].computation
+    is_alike = all(piece.computation == computation for piece in pieces)
+    alike = pieces if is_alike else [piece._replace(computation=computation) for piece in pieces]  # sheets take any
+    joint = find_joint(alike, whole, axis, is_split)
+    if joint is None or max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
         return None
-    if max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
-        return None
-    if wants_sheets(joint, traits, tuning):
+    if wants_sheets(joint, is_alike, traits, tuning):
         if sheets := plan_sheets(pieces, joint, is_split, traits, tuning):
             return [sheets]
         if is_split and max(lengths_of(joint)) > WIDEST:
             return _split_in_runs(pieces, joint, axis, traits, tuning)
-    shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning)
+    shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning) if is_alike else None
     if shape is None:
         return None
     # A long row's step is up to a sector's worth of rows.
@@ -60,7 +61,6 @@ def plan_join(
     if len(pieces) > capacity:
         return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, capacity)
     bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
-    computation = pieces[0].computation
     spec = JoinSpec(computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, **shape._asdict())
     groups, arguments = _share_out(spec, joint, traits, tuning)
     arguments |= _locate(spec, joint) | number_arguments(pieces)
@@ -96,7 +96,7 @@ def _split_in_runs(pieces: Sequence[Problem], joint: Joint, axis: int, traits: T
     for is_wide, run in groupby(lengths_of(joint), WIDEST.__lt__):
         stop = first + len(list(run))
         batch, planned = pieces[first:stop], None
-        if not is_wide and (len(batch) - 1) * joint.outer[0].extent >= tuning.launch_seams:
+        if not is_wide and (len(batch) - 1) * joint.views[0].size // joint.row_length >= tuning.launch_seams:
             planned = plan_join(batch, _part(joint, axis, first, stop), axis, traits, tuning, is_split=True)
         joined += planned or []
         alone += [] if planned else [piece._replace(among=joint.views[0].size) for piece in batch]

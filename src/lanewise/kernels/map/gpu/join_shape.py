@@ -46,18 +46,18 @@ def choose_join_shape(
     return None
 
 
-def wants_sheets(joint: Joint, traits: Traits, tuning: Tuning) -> bool:
-    """Whether the pieces are dense, and the join kernel would be slowed by their seams or by their number."""
+def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
+    """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
-    if len(joint.outer) > 1 or joint.block or joint.own_block or load < tuning.tiny_join_elements:
+    if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_join_rows:
         return False
-    is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
-    return is_dense and rows.extent >= tuning.few_join_rows and (is_dear or unit_of(joint) < chunk_elements(bits))
+    is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
+    return is_dense and (is_dear or not is_alike or unit_of(joint) < chunk_elements(bits))
 
 
 def _widest_bits(joint: Joint) -> int:
-    return max(joint.views[0].dtype.bits, joint.views[1].dtype.bits)
+    return max([view.dtype.bits for view in joint.views])
 
 
 def lengths_of(joint: Joint) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise import ir
@@ -15,15 +16,17 @@ from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.banks import NO_SWIZZLE
 from lanewise.kernels.map.gpu.join_shape import lengths_of, start_of, unit_of
 from lanewise.kernels.map.gpu.shape import SECTOR_BITS
-from lanewise.kernels.map.gpu.sheet import WIDEST, SheetSpec, pack_length
+from lanewise.kernels.map.gpu.sheet import WIDEST, Kind, SheetSpec, pack_length
 from lanewise.kernels.map.gpu.stage import BANK_BYTES
 from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.gpu.walk import grid_entries
 from lanewise.kernels.map.joint import Joint
 from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.space import Mode
 
-_PIECE_BYTES = 20  # of the arguments: an address, a start, a cut, and a length with its reciprocal
+_PIECE_BYTES = 24  # of the arguments: an address, a start, a cut, a kind, and a length with its reciprocal
+_MOST_KINDS = 4  # each searches all of a sheet's columns
 
 
 class _Sheets(NamedTuple):
@@ -37,62 +40,68 @@ class _Sheets(NamedTuple):
 def plan_sheets(
     pieces: Sequence[Problem], joint: Joint, is_split: bool, traits: Traits, tuning: Tuning
 ) -> Launch | None:
-    """For dense pieces. None if they are too many for a table, or too wide for a sheet."""
-    lengths, (whole, piece) = lengths_of(joint), (view.dtype for view in joint.views[:2])
-    capacity = table_capacity(len(pieces), _PIECE_BYTES + 8 * len(pieces[0].numbers), traits)
-    is_shifted = any(start_of(joint, column) % chunk_elements(piece.bits) for column in range(1, len(joint.views)))
-    if len(pieces) > capacity or max(lengths) > WIDEST:
+    """For dense pieces. None if they are too many for a table, of too many kinds, or too wide for a sheet."""
+    lengths, (whole, *views), outer_modes = lengths_of(joint), joint.views, round_up(len(joint.outer) - 1, 2)
+    own_kinds = [Kind(piece.computation, view.dtype.bits) for piece, view in zip(pieces, views)]
+    kinds = tuple(dict.fromkeys(own_kinds))
+    numbers = sum(len(kind.computation.number_types) for kind in kinds)
+    capacity = table_capacity(len(pieces), _PIECE_BYTES + 8 * (numbers + outer_modes), traits)
+    if len(pieces) > capacity or len(kinds) > _MOST_KINDS or max(lengths) > WIDEST:
         return None
-    starts = list(accumulate(lengths, initial=0))
-    sheets = _choose_sheets(joint, starts, is_split, traits, tuning)
+    starts, narrowest = list(accumulate(lengths, initial=0)), min(kind.bits for kind in kinds)
+    sheets = _choose_sheets(joint, starts, narrowest, is_split, traits, tuning)
     if not sheets.height:
         return None
     unit = unit_of(joint)
-    swizzle = _swizzle_shift(sheets.pitch, max(chunk_elements(piece.bits) * len(pieces) // joint.row_length, 1))
+    swizzle = _swizzle_shift(sheets.pitch, max(chunk_elements(narrowest) * len(pieces) // joint.row_length, 1))
     spec = SheetSpec(
-        pieces[0].computation,
+        kinds,
         is_split,
-        whole.bits,
-        piece.bits,
+        whole.dtype.bits,
         capacity,
+        outer_modes,
         threads=min(tuning.threads, traits.group_threads),
         unit=unit,
         unroll=1 if is_split else tuning.sheet_unroll,
-        is_shifted=is_shifted,
+        is_shifted=not all(_is_aligned(joint, column) for column in range(1, len(joint.views))),
         is_swizzled=swizzle != NO_SWIZZLE,
-        is_rotated=unit * piece.bytes == 1 and sheets.pitch <= tuning.rotated_row_bytes,
+        is_rotated=all(unit * kind.bits == 8 for kind in kinds) and sheets.pitch <= tuning.rotated_row_bytes,
     )
-    arguments = (
-        _locate(joint, sheets, is_shifted and is_split) | search_arguments(starts[:-1]) | number_arguments(pieces)
-    )
+    groups, arguments = _locate(spec, joint, sheets)
+    arguments |= search_arguments(starts[:-1]) | _kind_arguments(spec, sheets, pieces, own_kinds)
     arguments |= {"lengths": [pack_length(length) for length in lengths], "swizzle": (swizzle,)}
-    return Launch(
-        spec,
-        (len(sheets.cuts) - 1) * ceil_divide(joint.outer[0].extent, sheets.height),
-        arguments,
-        round_up(sheets.height * sheets.pitch + CHUNK_BYTES, BANK_BYTES),
-        joint.views[0].size * (whole.bytes + piece.bytes),
-        f"{len(pieces)} pieces in rows of {joint.row_length}, in sheets of {sheets.height}x{sheets.columns}",
-    )
+    local_bytes = round_up(sheets.height * sheets.pitch + CHUNK_BYTES, BANK_BYTES)
+    detail = f"{len(pieces)} pieces in rows of {joint.row_length}, in sheets of {sheets.height}x{sheets.columns}"
+    return Launch(spec, groups, arguments, local_bytes, whole.size * (whole.dtype.bits + narrowest) // 8, detail)
 
 
-def _choose_sheets(joint: Joint, starts: Sequence[int], is_split: bool, traits: Traits, tuning: Tuning) -> _Sheets:
+def _is_aligned(joint: Joint, column: int) -> bool:
+    """Whether a view's first row starts a chunk, at every outer index."""
+    starts = gcd(start_of(joint, column), *(mode.strides[column] for mode in joint.outer[1:]))
+    return starts % chunk_elements(joint.views[column].dtype.bits) == 0
+
+
+def _choose_sheets(
+    joint: Joint, starts: Sequence[int], piece_bits: int, is_split: bool, traits: Traits, tuning: Tuning
+) -> _Sheets:
     """Narrow pieces want high sheets, and rows are cut only where those would be much too large."""
-    (whole, piece), length = (view.dtype for view in joint.views[:2]), joint.row_length
-    granule = SECTOR_BITS // min(whole.bits, piece.bits)
+    whole, length, rows = joint.views[0].dtype, joint.row_length, joint.outer[0]
+    granule = SECTOR_BITS // min(whole.bits, piece_bits)
     room = min(tuning.most_local_bytes, traits.local_bytes) - BANK_BYTES
     load = joint.views[0].size * whole.bytes // (traits.processors * tuning.sheets_per_processor)
-    wanted = round_up(ceil_divide(tuning.share_bytes * len(joint.ends), length * piece.bytes), granule)
+    wanted = round_up(ceil_divide(tuning.share_bytes * 8 * len(joint.ends), length * piece_bits), granule)
     line_bytes = tuning.read_line_bytes if is_split else tuning.written_line_bytes
     line_bytes = max(line_bytes, min(tuning.cut_sheet_bytes, load) // wanted)
     is_cut = length * whole.bytes > min(2 * line_bytes, room // granule - 2 * CHUNK_BYTES)
     cuts = _cuts(starts, line_bytes // whole.bytes) if is_cut else [0, length]
     columns = max(stop - start for start, stop in pairwise(cuts))
-    pitch, row_bytes = columns * whole.bytes, joint.outer[0].strides[0] * whole.bytes
+    pitch, row_bytes = columns * whole.bytes, rows.strides[0] * whole.bytes
     is_one_line = len(cuts) == 2 and pitch == row_bytes
     if not is_one_line:  # no two lines may share a chunk
         pitch += CHUNK_BYTES + (row_bytes - pitch) % CHUNK_BYTES
-    most = min(room // pitch, SMALL // max(stop - start for start, stop in pairwise(starts)))
+    most = min(
+        room // pitch, round_up(rows.extent, granule), SMALL // max(stop - start for start, stop in pairwise(starts))
+    )
     height = min(max(wanted, tuning.sheet_bytes // pitch), max(load // pitch, granule), most)
     return _Sheets(cuts, columns, height - height % granule, is_one_line, pitch)
 
@@ -114,20 +123,37 @@ def _swizzle_shift(pitch: int, rows_apart: int) -> int:
     return max(pitch * rows_apart, BANK_BYTES).bit_length() - 5
 
 
-def _locate(joint: Joint, sheets: _Sheets, starts_early: bool) -> dict[str, Sequence[Entry]]:
-    """Where the arrays and the sheets lie, and how many chunks a sheet has on either side."""
-    (whole, piece), rows = (view.dtype for view in joint.views[:2]), joint.outer[0]
+def _locate(spec: SheetSpec, joint: Joint, sheets: _Sheets) -> tuple[int, dict[str, Sequence[Entry]]]:
+    """The number of sheets; and where they, their lines and the arrays lie."""
+    size, (rows, *others) = joint.views[0].dtype.bytes, joint.outer
+    others += [Mode(1, (0,) * len(joint.views))] * (spec.outer_modes - len(others))
+    counts = [len(sheets.cuts) - 1, ceil_divide(rows.extent, sheets.height), *(mode.extent for mode in others)]
     lines = 1 if sheets.is_one_line else sheets.height
-    is_aligned = sheets.is_one_line and start_of(joint, 0) % chunk_elements(whole.bits) == 0
-    chunks = ceil_divide(sheets.height // lines * sheets.columns * whole.bytes, CHUNK_BYTES) + (not is_aligned)
+    chunks = ceil_divide(sheets.height // lines * sheets.columns * size, CHUNK_BYTES)
     addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)]
-    return {
+    return prod(counts), {
         "whole": addresses[:1],
+        "whole_strides": [mode.strides[0] for mode in others],
         "pointers": addresses[1:],
-        "row_bytes": (rows.strides[0] * whole.bytes,),
+        "pointers_strides": [mode.strides[column] for column in range(1, len(addresses)) for mode in others],
+        "row_bytes": (rows.strides[0] * size,),
         "sizes": (rows.extent, sheets.height, sheets.pitch),
-        "groups": ir.pack_radices([len(sheets.cuts) - 1]),
+        "groups": ir.pack_radices(counts[:-1]),
         "cuts": sheets.cuts,
-        "lines": grid_entries(lines, chunks),
-        "shares": grid_entries(sheets.columns, sheets.height // chunk_elements(piece.bits) + starts_early),
+        "lines": grid_entries(lines, chunks + (not (sheets.is_one_line and _is_aligned(joint, 0)))),
     }
+
+
+def _kind_arguments(
+    spec: SheetSpec, sheets: _Sheets, pieces: Sequence[Problem], own_kinds: Sequence[Kind]
+) -> dict[str, Sequence[Entry]]:
+    """Each piece's kind, and each kind's chunks and numbers."""
+    owners = [spec.kinds.index(kind) for kind in own_kinds]
+    arguments: dict[str, Sequence[Entry]] = {"kinds": owners}
+    for number, kind in enumerate(spec.kinds):
+        chunks = sheets.height // chunk_elements(kind.bits) + (spec.is_shifted and spec.is_split)
+        arguments[f"shares{number}"] = grid_entries(sheets.columns, chunks)
+        example = pieces[owners.index(number)]  # stands in for the other kinds' pieces, whose entries are not used
+        alike = [piece if owner == number else example for piece, owner in zip(pieces, owners)]
+        arguments |= number_arguments(alike, f"number{number}_")
+    return arguments

@@ -30,18 +30,18 @@ class Table(NamedTuple):
     def get(self, name: str, dtype: DType, count: int = 1, index: Value | int = 0) -> Value:
         return ir.parameter(name, dtype, self.capacity * count, self.piece * count + index)
 
-    def numbers(self, computation: Computation) -> list[Value]:
-        return [self.get(f"number{index}", dtype) for index, dtype in enumerate(computation.number_types)]
+    def numbers(self, computation: Computation, name: str = "number") -> list[Value]:
+        return [self.get(f"{name}{index}", dtype) for index, dtype in enumerate(computation.number_types)]
 
 
 def search_arguments(starts: Sequence[int]) -> dict[str, Sequence[Entry]]:
     return {"piece_starts": starts, "pieces": (len(starts),)}
 
 
-def number_arguments(pieces: Sequence[Problem]) -> dict[str, Sequence[Entry]]:
+def number_arguments(pieces: Sequence[Problem], name: str = "number") -> dict[str, Sequence[Entry]]:
     """What `Table.numbers` reads."""
     columns = zip(*(piece.numbers for piece in pieces))
-    return {f"number{index}": [Number(position) for position in column] for index, column in enumerate(columns)}
+    return {f"{name}{index}": [Number(position) for position in column] for index, column in enumerate(columns)}
 
 
 def find_piece(position: Value, capacity: int) -> tuple[Table, Value]:

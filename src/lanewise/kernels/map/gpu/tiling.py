@@ -87,7 +87,7 @@ class _Tiler:
         step_bits = max(fetched_bits(space, column, bits[column], threads, tuning) for column in gathered)
         fitting = floor_power_of_two(max(int(tuning.gather_span_bytes * 8 / step_bits), 8 // bits[0], 1))
         width = min(self._width(self._contiguous), tuning.gather_width, fitting)
-        unroll = tuning.gather_elements // width if self._share >= threads * tuning.gather_elements else 1
+        unroll = floor_power_of_two(max(min(self._share // threads, tuning.gather_elements) // width, 1))
         tiling = self._fit(space, (), threads * width * unroll, width, threads, unroll)
         assert tiling is not None
         return tiling

@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     fetch_bytes: int = 64
     gather_excess: float = 1.25
     gather_bits: int = 16  # the least fetched for an element; reversed bytes take 1.6 gathered, and 1.07 staged
-    gather_span_bytes: int = 32  # a thread's chunk spans so much; every tenth f32 takes 4.7, and 7.0 in chunks of 4
+    gather_span_bytes: int = 36  # a chunk spans about a sector; every tenth f32 takes 4.7, and 7.0 in chunks of 4
     gather_width: int = 4  # every fourth byte takes 2.1, and 2.7 in chunks of 16
     gather_elements: int = 8  # in flight in a thread; 16 are 1.5 % slower
 
