@@ -150,6 +150,15 @@ def test_more_tiles_of_whole_columns_and_rows_than_a_gpu_holds_at_once(shape, ax
         assert_quantized(lw.quantize(x, "int8_row", axis=axis, scale_layout="tma"), x)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["row_major", "col_major"])
+def test_both_ways_of_an_odd_matrix_that_is_large_enough_for_wide_tiles(layout):
+    x = sample((4201, 4203))
+    with lw.use("cuda"):
+        for q in lw.quantize(x, ("fp8_1x128", lw.Format("fp8_1x128", axis=0, data_layout=layout))):
+            assert_quantized(q, x)
+
+
 @pytest.mark.parametrize("size", [1e-38, 1e-31, 1e-3, 1e34])
 @large_on_opencl
 def test_nvfp4_divides_exactly_at_the_ends_of_the_range(device, size):

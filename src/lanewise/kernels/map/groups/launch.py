@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, islice, starmap
-from math import gcd, prod
+from math import prod
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -14,17 +14,16 @@ from lanewise.core.dtypes import BF16, F16, F32, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
-from lanewise.core.view import ALIGNMENT, View
+from lanewise.core.view import View
 from lanewise.kernels.map.computation import IDENTITY
 from lanewise.kernels.map.groups import tiling
+from lanewise.kernels.map.groups.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
 from lanewise.kernels.map.groups.seams import address_of
-from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Access, GroupSpec, Reduction, TableAccess, Write
+from lanewise.kernels.map.groups.spec import Access, GroupSpec, Reduction, TableAccess, Write
 from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
 
-_LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements
 _LEAST_SEAMED = 128  # elements in a line. The seams of shorter ones would touch most sectors again.
-_SHORT_LINE = 128  # bytes
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
 
 
@@ -64,6 +63,7 @@ class Draft:
         kinds = self.is_crossed, is_light, reads_columns, bool(relay and relay.mode), has_nibbles
         demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, *kinds)
         self._shape = tiling.choose_shape(demand, traits)
+        self.accesses = Accesses(work, self._views, frame, self._shape, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.walks = {
             statistic: (mode, pair[mode])
@@ -103,7 +103,8 @@ class Draft:
         if not (is_alone and work.outputs and traits.forward_progress and work.computation.register is F32):
             return False
         # Neighbouring strips are written far apart in time: odd rows took 2.05 times a copy's, and 1.74 read twice.
-        if mode == 0 and any(access.pattern == "columns" and self._cuts_sectors(access) for access in self._results()):
+        row_major = [access for access in self.accesses.results() if access.pattern == "columns"]
+        if mode == 0 and any(map(self.accesses.cuts_sectors, row_major)):
             return False
         strips, length = prod(self._walk[0][1:]), self._extents[mode]
         strip_bytes = length * self._shape.extents[1 - mode] * sum(view.dtype.bytes for view in work.inputs)
@@ -113,57 +114,6 @@ class Draft:
     def has_conflict(self) -> bool:
         return len(set(self.walks.values())) + self._is_tensor_pass > 1
 
-    def access(self, column: int) -> Access:
-        view, (rows, columns, *_) = self._views[column], self._frame.modes
-        pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
-        is_output = 0 <= column - len(self._work.inputs) < len(self._work.outputs)
-        if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
-            pattern, along, length = "columns", columns, self._shape.width
-        elif columns.strides[column] == 0:
-            return Access(column, view.dtype, "same", view.dtype.bytes)
-        elif rows.strides[column] == 1 and self._shape.is_tall:
-            pattern, along, length = "rows", rows, _LONGEST_RUN
-        else:
-            return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
-        others = [mode.strides[column] for mode in self._frame.modes if mode is not along and mode.extent > 1]
-        bits = gcd(
-            8 * ALIGNMENT, 8 * view.misalignment + view.offset * view.dtype.bits, view.dtype.bits * gcd(length, *others)
-        )
-        if view.dtype.bits == 4 and along.extent % 2:
-            bits = 4
-        # A CPU does not mind misalignment, so it needs no kernel for each kind. 0 means that bytes would be shared.
-        return Access(
-            column, view.dtype, pattern, min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
-        )
-
-    def _results(self) -> list[Access]:
-        return [self.access(column) for column, _ in enumerate(self._work.outputs, len(self._work.inputs))]
-
-    def _cuts_sectors(self, access: Access) -> bool:
-        """Whether a tile's lines are short, and some start inside a sector."""
-        if access.pattern not in ("columns", "rows") or not self._shape.is_tall:
-            return False
-        view, along = self._views[access.view], int(access.pattern == "columns")
-        modes = [mode for place, mode in enumerate(self._frame.modes) if place != along and mode.extent > 1]
-        starts = gcd(view.offset, *(mode.strides[access.view] for mode in modes)) * view.dtype.bits
-        is_short = view.dtype.byte_count(self._shape.extents[along]) <= _SHORT_LINE
-        return is_short and gcd(starts, 8 * view.misalignment) % (8 * SECTOR_BYTES) != 0
-
-    def _read(self, column: int) -> Access:
-        """An input that many rows share is in the cache, so it need not hold registers while a row is reduced.
-
-        On an H100, RMSNorm on rows of 8496 then took 1.07 times a copy's time, not 1.32.
-        """
-        access, rows = self.access(column), self._frame.modes[0]
-        is_shared = access.pattern == "columns" and not rows.strides[column] and rows.extent > self._traits.processors
-        may_wait = self._traits.kind == "gpu" and self._shape.rows == 1 and bool(self._work.row_statistics())
-        return access._replace(is_late=is_shared and may_wait)
-
-    def _written(self, access: Access) -> Access:
-        # A lone result along the columns gains nothing by prefetches: 128 x 128 blocks on odd rows took 1.19, not 1.03.
-        is_alone = len(self._work.outputs) == 1 and access.pattern == "columns"
-        return access._replace(shares_sectors=not is_alone and self._cuts_sectors(access))
-
     def _reduction(self, statistic: Statistic) -> Reduction:
         spans = self._frame.spans(statistic)
         down, across = (
@@ -171,7 +121,7 @@ class Draft:
         )
         described = statistic.step, statistic.kind, spans, (down, across)
         if statistic in self._known:
-            access = self.access(len(self._views) - len(self._given) + self._given.index(statistic))
+            access = self.accesses.of(len(self._views) - len(self._given) + self._given.index(statistic))
             if self._relay and statistic == self._relay.statistic:
                 return Reduction(*described, "relayed", access)
             return Reduction(*described, "parts" if statistic.is_of_tensor else "given", access)
@@ -232,7 +182,7 @@ class Draft:
 
     def _spec(self, views: Sequence[View]) -> GroupSpec:
         work, place, is_gpu = self._work, self._statistics.index, self._traits.kind == "gpu"
-        reads, results = list(map(self._read, range(len(work.inputs)))), list(map(self._written, self._results()))
+        reads, results = self.accesses.reads(), self.accesses.results()
         tables = starmap(self._table_access, self._tables().items())
         writes = [
             Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
@@ -253,7 +203,7 @@ class Draft:
             self._index_type(len(views)),
             # A GPU's masks are nearly free, and it would rather have one kernel for all sizes.
             (is_gpu or self._loop() == "rows", is_gpu or reach > self._extents[1]),
-            (has_row_runs and self._extents[0] % _LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
+            (has_row_runs and self._extents[0] % LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
             self._loop(),
             self._direction[0] == 0,
         )

@@ -85,14 +85,13 @@ class _Planner:
         zeros = None
         if draft.may_relay:
             draft, zeros = self._relaying(work, draft, known)
-        for column, output in enumerate(work.outputs, len(work.inputs)):
-            access = draft.access(column)
+        for output, access in zip(work.outputs, draft.accesses.results()):
             # A CPU has no tile that turns rows into columns, but its plain maps do.
             is_slow = access.pattern == "scattered" and draft.is_crossed and output.view.slot != SCRATCH
             if is_slow or not (access.alignment or draft.seam_count(access)):
                 return self._by_way_of_scratch(work, output, known)
             if not access.alignment:
-                draft.seams[column] = self._scratch(S64, (draft.seam_count(access),))
+                draft.seams[access.view] = self._scratch(S64, (draft.seam_count(access),))
         if zeros is not None:
             self._map(Problem(compute(ZERO, (), (U32,)), (), (zeros,)))
         self.launches.append(draft.launch())

@@ -78,9 +78,10 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
     has_long_groups = any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans)
     whole = ceil_power_of_two(columns)
-    if _COLUMNS < columns <= 3 * whole // 4 < 4 * _COLUMNS and cells > 1 and (has_long_groups or not is_few):
-        across = whole // 4 // width  # so that fewer lanes idle: RMSNorm on rows of 1031 took 1.43, not 1.86
-        if across <= 2 * traits.lanes:
+    if columns % width and _COLUMNS < columns <= 3 * whole // 4 < 4 * _COLUMNS and (has_long_groups or not is_few):
+        # Idle lanes are dear where rows are cut: RMSNorm on rows of 1031 took 1.43 with three vectors each, not 1.86.
+        across = whole // 4 // width
+        if cells > 1 and across <= 2 * traits.lanes:
             return Shape(width, 3, 1, across, threads // across)
     if has_long_groups:
         vectors = ceil_divide(max([columns, *demand.short_spans]), width)
