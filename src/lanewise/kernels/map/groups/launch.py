@@ -60,7 +60,8 @@ class Draft:
         )
         reads_columns = any(frame.spans(each) == (WHOLE, 1) for each in self._given)
         has_nibbles = any(output.view.dtype.bits == 4 for output in work.outputs)
-        kinds = self.is_crossed, is_light, reads_columns, bool(relay and relay.mode), has_nibbles
+        is_heavy = sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in work.inputs) > 1
+        kinds = self.is_crossed, is_light, is_heavy, reads_columns, bool(relay and relay.mode), has_nibbles
         demand = tiling.Demand(self._extents, list(spans.values()), prod(work.shape), widest, *kinds)
         self._shape = tiling.choose_shape(demand, traits)
         self.accesses = Accesses(work, self._views, frame, self._shape, traits)

@@ -47,6 +47,7 @@ class Demand(NamedTuple):
     widest_bytes: int
     is_crossed: bool  # some array's neighbours lie along the rows
     is_light: bool  # a thread holds nothing but one array's 16-bit elements, as they are stored
+    is_heavy: bool  # it reads several full arrays of 32 bits or more
     reads_columns: bool  # it is given a statistic of whole columns, whose scale a thread makes once for all its rows
     relays_rows: bool
     has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
@@ -97,6 +98,8 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
     across = demand.columns(_COLUMNS) // width
     if demand.has_nibbles and columns % 2 and columns > 8 * _COLUMNS:  # fewer seams: MXFP4 took 1.21, not 1.29
         return Shape(width, cells, cells, across, threads // across)
+    if demand.is_heavy and demand.spans:  # SwiGLU of f32 halves to 1x128 took 0.97, and up to 1.28 with two cells
+        cells = 1
     return Shape(width, 1, cells, across, threads // across)
 
 
