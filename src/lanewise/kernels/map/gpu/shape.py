@@ -1,8 +1,8 @@
 """The cost model: how to reach each view, and the extents of a tile.
 
 Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
-one) pays an overhead for each stretch, and more if it is staged from misaligned addresses. A tile starts as one element
-and doubles along the next mode of whichever view pays most, until it fills its share of threads or local memory.
+one) pays an overhead for each stretch. A tile starts as one element and doubles along the next mode of whichever view
+pays most, until it fills its share of threads or local memory.
 
 Dearest of all is an output row that ends inside a sector, since memory reads such a sector before it writes it. Short
 odd rows are therefore joined into long ones: by `flatten`, or else by a tile that holds several of them whole.
@@ -126,17 +126,16 @@ def choose_extents(
     """The extents of a tile of about `capacity` elements, for the views in `columns`. It grows from `least`."""
     modes = space.modes
     tile, granules, size = [*least, *[1] * (len(modes) - len(least))], [1] * len(modes), prod(least)
-    # For each view: its modes that are not whole yet, the elements in those that are, and its overhead.
+    # For each view: its modes that are not whole yet, and the elements in those that are.
     pending = [list(own_order(space, column)) for column in columns]
     lengths = [1] * len(columns)
-    overheads = [_overhead(space, c, order, bits[c], tuning) for c, order in zip(columns, pending)]
     while True:
         worst, highest = -1, 0.0
         for number, order in enumerate(pending):
             while order and tile[order[0]] == modes[order[0]].extent:
                 lengths[number] *= tile[order.pop(0)]
             if order:
-                overhead = overheads[number]
+                overhead = tuning.staged_overhead if number else tuning.written_overhead
                 if not number and lengths[0] * bits[0] % SECTOR_BITS:
                     overhead += min(lengths[0] * bits[0] // 8, 96)  # rows overhang by all of the inner modes
                 if (cost := overhead / (lengths[number] * tile[order[0]])) > highest:
@@ -165,19 +164,6 @@ def choose_extents(
             break
         tile[index], size = wanted, others * wanted
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
-
-
-def _overhead(space: Space, column: int, order: list[int], bits: int, tuning: Tuning) -> int:
-    """The cost of a stretch of this view. It is aligned if every mode beyond its first few elements keeps it so."""
-    steps, length = space.bases[column], 1
-    for index in order:
-        mode = space.modes[index]
-        if length * bits >= 4 * SECTOR_BITS or mode.strides[column] != length:
-            steps |= mode.strides[column]
-        length *= mode.extent
-    if not column:
-        return tuning.stretch_overhead
-    return tuning.misaligned_overhead if steps * bits % SECTOR_BITS else tuning.staged_overhead
 
 
 def _balance(extent: int, tile: int, granule: int) -> int:

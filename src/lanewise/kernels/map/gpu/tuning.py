@@ -29,10 +29,10 @@ class Tuning(NamedTuple):
     odd_tile_bytes: int = 65536
     odd_groups_per_processor: int = 24
     most_local_bytes: int = 57344  # four groups still share a multiprocessor
-    # A contiguous stretch costs as if it were this much longer. Odd f32 transposes in 1.04; with the two swapped, 1.08.
-    stretch_overhead: int = 32
-    misaligned_overhead: int = 64
-    staged_overhead: int = 72  # of an aligned one. Bytes transpose in 1.03 with reads of 256, and in 1.06 with 128
+    # A contiguous stretch costs as if it were this much longer, in the first output and in a stage. Bytes transpose in
+    # 1.04 with reads of 256 and writes of 64, and in 1.06 with 128 of each.
+    written_overhead: int = 32
+    staged_overhead: int = 72
     direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
