@@ -46,7 +46,8 @@ def every_map(x):
 )
 def test_a_torch_graph_replays_on_new_data(torch, step, shapes):
     inputs, graph = [torch.randn(shape, device="cuda") for shape in shapes], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # This capture compiles, and so takes seconds. JAX's threads poll their streams, which a global capture forbids.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = step(*inputs)
     for _ in range(2):
         for array in inputs:

@@ -81,3 +81,20 @@ def test_what_cannot_be_traced_points_to_lw_math(function):
 def test_a_wrong_call_is_our_error(call):
     with pytest.raises(lw.LanewiseError):
         call()
+
+
+NEGATIONS = [lambda x, y: -x, lambda x, y: x * -1, lambda x, y: y - (x + y), lambda x, y: abs(x)]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("negate", NEGATIONS)
+def test_a_negated_integer_keeps_its_sign_among_several_extremes(device, negate, dtype):
+    """NVIDIA's compiler drops the sign, if it can see it."""
+
+    def extremes(math, x, y, z):
+        choices = math.minimum, math.maximum, lambda a, b: math.where(a < b, b, a)
+        return tuple(best(best(y, negate(x, y)), z) for best in choices)
+
+    operands = np.random.default_rng(0).integers(-100, 100, (3, 4096)).astype(dtype)
+    found = lw.fuse(lambda *each: extremes(lw.math, *each))(*operands, dtype="int32")
+    assert_array_equal(found, extremes(np, *operands.astype(np.int32)))

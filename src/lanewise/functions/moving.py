@@ -114,7 +114,7 @@ def split(
     saturate: bool = True,
     out: Sequence[Any] | None = None,
 ) -> Call:
-    """Undo `concat`: a tuple of dense pieces with these extents along the axis, from one launch."""
+    """Undo `concat`: a tuple of dense pieces with these extents along the axis, as a rule from one launch."""
     if isinstance(sizes, (int, np.integer)):
         raise ArrayError("sizes must list the extent of each piece, as in split(x, [2, 3]), not be one number")
     return joining.split, (integers(sizes, "sizes"), integer(axis, "axis"), layout, dtype, saturate), (x, out)

@@ -111,7 +111,16 @@ def absolute(x: Exact) -> Exact:
 
 def _side_by_side(a: Exact, b: Exact) -> list[tuple[Value, Value]]:
     room = _room(min(a.low, b.low), max(a.high, b.high))
-    return list(zip(_words(a, room), _words(b, room)))
+    return list(zip(map(_comparable, _words(a, room)), map(_comparable, _words(b, room))))
+
+
+def _comparable(word: Value) -> Value:
+    """ptxas 13 fuses two minima or maxima into one instruction, and then forgets that an operand was negated.
+
+    It finds negations and maxima in many guises, so whatever is compared is hidden from it.
+    """
+    is_safe = word.operation in ("constant", "minimum", "maximum") or word.dtype.bits != 32 or ir.traits().kind == "cpu"
+    return word if is_safe else ir.opaque(word)
 
 
 def less(a: Exact, b: Exact) -> Value:

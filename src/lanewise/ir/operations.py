@@ -88,6 +88,12 @@ def funnel_shift(low: Value, high: Value, count: Operand) -> Value:
     return elementwise("funnel_shift", low, high, count)
 
 
+def opaque(x: Value) -> Value:
+    """A 32-bit integer as it is, but NVIDIA's compiler cannot see how it was computed. For GPUs only."""
+    assert x.dtype in (S32, U32)
+    return elementwise("opaque", x)
+
+
 def popcount(x: Value) -> Value:
     assert x.dtype in (U32, U64)
     return elementwise("popcount", x)

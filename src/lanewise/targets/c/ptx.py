@@ -63,6 +63,10 @@ class Ptx(Dialect):
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:
         if operation in _FAST_FUNCTIONS:
             return self._pure("f32", f"{_FAST_FUNCTIONS[operation]}.approx.ftz.f32 %0, %1;", "f", *operands)
+        if operation == "opaque":  # every grid has one row
+            return self._pure(
+                "u32", "{.reg .u32 one; mov.u32 one, %%nctaid.y; mul.lo.u32 %0, %1, one;}", "r", *operands
+            )
         if operation == "funnel_shift":
             return self._pure("u32", "shf.r.wrap.b32 %0, %1, %2, %3;", "rrr", *operands)
         return super().call(operation, dtype, *operands, result=result)

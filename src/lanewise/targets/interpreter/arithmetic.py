@@ -178,6 +178,7 @@ _PLAIN: dict[str, Function] = {
     "floor": np.floor,
     "multiply_high": _multiply_high,
     "funnel_shift": _funnel_shift,
+    "opaque": lambda x: x,
     "popcount": lambda x: np.bitwise_count(x).astype(x.dtype),
     "leading_zeros": _leading_zeros,
     "mask_bits": pack_bits,

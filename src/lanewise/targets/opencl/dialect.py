@@ -59,6 +59,7 @@ class Portable(Dialect):
         "floor": "floor({0})",
         "multiply_high": "mul_hi({0}, {1})",
         "funnel_shift": "{0} >> {2} | {1} << 1 << (31 - {2})",
+        "opaque": "{0}",
         "popcount": "popcount({0})",
         "leading_zeros": "clz({0})",
     }
