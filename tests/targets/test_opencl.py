@@ -239,3 +239,12 @@ with lw.use("opencl"):
 os.wait()
 """
     assert "spawn" in child(sys.executable, "-c", script)
+
+
+@pytest.mark.parametrize("device", ["opencl"], indirect=True)
+def test_a_refusal_of_too_many_arguments_is_a_limit_error(device, monkeypatch):
+    monkeypatch.setattr(levels, "source", lambda *_: "refused")  # as a GPU's compiler would
+    operands, out = [np.ones(8, np.float32)] * 250, np.zeros(8, np.float32)
+    with pytest.raises(lw.LimitError, match="fewer operands"):
+        lw.fuse(lambda *each: sum(each[1:], each[0]))(*operands, out=out)
+    assert not out.any()

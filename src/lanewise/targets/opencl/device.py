@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyopencl as cl
 
 from lanewise.core.dtypes import POINTER
-from lanewise.core.errors import CompileError, DeviceError, OutOfMemoryError
+from lanewise.core.errors import CompileError, DeviceError, LimitError, OutOfMemoryError
 from lanewise.ir import Address, Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
 from lanewise.targets.arguments import ArgumentLayout, Block, Packer
@@ -121,6 +121,12 @@ class OpenCLDevice(Device):
         try:
             build(program, options, self._device)
         except cl.Error as error:
+            # Not tested beforehand, since some runtimes take more than they promise.
+            if (needed := _argument_bytes(kernel.signature)) > (most := self._device.max_parameter_size):
+                raise LimitError(
+                    f"this call needs {needed} bytes of kernel arguments, and {self.name} takes {most}; "
+                    "give it fewer operands, or ones whose axes lie in the same order"
+                ) from error
             raise CompileError(f"{self.name} could not compile {kernel.signature.name}: {str(error)[:4000]}") from error
         code = " ".join(options).encode() + b"\n" + bytes(program.binaries[program.devices.index(self._device)])
         self._just_built[code] = program
@@ -179,6 +185,11 @@ class OpenCLDevice(Device):
                 mapping[0].base.release(self._queue)
             else:
                 cl.enqueue_copy(self._queue, _host(start, stop), buffer, src_offset=offset)
+
+
+def _argument_bytes(signature: Signature) -> int:
+    """A pointer is a buffer and an offset, and local memory is one more."""
+    return sum(dtype.bytes * count * (1 + (dtype is POINTER)) for _, dtype, count in signature.parameters) + 8
 
 
 def _step(launch: Launch, loaded: _Loaded) -> _Step:
