@@ -94,6 +94,15 @@ def test_concat_and_split(x):
     assert_rows(right, torch.clone, x[:, 7:])
 
 
+def test_split_and_concat_of_narrow_pieces(x):
+    rows = x.view(-1)[: x.numel() // 7 * 7].view(-1, 7)
+    pieces = lw.split(rows, [3, 4], 1)
+    for piece, expected in zip(pieces, (rows[:, :3], rows[:, 3:])):
+        assert all(map(torch.equal, piece.split(1 << 25), expected.split(1 << 25)))
+    joined = lw.concat(pieces, 1, out=junk(x, rows.shape))
+    assert all(map(torch.equal, joined.split(1 << 25), rows.split(1 << 25)))
+
+
 def test_binary_and_where(x):
     out = lw.binary("max", x, x[-1], out=junk(x))
     assert_rows(out, lambda rows: torch.maximum(rows, x[-1]), x)
