@@ -60,7 +60,7 @@ def test_any_layouts_give_the_right_elements(check, seed):
 
 
 @pytest.mark.parametrize("misalignment", [0, 16, 60])
-@pytest.mark.parametrize("shape", [(1536, 1536), (1543, 1531), (3, 1 << 20)])
+@pytest.mark.parametrize("shape", [(1792, 1792), (1789, 1783), (3, 1 << 20)])
 def test_large_outputs_are_whole_wherever_they_start(shape, misalignment):
     x, y = random_bits(shape[::-1], np.float32), Guarded(shape, np.float32, misalignment)
     other = random_bits(shape, np.float32, 1)
@@ -146,6 +146,8 @@ def test_results_that_are_looked_up_are_the_formulas_own_for_each_calls_numbers(
         ((19, 21, 5), (1, 0, 2), "uint8", "pieces of 4"),
         ((19, 21, 7), (1, 0, 2), "uint16", "pieces of 4"),
         ((41, 9, 2, 2), (1, 0, 3, 2), "float64", "2x2"),
+        ((3, 23, 37), (0, 2, 1), "float32", "transposed in blocks"),
+        ((3, 7, 37), (0, 2, 1), "float64", "transposed in blocks"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "interpreter:cpu"])

@@ -79,7 +79,10 @@ def move_block(
 
 
 def _transposed(columns: Sequence[Value]) -> list[Value]:
-    count = len(columns)
+    count, lane = len(columns), LANE_BYTES // columns[0].dtype.bytes
+    if count > lane:
+        parts = [_transposed(columns[first : first + lane]) for first in range(0, count, lane)]
+        return [ir.join(row) for row in zip(*parts)]
     pieces = {
         rows[start]: _piece(vector, start, count)
         for vector, rows in zipped(columns)

@@ -15,6 +15,8 @@ from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK
 from lanewise.kernels.map.cpu.tables import Level, LocalMemory
+from lanewise.kernels.map.cpu.tiling import lies_along
+from lanewise.kernels.map.space import Mode
 
 _AHEAD_BYTES = 4 << 10  # how far blocks and rows prefetch. 8 KB measured alike on a Zen 3, and 5 % slower on a Xeon
 
@@ -61,8 +63,12 @@ def lay_buffers(tile: Tile, traits: Traits) -> Buffers:
     rows = [Level(mode.extent, 1, [*strides, mode.field]) for mode, *strides in zip(tile.modes, *row_strides)]
     row_count = memory.add_table("rows", rows[tile.run + 1 :], len(accesses) + 1)
     memory.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, tile.run_bytes), row_count),)
-    memory.arguments["is_unbuffered"] = (tile.is_unbuffered,)
+    memory.arguments.update(is_unbuffered=(tile.is_unbuffered,), is_output_dense=(_is_output_dense(tile),))
     return Buffers(operands, memory.arguments, memory.size, any(cover.panel_rows for cover, _ in covers.values()))
+
+
+def _is_output_dense(tile: Tile) -> bool:
+    return lies_along([Mode(mode.extent, mode.strides) for mode in tile.modes if mode.extent > 1], 0)
 
 
 def _levels(tile: Tile, column: int) -> tuple[list[Level], list[int], int]:

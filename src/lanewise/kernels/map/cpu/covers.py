@@ -22,6 +22,9 @@ from lanewise.kernels.map.cpu.tables import Level
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
 # On a Zen 3, scattering 1 or 2 bytes took 0.73 and 0.88 times as long in blocks of 16 as of 8, and 4 bytes 1.2 times.
 _MOST_SCATTERED = {1: 16, 2: 16, 4: 8, 8: 8}
+# A square of two lanes a side stores whole vectors. On a Zen 3, 8x8 took 0.85 to 0.9 times as long as 4x8, while larger
+# ones spill and gain little.
+_MOST_SQUARE = 8
 _ENOUGH_BLOCKS = 4  # along one side. With more, the last one's overlap hardly counts
 _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continues them: 1.3 x copy, not 1.8, at rank 6
 # On a Zen 3, a large f16 transposition took 1.15 x copy in chunks of 256 rows and 1.6 x in chunks of 64, while with
@@ -156,8 +159,10 @@ def _transposition(across: Sequence[Level], along: Sequence[Level], dtype: DType
     else:
         # Eight bytes take the blocks of four, which keeps the kernels for all extents of one axis down to six.
         columns = 4 if (columns, dtype.bytes) == (8, 1) else columns
+        if rows == vector == 2 * lane <= min(_MOST_SQUARE, width) and _fits(width, vector):
+            columns = vector
         block, moves = Block(columns, rows, step), columns * max(step, 1) + rows
-    has_panels = (block.columns, block.rows, step, block.dense) == (lane, vector, 1, "") and dtype.bits > 4
+    has_panels = block.columns >= lane and (block.rows, step, block.dense) == (vector, 1, "") and dtype.bits > 4
     block = block._replace(listed=(len(across) > 1, len(along) > 1), has_panels=has_panels)
     moves += (block.sources * block.listed[0] + block.destinations * block.listed[1]) // 2
     count = ceil_divide(width, block.columns) * ceil_divide(height, block.rows)

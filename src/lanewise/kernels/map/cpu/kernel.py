@@ -118,7 +118,8 @@ class _Walker:
         if self.operands.is_plain:
             stager, is_unbuffered = self.stagers[1], ir.parameter("is_unbuffered", S64).differs(0)
             assert isinstance(stager, InputStager)
-            output = Target(at(self.pointers[0], origins[0], self.accesses[0].dtype), is_unbuffered)
+            here = at(self.pointers[0], origins[0], self.accesses[0].dtype)
+            output = Target(here, is_unbuffered, at(here, to_next[0], self.accesses[0].dtype))
             with ir.when(moved[1] | is_unbuffered):  # where tiles overlap, both write the same values
                 stager.fill(origins, to_next[1], output)
             with ir.when(~is_unbuffered):

@@ -12,10 +12,7 @@ from lanewise.kernels.map.cpu.lookup import looked_up_if_quicker
 from lanewise.kernels.map.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.map.cpu.plan import Plan, Task, fills_short_rows
 from lanewise.kernels.map.cpu.stream import outgrows_cache
-from lanewise.kernels.map.cpu.tiling import (
-    Tiling,
-    choose_tiling,
-)
+from lanewise.kernels.map.cpu.tiling import Tiling, choose_tiling
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Mode, Space, normalise
 

@@ -71,6 +71,7 @@ class _Cursor(NamedTuple):
 class Target(NamedTuple):
     pointer: Value
     is_chosen: Value
+    following: Value | None = None  # where the next tile goes, if not to the same place
 
 
 class InputStager(Stager):
@@ -89,18 +90,21 @@ class InputStager(Stager):
         in_blocks = self._staging.panel_rows.equal(0) if self._block.has_panels else None
         for target in targets:
             with ir.when(ir.all_of([in_blocks, target.is_chosen])):
-                self._fill_by_blocks(origins, to_next_tile, target.pointer)
+                self._fill_by_blocks(origins, to_next_tile, target)
         if in_blocks is not None:
             with ir.when(~in_blocks):
                 self._fill_by_panels(at(self._array, origins[self._column], self._dtype), to_next_tile, targets)
 
-    def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Value) -> None:
+    def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Target) -> None:
         block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
+        following = ir.Variable(target.following) if target.following is not None and block.destinations > 1 else None
         with self._blocks.entries_with_later(staging.lead) as (entry, later, is_next_tile):
             coordinates = self._coordinates(origins, entry[2:])
             source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
             ahead = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0]
-            buffer = at(target, entry[1], dtype.raw)
+            buffer = at(target.pointer, entry[1], dtype.raw)
+            if following:
+                self._prefetch_output(following)
             with ir.when(self._is_inside(coordinates)):
                 for _ in range(block.repeats):
                     with self._pieces() as slot:
@@ -113,6 +117,17 @@ class InputStager(Stager):
                             self._prefetch(twin.moved(ahead + (block.size - 1) * (block.step or 0)))
                         self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
+
+    def _prefetch_output(self, position: ir.Variable) -> None:
+        """A block's worth of the next tile, if that is one stretch. Scattered stores hide it from the prefetcher.
+
+        On a Zen 3, NCHW to NHWC of 22 to 25 MB then took 0.7 to 0.9 times as long.
+        """
+        size, start = self._block.size * self._block.repeats, position.get()
+        with ir.when(ir.parameter("is_output_dense", S64).differs(0)):
+            for line in range(0, size, line_elements(self._dtype)):
+                ir.prefetch(at(start, line, self._dtype))
+            position.set(at(start, size, self._dtype))
 
     def _fill_by_panels(self, origin: Value, to_next_tile: Value, targets: Sequence[Target]) -> None:
         staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._block.unit)

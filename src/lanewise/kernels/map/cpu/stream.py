@@ -40,13 +40,14 @@ class Run(NamedTuple):
 def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Traits) -> bool:
     """Whether the outputs should be written past the caches, which saves reading them first.
 
-    On a Zen 3 with 32 MB, that costs 15 % at 16 MB of traffic, and saves 15 % at 24 MB and 30 % at 64 MB.
+    On a Zen 3 with 32 MB, that saves 30 % at 64 MB of traffic. At 26 MB it takes up to twice as long if the cache is
+    free, and saves 15 % if other work shares it.
     """
     written = sum([view.dtype.byte_count(view.size) for view in outputs])
     if written < traits.cache_bytes // 8:
         return False
     read = sum([stop - start for start, stop in map(View.span, inputs)])
-    return written + read >= traits.cache_bytes * 5 // 8
+    return written + read > traits.cache_bytes
 
 
 def declare_numbers(computation: Computation) -> list[Value]:
