@@ -51,7 +51,9 @@ def choose_tiling(
     """The modes listed in `whole` are not cut."""
     crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
-    budget, each_core = TILE_BYTES // size, prod([mode.extent for mode in modes]) * size // cores
+    gapped = sum([_has_gaps(modes, column, dtypes[column]) for column in range(1, len(dtypes))])
+    budget = TILE_BYTES // size // (2 if gapped > 1 else 1)
+    each_core = prod([mode.extent for mode in modes]) * size // cores
     most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
     wanted = {column: _read_elements(modes, column, dtypes[column]) for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
@@ -89,6 +91,15 @@ def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
         return False
     steps = [abs(mode.strides[column]) for mode in modes if mode.strides[column]]
     return steps != sorted(steps)
+
+
+def _has_gaps(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
+    """Whether the column's rows are short and apart. Two such inputs and their buffers fill the first cache.
+
+    On a Zen 3, tiles of half the size then took 0.8 to 0.95 times as long.
+    """
+    is_short = len(modes) > 1 and modes[0].extent * dtype.bytes < LONG_RUN_BYTES
+    return is_short and modes[0].strides[column] == 1 and modes[1].strides[column] > modes[0].extent
 
 
 def _read_elements(modes: Sequence[Mode], column: int, dtype: DType) -> int:
