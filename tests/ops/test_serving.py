@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -95,3 +97,23 @@ def test_a_thousand_batch_sizes_share_a_few_kernels(device, kernels):
     for rows in range(1, 1001, 7):
         lw.plan(kernels, x[:rows], x[0])
     assert lw.stats().compiles - before <= 6
+
+
+_SORT = """
+import atexit, threading
+import lanewise as lw, numpy as np
+
+def sort():  # of two kernels
+    print(*lw.sort(np.arange(3)[::-1], out=lw.empty((3,), "A2a", "s64")).data.view("i8"))
+"""
+
+
+def printed_by(script, *flags):
+    done = subprocess.run([sys.executable, *flags, "-c", script], capture_output=True, text=True, check=True)
+    return done.stdout or done.stderr
+
+
+def test_nothing_depends_on_an_assertion(tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    assert printed_by(_SORT + "sort()", "-OO") == "0 1 2 0\n"

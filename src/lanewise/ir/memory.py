@@ -35,8 +35,8 @@ def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0) -> Va
     The type is POINTER or a 32- or 64-bit number. The name is a literal of ours, never a user's text.
     """
     declared = Parameter(name, dtype, count)
-    assert dtype.bits >= 32 and name.isidentifier()
-    assert current_builder().parameters.setdefault(name, declared) == declared
+    first = current_builder().parameters.setdefault(name, declared)
+    assert first == declared and dtype.bits >= 32 and name.isidentifier()
     return emit("parameter", dtype, 1, (_as_index(index),), name)
 
 
