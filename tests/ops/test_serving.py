@@ -117,3 +117,11 @@ def test_nothing_depends_on_an_assertion(tmp_path, monkeypatch):
     monkeypatch.setenv("LANEWISE_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     assert printed_by(_SORT + "sort()", "-OO") == "0 1 2 0\n"
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["threading.Thread(target=lambda: threading.main_thread().join() or sort()).start()", "atexit.register(sort)"],
+)
+def test_kernels_are_loaded_after_the_main_thread_has_ended(start):
+    assert printed_by(_SORT + start) == "0 1 2 0\n"

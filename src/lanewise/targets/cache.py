@@ -9,7 +9,6 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -85,9 +84,8 @@ class KernelCache(Generic[Loaded]):
     def _load_all(self, keys: list[tuple[type, Spec]]) -> list[Loaded]:
         found = {key: self._memory.get(key) for key in keys}
         missing = [spec for (_, spec), loaded in found.items() if loaded is None]
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for spec, stored in zip(missing, (pool.map if len(missing) > 1 else map)(self._fetch, missing)):
-                found[type(spec), spec] = self._memory[type(spec), spec] = self._load(*_decode(stored))
+        for spec, stored in zip(missing, self._fetch_all(missing)):
+            found[type(spec), spec] = self._memory[type(spec), spec] = self._load(*_decode(stored))
         while len(self._memory) > MEMORY_KERNELS:
             self._memory.popitem(last=False)
         return [cast(Loaded, found[key]) for key in keys]
@@ -95,6 +93,16 @@ class KernelCache(Generic[Loaded]):
     def _recall(self, key: tuple[type, Spec]) -> Loaded:
         self._memory.move_to_end(key)
         return self._memory[key]
+
+    def _fetch_all(self, specs: list[Spec]) -> Iterable[bytes]:
+        if len(specs) > 1:
+            # Once the main thread has ended, Python refuses a pool and even its import, though other threads go on.
+            with suppress(RuntimeError):
+                from concurrent.futures import ThreadPoolExecutor
+
+                with ThreadPoolExecutor(os.cpu_count()) as pool:
+                    return pool.map(self._fetch, specs)  # a fetch's own error comes only with its result
+        return map(self._fetch, specs)
 
     def _fetch(self, spec: Spec) -> bytes:
         origin = (_generator_digest(), _module_digest(type(spec).__module__), self._toolchain, self._device.traits.key)
