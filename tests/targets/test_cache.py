@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -71,6 +73,15 @@ def test_the_key_covers_spec_device_compiler_and_generator(monkeypatch):
     monkeypatch.setattr(cache, "_generator_digest", lambda: "edited")
     new_cache().get(Named(1))
     assert len(built) == disk.usage().kernels == 6
+
+
+def test_the_generator_is_known_by_its_source_in_an_archive_too(tmp_path, monkeypatch):
+    digest, installed = cache._generator_digest.__wrapped__, cache._generator_digest()
+    archive = shutil.make_archive(tmp_path / "lanewise", "zip", Path(lw.__file__).parent)
+    monkeypatch.setattr(cache, "files", lambda _: zipfile.Path(archive))
+    assert digest() == installed
+    monkeypatch.setattr(cache, "files", lambda _: tmp_path)
+    assert digest() != digest()
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"])

@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
+from importlib.resources import files
+from operator import attrgetter
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from lanewise.core.dtypes import POINTER, named
@@ -23,6 +25,9 @@ from lanewise.ir.program import Parameter, Signature
 from lanewise.targets import disk
 from lanewise.targets.device import Device
 from lanewise.targets.stats import counters, log
+
+if TYPE_CHECKING:
+    from importlib.abc import Traversable
 
 MEMORY_KERNELS = 2048  # for each device; a plan keeps its own kernels alive
 _GENERATOR_PACKAGES = ("core", "ir", "kernels", "targets")
@@ -140,11 +145,18 @@ def _decode(stored: bytes) -> tuple[Signature, bytes]:
 
 @cache
 def _generator_digest() -> str:
-    root, digest = Path(__file__).parents[1], sha256()
-    for package in _GENERATOR_PACKAGES:
-        for path in sorted((root / package).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    """A frozen program has no source that tells its version, so it shares kernels with no other process."""
+    sources = [source for package in _GENERATOR_PACKAGES for source in _sources(files("lanewise") / package)]
+    return sha256(b"".join(sources) or os.urandom(32)).hexdigest()
+
+
+def _sources(entry: Traversable) -> Iterator[bytes]:
+    """In a folder or in a zip archive."""
+    if entry.name.endswith(".py"):
+        yield entry.read_bytes()
+    elif entry.name != "__pycache__" and entry.is_dir():
+        for inner in sorted(entry.iterdir(), key=attrgetter("name")):
+            yield from _sources(inner)
 
 
 @cache
