@@ -312,6 +312,21 @@ def test_an_operand_that_cannot_be_read_is_named():
         lw.reorder(X, scale=2, zero_point="3")
 
 
+def test_tasks_may_share_one_choice():
+    choice = lw.use("interpreter")
+
+    async def choose():
+        with choice:
+            await asyncio.sleep(0)
+            inside = planned_device()
+        return inside, planned_device()
+
+    async def both():
+        return await asyncio.gather(choose(), choose())
+
+    assert asyncio.run(both()) == [("interpreter", planned_device())] * 2
+
+
 def test_use_is_local_to_its_thread_and_its_task():
     async def choose(name):
         with lw.use(name):

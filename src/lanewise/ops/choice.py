@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import warnings
 from contextlib import AbstractContextManager
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 
 from lanewise.core.errors import ArrayError
 from lanewise.targets import registry
 
-_chosen: ContextVar[str | None] = ContextVar("lanewise_device", default=None)
+_chosen: ContextVar[tuple[str, ...]] = ContextVar("lanewise_device", default=())  # the innermost choice is the last
 
 # `os.environ.get` takes 1 us to miss a variable, a tenth of a whole call. The dict behind it takes 0.03.
 _VARIABLE = "LANEWISE_DEVICE"
@@ -19,20 +19,21 @@ _encoded_environment = os.environ._data  # type: ignore[attr-defined]
 
 
 def host_device_name() -> str:
-    return _chosen.get() or (_ENCODED_VARIABLE in _encoded_environment and os.environ[_VARIABLE]) or "cpu"
+    if chosen := _chosen.get():
+        return chosen[-1]
+    return (_ENCODED_VARIABLE in _encoded_environment and os.environ[_VARIABLE]) or "cpu"
 
 
 class _Choice:
     def __init__(self, name: str) -> None:
         self._name, self._is_used = name, False
-        self._tokens: list[Token[str | None]] = []
 
     def __enter__(self) -> None:
         self._is_used = True
-        self._tokens.append(_chosen.set(self._name))
+        _chosen.set((*_chosen.get(), self._name))
 
     def __exit__(self, *_: object) -> None:
-        _chosen.reset(self._tokens.pop())
+        _chosen.set(_chosen.get()[:-1])
 
     def __del__(self) -> None:
         if not self._is_used:  # or the calls that follow would silently run on another device
