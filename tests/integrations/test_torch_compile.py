@@ -89,6 +89,17 @@ def test_a_number_that_changes_is_not_taken_for_the_earlier_one(place):
         torch.testing.assert_close(compiled(x, factor), scaled(x, factor))
 
 
+def test_arguments_mean_what_they_do_in_an_eager_call(place):
+    axpy = lw.fuse(lambda x, y, alpha: alpha * x + y)
+
+    def function(x, alpha):
+        return axpy(x, x, alpha=alpha), lw.eltwise("linear", x, alpha=alpha), lw.permute(x, range(1))
+
+    x, compiled = torch.arange(4, device=place), torch.compile(function, backend="aot_eager", fullgraph=True)
+    for alpha in (2, 3):
+        torch.testing.assert_close(compiled(x, alpha), function(x, alpha))
+
+
 @pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_numpy_arrays_and_plans_leave_the_graph(place):
     x = sample(place, 3).detach()

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from lanewise.integrations.torch import operators
-from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, rich
+from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, plain_arguments, rich
 from lanewise.ops.registry import function_for
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    arguments = plain((args, kwargs))
+    arguments = plain_arguments(function, args, kwargs)
     if any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return _call_outside(function, args, kwargs)
     results = _node(function._key, arguments)

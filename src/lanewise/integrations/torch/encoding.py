@@ -30,11 +30,17 @@ lanewise: Any = sys.modules["lanewise"]
 _REALS = ("alpha", "beta")
 
 
+def plain_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A fused function's own `alpha` or `beta` is an operand like any other, and keeps its type."""
+    reals = () if hasattr(function, "_unbind") else _REALS
+    return plain((args, {key: _real(x) if key in reals else x for key, x in kwargs.items()}))
+
+
 def plain(value: Any) -> Any:
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple, range)):
         return ("tuple", *[plain(entry) for entry in value])
     if isinstance(value, dict):
-        return ("dict", *[("tuple", key, plain(_real(x) if key in _REALS else x)) for key, x in value.items()])
+        return ("dict", *[("tuple", key, plain(x)) for key, x in value.items()])
     if isinstance(value, torch.Tensor) or value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, Layout):

@@ -21,6 +21,7 @@ from lanewise.integrations.torch.encoding import (
     fused_from,
     lanewise,
     plain,
+    plain_arguments,
     rich,
     tensors_in,
 )
@@ -45,7 +46,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outs: list[torch.Tensor] = []
     sizes: list[Any] = []
     out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
-    text = json.dumps([formula, encode(plain((args, others)), tensors, sizes), encode(plain(out), outs, sizes)])
+    arguments = encode(plain_arguments(function, args, others), tensors, sizes)
+    text = json.dumps([formula, arguments, encode(plain(out), outs, sizes)])
     operator = getattr(torch.ops.lanewise, name)
     # torch wraps what a fake kernel raises. From here, errors reach the caller as they do in an eager call.
     request = outline(*_restore(name, text, tensors, sizes, outs))
