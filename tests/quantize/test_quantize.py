@@ -305,3 +305,10 @@ DATA, SCALES = np.zeros((4, 128), "float8_e4m3fn"), np.ones((4, 1), np.float32)
 def test_bad_calls_say_what_is_wrong(call, message):
     with pytest.raises(lw.LanewiseError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["axis", "group", "scale_layout", "data_layout", "element", "scale_type", "rule"])
+def test_a_format_cannot_be_changed_under_the_calls_that_share_it(name):
+    format = lw.Format("mxfp8")
+    with pytest.raises(AttributeError):
+        setattr(format, name, getattr(format, name))

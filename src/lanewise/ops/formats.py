@@ -46,7 +46,7 @@ class Format:
     `data_layout="col_major"` stores the elements with the last two axes swapped.
     """
 
-    __slots__ = ("_given", "_hash", "_key", "_recipe", "axis", "data_layout", "group", "scale_layout")
+    __slots__ = ("_axis", "_data_layout", "_given", "_group", "_hash", "_key", "_recipe", "_scale_layout")
 
     def __init__(
         self,
@@ -71,10 +71,10 @@ class Format:
         given = {**base, **{key: value for key, value in options.items() if value is not None}}
         if "element" not in given or "group" not in given:
             raise ArgumentError(f"a format needs an element type and a group, or one of the names: {' '.join(NAMED)}")
-        self.axis = integer(given.get("axis", -1), "axis")
-        self.group = _checked_group(given["group"])
-        self.scale_layout = _one_of(given.get("scale_layout", "row_major"), SCALE_LAYOUTS, "scale_layout")
-        self.data_layout = _one_of(given.get("data_layout", "row_major"), SCALE_LAYOUTS[:2], "data_layout")
+        self._axis = integer(given.get("axis", -1), "axis")
+        self._group = _checked_group(given["group"])
+        self._scale_layout = _one_of(given.get("scale_layout", "row_major"), SCALE_LAYOUTS, "scale_layout")
+        self._data_layout = _one_of(given.get("data_layout", "row_major"), SCALE_LAYOUTS[:2], "data_layout")
         self._recipe = _recipe(given, self.scale_layout)
         if self.group == "tensor" and (self._recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
             raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor a tiled layout")
@@ -98,6 +98,24 @@ class Format:
             f"rule={self.rule!r}, min_amax={self._recipe.min_amax}, axis={self.axis}, "
             f"scale_layout={self.scale_layout!r}, data_layout={self.data_layout!r})"
         )
+
+    # All are read-only, since calls share a format and their plans are cached under it.
+
+    @property
+    def axis(self) -> int:
+        return self._axis
+
+    @property
+    def group(self) -> Group:
+        return self._group
+
+    @property
+    def scale_layout(self) -> str:
+        return self._scale_layout
+
+    @property
+    def data_layout(self) -> str:
+        return self._data_layout
 
     @property
     def element(self) -> str:
