@@ -15,13 +15,15 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from lanewise.core.dtypes import DType
+from lanewise.core.dtypes import UNSIGNED, DType
 
 MAX_RANK = 12
 ALIGNMENT = 16  # plans know an address modulo this many bytes; new arrays and scratch start on a multiple
 SCRATCH = -1  # the slot of a schedule's scratch memory
 
 Digit = tuple[int, int]  # (size, stride in elements)
+Aliases = frozenset[tuple[int, int]]  # the slots of each output and input that are the very same view
+APART: Aliases = frozenset()
 
 
 class View(NamedTuple):
@@ -45,6 +47,11 @@ class View(NamedTuple):
         """One stride an axis, or None if the view is blocked."""
         strides = tuple([stride for axis in self.digits for _, stride in axis])
         return strides if len(strides) == len(self.digits) else None
+
+    @property
+    def varying_digits(self) -> tuple[tuple[Digit, ...], ...]:
+        """Without those of size 1, whose strides mean nothing: `x[:, None]` and a reshape differ in them."""
+        return tuple([tuple([digit for digit in axis if digit[0] != 1]) for axis in self.digits])
 
     def permute(self, axes: Sequence[int]) -> View:
         return self._replace(
@@ -92,6 +99,21 @@ class View(NamedTuple):
                 digits[axis] = ((group, 0), *digits[axis])
                 starts[axis] *= group
         return view._replace(shape=tuple(shape), digits=tuple(digits), padded=tuple(shape), starts=tuple(starts))
+
+    def as_words(self) -> View:
+        """The same bytes as the widest unsigned words that they are aligned to, along a new last axis."""
+        size = self.dtype.bytes
+        word = UNSIGNED[8 * min(size & -size, 8)]
+        count = size // word.bytes
+        digits = [tuple([(extent, stride * count) for extent, stride in axis]) for axis in self.digits]
+        return self._replace(
+            dtype=word,
+            shape=(*self.shape, count),
+            digits=(*digits, ((count, 1),)),
+            padded=(*self.padded, count),
+            starts=(*self.starts, 0),
+            offset=self.offset * count,
+        )
 
     def span(self) -> tuple[int, int]:
         """The bytes that the view may touch, padding included: from and up to, counted from the slot's address."""

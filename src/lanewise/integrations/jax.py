@@ -23,11 +23,11 @@ from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, DeviceError, DTypeError
-from lanewise.core.view import row_major_strides
+from lanewise.core.view import APART, row_major_strides
 from lanewise.ops.call import prepare
 from lanewise.ops.choice import host_device_name
 from lanewise.ops.formats import Quantized
-from lanewise.ops.job import APART, Operation
+from lanewise.ops.job import Operation
 from lanewise.ops.operands import replace_arrays
 from lanewise.ops.sorting import sort_and_group
 

@@ -7,11 +7,11 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from lanewise.core.checks import flag
-from lanewise.core.dtypes import C128, F64, U64, DType
+from lanewise.core.dtypes import C128, F64, DType
 from lanewise.core.errors import DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
 from lanewise.kernels.map import promotion
-from lanewise.kernels.map.computation import compute
+from lanewise.kernels.map.computation import ONLY_MOVED, compute
 from lanewise.kernels.map.formula import Formula, Traced, trace
 from lanewise.kernels.map.problem import Problem
 from lanewise.ops.job import Scalar
@@ -19,7 +19,6 @@ from lanewise.ops.job import Scalar
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
 
-_ONLY_MOVED = "complex arrays can be moved, but not converted or computed with; pass their real parts"
 
 Term: TypeAlias = View | Scalar
 Stage: TypeAlias = Callable[..., Traced]  # defined once, not for each call: formulas are cached by their stages
@@ -82,7 +81,7 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
     if C128 in [view.dtype for view in (*inputs, *outputs)]:
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
         if not is_move or any(view.dtype is not C128 for view in (*inputs, *outputs)):
-            raise DTypeError(_ONLY_MOVED)
+            raise DTypeError(ONLY_MOVED)
         terms = inputs = [in_words(view) for view in inputs]
         outputs = [in_words(view) for view in outputs]
     computation = compute(formula, argument_types(terms), tuple([view.dtype for view in outputs]), saturate)
@@ -92,17 +91,7 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
 
 def in_words(view: View) -> View:
     """A complex128 view as pairs of u64 along a new last axis, since a kernel's elements have 64 bits at most."""
-    if view.dtype is not C128:
-        return view
-    digits = tuple(tuple((size, 2 * stride) for size, stride in axis) for axis in view.digits)
-    return view._replace(
-        dtype=U64,
-        shape=(*view.shape, 2),
-        digits=(*digits, ((2, 1),)),
-        padded=(*view.padded, 2),
-        starts=(*view.starts, 0),
-        offset=2 * view.offset,
-    )
+    return view.as_words() if view.dtype is C128 else view
 
 
 def argument_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
@@ -112,7 +101,7 @@ def argument_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
 def promotion_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
     """As in NumPy, a scalar of its own brings its type. Only an array may bring 64 bits, though."""
     if any(term.dtype.kind == "complex" for term in terms) and any(term.dtype is not terms[0].dtype for term in terms):
-        raise DTypeError(_ONLY_MOVED)
+        raise DTypeError(ONLY_MOVED)
     return tuple(
         term.own_type if isinstance(term, Scalar) and term.own_type and term.own_type.bits < 64 else plain
         for term, plain in zip(terms, argument_types(terms))

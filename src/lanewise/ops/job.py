@@ -20,7 +20,7 @@ from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
 from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, row_major
 from lanewise.core.traits import Traits
-from lanewise.core.view import View
+from lanewise.core.view import Aliases, View
 from lanewise.ir import Schedule
 from lanewise.kernels.map.problem import Problem
 from lanewise.ops.formats import Format
@@ -37,8 +37,6 @@ class Scalar(NamedTuple):
 # A View, a Scalar, None, a Static's value, or a plain tuple of these for a list, a tuple or a Bundle.
 Operand: TypeAlias = Any
 Planner: TypeAlias = Callable[[Traits], Schedule]
-Aliases: TypeAlias = frozenset[tuple[int, int]]
-APART: Aliases = frozenset()
 Operation: TypeAlias = Callable[..., Planner]
 
 _parsed = lru_cache(maxsize=1024)(Layout)  # not in `Layout` itself, where torch.compile would warn of the cache
@@ -134,8 +132,7 @@ class Job:
 
 def placement(view: View) -> object:
     """Equal for two views whose elements lie in the same places."""
-    digits = [[digit for digit in axis if digit[0] != 1] for axis in view.digits]
-    return view.shape, view.padded, view.starts, view.offset, digits
+    return view.shape, view.padded, view.starts, view.offset, view.varying_digits
 
 
 def array(operand: Operand, name: str, *, any_type: bool = False) -> View:

@@ -9,8 +9,8 @@ import numpy as np
 
 from lanewise.arrays.numpy_arrays import array_at
 from lanewise.core.errors import OverlapError
-from lanewise.core.view import View
-from lanewise.ops.job import APART, Aliases, Result, placement
+from lanewise.core.view import APART, Aliases, View
+from lanewise.ops.job import Result, placement
 
 # Whether two strided views meet is NP-hard in general. Slices of real arrays take a few steps; this many take 10 ms.
 MAX_WORK = 100_000

@@ -206,8 +206,7 @@ def _outline(signature: Signature) -> object:
 
 def _essence(argument: Argument) -> object:
     view = argument.view
-    digits = [[digit for digit in axis if digit[0] != 1] for axis in view.digits] if view.size else None
-    return argument.description.place, view.dtype, view.shape, digits
+    return argument.description.place, view.dtype, view.shape, view.varying_digits if view.size else None
 
 
 def _summary(argument: Argument | None) -> str:

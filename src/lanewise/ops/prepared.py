@@ -15,10 +15,10 @@ from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError
 from lanewise.core.layout import is_blocked
-from lanewise.core.view import View, row_major_strides
+from lanewise.core.view import APART, Aliases, View, row_major_strides
 from lanewise.ir import Schedule
 from lanewise.ops.choice import host_device_name
-from lanewise.ops.job import APART, Aliases, Job, Operation, Result
+from lanewise.ops.job import Job, Operation, Result
 from lanewise.ops.operands import Operands, follow, memory_of, operand_names
 from lanewise.ops.overlap import OverlapCheck, Pair
 from lanewise.targets import registry

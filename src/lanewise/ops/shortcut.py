@@ -25,8 +25,8 @@ import numpy as np
 from lanewise.arrays.library import Signature
 from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static, is_compiling
 from lanewise.arrays.tensor import Tensor
+from lanewise.core.view import Aliases
 from lanewise.ops.choice import host_device_name
-from lanewise.ops.job import Aliases
 from lanewise.ops.matching import address_reader, span_test
 from lanewise.ops.operands import Path
 from lanewise.ops.prepared import Prepared

@@ -15,6 +15,7 @@ from lanewise.kernels.map.promotion import REAL, ArgumentType, Scalar, element_t
 
 IDENTITY = trace(lambda x: x, 1)
 ZERO = trace(lambda: 0, 0)
+ONLY_MOVED = "complex arrays can be moved, but not converted or computed with; pass their real parts"
 _CONVERSION_COST = 2
 
 
@@ -81,7 +82,7 @@ def typed_formula(
     """The formula for arguments and outputs of these types."""
     assert len(arguments) == formula.argument_count and len(outputs) == len(formula.results)
     if any(element_type(dtype).kind == "complex" for dtype in (*arguments, *outputs)):
-        raise DTypeError("complex arrays can be moved, but not converted or computed with; pass their real parts")
+        raise DTypeError(ONLY_MOVED)
     return TypedFormula(formula, arguments, outputs, saturate)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
-from lanewise.core.view import View, strided
+from lanewise.core.view import APART, Aliases, View, strided
 from lanewise.ir import Schedule
 from lanewise.kernels.kinds import kernels_for
 from lanewise.kernels.map.computation import ZERO, compute
@@ -15,8 +15,6 @@ from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.sort.gather import launch_gather
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
 from lanewise.kernels.sort.staging import Stage, in_parts, lone_strip
-
-Aliases = frozenset[tuple[int, int]]  # the slots of an output and of an input that are the very same view
 
 
 class SortRequest(NamedTuple):
@@ -49,14 +47,14 @@ class GroupingRequest(NamedTuple):
     run_count: View | None  # None if the offsets are indexed by the group
 
 
-def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
+def plan_sort(request: SortRequest, traits: Traits, aliases: Aliases = APART) -> Schedule:
     def plan(keys: View, *others: View | None) -> Schedule:
         return _plan_sort(SortRequest(request.axis, request.descending, keys, *others), traits, aliases)
 
     return in_parts(plan, request[2:], request.axis, _scratch_limit(request.keys, request.indices, request.payload))
 
 
-def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = frozenset()) -> Schedule:
+def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = APART) -> Schedule:
     def plan(*views: View) -> Schedule:
         return _plan_topk(TopKRequest(request.axis, request.descending, request.is_sorted, *views), traits, aliases)
 
@@ -70,7 +68,7 @@ def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
         fills = [plan_map(Problem(zero, (), (view,)), traits) for view in (offsets, run_count) if view]
         return Schedule(tuple(launch for fill in fills for launch in fill.launches))
     stage = Stage(0, traits)
-    sort, group_count = _sort_problem(request.sort, stage, frozenset()), None if run_count else offsets.size - 1
+    sort, group_count = _sort_problem(request.sort, stage, APART), None if run_count else offsets.size - 1
     problem = Grouping(sort, request.shift, lone_strip(offsets), group_count, run_count and lone_strip(run_count))
     return stage.around(kernels_for("sort", traits).plan_grouping(problem, traits))
 
@@ -149,7 +147,7 @@ def _plan_wide_pairs(request: SortRequest, stage: Stage, aliases: Aliases) -> Sc
     """A payload that is no single word is gathered by the sorted indices afterwards."""
     assert request.payload and request.sorted_payload
     shape, traits = request.keys.shape, stage.traits
-    payload, sorted_payload = _as_words(request.payload), _as_words(request.sorted_payload)
+    payload, sorted_payload = request.payload.as_words(), request.sorted_payload.as_words()
     if aliases or not _is_row_major(payload):
         payload = stage.copy_of(payload, is_axis_last=False)
     if not _is_row_major(sorted_payload):
@@ -158,18 +156,6 @@ def _plan_wide_pairs(request: SortRequest, stage: Stage, aliases: Aliases) -> Sc
     sort = _sort_problem(request._replace(indices=indices, payload=None, sorted_payload=None), stage, aliases)
     gather = launch_gather(indices, request.axis, payload, sorted_payload)
     return stage.around(kernels_for("sort", traits).plan_sort(sort, traits).then(Schedule((gather,))))
-
-
-def _as_words(view: View) -> View:
-    """The same bytes as the widest words that they are aligned to, along a new last axis."""
-    size = view.dtype.bytes
-    word = UNSIGNED[8 * min(size & -size, 8)]
-    count = size // word.bytes
-    digits = tuple(tuple((extent, stride * count) for extent, stride in axis) for axis in view.digits)
-    shape, padded, starts = (*view.shape, count), (*view.padded, count), (*view.starts, 0)
-    return View(
-        word, shape, (*digits, ((count, 1),)), padded, starts, view.slot, view.misalignment, view.offset * count
-    )
 
 
 def _is_row_major(view: View) -> bool:
