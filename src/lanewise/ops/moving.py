@@ -12,9 +12,8 @@ from lanewise.core.errors import ShapeError
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
-from lanewise.kernels.map.computation import ZERO
-from lanewise.kernels.map.planner import plan_map
-from lanewise.ops.chain import Chain, Term, identity, map_problem, real, to_real
+from lanewise.kernels.map.planner import plan_map, plan_zeros
+from lanewise.ops.chain import Chain, Term, identity, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number
 from lanewise.ops.post import add_post
 
@@ -85,7 +84,7 @@ def _plan_sums(data: View, geometry: Geometry, traits: Traits) -> Schedule:
 
     end = prod(data.padded)
     gap = strided(U8, (geometry.sums[0].start - end,), None, data.slot, data.misalignment, end)
-    schedule = plan_map(map_problem(ZERO, (), (gap,), True), traits)
+    schedule = plan_zeros(gap, traits)
     for kind, axes, shape, start in geometry.sums:
         sums = strided(S32, (prod(shape),), None, data.slot, data.misalignment, start // S32.bytes)
         schedule = schedule.then(plan_compensation(data, axes, sums, _COMPENSATION_FACTORS[kind], traits))

@@ -13,11 +13,11 @@ from lanewise.core.layout import plain_layout
 from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH, View, strided
 from lanewise.ir import Schedule
-from lanewise.kernels.map.computation import IDENTITY, move, typed_formula
+from lanewise.kernels.map.computation import IDENTITY, typed_formula
 from lanewise.kernels.map.formula import Formula, trace
 from lanewise.kernels.map.groups.problem import WHOLE, GroupProblem, Output, Statistic, Table
 from lanewise.kernels.map.groups.recipes import EmptyScale
-from lanewise.kernels.map.planner import plan_map
+from lanewise.kernels.map.planner import plan_copy, plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
 from lanewise.ops.chain import Term, argument_types, default_types, map_problem, promotion_types
@@ -236,7 +236,7 @@ def _as_grid(table: Table, grid: tuple[int, ...], traits: Traits) -> tuple[View,
         return view.permute((1, 0) if coordinates[1][0] else (0, 1)), schedule
     if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
         dense = strided(view.dtype, view.shape, slot=SCRATCH)
-        copy = plan_map(Problem(move(view.dtype, view.dtype), (view,), (dense,)), traits)
+        copy = plan_copy(view, dense, traits)
         view, schedule = dense, copy._replace(scratch_bytes=dense.size)
     assert view.strides is not None
     strides = [sum(step * stride for step, stride in zip(steps, view.strides)) for steps in zip(*coordinates)]

@@ -16,9 +16,7 @@ from lanewise.core.dtypes import POINTER, S8, S32, U32, U64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, row_major_strides, strided
-from lanewise.kernels.map.computation import ZERO, compute
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.planner import plan_zeros
 from lanewise.kernels.map.space import normalise
 
 _STEP_BYTES = 128  # neighbouring threads read a whole cache line, if the slab is long enough
@@ -65,7 +63,7 @@ class SumSpec:
 
 def plan_compensation(data: View, axes: Sequence[int], sums: View, factor: int, traits: Traits) -> ir.Schedule:
     """`sums` is row-major over the padded extents of `axes`. The padding of `data` holds zeros."""
-    cleared = plan_map(Problem(compute(ZERO, (), (S32,)), (), (sums,)), traits)
+    cleared = plan_zeros(sums, traits)
     if 0 in data.padded:
         return cleared
     strides = dict(zip(axes, row_major_strides([data.padded[axis] for axis in axes])))

@@ -40,6 +40,15 @@ def plan_map(problem: Problem, traits: Traits) -> Schedule:
     return Schedule((*_launches(problem._replace(outputs=tuple(outputs)), traits), *packing), scratch)
 
 
+def plan_copy(source: View, destination: View, traits: Traits) -> Schedule:
+    """It converts if the types differ."""
+    return plan_map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
+
+
+def plan_zeros(view: View, traits: Traits) -> Schedule:
+    return plan_map(Problem(compute(ZERO, (), (view.dtype,)), (), (view,)), traits)
+
+
 def plan_concat(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Schedule:
     """Each piece's output is a slice of `whole` along `axis`, in order, and its first input is its own array."""
     pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]

@@ -9,9 +9,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import APART, Aliases, View, strided
 from lanewise.ir import Schedule
 from lanewise.kernels.kinds import kernels_for
-from lanewise.kernels.map.computation import ZERO, compute
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.planner import plan_zeros
 from lanewise.kernels.sort.gather import launch_gather
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
 from lanewise.kernels.sort.staging import Stage, in_parts, lone_strip
@@ -64,8 +62,7 @@ def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = APART) ->
 def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
     offsets, run_count = request.offsets, request.run_count
     if not request.sort.keys.size:
-        zero = compute(ZERO, (), (S64,))
-        fills = [plan_map(Problem(zero, (), (view,)), traits) for view in (offsets, run_count) if view]
+        fills = [plan_zeros(view, traits) for view in (offsets, run_count) if view]
         return Schedule(tuple(launch for fill in fills for launch in fill.launches))
     stage = Stage(0, traits)
     sort, group_count = _sort_problem(request.sort, stage, APART), None if run_count else offsets.size - 1

@@ -11,9 +11,7 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Address, Entry, Launch, Schedule
-from lanewise.kernels.map.computation import move
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.planner import plan_copy
 from lanewise.kernels.map.space import Space, normalise
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 from lanewise.kernels.sort.scratch import SPACING
@@ -42,13 +40,13 @@ class Stage:
 
     def copy_of(self, view: View, is_axis_last: bool = True) -> View:
         copy = self.temporary(view.dtype, view.shape, is_axis_last)
-        self._before = self._before.then(self._copy(view, copy))
+        self._before = self._before.then(plan_copy(view, copy, self.traits))
         return copy
 
     def stand_in_for(self, view: View, dtype: DType | None = None, is_axis_last: bool = True) -> View:
         """A temporary that is converted into `view` afterwards."""
         stand_in = self.temporary(dtype or view.dtype, view.shape, is_axis_last)
-        self._after = self._copy(stand_in, view).then(self._after)
+        self._after = plan_copy(stand_in, view, self.traits).then(self._after)
         return stand_in
 
     def plain(self, view: View) -> View:
@@ -92,9 +90,6 @@ class Stage:
         """Whether its rows lie evenly and in row-major order, as a temporary's do."""
         first = self._first_elements(view)
         return len(normalise([strided(view.dtype, first.shape), first]).modes) == 1
-
-    def _copy(self, source: View, target: View) -> Schedule:
-        return plan_map(Problem(move(source.dtype, target.dtype), (source,), (target,)), self.traits)
 
     def _first_elements(self, view: View) -> View:
         assert view.strides is not None

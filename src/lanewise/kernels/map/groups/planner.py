@@ -10,13 +10,12 @@ from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, row_major_strides, strided
 from lanewise.ir import Launch, Schedule
-from lanewise.kernels.map.computation import IDENTITY, ZERO, compute, move, typed_formula
+from lanewise.kernels.map.computation import IDENTITY, typed_formula
 from lanewise.kernels.map.groups import seams, tiling
 from lanewise.kernels.map.groups.launch import Draft, Relay, grouped_axes
 from lanewise.kernels.map.groups.problem import GroupProblem, Output, Statistic
 from lanewise.kernels.map.groups.work import Work, strides_of
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.map.planner import plan_copy, plan_zeros
 
 
 def plan_groups(problem: GroupProblem, traits: Traits) -> Schedule:
@@ -55,10 +54,9 @@ class _Planner:
         return view
 
     def _copy(self, source: View, destination: View) -> None:
-        self._map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)))
+        self._add_map(plan_copy(source, destination, self._traits))
 
-    def _map(self, problem: Problem) -> None:
-        schedule = plan_map(problem, self._traits)
+    def _add_map(self, schedule: Schedule) -> None:
         self.lent_bytes = max(self.lent_bytes, round_up(schedule.scratch_bytes, ALIGNMENT))
         self.launches += schedule.launches
 
@@ -93,7 +91,7 @@ class _Planner:
             if not access.alignment:
                 draft.seams[access.view] = self._scratch(S64, (draft.seam_count(access),))
         if zeros is not None:
-            self._map(Problem(compute(ZERO, (), (U32,)), (), (zeros,)))
+            self._add_map(plan_zeros(zeros, self._traits))
         self.launches.append(draft.launch())
         for column, entries in draft.seams.items():
             self.launches.append(seams.closing(entries, work.outputs[column - len(work.inputs)].view))
