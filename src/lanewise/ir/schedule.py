@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from lanewise.core.traits import Traits
+from lanewise.core.view import View
 from lanewise.ir.program import Kernel
 
 
@@ -22,6 +23,11 @@ class Address(NamedTuple):
 
     slot: int
     offset: int = 0
+
+    @staticmethod
+    def of(view: View, index: int | None = None) -> Address:
+        """Of the element so far from the slot's address; by default, of the one whose digits are all 0."""
+        return Address(view.slot, (view.offset if index is None else index) * view.dtype.bits // 8)
 
 
 class Number(NamedTuple):

@@ -79,8 +79,8 @@ def plan_compensation(data: View, axes: Sequence[int], sums: View, factor: int, 
     units = size // slab * slices * (step // width)
     index_type = U32 if size + step * _TRIPS[traits.kind] < 1 << 31 else U64
     arguments: dict[str, Sequence[ir.Entry]] = {
-        "data": [ir.Address(data.slot, data.offset)],
-        "sums": [ir.Address(sums.slot, sums.offset * S32.bytes)],
+        "data": [ir.Address.of(data)],
+        "sums": [ir.Address.of(sums)],
         "factor": [factor],
         "sizes": [units, step // width, slices, step, slab],
         "extents": ir.pack_radices([mode.extent for mode in modes[:-1]], index_type),

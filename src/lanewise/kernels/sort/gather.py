@@ -40,7 +40,7 @@ def launch_gather(indices: View, axis: int, source: View, target: View) -> Launc
     """All three are row-major, and the payloads have their words along one more axis."""
     shape = indices.shape
     arguments: dict[str, list[Entry]] = {
-        "arrays": [Address(view.slot, view.offset * view.dtype.bytes) for view in (indices, source, target)],
+        "arrays": [Address.of(view) for view in (indices, source, target)],
         "sizes": [indices.size, shape[axis], prod(shape[axis + 1 :]), source.shape[-1]],
     }
     groups, work = ceil_divide(indices.size, GROUP_ELEMENTS), 8 * source.size * source.dtype.bytes

@@ -132,9 +132,9 @@ def _is_plain(view: View) -> bool:
 
 
 def _strip(view: View, base: int, axis: int, strides: tuple[int, ...]) -> Strip:
-    offset, step = base * view.dtype.bytes, view.digits[axis][0][1] if view.shape[axis] > 1 else 1
+    address, step = Address.of(view, base), view.digits[axis][0][1] if view.shape[axis] > 1 else 1
     dtype = view.dtype.raw if view.dtype.holds else view.dtype
-    return Strip(dtype, Address(view.slot, offset), step, strides, (view.misalignment + offset) % ALIGNMENT)
+    return Strip(dtype, address, step, strides, (view.misalignment + address.offset) % ALIGNMENT)
 
 
 def _placed(launch: Launch, base: int) -> Launch:

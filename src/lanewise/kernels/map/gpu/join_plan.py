@@ -143,7 +143,7 @@ def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:
     idle = [(0,) * len(joint.views)] * (spec.outer_modes - len(others))
     outer = [mode.strides for mode in others] + idle
     fields = list(zip(rows.strides, joint.inner.strides, joint.axis_strides, joint.block_strides, *outer))
-    addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)]
+    addresses = list(map(Address.of, joint.views, joint.bases))
     return {
         "whole": addresses[:1],
         "whole_strides": (rows.strides[0], *fields[0][3:]),

@@ -195,5 +195,5 @@ def _launch(
     extents, strides = zip(*outer)
     arguments = walk_arguments("outer", extents, strides, is_small=False) | number_arguments(problems)
     arguments |= own_arguments
-    arguments["views"] = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(views, bases)]
+    arguments["views"] = list(map(Address.of, views, bases))
     return Launch(spec, prod(extents), arguments, detail=detail)

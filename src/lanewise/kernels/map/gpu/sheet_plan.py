@@ -130,7 +130,7 @@ def _locate(spec: SheetSpec, joint: Joint, sheets: _Sheets) -> tuple[int, dict[s
     counts = [len(sheets.cuts) - 1, ceil_divide(rows.extent, sheets.height), *(mode.extent for mode in others)]
     lines = 1 if sheets.is_one_line else sheets.height
     chunks = ceil_divide(sheets.height // lines * sheets.columns * size, CHUNK_BYTES)
-    addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)]
+    addresses = list(map(Address.of, joint.views, joint.bases))
     return prod(counts), {
         "whole": addresses[:1],
         "whole_strides": [mode.strides[0] for mode in others],

@@ -19,7 +19,6 @@ from lanewise.kernels.map.computation import IDENTITY
 from lanewise.kernels.map.groups import tiling
 from lanewise.kernels.map.groups.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.map.groups.problem import WHOLE, Statistic, Table
-from lanewise.kernels.map.groups.seams import address_of
 from lanewise.kernels.map.groups.spec import Access, GroupSpec, Reduction, TableAccess, Write
 from lanewise.kernels.map.groups.work import Work, frame_of, strides_of
 
@@ -231,7 +230,7 @@ class Draft:
     def _arguments(self, views: list[View]) -> dict[str, Sequence[ir.Entry]]:
         work, (tiles, groups, walk) = self._work, self._walk
         arguments: dict[str, Sequence[ir.Entry]] = {
-            "views": list(map(address_of, views)),
+            "views": list(map(ir.Address.of, views)),
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._frame.modes],
             "extents": self._extents,
             "tiles": ir.pack_radices(tiles[:-1]),
@@ -240,9 +239,9 @@ class Draft:
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
             "row_length": [float(work.shape[-1])],
         }
-        arguments |= {f"seams_{column}": [address_of(view)] for column, view in self.seams.items()}
+        arguments |= {f"seams_{column}": [ir.Address.of(view)] for column, view in self.seams.items()}
         if self._relay:
-            arguments |= {"arrivals": [address_of(self._relay.arrivals)], "strip": ir.pack_radices(tiles[:1])}
+            arguments |= {"arrivals": [ir.Address.of(self._relay.arrivals)], "strip": ir.pack_radices(tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(work.numbers)}
         arguments |= {f"parts_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
         for column, table in self._tables().items():

@@ -40,10 +40,6 @@ def closing(entries: View, result: View) -> ir.Launch:
     return ir.Launch(
         CloseSeams(),
         ceil_divide(entries.size, _THREADS),
-        {"count": [entries.size], "entries": [address_of(entries)], "result": [address_of(result)]},
+        {"count": [entries.size], "entries": [ir.Address.of(entries)], "result": [ir.Address.of(result)]},
         detail="the bytes that two tiles share",
     )
-
-
-def address_of(view: View) -> ir.Address:
-    return ir.Address(view.slot, view.offset * view.dtype.bits // 8)
