@@ -13,9 +13,9 @@ import numpy as np
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Library, Signature, element_strides
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.core.view import row_major_strides
 
-CACHE_LINE = 64
 # Streaming stores want whole cache lines. Aligning costs 0.7 us, which a result this small cannot win back.
 ALIGNED_FROM_BYTES = 1 << 14
 
@@ -62,12 +62,12 @@ class NumPyLibrary(Library):
 def aligned_allocator(dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
     """For NumPy arrays that start on a cache line."""
     native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
-    room = prod(shape) * dtype.bytes + CACHE_LINE
+    room = prod(shape) * dtype.bytes + CPU_LINE_BYTES
 
     def allocate(like: Any) -> tuple[Any, int]:
         memory = np.empty(room, np.uint8)
         address = _word_at(id(memory) + _DATA_FIELD).value
-        skipped = -address % CACHE_LINE
+        skipped = -address % CPU_LINE_BYTES
         return np.ndarray(shape, native, memory, skipped, byte_strides), address + skipped
 
     return allocate

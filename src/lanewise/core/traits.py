@@ -8,6 +8,10 @@ from typing import Literal
 
 from lanewise.core.dtypes import DType
 
+SECTOR_BYTES = 32  # the least that a GPU's memory moves
+SECTOR_BITS = 8 * SECTOR_BYTES
+GPU_LINE_BYTES, CPU_LINE_BYTES = 128, 64  # of a cache line
+
 
 @dataclass(frozen=True, eq=False)
 class Traits:

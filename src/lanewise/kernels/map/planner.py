@@ -7,7 +7,7 @@ from math import gcd, prod
 
 from lanewise.core.dtypes import U4, U8
 from lanewise.core.integers import round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Launch, Schedule
 from lanewise.kernels.kinds import kernels_for
@@ -20,7 +20,6 @@ SPLIT_ELEMENTS = 1 << 18
 # On a GPU, shorter rows of the output are not split inside a sector. Rows of 230 bytes take 1.21 x a copy whole, and
 # 2.88 split.
 SPLIT_ROW_BYTES = 2048
-_SECTOR_BITS = 256
 
 
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
@@ -126,7 +125,7 @@ def _shares_lines(output: View, axis: int, seam: int, traits: Traits) -> bool:
     """Whether launches on the two sides of a seam would each write parts of many of the same cache lines."""
     (_, stride), *blocks = output.digits[axis]
     seam_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (seam, output.shape[axis]))
-    is_short = not blocks and row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % _SECTOR_BITS != 0
+    is_short = not blocks and row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % SECTOR_BITS != 0
     return abs(stride) == 1 or (traits.kind == "gpu" and is_short)
 
 

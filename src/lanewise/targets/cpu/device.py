@@ -13,6 +13,7 @@ import numpy as np
 
 from lanewise.core.errors import OutOfMemoryError
 from lanewise.core.integers import round_up
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
 from lanewise.targets.arguments import ArgumentLayout, Block
@@ -28,7 +29,6 @@ from lanewise.targets.stats import logged
 WORK_PER_THREAD = 128 << 10
 # One scratch up to this size waits for the next call. On fresh pages, a sort of 10^6 keys took 2.5 times as long.
 KEPT_SCRATCH_BYTES = 128 << 20
-_LINE_BYTES = 64
 
 
 class _Loaded(NamedTuple):
@@ -121,10 +121,10 @@ def _take_scratch(size: int) -> _Scratch:
     except IndexError:  # `suppress` would take 0.4 us
         pass
     try:
-        memory = np.empty(size + _LINE_BYTES, np.uint8)  # NumPy asks for huge pages
+        memory = np.empty(size + CPU_LINE_BYTES, np.uint8)  # NumPy asks for huge pages
     except MemoryError:
         raise OutOfMemoryError(f"the host has no room for {size} bytes of scratch") from None
-    return _Scratch(memory, round_up(memory.ctypes.data, _LINE_BYTES), size)
+    return _Scratch(memory, round_up(memory.ctypes.data, CPU_LINE_BYTES), size)
 
 
 def _with_scratch(runner: Runner, size: int) -> Runner:

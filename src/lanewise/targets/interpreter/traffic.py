@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lanewise.core.traits import SECTOR_BYTES
 from lanewise.targets.interpreter.arithmetic import Array
 
-SECTOR_BYTES = 32
 _BANKS = 32
 _BANK_BYTES = 4
 

@@ -9,7 +9,7 @@ from math import gcd, prod
 from lanewise import ir
 from lanewise.core.dtypes import S32, S64
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.map.gpu.join import JoinSpec
@@ -17,7 +17,6 @@ from lanewise.kernels.map.gpu.join_shape import choose_join_shape, lengths_of, w
 from lanewise.kernels.map.gpu.lanes import plan_seam
 from lanewise.kernels.map.gpu.merging import merge_launches
 from lanewise.kernels.map.gpu.plan import plan_launches
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS
 from lanewise.kernels.map.gpu.sheet import WIDEST
 from lanewise.kernels.map.gpu.sheet_plan import plan_sheets
 from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity

@@ -18,11 +18,11 @@ from typing import Literal
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import SECTOR_BITS
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.space import Fold, Mode, Space
 
 CHUNK_BITS = ir.CHUNK_BYTES * 8
-SECTOR_BITS = 256  # the least that memory moves
 _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
 
 # How a view is reached: as the output's chunks fall; a few elements a thread, from where they lie; or by local memory.

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.ir import CHUNK_BYTES, Address, Entry, Launch
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.banks import NO_SWIZZLE
 from lanewise.kernels.map.gpu.join_shape import lengths_of, start_of, unit_of
-from lanewise.kernels.map.gpu.shape import SECTOR_BITS
 from lanewise.kernels.map.gpu.sheet import WIDEST, Kind, SheetSpec, pack_length
 from lanewise.kernels.map.gpu.stage import BANK_BYTES
 from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity

@@ -10,12 +10,11 @@ from operator import mul
 from typing import NamedTuple
 
 from lanewise.core.integers import floor_power_of_two, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.ir import CHUNK_BYTES
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.map.gpu.shape import (
-    SECTOR_BITS,
     choose_extents,
     choose_route,
     fetched_bits,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Literal
 
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.core.view import ALIGNMENT, View
-from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Access, Shape
+from lanewise.kernels.map.groups.spec import Access, Shape
 from lanewise.kernels.map.groups.work import Frame, Work
 
 LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements

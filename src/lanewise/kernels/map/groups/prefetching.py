@@ -5,10 +5,9 @@ from __future__ import annotations
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U32
 from lanewise.core.integers import ceil_divide
-from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Access
+from lanewise.core.traits import CPU_LINE_BYTES, GPU_LINE_BYTES, SECTOR_BYTES
+from lanewise.kernels.map.groups.spec import Access
 from lanewise.kernels.map.groups.tile import Tile
-
-_CPU_LINE_BYTES, _GPU_LINE_BYTES = 64, 128
 
 
 def prefetch(tile: Tile) -> None:
@@ -35,12 +34,12 @@ def _further_along(tile: Tile, access: Access) -> None:
     if access.pattern == "columns":
         ahead = ir.parameter("ahead", S64, tile.spec.columns, access.view)
         start = ir.advance(tile.row_run(access, (0, 0)).pointer, ahead, U8)
-        for byte in range(0, access.dtype.byte_count(tile.spec.shape.extents[1]), _CPU_LINE_BYTES):
+        for byte in range(0, access.dtype.byte_count(tile.spec.shape.extents[1]), CPU_LINE_BYTES):
             ir.prefetch(ir.advance(start, byte, U8))
 
 
 def _whole_tile(tile: Tile, access: Access) -> None:
-    (rows, columns), step = tile.spec.shape.extents, _GPU_LINE_BYTES // access.dtype.bytes
+    (rows, columns), step = tile.spec.shape.extents, GPU_LINE_BYTES // access.dtype.bytes
     across = ceil_divide(columns, step)
     for first in range(0, rows * across, tile.spec.shape.threads):
         slot = ir.thread_index() + first

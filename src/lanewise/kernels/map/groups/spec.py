@@ -12,8 +12,6 @@ from lanewise.kernels.map.computation import TypedFormula
 from lanewise.kernels.map.groups.problem import Kind
 from lanewise.kernels.map.groups.recipes import Recipe
 
-SECTOR_BYTES = 32
-
 Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
 
 

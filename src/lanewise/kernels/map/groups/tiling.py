@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.kernels.map.groups.problem import MAX_SPAN, WHOLE
-from lanewise.kernels.map.groups.spec import SECTOR_BYTES, Shape
+from lanewise.kernels.map.groups.spec import Shape
 
 PARTS_PER_PROCESSOR = 4  # of a tensor's statistic
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.

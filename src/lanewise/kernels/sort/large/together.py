@@ -8,11 +8,11 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import GPU_LINE_BYTES
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 
 PITCH = 32  # threads that take neighbouring positions of a sweep
-LINE_BYTES = 128
 
 
 class Batch(NamedTuple):
@@ -49,7 +49,7 @@ def sweep(start: Value, stop: Value, threads: int, depth: int) -> Iterator[Batch
 
 def prefetch(row: Row, start: Value, stop: Value, count: int, threads: int) -> None:
     """The group asks for the cache lines of `count` elements from `start`, as far as `stop`."""
-    per_line = LINE_BYTES // row.dtype.bytes
+    per_line = GPU_LINE_BYTES // row.dtype.bytes
     for first in range(0, count, per_line * threads):
         within = ir.thread_index() * per_line + first
         index = start + within.to(start.dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two, floor_power_of_two
-from lanewise.core.traits import Traits
+from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.ir import Schedule
 from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
@@ -18,7 +18,6 @@ from lanewise.kernels.sort.rows.shapes import BEST_BLOCK, SHORT_LENGTH, Needs
 from lanewise.kernels.sort.rows.topk import plan_row_topk
 from lanewise.kernels.sort.teams import MASK_BITS
 
-SECTOR_BYTES = 32
 # Up to FEW_KEYS the time goes to launches and to one group's work, so runs are as short as their number allows, and
 # buckets half that: 2^16 keys of 64 bits take 16 us so, and 20 in buckets as long as the runs.
 FEW_KEYS, SHORTEST_RUN, FEW_THREADS = 1 << 18, 2048, 256

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two
+from lanewise.core.traits import GPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.rows.sources import Source, Visit, Walk
 from lanewise.kernels.sort.slabs import Block, Shelf
 from lanewise.kernels.sort.teams import synchronise
 
-LINE_BYTES = 128
 LEAST_TEAM = 8
 
 
@@ -86,7 +86,7 @@ class Tile:
         block = self.block
         if walk.is_across:
             return self.threads
-        line = min(LINE_BYTES // (walk.width * walk.dtype.bytes), ir.traits().lanes)
+        line = min(GPU_LINE_BYTES // (walk.width * walk.dtype.bytes), ir.traits().lanes)
         if walk.width == 1:
             # Single elements are bound by instructions, so lanes that would overhang the row cost more than a line.
             line = min(line, max(block.capacity & -block.capacity, LEAST_TEAM))
