@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from lanewise.core.dtypes import BOOL, U32, DType
 from lanewise.ir.program import Block, current_builder
 from lanewise.ir.value import Operand, Value, effect, fit
+
+NESTING = ("when", "repeat")  # statements whose attribute is the list of instructions inside them
 
 
 class Variable:
@@ -25,7 +27,6 @@ class Variable:
 
 @contextmanager
 def _nested(operation: str, *operands: Value) -> Iterator[None]:
-    """A statement whose attribute is the list of instructions inside it."""
     blocks, block = current_builder().blocks, Block()
     effect(operation, operands=operands, attribute=block.instructions)
     blocks.append(block)
@@ -58,3 +59,11 @@ def count(start: Operand, stop: Operand, step: Operand = 1, dtype: DType = U32) 
         leave_if(index >= stop)
         yield index
         counter.set(index + step)
+
+
+def walk(instructions: Iterable[Value]) -> Iterator[Value]:
+    """Each instruction, and after it those inside it."""
+    for value in instructions:
+        yield value
+        if value.operation in NESTING:
+            yield from walk(value.attribute)

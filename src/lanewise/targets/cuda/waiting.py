@@ -10,17 +10,17 @@ from collections.abc import Iterator, Sequence
 
 from lanewise.core.dtypes import POINTER
 from lanewise.ir import Value
+from lanewise.ir.control import NESTING
 from lanewise.targets.c.dialect import Side
 
 # Any other operation on a global pointer counts as an access, so that a new one is safe.
 _POINTER_ARITHMETIC = ("advance", "select", "address_bits")
-_NESTING = ("when", "repeat")
 
 
 def find_waits(instructions: Sequence[Value]) -> Iterator[tuple[Side, Value]]:
     """A wait comes before every global access, and every thread passes one, so no grid ends before its forerunner."""
     first = next(filter(_reaches_memory, instructions), instructions[0])
-    if first.operation in _NESTING:
+    if first.operation in NESTING:
         yield from find_waits(first.attribute)
         yield "after", first
     else:
@@ -28,7 +28,7 @@ def find_waits(instructions: Sequence[Value]) -> Iterator[tuple[Side, Value]]:
 
 
 def _reaches_memory(value: Value) -> bool:
-    if value.operation in _NESTING:
+    if value.operation in NESTING:
         return any(map(_reaches_memory, value.attribute))
     is_global = any(operand.dtype is POINTER for operand in value.operands)
     return value.operation == "fence" or (is_global and value.operation not in _POINTER_ARITHMETIC)

@@ -9,11 +9,11 @@ import numpy as np
 
 from lanewise.core.dtypes import LOCAL_POINTER, POINTER, VOID, DType
 from lanewise.ir import Kernel, Value
+from lanewise.ir.control import NESTING, walk
 from lanewise.ir.program import Signature
 from lanewise.targets.interpreter.accesses import granule_of
 from lanewise.targets.interpreter.arithmetic import Function, function_of
 
-_NESTING = ("when", "repeat")
 _WRITING = ("store", "atomic", "copy_chunk")
 _LARGEST_GRANULE = 64
 
@@ -36,25 +36,18 @@ class Program(NamedTuple):
     granules: dict[DType, int]  # by kind of pointer
 
 
-def _walk(body: list[Value]) -> Iterator[Value]:
-    for value in body:
-        yield value
-        if value.operation in _NESTING:
-            yield from _walk(value.attribute)
-
-
 def _steps(body: list[Value]) -> list[Step]:
     steps, last_use = [], {}
     for value in body:
         is_checked = value.operation == "lookup" or (
             value.operation in ("divide", "remainder") and not value.dtype.is_float
         )
-        inner = _steps(value.attribute) if value.operation in _NESTING else []
+        inner = _steps(value.attribute) if value.operation in NESTING else []
         operands = tuple([operand.number for operand in value.operands])
         step = Step(value, value.number, None if is_checked else function_of(value), operands, [], inner)
         steps.append(step)
         last_use[value.number] = step
-        for number in [each.number for user in _walk([value]) for each in user.operands] if inner else operands:
+        for number in [each.number for user in walk([value]) for each in user.operands] if inner else operands:
             if number in last_use:
                 last_use[number] = step
     for number, step in last_use.items():
@@ -67,7 +60,7 @@ def _may_wait(value: Value) -> bool:
 
 
 def prepare(kernel: Kernel) -> Program:
-    values = list(_walk(kernel.body))
+    values = list(walk(kernel.body))
     granules = {POINTER: _LARGEST_GRANULE, LOCAL_POINTER: _LARGEST_GRANULE}
     for value in values:
         if value.operation in _WRITING:
@@ -88,7 +81,7 @@ def prepare(kernel: Kernel) -> Program:
 def describe(value: Value) -> str:
     result = "" if value.dtype is VOID else f"{value!r} = "
     words = [f"%{operand.number}" for operand in value.operands]
-    if value.attribute is not None and value.operation not in _NESTING:
+    if value.attribute is not None and value.operation not in NESTING:
         words.append(str(value.attribute))
     return f"{result}{value.operation} {', '.join(words)}".rstrip()
 
@@ -97,7 +90,7 @@ def listing(kernel: Kernel) -> str:
     def lines(body: list[Value], depth: int) -> Iterator[str]:
         for value in body:
             yield "    " * depth + describe(value)
-            if value.operation in _NESTING:
+            if value.operation in NESTING:
                 yield from lines(value.attribute, depth + 1)
 
     name, threads, parameters, local_bytes = kernel.signature

@@ -8,6 +8,7 @@ from typing import ClassVar
 from lanewise.core.dtypes import F32, LOCAL_POINTER, POINTER, DType
 from lanewise.core.errors import DeviceError
 from lanewise.ir import CHUNK_BYTES, Kernel, Value
+from lanewise.ir.control import walk
 from lanewise.ir.memory import Access
 from lanewise.ir.program import Signature
 from lanewise.targets.c.code import literal_value
@@ -89,7 +90,8 @@ class Portable(Dialect):
     def trip_opening(self, loop: Value) -> str:
         """Intel's CPU runtime 2026.2 gives wrong results or crashes if only some trips of a loop meet a barrier."""
         always_waits = any(value.operation == "barrier" for value in loop.attribute)
-        return f"{_BARRIER};" if _may_wait(loop) and not always_waits else ""
+        may_wait = any(value.operation == "barrier" for value in walk(loop.attribute))
+        return f"{_BARRIER};" if may_wait and not always_waits else ""
 
     def parameter(self, name: str, dtype: DType, index: str) -> str:
         entry = f"arguments.{name}_[{index}]"
@@ -180,12 +182,6 @@ class Portable(Dialect):
     def _needs_f64_to_round(self, dtype: DType) -> bool:
         """An f64 quotient or root of f32 values has bits enough that rounding it again is exact."""
         return dtype is F32 and not self.traits.rounds_division and self.traits.has_f64
-
-
-def _may_wait(value: Value) -> bool:
-    if value.operation in ("when", "repeat"):
-        return any(map(_may_wait, value.attribute))
-    return value.operation == "barrier"
 
 
 def target(place: Place) -> str:
