@@ -21,7 +21,7 @@ from support.sorting import (
 from lanewise.core import dtypes
 from lanewise.core.dtypes import S64, named
 from lanewise.ir import Address
-from lanewise.kernels.sort.large import addressing, bounds, filling, job, planner, radix, spreading, topk
+from lanewise.kernels.sort.large import addressing, bounds, filling, job, radix, spreading, topk
 from lanewise.kernels.sort.problem import Rows, Sort, Strip, TopK
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter, counting
@@ -88,7 +88,7 @@ def check_sort(device, keys, descending=False, carry=None, *, in_place=False, va
         sort = sort._replace(
             **{"indices": targets[1]} if is_indexed else {"payload": sources[1], "sorted_payload": targets[1]}
         )
-    run_schedule(device, planner.plan_large(sort, traits_of(device)), [keys, payload], outputs, filled=False)
+    run_schedule(device, radix.plan_radix(job.Job(sort), traits_of(device)), [keys, payload], outputs, filled=False)
     for guard in guards:
         guard.checked()
     if values:
@@ -203,7 +203,7 @@ def test_scratch_is_within_a_copy_and_a_little(traits, dtype, count, length):
             (Sort(rows, keys, values=keys), size * dtype.bytes),
             (Sort(rows, keys, indices=indices), 2 * size * (dtype.bytes + 8)),
         ):
-            assert planner.plan_large(sort, traits).scratch_bytes <= 1.05 * allowed + (16 << 20)
+            assert radix.plan_radix(job.Job(sort), traits).scratch_bytes <= 1.05 * allowed + (16 << 20)
 
 
 @pytest.mark.parametrize("k", [50, 4096, 5000, 1 << 27])
@@ -211,7 +211,7 @@ def test_scratch_of_topk_is_within_two_copies_of_keys_and_indices(k):
     keys, values, indices = (
         Strip(dtype, Address(slot)) for slot, dtype in enumerate((dtypes.F32, dtypes.F32, dtypes.S32))
     )
-    schedule = planner.plan_long_topk(TopK(Rows(1 << 28), keys, k, values, indices), H100)
+    schedule = topk.plan_long_topk(TopK(Rows(1 << 28), keys, k, values, indices), H100)
     bytes_a_key = 1.05 * 2 * (4 + 4) if k > 4096 else 0.05 * 4  # candidates are a small part of the keys
     assert schedule.scratch_bytes <= bytes_a_key * (1 << 28) + (16 << 20)
 
@@ -246,7 +246,7 @@ def check_topk(device, keys, k, largest=True, *, is_sorted=True, lengths=None, i
     problem = TopK(rows_of(keys), strip(keys, 0), k, strip(values, 2), strip(indices, 3), largest, is_sorted)
     if lengths is not None:
         problem = problem._replace(lengths=strip(lengths[..., None], 1))
-    schedule = planner.plan_long_topk(problem, traits_of(device))
+    schedule = topk.plan_long_topk(problem, traits_of(device))
     run_schedule(device, schedule, [keys, keys if lengths is None else lengths], [values, indices])
     found = [guard.checked() for guard in guards]
     expected = expected_topk(keys, k, -1, largest, None if lengths is None else np.maximum(lengths, 0))

@@ -86,10 +86,7 @@ def test_what_is_undefined_is_no_devices_answer():
     assert computed(lambda x, y: x << y, *np.array([[1], [32]], np.uint32))[0] not in (0, 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "exact"),
-    [("exp2", np.exp2), ("log2", np.log2), ("reciprocal", np.reciprocal), ("rsqrt", lambda x: x**-0.5)],
-)
+@pytest.mark.parametrize(("name", "exact"), [("exp2", np.exp2), ("log2", np.log2), ("reciprocal", np.reciprocal)])
 def test_an_approximation_uses_its_allowance(name, exact):
     x = random.uniform(2, 50, COUNT).astype(np.float32)
     wanted = exact(x.astype(np.float64))

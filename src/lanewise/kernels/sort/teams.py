@@ -12,9 +12,9 @@ from lanewise.ir import Operand, Value
 MASK_BITS = 32  # the most keys of a thread that a mask can stand for
 
 
-def synchronise(threads: int | Value) -> None:
+def synchronise(threads: int) -> None:
     """A barrier among every aligned run of this many threads."""
-    if not isinstance(threads, int) or threads > ir.traits().lanes:
+    if threads > ir.traits().lanes:
         ir.barrier()
     elif threads > 1:
         ir.lane_barrier()

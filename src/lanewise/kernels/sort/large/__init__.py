@@ -1,1 +1,1 @@
-"""Rows that many groups of a GPU share: radix sorts, top-k by selection, and grouping."""
+"""Rows that many groups of a GPU share: radix sorts, bytes by counting, and top-k by selection."""
