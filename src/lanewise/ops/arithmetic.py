@@ -27,7 +27,7 @@ from lanewise.ops.chain import (
     real,
     spread,
 )
-from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, several
+from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, named_outs, several
 from lanewise.ops.post import add_post, binary_stage
 
 
@@ -125,7 +125,7 @@ def fused(
             given, shape, default, dtype=asked, layout=tag, default_layout=default_layout, in_place=views, name=name
         )
         for (name, given), default, asked, tag in zip(
-            fused_outs(formula, out),
+            named_outs(out, count, formula.returns_tuple),
             default_types(formula, promotion_types(args)),
             for_each(dtype, count, "dtype"),
             for_each(layout, count, "layout"),
@@ -143,13 +143,6 @@ def fused_terms(args: Operand) -> tuple[list[Term], tuple[int, ...]]:
     named = {f"argument {index}": array_or_number(term, f"argument {index}") for index, term in enumerate(args)}
     shape = broadcast_shape(named)
     return [spread(term, shape, name) for name, term in named.items()], shape
-
-
-def fused_outs(formula: Formula, out: Operand) -> list[tuple[str, Operand]]:
-    """The name and the operand of each result's `out`."""
-    if not formula.returns_tuple:
-        return [("out", out)]
-    return [(f"out[{index}]", given) for index, given in enumerate(several(out, len(formula.results), "out"))]
 
 
 def for_each(option: object, count: int, name: str) -> tuple[object, ...]:

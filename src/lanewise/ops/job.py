@@ -164,7 +164,20 @@ def several(operand: Operand, count: int, name: str) -> tuple[Operand, ...]:
     return operand
 
 
+def named_outs(out: Operand, count: int, returns_tuple: bool) -> list[tuple[str, Operand]]:
+    """The name and the operand of each result's `out`."""
+    if not returns_tuple:
+        return [("out", out)]
+    if is_quantized(out):
+        raise ArrayError(f"out must be a sequence of {count}, not one lw.Quantized")
+    return [(f"out[{index}]", given) for index, given in enumerate(several(out, count, "out"))]
+
+
+def is_quantized(operand: Operand) -> bool:
+    return type(operand) is tuple and len(operand) == 4 and isinstance(operand[3], Format)
+
+
 def kind_of(operand: Operand) -> str:
     if type(operand) is tuple:
-        return "an lw.Quantized" if operand and isinstance(operand[-1], Format) else "a list or tuple"
+        return "an lw.Quantized" if is_quantized(operand) else "a list or tuple"
     return {View: "an array", Scalar: "a number"}.get(type(operand), repr(operand))

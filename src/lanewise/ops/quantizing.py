@@ -22,7 +22,7 @@ from lanewise.kernels.map.problem import Problem
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
 from lanewise.ops.chain import Term, argument_types, default_types, map_problem, promotion_types
 from lanewise.ops.formats import Format, Quantized
-from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, kind_of, several
+from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, is_quantized, kind_of, named_outs
 from lanewise.ops.scales import ScaleArray
 
 _SCALED = trace(lambda data, scales: data * 1.0 * scales, 2)
@@ -40,7 +40,7 @@ def quantize(job: Job, formats: Format | tuple[Format, ...], x: Operand, out: Op
     copies = formats if isinstance(formats, tuple) else (formats,)
     results = [
         _quantized_result(job, IDENTITY.results[0], format, x.shape, given, name)
-        for format, (name, given) in zip(copies, _outs(out, len(copies), isinstance(formats, tuple)))
+        for format, (name, given) in zip(copies, named_outs(out, len(copies), isinstance(formats, tuple)))
     ]
     return _planner(job, IDENTITY, [x], results, True, isinstance(formats, tuple))
 
@@ -64,7 +64,7 @@ def fused(
     for step, default, (name, given), format, asked, tag in zip(
         formula.results * copies,
         default_types(formula, promotion_types(args)) * copies,
-        _outs(out, count, returns_tuple),
+        named_outs(out, count, returns_tuple),
         for_each(formats, count, "quantize"),
         for_each(dtype, count, "dtype"),
         for_each(layout, count, "layout"),
@@ -89,20 +89,8 @@ def _is_misplaced(entry: object, option: object, formats: object) -> bool:
     return entry is not None and (type(option) is tuple or not (isinstance(formats, tuple) and None in formats))
 
 
-def _outs(out: Operand, count: int, returns_tuple: bool) -> list[tuple[str, Operand]]:
-    if not returns_tuple:
-        return [("out", out)]
-    if _is_quantized(out):
-        raise ArrayError(f"out must be a sequence of {count}, not one lw.Quantized")
-    return [(f"out[{index}]", given) for index, given in enumerate(several(out, count, "out"))]
-
-
-def _is_quantized(operand: Operand) -> bool:
-    return type(operand) is tuple and len(operand) == 4 and isinstance(operand[3], Format)
-
-
 def _parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
-    if not _is_quantized(operand):
+    if not is_quantized(operand):
         raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
     data, scales, tensor_scale, format = operand
     if (tensor_scale is not None) != format._recipe.has_tensor_scale:
