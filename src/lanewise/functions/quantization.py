@@ -6,7 +6,7 @@ from typing import Any
 
 from lanewise.core.errors import ArgumentError, LimitError
 from lanewise.functions.dispatch import operation
-from lanewise.ops import quantizing
+from lanewise.ops import dequantizing, quantizing
 from lanewise.ops.call import Call
 from lanewise.ops.formats import Format, Quantized, as_format, merged
 
@@ -43,7 +43,7 @@ def quantize(
 @operation
 def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: Any = None) -> Call:
     """`q.data * q.scales * q.tensor_scale`, row-major, as float32 unless `dtype` or `out` says otherwise."""
-    return quantizing.dequantize, (dtype, saturate), (q, out)
+    return dequantizing.dequantize, (dtype, saturate), (q, out)
 
 
 def formats_for(given: Any, out: Any) -> Any:

@@ -1,4 +1,4 @@
-"""quantize and dequantize, and the functions of `fuse` that quantise or take row statistics."""
+"""quantize, and the functions of `fuse` that quantise or take row statistics."""
 
 from __future__ import annotations
 
@@ -11,22 +11,19 @@ from lanewise.core.dtypes import F32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.layout import plain_layout
 from lanewise.core.traits import Traits
-from lanewise.core.view import SCRATCH, View, strided
+from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
 from lanewise.kernels.map.computation import IDENTITY, typed_formula
-from lanewise.kernels.map.formula import Formula, trace
+from lanewise.kernels.map.formula import Formula
 from lanewise.kernels.map.groups.problem import WHOLE, GroupProblem, Output, Statistic, Table
 from lanewise.kernels.map.groups.recipes import EmptyScale
-from lanewise.kernels.map.planner import plan_copy, plan_map
+from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
-from lanewise.ops.chain import Term, argument_types, default_types, map_problem, promotion_types
+from lanewise.ops.chain import Term, argument_types, default_types, promotion_types
 from lanewise.ops.formats import Format, Quantized
-from lanewise.ops.job import Job, Operand, Planner, array, array_or_number, is_quantized, kind_of, named_outs
+from lanewise.ops.job import Job, Operand, Planner, array, is_quantized, kind_of, named_outs
 from lanewise.ops.scales import ScaleArray
-
-_SCALED = trace(lambda data, scales: data * 1.0 * scales, 2)
-_TWICE_SCALED = trace(lambda data, scales, tensor_scale: data * 1.0 * scales * tensor_scale, 3)
 
 
 class _Result(NamedTuple):
@@ -89,7 +86,7 @@ def _is_misplaced(entry: object, option: object, formats: object) -> bool:
     return entry is not None and (type(option) is tuple or not (isinstance(formats, tuple) and None in formats))
 
 
-def _parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
+def quantized_parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
     if not is_quantized(operand):
         raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
     data, scales, tensor_scale, format = operand
@@ -100,7 +97,7 @@ def _parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
     return array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, format
 
 
-def _elements(data: View, element: DType, name: str) -> View:
+def as_elements(data: View, element: DType, name: str) -> View:
     """The data as the format's elements. Bytes may stand for them, two 4-bit ones to a byte along the last axis."""
     if (data.dtype.holds or data.dtype) is element:
         return data
@@ -116,7 +113,7 @@ def _elements(data: View, element: DType, name: str) -> View:
 
 
 def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...], out: Operand, name: str) -> _Result:
-    if out is not None and (held := _parts(out, name)[3]) != format:
+    if out is not None and (held := quantized_parts(out, name)[3]) != format:
         raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
     recipe, scales, rank = format._recipe, ScaleArray(format, shape), len(shape)
     if out is None:
@@ -126,8 +123,8 @@ def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...
         views = [job.result(None, scales.storage[0], scales.dtype, layout=scales.storage[1])]
         views += [job.result(None, (), F32)] if recipe.has_tensor_scale else []
     else:
-        stored, stored_scales, tensor_scale, _ = _parts(out, name)
-        data = _elements(stored, recipe.element, f"{name}.data")
+        stored, stored_scales, tensor_scale, _ = quantized_parts(out, name)
+        data = as_elements(stored, recipe.element, f"{name}.data")
         if data.shape != shape:
             raise ShapeError(f"{name}.data has elements of shape {data.shape}, but the result has shape {shape}")
         scales.check(stored_scales, f"{name}.scales")
@@ -188,44 +185,3 @@ def _plan_empty(results: Sequence[_Result], traits: Traits) -> Schedule:
             target = table.view if table.is_padded else view
             schedule = schedule.then(plan_map(Problem(EmptyScale(output.recipe, level > 0), (), (target,)), traits))
     return schedule
-
-
-def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand) -> Planner:
-    stored, stored_scales, tensor_scale, format = _parts(q, "q")
-    data = _elements(stored, format._recipe.element, "q.data")
-    scales = ScaleArray(format, data.shape)
-    scales.check(stored_scales, "q.scales")
-    result = job.result(out, data.shape, F32, dtype=dtype)
-
-    def plan(traits: Traits) -> Schedule:
-        grid, schedule = _as_grid(scales.table(stored_scales), scales.grid, traits)
-        terms: list[Term] = [data, grid.spread(data.shape, scales.spans)]
-        if isinstance(tensor_scale, View):
-            terms.append(strided(F32, data.shape, (0,) * len(data.shape), tensor_scale.slot, tensor_scale.misalignment))
-        elif tensor_scale is not None:
-            terms.append(array_or_number(tensor_scale, "q.tensor_scale"))
-        mapped = plan_map(
-            map_problem(_SCALED if len(terms) == 2 else _TWICE_SCALED, terms, (result,), saturate), traits
-        )
-        if mapped.scratch_bytes and schedule.scratch_bytes:
-            raise DTypeError(
-                f"tiled scales of an array of rank {len(data.shape)} cannot be dequantised to {result.dtype}"
-            )
-        return schedule.then(mapped)
-
-    return plan
-
-
-def _as_grid(table: Table, grid: tuple[int, ...], traits: Traits) -> tuple[View, Schedule]:
-    """The scales as an array with an axis for each of the data's, and the launch that this takes, if any."""
-    view, coordinates = table
-    schedule = Schedule()
-    if len(coordinates) == len(grid) == 2:
-        return view.permute((1, 0) if coordinates[1][0] else (0, 1)), schedule
-    if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
-        dense = strided(view.dtype, view.shape, slot=SCRATCH)
-        copy = plan_copy(view, dense, traits)
-        view, schedule = dense, copy._replace(scratch_bytes=dense.size)
-    assert view.strides is not None
-    strides = [sum(step * stride for step, stride in zip(steps, view.strides)) for steps in zip(*coordinates)]
-    return strided(view.dtype, grid, strides, view.slot, view.misalignment, view.offset), schedule
