@@ -251,6 +251,14 @@ def test_vectors_of_any_length(name, length, expected):
     assert count == expected
 
 
+@pytest.mark.parametrize("where", ["cpu", "interpreter"])
+def test_tiled_scales_of_rank_3_dequantise_to_nibbles_in_odd_rows(where):
+    x = np.random.default_rng(0).integers(-7, 8, (2, 3, 33), np.int8) // np.int8([[1], [2], [4]])
+    with lw.use(where):
+        q = lw.quantize(x, "mxfp8", scale_layout="swizzled_128x4")
+        assert np.array_equal(lw.reorder(lw.dequantize(q, "s4"), dtype="s8"), x)
+
+
 def test_blocked_and_integer_inputs():
     x = np.random.default_rng(0).integers(-8, 8, (20, 70), np.int8)
     with lw.use("interpreter"):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lanewise.core.dtypes import F32
-from lanewise.core.errors import DTypeError
 from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH, View, strided
 from lanewise.ir import Schedule
@@ -26,8 +25,8 @@ def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand
     scales.check(stored_scales, "q.scales")
     result = job.result(out, data.shape, F32, dtype=dtype)
 
-    def plan(traits: Traits) -> Schedule:
-        grid, schedule = _as_grid(scales.table(stored_scales), scales.grid, traits)
+    def plan(traits: Traits, reserved: int = 0) -> Schedule:
+        grid, schedule = _as_grid(scales.table(stored_scales), scales.grid, reserved, traits)
         terms: list[Term] = [data, grid.spread(data.shape, scales.spans)]
         if isinstance(tensor_scale, View):
             terms.append(strided(F32, data.shape, (0,) * len(data.shape), tensor_scale.slot, tensor_scale.misalignment))
@@ -36,25 +35,23 @@ def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand
         mapped = plan_map(
             map_problem(_SCALED if len(terms) == 2 else _TWICE_SCALED, terms, (result,), saturate), traits
         )
-        if mapped.scratch_bytes and schedule.scratch_bytes:
-            raise DTypeError(
-                f"tiled scales of an array of rank {len(data.shape)} cannot be dequantised to {result.dtype}"
-            )
+        if schedule.launches and mapped.scratch_bytes > reserved:  # a 4-bit result takes the scratch's first bytes
+            return plan(traits, mapped.scratch_bytes)
         return schedule.then(mapped)
 
     return plan
 
 
-def _as_grid(table: Table, grid: tuple[int, ...], traits: Traits) -> tuple[View, Schedule]:
-    """The scales as an array with an axis for each of the data's, and the launch that this takes, if any."""
+def _as_grid(table: Table, grid: tuple[int, ...], reserved: int, traits: Traits) -> tuple[View, Schedule]:
+    """The scales as an array with an axis for each of the data's, and their copy into scratch if that takes one."""
     view, coordinates = table
     schedule = Schedule()
     if len(coordinates) == len(grid) == 2:
         return view.permute((1, 0) if coordinates[1][0] else (0, 1)), schedule
     if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
-        dense = strided(view.dtype, view.shape, slot=SCRATCH)
+        dense = strided(view.dtype, view.shape, slot=SCRATCH, offset=reserved // view.dtype.bytes)
         copy = plan_copy(view, dense, traits)
-        view, schedule = dense, copy._replace(scratch_bytes=dense.size)
+        view, schedule = dense, copy._replace(scratch_bytes=reserved + view.dtype.byte_count(dense.size))
     assert view.strides is not None
     strides = [sum(step * stride for step, stride in zip(steps, view.strides)) for steps in zip(*coordinates)]
     return strided(view.dtype, grid, strides, view.slot, view.misalignment, view.offset), schedule
