@@ -76,6 +76,10 @@ def test_what_cannot_be_traced_points_to_lw_math(function):
         lambda: lw.fuse(lambda x: (x, x))(X, out=X.copy()),
         lambda: lw.fuse(lambda x, out: x),
         lambda: lw.fuse(3),
+        lambda: lw.fuse(max),
+        lambda: swiglu(X, X, quantize="fp8_row", saturate=False),
+        lambda: swiglu(X, X, quantize="fp8_row", saturate="no"),
+        lambda: swiglu(1.0, 2.0, quantize="fp8_tensor", out=lw.quantize(np.ones(()), "fp8_tensor")),
     ],
 )
 def test_a_wrong_call_is_our_error(call):

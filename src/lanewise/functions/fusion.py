@@ -31,7 +31,10 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(function):
         raise ArrayError(f"fuse takes a function, not {type(function).__name__}")
-    signature = inspect.signature(function)
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise ArrayError(f"{function!r:.60} has no signature; fuse a function of operators and lw.math") from None
     if taken := [name for name in _KEYWORDS if name in signature.parameters]:
         raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
     formulas: dict[tuple[int, tuple[str, ...]], Formula] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from lanewise.core.checks import flag
 from lanewise.core.errors import ArgumentError, LimitError
 from lanewise.functions.dispatch import operation
 from lanewise.ops import dequantizing, quantizing
@@ -31,8 +32,8 @@ def quantize(
     swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at their defaults.
     A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
-    if saturate is not True:
-        raise ArgumentError("quantised elements always saturate; for a cast that does not, use lw.reorder")
+    if not flag(saturate, "saturate"):
+        raise ArgumentError(quantizing.ALWAYS_SATURATES)
     if isinstance(format, (tuple, list)):
         formats = formats_for([as_format(each, axis, scale_layout, rule) for each in format], out)
     else:

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from lanewise.core.checks import flag
 from lanewise.core.dtypes import F32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.layout import plain_layout
@@ -24,6 +25,8 @@ from lanewise.ops.chain import Term, argument_types, default_types, promotion_ty
 from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.job import Job, Operand, Planner, array, is_quantized, kind_of, named_outs
 from lanewise.ops.scales import ScaleArray
+
+ALWAYS_SATURATES = "quantised elements always saturate; for a cast that does not, use lw.reorder"
 
 
 class _Result(NamedTuple):
@@ -57,6 +60,10 @@ def fused(
     returns_tuple = formula.returns_tuple or isinstance(formats, tuple)
     copies = len(formats) if isinstance(formats, tuple) and not formula.returns_tuple else 1
     count, views = len(formula.results) * copies, [term for term in terms if isinstance(term, View)]
+    if formats is not None and not views:
+        raise ArrayError("a fused function that quantises needs an array among its arguments")
+    if not flag(saturate, "saturate") and None not in for_each(formats, count, "quantize"):
+        raise ArgumentError(ALWAYS_SATURATES)
     results = []
     for step, default, (name, given), format, asked, tag in zip(
         formula.results * copies,
@@ -78,7 +85,7 @@ def fused(
             )
         else:
             results.append(_quantized_result(job, step, format, shape, given, name))
-    return _planner(job, formula, terms, results, saturate, returns_tuple)
+    return _planner(job, formula, terms, results, bool(saturate), returns_tuple)
 
 
 def _is_misplaced(entry: object, option: object, formats: object) -> bool:
