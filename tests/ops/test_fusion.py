@@ -1,6 +1,7 @@
 import math
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -49,6 +50,13 @@ def test_arguments_may_come_by_name_or_by_default():
 def test_a_fused_function_keeps_its_name_and_can_be_pickled():
     assert (swiglu.__name__, swiglu.__doc__) == ("swiglu", "A gated activation.")
     assert pickle.loads(pickle.dumps(swiglu)) is swiglu
+
+
+def test_numpys_scalars_are_constants_like_pythons():
+    x = np.array([3, 1 << 30 | 1])
+    squares = lw.fuse(lambda x: x ** np.int64(2) + np.True_)(x)
+    np.testing.assert_array_equal(squares, x * x + 1, strict=True)
+    assert lw.fuse(lambda x: x * ml_dtypes.bfloat16(0.5))(x)[0] == 1.5
 
 
 def test_one_fused_function_may_call_another():

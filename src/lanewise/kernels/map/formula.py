@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+import numpy as np
+
 from lanewise.core.errors import ArgumentError, ArrayError, LimitError
 
 MAX_STEPS = 2000
@@ -120,7 +122,8 @@ class Traced:
     __hash__ = object.__hash__
 
     def __pow__(self, exponent: Term) -> Traced:
-        if isinstance(exponent, Traced) or not isinstance(exponent, (int, float)):
+        exponent = exponent.item() if isinstance(exponent, np.generic) else exponent
+        if not isinstance(exponent, (int, float)):
             return apply("pow", self, exponent)
         if exponent in (0.5, -0.5):
             return apply("sqrt" if exponent > 0 else "rsqrt", self)
@@ -181,6 +184,7 @@ def as_traced(term: object) -> Traced:
     """A Python or NumPy number becomes a constant."""
     if isinstance(term, Traced):
         return term
+    term = term.item() if isinstance(term, np.generic) else term  # `numbers` knows neither bool nor ml_dtypes' types
     if isinstance(term, numbers.Integral) and -(1 << 63) <= int(term) < 1 << 64:
         return Traced("integer", (), int(term))
     if isinstance(term, numbers.Real):
