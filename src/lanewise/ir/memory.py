@@ -65,7 +65,7 @@ def advance(pointer: Value, index: Operand, dtype: DType) -> Value:
 
 
 def address_bits(pointer: Value) -> Value:
-    """The low 32 bits of a global address, as u32. Only those below 64 bytes are meaningful."""
+    """The low 32 bits of a global address, as u32. A copy of a host array on a device keeps only the lowest 6."""
     assert pointer.dtype is POINTER
     return emit("address_bits", U32, 1, (pointer,))
 

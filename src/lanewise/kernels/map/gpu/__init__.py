@@ -12,6 +12,7 @@ a sweep of its own.
 
 `tiling` picks the tile by the costs in `shape`, `plan` derives the rest, `spec` is what is compiled in, and `tile` and
 `access` build the kernel. `sheet` concatenates and splits dense pieces, and `join` any others.
+`lanes` has the two maps that devices with block accesses do in registers alone.
 """
 
 from lanewise.kernels.map.gpu.join_plan import plan_join, plan_part
