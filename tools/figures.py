@@ -1,17 +1,21 @@
-"""Rewrites the tables of docs/performance.md from saved runs: `python tools/figures.py FOLDER`.
+"""Redraws the docs' plots and rewrites the tables of docs/performance.md: `python tools/figures.py FOLDER`.
 
-A table stands between `<!-- KIND RUN ... -->` and `<!-- end -->`. KIND is a function below, and each RUN is what
-`lanewise bench --json FOLDER/RUN.json` wrote. `RUN:FAMILY` takes one family of its rows.
+A table stands between `<!-- KIND RUN ... -->` and `<!-- end -->`. KIND is a function below, and each RUN is one that
+`tools/measure.py` left in the folder. `RUN:FAMILY` takes one family of its rows. What has no run there stays as it is.
 """
 
 import re
 import sys
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
+from lanewise.bench.plots import draw
 from lanewise.bench.report import PEER_NAMES, Report, Table, nine_in_ten, rounded
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PLOTS = PAGE.parent / "plots"
+PLOTTED_RUNS = ("gpu-named", "gpu-sweep", "gpu-lengths", "cpu-lengths")
 SHORT_TYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "s"}
 
 
@@ -61,29 +65,42 @@ def spread(*reports):
     return [*header, "Musts missed"], lines
 
 
-def costs(*reports):
-    """The figures that are no kernel's time, a column for each run."""
-    found = [{cost.title: cost for cost in report.costs} for report in reports]
-    lines = [
-        [title, *(rounded(each[title].value) if title in each else "" for each in found), *limits, cost.unit]
-        for title, cost in {title: cost for each in found for title, cost in each.items()}.items()
-        for limits in [(rounded(cost.must), rounded(cost.goal))]
-    ]
-    return ["", *(report.about["device"] for report in reports), "Must", "Goal", "Unit"], lines
+def costs(report):
+    """The figures that are no kernel's time."""
+    (table,) = report.tables()
+    lines = [[*cells, verdict.replace("MISS", "**missed**")] for *cells, verdict in table.lines]
+    return ["", "Measured", "Must", "Goal", "Target"], lines
+
+
+def _path(run):
+    return Path(sys.argv[1], f"{run.partition(':')[0]}.json")
 
 
 def _load(run):
-    name, _, family = run.partition(":")
-    report = Report.load(Path(sys.argv[1], f"{name}.json"))
+    report, family = Report.load(_path(run)), run.partition(":")[2]
     report.rows = [row for row in report.rows if family in ("", row.family)]
     return report
 
 
 def _filled(match):
     kind, *runs = match[1].split()
+    if not all(_path(run).exists() for run in runs):
+        print(f"kept the table of {' '.join(runs)}")
+        return match[0]
     make = {each.__name__: each for each in (rows, ratios, spread, costs)}[kind]
     return f"<!-- {match[1]} -->\n\n{Table('', *make(*map(_load, runs))).markdown()}\n\n<!-- end -->"
 
 
+def _redraw(run):
+    """Of a run's plots, only those that the docs show."""
+    with TemporaryDirectory() as folder:
+        for path in draw(_load(run), Path(folder)):
+            if (PLOTS / path.name).exists():
+                (PLOTS / path.name).write_bytes(path.read_bytes())
+
+
 if __name__ == "__main__":
     PAGE.write_text(re.sub(r"<!-- (.*?) -->\n.*?<!-- end -->", _filled, PAGE.read_text(), flags=re.DOTALL))
+    for run in PLOTTED_RUNS:
+        if _path(run).exists():
+            _redraw(run)
