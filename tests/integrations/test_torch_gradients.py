@@ -36,6 +36,7 @@ def whole(values, like):
 
 CASES = {
     "permute": (lambda x: lw.permute(x, (2, 0, -2)), [(2, 3, 4)]),
+    "permute by a lone axis": (lambda x: lw.permute(x, 0), [(4,)]),
     "permute scaled": (lambda x, s: lw.permute(x, (1, 0), src_scale=s, zero_point=1), [(4, 3), (1, 2)]),
     "reorder": (lambda x, s, z: lw.reorder(x, "ba", scale=s, src_zero_point=z), [(3, 4), (3, 2), ()]),
     "concat": (lambda a, b: lw.concat([a, torch.ones_like(b), b, a], -1), [(2, 3), (2, 1)]),

@@ -66,6 +66,13 @@ def test_memory_serves_first_and_the_disk_needs_no_ir():
     assert (lw.stats().compiles - before.compiles, lw.stats().disk_hits - before.disk_hits) == (1, 1)
 
 
+def test_the_folder_may_be_named_from_the_home(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("LANEWISE_CACHE_DIR", "~/own")
+    new_cache().get(Named(1))
+    assert any((tmp_path / "own").iterdir())
+
+
 def test_the_key_covers_spec_device_compiler_and_generator(monkeypatch):
     new_cache().get_all([Named(1), Named(2), Other(1), Named(1)])
     new_cache(traits=PORTABLE).get(Named(1))

@@ -138,6 +138,15 @@ def test_a_level_that_the_device_lacks_is_refused(queue):
             at_level(queue.context, queue.device, "opencl", level)
 
 
+def test_a_device_that_lacks_the_level_is_not_listed(queue, monkeypatch):
+    from lanewise.targets.opencl import discovery
+
+    monkeypatch.setattr(discovery, "numbered", discovery.numbered.__wrapped__)
+    assert "opencl:0" in str(lw.devices())
+    monkeypatch.setenv("LANEWISE_OPENCL_LEVEL", "fastest")
+    assert "opencl:0" not in str(lw.devices())
+
+
 def test_a_device_that_cannot_be_told_its_sub_group_size_is_asked(queue, monkeypatch):
     from lanewise.targets.opencl import discovery
 

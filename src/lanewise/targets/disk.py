@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 
 
 def folder() -> Path:
-    return Path(os.environ.get("LANEWISE_CACHE_DIR") or user_cache_path("lanewise"))
+    return Path(os.environ.get("LANEWISE_CACHE_DIR") or user_cache_path("lanewise")).expanduser()
 
 
 def limit_bytes() -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from lanewise.arrays.torch_arrays import TorchLibrary
+from lanewise.core.checks import integers
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.kernels.map.formula import Formula
@@ -204,7 +205,7 @@ def _fused(request: Request, tensors: list[torch.Tensor]) -> Rule:
 
 
 def _permute(request: Request, tensors: list[torch.Tensor]) -> Rule:
-    axes = [axis % len(request.argument("axes")) for axis in request.argument("axes")]
+    axes = [axis % tensors[0].ndim for axis in integers(request.argument("axes"), "axes")]
     inner = _elementwise(request, [tensors[0].permute(axes), *tensors[1:]])
 
     def backward(saved: dict[int, torch.Tensor], grads: Sequence[Any]) -> Gradients:

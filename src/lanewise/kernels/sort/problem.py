@@ -20,15 +20,17 @@ planner's own temporaries have ordinary slot numbers until the schedule is finis
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.view import ALIGNMENT
-from lanewise.ir import Address
+from lanewise.ir import Address, Entry
 
 MAX_MODES = 3
 CACHED_LENGTH = 1 << 15  # the longest row that a thread of a CPU copies to its local memory
+OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")  # the strips of a `Sort`
 
 
 class Strip(NamedTuple):
@@ -47,6 +49,12 @@ class Strip(NamedTuple):
         for stride in self.strides:
             bits |= abs(stride) * self.dtype.bytes
         return bits & -bits
+
+
+def strip_arguments(name: str, strip: Strip | None) -> dict[str, Sequence[Entry]]:
+    if strip is None:
+        return {}
+    return {name: (strip.address,), f"{name}_step": (strip.step,), f"{name}_strides": strip.strides}
 
 
 class Rows(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from lanewise.core.errors import DeviceError
@@ -16,13 +17,14 @@ def open_device(argument: str) -> Device:
 
 
 def available() -> list[Device]:
-    try:
+    found: list[Device] = []
+    with suppress(ImportError, DeviceError):
         from lanewise.targets.opencl import discovery
 
-        count = len(discovery.hardware())
-    except (ImportError, DeviceError):
-        return []
-    return [discovery.numbered(number) for number in range(count)]
+        for number in range(len(discovery.hardware())):
+            with suppress(DeviceError):  # it lacks the level that LANEWISE_OPENCL_LEVEL asks for
+                found.append(discovery.numbered(number))
+    return found
 
 
 def device_of(queue: Any) -> Device:

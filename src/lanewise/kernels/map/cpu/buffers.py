@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.kernels.map.cpu.blocks import Block
 from lanewise.kernels.map.cpu.covers import Cover, cover_input, cover_output
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
+from lanewise.kernels.map.cpu.elements import padded_pitch
 from lanewise.kernels.map.cpu.records import words_of
 from lanewise.kernels.map.cpu.spec import Operands, Staging
 from lanewise.kernels.map.cpu.stream import BUFFER_SLACK
@@ -119,7 +119,9 @@ def _reserve(memory: LocalMemory, operands: Operands, column: int, cover: Cover,
         memory.add_table(f"destinations{column}", cover.destinations)
     buffer = memory.reserve((slots + BUFFER_SLACK) * size)
     if cover.panel_rows:
-        lead = min(ceil_divide(_AHEAD_BYTES, cover.panel_rows * block.unit * size), LINE_BYTES // (block.unit * size))
+        lead = min(
+            ceil_divide(_AHEAD_BYTES, cover.panel_rows * block.unit * size), CPU_LINE_BYTES // (block.unit * size)
+        )
     else:
         moved = block.size * block.repeats + cover.row_stride * block.is_row
         lead = min(ceil_divide(_AHEAD_BYTES, moved * size), count)

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block, unit_type
-from lanewise.kernels.map.cpu.elements import CACHE_WAYS, CLASHING_BYTES, LANE_BYTES, LINE_BYTES, line_elements
+from lanewise.kernels.map.cpu.elements import CACHE_WAYS, CLASHING_BYTES, LANE_BYTES, line_elements
 from lanewise.kernels.map.cpu.panels import MOST_PANEL_ROWS
 from lanewise.kernels.map.cpu.tables import Level
 
@@ -89,7 +89,7 @@ def cover_output(levels: Sequence[Level], dtype: DType) -> Cover:
     if dtype.bits == 4 and digit_stride:
         block = Block(2)
     elif stride == 1 and not digit_stride:
-        block = Block(floor_power_of_two(min(extent, LINE_BYTES // dtype.bytes)))
+        block = Block(floor_power_of_two(min(extent, CPU_LINE_BYTES // dtype.bytes)))
     else:
         block = Block(floor_power_of_two(min(extent, _MOST_SCATTERED[dtype.bytes])), step=None)
     return Cover(block, [levels[0]._replace(block=block.columns), *levels[1:]], stride, digit_stride)
@@ -117,10 +117,10 @@ def _chain(first: Level, levels: Sequence[Level], enough: int) -> list[Level]:
 def _in_pieces(across: Sequence[Level], dtype: DType, step: int | None) -> _Choice:
     """Vectors if there is a step, else single elements."""
     size = _size(across)
-    block = Block() if step is None else Block(floor_power_of_two(min(size, LINE_BYTES // dtype.bytes)), 1, step)
+    block = Block() if step is None else Block(floor_power_of_two(min(size, CPU_LINE_BYTES // dtype.bytes)), 1, step)
     if step is not None and size > block.columns:
         block = block._replace(has_twin=True, is_row=size > 2 * block.columns)
-    moves = 1 + (max(step or 0, 1) ** 2 - 1) * max(block.size * dtype.bytes / LINE_BYTES, 0.25)
+    moves = 1 + (max(step or 0, 1) ** 2 - 1) * max(block.size * dtype.bytes / CPU_LINE_BYTES, 0.25)
     count = ceil_divide(size, block.columns)
     return _Choice((_overhead(block, dtype) * (1 if block.has_twin else count) + moves * count) / size, block, across)
 
@@ -208,7 +208,7 @@ def _in_block_order(columns: Level, rows: Level, others: Sequence[Level], stride
     first = [rows]
     if rows.extent * dtype.bytes >= _SHORT_ROW_BYTES:
         rows, row_chunks = _in_chunks(rows, _FEW_COLUMNS if columns.extent <= _FEW_COLUMNS else _MOST_CHUNK_ROWS)
-        chunk, columns = _in_chunks(columns, LINE_BYTES // dtype.bytes)
+        chunk, columns = _in_chunks(columns, CPU_LINE_BYTES // dtype.bytes)
         first = [rows, chunk, row_chunks]
     return first + _in_array_order(columns, others, stride)
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U16, DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
 
-LINE_BYTES = 64
 LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
 CLASHING_BYTES, CACHE_WAYS = 1024, 8  # rows a multiple of this far apart share a few sets, each of this many lines
 
@@ -76,13 +76,13 @@ def copy_bytes(destination: Value, source: Value, count: Value) -> None:
 
 def elements_to_line(pointer: Value, dtype: DType) -> Value:
     """How many elements lie between the address and the start of a cache line, as s64."""
-    return ((0 - ir.address_bits(pointer)) & LINE_BYTES - 1).to(S64) * 8 >> dtype.bits.bit_length() - 1
+    return ((0 - ir.address_bits(pointer)) & CPU_LINE_BYTES - 1).to(S64) * 8 >> dtype.bits.bit_length() - 1
 
 
 def line_elements(dtype: DType) -> int:
-    return LINE_BYTES * 8 // dtype.bits
+    return CPU_LINE_BYTES * 8 // dtype.bits
 
 
 def padded_pitch(elements: int, dtype: DType) -> int:
     """Room for a row of a buffer, such that the rows do not all fall into a few sets of the cache."""
-    return elements if elements * dtype.bytes % 512 else elements + LINE_BYTES // dtype.bytes
+    return elements if elements * dtype.bytes % 512 else elements + CPU_LINE_BYTES // dtype.bytes

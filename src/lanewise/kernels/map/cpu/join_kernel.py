@@ -14,9 +14,8 @@ from typing import Generic, NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U8, U32, DType
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Operand, Value
-from lanewise.kernels.map.cpu.elements import LINE_BYTES
 from lanewise.kernels.map.cpu.planes import Planes
 from lanewise.kernels.map.cpu.records import Word, declare
 from lanewise.kernels.map.cpu.stream import Run, Stream, declare_numbers
@@ -229,7 +228,7 @@ class _Joiner:
         def move(ends: tuple[Value, Value], place: Operand, width: int) -> None:
             ir.store(ends[1], place, ir.load(ends[0], place, dtype, width))
 
-        is_scattered, line = piece.step.differs(1) | length.equal(1), LINE_BYTES // dtype.bytes
+        is_scattered, line = piece.step.differs(1) | length.equal(1), CPU_LINE_BYTES // dtype.bytes
         with ir.when(is_scattered), ir.count(0, length) as place, rows(place) as ends:
             move(ends, 0, 1)
         length = ir.select(is_scattered, 0, length)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import UNSIGNED, DType
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Launch, Number
 from lanewise.kernels.map.cpu.blocks import MOST_INTERLEAVED, Block
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, padded_pitch
+from lanewise.kernels.map.cpu.elements import padded_pitch
 from lanewise.kernels.map.cpu.join_kernel import FEW_PIECES, MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Whole
 from lanewise.kernels.map.cpu.planes import Planes
 from lanewise.kernels.map.cpu.records import words_of
@@ -24,7 +24,7 @@ from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Mode
 
 RANGE_BYTES = 4096
-MOST_TILE_BYTES = 64 << 10
+_MOST_JOIN_TILE_BYTES = 64 << 10
 _UNBLOCKED = 1 << 62
 # Large pieces get a launch each if they are wide and not contiguous along the rows, and so better transposed than
 # gathered, or if a tile would hold only a few elements of each.
@@ -66,7 +66,7 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
         is_crossing = columns >= _WIDE_PIECE * len(pieces) and any(record.step != 1 for record in records)
         if is_crossing or joint.outer[0].extent * columns < _LEAST_SEGMENT * len(pieces):
             return None
-    addresses = [Address(view.slot, base * view.dtype.bytes) for view, base in zip(joint.views, joint.bases)][1:]
+    addresses = list(map(Address.of, joint.views, joint.bases))[1:]
     launches = []
     for first in range(0, len(pieces), MOST_PIECES):
         chosen, offset = slice(first, first + MOST_PIECES), records[first].start
@@ -118,8 +118,8 @@ def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
     if joint.block or spec.planes:
         width = joint.block * inner or columns
     else:
-        width = min(columns, round_up(ceil_divide(columns, ceil_divide(columns, width)), LINE_BYTES))
-    tile_rows = max(min(tile_rows, MOST_TILE_BYTES // (width * size)), TILE_BYTES // (width * size), 1)
+        width = min(columns, round_up(ceil_divide(columns, ceil_divide(columns, width)), CPU_LINE_BYTES))
+    tile_rows = max(min(tile_rows, _MOST_JOIN_TILE_BYTES // (width * size)), TILE_BYTES // (width * size), 1)
     tile_rows = ceil_divide(rows.extent, ceil_divide(rows.extent, tile_rows))
     tile_rows = min(rows.extent, round_up(tile_rows, spec.planes.block.rows if spec.planes else 1))
     is_one_run = width == rows.strides[0] and columns % width == 0
@@ -141,7 +141,7 @@ def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
         own_block=joint.own_block * inner or _UNBLOCKED,
         pitch=pitch,
         runs=1 if is_one_run else tile_rows,
-        buffer_slots=round_up(pitch * tile_rows + BUFFER_SLACK, LINE_BYTES),
+        buffer_slots=round_up(pitch * tile_rows + BUFFER_SLACK, CPU_LINE_BYTES),
         ahead_rows=tile_rows if tile_rows < rows.extent else 0,
         ahead_columns=0 if tile_rows < rows.extent else min(width, mean_length),
     )
@@ -171,7 +171,7 @@ def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Laun
 
     arguments = stream_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
     arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)
-    arguments["array"] = (Address(array.slot, (joint.bases[0] + batch.offset) * array.dtype.bytes),)
+    arguments["array"] = (Address.of(array, joint.bases[0] + batch.offset),)
     arguments["pieces"] = [word for record in batch.records for word in words_of(record)]
     for place in range(len(first.numbers) * has_own_numbers):
         arguments[f"numbers{place}"] = [Number(problem.numbers[place]) for problem in batch.problems]

@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, UNSIGNED, DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.map.cpu.blocks import zipped
-from lanewise.kernels.map.cpu.elements import LANE_BYTES, LINE_BYTES, at, line_elements
+from lanewise.kernels.map.cpu.elements import LANE_BYTES, at, line_elements
 
 MOST_PANEL_ROWS = 256  # the scratch then takes half of the first cache
 _ZIPPED_COLUMNS = 4
@@ -31,7 +32,7 @@ class Panel:
         self._pitch = (
             MOST_PANEL_ROWS + self._line // self._together
         )  # of a column; the padding spreads the cache's sets
-        self._scratch = ir.local_memory(self._pitch * LINE_BYTES)
+        self._scratch = ir.local_memory(self._pitch * CPU_LINE_BYTES)
 
     def read(self, source: Callable[[Value], Value], prefetched: Callable[[Value], Value]) -> None:
         """Both give the address of a column. A line of rows becomes `together` lines of the scratch."""

@@ -48,8 +48,7 @@ def with_like_outputs(problem: Problem) -> list[Problem]:
 
 
 def _layout(view: View) -> object:
-    """Two views of the same elements may differ in the stride of an extent of 1, as `x[:, None]` and a reshape do."""
-    return tuple([tuple([digit for digit in axis if digit[0] != 1]) for axis in view.digits]), view.starts
+    return view.varying_digits, view.starts
 
 
 def interior_and_edges(space: Space) -> Iterator[Space]:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import BOOL, S64, U8, U64, DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
 from lanewise.kernels.map.cpu.blocks import Block, move_block, unit_type
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, line_elements, packed, spaced
+from lanewise.kernels.map.cpu.elements import at, line_elements, packed, spaced
 from lanewise.kernels.map.cpu.panels import Panel
 from lanewise.kernels.map.cpu.records import declare
 from lanewise.kernels.map.cpu.spec import Operands, Staging
@@ -113,7 +114,7 @@ class InputStager(Stager):
                         self._move(self._sources(first, ahead, entry, later), destinations)
                     if block.has_twin:
                         twin = source.moved(staging.column_stride)
-                        if block.size * dtype.bytes >= LINE_BYTES // 2:  # the row may end in a line of its own
+                        if block.size * dtype.bytes >= CPU_LINE_BYTES // 2:  # the row may end in a line of its own
                             self._prefetch(twin.moved(ahead + (block.size - 1) * (block.step or 0)))
                         self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
@@ -188,8 +189,8 @@ class InputStager(Stager):
 
 class MaskStager(Stager):
     def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
-        with ir.count(0, self._staging.slots, LINE_BYTES) as slot:
-            ir.store(self.buffer(slot), 0, ir.constant(0, U8, LINE_BYTES))
+        with ir.count(0, self._staging.slots, CPU_LINE_BYTES) as slot:
+            ir.store(self.buffer(slot), 0, ir.constant(0, U8, CPU_LINE_BYTES))
         with self._blocks.entries() as (_, slot, *rest), ir.when(self._is_inside(self._coordinates(origins, rest))):
             ones = ir.constant(255, U8, self._block.columns)
             for repeat in range(self._block.repeats):

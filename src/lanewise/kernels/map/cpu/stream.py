@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
-from lanewise.kernels.map.cpu.elements import LINE_BYTES, at, copy_bytes, elements_to_line, line_elements, packed
+from lanewise.kernels.map.cpu.elements import at, copy_bytes, elements_to_line, line_elements, packed
 from lanewise.kernels.map.problem import Computation
 
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
@@ -79,7 +79,7 @@ class Stream:
         # A formula works on 32 bits or more. A light step makes a cache line if the registers allow.
         lanes = ir.traits().vector_bytes // max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
         if computation.cost < _LIGHT_COST:
-            self._width = min(4 * lanes if computation.cost else LINE_BYTES, line_elements(outputs[0].dtype))
+            self._width = min(4 * lanes if computation.cost else CPU_LINE_BYTES, line_elements(outputs[0].dtype))
             self._part_width = self._width
         else:
             self._width, self._part_width = lanes * (4 if computation.cost < _HEAVY_COST else 2), lanes
@@ -125,7 +125,7 @@ class Stream:
         return [bits if run.ahead is None else packed(bits, run.dtype) for run, bits in zip(self._outputs, results)]
 
     def _whole_steps(self, first: Value, last: Value, is_streaming: Value) -> None:
-        sizes = [min(LINE_BYTES, run.dtype.byte_count(self._width)) for run in self._outputs]
+        sizes = [min(CPU_LINE_BYTES, run.dtype.byte_count(self._width)) for run in self._outputs]
         bypasses = [
             None if run.ahead is None else is_streaming & (ir.address_bits(run.address(first)) & size - 1).equal(0)
             for run, size in zip(self._outputs, sizes)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8
 from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
-from lanewise.kernels.map.cpu.elements import LINE_BYTES
 
 _MOST_LEVELS = 24  # each at least doubles a table
 _LEVEL_FIELDS = 7  # and then a stride for each column
@@ -33,13 +33,13 @@ class LocalMemory:
     """Hands out a launch's local bytes, and collects the arguments that describe its tables."""
 
     def __init__(self) -> None:
-        self.size = LINE_BYTES  # see `once_a_thread`
+        self.size = CPU_LINE_BYTES  # see `once_a_thread`
         self._levels: list[int] = []
         self.arguments: dict[str, Sequence[int]] = {"levels": self._levels}
 
     def reserve(self, size: int) -> int:
         start = self.size
-        self.size += round_up(size, LINE_BYTES)
+        self.size += round_up(size, CPU_LINE_BYTES)
         return start
 
     def add_table(self, name: str, levels: Sequence[Level], columns: int = 1) -> int:

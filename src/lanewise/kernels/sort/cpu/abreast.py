@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from lanewise import ir
 from lanewise.core.dtypes import U8
 from lanewise.ir import Value
-from lanewise.kernels.sort.cpu.operands import OPERANDS, Line, Row
+from lanewise.kernels.sort.cpu.operands import Line, Row
+from lanewise.kernels.sort.problem import OPERANDS
 
 PREFETCH_BYTES = 128  # rows that lie side by side are a stream for each position, more than the hardware follows
 

@@ -13,9 +13,8 @@ from typing import Literal
 from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.integers import ceil_divide
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Launch, Operand, Value
-from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES
 from lanewise.kernels.sort.cpu.loops import number, visit_once
 from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.words import Words
@@ -149,7 +148,7 @@ def _place(row: Row, origin: Operand, start: Value, stop: Value, counts: Value, 
             row.move(position + lane, cursor)
             # The hardware follows far fewer streams than 256. With 65536, prefetches gain nothing.
             for line in row.results if row.words.element.bits == 8 else ():
-                ir.prefetch(line.at(cursor + LINE_BYTES // line.dtype.bytes).pointer)
+                ir.prefetch(line.at(cursor + CPU_LINE_BYTES // line.dtype.bytes).pointer)
 
     visit_once(start, stop, _WIDTH, place)
 

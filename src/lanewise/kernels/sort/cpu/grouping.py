@@ -14,8 +14,8 @@ from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.loops import first_where, number
-from lanewise.kernels.sort.cpu.operands import Arguments, Line, my_share, shared_out, strip_arguments
-from lanewise.kernels.sort.problem import Grouping
+from lanewise.kernels.sort.cpu.operands import Arguments, Line, my_share, shared_out
+from lanewise.kernels.sort.problem import Grouping, strip_arguments
 from lanewise.kernels.sort.scratch import Scratch
 
 _WORD_MARKS = 32

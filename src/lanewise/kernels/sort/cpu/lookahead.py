@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from lanewise import ir
 from lanewise.core.dtypes import U8, U32
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import Line
 
-LINE_BYTES = 64
 VECTORS_PER_TICK = 4  # at 8, the few passes over rows of 32 fetch only half their lines
 
 
@@ -24,7 +24,7 @@ class Lookahead:
         self._lines = [line for line in lines if line.is_dense]
         widest = max((line.dtype.bytes for line in self._lines), default=1)
         share = count.to(U32) * VECTORS_PER_TICK // (vectors.to(U32) | 1) + 1
-        self._step, self._last = ir.minimum(share.to(count.dtype), LINE_BYTES // widest), count - 1
+        self._step, self._last = ir.minimum(share.to(count.dtype), CPU_LINE_BYTES // widest), count - 1
         self._position = ir.Variable(number(0))
 
     def tick(self, vectors: int) -> None:
@@ -38,5 +38,5 @@ class Lookahead:
 
 
 def prefetch_bytes(pointer: Value, count: Value) -> None:
-    with ir.count(0, count + LINE_BYTES - 1, LINE_BYTES) as offset:
+    with ir.count(0, count + CPU_LINE_BYTES - 1, CPU_LINE_BYTES) as offset:
         ir.prefetch(ir.advance(pointer, offset, U8))

@@ -15,11 +15,10 @@ from lanewise.kernels.sort import keys
 from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.keys import Key
-from lanewise.kernels.sort.problem import MAX_MODES, Rows, Sort, Strip
+from lanewise.kernels.sort.problem import MAX_MODES, OPERANDS, Rows, Sort, strip_arguments
 
 Arguments = dict[str, Sequence[Entry]]
 
-OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")  # of a `Sort`, and of a `Row`
 GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
 LEAST_GROUP_KEYS = 4096  # some microseconds of work
 
@@ -160,13 +159,6 @@ def digits_of(row: Value) -> list[Value]:
             digits[mode].set(rest % extent)
             digits[mode + 1].set(rest // extent)
     return [digit.get() for digit in digits]
-
-
-def strip_arguments(name: str, strip: Strip | None) -> Arguments:
-    """What `Line.parameter` reads."""
-    if strip is None:
-        return {}
-    return {name: [strip.address], f"{name}_step": [strip.step], f"{name}_strides": strip.strides}
 
 
 def row_arguments(rows: Rows) -> Arguments:

@@ -21,12 +21,11 @@ from lanewise.kernels.sort.cpu.operands import (
     my_share,
     shared_out,
     sort_arguments,
-    strip_arguments,
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.cpu.workspace import take_planes
-from lanewise.kernels.sort.problem import Segments, Sort
+from lanewise.kernels.sort.problem import Segments, Sort, strip_arguments
 from lanewise.kernels.sort.scratch import Scratch
 
 

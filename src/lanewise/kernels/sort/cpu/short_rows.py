@@ -13,10 +13,10 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.abreast import abreast
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK
-from lanewise.kernels.sort.cpu.operands import OPERANDS, Operands, Row, digits_of, my_share, shared_out, sort_arguments
+from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.slab import Slab, greatest_unit, shape_for, transpose
 from lanewise.kernels.sort.cpu.words import Buffer
-from lanewise.kernels.sort.problem import Rows, Sort
+from lanewise.kernels.sort.problem import OPERANDS, Rows, Sort
 
 LONGEST_ROW = 512  # a slab of 16 KB with AVX2; rows of 300 take 1.2 ns a key here, and about twice that one at a time
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
-from lanewise.core.traits import Traits
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Launch, Value
-from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES, prefetch_bytes
+from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
 from lanewise.kernels.sort.cpu.loops import folded, number, visit_once
 from lanewise.kernels.sort.cpu.operands import (
     Arguments,
@@ -25,13 +25,12 @@ from lanewise.kernels.sort.cpu.operands import (
     my_share,
     row_arguments,
     shared_out,
-    strip_arguments,
     valid_length,
 )
 from lanewise.kernels.sort.cpu.partition import append_chosen
 from lanewise.kernels.sort.cpu.words import Buffer
 from lanewise.kernels.sort.keys import from_key, is_less, to_key
-from lanewise.kernels.sort.problem import Strip, TopK
+from lanewise.kernels.sort.problem import Strip, TopK, strip_arguments
 
 STRETCH_BLOCKS = 64  # neighbouring blocks of one row, which are the least that a group takes
 PREFETCH_BYTES = 4096  # 33 MB take 3.0 ms on one Zen 3 core at 512, and 2.6 from 2048 on
@@ -87,7 +86,7 @@ class BlockBests:
 
 def block_lanes(element: DType) -> int:
     """Elements that are read at once: the least that a block should have."""
-    return min(LINE_BYTES // element.bytes, 32)
+    return min(CPU_LINE_BYTES // element.bytes, 32)
 
 
 def read_shortlist(row: Row, digits: Sequence[Value], length: Value, work: Buffer) -> Value:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, SIGNED, U32, DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
-from lanewise.kernels.sort.cpu.lookahead import LINE_BYTES
 from lanewise.kernels.sort.cpu.loops import folded, number, sweep
 from lanewise.kernels.sort.cpu.operands import Arguments, Row
 from lanewise.kernels.sort.cpu.partition import MOST_LANES, permutations
@@ -56,13 +56,13 @@ def _narrow_keys(row: Row, length: Value) -> Value:
             ir.prefetch(row.keys.at(position + PREFETCH_BYTES // element.bytes).pointer)
         return to_stable_key(row.keys.load(position, width), element) ^ flips
 
-    sweep(length, LINE_BYTES // element.bytes, read, lambda position, key: ir.store(keys, position, key))
+    sweep(length, CPU_LINE_BYTES // element.bytes, read, lambda position, key: ir.store(keys, position, key))
     ir.store(keys, length, ir.constant(SIGNED[element.bits].limits[1], element.raw, _STRETCH))
     return keys
 
 
 def _bar(keys: Value, dtype: DType, length: Value, wanted: Value, bests: Value) -> Value:
-    lanes = min(LINE_BYTES // dtype.bytes, _STRETCH)
+    lanes = min(CPU_LINE_BYTES // dtype.bytes, _STRETCH)
     whole = length & -lanes
     columns = ir.minimum(COLUMNS_PER_WANTED * wanted + lanes - 1 & -lanes, whole)
     least, greatest = (ir.Variable(ir.constant(limit, dtype, lanes)) for limit in reversed(dtype.limits))

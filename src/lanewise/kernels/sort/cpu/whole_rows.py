@@ -17,7 +17,6 @@ from lanewise.kernels.sort.cpu.operands import (
     my_share,
     shared_out,
     sort_arguments,
-    strip_arguments,
     valid_length,
 )
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
@@ -25,7 +24,7 @@ from lanewise.kernels.sort.cpu.shortlist import Shortlist, read_shortlist
 from lanewise.kernels.sort.cpu.sieve import read_sieved, sieve_arguments, suits_sieve
 from lanewise.kernels.sort.cpu.workspace import LOCAL_WORK_BYTES, global_work, local_work, result_planes, work_arguments
 from lanewise.kernels.sort.keys import worst_bits
-from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort, Strip
+from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort, Strip, strip_arguments
 from lanewise.kernels.sort.scratch import Scratch
 
 Reading = Literal["all keys", "sieved keys", "listed blocks"]

@@ -9,13 +9,11 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.integers import ceil_divide
 from lanewise.ir import Entry, Launch
-from lanewise.kernels.sort.problem import Rows, Sort, Strip
+from lanewise.kernels.sort.problem import OPERANDS, Rows, Sort, Strip, strip_arguments
 from lanewise.kernels.sort.rows.hook import Hook
 from lanewise.kernels.sort.rows.kernel import RowSort, Sorting
-from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, strip_arguments
+from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk
 from lanewise.kernels.sort.slabs import MULTIPLIER_ARGUMENTS, Block
-
-OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")
 
 
 class Shape(NamedTuple):

@@ -11,7 +11,7 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.ir import Entry, Operand, Value
 from lanewise.kernels.sort.keys import word_for
-from lanewise.kernels.sort.problem import Rows, Strip
+from lanewise.kernels.sort.problem import Rows
 from lanewise.kernels.sort.rows.hook import Stretch
 
 
@@ -65,10 +65,6 @@ class Source(ABC):
 def element_at(name: str, walk: Walk, origin: Value, position: Value) -> Value:
     step = position if walk.is_dense else position.to(S64) * ir.parameter(f"{name}_step", S64)
     return ir.advance(origin, step, walk.dtype)
-
-
-def strip_arguments(name: str, strip: Strip) -> dict[str, Sequence[Entry]]:
-    return {name: (strip.address,), f"{name}_step": (strip.step,), f"{name}_strides": strip.strides}
 
 
 @dataclass(frozen=True)
