@@ -290,6 +290,23 @@ def test_torchs_lazy_views_are_refused_rather_than_misread():
         lw.reorder(torch.eye(3).to_sparse())
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("earlier_calls", [0, 20])
+def test_a_tensor_without_dense_memory_is_refused_however_often_the_call_was_made(earlier_calls):
+    torch = pytest.importorskip("torch")
+    x, flat = torch.ones(2, 8), torch.ones(1024)
+    freed = flat[512:528].view(2, 8)
+    flat.untyped_storage().resize_(0)
+    plan = lw.plan(lw.binary, "add", x, x.clone())
+    for call in (plan, lambda a, b: lw.binary("add", a, b)):
+        for _ in range(earlier_calls):
+            call(x, x.clone())
+        for unfit, message in ((freed, "not in memory"), (torch.nested.nested_tensor([x[0], x[1]]), "nested")):
+            for operands in ((x, unfit), (unfit, x)):
+                with pytest.raises(lw.ArrayError, match=message):
+                    call(*operands)
+
+
 def test_the_device_is_chosen_by_use_and_else_by_the_environment(monkeypatch):
     monkeypatch.delenv("LANEWISE_DEVICE", raising=False)
     assert planned_device() == "cpu" and {"cpu", "interpreter"} <= set(lw.devices())

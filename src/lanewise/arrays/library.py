@@ -53,6 +53,8 @@ class Recogniser(NamedTuple):
     are_alike: Callable[..., bool]  # takes the arrays
     is_plain: Callable[[], bool] | None = None
     address_of: Callable[[Any], int] | None = None  # None if the arrays themselves stand in the slots
+    low_address_of: Callable[[Any], int] | None = None  # slower, and asked up to LOW_ADDRESSES: 0 if there is no memory
+    unfit_flag: str = ""  # an attribute that must be false before `are_alike` sees an array
 
 
 class Library(ABC):

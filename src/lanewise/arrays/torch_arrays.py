@@ -27,6 +27,7 @@ from lanewise.arrays.library import (
 )
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError, LanewiseError, OutOfMemoryError
+from lanewise.core.view import LOW_ADDRESSES
 
 TO_TORCH = {
     dtype: getattr(torch, dtype.long_name)
@@ -80,7 +81,8 @@ class TorchLibrary(Library):
             raise Foreign("torch", "a tensor that torch is transforming") from None
         addresses.append(address)
         native = array.dtype
-        is_lazy = array.is_neg() or (native.is_complex and array.is_conj()) or (not address and array.numel() > 0)
+        is_freed = address <= LOW_ADDRESSES and not _address_unless_freed(array) and array.numel() > 0
+        is_lazy = array.is_neg() or (native.is_complex and array.is_conj()) or is_freed
         return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
@@ -89,7 +91,8 @@ class TorchLibrary(Library):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         is_plain = _is_plain_without_gradients if any(array.requires_grad for array in arrays) else _is_plain
-        return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr)
+        # The guards abort the process when they meet a nested tensor.
+        return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr, _address_unless_freed, "is_nested")
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy = signature
@@ -171,6 +174,12 @@ def _place_of(device: torch.device) -> str:
 def _index_among_several(place: str) -> int | None:
     """The number of a GPU that may not be the current one."""
     return torch.device(place).index if place != HOST and torch.cuda.device_count() > 1 else None
+
+
+def _address_unless_freed(tensor: torch.Tensor) -> int:
+    """A view of a storage that was resized to nothing, as FSDP does, gives its offset as its address."""
+    address = tensor.data_ptr()
+    return 0 if address == tensor.storage_offset() * tensor.itemsize else address
 
 
 def _is_plain() -> bool:

@@ -19,6 +19,7 @@ from lanewise.core.dtypes import UNSIGNED, DType
 
 MAX_RANK = 12
 ALIGNMENT = 16  # plans know an address modulo this many bytes; new arrays and scratch start on a multiple
+LOW_ADDRESSES = 1 << 40  # up to here, what is given as an address may be a view's offset from a null pointer
 SCRATCH = -1  # the slot of a schedule's scratch memory
 
 Digit = tuple[int, int]  # (size, stride in elements)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lanewise.arrays.library import Recogniser
 from lanewise.core.view import MAX_RANK
 from lanewise.ops.operands import Argument
 from lanewise.ops.overlap import Pair
@@ -16,22 +17,23 @@ _FARTHEST = (1 << 63) - 1  # a view that NumPy's `as_strided` made may claim to 
 
 
 def address_reader(
-    examples: Sequence[Any], arguments: Sequence[Argument], address_of: Callable[[Any], int] | None
+    examples: Sequence[Any], arguments: Sequence[Argument], known: Recogniser | None
 ) -> Callable[..., list[int] | None]:
     """A function from arrays to their addresses, or to None unless they have memory, aligned as the examples' is.
 
-    Without `address_of` the examples are NumPy's, and the arrays must have all of their signatures.
+    Without a recogniser the examples are NumPy's, and the arrays must have all of their signatures.
     """
     words: list[int] = []
     named: list[object] = []  # by their addresses, so they must stay alive
     for example, argument in zip(examples, arguments):
         expected = [argument.description.misalignment]
-        if address_of is None:
+        if known is None:
             named += type(example), example.dtype
             expected += id(named[-2]), id(named[-1]), _WRITABLE * argument.description.is_writable, example.ndim
             expected += _padded(example.shape, MAX_RANK) + list(example.strides)
         words += _padded(expected, _EXPECTED_WORDS)
-    return native.builtin("addresses", native.table(words), address_of, named)
+    readers = (known.address_of, known.low_address_of) if known else (None, None)
+    return native.builtin("addresses", native.table(words), *readers, named)
 
 
 def span_test(pairs: Sequence[Pair]) -> Callable[[Sequence[int]], bool]:

@@ -168,11 +168,13 @@ class _Text:
                     self.require(f"{variable} is {firsts[id(example)][0]}")
             if known.is_plain:
                 self.require(f"{self.name(known.is_plain)}()")
+            for variable, _ in firsts.values() if known.unfit_flag else ():
+                self.require(f"not getattr({variable}, {known.unfit_flag!r}, True)")
             self.require(f"{self.name(known.are_alike)}({_listed([variable for variable, _ in firsts.values()])})")
         if known and not known.address_of:
             self._lines.append(f"addresses = [{_listed(variables)}]")
         elif known or all(isinstance(example, np.ndarray) for example in examples):
-            read = address_reader(examples, self._prepared.arguments, known.address_of if known else None)
+            read = address_reader(examples, self._prepared.arguments, known)
             self.require(f"addresses := {self.name(read)}({_listed(variables)})")
         else:
             self._lines.append("addresses = []")

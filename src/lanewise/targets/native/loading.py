@@ -9,7 +9,7 @@ from string import Template
 
 import llvmlite.binding as llvm
 
-from lanewise.core.view import ALIGNMENT, MAX_RANK
+from lanewise.core.view import ALIGNMENT, LOW_ADDRESSES, MAX_RANK
 from lanewise.targets.cpu import compiler
 
 _FILES = ("python", "arguments", "launching", "matching")
@@ -17,7 +17,9 @@ _FILES = ("python", "arguments", "launching", "matching")
 
 def builtins_text() -> str:
     template = Template("".join([files(__package__).joinpath(f"{name}.ll").read_text() for name in _FILES]))
-    return template.substitute(max_rank=MAX_RANK, address_mask=ALIGNMENT - 1, head_bytes=object.__basicsize__)
+    return template.substitute(
+        low_addresses=LOW_ADDRESSES, max_rank=MAX_RANK, address_mask=ALIGNMENT - 1, head_bytes=object.__basicsize__
+    )
 
 
 def load_methods() -> dict[str, int]:

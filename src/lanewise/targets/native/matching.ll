@@ -89,13 +89,15 @@ none:
 }
 
 ; addresses(*arrays) gives a list, or None if an array is not as expected or has no memory.
-; `self` is (what is expected of each, the function that gives the address of one that is not NumPy's, ...).
+; `self` is (what is expected of each, the function that gives the address of one that is not NumPy's, another that
+; has the last word on low addresses, ...).
 define internal ptr @addresses(ptr %self, ptr %arrays, i64 %count) nounwind {
 entry:
   %table = call { ptr, ptr } @table(ptr %self, i64 0)
   %first = extractvalue { ptr, ptr } %table, 0
   %end = extractvalue { ptr, ptr } %table, 1
   %address_of = call ptr @PyTuple_GetItem(ptr %self, i64 1)
+  %low_address_of = call ptr @PyTuple_GetItem(ptr %self, i64 2)
   %list = call ptr @PyList_New(i64 %count)
   %is_made = icmp ne ptr %list, null
   %stop = getelementptr %Expected, ptr %first, i64 %count
@@ -119,9 +121,14 @@ read:
   br label %check
 ask:
   %asked_address = call i64 @asked_address(ptr %array, ptr %address_of)
+  %before = sub i64 %asked_address, 1  ; 0 may mean that the function has raised
+  %is_low = icmp ult i64 %before, $low_addresses
+  br i1 %is_low, label %confirm, label %check
+confirm:
+  %confirmed_address = call i64 @asked_address(ptr %array, ptr %low_address_of)
   br label %check
 check:
-  %address = phi i64 [%read_address, %read], [%asked_address, %ask]
+  %address = phi i64 [%read_address, %read], [%asked_address, %ask], [%confirmed_address, %confirm]
   %misalignment = and i64 %address, $address_mask
   %wanted_misalignment = extractvalue { i64, ptr } %wanted, 0
   %is_aligned = icmp eq i64 %misalignment, %wanted_misalignment
