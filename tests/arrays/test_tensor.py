@@ -68,3 +68,10 @@ def test_four_bit_arrays_of_a_byte_each_come_in_and_go_out_packed():
 
 def test_large_host_results_start_on_a_cache_line():
     assert all(lw.reorder(np.zeros(size, np.uint8)).ctypes.data % 64 == 0 for size in (1 << 14, 300_001))
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_pickling_keeps_the_bytes_of_a_permuted_buffer_in_their_order(protocol):
+    x = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
+    tensor = lw.Tensor(lw.reorder(x, "nhwc"), x.shape, "nhwc", "f32")
+    np.testing.assert_array_equal(lw.reorder(pickle.loads(pickle.dumps(tensor, protocol))), x)

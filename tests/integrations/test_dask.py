@@ -242,3 +242,30 @@ def test_the_cuts_hold_every_rank_for_any_chunks(seed):
     sizes = tuple(random.integers(1, random.choice([4, 3000]), random.integers(2, 7)).tolist())
     keys = make_keys(sum(sizes), "int32", DISTRIBUTIONS[seed % len(DISTRIBUTIONS)], seed)
     assert_same_bits(lw.argsort(da.from_array(keys, (sizes,))).compute(), stable_order(keys))
+
+
+ON_NO_ROWS = {
+    "sort": lambda x: lw.sort(x, 0),
+    "argsort": lambda x: lw.argsort(x, 0),
+    "sort_with_indices": lambda x: lw.sort_with_indices(x)[1],
+    "sort_pairs": lambda x: lw.sort_pairs(x, x)[1],
+    "topk": lambda x: lw.topk(x, 0)[1],
+    "split": lambda x: lw.split(x, [0, x.shape[-1]], -1, dtype="f16")[0],
+    "add": lambda x: lw.binary("add", x, x),
+    "fp8_tensor": lambda x: lw.quantize(x, "fp8_tensor").scales,
+    "nvfp4": lambda x: lw.quantize(x, "nvfp4").tensor_scale,
+    "round trip": lambda x: lw.dequantize(lw.quantize(x, "nvfp4")),
+}
+
+
+@pytest.mark.parametrize("rows", [X[:, 0, 0], X[:, 0]], ids=["keys", "rows"])
+@pytest.mark.parametrize("name", ON_NO_ROWS)
+def test_a_filter_that_matches_nothing_gives_what_an_empty_array_does(name, rows):
+    nothing = cut(rows, 4)[cut(X[:, 0, 0], 4) > 99].compute_chunk_sizes()
+    np.testing.assert_array_equal(computed(ON_NO_ROWS[name](nothing)), ON_NO_ROWS[name](rows[:0]), strict=True)
+
+
+def test_a_lone_scale_may_have_empty_chunks():
+    x = cut(np.arange(8, dtype=np.float32), 4)
+    joined = lw.concat([x, x], scales=[x[x > 6].compute_chunk_sizes(), None])
+    np.testing.assert_array_equal(computed(joined), np.concatenate([np.arange(8) * 7, np.arange(8)]))

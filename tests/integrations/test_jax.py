@@ -88,3 +88,24 @@ def test_mistakes_are_raised_during_the_trace(x):
 def test_offsets_on_the_host_are_checked_under_jit():
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="must not decrease"):
         jax.jit(lambda x, offsets: lw.sort(x, offsets=offsets))(X[0], np.array([5, 2], "i4")).block_until_ready()
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int2", "float4_e2m1fn"])
+def test_elements_that_jax_may_pack_are_refused_rather_than_misread(dtype, transform):
+    with pytest.raises(lw.DTypeError, match="Tensor of bytes"):
+        transform(lw.reorder)(jax.device_put(np.ones(6, getattr(jnp, dtype)), jax.devices("cpu")[0]))
+
+
+def test_a_batch_of_tensors_is_not_taken_for_its_first(x):
+    batch = jax.vmap(lambda row: lw.reorder(row, "A16a"))(x)
+    assert_array_equal(jax.vmap(lw.reorder)(batch), X)
+    assert_array_equal(lw.reorder(jax.tree.map(lambda buffer: buffer[2], batch)), X[2])
+    for use in (lw.reorder, jax.jit(lw.reorder), lambda tensor: tensor.data):
+        with pytest.raises(lw.ShapeError, match="batch"):
+            use(batch)
+
+
+def test_a_gradient_goes_round_indices(x):
+    found = jax.grad(lambda row: row[lw.argsort(row, index_dtype="int32")[:3]].sum())(x[0])
+    assert_array_equal(found, np.sort(X[0])[2] >= X[0])

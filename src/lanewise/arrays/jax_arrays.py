@@ -6,6 +6,7 @@ ordered on, so there the arrays are only described here, and `integrations.jax` 
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
 from math import prod
 from operator import attrgetter
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Foreign, Library, Signature
@@ -36,21 +38,17 @@ class JaxLibrary(Library):
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
         if isinstance(array, jax.core.Tracer):
             raise Foreign("jax", "an array that JAX is tracing")
-        if not isinstance(array.dtype, np.dtype):
-            raise DTypeError(f"JAX arrays of {array.dtype} are not supported")
+        check_type(array.dtype)
         if array.is_deleted() or len(array.devices()) != 1:
             raise ArrayError("a JAX array must be on one device, and not deleted or donated")
         (device,) = array.devices()
         address = array.block_until_ready().unsafe_buffer_pointer() if device.platform == "cpu" else 0
         addresses.append(address)
-        order, size = _layout_of(array).major_to_minor, array.on_device_size_in_bytes()
-        return self, array.dtype, array.shape, order, address & ADDRESS_MASK, device, size
+        return self, array.dtype, array.shape, _layout_of(array).major_to_minor, address & ADDRESS_MASK, device
 
     def describe(self, signature: Signature) -> Description:
-        _, native, shape, order, misalignment, device, size = signature
+        _, native, shape, order, misalignment, device = signature
         dtype = from_numpy(native)
-        if dtype.holds and size < prod(shape):
-            dtype = dtype.holds
         strides = dense_view(plain_layout(tuple(order)), dtype, shape).strides
         assert strides is not None
         return Description(self, place_of(device), dtype, shape, strides, misalignment, False)
@@ -76,6 +74,16 @@ class JaxLibrary(Library):
         flat = array.reshape(-1)
         flat = flat.astype(np.uint8) if from_numpy(array.dtype) is BOOL else flat.view(to_numpy(U8))
         return flat[start : start + prod(shape) * dtype.bytes].view(to_numpy(dtype)).reshape(shape)
+
+
+@cache
+def check_type(native: Any) -> None:
+    """JAX packs elements of under a byte on some devices and in some releases, and does not tell where."""
+    if not isinstance(native, np.dtype):
+        raise DTypeError(f"JAX arrays of {native} are not supported")
+    for kind, limits in ((np.integer, ml_dtypes.iinfo), (np.floating, ml_dtypes.finfo)):
+        if jnp.issubdtype(native, kind) and limits(native).bits < 8:
+            raise DTypeError(f"JAX arrays of {native} are not supported; for 4-bit types, pass an lw.Tensor of bytes")
 
 
 def place_of(device: Any) -> str:

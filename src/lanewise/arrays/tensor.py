@@ -50,6 +50,7 @@ class Geometry(NamedTuple):
     dtype: DType
     sums: tuple[Sums, ...]
     size: int  # in bytes
+    buffer_rank: int | None = None  # as JAX first saw it
 
     def view(self, slot: int = 0, misalignment: int = 0) -> View:
         return dense_view(self.layout, self.dtype, self.shape, slot, misalignment)
@@ -115,6 +116,11 @@ class Tensor:
         suffix = f", compensation={sums}" if sums else ""
         return f"Tensor(shape={self.shape}, layout={self.layout.tag!r}, dtype={self.dtype!r}{suffix})"
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """NumPy and CuPy pickle an array's values, which puts the bytes of a permuted buffer in another order."""
+        is_row_major = getattr(getattr(self.buffer, "flags", None), "c_contiguous", True)
+        return Tensor._over, (self.buffer if is_row_major else self.data, self._geometry)
+
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArrayError("an lw.Tensor is no ordinary array; lw.reorder(tensor) gives its values, .data its bytes")
 
@@ -156,11 +162,21 @@ class Tensor:
         if jax is not None and isinstance(self.buffer, jax.Array):
             from lanewise.arrays import jax_arrays
 
+            _check_no_batch(self.buffer.shape, self._geometry)
             return jax_arrays.LIBRARY
         return describe_array(self.buffer, "a Tensor's buffer").library
 
 
+def _check_no_batch(shape: Sequence[int], geometry: Geometry) -> None:
+    if geometry.buffer_rank is not None and len(shape) > geometry.buffer_rank:
+        raise ShapeError(
+            f"this is a batch of Tensors of shape {geometry.shape}, as jax.vmap and scan make; "
+            "use it under jax.vmap, or take one with jax.tree.map"
+        )
+
+
 def check_buffer(buffer: Description, geometry: Geometry) -> None:
+    _check_no_batch(buffer.shape, geometry)
     step = 1
     for stride, extent in sorted(zip(buffer.strides, buffer.shape)):
         if extent > 1 and stride != step and 0 not in buffer.shape:

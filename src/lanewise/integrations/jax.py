@@ -16,13 +16,13 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from lanewise.arrays import dlpack_arrays
-from lanewise.arrays.jax_arrays import JaxLibrary, enable_x64, place_of
+from lanewise.arrays.jax_arrays import JaxLibrary, check_type, enable_x64, place_of
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Runner, Signature
 from lanewise.arrays.reading import READERS, read_all
-from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.tensor import Geometry, Tensor
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
-from lanewise.core.errors import ArgumentError, ArrayError, DeviceError, DTypeError
+from lanewise.core.errors import ArgumentError, ArrayError, DeviceError
 from lanewise.core.view import APART, row_major_strides
 from lanewise.ops.call import prepare
 from lanewise.ops.choice import host_device_name
@@ -48,8 +48,7 @@ class _StagedLibrary(JaxLibrary):
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, place = signature
-        if not isinstance(native, np.dtype) or from_numpy(native).holds:
-            raise DTypeError(f"XLA cannot hand over an array of {native}; for 4-bit types, pass an lw.Tensor of bytes")
+        check_type(native)
         if not all(isinstance(extent, int) for extent in shape):
             raise ArrayError(f"its shape {shape} is symbolic")
         return Description(self, place, from_numpy(native), shape, row_major_strides(shape), 0, False)
@@ -137,17 +136,23 @@ def _launcher(
     def launch(*arrays: Any) -> Any:
         if not bound.schedule.launches:
             return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+        if not any(jnp.issubdtype(shape.dtype, np.inexact) for shape in shapes):
+            arrays = jax.lax.stop_gradient(arrays)  # so that `jax.grad` goes round indices
         return buffer_callback(run, shapes, vmap_method="sequential")(*arrays)
 
     return jax.jit(launch)
 
 
+def _flatten_tensor(tensor: Tensor) -> tuple[tuple[Any], Geometry]:
+    """`vmap` and `scan` add axes to the buffer and take them off again. Its rank tells when it is a batch."""
+    geometry = tensor._geometry
+    if geometry.buffer_rank is None:
+        geometry = geometry._replace(buffer_rank=getattr(tensor.buffer, "ndim", None))
+    return (tensor.buffer,), geometry
+
+
 # So that a function under `jit` may return them, and take them.
-jax.tree_util.register_pytree_node(
-    Tensor,
-    lambda tensor: ((tensor.buffer,), tensor._geometry),
-    lambda geometry, parts: Tensor._over(parts[0], geometry),
-)
+jax.tree_util.register_pytree_node(Tensor, _flatten_tensor, lambda geometry, parts: Tensor._over(parts[0], geometry))
 jax.tree_util.register_pytree_node(
     Quantized,
     lambda quantized: ((quantized.data, quantized.scales, quantized.tensor_scale), quantized.format),

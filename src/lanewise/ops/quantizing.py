@@ -113,7 +113,7 @@ def as_elements(data: View, element: DType, name: str) -> View:
     if data.dtype is not U8 or not data.strides:
         raise DTypeError(f"{name} has type {data.dtype}, but the format's elements are {element}")
     *leading, last = data.shape
-    if last > 1 and data.strides[-1] != 1:
+    if last > 1 and data.size and data.strides[-1] != 1:
         raise ArgumentError(f"{name} holds pairs of {element}, so its last axis must be contiguous")
     strides = [*(2 * stride for stride in data.strides[:-1]), 1]
     return strided(element, (*leading, 2 * last), strides, data.slot, data.misalignment, 2 * data.offset)

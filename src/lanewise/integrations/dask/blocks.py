@@ -107,8 +107,20 @@ def grouped(chunks: Sequence[Sequence[int]], groups: Sequence[int]) -> Chunks:
 
 
 def lazy(array: Any, chunks: Any) -> Lazy:
-    is_lazy = isinstance(array, da.Array)
-    return array.rechunk(chunks) if is_lazy else untyped.from_array(array, chunks, asarray=False)
+    if isinstance(array, da.Array):
+        if array.size:
+            return untyped.rechunk(array, chunks)
+        array = without_elements(array)  # Dask may leave the chunks of an empty array as they are
+    return untyped.from_array(array, chunks, asarray=False)
+
+
+def without_elements(empty: Lazy) -> Any:
+    return np.empty_like(empty._meta, shape=empty.shape)
+
+
+def as_scalar(array: Any) -> Any:
+    """Of one element. Dask cannot reshape it while there are empty chunks beside that."""
+    return (lazy(array, -1) if isinstance(array, da.Array) else array).reshape(())
 
 
 def meta_of(result: Any, arrays: Sequence[Any]) -> Any:

@@ -11,6 +11,7 @@ from lanewise.integrations.dask.blocks import (
     Lazy,
     OnDevice,
     Operand,
+    as_scalar,
     broadcast,
     call_with,
     common_chunks,
@@ -59,7 +60,7 @@ def concat(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
     for x, scale, ends in zip(xs, scales, pairwise([0, *accumulate(x.shape[axis] for x in xs)])):
         if scale is not None or x.dtype != whole.dtype or arguments.get("post") or arguments.get("layout"):
             own = replace_in_arguments(arguments, lambda array: _stretch(array, axis, *ends))  # noqa: B023
-            own |= {"scales": [replace_in_arguments(scale, lambda array: array.reshape(()))], "dtype": whole.dtype}
+            own |= {"scales": [replace_in_arguments(scale, as_scalar)], "dtype": whole.dtype}
             piece = whole[(..., slice(*ends), *[slice(None)] * (-axis - 1))]
             x = broadcasting(_converted, piece, {"join": function, "x": x, "axis": axis, **own})
         pieces.append(x)

@@ -14,14 +14,17 @@ from lanewise.integrations.dask.blocks import (
     Lazy,
     OnDevice,
     Operand,
+    as_scalar,
     broadcast,
     call_with,
     common_chunks,
     each_chunk,
     grouped,
+    lazy,
     meta_of,
     part,
     without_arrays,
+    without_elements,
 )
 from lanewise.kernels.map.groups.problem import WHOLE
 from lanewise.ops.formats import Format, Quantized
@@ -119,9 +122,13 @@ def quantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
         return _within_chunks(function, whole, (), arguments)
     if isinstance(whole, tuple):
         return tuple(quantize(function, each, {"x": x, "format": each.format}) for each in whole)
-    if not x.ndim or not x.size:
-        raise ShapeError(f"a Dask array of shape {x.shape} has no chunks to share a scale; compute it first")
+    if not x.ndim:
+        raise ShapeError("a Dask array of rank 0 has no chunks to share a scale; compute it first")
     format = whole.format
+    if not x.size:
+        q = function(without_elements(x), format)
+        parts = [None if each is None else lazy(each, -1) for each in (_as_bytes(q.data), q.scales, q.tensor_scale)]
+        return Quantized(parts[0], parts[1], format, parts[2])
     amax = x.map_blocks(_amax, chunks=(1,) * x.ndim, meta=meta_of(np.empty((0,) * x.ndim, np.float32), [x])).max()
     operands = [broadcast(x, x.shape), broadcast(amax, x.shape)]
     chunks = common_chunks(x.shape, operands, _spans([whole], x.shape))
@@ -163,6 +170,6 @@ def dequantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
         scales = broadcast(q.scales, whole.shape)._replace(groups=(0,) * q.scales.ndim)
     else:
         scales = Operand(q.scales, axes, _scale_groups(q.format, whole.shape))
-    operands = [data, scales, *(broadcast(array.reshape(()), whole.shape) for array in arrays[2:])]
+    operands = [data, scales, *(broadcast(as_scalar(array), whole.shape) for array in arrays[2:])]
     task = OnDevice(call_with, function, (), template)
     return each_chunk("dequantize", task, operands, common_chunks(whole.shape, operands), meta_of(whole, arrays))

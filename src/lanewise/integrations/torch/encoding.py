@@ -52,7 +52,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, PostOp):
         return ("post", *[plain(_real(x) if value._recipe[0] == "eltwise" else x) for x in value._recipe])
     if isinstance(value, Tensor):
-        shape, layout, dtype, sums, size = value._geometry
+        shape, layout, dtype, sums, size, _ = value._geometry
         return "Tensor", value.buffer, plain(shape), layout.tag, dtype.name, plain(sums), size
     if isinstance(value, Format):
         return "Format", plain(value._given)
