@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import product
 
 from lanewise import ir
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
-from lanewise.ir import Value
 from lanewise.kernels.map.groups import relay
 from lanewise.kernels.map.groups.prefetching import prefetch
 from lanewise.kernels.map.groups.recipes import encode
@@ -64,15 +62,22 @@ class _Kernel:
         with ir.when(self._first < total):
             self._write()
 
-    @contextmanager
-    def _tiles(self, is_reversed: bool = False) -> Iterator[Value]:
+    def _each_tile(self, visit: Callable[[Tile], None], is_reversed: bool = False, is_streamed: bool = False) -> None:
         if not self._spec.loop:
-            yield self._first
+            visit(Tile(self._spec, self._first, is_streamed=is_streamed))
             return
         _, _, reach, total, step = ir.parameters("walk", U32, 5)
         stop = ir.minimum(self._first + reach, total)
         with ir.count(self._first, stop, step) as number:
-            yield self._first + stop - 1 - number if is_reversed else number
+            tile = Tile(self._spec, self._first + stop - 1 - number if is_reversed else number, is_streamed=is_streamed)
+            if ir.traits().kind == "cpu" and any(self._spec.is_ragged):
+                # The branches round each access would slow every tile: RMSNorm took 1.6 times as long on a Zen 3.
+                with ir.when(~tile.crosses_edge()):
+                    visit(tile.without_edges())
+                with ir.when(tile.crosses_edge()):
+                    visit(tile)
+            else:
+                visit(tile)
             if any(reduction.source == "tile" for reduction in self._spec.reductions):
                 ir.barrier()  # the next tile's reductions use the same local memory
 
@@ -90,22 +95,28 @@ class _Kernel:
     def _reduce_in_loop(self, index: int) -> None:
         spec, reduction, reducer = self._spec, self._spec.reductions[index], self._reducers[index]
         total = ir.Variable(ir.constant(NEUTRAL[reduction.kind], spec.computation.register, reducer.width))
-        with self._tiles() as number:
-            steps = Steps(Tile(spec, number), [reduction.step], ())
+
+        def reduce(tile: Tile) -> None:
+            steps = Steps(tile, [reduction.step], ())
             if not spec.writes:
                 prefetch(steps.tile)
             steps.reduce(self._reducers, self._held)
             total.set(combine(reduction.kind, total.get(), steps.within_thread(index, reducer)))
+
+        self._each_tile(reduce)
         self._held[index] = reducer.within_tile(total.get())
 
     def _record_goals(self) -> None:
         spec = self._spec
-        if of_tiles := {index: table for index, table in spec.goals if index not in self._held}:
-            with self._tiles() as number:
-                steps = Steps(Tile(spec, number), (), of_tiles)
-                results = steps.reduce(self._reducers, self._held)
-                for index, table in of_tiles.items():
-                    record_cells(steps.tile, table, spec.reductions[index].spans, results[index])
+        of_tiles = {index: table for index, table in spec.goals if index not in self._held}
+
+        def record(tile: Tile) -> None:
+            results = Steps(tile, (), of_tiles).reduce(self._reducers, self._held)
+            for index, table in of_tiles.items():
+                record_cells(tile, table, spec.reductions[index].spans, results[index])
+
+        if of_tiles:
+            self._each_tile(record)
         for index, table in spec.goals:
             if not table.shifts:
                 is_first = ir.thread_index().equal(0)
@@ -122,16 +133,15 @@ class _Kernel:
         }
         for each in scales.values():
             each.before_tiles(self._held)
-        # A second reading starts from the end, which is likeliest to be in the cache. A CPU's holds it all.
-        with self._tiles(is_reversed=ir.traits().kind == "gpu") as number:
+
+        def write_tile(tile: Tile) -> None:
             needs = [index for each in scales.values() for index in each.needs]
-            tile = Tile(spec, number, is_streamed=bool(self._relayed))
             steps = Steps(tile, [write.step for write in spec.writes], needs)
             prefetch(tile)
             if not spec.loop:
                 self._gather_parts()  # while the tile's loads are in flight
             if self._relayed:
-                relay.await_strip(number, spec.shape.threads)
+                relay.await_strip(tile.number, spec.shape.threads)
             results = steps.reduce(self._reducers, self._held)
             scalings = {write: each.in_tile(steps, results) for write, each in scales.items()}
             writers = {write: writer(tile, write.access) for write in spec.writes}
@@ -143,5 +153,8 @@ class _Kernel:
                     store(cell, evaluation.bits(write.step, write.access.dtype))
             for each in scales.values():
                 each.after_tile(tile, results)
+
+        # A second reading starts from the end, which is likeliest to be in the cache. A CPU's holds it all.
+        self._each_tile(write_tile, is_reversed=ir.traits().kind == "gpu", is_streamed=bool(self._relayed))
         for each in scales.values():
             each.after_tiles(Tile(spec, self._first), self._held)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import reduce
 from typing import TypeAlias
 
@@ -40,6 +42,16 @@ class Tile:
         self.columns = [column + chunk * shape.threads_across * shape.width for chunk in range(shape.chunks)]
         self.extents = ir.parameters("extents", index_type, 2)
         self.cells, self.number = shape.cells, number
+
+    def crosses_edge(self) -> Value:
+        ends = [start + extent for start, extent in zip(self.origin, self.spec.shape.extents)]
+        return (ends[0] > self.extents[0]) | (ends[1] > self.extents[1])
+
+    def without_edges(self) -> Tile:
+        """The same tile, where it is known to cross none."""
+        tile = copy(self)
+        tile.spec = replace(self.spec, overhangs=(False, False), is_ragged=(False, False))
+        return tile
 
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
         """The row and column of a thread's first element."""
