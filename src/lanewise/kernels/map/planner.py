@@ -111,14 +111,19 @@ def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
         extent = leader.shape[axis]
         seam = extent - extent % block
         if leader.padded[axis] % block and 0 < seam < extent and not _shares_lines(leader, axis, seam, traits):
-            for start, stop in ((0, seam), (seam, extent)):
-                inputs, outputs = (
-                    tuple(view.slice(axis, start, stop) for view in views)
-                    for views in (problem.inputs, problem.outputs)
-                )
-                yield from _with_whole_blocks(problem._replace(inputs=inputs, outputs=outputs), traits)
-            return
+            parts = [_sliced(problem, axis, start, stop) for start, stop in ((0, seam), (seam, extent))]
+            if leader.dtype.bits > 4 or all(map(_writes_whole_bytes, parts)):
+                for part in parts:
+                    yield from _with_whole_blocks(part, traits)
+                return
     yield problem
+
+
+def _sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
+    inputs, outputs = (
+        tuple(view.slice(axis, start, stop) for view in views) for views in (problem.inputs, problem.outputs)
+    )
+    return problem._replace(inputs=inputs, outputs=outputs)
 
 
 def _shares_lines(output: View, axis: int, seam: int, traits: Traits) -> bool:

@@ -1,0 +1,16 @@
+"""What is decided for all targets before a map is tiled."""
+
+import numpy as np
+
+import lanewise as lw
+
+
+def test_a_large_four_bit_result_is_not_cut_where_its_bytes_would_be_shared(device):
+    """Cut at 30, the input's last whole block, the output's blocks of 4 would no longer be strides."""
+    x = np.random.default_rng(0).integers(0, 16, (4, 175, 4, 3, 32), np.uint8)
+    with lw.use("cpu"):
+        blocked = lw.reorder(x, "abcdE3e", dtype="u4")
+    moved = lw.permute(blocked, (0, 3, 4, 2, 1), layout="ABCde4a4c16b")
+    padded = np.pad(x.transpose(0, 3, 4, 2, 1), ((0, 0), (0, 13), (0, 0), (0, 0), (0, 0)))
+    expected = padded.reshape(1, 4, 1, 16, 8, 4, 4, 175).transpose(0, 2, 4, 6, 7, 1, 5, 3).ravel()
+    np.testing.assert_array_equal(moved.data, expected[::2] | expected[1::2] << 4)
