@@ -162,6 +162,23 @@ def test_the_operators_pass_opcheck(place):
         torch.library.opcheck(operator, (text, arrays, *others))
 
 
+def test_a_compiled_call_relabels_the_outs_that_it_writes(place):
+    def quantize(x, one, two):
+        lw.quantize(x, lw.Format("fp8_1x128", element="f8_e4m3", min_amax=1e-4), rule="reciprocal", out=one)
+        lw.quantize(x, ("mxfp8", lw.Format("fp8_128x128", axis=0)), out=two)
+        return lw.dequantize(two[1])
+
+    torch.compiler.reset()
+    x, found = sample(place, 256, 256).detach(), []
+    for function in (quantize, torch.compile(quantize, backend="aot_eager", fullgraph=True)):
+        outs = lw.quantize(torch.zeros_like(x), ("fp8_1x128", "mxfp8", "fp8_128x128"))
+        for _ in range(2):
+            decoded = function(x, outs[0], outs[1:])
+        assert (outs[0].format.rule, outs[2].format.axis) == ("reciprocal", 0)
+        found.append([decoded, *map(lw.dequantize, outs)])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def test_meta_and_fake_tensors_get_shapes(place):
     result = lw.permute(torch.empty(2, 3, device="meta"), (1, 0), dtype="f16")
     assert (result.shape, result.dtype, result.device.type) == ((3, 2), torch.float16, "meta")

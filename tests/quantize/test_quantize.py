@@ -315,6 +315,39 @@ def test_bad_calls_say_what_is_wrong(call, message):
         call()
 
 
+def test_out_keeps_its_format_until_it_is_written():
+    x = sample((4, 128))
+    out = lw.quantize(x, "fp8_row")
+    before = lw.dequantize(out)
+    with pytest.raises(lw.ShapeError):
+        lw.quantize(x, "fp8_row", axis=0, out=out)
+    with pytest.raises(lw.ShapeError):
+        lw.fuse(lambda x: -x)(x, quantize=lw.Format("fp8_row", axis=0), out=out)
+    plan = lw.plan(lw.quantize, x, "fp8_row", rule="reciprocal", out=out)
+    lw.warmup(lw.quantize, x, "fp8_row", rule="reciprocal", out=out)
+    assert out.format == lw.Format("fp8_row")
+    np.testing.assert_array_equal(lw.dequantize(out), before)
+    for _ in range(3):
+        assert plan() is out and out.format.rule == "reciprocal"
+
+
+def test_a_call_that_keeps_coming_relabels_each_out():
+    x = sample((4, 128))
+    data, scales = np.zeros((4, 128), "float8_e4m3fn"), np.zeros((4, 4), "float8_e8m0fnu")
+    plan = lw.plan(lw.quantize, x, "mxfp8", rule="rceil")
+    for call in (lambda out: lw.quantize(x, "mxfp8", rule="rceil", out=out), lambda out: plan(x, out=out)):
+        for _ in range(20):
+            assert_quantized(out := call(lw.Quantized(data, scales, "mxfp8")), x)
+            assert out.format.rule == "rceil"
+
+
+@pytest.mark.parametrize("other", ["int8_row", lw.Format("fp8_row", rule="reciprocal")])
+def test_one_format_for_several_results_must_suit_each_out(other):
+    x = sample((4, 128))
+    with pytest.raises(lw.ArgumentError, match="the call asks for"):
+        lw.fuse(lambda x: (x, -x))(x, quantize="fp8_row", out=(lw.quantize(x, "fp8_row"), lw.quantize(x, other)))
+
+
 @pytest.mark.parametrize("name", ["axis", "group", "scale_layout", "data_layout", "element", "scale_type", "rule"])
 def test_a_format_cannot_be_changed_under_the_calls_that_share_it(name):
     format = lw.Format("mxfp8")

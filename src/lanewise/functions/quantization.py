@@ -48,7 +48,7 @@ def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: A
 
 
 def formats_for(given: Any, out: Any) -> Any:
-    """A format, None or a tuple of those, as a call's option. An `out` and its format learn each other's options."""
+    """A format, None or a tuple of those, as a call's option. Each takes on the options of its `out`."""
     if isinstance(given, (tuple, list)):
         if not 0 < len(given) <= MAX_COPIES:
             raise (LimitError if given else ArgumentError)(f"give 1 to {MAX_COPIES} formats, not {len(given)}")
@@ -61,6 +61,4 @@ def _format_for(given: Any, out: Any) -> Format | None:
     if given is None:
         return None
     format = given if isinstance(given, Format) else as_format(given)
-    if isinstance(out, Quantized) and out.format is not format:
-        format = out.format = merged(format, out.format)
-    return format
+    return merged(format, out.format) if isinstance(out, Quantized) and out.format is not format else format

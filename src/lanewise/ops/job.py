@@ -56,6 +56,8 @@ class Job:
         self.results: list[Result] = []
         self.problems: list[Problem] = []  # the maps that make the results, for their gradients
         self.read_results: set[int] = set()  # slots of results whose earlier content is read
+        # The format that an lw.Quantized in `out` is to have once it is written, by the slot of its data.
+        self.new_formats: dict[int, Format] = {}
         # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.
         self.host_checks: list[tuple[View, Callable[[Any], None]]] = []
         # For kernels that must know whether they run in place: the planner for a call in which, for each of these

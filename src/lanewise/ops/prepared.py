@@ -117,7 +117,14 @@ class Prepared:
         bound.run(addresses, numbers, self.find_stream and self.find_stream(like))
         for mark, slots in self.marks.items():
             mark([self._memory(operands, slot) for slot in slots])
+        if self.job.new_formats:
+            self.relabel(operands[-1])
         return self.results(arrays, like, operands[-1]) if arrays else operands[-1]
+
+    def relabel(self, out: Any) -> None:
+        """Only once it is written, so that a call that fails leaves `out` as it was."""
+        for slot, format in self.job.new_formats.items():
+            follow(out, self.arguments[slot].path[1:-1]).format = format
 
     def unset_results(self, operands: Sequence[Any]) -> Any:
         """What `run` would return, with nothing run."""

@@ -22,7 +22,7 @@ from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
 from lanewise.ops.chain import Term, argument_types, default_types, promotion_types
-from lanewise.ops.formats import Format, Quantized
+from lanewise.ops.formats import Format, Quantized, merged
 from lanewise.ops.job import Job, Operand, Planner, array, is_quantized, kind_of, named_outs
 from lanewise.ops.scales import ScaleArray
 
@@ -93,15 +93,17 @@ def _is_misplaced(entry: object, option: object, formats: object) -> bool:
     return entry is not None and (type(option) is tuple or not (isinstance(formats, tuple) and None in formats))
 
 
-def quantized_parts(operand: Operand, name: str) -> tuple[View, View, Operand, Format]:
+def quantized_parts(operand: Operand, name: str, new: Format | None = None) -> tuple[View, View, Operand, Format]:
+    """They must suit the operand's own format, or the new one that it is about to be written in."""
     if not is_quantized(operand):
         raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
-    data, scales, tensor_scale, format = operand
+    data, scales, tensor_scale, held = operand
+    format = new or held
     if (tensor_scale is not None) != format._recipe.has_tensor_scale:
         raise ArgumentError(f"{name} {'needs a' if tensor_scale is None else 'can have no'} tensor_scale in {format}")
     if isinstance(tensor_scale, View) and (tensor_scale.size != 1 or tensor_scale.dtype is not F32):
         raise ArgumentError(f"{name}.tensor_scale must be one f32, not {tensor_scale.size} of {tensor_scale.dtype}")
-    return array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, format
+    return array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, held
 
 
 def as_elements(data: View, element: DType, name: str) -> View:
@@ -120,8 +122,6 @@ def as_elements(data: View, element: DType, name: str) -> View:
 
 
 def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...], out: Operand, name: str) -> _Result:
-    if out is not None and (held := quantized_parts(out, name)[3]) != format:
-        raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
     recipe, scales, rank = format._recipe, ScaleArray(format, shape), len(shape)
     if out is None:
         is_swapped = format.data_layout == "col_major" and rank > 1
@@ -130,7 +130,11 @@ def _quantized_result(job: Job, step: int, format: Format, shape: tuple[int, ...
         views = [job.result(None, scales.storage[0], scales.dtype, layout=scales.storage[1])]
         views += [job.result(None, (), F32)] if recipe.has_tensor_scale else []
     else:
-        stored, stored_scales, tensor_scale, _ = quantized_parts(out, name)
+        stored, stored_scales, tensor_scale, held = quantized_parts(out, name, format)
+        if held != format:
+            if merged(format, held) != format:  # the call's one format for several results has taken on none of theirs
+                raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
+            job.new_formats[stored.slot] = format
         data = as_elements(stored, recipe.element, f"{name}.data")
         if data.shape != shape:
             raise ShapeError(f"{name}.data has elements of shape {data.shape}, but the result has shape {shape}")

@@ -132,7 +132,8 @@ class _Text:
         elif signature[0] is NUMBER:
             self._read_number(variable, example, signature)
         elif signature[0] is STATIC:
-            self.require(f"type({variable}) is {self.name(Static)} and {variable} == {self.name(example)}")
+            # The example will not do, since its call may have relabelled it.
+            self.require(f"type({variable}) is {self.name(Static)} and {variable}.value == {self.name(signature[1])}")
         elif signature[0] is TENSOR:
             self.require(f"type({variable}) is {self.name(Tensor)}")
             self.require(f"{variable}._geometry == {self.name(signature[2])}")
@@ -202,6 +203,8 @@ class _Text:
         lines.append(f"{self.name(launch)}(addresses, numbers, {stream})")
         for mark, slots in prepared.marks.items():
             lines.append(f"{self.name(mark)}(({_listed([self._arrays[slot][0] for slot in slots])}))")
+        if prepared.job.new_formats:
+            lines.append(f"{self.name(prepared.relabel)}({out})")
         if not results:
             lines.append(f"return {out}")
         elif prepared.gives_arrays_as_allocated and prepared.job.assemble in (None, tuple):

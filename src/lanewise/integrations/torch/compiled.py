@@ -9,6 +9,7 @@ import torch
 
 from lanewise.integrations.torch import operators
 from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, plain_arguments, rich
+from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.registry import function_for
 
 
@@ -17,22 +18,38 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
         return _call_outside(function, args, kwargs)
     results = _node(function._key, arguments)
-    if kwargs.get("out") is not None:
-        return kwargs["out"]
-    return rich(_with_text(results[0])) if isinstance(results, list) else results
+    results = rich(_with_text(results[0])) if isinstance(results, list) else results
+    if kwargs.get("out") is None:
+        return results
+    for quantized, format in zip(_quantized_in(kwargs["out"]), results):
+        quantized.format = format
+    return kwargs["out"]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _node(key: str, arguments: Any) -> Any:
-    """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text."""
+    """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text.
+
+    Here `out` is a copy of the caller's, so a call that writes to it gives its formats, if it has changed any.
+    """
     tensors: list[torch.Tensor] = []
     sizes: list[Any] = []
     args, kwargs = rich(decode(encode(arguments, tensors, sizes), tensors, sizes))  # with floats made constant
+    out = kwargs.get("out")
+    earlier = _formats_in(out)
     results = operators.call(function_for(key), args, kwargs)
-    if kwargs.get("out") is not None:
-        return ()
+    if out is not None:
+        results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if isinstance(results, tuple) else (results,)
     return results if all(isinstance(entry, torch.Tensor) for entry in entries) else [_without_text(plain(results))]
+
+
+def _quantized_in(out: Any) -> list[Quantized]:
+    return [each for each in (out if isinstance(out, (tuple, list)) else [out]) if isinstance(each, Quantized)]
+
+
+def _formats_in(out: Any) -> tuple[Format, ...]:
+    return tuple([each.format for each in _quantized_in(out)])
 
 
 def _without_text(value: Any) -> Any:

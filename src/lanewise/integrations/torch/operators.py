@@ -57,6 +57,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(result.geometry for result in request.prepared.job.results):
             raise ArgumentError("while torch traces a call, out= must give every result or none")
         operator.out(text, tensors, sizes, outs)
+        request.prepared.relabel(out)
         return out
     form_sizes: list[Any] = []
     form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes)
