@@ -1,6 +1,8 @@
 """Code for CPUs other than the host's. LLVM links a missing symbol silently, and the call then crashes."""
 
 import struct
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -50,6 +52,16 @@ def forget_plans():
     call._cache.clear()
 
 
+@contextmanager
+def as_the_cpu(device):
+    forget_plans()
+    try:
+        with mock.patch.dict(registry._opened, cpu=device):
+            yield
+    finally:
+        forget_plans()
+
+
 @lw.fuse
 def many_functions(x, y):
     math = lw.math
@@ -57,11 +69,9 @@ def many_functions(x, y):
 
 
 @pytest.mark.parametrize("name", PROCESSORS)
-def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch):
+def test_kernels_need_nothing_from_a_compilers_support_library(name):
     device = ObjectsOnly(PROCESSORS[name])
-    forget_plans()
-    monkeypatch.setitem(registry._opened, "cpu", device)
-    try:
+    with as_the_cpu(device):
         x = np.ones((40, 70), np.float32)
         many_functions(x.astype(np.float16), x, dtype="bf16", layout="ba")
         many_functions(x.astype(np.float64), x.astype(np.uint64), dtype="f16")
@@ -72,8 +82,6 @@ def test_kernels_need_nothing_from_a_compilers_support_library(name, monkeypatch
         assert "looked up" in str(lw.plan(lw.eltwise, "mish", np.empty(1 << 20, np.int8), dtype="f16"))
         lw.quantize(x[:, :64], "nvfp4")
         lw.sort(x)
-    finally:
-        forget_plans()
     assert device.kernels >= 9
     assert device.needs <= FROM_THE_C_LIBRARY.get(name, set())
 
@@ -92,6 +100,17 @@ def test_maps_are_right_with_the_shortest_vectors(seed):
     device = CpuDevice(PROCESSORS["sse2"])
     check_random_map(device, seed, 20_000)
     check_random_concat(device, seed, 20_000)
+
+
+@on_x86
+@pytest.mark.parametrize("name", FROM_THE_C_LIBRARY)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_kernels_that_call_the_c_library_load_and_run(name, dtype):
+    x, y = np.linspace(-9, 9, 145, dtype=dtype), np.linspace(0.5, 7, 145, dtype=dtype)
+    with as_the_cpu(CpuDevice(PROCESSORS[name])):
+        power, rounded, quotient = lw.fuse(lambda x, y: (lw.math.exp(x), lw.math.round(x), x // y))(x, y)
+    np.testing.assert_allclose(power, np.exp(x), rtol=4 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal([rounded, quotient], [np.rint(x), x // y])
 
 
 @on_x86

@@ -48,6 +48,10 @@ def print_kernel(kernel: Kernel, processor: Processor) -> str:
         *printer.declarations,
         "!0 = !{}",
         "!1 = !{i32 1}",
+        # Old processors call the C library. The loader reserves room only for calls that name their entry in the table
+        # of addresses, and aborts the process over any other.
+        '!2 = !{i32 7, !"RtLibUseGOT", i32 1}',
+        "!llvm.module.flags = !{!2}",
     ]
     return "\n".join(lines) + "\n"
 
