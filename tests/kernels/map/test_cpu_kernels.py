@@ -20,7 +20,7 @@ from lanewise.core.dtypes import BF16, F32, U8
 from lanewise.core.view import strided
 from lanewise.kernels.map import planner as shared_planner
 from lanewise.kernels.map.computation import move
-from lanewise.kernels.map.cpu import join_planner, lookup, plan, planner, tiling
+from lanewise.kernels.map.cpu import covers, join_planner, lookup, plan, planner, tiling
 from lanewise.kernels.map.planner import plan_map
 from lanewise.kernels.map.problem import Problem
 from lanewise.targets.cpu.traits import host_traits, traits_of
@@ -170,7 +170,9 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
         ((128, 33), (1, 0), "uint64"),
     ],
 )
-def test_panels_step_back_at_ragged_ends(shape, axes, dtype):
+def test_panels_step_back_at_ragged_ends(shape, axes, dtype, monkeypatch):
+    if host_traits().vector_bytes == 16:  # its blocks of 16-bit elements have too few rows to need panels
+        monkeypatch.setattr(covers, "CACHE_WAYS", 4)
     x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
     y = Guarded(x.transpose(axes).shape, dtype, 8)
     assert "by panels" in str(lw.plan(lw.permute, x, axes, out=y.array))

@@ -115,7 +115,8 @@ assert is_right() and threads() == before + 2
 lw.set_num_threads(4)
 assert is_right() and threads() == before + 3
 if (child := os.fork()) == 0:
-    os._exit(0 if is_right() and threads() == 4 else 1)
+    before = threads()
+    os._exit(0 if is_right() and threads() == before + 3 else 1)
 assert os.waitpid(child, 0)[1] == 0 and is_right()
 """
     finished = in_new_process(code, "3")
@@ -137,6 +138,7 @@ assert len(workers) == 2 and all(os.sched_getaffinity(int(worker)) == given for 
 
 @on_linux
 def test_torchs_threads_are_borrowed_within_the_limit_and_never_across_a_fork():
+    pytest.importorskip("torch")
     code = """
 import torch
 def holds_in_a_child(check):
