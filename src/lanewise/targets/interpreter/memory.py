@@ -16,7 +16,8 @@ from lanewise.targets.interpreter.arithmetic import Array
 from lanewise.targets.interpreter.faults import KernelError, Violation
 
 # A global pointer keeps the number of its region in its top bits, so straying into a neighbouring array is caught.
-_REGION_SHIFT = 48
+# That leaves room for 2^19 regions, and a concat may have 2^16 inputs with a scale each.
+_REGION_SHIFT = 44
 _ORIGIN = 1 << _REGION_SHIFT - 1
 _LINE = 64
 _JUNK = np.random.default_rng(0).integers(1, 256, 4099, np.uint8)
