@@ -171,7 +171,7 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
     ],
 )
 def test_panels_step_back_at_ragged_ends(shape, axes, dtype, monkeypatch):
-    if host_traits().vector_bytes == 16:  # its blocks of 16-bit elements have too few rows to need panels
+    if host_traits().vector_bytes == 16 and dtype == "uint16":  # such blocks have too few rows to need panels
         monkeypatch.setattr(covers, "CACHE_WAYS", 4)
     x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
     y = Guarded(x.transpose(axes).shape, dtype, 8)

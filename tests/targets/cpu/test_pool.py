@@ -115,8 +115,7 @@ assert is_right() and threads() == before + 2
 lw.set_num_threads(4)
 assert is_right() and threads() == before + 3
 if (child := os.fork()) == 0:
-    before = threads()
-    os._exit(0 if is_right() and threads() == before + 3 else 1)
+    os._exit(0 if is_right() and threads() == 4 else 1)
 assert os.waitpid(child, 0)[1] == 0 and is_right()
 """
     finished = in_new_process(code, "3")
