@@ -105,6 +105,29 @@ def test_statistics_of_odd_rows_with_shared_weights_in_place(device, shape, axis
     assert_quantized(q, expected)
 
 
+@pytest.mark.parametrize(
+    ("length", "dtype", "format"),
+    [
+        (263, "bfloat16", lw.Format("fp8_1x128")),
+        (768, "float16", lw.Format("fp8_tensor")),
+        (1031, "bfloat16", lw.Format("mxfp4")),
+        (1031, "float32", lw.Format(element="s8", group=256)),
+        (590, "float64", lw.Format(element="s8", group=256)),  # three groups' magnitudes go through local memory
+        (1152, "bfloat16", lw.Format("nvfp4")),
+        (1537, "float16", lw.Format("int4_g128")),
+        (2304, "bfloat16", lw.Format("fp8_row")),
+        (17001, "bfloat16", lw.Format("mxfp8")),
+    ],
+)
+@on_gpu_plans
+def test_statistics_of_rows_whose_threads_are_no_power_of_two(device, length, dtype, format):
+    x = np.random.default_rng(0).integers(-3, 4, (19, length))
+    x[:, -1] = np.arange(19)  # each row has its own maximum, in its last thread
+    shifted = x * 2 - x.max(-1, keepdims=True)
+    expected = (shifted * 4 - shifted.sum(-1, keepdims=True)).astype(np.float32)
+    assert_quantized(centre(x.astype(dtype), 2, quantize=format), expected)
+
+
 @large_on_opencl
 def test_a_rows_result_does_not_depend_on_the_batch(device):
     x = sample((40, 77), "float32")

@@ -114,7 +114,14 @@ def test_both_ways_with_odd_extents_keep_to_their_own_bytes(device, name, layout
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "layout"), [("mxfp4", (35, 1027), "ab"), ("int4_g128", (3, 513), "ab"), ("mxfp4", (259, 9), "ba")]
+    ("name", "shape", "layout"),
+    [
+        ("mxfp4", (35, 1027), "ab"),
+        ("int4_g128", (3, 513), "ab"),
+        ("mxfp4", (259, 9), "ba"),
+        ("mxfp4", (1055, 1031), "ab"),  # large batches have tiles of their own
+        ("int4_g128", (265, 4111), "ab"),
+    ],
 )
 @on_gpu_plans
 def test_4_bit_rows_of_odd_length_share_bytes_and_end_in_a_zero(device, name, shape, layout):

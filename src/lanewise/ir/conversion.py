@@ -53,6 +53,7 @@ FLOAT_FORMATS = {
 }
 _INFINITY = 0x7F800000
 _SIGN = 0x80000000
+E2M1_ZERO = 0x4B000000  # the bits of 2^23
 
 
 def to_integer(bits: Value, dtype: DType) -> Value:
@@ -146,19 +147,22 @@ def _narrow(x: Value, dtype: DType, saturate: bool) -> Value:
     if dtype is BF16:
         return (ir.select(x.equal(x), word + 0x7FFF + (word >> 16 & 1), 0x7FFF0000) >> 16).to(U16)
     if dtype is F4_E2M1:
-        return ir.select(x.equal(x), e2m1_code(x, x), 0).to(U8)
+        return ir.select(x.equal(x), signed_e2m1(e2m1_magnitude(x), x), 0)
     return _narrow_by_integers(x, dtype, saturate and dtype is not F16)
 
 
-def e2m1_code(x: Value, sign: Value) -> Value:
-    """In the low byte of a u32, the E2M1 with one f32's magnitude and another's sign. NaN counts as large.
+def e2m1_magnitude(x: Value) -> Value:
+    """As u32, `E2M1_ZERO` plus the code of an f32's magnitude. NaN counts as large.
 
     The code is the least of three lines in the magnitude, each rounded by its own addition.
     """
-    whole = 2.0**23
-    lines = [ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
-    code = reduce(ir.minimum, [*lines, ir.constant(_f32_bits(whole + 7), U32)])  # in this order, an H100 fuses two
-    return code | sign.bits_as(U32) >> 28 & 8
+    lines = [ir.fma(abs(x), slope, 2.0**23 + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
+    return reduce(ir.minimum, [*lines, ir.constant(E2M1_ZERO + 7, U32)])  # in this order, an H100 fuses two
+
+
+def signed_e2m1(magnitude: Value, sign: Value) -> Value:
+    """The code as u8, with an f32's sign."""
+    return (magnitude | sign.bits_as(U32) >> 28 & 8).to(U8)
 
 
 def _narrow_by_integers(x: Value, dtype: DType, saturate: bool) -> Value:

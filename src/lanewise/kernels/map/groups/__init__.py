@@ -6,5 +6,6 @@ too large for one group of threads, they `relay` it among them, or an earlier la
 
 On the host, `planner` cuts a `problem` into pieces of `work`, and `launch` gives each its `tiling`, `accesses` and
 `spec`. The `kernel` evaluates the formula's `steps` on a `tile`, with a `reduction` where one is due. It makes `scales`
-by `recipes`, stores them in `tables`, and hands the elements to `writing`, which may `stage` them and leave `seams`.
+by `recipes`, stores them in `tables`, and hands the elements' `codes` to `writing`, which may `stage` them and leave
+`seams`.
 """

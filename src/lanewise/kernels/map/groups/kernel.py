@@ -10,6 +10,7 @@ from lanewise.core.dtypes import F32, U32
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.groups import relay
+from lanewise.kernels.map.groups.codes import Codes
 from lanewise.kernels.map.groups.prefetching import prefetch
 from lanewise.kernels.map.groups.recipes import encode
 from lanewise.kernels.map.groups.reduction import NEUTRAL, Exchange, Reducer, combine
@@ -29,7 +30,7 @@ def build(spec: GroupSpec, traits: Traits) -> ir.Kernel:
 
 class _Kernel:
     def __init__(self, spec: GroupSpec) -> None:
-        self._spec, self._exchange = spec, Exchange(spec.shape.threads)
+        self._spec, self._exchange = spec, Exchange(spec.shape)
         self._reducers = [Reducer(reduction, spec.shape, self._exchange) for reduction in spec.reductions]
         self._held: dict[int, Cells] = {}
         self._first = ir.group_index() * ir.parameter("walk", U32, 5, 0) + ir.parameter("walk", U32, 5, 1)
@@ -150,7 +151,7 @@ class _Kernel:
                 if write.recipe:
                     store(cell, encode(write.recipe, scalings[write][cell], evaluation.real(write.step).to(F32)))
                 else:
-                    store(cell, evaluation.bits(write.step, write.access.dtype))
+                    store(cell, Codes(evaluation.bits(write.step, write.access.dtype)))
             for each in scales.values():
                 each.after_tile(tile, results)
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S32, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_code, from_float, to_float
+from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_magnitude, from_float, to_float
 from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum
+from lanewise.kernels.map.groups.codes import Codes
 
 _MANTISSA = (1 << 23) - 1
 _LEAST_E4M3 = 2.0**-6  # the least normal one
@@ -138,12 +139,11 @@ def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
     return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
 
 
-def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Value:
-    """The raw bits of an f32's element."""
+def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Codes:
     scaled = scaling.apply(x, *scaling.terms)
     if recipe.element is F4_E2M1:  # NaN needs no code of its own, since its group's scale is NaN
-        return e2m1_code(scaled, x).to(U8)
-    return from_float(scaled, recipe.element)
+        return Codes(e2m1_magnitude(scaled), x)
+    return Codes(from_float(scaled, recipe.element))
 
 
 class EmptyScale(NamedTuple):

@@ -65,8 +65,10 @@ def _bits(mask: int) -> list[int]:
 class Exchange:
     """Reduces among the threads whose numbers differ only in the bits of `sharing`. Each gets the result."""
 
-    def __init__(self, threads: int) -> None:
-        self._threads, self._lanes = threads, min(ir.traits().lanes, threads)
+    def __init__(self, shape: Shape) -> None:
+        self._threads, self._lanes = shape.threads, min(ir.traits().lanes, shape.threads)
+        # All threads, or a row of them, may be no power of two. They share by the bits of the next one.
+        self._counts = {ceil_power_of_two(count) - 1: count for count in (shape.threads, shape.threads_across)}
         self._buffers: dict[int, list[Value]] = {}
 
     def _buffer(self, size: int) -> Value:
@@ -76,18 +78,20 @@ class Exchange:
         return self._buffers[size][-1]
 
     def reduce(self, kind: Kind, value: Value, sharing: int) -> Value:
-        lanes = self._lanes
-        if sharing < lanes:
+        count, has_gaps = self._counts.get(sharing, sharing + 1), sharing & sharing + 1
+        lanes = math.gcd(count, self._lanes)
+        if sharing < self._lanes and (has_gaps or lanes == count):
             return _by_shuffles(kind, value, sharing)
-        if sharing & sharing + 1 or sharing >= lanes * lanes:
+        if has_gaps or count > lanes * lanes:
             return self.deal(kind, value, sharing, lambda total, *_: [total])[0]
         # Whole sets of lanes agree. Each lane fetches one set's value, and shuffles finish the work.
         thread, size, value = ir.thread_index(), value.width * value.dtype.bytes, _by_shuffles(kind, value, lanes - 1)
-        shared, alignment = self._buffer(self._threads // lanes * size), min(size, ir.CHUNK_BYTES)
+        shared, alignment = self._buffer(self._threads // lanes * size), math.gcd(size, ir.CHUNK_BYTES)
         ir.store(shared, thread // lanes * value.width, value, alignment=alignment, mask=(thread % lanes).equal(0))
         ir.barrier()
-        slot = (thread & ~sharing) // lanes + (thread & sharing // lanes)
-        exists = slot < self._threads // lanes if sharing >= self._threads else None
+        sets, own = count // lanes, thread & sharing // lanes
+        slot = own + thread // count * sets if count < self._threads else own
+        exists = own < sets if count <= sharing else None
         fetched = ir.load(shared, slot * value.width, value.dtype, value.width, alignment=alignment, mask=exists)
         fetched = fetched if exists is None else ir.select(exists, fetched, NEUTRAL[kind])
         return _by_shuffles(kind, fetched, sharing // lanes)
@@ -97,8 +101,9 @@ class Exchange:
 
         When every thread read all the others' values, column-wise groups were bound by local memory, at twice the time.
         """
+        assert self._threads.bit_count() == 1
         threads, thread, (dtype, width) = self._threads, ir.thread_index(), (value.dtype, value.width)
-        shared, alignment = self._buffer(threads * width * dtype.bytes), min(width * dtype.bytes, ir.CHUNK_BYTES)
+        shared, alignment = self._buffer(threads * width * dtype.bytes), math.gcd(width * dtype.bytes, ir.CHUNK_BYTES)
         ir.store(shared, thread * width, value, alignment=alignment)
         ir.barrier()
         sharers = [other * width for other in range(threads) if other & ~sharing == 0]
@@ -131,9 +136,10 @@ class Reducer:
         self._kind, self._shape, self._exchange = reduction.kind, shape, exchange
         self._is_across, self._is_cut = reduction.spans[1] != 1, reduction.is_cut
         rows, columns = (min(span or extent, extent) for span, extent in zip(reduction.spans, shape.extents))
-        self._rows, self._chunks = min(rows, shape.rows), max(1, columns // (shape.width * shape.threads_across))
+        self._rows, self._chunks = min(rows, shape.rows), max(1, columns // shape.chunk_columns)
         across = min(max(1, columns // shape.width), shape.threads_across)
-        self._sharing = ceil_power_of_two(across) - 1 | (max(1, rows // shape.rows) - 1) * shape.threads_across
+        down = max(1, rows // shape.rows)
+        self._sharing = ceil_power_of_two(across) - 1 | (down - 1) * ceil_power_of_two(shape.threads_across)
         # A CPU's vectors are cheap to combine and dear to take apart; a GPU's are only registers side by side.
         self._is_narrowed = self._is_across and (ir.traits().kind == "gpu" or reduction.source == "tile")
         self._leaders = list(dict.fromkeys(map(self._leader, shape.cells)))

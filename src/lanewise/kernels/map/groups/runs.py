@@ -6,17 +6,22 @@ from functools import partial
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, U8, U16, U32, DType
+from lanewise.core.dtypes import S32, U8, U32, DType
 from lanewise.ir import CHUNK_BYTES, Value
 
 
 class Run(NamedTuple):
-    pointer: Value
+    base: Value
+    distance: int  # in bytes from the base. Runs that share a base share the work on their addresses.
     length: int
     alignment: int
     exists: Value
     remaining: Value | None  # as s32, how many of its elements are inside the edge; None if all are or none is
     is_streamed: bool
+
+    @property
+    def pointer(self) -> Value:
+        return ir.advance(self.base, self.distance, U8)
 
 
 def load(run: Run, dtype: DType, piece: int) -> Value:
@@ -44,9 +49,10 @@ def load(run: Run, dtype: DType, piece: int) -> Value:
 
 def _load_covering(run: Run, dtype: DType, unit: int) -> Value:
     """The aligned pieces of `unit` bytes that hold any of the run, shifted into place."""
+    assert run.distance % unit == 0
     size, is_aligned = run.length * dtype.bytes, run.alignment == unit
-    skipped = ir.constant(0, S32) if is_aligned else (ir.address_bits(run.pointer) & unit - 1).to(S32)
-    start = ir.advance(run.pointer, -skipped, U8)
+    skipped = ir.constant(0, S32) if is_aligned else (ir.address_bits(run.base) & unit - 1).to(S32)
+    start = ir.advance(ir.advance(run.base, -skipped, U8), run.distance, U8)
     end = ir.select(run.exists, skipped + (size if run.remaining is None else run.remaining * dtype.bytes), 0)
     certain = size if run.remaining is None else 1  # the bytes that every run has
     masks = {byte: run.exists if byte < certain else end > byte for byte in range(0, size + (not is_aligned), unit)}
@@ -65,7 +71,7 @@ def _shifted(words: Value, skipped: Value, unit: int, alignment: int) -> Value:
 
 
 def store(run: Run, elements: Value, bits: int) -> None:
-    """4-bit elements come `packed`."""
+    """4-bit elements come packed."""
     if bits == 4:
         run = run._replace(length=run.length // 2, remaining=None if run.remaining is None else run.remaining >> 1)
     is_whole = run.exists if run.remaining is None else run.exists & (run.remaining >= run.length)
@@ -80,17 +86,6 @@ def store(run: Run, elements: Value, bits: int) -> None:
             buffer = ir.local_memory(run.length * elements.dtype.bytes)
             ir.store(buffer, 0, elements)
             _copy(run.pointer, buffer, run.remaining, elements.dtype)
-
-
-def packed(elements: Value, bits: int) -> Value:
-    """4-bit elements two to a byte, and others as they are."""
-    if bits > 4:
-        return elements
-    if ir.traits().kind == "cpu":  # whose shuffles of bytes cost more than its shifts
-        pairs = elements.bits_as(U16)
-        return (pairs | pairs >> 4).to(U8)
-    word = U32 if elements.width >= 8 else U8
-    return (elements[::2].bits_as(word) | elements[1::2].bits_as(word) << 4).bits_as(U8)
 
 
 def _inside(run: Run) -> Value:

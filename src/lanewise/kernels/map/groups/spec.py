@@ -31,9 +31,14 @@ class Shape(NamedTuple):
         return self.threads_across * self.threads_down
 
     @property
+    def chunk_columns(self) -> int:
+        """From one of a thread's vectors to its next in the row."""
+        return self.width * self.threads_across
+
+    @property
     def extents(self) -> tuple[int, int]:
         """The tile's rows and columns."""
-        return self.rows * self.threads_down, self.width * self.chunks * self.threads_across
+        return self.rows * self.threads_down, self.chunks * self.chunk_columns
 
     @property
     def is_tall(self) -> bool:
@@ -42,10 +47,9 @@ class Shape(NamedTuple):
 
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
         """The row and column, within the tile, of a thread's first element."""
-        if self.threads_down == 1:  # only then may the threads be no power of two
+        if self.threads_down == 1:
             return thread & 0, thread * self.width
-        down, across = thread >> self.threads_across.bit_length() - 1, thread & self.threads_across - 1
-        return down * self.rows, across * self.width
+        return thread // self.threads_across * self.rows, thread % self.threads_across * self.width
 
     @property
     def cells(self) -> list[Cell]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple, TypeVar
 
 from lanewise import ir
 from lanewise.core.dtypes import S32, U8, U32
+from lanewise.core.integers import floor_power_of_two
 from lanewise.ir import CHUNK_BYTES, Value
 from lanewise.kernels.map.groups import seams
 from lanewise.kernels.map.groups.spec import Access
@@ -67,10 +68,11 @@ class Stage:
     def write_out(self) -> None:
         """Each line leaves as aligned units, with single bytes at its ends."""
         ir.barrier()
-        self._write_units()
+        with ir.when(self._has_slot(self.line_bytes // self._unit)):
+            self._write_units()
         if not self._is_aligned or self._tile.spec.is_ragged[self._mode]:
             has_tail = (self._bytes(self._elements()) & self._unit - 1).differs(0)
-            with ir.when(has_tail if self._is_aligned else self._has_slot(2 * self._unit)):
+            with ir.when(ir.all_of([has_tail if self._is_aligned else None, self._has_slot(2 * self._unit)])):
                 self._write_ends()
         if not self._access.alignment:
             with ir.when(self._has_slot(1)):
@@ -128,27 +130,30 @@ class Stage:
 
     def _has_slot(self, count: int) -> Value | None:
         """Whether the thread is dealt any of `count` slots a line; None if all are."""
+        busy = prod(self._dealing(count))
+        return ir.thread_index() < busy if busy < self._tile.spec.shape.threads else None
+
+    def _dealing(self, count: int) -> tuple[int, int]:
+        """How many lines, and how many of each one's `count` slots, the threads take at a time."""
         threads = self._tile.spec.shape.threads
-        busy = gcd(count, threads) * self._lines
-        return ir.thread_index() < busy if busy < threads else None
+        across = gcd(count, threads)
+        return min(self._lines, floor_power_of_two(threads // across)), across
 
     def _slots(self, count: int) -> Iterator[tuple[_Line, Value]]:
         """Deals `count` slots of each line to the threads."""
-        threads, thread = self._tile.spec.shape.threads, ir.thread_index()
-        across = gcd(count, threads)
-        for further in range(0, self._lines, threads // across):
-            line = self._line(thread // across % self._lines, further, self._has_slot(count))
+        thread, (down, across) = ir.thread_index(), self._dealing(count)
+        for further in range(0, self._lines, down):
+            line = self._line(thread // across % down, further)
             for first in range(0, count, across):
                 yield line, (thread % across + first).to(S32)
 
-    def _line(self, own: Value, further: int, is_used: Value | None) -> _Line:
+    def _line(self, own: Value, further: int) -> _Line:
         tile, mode, access, (row, column) = self._tile, self._mode, self._access, self._place(own)
 
         def place(lines: int) -> tuple[Value, Value]:
             return row + lines * mode, column + lines * (1 - mode)
 
         exists = place(further)[1 - mode] < tile.extents[1 - mode]
-        exists = exists if is_used is None else exists & is_used
         local = ir.advance(ir.advance(self._buffer, self._offset(own), U8), self._offset(further), U8)
         # Lines that are a period apart are misaligned alike, so that most of the work is done once for all.
         alike = place(further % (self._unit * (1 if access.alignment else 2)))

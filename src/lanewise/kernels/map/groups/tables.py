@@ -33,7 +33,7 @@ def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: 
     """Each group's value is stored by the thread that holds the group's first element."""
     shape = tile.spec.shape
     for cell, value in cells.items():
-        starts = (cell[0], cell[1] * shape.width * shape.threads_across)
+        starts = (cell[0], cell[1] * shape.chunk_columns)
         if any(start % span if span else start for start, span in zip(starts, spans)):
             continue
         place = [tile.rows[cell[0]], tile.each_column(cell[1]) if spans[1] == 1 else tile.columns[cell[1]]]

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, POINTER, S32, U8
+from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32
 from lanewise.ir import Value
 from lanewise.kernels.map.groups import runs
 from lanewise.kernels.map.groups.problem import WHOLE
@@ -39,7 +39,7 @@ class Tile:
         self.origin = down * shape.extents[0], across * shape.extents[1]
         row, column = self.corner_of(ir.thread_index() if shape.threads > 1 else ir.constant(0, index_type))
         self.rows = [row + place for place in range(shape.rows)]
-        self.columns = [column + chunk * shape.threads_across * shape.width for chunk in range(shape.chunks)]
+        self.columns = [column + chunk * shape.chunk_columns for chunk in range(shape.chunks)]
         self.extents = ir.parameters("extents", index_type, 2)
         self.cells, self.number = shape.cells, number
 
@@ -55,7 +55,7 @@ class Tile:
 
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
         """The row and column of a thread's first element."""
-        row, column = self.spec.shape.corner_of(thread.to(self.spec.index_type))
+        row, column = (place.to(self.spec.index_type) for place in self.spec.shape.corner_of(thread.to(U32)))
         return self.origin[0] + row, self.origin[1] + column
 
     def _stride(self, column: int, mode: int) -> Value:
@@ -77,8 +77,10 @@ class Tile:
 
     def has_columns(self, cell: Cell, *, each: bool = False) -> Value:
         """Whether the cell starts inside the edge, or with `each`, which of its elements lie inside."""
-        columns = self.each_column(cell[1]) if each and self.spec.is_ragged[1] else self.columns[cell[1]]
-        return self._is_inside(columns, 1)
+        if each and self.spec.is_ragged[1]:
+            places = ir.vector(range(self.spec.shape.width), self.spec.index_type)
+            return places < self.extents[1] - self.columns[cell[1]]
+        return self._is_inside(self.columns[cell[1]], 1)
 
     def has_cut_vector(self, cells: Iterable[Cell]) -> Value:
         """Whether one of these vectors may hold the edge."""
@@ -97,21 +99,24 @@ class Tile:
         base, index = pointer(self.spec, access.view), self.contiguous_index(access, row, column)
         return ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
 
-    def _run(self, access: Access, row: Value, column: Value, exists: Value) -> runs.Run:
+    def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> runs.Run:
+        """It starts `further` columns on."""
         mode, shape = int(access.pattern == "columns"), self.spec.shape
-        along, length = (column, shape.width) if mode else (row, shape.rows)
+        along, length = (column + further, shape.width) if mode else (row, shape.rows)
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
         is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
-        return runs.Run(self.address(access, row, column), length, access.alignment, exists, remaining, is_streamed)
+        base, distance = self.address(access, row, column), access.dtype.byte_count(further)
+        return runs.Run(base, distance, length, access.alignment, exists, remaining, is_streamed)
 
     def row_run(self, access: Access, cell: Cell) -> runs.Run:
-        return self._run(access, self.rows[cell[0]], self.columns[cell[1]], self.has_row(cell) & self.has_columns(cell))
+        further, exists = cell[1] * self.spec.shape.chunk_columns, self.has_row(cell) & self.has_columns(cell)
+        return self._run(access, self.rows[cell[0]], self.columns[0], further, exists)
 
     def column_runs(self, access: Access, chunk: int) -> list[runs.Run]:
         columns = [self.columns[chunk] + place for place in range(self.spec.shape.width)]
         inside = self.has_row((0, chunk)) & self.has_columns((0, chunk), each=True)
         return [
-            self._run(access, self.rows[0], column, inside[place % inside.width])
+            self._run(access, self.rows[0], column, 0, inside[place % inside.width])
             for place, column in enumerate(columns)
         ]
 

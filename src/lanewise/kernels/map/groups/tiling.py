@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import gcd
 from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
@@ -24,6 +25,11 @@ _VECTOR_BYTES, _VECTOR_ELEMENTS = 32, 16  # the bytes are the widest array's
 _CELLS = 2  # vectors that a thread holds
 _COLUMNS = 512  # of a tile whose groups lie along its rows
 _MOST_THREADS = 1024
+# Tiles whose threads are fitted to a row. Small groups wait less at barriers: RMSNorm took 5 % longer in 192 threads.
+_LEAST_STEP, _LEAST_FITTED_THREADS = 8, 96
+_LONGEST_FITTED = 2304  # columns, if the groups are short. Beyond, few lanes of other tiles idle.
+# Rows that cut a vector may take three. Two groups of such threads fit a processor, so neither needs to look ahead.
+_CUT_CHUNKS, _MOST_CUT_THREADS = 3, 384
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
 _SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
@@ -77,27 +83,21 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
     is_few = demand.size <= _FEW_ELEMENTS * traits.processors
     if demand.is_crossed or demand.reads_columns or any(span != 1 for span, _ in demand.spans):
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
-    has_long_groups = any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans)
-    whole = ceil_power_of_two(columns)
-    if columns % width and _COLUMNS < columns <= 3 * whole // 4 < 4 * _COLUMNS and (has_long_groups or not is_few):
-        # Idle lanes are dear where rows are cut: RMSNorm on rows of 1031 took 1.43 with three vectors each, not 1.86.
-        across = whole // 4 // width
-        if cells > 1 and across <= 2 * traits.lanes:
-            return Shape(width, 3, 1, across, threads // across)
-    if has_long_groups:
-        vectors = ceil_divide(max([columns, *demand.short_spans]), width)
-        may_double = demand.is_light and all(span <= MAX_SPAN for _, span in demand.spans)
-        shape = _for_whole_rows(vectors, width, cells * vector_elements // width, threads, may_double, traits)
-        is_held_and_long = _LONG_ROW // demand.widest_bytes < shape.extents[1] >= columns
-        return shape._replace(looks_ahead=is_held_and_long and traits.local_bytes >= _ROOMY)
+    chunks, is_cut = cells * vector_elements // width, columns % width != 0 and cells > 1
+    if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
+        return _for_whole_rows(demand, width, chunks, threads, is_cut, traits)
+    # Where vectors are cut, instructions count: MXFP4 on rows of 1031 took 1.09 in a fitted tile, and 1.57 in 1536.
+    if is_cut and not is_few and columns <= _LONGEST_FITTED:
+        if fitted := _fitted(demand, width, (chunks, _CUT_CHUNKS), traits):
+            return fitted
+    elif is_cut and not is_few and demand.has_nibbles:  # rows of 4111 took 1.06, and 1.14 in tiles of 1024
+        return Shape(width, _CUT_CHUNKS, 1, MAX_SPAN // width, threads * width // _COLUMNS)
     cells = 1 if is_few else cells
     if demand.relays_rows:  # 512 rows of 200000 took 1.23, and 1.42 with half the cells
         return Shape(width, 2 * cells, 1, threads)
     if rows < threads * width // _COLUMNS and columns >= threads * width:
         return Shape(width, cells, 1, threads)
     across = demand.columns(_COLUMNS) // width
-    if demand.has_nibbles and columns % 2 and columns > 8 * _COLUMNS:  # fewer seams: MXFP4 took 1.21, not 1.29
-        return Shape(width, cells, cells, across, threads // across)
     if demand.is_heavy and demand.spans:  # SwiGLU of f32 halves to 1x128 took 0.97, and up to 1.28 with two cells
         cells = 1
     return Shape(width, 1, cells, across, threads // across)
@@ -136,19 +136,44 @@ def _grown(square: Shape, demand: Demand, traits: Traits) -> Shape:
     return square
 
 
-def _for_whole_rows(vectors: int, width: int, chunks: int, threads: int, may_double: bool, traits: Traits) -> Shape:
+def _for_whole_rows(demand: Demand, width: int, chunks: int, threads: int, is_cut: bool, traits: Traits) -> Shape:
+    # RMSNorm on rows of 1031 took 1.05 in a fitted tile and 1.39 in 1536; on rows of 1152, 0.94 and 1.13 in 2048.
+    shape = _fitted(demand, width, (chunks, _CUT_CHUNKS) if is_cut else (chunks,), traits)
+    if shape and shape.chunks == _CUT_CHUNKS:
+        return shape
+    if not shape or (shape.threads_across.bit_count() == 1 and not is_cut):
+        shape = _in_powers_of_two(demand, width, chunks, threads, traits)
+    is_held_and_long = _LONG_ROW // demand.widest_bytes < shape.extents[1] >= demand.extents[1]
+    return shape._replace(looks_ahead=is_held_and_long and traits.local_bytes >= _ROOMY)
+
+
+def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> Shape | None:
+    """Whole rows with few idle lanes, in the best of these numbers of chunks. None if they are too short or long."""
+    vectors, lanes, shapes = ceil_divide(demand.extents[1], width), traits.lanes, []
+    for chunks in choices:
+        wanted = ceil_divide(vectors, chunks)
+        whole = ceil_power_of_two(wanted)
+        # Each size is a kernel, so there are few. `Exchange` needs no more steps in a row than lanes in a step.
+        step = max(_LEAST_STEP, min(whole // 8, lanes), whole // 16, max(demand.short_spans, default=0) // width)
+        across = round_up(wanted, step)
+        down = max(lanes // gcd(across, lanes), ceil_power_of_two(ceil_divide(_LEAST_FITTED_THREADS, across)))
+        most = min(_MOST_CUT_THREADS if chunks == _CUT_CHUNKS else _MOST_THREADS, traits.group_threads)
+        if whole >= _LEAST_STEP and across * down <= min(most, lanes**2):
+            shapes.append(Shape(width, chunks, 1, across, down))
+    # What a thread does once costs about half a chunk.
+    return min(shapes, key=lambda shape: shape.threads_across * (shape.chunks + 0.5), default=None)
+
+
+def _in_powers_of_two(demand: Demand, width: int, chunks: int, threads: int, traits: Traits) -> Shape:
+    vectors = ceil_divide(max([demand.extents[1], *demand.short_spans]), width)
     most, across = min(_MOST_THREADS, traits.group_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
     if across < traits.lanes:
         # A short row is read by neighbouring lanes. With eight rows a thread, rows of 3 took 5.0, and with two 1.2.
         across = min(ceil_power_of_two(vectors), traits.lanes)
         used = ceil_power_of_two(ceil_divide(vectors, across))
         return Shape(width, used, min(chunks // used, _CELLS), across, threads // across)
-    if 2 * traits.lanes < across <= min(most, traits.lanes**2):
-        # Few threads idle. RMSNorm on rows of 2051 took 1.25, and 1.82 with a power of two.
-        used = round_up(ceil_divide(vectors, chunks), max(across // 16, traits.lanes))
-        if used < across:
-            return Shape(width, chunks, 1, used)
-    elif chunks > 1 and across > most and may_double:  # rows of 65536 took 0.99, not 1.15
+    may_double = demand.is_light and all(span <= MAX_SPAN for _, span in demand.spans)
+    if chunks > 1 and across > most and may_double:  # rows of 65536 took 0.99, not 1.15
         chunks = chunks * 3 // 2 if 4 * vectors <= 3 * across * chunks else chunks * 2
     across = min(across, most)
     return Shape(width, chunks, 1, across, max(1, threads // across), int(across == _MOST_THREADS))

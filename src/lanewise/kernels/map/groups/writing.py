@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from lanewise import ir
 from lanewise.core.integers import round_up
-from lanewise.ir import CHUNK_BYTES, Value
+from lanewise.ir import CHUNK_BYTES
 from lanewise.ir.program import current_builder
 from lanewise.kernels.map.groups import runs
+from lanewise.kernels.map.groups.codes import Codes
 from lanewise.kernels.map.groups.spec import Access, Cell
 from lanewise.kernels.map.groups.stage import GOOD_ALIGNMENT, Stage
-from lanewise.kernels.map.groups.tile import Cells, Tile, pointer
+from lanewise.kernels.map.groups.tile import Tile, pointer
 
 _STAGING_BYTES = 256  # of local memory in all, for each thread; more would leave too few groups on a processor
 
@@ -29,36 +30,36 @@ def _stage(tile: Tile, access: Access) -> Stage | None:
     return stage
 
 
-def writer(tile: Tile, access: Access) -> Callable[[Cell, Value], None]:
-    """What takes the bits of each of the thread's cells in turn."""
+def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
+    """What takes each of the thread's cells in turn."""
     shape, bits = tile.spec.shape, access.dtype.bits
     stage = _stage(tile, access)
-    held: dict[Cell, Value] = {}
+    held: dict[Cell, Codes] = {}
 
-    def store(cell: Cell, value: Value) -> None:
-        value = held[cell] = ir.fit(value, value.dtype, shape.width)
+    def store(cell: Cell, codes: Codes) -> None:
+        codes = held[cell] = codes.fitted(shape.width)
         is_last = len(held) == len(tile.cells)
         if access.pattern == "rows":
             if is_last:
                 _write_transposed(tile, access, held, stage)
         elif stage:
-            stage.put(cell[0], cell[1] * shape.threads_across * shape.width, runs.packed(value, bits))
+            stage.put(cell[0], cell[1] * shape.chunk_columns, codes.packed(access.dtype))
         elif access.pattern == "columns":
-            runs.store(tile.row_run(access, cell), runs.packed(value, bits), bits)
+            runs.store(tile.row_run(access, cell), codes.packed(access.dtype), bits)
         else:
             index = tile.index(access.view, tile.rows[cell[0]], tile.each_column(cell[1]))
             inside = tile.has_row(cell) & tile.has_columns(cell, each=True)
-            ir.store(pointer(tile.spec, access.view), index, value, mask=inside)
+            ir.store(pointer(tile.spec, access.view), index, codes.unpacked(), mask=inside)
         if stage and is_last:
             stage.write_out()
 
     return store
 
 
-def _write_transposed(tile: Tile, access: Access, cells: Cells, stage: Stage | None) -> None:
+def _write_transposed(tile: Tile, access: Access, cells: Mapping[Cell, Codes], stage: Stage | None) -> None:
     shape, bits = tile.spec.shape, access.dtype.bits
     for place, run in enumerate(tile.column_runs(access, 0)):
-        part = runs.packed(ir.join([cells[row, 0][place] for row in range(shape.rows)]), bits)
+        part = Codes.column([cells[row, 0] for row in range(shape.rows)], place).packed(access.dtype)
         if stage:
             stage.put(place, 0, part)
         else:
