@@ -16,6 +16,7 @@ from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.map import planner
 from lanewise.kernels.map.computation import move
+from lanewise.kernels.map.gpu import join_plan
 from lanewise.kernels.map.gpu.order import order_tiles
 from lanewise.kernels.map.gpu.tiling import choose_tiling
 from lanewise.kernels.map.gpu.tuning import TUNING
@@ -160,8 +161,17 @@ def test_chunks_that_hold_a_seam_are_spliced(seed):
     source, target = (pick(random, ("uint8", "uint16", "uint32")) for _ in range(2))
     rows, lengths = pick(random, (1, 2, 7, 15)), [521, *random.integers(16, 90, random.integers(1, 12)).tolist()]
     arrays = [placed(random.integers(0, 255, (rows, n)).astype(source), n % 4 * 4) for n in lengths]
-    (launch,) = check_concat(arrays, target).launches
+    with pytest.MonkeyPatch.context() as patch:  # with so many rows, wide elements would rather go in units
+        patch.setattr(join_plan.plan_join, "__defaults__", (TUNING._replace(few_join_bits=16 * 32), False))
+        (launch,) = check_concat(arrays, target).launches
     assert launch.spec.reading == "spliced"
+
+
+@pytest.mark.parametrize(("rows", "reading"), [(2, "spliced"), (3, "direct")])
+def test_a_few_rows_of_wide_elements_pay_for_a_search(rows, reading):
+    arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 33, 70)]
+    (launch,) = check_concat(arrays, "uint32").launches
+    assert launch.spec.reading == reading
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((2049, 128), (1, 0)), ((128, 4, 8, 16), (3, 1, 2, 0))])

@@ -35,9 +35,10 @@ def choose_join_shape(
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
     piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
-    is_contiguous, has_few_rows = _are_contiguous(joint), rows < tuning.few_join_rows
+    is_contiguous, has_few_rows = _are_contiguous(joint), rows * bits < tuning.few_join_bits
     is_narrow = piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
-    wants_splice = has_few_rows if is_small else is_narrow and unit * bits < 32
+    has_small_pieces = joint.views[0].size * bits < len(joint.ends) * tuning.large_piece_bytes * 8
+    wants_splice = has_few_rows and has_small_pieces if is_small else is_narrow and unit * bits < 32
     if wants_splice and not (is_split or has_numbers) and _can_splice(joint):
         return JoinShape("spliced", threads, chunk, 1, 1)
     if is_narrow or (is_small and is_contiguous and not has_few_rows):
@@ -49,7 +50,7 @@ def choose_join_shape(
 def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
     """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
-    if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_join_rows:
+    if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
         return False
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
     is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)

@@ -62,7 +62,9 @@ class _Tiler:
         self._threads = min(tuning.threads, traits.group_threads)
         load = (problem.among or space.size) // traits.processors
         self.is_tiny, self.is_small = load < tuning.tiny_elements, load < tuning.small_elements
-        self._share = load // tuning.groups_per_processor  # the most elements in a tile that leave groups enough
+        is_wide = bits[0] >= 32 and not problem.among and load * bits[0] >= tuning.middle_bytes * 8
+        # The most elements in a tile that leave groups enough.
+        self._share = load // (tuning.groups_per_processor * (2 if is_wide else 1))
         contiguous = [column for column in range(1, len(bits)) if space.modes[0].strides[column] == 1]
         self._contiguous = [] if few_channels(space) else contiguous
 

@@ -9,6 +9,9 @@ class Tuning(NamedTuple):
     plain_threads: int = 512  # where a thread has little to decode: 1 to 2 % faster. With more, up to 29 % slower
     unroll: int = 4  # chunks that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
+    # From so many bytes a processor, wide elements take twice the groups, or a last wave of large tiles would leave
+    # processors idle: three rows of f64 transpose in 0.94 of torch's time, not 1.21.
+    middle_bytes: int = 63488
     # Up to so many elements a processor, a stage's barrier costs more than it saves. A stepped view of 12000 takes 1.48
     # staged and 0.95 by single elements; an interleaving of 700000 takes 1.63 staged and 1.14 in gathered chunks.
     tiny_elements: int = 256
@@ -59,7 +62,10 @@ class Tuning(NamedTuple):
     # For each processor. Up to here the map kernel's table of pieces is slow to start: 1.27 at 4 MB, and a join 1.09.
     small_join_bytes: int = 98304
     wide_piece_bytes: int = 1024  # a piece this wide is moved alone: 1.10 at 2 KB, but 4.4 at 30 bytes
-    few_join_rows: int = 16  # cannot pay for a search for each unit; 4 rows take 1.97 in units, and 1.31 spliced
+    # A column of fewer bits cannot pay for a search for each unit. In 6 MB, three rows of s32 take 0.9 of torch's time
+    # in units and 1.3 spliced, but one row 2.2 and 1.15.
+    few_join_bits: int = 96
+    large_piece_bytes: int = 655360  # repays a map of its own: four in 9 MB take 0.58 of torch's time, and 1.04 spliced
     aligned_join_unroll: int = 2  # rows in flight; 256 KB take 1.12, and 1.62 with 8
     join_unroll: int = 8  # where the search is dear: 400 pieces take 1.04, 1.08 with 4 and 1.92 with 1
     narrow_join_bytes: int = 4  # a chunk of several units, each of which costs three registers; 8 bytes take 1.10
@@ -67,6 +73,7 @@ class Tuning(NamedTuple):
     join_groups_per_processor: int = 24
     many_pieces: int = 32  # the search among more is dear
 
+    few_sheet_rows: int = 16
     sheet_bytes: int = 12288  # of short rows; 8 and 16 KB are within 1 % on average
     share_bytes: int = 128  # of a piece in a sheet, so that lanes look few pieces up; 64 bytes take up to 1.9
     cut_sheet_bytes: int = 16384  # of long rows; 32 KB are up to 0.14 slower
