@@ -53,7 +53,7 @@ def few_channels(space: Space) -> int | None:
     return limits[0] if limits and limits[0] <= 4 else None
 
 
-def choose_route(space: Space, column: int, bits: int, tuning: Tuning) -> Route:
+def choose_route(space: Space, column: int, bits: int, is_cached: bool, tuning: Tuning) -> Route:
     order = own_order(space, column)
     if not order or any(fold.column in (0, column) for fold in space.folds):
         return "plain"
@@ -69,10 +69,13 @@ def choose_route(space: Space, column: int, bits: int, tuning: Tuning) -> Route:
     if is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0):
         return "plain"
     nearest, farthest = modes[order[0]], modes[order[-1]]
+    if is_cached and bits == 64 and prod(mode.extent for mode in modes[: order[0]]) <= tuning.gathered_rows:
+        return "gathered"
     if nearest.strides[column] == 1 and abs(farthest.strides[column]) * farthest.extent == distinct:
         return "staged"  # it is dense
     least = fetched_bits(space, column, bits, space.size, tuning)
-    is_near = fetched_bits(space, column, bits, tuning.threads, tuning) <= least * tuning.gather_excess
+    excess = tuning.cached_gather_excess if is_cached and bits >= 32 else tuning.gather_excess
+    is_near = fetched_bits(space, column, bits, tuning.threads, tuning) <= least * excess
     return "gathered" if is_near and least >= tuning.gather_bits else "staged"
 
 

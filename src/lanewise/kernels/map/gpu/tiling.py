@@ -42,7 +42,9 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     """Stage the views that want it, or as many of them as fit."""
     tiler = _Tiler(space, bits, problem, traits, tuning)
     first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
-    routes = {column: choose_route(space, column, bits[column], tuning) for column in range(first, len(bits))}
+    routes = {
+        column: choose_route(space, column, bits[column], tiler.is_cached, tuning) for column in range(first, len(bits))
+    }
     staged = [column for column, route in routes.items() if route == "staged"]
     inner = space.modes[0]
     if staged and tiler.is_tiny and bits[0] > 4:
@@ -62,9 +64,10 @@ class _Tiler:
         self._threads = min(tuning.threads, traits.group_threads)
         load = (problem.among or space.size) // traits.processors
         self.is_tiny, self.is_small = load < tuning.tiny_elements, load < tuning.small_elements
-        is_wide = bits[0] >= 32 and not problem.among and load * bits[0] >= tuning.middle_bytes * 8
-        # The most elements in a tile that leave groups enough.
-        self._share = load // (tuning.groups_per_processor * (2 if is_wide else 1))
+        self.is_cached = load * bits[0] < tuning.cached_load_bytes * 8
+        self._share = load // tuning.groups_per_processor  # the most elements in a tile that leave groups enough
+        is_wide = bits[0] >= 32 and load * bits[0] >= tuning.middle_bytes * 8
+        self._scattered_share = self._share // 2 if is_wide else self._share
         contiguous = [column for column in range(1, len(bits)) if space.modes[0].strides[column] == 1]
         self._contiguous = [] if few_channels(space) else contiguous
 
@@ -88,7 +91,7 @@ class _Tiler:
         step_bits = max(fetched_bits(space, column, bits[column], threads, tuning) for column in gathered)
         fitting = floor_power_of_two(max(int(tuning.gather_span_bytes * 8 / step_bits), 8 // bits[0], 1))
         width = min(self._width(self._contiguous), tuning.gather_width, fitting)
-        unroll = floor_power_of_two(max(min(self._share // threads, tuning.gather_elements) // width, 1))
+        unroll = floor_power_of_two(max(min(self._scattered_share // threads, tuning.gather_elements) // width, 1))
         tiling = self._fit(space, (), threads * width * unroll, width, threads, unroll)
         assert tiling is not None
         return tiling
@@ -128,7 +131,8 @@ class _Tiler:
         bits, tuning = self._bits, self._tuning
         sector = 0 if self._is_box(staged) else SECTOR_BITS // bits[0]
         period = max([place for column in staged for place, _ in slips_of(space, column, bits[column])], default=0)
-        capacity = floor_power_of_two(min(capacity, max(self._share, threads * width)))
+        share = self._scattered_share if staged else self._share
+        capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
         while capacity >= max(2 * width, prod(least)):
             tile = choose_extents(space, [0, *staged], bits, capacity, least, tuning)
             run = choose_run(space, tile, 0, width, sector, tuning, is_single=period > 0)

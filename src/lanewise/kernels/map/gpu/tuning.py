@@ -9,8 +9,8 @@ class Tuning(NamedTuple):
     plain_threads: int = 512  # where a thread has little to decode: 1 to 2 % faster. With more, up to 29 % slower
     unroll: int = 4  # chunks that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
     groups_per_processor: int = 4  # small problems take smaller tiles, to reach this many
-    # From so many bytes a processor, wide elements take twice the groups, or a last wave of large tiles would leave
-    # processors idle: three rows of f64 transpose in 0.94 of torch's time, not 1.21.
+    # From so many bytes a processor, wide elements that are staged or gathered take twice the groups, or a last wave of
+    # large tiles would leave processors idle: five rows of s32 in 14 MB transpose in 0.61 of torch's time, not 0.84.
     middle_bytes: int = 63488
     # Up to so many elements a processor, a stage's barrier costs more than it saves. A stepped view of 12000 takes 1.48
     # staged and 0.95 by single elements; an interleaving of 700000 takes 1.63 staged and 1.14 in gathered chunks.
@@ -25,6 +25,11 @@ class Tuning(NamedTuple):
     gather_span_bytes: int = 36  # a chunk spans about a sector; every tenth f32 takes 4.7, and 7.0 in chunks of 4
     gather_width: int = 4  # every fourth byte takes 2.1, and 2.7 in chunks of 16
     gather_elements: int = 8  # in flight in a thread; 16 are 1.5 % slower
+    # Up to so many bytes a processor, arrays stay in the cache, where a stage costs more than a second fetch. On an
+    # H200, views of 32 bits or more are up to 30 % faster gathered, and five rows of f64 transpose 20 % faster.
+    cached_load_bytes: int = 98304
+    cached_gather_excess: float = 2.1
+    gathered_rows: int = 48  # of 64-bit elements, that the output takes in turn; beyond, the stage wins as often
 
     tile_bytes: int = 32768  # staged and written; a u8 transposition takes 1.12 with half of it, and 1.06 with it
     # Where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it. Bytes, and problems that
