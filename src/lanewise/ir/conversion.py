@@ -53,7 +53,8 @@ FLOAT_FORMATS = {
 }
 _INFINITY = 0x7F800000
 _SIGN = 0x80000000
-E2M1_ZERO = 0x4B000000  # the bits of 2^23
+_WHOLE_EXPONENT = 23  # from two to this power on, an f32's last place is 1
+E2M1_ZERO = 127 + _WHOLE_EXPONENT << 23
 
 
 def to_integer(bits: Value, dtype: DType) -> Value:
@@ -156,7 +157,8 @@ def e2m1_magnitude(x: Value) -> Value:
 
     The code is the least of three lines in the magnitude, each rounded by its own addition.
     """
-    lines = [ir.fma(abs(x), slope, 2.0**23 + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
+    whole = 2.0**_WHOLE_EXPONENT
+    lines = [ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
     return reduce(ir.minimum, [*lines, ir.constant(E2M1_ZERO + 7, U32)])  # in this order, an H100 fuses two
 
 

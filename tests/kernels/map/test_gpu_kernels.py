@@ -167,6 +167,14 @@ def test_chunks_that_hold_a_seam_are_spliced(seed):
     assert launch.spec.reading == "spliced"
 
 
+@pytest.mark.parametrize(
+    ("columns", "dtype", "is_staged"), [(100_000, "f64", False), (100_000, "u8", True), (400_000, "f32", True)]
+)
+def test_a_few_rows_of_f64_are_gathered_only_from_the_cache_into_wide_elements(columns, dtype, is_staged):
+    with lw.use("interpreter"):
+        assert ("staged" in str(lw.plan(lw.reorder, np.empty((6, columns)).T, dtype=dtype))) == is_staged
+
+
 @pytest.mark.parametrize(("rows", "reading"), [(2, "spliced"), (3, "direct")])
 def test_a_few_rows_of_wide_elements_pay_for_a_search(rows, reading):
     arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 33, 70)]

@@ -64,7 +64,8 @@ class _Tiler:
         self._threads = min(tuning.threads, traits.group_threads)
         load = (problem.among or space.size) // traits.processors
         self.is_tiny, self.is_small = load < tuning.tiny_elements, load < tuning.small_elements
-        self.is_cached = load * bits[0] < tuning.cached_load_bytes * 8
+        # Gathered chunks have few elements, so a narrow output is better staged even then.
+        self.is_cached = load * max(bits) < tuning.cached_load_bytes * 8 and bits[0] >= 32
         self._share = load // tuning.groups_per_processor  # the most elements in a tile that leave groups enough
         is_wide = bits[0] >= 32 and load * bits[0] >= tuning.middle_bytes * 8
         self._scattered_share = self._share // 2 if is_wide else self._share

@@ -25,8 +25,8 @@ class Tuning(NamedTuple):
     gather_span_bytes: int = 36  # a chunk spans about a sector; every tenth f32 takes 4.7, and 7.0 in chunks of 4
     gather_width: int = 4  # every fourth byte takes 2.1, and 2.7 in chunks of 16
     gather_elements: int = 8  # in flight in a thread; 16 are 1.5 % slower
-    # Up to so many bytes a processor, arrays stay in the cache, where a stage costs more than a second fetch. On an
-    # H200, views of 32 bits or more are up to 30 % faster gathered, and five rows of f64 transpose 20 % faster.
+    # Up to so many bytes of the widest array a processor, all stay in the cache, and a stage costs more than a second
+    # fetch. On an H200, views of 32 bits or more take up to 30 % less time gathered, and five rows of f64 20 % less.
     cached_load_bytes: int = 98304
     cached_gather_excess: float = 2.1
     gathered_rows: int = 48  # of 64-bit elements, that the output takes in turn; beyond, the stage wins as often
@@ -78,7 +78,7 @@ class Tuning(NamedTuple):
     join_groups_per_processor: int = 24
     many_pieces: int = 32  # the search among more is dear
 
-    few_sheet_rows: int = 16
+    few_sheet_rows: int = 16  # cannot pay for looking the pieces up
     sheet_bytes: int = 12288  # of short rows; 8 and 16 KB are within 1 % on average
     share_bytes: int = 128  # of a piece in a sheet, so that lanes look few pieces up; 64 bytes take up to 1.9
     cut_sheet_bytes: int = 16384  # of long rows; 32 KB are up to 0.14 slower

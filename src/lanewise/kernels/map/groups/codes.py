@@ -45,10 +45,11 @@ class Codes(NamedTuple):
 
 
 def _e2m1_words(magnitudes: Value, signs: Value) -> Value:
-    """One instruction of the logic unit an element, which is what bounds MXFP4, where packing bytes takes three."""
+    """Eight codes to a word. The logic unit bounds MXFP4, and this takes one of its instructions a code, not three."""
     top = _IN_A_WORD - 1
     total, gathered = magnitudes[top::_IN_A_WORD], signs[top::_IN_A_WORD] >> 28
     for place in reversed(range(top)):
         total = total * 16 + magnitudes[place::_IN_A_WORD]
         gathered = ir.funnel_shift(signs[place::_IN_A_WORD], gathered, 28)
-    return total - E2M1_ZERO * 0x11111111 % (1 << 32) | gathered & 0x88888888
+    zeros = E2M1_ZERO * 0x11111111 % (1 << 32)  # each magnitude brought one along
+    return (total - zeros) | (gathered & 0x88888888)

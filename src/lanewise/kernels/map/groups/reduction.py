@@ -63,11 +63,13 @@ def _bits(mask: int) -> list[int]:
 
 
 class Exchange:
-    """Reduces among the threads whose numbers differ only in the bits of `sharing`. Each gets the result."""
+    """Reduces among the threads whose numbers differ only in the bits of `sharing`. Each gets the result.
+
+    A row of threads, or all of them, may be no power of two. They are then named by the bits of the next one.
+    """
 
     def __init__(self, shape: Shape) -> None:
         self._threads, self._lanes = shape.threads, min(ir.traits().lanes, shape.threads)
-        # All threads, or a row of them, may be no power of two. They share by the bits of the next one.
         self._counts = {ceil_power_of_two(count) - 1: count for count in (shape.threads, shape.threads_across)}
         self._buffers: dict[int, list[Value]] = {}
 

@@ -28,7 +28,7 @@ _MOST_THREADS = 1024
 # Tiles whose threads are fitted to a row. Small groups wait less at barriers: RMSNorm took 5 % longer in 192 threads.
 _LEAST_STEP, _LEAST_FITTED_THREADS = 8, 96
 _LONGEST_FITTED = 2304  # columns, if the groups are short. Beyond, few lanes of other tiles idle.
-# Rows that cut a vector may take three. Two groups of such threads fit a processor, so neither needs to look ahead.
+# Where an edge cuts a vector, a thread may hold three. Two groups of so many such threads fit a processor.
 _CUT_CHUNKS, _MOST_CUT_THREADS = 3, 384
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
@@ -86,17 +86,13 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
     chunks, is_cut = cells * vector_elements // width, columns % width != 0 and cells > 1
     if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
         return _for_whole_rows(demand, width, chunks, threads, is_cut, traits)
-    # Where vectors are cut, instructions count: MXFP4 on rows of 1031 took 1.09 in a fitted tile, and 1.57 in 1536.
-    if is_cut and not is_few and columns <= _LONGEST_FITTED:
-        if fitted := _fitted(demand, width, (chunks, _CUT_CHUNKS), traits):
-            return fitted
-    elif is_cut and not is_few and demand.has_nibbles:  # rows of 4111 took 1.06, and 1.14 in tiles of 1024
-        return Shape(width, _CUT_CHUNKS, 1, MAX_SPAN // width, threads * width // _COLUMNS)
     cells = 1 if is_few else cells
     if demand.relays_rows:  # 512 rows of 200000 took 1.23, and 1.42 with half the cells
         return Shape(width, 2 * cells, 1, threads)
     if rows < threads * width // _COLUMNS and columns >= threads * width:
         return Shape(width, cells, 1, threads)
+    if is_cut and not is_few and (shape := _for_cut_rows(demand, width, chunks, threads, traits)):
+        return shape
     across = demand.columns(_COLUMNS) // width
     if demand.is_heavy and demand.spans:  # SwiGLU of f32 halves to 1x128 took 0.97, and up to 1.28 with two cells
         cells = 1
@@ -136,10 +132,20 @@ def _grown(square: Shape, demand: Demand, traits: Traits) -> Shape:
     return square
 
 
+def _for_cut_rows(demand: Demand, width: int, chunks: int, threads: int, traits: Traits) -> Shape | None:
+    """Where an edge cuts a vector, instructions count, and a thread's vectors share most of them if in one row."""
+    if demand.extents[1] <= _LONGEST_FITTED:  # MXFP4 on rows of 1031 took 1.09, and 1.57 in tiles of 1536
+        return _fitted(demand, width, (chunks, _CUT_CHUNKS), traits)
+    if demand.has_nibbles:  # rows of 4111 took 1.06 in these tiles of 768, and 1.14 in tiles of 1024
+        across = MAX_SPAN // width  # the fewest that hold any group
+        return Shape(width, _CUT_CHUNKS, 1, across, threads // 2 // across)
+    return None
+
+
 def _for_whole_rows(demand: Demand, width: int, chunks: int, threads: int, is_cut: bool, traits: Traits) -> Shape:
     # RMSNorm on rows of 1031 took 1.05 in a fitted tile and 1.39 in 1536; on rows of 1152, 0.94 and 1.13 in 2048.
     shape = _fitted(demand, width, (chunks, _CUT_CHUNKS) if is_cut else (chunks,), traits)
-    if shape and shape.chunks == _CUT_CHUNKS:
+    if shape and shape.chunks == _CUT_CHUNKS:  # a second group hides its loads, so it need not look ahead
         return shape
     if not shape or (shape.threads_across.bit_count() == 1 and not is_cut):
         shape = _in_powers_of_two(demand, width, chunks, threads, traits)
@@ -153,7 +159,7 @@ def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) 
     for chunks in choices:
         wanted = ceil_divide(vectors, chunks)
         whole = ceil_power_of_two(wanted)
-        # Each size is a kernel, so there are few. `Exchange` needs no more steps in a row than lanes in a step.
+        # Each size is a kernel, so there are few. `Exchange` needs `across <= gcd(across, lanes) ** 2`.
         step = max(_LEAST_STEP, min(whole // 8, lanes), whole // 16, max(demand.short_spans, default=0) // width)
         across = round_up(wanted, step)
         down = max(lanes // gcd(across, lanes), ceil_power_of_two(ceil_divide(_LEAST_FITTED_THREADS, across)))
