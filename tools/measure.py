@@ -27,6 +27,7 @@ ON_EACH_MACHINE = {
 RUNS = {
     **{f"gpu-{name}": f"{BENCH} cuda {flags}" for name, flags in ON_EACH_MACHINE.items()},
     "gpu-skewed": f"{BENCH} cuda --quick --only D",
+    "gpu-losses": f"{BENCH} cuda --quick --only X",
     "gpu-host": f"{BENCH} cpu --quick --only H1,H2,H3,H4,H5,H6,H7,H8,H9,H10,H11,H12,H13,H14,H15",
     **{f"cpu-{name}": f"{BENCH} cpu {flags}" for name, flags in ON_EACH_MACHINE.items()},
     "cpu-dask": f"{BENCH} cpu --dask",
@@ -35,7 +36,11 @@ RUNS = {
 
 
 def compile_share(seed, shares, share):
-    jobs = [*workloads.listed("gpu"), *workloads.listed("gpu", seed=seed), *workloads.listed("gpu", ["D", "L"])]
+    jobs = [
+        *workloads.listed("gpu"),
+        *workloads.listed("gpu", seed=seed),
+        *workloads.listed("gpu", workloads.ON_REQUEST),
+    ]
     Bench("cuda").compile([*jobs, *drawn.sweep("gpu", seed), *drawn.small()][share::shares])
 
 

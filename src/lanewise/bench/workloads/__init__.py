@@ -9,7 +9,7 @@ from string import digits
 
 from lanewise.bench.workload import Job, Kind, Sizes, job_of
 
-ON_REQUEST = ("D", "L")  # the sorts again, on skewed keys and at each length: a hundred rows
+ON_REQUEST = ("D", "L", "X")  # the sorts again, on skewed keys and at each length, and the known losses
 
 
 def is_chosen(id: str, only: Sequence[str]) -> bool:

@@ -48,23 +48,35 @@ def _codes(scaled: Any, element: str, largest: float) -> Any:
             (scaled.round() if element == "s8" else scaled).clamp(-largest, largest).to(getattr(torch, _TYPES[element]))
         )
     if element == "s4":
-        nibbles = scaled.round().to(torch.int8).view(torch.uint8) & 15
-    else:
-        size = scaled.abs()
-        steps = torch.where(
-            size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
-        )
-        nibbles = steps.clamp(max=7).to(torch.uint8) | (scaled.view(torch.int32) < 0).to(torch.uint8) << 3
-    return nibbles[:, ::2] | nibbles[:, 1::2] << 4
+        return scaled.round().to(torch.int8).view(torch.uint8) & 15
+    size = scaled.abs()
+    steps = torch.where(size < 2, (size * 2).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
+    return steps.clamp(max=7).to(torch.uint8) | (scaled.view(torch.int32) < 0).to(torch.uint8) << 3
+
+
+def _padded(x: Any, *multiples: int) -> Any:
+    import torch
+
+    counts = [count for extent, multiple in zip(x.shape[::-1], multiples[::-1]) for count in (0, -extent % multiple)]
+    return torch.nn.functional.pad(x, counts) if any(counts) else x
+
+
+def _stored(codes: Any, format: lw.Format) -> Any:
+    is_transposed = format.data_layout == "col_major"
+    if format.element in _TYPES:
+        return codes.T.contiguous().T if is_transposed else codes
+    nibbles = _padded((codes.T if is_transposed else codes).flatten(), 2)
+    return nibbles[::2] | nibbles[1::2] << 4
 
 
 def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
-    """A matrix's elements and scales, as a user would write them. Groups divide its extents."""
+    """A matrix's elements and scales, as a user would write them."""
     import torch
 
     (rows, columns), largest = x.shape, format._recipe.largest
     down, across = (span or extent for span, extent in zip(format._spans((rows, columns)), x.shape))
-    groups = x.float().reshape(rows // down, down, columns // across, across)
+    padded = _padded(x.float(), down, across)
+    groups = padded.reshape(len(padded) // down, down, -1, across)
     amax = groups.abs().amax((1, 3), keepdim=True)
     if format.rule == "two_level":
         outer = _divide(amax.max(), largest * 448)
@@ -76,8 +88,8 @@ def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
     else:
         scales = _divide(amax.clamp(min=format._recipe.min_amax), largest)
         scaled = groups / scales
-    data = _codes(scaled.reshape(rows, columns), format.element, largest)
-    return data.T.contiguous().T if format.data_layout == "col_major" else data, scales[:, 0, :, 0]
+    codes = _codes(scaled.reshape(padded.shape)[:rows, :columns], format.element, largest)
+    return _stored(codes, format), scales[:, 0, :, 0]
 
 
 def _bytes(array: Any) -> Any:
@@ -111,17 +123,20 @@ def _torchao(name: str, x: Any) -> Callable[[], object]:
     return partial(mx_tensor.to_mx, x, torch.float8_e4m3fn if name == "mxfp8" else torch.float4_e2m1fn_x2, 32)
 
 
-class _Kind(NamedTuple):
+class Quantizing(NamedTuple):
     title: str
     formats: tuple[lw.Format, ...]
     producer: str = ""
 
 
-def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
-    formats = kind.formats
-    down, across = (max(format._spans((1, 1))[axis] for format in formats) or 1 for axis in (0, 1))
+def _case(kind: Quantizing, listed_rows: int, n: Sizes) -> Case:
+    down, across = (max(format._spans((1, 1))[axis] for format in kind.formats) or 1 for axis in (0, 1))
     rows, columns = n(listed_rows, down), n(7168, across)
-    dtype = n.dtype("bfloat16", ("float16", "float32"))
+    return quantization(kind, rows, columns, n.dtype("bfloat16", ("float16", "float32")), in_graph=listed_rows < 1024)
+
+
+def quantization(kind: Quantizing, rows: int, columns: int, dtype: str, *, in_graph: bool) -> Case:
+    formats = kind.formats
     inputs = [Input((rows, columns), dtype)]
     produce: Callable[..., Any] = lambda x: x  # noqa: E731
     call: Callable[..., Call] = partial(Call, lw.quantize, format=formats)
@@ -142,7 +157,7 @@ def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
     for format in formats:
         spans = [span or extent for span, extent in zip(format._spans((rows, columns)), (rows, columns))]
         size += format._recipe.element.byte_count(rows * columns)
-        size += format._recipe.scale_type.byte_count(rows // spans[0] * (columns // spans[1]))
+        size += format._recipe.scale_type.byte_count(-(-rows // spans[0]) * -(-columns // spans[1]))
     return Case(
         inputs,
         call,
@@ -151,22 +166,22 @@ def _case(kind: _Kind, listed_rows: int, n: Sizes) -> Case:
         rivals=(Rival("torchao", partial(_torchao, kind.title)),) if has_rival else (),
         check=_is_close if kind.producer else _is_same,
         traffic=size,
-        graph=listed_rows < 1024,
+        graph=in_graph,
     )
 
 
-def _two_way(name: str, **options: Any) -> tuple[lw.Format, ...]:
+def two_way(name: str, **options: Any) -> tuple[lw.Format, ...]:
     return lw.Format(name), lw.Format(name, axis=0, **options)
 
 
 _KINDS = [
-    *(_Kind(name, (lw.Format(name),)) for name in _NAMES),
-    _Kind("SwiGLU to fp8_1x128", (lw.Format("fp8_1x128"),), "swiglu"),
-    _Kind("RMSNorm to fp8_1x128", (lw.Format("fp8_1x128"),), "rms_norm"),
-    _Kind("RMSNorm to fp8_row", (lw.Format("fp8_row"),), "rms_norm"),
-    _Kind("fp8_1x128 both ways", _two_way("fp8_1x128")),
-    _Kind("fp8_1x128 both ways, one transposed", _two_way("fp8_1x128", data_layout="col_major")),
-    _Kind("mxfp8 both ways", _two_way("mxfp8")),
+    *(Quantizing(name, (lw.Format(name),)) for name in _NAMES),
+    Quantizing("SwiGLU to fp8_1x128", (lw.Format("fp8_1x128"),), "swiglu"),
+    Quantizing("RMSNorm to fp8_1x128", (lw.Format("fp8_1x128"),), "rms_norm"),
+    Quantizing("RMSNorm to fp8_row", (lw.Format("fp8_row"),), "rms_norm"),
+    Quantizing("fp8_1x128 both ways", two_way("fp8_1x128")),
+    Quantizing("fp8_1x128 both ways, one transposed", two_way("fp8_1x128", data_layout="col_major")),
+    Quantizing("mxfp8 both ways", two_way("mxfp8")),
 ]
 
 
