@@ -35,13 +35,10 @@ RUNS = {
 }
 
 
-def compile_share(seed, shares, share):
-    jobs = [
-        *workloads.listed("gpu"),
-        *workloads.listed("gpu", seed=seed),
-        *workloads.listed("gpu", workloads.ON_REQUEST),
-    ]
-    Bench("cuda").compile([*jobs, *drawn.sweep("gpu", seed), *drawn.small()][share::shares])
+def compile_share(seed, names, shares, share):
+    jobs = [*workloads.listed("gpu", seed=seed), *workloads.listed("gpu", workloads.ON_REQUEST), *drawn.small()]
+    jobs += workloads.listed("gpu") * ("gpu-named" in names) + drawn.sweep("gpu", seed) * ("gpu-sweep" in names)
+    Bench("cuda").compile(jobs[share::shares])
 
 
 def main(folder, seed, *wanted):
@@ -49,10 +46,10 @@ def main(folder, seed, *wanted):
         sys.exit(f"there is no run {min(unknown)!r}; there are gpu, cpu, {', '.join(RUNS)}")
     names = [name for name in RUNS if name in wanted or name.partition("-")[0] in wanted]
     Path(folder).mkdir(parents=True, exist_ok=True)
-    if "gpu-sweep" in names:  # one core would compile for minutes while the GPU waits
+    if any(name.startswith("gpu") for name in names):  # one core would compile for minutes while the GPU waits
         shares = min(os.cpu_count(), 12)
         with ProcessPoolExecutor(shares) as pool:
-            list(pool.map(partial(compile_share, int(seed), shares), range(shares)))
+            list(pool.map(partial(compile_share, int(seed), names, shares), range(shares)))
     failed = []
     for name in names:
         start, path = monotonic(), Path(folder, name)
