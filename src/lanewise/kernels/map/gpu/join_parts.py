@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, S64, U8, U32, DType
+from lanewise.core.dtypes import S32, S64, U8, DType
 from lanewise.ir import Value
-from lanewise.kernels.map.gpu.packing import load_shifted
+from lanewise.kernels.map.gpu.packing import load_shifted, ones_before
 from lanewise.kernels.map.problem import Computation
 
 Rows = Sequence[tuple[Value, Value | None]]  # long rows, each with its mask
@@ -98,7 +98,7 @@ class Splice(NamedTuple):
 
     def move(self, whole: Cursor, rows: Rows) -> None:
         width, seam, dtype = self.width, self.seam, self.early.dtype
-        is_early = ir.select(ir.vector(range(width), U32) < seam, dtype.limits[1], 0, dtype).bits_as(U32)
+        is_early = ones_before(seam, dtype.bits, width)
         loaded = [
             (
                 self.early.load_shifted(row, width, 0, seam, mask),

@@ -41,7 +41,7 @@ def plan_join(
     joint = find_joint(alike, whole, axis, is_split)
     if joint is None or max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
         return None
-    if wants_sheets(joint, is_alike, traits, tuning):
+    if wants_sheets(joint, is_alike, is_split, traits, tuning):
         if sheets := plan_sheets(pieces, joint, is_split, traits, tuning):
             return [sheets]
         if is_split and max(lengths_of(joint)) > WIDEST:

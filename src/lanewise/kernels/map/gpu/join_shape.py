@@ -47,14 +47,19 @@ def choose_join_shape(
     return None
 
 
-def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
-    """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
+def wants_sheets(joint: Joint, is_alike: bool, is_split: bool, traits: Traits, tuning: Tuning) -> bool:
+    """Whether sheets can take the pieces, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
     if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
         return False
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
-    is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
-    return is_dense and (is_dear or not is_alike or unit_of(joint) < chunk_elements(bits))
+    if not _are_contiguous(joint):
+        return False
+    if gapped := [length for length, gap in zip(lengths_of(joint), gaps_of(joint)) if gap]:
+        narrowest = min(view.dtype.bits for view in joint.views[1:])
+        is_slow = unit_of(joint) * bits <= tuning.gapped_sheet_bits
+        return is_slow and not is_split and min(gapped) >= chunk_elements(narrowest)
+    return is_dear or not is_alike or unit_of(joint) < chunk_elements(bits)
 
 
 def _widest_bits(joint: Joint) -> int:
@@ -64,6 +69,11 @@ def _widest_bits(joint: Joint) -> int:
 def lengths_of(joint: Joint) -> list[int]:
     """Of each piece's part of a row, if the axis has no blocks."""
     return [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
+
+
+def gaps_of(joint: Joint) -> list[int]:
+    """From the end of each piece's row to the start of its next. A repeated or reversed row's is negative."""
+    return [stride - length for stride, length in zip(joint.outer[0].strides[1:], lengths_of(joint))]
 
 
 def start_of(joint: Joint, column: int) -> int:
