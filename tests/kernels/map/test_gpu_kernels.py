@@ -175,9 +175,9 @@ def test_a_few_rows_of_f64_are_gathered_only_from_the_cache_into_wide_elements(c
         assert ("staged" in str(lw.plan(lw.reorder, np.empty((6, columns)).T, dtype=dtype))) == is_staged
 
 
-@pytest.mark.parametrize(("rows", "reading"), [(2, "spliced"), (3, "direct")])
-def test_a_few_rows_of_wide_elements_pay_for_a_search(rows, reading):
-    arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 33, 70)]
+@pytest.mark.parametrize(("rows", "last", "reading"), [(2, 70, "spliced"), (3, 70, "direct"), (3, 71, "spliced")])
+def test_a_few_rows_of_wide_elements_pay_for_a_search(rows, last, reading):
+    arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 33, last)]
     (launch,) = check_concat(arrays, "uint32").launches
     assert launch.spec.reading == reading
 

@@ -35,7 +35,9 @@ def choose_join_shape(
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
     piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
-    is_contiguous, has_few_rows = _are_contiguous(joint), rows * bits < tuning.few_join_bits
+    width, is_contiguous = _width(joint, unit, tuning.narrow_join_bytes), _are_contiguous(joint)
+    long_rows = rows * gcd(width, joint.row_length) // width  # a thread's search serves only one row in each
+    has_few_rows = long_rows * bits < tuning.few_join_bits
     is_narrow = piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
     has_small_pieces = joint.views[0].size * bits < len(joint.ends) * tuning.large_piece_bytes * 8
     wants_splice = has_few_rows and has_small_pieces if is_small else is_narrow and unit * bits < 32
@@ -43,7 +45,7 @@ def choose_join_shape(
         return JoinShape("spliced", threads, chunk, 1, 1)
     if is_narrow or (is_small and is_contiguous and not has_few_rows):
         unroll = tuning.unroll if is_small else tuning.join_unroll
-        return JoinShape("direct", threads, _width(joint, unit, tuning.narrow_join_bytes), unit, unroll)
+        return JoinShape("direct", threads, width, unit, unroll)
     return None
 
 
