@@ -54,28 +54,23 @@ def _codes(scaled: Any, element: str, largest: float) -> Any:
     return steps.clamp(max=7).to(torch.uint8) | (scaled.view(torch.int32) < 0).to(torch.uint8) << 3
 
 
-def _padded(x: Any, *multiples: int) -> Any:
-    import torch
-
-    counts = [count for extent, multiple in zip(x.shape[::-1], multiples[::-1]) for count in (0, -extent % multiple)]
-    return torch.nn.functional.pad(x, counts) if any(counts) else x
-
-
-def _stored(codes: Any, format: lw.Format) -> Any:
+def _stored(peer: Any, codes: Any, format: lw.Format) -> Any:
     is_transposed = format.data_layout == "col_major"
     if format.element in _TYPES:
         return codes.T.contiguous().T if is_transposed else codes
-    nibbles = _padded((codes.T if is_transposed else codes).flatten(), 2)
-    return nibbles[::2] | nibbles[1::2] << 4
+    lines = codes.T if is_transposed else codes
+    if lines.shape[1] % 2:  # lines share bytes. Others stay apart, since torch.compile was slower on one long line.
+        lines = peer.pad(lines.reshape(1, -1), 1, lines.numel() % 2)
+    return lines[:, ::2] | lines[:, 1::2] << 4
 
 
-def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
+def _in_torch(peer: Any, x: Any, format: lw.Format) -> tuple[Any, Any]:
     """A matrix's elements and scales, as a user would write them."""
     import torch
 
     (rows, columns), largest = x.shape, format._recipe.largest
     down, across = (span or extent for span, extent in zip(format._spans((rows, columns)), x.shape))
-    padded = _padded(x.float(), down, across)
+    padded = peer.pad(peer.pad(x.float(), 0, -rows % down), 1, -columns % across)
     groups = padded.reshape(len(padded) // down, down, -1, across)
     amax = groups.abs().amax((1, 3), keepdim=True)
     if format.rule == "two_level":
@@ -89,7 +84,7 @@ def _in_torch(x: Any, format: lw.Format) -> tuple[Any, Any]:
         scales = _divide(amax.clamp(min=format._recipe.min_amax), largest)
         scaled = groups / scales
     codes = _codes(scaled.reshape(padded.shape)[:rows, :columns], format.element, largest)
-    return _stored(codes, format), scales[:, 0, :, 0]
+    return _stored(peer, codes, format), scales[:, 0, :, 0]
 
 
 def _bytes(array: Any) -> Any:
@@ -147,9 +142,9 @@ def quantization(kind: Quantizing, rows: int, columns: int, dtype: str, *, in_gr
         inputs, produce = [*inputs, Input((columns,), dtype)], _torch_rms_norm
         call = partial(Call, _rms_norm, quantize=formats)
 
-    def formula(_: object, *given: Any) -> Any:
+    def formula(peer: Any, *given: Any) -> Any:
         produced = produce(*given)
-        return [_in_torch(produced, format) for format in formats]
+        return [_in_torch(peer, produced, format) for format in formats]
 
     has_rival = kind.title in ("mxfp8", "mxfp4", "nvfp4") and dtype != "float16" and find_spec("torchao")
     reads = 2 if kind.producer == "swiglu" or kind.title in ("fp8_tensor", "nvfp4") else 1
