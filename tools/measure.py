@@ -33,12 +33,19 @@ RUNS = {
     "cpu-dask": f"{BENCH} cpu --dask",
     "cpu-opencl": "-m lanewise.bench.opencl_sort",
 }
+GPU_JOBS = {
+    "gpu-named": lambda seed: workloads.listed("gpu"),
+    "gpu-sweep": lambda seed: drawn.sweep("gpu", seed),
+    "gpu-random": lambda seed: workloads.listed("gpu", seed=seed),
+    "gpu-small": lambda seed: drawn.small(),
+    "gpu-lengths": lambda seed: workloads.listed("gpu", ["L"]),
+    "gpu-skewed": lambda seed: workloads.listed("gpu", ["D"]),
+    "gpu-losses": lambda seed: workloads.listed("gpu", ["X"]),
+}
 
 
 def compile_share(seed, names, shares, share):
-    jobs = [*workloads.listed("gpu", seed=seed), *workloads.listed("gpu", workloads.ON_REQUEST), *drawn.small()]
-    jobs += workloads.listed("gpu") * ("gpu-named" in names) + drawn.sweep("gpu", seed) * ("gpu-sweep" in names)
-    Bench("cuda").compile(jobs[share::shares])
+    Bench("cuda").compile([job for name in names for job in GPU_JOBS[name](seed)][share::shares])
 
 
 def main(folder, seed, *wanted):
@@ -46,10 +53,10 @@ def main(folder, seed, *wanted):
         sys.exit(f"there is no run {min(unknown)!r}; there are gpu, cpu, {', '.join(RUNS)}")
     names = [name for name in RUNS if name in wanted or name.partition("-")[0] in wanted]
     Path(folder).mkdir(parents=True, exist_ok=True)
-    if any(name.startswith("gpu") for name in names):  # one core would compile for minutes while the GPU waits
+    if on_gpu := [name for name in names if name in GPU_JOBS]:  # one core would compile for minutes while the GPU waits
         shares = min(os.cpu_count(), 12)
         with ProcessPoolExecutor(shares) as pool:
-            list(pool.map(partial(compile_share, int(seed), names, shares), range(shares)))
+            list(pool.map(partial(compile_share, int(seed), on_gpu, shares), range(shares)))
     failed = []
     for name in names:
         start, path = monotonic(), Path(folder, name)

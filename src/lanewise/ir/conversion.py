@@ -53,8 +53,6 @@ FLOAT_FORMATS = {
 }
 _INFINITY = 0x7F800000
 _SIGN = 0x80000000
-_WHOLE_EXPONENT = 23  # from two to this power on, an f32's last place is 1
-E2M1_ZERO = 127 + _WHOLE_EXPONENT << 23
 
 
 def to_integer(bits: Value, dtype: DType) -> Value:
@@ -152,13 +150,16 @@ def _narrow(x: Value, dtype: DType, saturate: bool) -> Value:
     return _narrow_by_integers(x, dtype, saturate and dtype is not F16)
 
 
+_WHOLE = 2.0**23  # from here on, an f32's last place is 1
+E2M1_ZERO = _f32_bits(_WHOLE)
+
+
 def e2m1_magnitude(x: Value) -> Value:
     """As u32, `E2M1_ZERO` plus the code of an f32's magnitude. NaN counts as large.
 
     The code is the least of three lines in the magnitude, each rounded by its own addition.
     """
-    whole = 2.0**_WHOLE_EXPONENT
-    lines = [ir.fma(abs(x), slope, whole + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
+    lines = [ir.fma(abs(x), slope, _WHOLE + start).bits_as(U32) for slope, start in ((2.0, 0), (1.0, 2), (0.5, 4))]
     return reduce(ir.minimum, [*lines, ir.constant(E2M1_ZERO + 7, U32)])  # in this order, an H100 fuses two
 
 
