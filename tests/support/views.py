@@ -147,19 +147,23 @@ def check_random_concat(device, seed, most):
         sized = (*shape[:axis], extent, *shape[axis + 1 :])
         return random_view(random, sized, dtype, slot, is_output=is_output, is_dense=seed % 2, **layout)
 
-    whole = Buffer(view(sum(extents), whole_type, 0 if is_split else count, not is_split), 99)
-    own = [Buffer(view(extent, piece_type, slot + is_split, is_split), slot) for slot, extent in enumerate(extents)]
-    ends = np.cumsum(extents).tolist()
-    slices = [whole.view.slice(axis, end - extent, end) for end, extent in zip(ends, extents)]
+    whole = view(sum(extents), whole_type, 0 if is_split else count, not is_split)
+    own = [view(extent, piece_type, slot + is_split, is_split) for slot, extent in enumerate(extents)]
+    plan = plan_split if is_split else plan_concat
+    return check_join(device, whole, own, axis, is_split, lambda pieces: plan(pieces, whole, axis, device.traits))
+
+
+def check_join(device, whole_view, own_views, axis, is_split, plan):
+    """`plan` makes the schedule from the pieces' problems."""
+    whole, own = Buffer(whole_view, 99), [Buffer(view, seed) for seed, view in enumerate(own_views)]
+    ends = np.cumsum([view.shape[axis] for view in own_views]).tolist()
+    pairs = [(view, whole_view.slice(axis, end - view.shape[axis], end)) for view, end in zip(own_views, ends)]
     if is_split:
-        pieces = [Problem(move(whole_type, piece_type), (part,), (each.view,)) for part, each in zip(slices, own)]
+        pairs = [pair[::-1] for pair in pairs]
         for each, values in zip(own, np.split(whole.read(), ends[:-1], axis)):
             each.expect(values)
-        schedule = plan_split(pieces, whole.view, axis, device.traits)
-        _run(device, schedule, [whole], own)
     else:
-        pieces = [Problem(move(piece_type, whole_type), (each.view,), (part,)) for part, each in zip(slices, own)]
         whole.expect(np.concatenate([each.read() for each in own], axis))
-        schedule = plan_concat(pieces, whole.view, axis, device.traits)
-        _run(device, schedule, own, [whole])
+    schedule = plan([Problem(move(source.dtype, target.dtype), (source,), (target,)) for source, target in pairs])
+    _run(device, schedule, *(([whole], own) if is_split else (own, [whole])))
     return schedule

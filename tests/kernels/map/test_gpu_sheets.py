@@ -1,4 +1,4 @@
-"""Concats and splits of narrow pieces, which a GPU moves through local memory."""
+"""Concats and splits of dense, narrow pieces, which a GPU moves through local memory."""
 
 import dataclasses
 from itertools import cycle
@@ -83,32 +83,6 @@ def test_narrow_byte_pieces_move_each_sector_once(lengths, is_split):
     with interpreter.counting() as traffic:
         check(ONE_PROCESSOR, 256, lengths, is_split)
     assert traffic.sectors_read == traffic.sectors_written == 256 * sum(lengths) // 32
-
-
-@pytest.mark.parametrize(
-    ("device", "batches"),
-    [(ONE_PROCESSOR, 2), ("opencl", 40), pytest.param("cuda", 40, marks=pytest.mark.gpu)],
-    ids=["interpreter", "opencl", "cuda"],
-)
-@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
-def test_pieces_with_repeated_cropped_and_reversed_rows_join_in_sheets(device, batches, dtype):
-    def piece(length, shift):
-        return placed(random.integers(0, 256, (batches, rows, length)).astype(dtype), shift * np.dtype(dtype).itemsize)
-
-    random, rows, tuning = np.random.default_rng(0), 131, TUNING._replace(gapped_sheet_bits=16)
-    repeated = np.broadcast_to(piece(50, 1)[:, :1], (batches, rows, 50))
-    arrays = [piece(155, 0), repeated, piece(3, 2), piece(40, 3)[..., 5:21], piece(17, 0)[:, ::-1]]
-    expected = np.concatenate(arrays, 2)
-    result, ends = Guarded(expected.shape, dtype), np.cumsum([array.shape[2] for array in arrays]).tolist()
-    whole = view_of(result.array, len(arrays))
-    pieces = [
-        Problem(move(view.dtype, whole.dtype), (view,), (whole.slice(2, end - view.shape[2], end),))
-        for view, end in zip(map(view_of, arrays, range(len(arrays))), ends)
-    ]
-    (launch,) = plan_join(pieces, whole, 2, traits_of(device), tuning)
-    assert launch.spec.has_gaps
-    run_schedule(device, Schedule((launch,)), arrays, [result.array])
-    np.testing.assert_array_equal(result.checked(), expected)
 
 
 def test_a_split_takes_the_narrow_pieces_between_wide_ones_in_sheets():

@@ -14,13 +14,15 @@ from lanewise.kernels.map.space import Mode, normalise
 class Joint(NamedTuple):
     """Column 0 is the whole array, and column 1 + p is piece p's own.
 
-    In the whole, a *row* is contiguous: the axis, or one block of it, times the inner mode. Index a along the axis,
-    counted from the start of a column's own array, is at `a % block * axis_stride + a // block * block_stride`.
+    In the whole, a *row* is contiguous: the inner mode, times the axis or one block of it, times the laps.
+    Index a along the axis, counted from the start of a column's own array, is at
+    `a % block * axis_stride + a // block * block_stride`.
     """
 
     views: tuple[View, ...]
     bases: tuple[int, ...]
     inner: Mode  # of extent 1 if the axis is innermost
+    laps: Mode  # how often a row goes through the pieces: once, unless `with_laps` made it longer
     outer: tuple[Mode, ...]  # at least one, by ascending stride in the whole
     ends: tuple[int, ...]  # where each piece ends along the axis
     block: int  # the whole's block along the axis, or 0 if it has none
@@ -30,7 +32,15 @@ class Joint(NamedTuple):
 
     @property
     def row_length(self) -> int:
-        return (self.block or self.ends[-1]) * self.inner.extent
+        return self.inner.extent * (self.block or self.ends[-1]) * self.laps.extent
+
+    def with_laps(self) -> Joint:
+        """With the first outer mode as part of the row, if the whole allows that and the next mode has more rows."""
+        rows, *others = self.outer
+        if self.block or self.own_block or not others or others[0].extent <= rows.extent:
+            return self
+        is_dense = rows.strides[0] == self.row_length and others[0].strides[0] == rows.extent * self.row_length
+        return self._replace(laps=rows, outer=tuple(others)) if is_dense else self
 
 
 def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool) -> Joint | None:
@@ -61,4 +71,4 @@ def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool
     ends = tuple(accumulate(view.shape[axis] for view in views[1:]))
     block_strides = tuple([axis_digits[-1][1] if block else 0 for axis_digits, block in zip(digits, blocks)])
     outer = tuple(modes) or (single,)
-    return Joint(views, space.bases, inner, outer, ends, blocks[0], blocks[1], axis_strides, block_strides)
+    return Joint(views, space.bases, inner, single, outer, ends, blocks[0], blocks[1], axis_strides, block_strides)

@@ -4,7 +4,8 @@ Threads walk the whole array, so its accesses are always aligned chunks. A threa
 down the rows. It therefore finds out once which piece each *unit* of its chunk belongs to, and from then on has a
 pointer and a stride for each. A unit is the widest access that no seam cuts: 16 bytes at best, one element at worst.
 Where units would be small but pieces are not, the chunk is *spliced* from misaligned chunks of two pieces instead.
-Where a row is no multiple of a chunk, a few rows together are one *long row* that is.
+Where a row is no multiple of a chunk, a few rows together are one *long row* that is. Where the rows are few
+and an outer mode has more, they become the *laps* of one row, and the thread steps down that mode.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from lanewise.core.dtypes import POINTER, S32, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.kernels.map.gpu.join_parts import Cursor, Splice, Unit, Units
-from lanewise.kernels.map.gpu.table import Table, find_piece
+from lanewise.kernels.map.gpu.join_places import Axis, Place
 from lanewise.kernels.map.gpu.walk import Grid
 from lanewise.kernels.map.problem import Computation
 
@@ -34,6 +35,7 @@ class JoinSpec(NamedTuple):
     capacity: int
     outer_modes: int  # beyond the rows' own
     is_blocked: bool
+    has_laps: bool
     reading: Reading
     threads: int
     width: int  # elements in a chunk
@@ -54,6 +56,7 @@ class _Joiner:
         digits = ir.digits(ir.group_index(), "groups", spec.is_blocked + 3 + spec.outer_modes)
         self._block = digits.pop(0) if spec.is_blocked else None
         self._column_tile, row_tile, *self._outer_digits, _ = digits
+        self._axis = Axis(spec.capacity, spec.has_laps, self._block)
         self._start = row_tile * self._rows_per_group
 
     def run(self) -> None:
@@ -75,8 +78,8 @@ class _Joiner:
     def _parts(self, column: Value) -> Units | Splice:
         spec = self._spec
         if spec.reading == "spliced":
-            return self._splice(column)
-        units = [self._unit(column + offset) for offset in range(0, spec.width, spec.unit)]
+            return self._splice(self._axis.place(column))
+        units = [self._unit(self._axis.place(column + offset)) for offset in range(0, spec.width, spec.unit)]
         return Units(spec.computation, spec.is_split, spec.unit, units)
 
     def _whole_cursor(self, column: Value) -> Cursor:
@@ -88,42 +91,31 @@ class _Joiner:
             offset = offset + self._block.to(spec.stride_type) * block_stride
         return self._cursor(ir.parameter("whole", POINTER), offset, row_stride, dtype)
 
-    def _unit(self, column: Value) -> Unit:
-        column, row = ir.digits(column, "row_length")
-        inner, index = ir.digits(column, "inner")
-        is_data = None
-        if self._block is not None:
-            block, extent = ir.parameters("axis", U32, 2)
-            index = index + self._block * block
-            is_data = index < extent
-        table, index = find_piece(index, self._spec.capacity)
-        return Unit(self._piece_cursor(table, row, index, inner), row, table.numbers(self._spec.computation), is_data)
+    def _unit(self, place: Place) -> Unit:
+        is_data = None if self._block is None else self._axis.holds(place)
+        return Unit(self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation), is_data)
 
-    def _splice(self, column: Value) -> Splice:
-        spec, zero = self._spec, ir.constant(0, U32)
-        column, row = ir.digits(column, "row_length")
-        inner, index = ir.digits(column, "inner")
-        table, own_index = find_piece(index, spec.capacity)
-        wraps = ir.parameter("pieces", U32).equal(table.piece + 1)
-        following = Table(spec.capacity, ir.select(wraps, 0, table.piece + 1))
-        end = ir.select(wraps, ir.parameter("axis", U32, 2, 1), following.get("piece_starts", U32))
-        seam = ir.minimum(end * ir.parameter("inner", U32, 3) - column, spec.width)
-        last_row = row + (wraps & (seam < spec.width)).to(U32)
-        early = self._piece_cursor(table, row, own_index, inner)
-        late = self._piece_cursor(following, last_row, zero, zero).advanced(-seam.to(S32))
-        return Splice(spec.computation, spec.width, early, late, seam, row, last_row)
+    def _splice(self, place: Place) -> Splice:
+        spec = self._spec
+        seam, later, stop = self._axis.seam_after(place, spec.width)
+        early, late = self._piece_cursor(place), self._piece_cursor(later).advanced(-seam.to(S32))
+        return Splice(spec.computation, spec.width, early, late, seam, stop, place.row, later.row)
 
-    def _piece_cursor(self, table: Table, row: Value, index: Value, inner: Value) -> Cursor:
-        spec, wide, count = self._spec, self._spec.stride_type, 4 + self._spec.outer_modes
-        row_stride, inner_stride, axis_stride, block_stride, *outer = (
-            table.get("piece_strides", wide, count, field) for field in range(count)
+    def _piece_cursor(self, place: Place) -> Cursor:
+        spec, wide, index = self._spec, self._spec.stride_type, place.own_index
+        count = 4 + spec.outer_modes + spec.has_laps
+        row_stride, block_stride, *others = (
+            place.table.get("piece_strides", wide, count, field) for field in range(count)
         )
-        offset = row.to(wide) * row_stride + inner.to(wide) * inner_stride
+        inner_stride, axis_stride, *lap_stride = others[spec.outer_modes :]
+        offset = place.row.to(wide) * row_stride + place.inner.to(wide) * inner_stride
+        if place.lap is not None:
+            offset = offset + place.lap.to(wide) * lap_stride[0]
         if spec.is_blocked:
             index, own_block = ir.digits(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
-        offset = self._outer_offset(offset + index.to(wide) * axis_stride, outer)
-        return self._cursor(table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
+        offset = self._outer_offset(offset + index.to(wide) * axis_stride, others)
+        return self._cursor(place.table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
 
     def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
         for digit, stride in zip(self._outer_digits, strides):

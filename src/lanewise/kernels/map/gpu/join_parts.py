@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, S64, U8, DType
+from lanewise.core.dtypes import S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.ir import Value
-from lanewise.kernels.map.gpu.packing import load_shifted, ones_before
+from lanewise.kernels.map.gpu.packing import load_shifted
 from lanewise.kernels.map.problem import Computation
 
 Rows = Sequence[tuple[Value, Value | None]]  # long rows, each with its mask
@@ -93,16 +93,18 @@ class Splice(NamedTuple):
     early: Cursor
     late: Cursor  # where the chunk would start if it were all the later piece's
     seam: Value
+    stop: Value | None  # where the whole's padding starts, if it can have any
     row: Value  # within the long row, of its first element
     last_row: Value
 
     def move(self, whole: Cursor, rows: Rows) -> None:
         width, seam, dtype = self.width, self.seam, self.early.dtype
-        is_early = ones_before(seam, dtype.bits, width)
+        is_early, stop = _ones_before(seam, dtype.bits, width), width if self.stop is None else self.stop
+        has_data = None if self.stop is None else self.stop > 0
         loaded = [
             (
-                self.early.load_shifted(row, width, 0, seam, mask),
-                self.late.load_shifted(row, width, seam, width, ir.all_of([mask, seam < width])),
+                self.early.load_shifted(row, width, 0, seam, ir.all_of([mask, has_data])),
+                self.late.load_shifted(row, width, seam, stop, ir.all_of([mask, seam < stop])),
             )
             for row, mask in rows
         ]
@@ -118,4 +120,13 @@ class Splice(NamedTuple):
 
     def _apply(self, words: Value) -> Value:
         (result,) = self.computation.apply([words.bits_as(self.early.dtype)], [])
-        return ir.fit(result, result.dtype, self.width)
+        result = ir.fit(result, result.dtype, self.width)
+        if self.stop is None:
+            return result
+        return (result.bits_as(U32) & _ones_before(self.stop, result.dtype.bits, self.width)).bits_as(result.dtype)
+
+
+def _ones_before(seam: Value, bits: int, width: int) -> Value:
+    """As words, a mask of the chunk's elements that come before a seam."""
+    dtype = UNSIGNED[bits]
+    return ir.select(ir.vector(range(width), U32) < seam, dtype.limits[1], 0, dtype).bits_as(U32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import groupby
-from math import gcd, prod
+from math import prod
 
 from lanewise import ir
 from lanewise.core.dtypes import S32, S64
@@ -13,20 +13,26 @@ from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.map.gpu.join import JoinSpec
-from lanewise.kernels.map.gpu.join_shape import choose_join_shape, lengths_of, wants_sheets
+from lanewise.kernels.map.gpu.join_places import axis_arguments, is_countable
+from lanewise.kernels.map.gpu.join_shape import (
+    choose_join_shape,
+    lengths_of,
+    rows_together,
+    wants_sheets,
+    with_best_rows,
+)
 from lanewise.kernels.map.gpu.lanes import plan_seam
 from lanewise.kernels.map.gpu.merging import merge_launches
 from lanewise.kernels.map.gpu.plan import plan_launches
 from lanewise.kernels.map.gpu.sheet import WIDEST
 from lanewise.kernels.map.gpu.sheet_plan import plan_sheets
-from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity
+from lanewise.kernels.map.gpu.table import number_arguments, table_capacity
 from lanewise.kernels.map.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.map.gpu.walk import grid_entries
 from lanewise.kernels.map.joint import Joint, find_joint
 from lanewise.kernels.map.problem import Problem
 
 NARROW_SPAN = 1 << 31
-_LIMIT = 1 << 30  # rows, and the elements in a row, are counted in 32 bits
 
 
 def plan_join(
@@ -39,13 +45,14 @@ def plan_join(
     is_alike = all(piece.computation == computation for piece in pieces)
     alike = pieces if is_alike else [piece._replace(computation=computation) for piece in pieces]  # sheets take any
     joint = find_joint(alike, whole, axis, is_split)
-    if joint is None or max(joint.row_length * 32, joint.outer[0].extent) >= _LIMIT:
+    if joint is None or not is_countable(joint):
         return None
-    if wants_sheets(joint, is_alike, is_split, traits, tuning):
+    if wants_sheets(joint, is_alike, traits, tuning):
         if sheets := plan_sheets(pieces, joint, is_split, traits, tuning):
             return [sheets]
         if is_split and max(lengths_of(joint)) > WIDEST:
             return _split_in_runs(pieces, joint, axis, traits, tuning)
+    joint = with_best_rows(joint, traits, tuning)
     shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning) if is_alike else None
     if shape is None:
         return None
@@ -54,13 +61,15 @@ def plan_join(
         32 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
     )
     stride_type = S32 if reach < NARROW_SPAN else S64
-    outer_modes = round_up(len(joint.outer) - 1, 2)
-    piece_bytes = 16 + (4 + outer_modes) * stride_type.bytes + 8 * len(pieces[0].numbers)
+    outer_modes, has_laps = round_up(len(joint.outer) - 1, 2), joint.laps.extent > 1
+    piece_bytes = 16 + (4 + outer_modes + has_laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)
     if len(pieces) > capacity:
         return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, capacity)
     bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
-    spec = JoinSpec(computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, **shape._asdict())
+    spec = JoinSpec(
+        computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, has_laps, **shape._asdict()
+    )
     groups, arguments = _share_out(spec, joint, traits, tuning)
     arguments |= _locate(spec, joint) | number_arguments(pieces)
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, {spec.reading}, chunks of {spec.width}"
@@ -110,7 +119,7 @@ def _share_out(spec: JoinSpec, joint: Joint, traits: Traits, tuning: Tuning) -> 
     # Rows that are neighbours go together until they end on a sector, so that no two sets of lanes share one.
     is_dense = rows.strides[0] == row_length and rows.extent >= 64
     aligned = SECTOR_BITS // spec.whole_bits if is_dense and spec.unit * spec.whole_bits < 128 else spec.width
-    together = aligned // gcd(aligned, row_length)
+    together = rows_together(joint, aligned)
     chunks = ceil_divide(row_length * min(together, rows.extent), spec.width)
     long_rows = ceil_divide(rows.extent, together)
     column_tiles = ceil_divide(chunks, spec.threads)
@@ -131,7 +140,6 @@ def _share_out(spec: JoinSpec, joint: Joint, traits: Traits, tuning: Tuning) -> 
         "row_step": (row_step,),
         "threads": grid_entries(row_step, per_row),
         "groups": ir.pack_radices([blocks] * spec.is_blocked + [column_tiles, row_tiles, *extents]),
-        "row_length": ir.pack_radices([row_length]),
     }
     return other_groups * row_tiles, arguments
 
@@ -141,15 +149,13 @@ def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:
     rows, *others = joint.outer
     idle = [(0,) * len(joint.views)] * (spec.outer_modes - len(others))
     outer = [mode.strides for mode in others] + idle
-    fields = list(zip(rows.strides, joint.inner.strides, joint.axis_strides, joint.block_strides, *outer))
+    own = [joint.inner.strides, joint.axis_strides] + [joint.laps.strides] * spec.has_laps
+    fields = list(zip(rows.strides, joint.block_strides, *outer, *own))
     addresses = list(map(Address.of, joint.views, joint.bases))
     return {
         "whole": addresses[:1],
-        "whole_strides": (rows.strides[0], *fields[0][3:]),
+        "whole_strides": fields[0][: -len(own)],
         "pointers": addresses[1:],
         "piece_strides": [stride for piece in fields[1:] for stride in piece],
-        "axis": (joint.block, joint.ends[-1]),
-        **search_arguments((0, *joint.ends[:-1])),
-        "inner": ir.pack_radices([joint.inner.extent]),
-        "own_block": ir.pack_radices([joint.own_block or _LIMIT]),
+        **axis_arguments(joint),
     }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lanewise.core.traits import Traits
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.join import Reading
+from lanewise.kernels.map.gpu.join_places import LIMIT, is_countable
 from lanewise.kernels.map.gpu.tuning import Tuning
 from lanewise.kernels.map.joint import Joint
 
@@ -36,11 +37,12 @@ def choose_join_shape(
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
     piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
     width, is_contiguous = _width(joint, unit, tuning.narrow_join_bytes), _are_contiguous(joint)
-    long_rows = rows * gcd(width, joint.row_length) // width  # a thread's search serves only one row in each
+    long_rows = rows // rows_together(joint, width)  # a thread's search serves only one row in each
     has_few_rows = long_rows * bits < tuning.few_join_bits
     is_narrow = piece_bytes < (tuning.wide_piece_bytes if is_contiguous else 32)
     has_small_pieces = joint.views[0].size * bits < len(joint.ends) * tuning.large_piece_bytes * 8
     wants_splice = has_few_rows and has_small_pieces if is_small else is_narrow and unit * bits < 32
+    wants_splice = wants_splice and (not joint.block or bits <= tuning.blocked_splice_bits)
     if wants_splice and not (is_split or has_numbers) and _can_splice(joint):
         return JoinShape("spliced", threads, chunk, 1, 1)
     if is_narrow or (is_small and is_contiguous and not has_few_rows):
@@ -49,19 +51,31 @@ def choose_join_shape(
     return None
 
 
-def wants_sheets(joint: Joint, is_alike: bool, is_split: bool, traits: Traits, tuning: Tuning) -> bool:
-    """Whether sheets can take the pieces, and the join kernel would be slowed by their seams, number or kinds."""
+def with_best_rows(joint: Joint, traits: Traits, tuning: Tuning) -> Joint:
+    """A few odd rows repay a thread's search badly, and may misalign the whole at each outer index. Laps do neither.
+
+    In bytes, 132 rows of 155 joined to a broadcast row of 50 take 2.5 times a copy, and 1.09 as laps.
+    """
+    is_tiny = joint.views[0].size // traits.processors < tuning.tiny_join_elements
+    if is_tiny or unit_of(joint) == chunk_elements(_widest_bits(joint)):
+        return joint
+    lapped = joint.with_laps()
+    return lapped if is_countable(lapped) else joint
+
+
+def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
+    """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
     if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
         return False
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
-    if not _are_contiguous(joint):
-        return False
-    if gapped := [length for length, gap in zip(lengths_of(joint), gaps_of(joint)) if gap]:
-        narrowest = min(view.dtype.bits for view in joint.views[1:])
-        is_slow = unit_of(joint) * bits <= tuning.gapped_sheet_bits
-        return is_slow and not is_split and min(gapped) >= chunk_elements(narrowest)
-    return is_dear or not is_alike or unit_of(joint) < chunk_elements(bits)
+    is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
+    return is_dense and (is_dear or not is_alike or unit_of(joint) < chunk_elements(bits))
+
+
+def rows_together(joint: Joint, multiple: int) -> int:
+    """The fewest rows that make a long row of a multiple of so many elements."""
+    return multiple // gcd(multiple, joint.row_length)
 
 
 def _widest_bits(joint: Joint) -> int:
@@ -71,11 +85,6 @@ def _widest_bits(joint: Joint) -> int:
 def lengths_of(joint: Joint) -> list[int]:
     """Of each piece's part of a row, if the axis has no blocks."""
     return [(end - start) * joint.inner.extent for start, end in pairwise((0, *joint.ends))]
-
-
-def gaps_of(joint: Joint) -> list[int]:
-    """From the end of each piece's row to the start of its next. A repeated or reversed row's is negative."""
-    return [stride - length for stride, length in zip(joint.outer[0].strides[1:], lengths_of(joint))]
 
 
 def start_of(joint: Joint, column: int) -> int:
@@ -102,7 +111,7 @@ def unit_of(joint: Joint) -> int:
     inner, bits = joint.inner, _widest_bits(joint)
     common = gcd(gcd(*joint.ends, joint.block, joint.own_block) * inner.extent, *joint.block_strides)
     for column in range(len(joint.views)):
-        common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in joint.outer))
+        common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in (joint.laps, *joint.outer)))
         if column and not _is_contiguous(joint, column):
             common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
     return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
@@ -111,12 +120,19 @@ def unit_of(joint: Joint) -> int:
 def _can_splice(joint: Joint) -> bool:
     """Whether the whole lies in aligned chunks, none of which holds two seams."""
     width = chunk_elements(_widest_bits(joint))
+    if width * joint.views[1].dtype.bits < 32 or _whole_starts(joint) % width or not _are_contiguous(joint):
+        return False
+    if not joint.block:
+        return not joint.own_block and min(lengths_of(joint)) >= width
+    # The end of a piece's own block is a seam too. That of the last piece is none, since only padding follows.
+    own_block = joint.own_block or LIMIT
+    last_starts = [(end - 1 - (end - 1 - start) % own_block, end) for start, end in pairwise((0, *joint.ends[:-1]))]
     return (
-        width * joint.views[1].dtype.bits >= 32
-        and not (joint.block or joint.own_block)
-        and _whole_starts(joint) % width == 0
-        and min(lengths_of(joint)) >= width
-        and _are_contiguous(joint)
+        joint.inner.extent == 1
+        and joint.block % width == 0
+        and own_block >= width
+        and width * joint.views[0].dtype.bits >= 32
+        and all(start % width == 0 or start // width < end // width for start, end in last_starts)
     )
 
 

@@ -58,12 +58,6 @@ def realign(low: Value, high: Value, skipped: Value, bits: int) -> Value:
     return ir.funnel_shift(words[: low.width], words[1 : low.width + 1], distance & 31)
 
 
-def ones_before(seam: Value, bits: int, width: int) -> Value:
-    """As words, a mask of the chunk's elements that come before a seam."""
-    dtype = UNSIGNED[bits]
-    return ir.select(ir.vector(range(width), U32) < seam, dtype.limits[1], 0, dtype).bits_as(U32)
-
-
 def store_chunk(pointer: Value, index: Value, bits: int, elements: Value) -> None:
     """Store neighbours from `index` on, which is a multiple of their number."""
     if bits == 4:

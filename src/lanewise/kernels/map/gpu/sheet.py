@@ -1,10 +1,9 @@
-"""Concat and split of narrow pieces, through local memory, so that both sides move in aligned chunks.
+"""Concat and split of narrow pieces with dense rows, through local memory, so that both sides move in aligned chunks.
 
 A group holds a *sheet* of the whole: some rows of some neighbouring pieces. There are so many rows that each piece's
 share is whole sectors of that piece. A thread takes a chunk of a share, and trades its units with the sheet one by one.
 The sheet itself moves as *lines*: one for each row, or one for all if they are contiguous. Like a stage's, they have
-the misalignment that they have in the whole. A concat's pieces may also have gaps between their rows, or repeat one
-row, if a chunk meets at most two rows.
+the misalignment that they have in the whole.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.map.gpu.access import chunk_elements
-from lanewise.kernels.map.gpu.packing import load_chunk, load_shifted, ones_before
+from lanewise.kernels.map.gpu.packing import load_chunk, load_shifted
 from lanewise.kernels.map.gpu.table import Table, find_piece
 from lanewise.kernels.map.gpu.walk import Grid
 from lanewise.kernels.map.problem import Computation
@@ -29,12 +28,6 @@ def pack_length(length: int) -> int:
     """A piece's row length with its reciprocal, in one word: lanes take turns to read different arguments."""
     multiplier, shift = small_reciprocal(length)
     return (multiplier << 5 | shift) * WIDEST + length - 1
-
-
-def _unpack_length(table: Table) -> tuple[Value, Value, Value]:
-    """The length, and the multiplier and shift that divide by it."""
-    packed = table.get("lengths", U32)
-    return packed % WIDEST + 1, packed // WIDEST >> 5, packed // WIDEST & 31
 
 
 class Kind(NamedTuple):
@@ -56,7 +49,6 @@ class SheetSpec(NamedTuple):
     is_shifted: bool  # the shares may start inside a chunk
     is_swizzled: bool
     is_rotated: bool  # every eighth lane starts a word later in its chunk, and so in another bank
-    has_gaps: bool  # some piece's rows do not follow each other
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("split" if self.is_split else "concat", traits, self.threads) as builder:
@@ -157,8 +149,7 @@ class _Trader:
         table, column = find_piece(sheet.first_column + column, self._spec.capacity)
         position = ((column * grid.per_row + place) * self._width).to(S32)
         length = table.get("lengths", U32) % WIDEST + 1
-        row_stride = length.to(S64) + table.get("gaps", S64) if self._spec.has_gaps else length.to(S64)
-        start = sheet.start(table, "pointers", sheet.first_row.to(S64) * row_stride, self._dtype)
+        start = sheet.start(table, "pointers", sheet.first_row.to(S64) * length.to(S64), self._dtype)
         if self._starts_early:
             position = position - (ir.address_bits(start) % ir.CHUNK_BYTES // self._dtype.bytes).to(S32)
         is_item = item < count
@@ -169,21 +160,10 @@ class _Trader:
 
     def _load(self, chunk: _Chunk) -> Value:
         bits, width = self._dtype.bits, self._width
-        if not (self._spec.is_shifted or self._spec.has_gaps):
+        if not self._spec.is_shifted:
             return load_chunk(chunk.pointer, ir.constant(0, U32), bits, width, chunk.exists, covering=True)
         stop = ir.minimum(chunk.length - chunk.position, width).to(U32)
-        if not self._spec.has_gaps:
-            return load_shifted(chunk.pointer, bits, width, 0, stop, chunk.exists)
-        (length, multiplier, shift), gap = _unpack_length(chunk.table), chunk.table.get("gaps", S64)
-        row = chunk.position.to(U32) * multiplier >> shift
-        seam = ir.select(gap.equal(0), stop, ir.minimum((row + 1) * length - chunk.position.to(U32), stop))
-        pointer = ir.advance(chunk.pointer, row.to(S64) * gap, self._dtype)
-        early = load_shifted(pointer, bits, width, 0, seam, chunk.exists)
-        late = load_shifted(
-            ir.advance(pointer, gap, self._dtype), bits, width, seam, stop, chunk.exists & (seam < stop)
-        )
-        is_early = ones_before(seam, bits, width)
-        return early & is_early | late & ~is_early
+        return load_shifted(chunk.pointer, bits, width, 0, stop, chunk.exists)
 
     def _scatter(self, chunk: _Chunk, words: Value) -> None:
         if self._spec.is_rotated:
@@ -202,7 +182,8 @@ class _Trader:
 
     def _units(self, chunk: _Chunk) -> list[Value]:
         """Where the chunk's units lie in the sheet."""
-        sheet, size, (length, multiplier, shift) = self._sheet, self._sheet.dtype.bytes, _unpack_length(chunk.table)
+        sheet, size, packed = self._sheet, self._sheet.dtype.bytes, chunk.table.get("lengths", U32)
+        length, multiplier, shift = packed % WIDEST + 1, packed // WIDEST >> 5, packed // WIDEST & 31
         position, places = chunk.position.to(U32), ir.vector(range(0, self._width, self._spec.unit), U32)
         if self._spec.is_rotated:
             places = ir.join([(self._turn + word & 3) * 4 + place for word in range(4) for place in range(4)])

@@ -1,4 +1,4 @@
-"""From a concat or a split of narrow pieces to the launch of a sheet kernel."""
+"""From a concat or a split of dense pieces to the launch of a sheet kernel."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lanewise.ir import CHUNK_BYTES, Address, Entry, Launch
 from lanewise.ir.division import SMALL
 from lanewise.kernels.map.gpu.access import chunk_elements
 from lanewise.kernels.map.gpu.banks import NO_SWIZZLE
-from lanewise.kernels.map.gpu.join_shape import gaps_of, lengths_of, start_of, unit_of
+from lanewise.kernels.map.gpu.join_shape import lengths_of, start_of, unit_of
 from lanewise.kernels.map.gpu.sheet import WIDEST, Kind, SheetSpec, pack_length
 from lanewise.kernels.map.gpu.stage import BANK_BYTES
 from lanewise.kernels.map.gpu.table import number_arguments, search_arguments, table_capacity
@@ -39,13 +39,12 @@ class _Sheets(NamedTuple):
 def plan_sheets(
     pieces: Sequence[Problem], joint: Joint, is_split: bool, traits: Traits, tuning: Tuning
 ) -> Launch | None:
-    """None if the pieces are too many for a table, of too many kinds, or too wide for a sheet."""
+    """For dense pieces. None if they are too many for a table, of too many kinds, or too wide for a sheet."""
     lengths, (whole, *views), outer_modes = lengths_of(joint), joint.views, round_up(len(joint.outer) - 1, 2)
     own_kinds = [Kind(piece.computation, view.dtype.bits) for piece, view in zip(pieces, views)]
     kinds = tuple(dict.fromkeys(own_kinds))
     numbers = sum(len(kind.computation.number_types) for kind in kinds)
-    gaps = gaps_of(joint)
-    capacity = table_capacity(len(pieces), _PIECE_BYTES + 8 * (numbers + outer_modes + any(gaps)), traits)
+    capacity = table_capacity(len(pieces), _PIECE_BYTES + 8 * (numbers + outer_modes), traits)
     if len(pieces) > capacity or len(kinds) > _MOST_KINDS or max(lengths) > WIDEST:
         return None
     starts, narrowest = list(accumulate(lengths, initial=0)), min(kind.bits for kind in kinds)
@@ -66,11 +65,10 @@ def plan_sheets(
         is_shifted=not all(_is_aligned(joint, column) for column in range(1, len(joint.views))),
         is_swizzled=swizzle != NO_SWIZZLE,
         is_rotated=all(unit * kind.bits == 8 for kind in kinds) and sheets.pitch <= tuning.rotated_row_bytes,
-        has_gaps=any(gaps),
     )
     groups, arguments = _locate(spec, joint, sheets)
     arguments |= search_arguments(starts[:-1]) | _kind_arguments(spec, sheets, pieces, own_kinds)
-    arguments |= {"lengths": [pack_length(length) for length in lengths], "gaps": gaps, "swizzle": (swizzle,)}
+    arguments |= {"lengths": [pack_length(length) for length in lengths], "swizzle": (swizzle,)}
     local_bytes = round_up(sheets.height * sheets.pitch + CHUNK_BYTES, BANK_BYTES)
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, in sheets of {sheets.height}x{sheets.columns}"
     return Launch(spec, groups, arguments, local_bytes, whole.size * (whole.dtype.bits + narrowest) // 8, detail)

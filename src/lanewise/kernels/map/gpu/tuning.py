@@ -76,12 +76,11 @@ class Tuning(NamedTuple):
     narrow_join_bytes: int = 4  # a chunk of several units, each of which costs three registers; 8 bytes take 1.10
     narrow_join_passes: int = 8  # of `join_unroll` rows, to pay for a search for each unit
     join_groups_per_processor: int = 24
+    # Into blocks, bytes take 1.05 spliced and 1.24 in units; 16-bit elements take 1.04 and 1.01.
+    blocked_splice_bits: int = 8
     many_pieces: int = 32  # the search among more is dear
 
     few_sheet_rows: int = 16  # cannot pay for looking the pieces up
-    # Pieces with gaps take sheets if the join kernel's units would be this narrow: in bytes, a concat with a broadcast
-    # took it 2.57. The sheets have not been timed on such pieces.
-    gapped_sheet_bits: int = 8
     sheet_bytes: int = 12288  # of short rows; 8 and 16 KB are within 1 % on average
     share_bytes: int = 128  # of a piece in a sheet, so that lanes look few pieces up; 64 bytes take up to 1.9
     cut_sheet_bytes: int = 16384  # of long rows; 32 KB are up to 0.14 slower
