@@ -141,6 +141,17 @@ def test_odd_transpositions_write_few_sectors_twice(shape, axes, dtype):
     assert traffic.sectors_written * 32 < 1.25 * x.nbytes
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32"])
+def test_odd_transpositions_into_bytes_stage_few_lines_twice(dtype):
+    x = placed(np.random.default_rng(0).integers(0, 255, (1023, 256)).astype(dtype)).T
+    y = Guarded(x.shape, np.uint8)
+    schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
+    with interpreter.counting() as traffic:
+        run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+    assert traffic.bytes_read < 1.3 * x.nbytes
+
+
 @settings(max_examples=12)
 @given(seeds)
 def test_flattened_rows_follow_each_line_to_its_misalignment(seed):

@@ -131,16 +131,17 @@ def choose_extents(
     tile, granules, size = [*least, *[1] * (len(modes) - len(least))], [1] * len(modes), prod(least)
     # For each view: its modes that are not whole yet, and the elements in those that are.
     pending = [list(own_order(space, column)) for column in columns]
-    lengths = [1] * len(columns)
+    lengths, staged_bits = [1] * len(columns), bits[columns[1]] if len(columns) > 1 else 0
     while True:
         worst, highest = -1, 0.0
         for number, order in enumerate(pending):
             while order and tile[order[0]] == modes[order[0]].extent:
                 lengths[number] *= tile[order.pop(0)]
             if order:
-                overhead = tuning.staged_overhead if number else tuning.written_overhead
-                if not number and lengths[0] * bits[0] % SECTOR_BITS:
-                    overhead += min(lengths[0] * bits[0] // 8, 96)  # rows overhang by all of the inner modes
+                overhead = tuning.staged_overhead
+                if not number:
+                    overhang = _overhang_cost(lengths[0], modes[order[0]].extent, bits[0], staged_bits, tuning)
+                    overhead = tuning.written_overhead + overhang
                 if (cost := overhead / (lengths[number] * tile[order[0]])) > highest:
                     worst, highest = number, cost
         if worst < 0:
@@ -167,6 +168,16 @@ def choose_extents(
             break
         tile[index], size = wanted, others * wanted
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
+
+
+def _overhang_cost(inner: int, extent: int, bits: int, staged_bits: int, tuning: Tuning) -> int:
+    """What it costs that a written stretch ends inside a sector. It is some of `extent` times `inner` elements."""
+    cost = min(inner * bits // 8, 96) if inner * bits % SECTOR_BITS else 0  # rows overhang by all of the inner modes
+    is_long_and_odd = inner == 1 and extent * bits % SECTOR_BITS and extent * bits >= tuning.short_row_bytes * 8
+    if is_long_and_odd and staged_bits and (bits == 8 or bits < staged_bits):
+        # A sector of narrow elements is many more lines to stage.
+        cost += tuning.overhang_overhead * max(staged_bits // bits, 1)
+    return cost
 
 
 def _balance(extent: int, tile: int, granule: int) -> int:

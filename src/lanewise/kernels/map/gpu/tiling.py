@@ -165,7 +165,8 @@ class _Tiler:
         bits, tuning = self._bits[0], self._tuning
         steps = [mode.strides[0] * bits for mode in space.modes[: own_order(space, staged)[0] + 1]]
         groups = space.size * moved_bits // (8 * tuning.odd_tile_bytes)
-        is_affordable = bits > 8 and groups >= self._traits.processors * tuning.odd_groups_per_processor
+        is_wide = bits > 8 or self._bits[staged] >= 32
+        is_affordable = is_wide and groups >= self._traits.processors * tuning.odd_groups_per_processor
         return is_affordable and any(step % SECTOR_BITS and step > 4 * SECTOR_BITS for step in steps)
 
     def _is_plain(self, width: int) -> bool:

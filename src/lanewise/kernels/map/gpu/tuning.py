@@ -32,8 +32,8 @@ class Tuning(NamedTuple):
     gathered_rows: int = 48  # of 64-bit elements, that the output takes in turn; beyond, the stage wins as often
 
     tile_bytes: int = 32768  # staged and written; a u8 transposition takes 1.12 with half of it, and 1.06 with it
-    # Where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it. Bytes, and problems that
-    # would have few such tiles, lose up to 0.3 by it.
+    # Where rows overhang: 8191 x 8193 bf16 takes 1.13 with half of it, and 1.07 with it. Bytes from narrow
+    # elements, and problems that would have few such tiles, lose up to 0.3 by it.
     odd_tile_bytes: int = 65536
     odd_groups_per_processor: int = 24
     most_local_bytes: int = 57344  # four groups still share a multiprocessor
@@ -41,6 +41,7 @@ class Tuning(NamedTuple):
     # 1.04 with reads of 256 and writes of 64, and in 1.06 with 128 of each.
     written_overhead: int = 32
     staged_overhead: int = 72
+    overhang_overhead: int = 32  # odd transpositions of bytes take up to 1.22, and to FP8 likewise; else 1.33 and 1.68
     direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
     long_run_chunks: int = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
