@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import lanewise as lw
@@ -61,6 +62,40 @@ def blocked_input(shape: Shape, dtype: str, block: int) -> Input:
 def as_blocked(blocks: Any, channels: int) -> lw.Tensor:
     shape = (blocks.shape[0], channels, *blocks.shape[2:-1])
     return lw.Tensor(blocks, shape, f"aBx{blocks.shape[-1]}b", blocks.dtype)
+
+
+def unblocking(shape: Shape, dtype: str, block: int, axes: Shape) -> Case:
+    """To a plain layout, whose axes lie in this order."""
+    tag = "".join(ascii_lowercase[axis] for axis in axes)
+    return Case(
+        [blocked_input(shape, dtype, block)],
+        lambda x: Call(lw.reorder, as_blocked(x, shape[1]), tag),
+        lambda peer, x: peer.permute(out_of_blocks(peer, x, shape[1]), axes),
+        WITH_NUMPY,
+        splits=True,
+    )
+
+
+def reblocking(shape: Shape, dtype: str, block: int, new_block: int) -> Case:
+    return Case(
+        [blocked_input(shape, dtype, block)],
+        lambda x: Call(lw.reorder, as_blocked(x, shape[1]), f"aBx{new_block}b"),
+        lambda peer, x: in_blocks(peer, out_of_blocks(peer, x, shape[1]), new_block),
+        WITH_NUMPY,
+        splits=True,
+    )
+
+
+def blocked_concatenation(images: int, channels: Shape, pixels: Shape, dtype: str, block: int) -> Case:
+    def formula(peer: Peer, *xs: Any) -> Any:
+        pieces = [out_of_blocks(peer, x, count) for x, count in zip(xs, channels)]
+        return in_blocks(peer, peer.xp.concatenate(pieces, 1), block)
+
+    return Case(
+        [blocked_input((images, count, *pixels), dtype, block) for count in channels],
+        lambda *xs: Call(lw.concat, list(map(as_blocked, xs, channels)), 1, layout=f"aBx{block}b"),
+        formula,
+    )
 
 
 def concatenation(shapes: Sequence[Shape], axis: int, dtype: str) -> Case:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
+from itertools import count, permutations
 from math import exp, isqrt, log, prod
 from random import Random
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 import lanewise as lw
 from lanewise.bench import cases
 from lanewise.bench.cases import Shape
+from lanewise.bench.peers import Peer
 from lanewise.bench.workload import Call, Case, Input, Job, Kind, Target
 
 SWEEP_COUNTS = {"gpu": 500, "cpu": 100}
@@ -21,6 +22,9 @@ _SWEEP_BYTES = {"gpu": (32 << 20, 256 << 20), "cpu": (32 << 20, 48 << 20)}  # of
 _SMALL_BYTES = [4 << 10 << 2 * step for step in range(7)]
 _WIDTHS = ("uint8", "int16", "bfloat16", "float16", "float32", "int32", "float64")
 _FLOATS = ("bfloat16", "float16", "float32")
+_CONVERSIONS = [*permutations(_FLOATS, 2), *permutations(("float32", "float64")), ("float32", "int8")]
+_CONVERSIONS += [("uint8", target) for target in _FLOATS]
+_BLOCKS = (4, 8, 16, 32)
 _KEYS = ("float32", "float32", "int32", "bfloat16", "float16", "int64", "uint8")
 
 Drawn = tuple[str, Case]
@@ -62,32 +66,44 @@ def _permutation(random: Random, size: int) -> Drawn:
 
 
 def _converting_permutation(random: Random, size: int) -> Drawn:
-    rank, (source, target) = random.randint(2, 5), random.sample(_FLOATS, 2)
+    rank, (source, target) = random.randint(2, 5), random.choice(_CONVERSIONS)
     axes = _axes(random, rank)
+
+    def convert(peer: Peer, x: Any) -> Any:
+        return cases.to_int8(peer, x) if target == "int8" else peer.cast(x, target)
+
     return f"permute {axes} to {target}", Case(
         [Input(_shape(random, rank, _elements(size, source)), source)],
         lambda x: Call(lw.permute, x, axes, dtype=target),
-        lambda peer, x: peer.cast(peer.permute(x, axes), target),
+        lambda peer, x: convert(peer, peer.permute(x, axes)),
         cases.WITH_NUMPY,
     )
 
 
 def _blocked(random: Random, size: int) -> Drawn:
-    dtype, block, channels = random.choice(_WIDTHS), random.choice((4, 8, 16, 32)), _between(random, 12, 1024)
+    dtype, (block, other), channels = random.choice(_WIDTHS), random.sample(_BLOCKS, 2), _between(random, 12, 1024)
     images, *pixels = _shape(random, 3, -(-_elements(size, dtype) // channels))
-    shape = (images, channels, *pixels)
-    if random.random() < 0.5:
-        return f"to aBcd{block}b", cases.blocking(shape, dtype, block)
-    return f"{channels} channels from aBcd{block}b", Case(
-        [cases.blocked_input(shape, dtype, block)],
-        lambda x: Call(lw.reorder, cases.as_blocked(x, channels)),
-        lambda peer, x: peer.dense(cases.out_of_blocks(peer, x, channels)),
-        cases.WITH_NUMPY,
-        splits=True,
-    )
+    shape, source = (images, channels, *pixels), f"{channels} channels from aBcd{block}b"
+    ways = [
+        (f"to aBcd{block}b", cases.blocking(shape, dtype, block)),
+        (source, cases.unblocking(shape, dtype, block, (0, 1, 2, 3))),
+        (f"{source} to channels last", cases.unblocking(shape, dtype, block, (0, 2, 3, 1))),
+        (f"{source} to aBcd{other}b", cases.reblocking(shape, dtype, block, other)),
+    ]
+    return random.choice(ways)
+
+
+def _blocked_concat(random: Random, size: int) -> Drawn:
+    dtype, block = random.choice(_WIDTHS), random.choice(_BLOCKS)
+    channels = tuple(_between(random, 8, 256) for _ in range(_between(random, 2, 6)))
+    images, *pixels = _shape(random, 3, -(-_elements(size, dtype) // sum(channels)))
+    case = cases.blocked_concatenation(images, channels, tuple(pixels), dtype, block)
+    return f"concat {channels} channels in aBcd{block}b", replace(case, peers=cases.WITH_NUMPY, splits=True)
 
 
 def _concat(random: Random, size: int) -> Drawn:
+    if random.random() < 0.2:
+        return _blocked_concat(random, size)
     rank, dtype, pieces = random.randint(1, 5), random.choice(_WIDTHS), _between(random, 2, 24)
     shape, axis = _shape(random, rank, -(-_elements(size, dtype) // pieces)), random.randrange(rank)
     if random.random() < 0.25:

@@ -273,3 +273,12 @@ def test_offsets_beyond_32_bits_are_planned():
     (launch,) = plan_map(problem, host_traits()).launches
     tiles, per_group = launch.arguments["tiles"]
     assert tiles < 1 << 31 and launch.groups * per_group >= tiles and launch.local_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("channels", [19, 125])
+def test_ragged_blocks_reach_channels_last_by_plain_strides(channels):
+    x = np.random.default_rng(0).integers(0, 255, (2, channels, 90, 90), np.uint8)
+    with lw.use("cpu"):
+        plan = lw.plan(lw.reorder, lw.reorder(x, "nChw16c"), "nhwc")
+    assert "Fold" not in str(plan)
+    np.testing.assert_array_equal(plan(), x)

@@ -1,4 +1,4 @@
-"""The join kernel on byte pieces that sheets cannot take: broadcast, cropped or blocked ones."""
+"""The join kernel on pieces that sheets cannot take: broadcast, cropped or blocked ones."""
 
 from dataclasses import replace
 
@@ -9,13 +9,19 @@ from hypothesis import strategies as st
 from support.schedules import traits_of
 from support.views import check_join, pick, random_view
 
+import lanewise as lw
 from lanewise.core.dtypes import U8, U16, U32
+from lanewise.core.layout import dense_view
 from lanewise.core.view import strided
 from lanewise.ir import Schedule
+from lanewise.kernels.map.computation import move
 from lanewise.kernels.map.gpu.join_plan import plan_join
 from lanewise.kernels.map.gpu.tuning import TUNING
+from lanewise.kernels.map.planner import plan_concat
+from lanewise.kernels.map.problem import Problem
+from lanewise.targets.cuda.traits import H100
 
-AS_IF_LARGE = TUNING._replace(tiny_join_elements=0, small_join_bytes=-1, few_sheet_rows=1 << 20)
+AS_IF_LARGE = TUNING._replace(tiny_join_elements=0, small_join_bytes=-1, few_sheet_rows=1 << 20, least_join_turns=0)
 on_devices = pytest.mark.parametrize("device", ["interpreter", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 seeds = st.integers(0, 2**32)
 
@@ -52,18 +58,32 @@ def test_few_rows_become_the_laps_of_one(device, seed):
     own = [piece(slot, length) for slot, length in enumerate(lengths, is_split)]
     whole = strided(whole_type, (tokens, heads, sum(lengths)), slot=0 if is_split else len(own))
     spec = joined(device, whole, own, 2, is_split)
-    assert spec.has_laps
+    assert spec.laps
     assert (spec.reading == "spliced") == (piece_type is not U32 and not is_split and min(lengths) > 3)
 
 
-def blocked_join(device, channels, block, own_block, types=(U8, U8), pixels=37):
-    def view(count, dtype, slot, size):
+@on_devices
+@pytest.mark.parametrize("lengths", [(17, 50), (16, 32), (1, 2)])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_laps_take_in_as_many_modes_as_it_needs(device, lengths, is_split):
+    own = [
+        strided(U8, (67, 3, 2, length), (12 * length, 3 * length, length, 1), slot)
+        for slot, length in enumerate(lengths, is_split)
+    ]
+    own[1] = strided(U8, own[1].shape, (12 * lengths[1], lengths[1], 4 * lengths[1], 1), own[1].slot)
+    whole = strided(U8, (67, 3, 2, sum(lengths)), slot=0 if is_split else 2)
+    assert joined(device, whole, own, 3, is_split).laps == 2
+
+
+def blocked_join(device, channels, block, own_block, images=2, pixels=37, dtype=U8, is_split=False):
+    def view(count, slot, size):
         blocks, order = ([(1, size)], (0, 1, 2)) if size else ([], (0, 2, 1))
-        shape, random = (2, count, pixels), np.random.default_rng(count)
+        shape, random = (images, count, pixels), np.random.default_rng(count)
         return random_view(random, shape, dtype, slot, order=order, blocks=blocks, is_dense=True)
 
-    own = [view(count, types[0], slot, own_block) for slot, count in enumerate(channels)]
-    return joined(device, view(sum(channels), types[1], len(own), block)._replace(misalignment=0), own, 1)
+    own = [view(count, slot, own_block) for slot, count in enumerate(channels, is_split)]
+    whole = view(sum(channels), 0 if is_split else len(own), block)._replace(misalignment=0)
+    return joined(device, whole, own, 1, is_split)
 
 
 @on_devices
@@ -90,3 +110,29 @@ def test_two_byte_pieces_are_spliced_into_blocks(device, half, second, block, ow
 )
 def test_a_chunk_with_two_seams_is_not_spliced(device, channels, own_block, reading):
     assert blocked_join(device, channels, 16, own_block).reading == reading
+
+
+@on_devices
+@settings(max_examples=25)
+@given(st.lists(st.integers(17, 50), min_size=2, max_size=4), st.sampled_from([8, 16, 32]), seeds)
+def test_small_blocked_images_are_one_row_each(device, channels, block, seed):
+    random = np.random.default_rng(seed)
+    is_split = random.random() < 0.25
+    own_block = 0 if is_split else pick(random, (0, 4, block, block))
+    spec = blocked_join(
+        device, channels, block, own_block, 35, pick(random, (2, 5, 9)), pick(random, (U8, U8, U16, U32)), is_split
+    )
+    assert spec.laps == 1
+
+
+@pytest.mark.parametrize("tag", ["aBcd8b", "acdb"])
+@pytest.mark.parametrize("is_cropped", [False, True])
+def test_many_small_images_fill_their_groups(tag, is_cropped):
+    def view(channels, slot, height):
+        return dense_view(lw.Layout(tag), U16, (40_000, channels, height, 2))._replace(slot=slot).slice(2, 0, 2)
+
+    whole, own = view(190, 2, 2 + is_cropped), [view(150, 0, 3), view(40, 1, 2)]
+    parts = [whole.slice(1, 0, 150), whole.slice(1, 150, 190)]
+    pieces = [Problem(move(U16, U16), (piece,), (part,)) for piece, part in zip(own, parts)]
+    groups = sum(launch.groups for launch in plan_concat(pieces, whole, 1, H100).launches)
+    assert whole.size / groups > 700

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.schedules import Guarded, placed, run_schedule, view_of
-from support.views import check_random_concat, check_random_map, pick
+from support.schedules import Guarded, open_device, placed, run_schedule, view_of
+from support.views import Buffer, check_random_concat, check_random_map, pick, random_view
 
 import lanewise as lw
-from lanewise.core.dtypes import BF16, F32, S64, U8
+from lanewise.core.dtypes import BF16, F32, S64, U4, U8, U16, U32
 from lanewise.core.layout import dense_view
 from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
@@ -236,6 +236,50 @@ def test_a_ragged_block_is_no_launch_of_its_own_if_the_two_would_share_many_sect
     shape = (10_000, 23, pixels)
     source = dense_view(lw.Layout("aBc8b"), U8, shape)
     assert len(copy_schedule(source, strided(U8, shape, slot=1)).launches) == launches
+
+
+@pytest.mark.parametrize(
+    ("target", "channels", "is_split"), [("aBc4b", 26, True), ("acb", 1003, True), ("acb", 125, False)]
+)
+def test_a_ragged_block_is_cut_off_between_the_outputs_blocks_and_in_long_rows(target, channels, is_split):
+    source, result = (dense_view(lw.Layout(tag), U8, (2, channels, 10_000)) for tag in ("aBc16b", target))
+    assert len(copy_schedule(source, result._replace(slot=1)).launches) == 1 + is_split
+
+
+@settings(max_examples=40)
+@given(seeds)
+def test_odd_rows_of_4_bit_elements_are_written_in_place_and_mended(seed):
+    check_mended(ONE_PROCESSOR, seed)
+
+
+@pytest.mark.parametrize("device", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("seed", range(8))
+def test_odd_rows_of_4_bit_elements_are_mended_on_a_device(device, seed):
+    check_mended(open_device(device), seed)
+
+
+def check_mended(device, seed):
+    random = np.random.default_rng(seed)
+    shape = (pick(random, (1, 2, 3)), pick(random, (3, 7, 67)), pick(random, (161, 163, 191, 1025)))
+    source = Buffer(random_view(random, shape, pick(random, (U4, U8, U16, U32)), 0), 0)
+    result = Buffer(strided(U4, shape, slot=1, misalignment=int(random.integers(16))), 1)
+    result.expect(source.read())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planner, "MENDED_ELEMENTS", 0)
+        schedule = copy_schedule(source.view, result.view, device.traits)
+    assert schedule.scratch_bytes < result.view.size / 16
+    run_schedule(device, schedule, [source.bytes], [result.bytes], filled=False)
+    result.check()
+
+
+def test_short_4_bit_rows_are_taken_whole_and_staged_once():
+    x = placed(np.random.default_rng(0).integers(0, 16, (48, 4001), np.uint32)).T
+    y = Guarded(x.size // 2, np.uint8)
+    schedule = copy_schedule(view_of(x, 0), strided(U4, x.shape, slot=1), ONE_PROCESSOR.traits)
+    with interpreter.counting() as traffic:
+        run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), (x[:, ::2] | x[:, 1::2] << 4).ravel())
+    assert traffic.bytes_read < 1.2 * x.nbytes
 
 
 def test_small_division_is_exact():

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import lanewise as lw
 from lanewise.bench import cases
+from lanewise.bench.peers import Peer
 from lanewise.bench.workload import MISALIGNED_COPIES, Call, Case, Input, Sizes, Target, Workload
 from lanewise.bench.workloads.quantize import Quantizing, quantization, two_way
 
@@ -46,6 +48,33 @@ def _tiny_axes(n: Sizes) -> Case:
     return cases.permutation((3, 5, 7, n(991), 9, 11, 13), (4, 1, 3, 6, 0, 5, 2), "uint8")
 
 
+def _packed_transposition(n: Sizes) -> Case:
+    rows, columns = n(367) | 1, n(1 << 19, multiple=2)
+
+    def formula(peer: Peer, x: Any) -> Any:
+        codes = peer.permute(peer.xp.stack([x & 15, x >> 4], 1).reshape(rows, columns), (1, 0)).reshape(-1, 2)
+        return codes[:, 0] | codes[:, 1] << 4
+
+    return Case(
+        [Input((rows * columns // 2,), "uint8")],
+        lambda x: Call(lw.permute, lw.Tensor(x, (rows, columns), "ab", "u4"), (1, 0)),
+        formula,
+    )
+
+
+def _to_channels_last(n: Sizes) -> Case:
+    return cases.unblocking((n(128), n(158), n(61), n(60)), "uint8", 8, (0, 2, 3, 1))
+
+
+def _few_odd_slices(n: Sizes) -> Case:
+    slices, rows = n(9), n(77_777)
+    return Case(
+        [Input((slices, rows, 48), "uint8"), Input((slices, 1, 179), "uint8")],
+        lambda a, b: Call(lw.concat, [a, b.expand(slices, rows, 179)], 2),
+        lambda peer, a, b: peer.xp.concatenate([a, peer.xp.broadcast_to(b, (slices, rows, 179))], 2),
+    )
+
+
 def _long_columns(n: Sizes) -> Case:
     return Case(
         [Input((n(1 << 16), n(512)))],
@@ -78,6 +107,9 @@ _LOSSES: list[_Loss] = [
     _quantizing("FP8 with a scale for each column, odd", (lw.Format("fp8_row", axis=0),), 7167),
     _quantizing("fp8_row, few long rows", (lw.Format("fp8_row"),), 100_000, rows=8),
     ("sort long columns", _long_columns, _LEVEL_WITH_TORCH),
+    ("transpose 4-bit elements, odd rows", _packed_transposition, _DENSE_MAP),
+    ("ragged blocks of bytes to channels last", _to_channels_last, _DENSE_MAP),
+    ("concat with a broadcast, a few odd slices", _few_odd_slices, _LEVEL_WITH_TORCH),
 ]
 WORKLOADS = [
     Workload(f"X{number}", title, "gpu", build, must) for number, (title, build, must) in enumerate(_LOSSES, 1)

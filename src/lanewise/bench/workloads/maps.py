@@ -82,16 +82,7 @@ def _broadcast_piece(n: Sizes) -> Case:
 
 def _seam(n: Sizes) -> Case:
     images, pixels, channels, dtype = n(256), (n(56), n(56)), (n(19), n(45)), n.dtype("float16")
-
-    def formula(peer: Peer, *xs: Any) -> Any:
-        pieces = [cases.out_of_blocks(peer, x, count) for x, count in zip(xs, channels)]
-        return cases.in_blocks(peer, peer.xp.concatenate(pieces, 1), 16)
-
-    return Case(
-        [cases.blocked_input((images, count, *pixels), dtype, 16) for count in channels],
-        lambda *xs: Call(lw.concat, list(map(cases.as_blocked, xs, channels)), 1, layout="nChw16c"),
-        formula,
-    )
+    return cases.blocked_concatenation(images, channels, pixels, dtype, 16)
 
 
 def _planes(n: Sizes) -> Case:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
+from lanewise.core.integers import ceil_divide
 from lanewise.core.view import View
 from lanewise.kernels.map.problem import Problem
 from lanewise.kernels.map.space import Mode, normalise
@@ -14,33 +16,41 @@ from lanewise.kernels.map.space import Mode, normalise
 class Joint(NamedTuple):
     """Column 0 is the whole array, and column 1 + p is piece p's own.
 
-    In the whole, a *row* is contiguous: the inner mode, times the axis or one block of it, times the laps.
-    Index a along the axis, counted from the start of a column's own array, is at
-    `a % block * axis_stride + a // block * block_stride`.
+    In the whole, a *row* is contiguous: the inner mode times the axis, or one block of it. Index a along the axis,
+    counted from the start of a column's own array, is at `a % block * axis_stride + a // block * block_stride`.
+
+    A row may be lengthened by outer modes, and is then several *laps* through the pieces, in all of the blocks.
     """
 
     views: tuple[View, ...]
     bases: tuple[int, ...]
     inner: Mode  # of extent 1 if the axis is innermost
-    laps: Mode  # how often a row goes through the pieces: once, unless `with_laps` made it longer
     outer: tuple[Mode, ...]  # at least one, by ascending stride in the whole
     ends: tuple[int, ...]  # where each piece ends along the axis
     block: int  # the whole's block along the axis, or 0 if it has none
     own_block: int  # likewise for all the pieces
     axis_strides: tuple[int, ...]
     block_strides: tuple[int, ...]
+    laps: tuple[Mode, ...] = ()
+
+    @property
+    def blocks(self) -> int:
+        return ceil_divide(self.ends[-1], self.block) if self.block else 1
 
     @property
     def row_length(self) -> int:
-        return self.inner.extent * (self.block or self.ends[-1]) * self.laps.extent
+        lap = self.inner.extent * (self.block or self.ends[-1])
+        return lap * prod([mode.extent for mode in self.laps]) * self.blocks if self.laps else lap
 
-    def with_laps(self) -> Joint:
-        """With the first outer mode as part of the row, if the whole allows that and the next mode has more rows."""
-        rows, *others = self.outer
-        if self.block or self.own_block or not others or others[0].extent <= rows.extent:
-            return self
-        is_dense = rows.strides[0] == self.row_length and others[0].strides[0] == rows.extent * self.row_length
-        return self._replace(laps=rows, outer=tuple(others)) if is_dense else self
+    def with_laps(self) -> Iterator[Joint]:
+        """The same join with ever longer rows, as far as the whole is contiguous."""
+        length = self.row_length
+        for count, mode in enumerate(self.outer[:-1], 1):
+            if mode.strides[0] != length:
+                break
+            length *= mode.extent
+            if not self.block or self.block_strides[0] == length:
+                yield self._replace(laps=self.outer[:count], outer=self.outer[count:])
 
 
 def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool) -> Joint | None:
@@ -71,4 +81,4 @@ def find_joint(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool
     ends = tuple(accumulate(view.shape[axis] for view in views[1:]))
     block_strides = tuple([axis_digits[-1][1] if block else 0 for axis_digits, block in zip(digits, blocks)])
     outer = tuple(modes) or (single,)
-    return Joint(views, space.bases, inner, single, outer, ends, blocks[0], blocks[1], axis_strides, block_strides)
+    return Joint(views, space.bases, inner, outer, ends, blocks[0], blocks[1], axis_strides, block_strides)

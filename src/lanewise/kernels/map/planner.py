@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import gcd, prod
 
 from lanewise.core.dtypes import U4, U8
-from lanewise.core.integers import round_up
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Launch, Schedule
@@ -20,6 +20,12 @@ SPLIT_ELEMENTS = 1 << 18
 # On a GPU, shorter rows of the output are not split inside a sector. Rows of 230 bytes take 1.21 x a copy whole, and
 # 2.88 split.
 SPLIT_ROW_BYTES = 2048
+# Unless the axis is the innermost, where lanes that read from as many blocks are dearer still. From blocks to channels
+# last, 1445 channels of bytes take 1.14 split and 5.1 whole, and 172 take 2.3 and 1.3. Wider elements need more.
+SPLIT_CHANNELS = 200
+# On a GPU, odd rows of 4-bit elements are written in place if mending their ends is cheaper than a second pass. Rows of
+# 185 from bf16 take 1.57 so and 1.80 otherwise, and rows of 73 take 2.44 and 1.99. It costs two more launches.
+MENDED_ROW_ELEMENTS, MENDED_ELEMENTS = 160, 1 << 23
 
 
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
@@ -27,6 +33,8 @@ def plan_map(problem: Problem, traits: Traits) -> Schedule:
         return Schedule()
     if min([view.dtype.bits for view in problem.outputs]) > 4 or _writes_whole_bytes(problem):
         return Schedule(tuple(_launches(problem, traits)))
+    if traits.kind == "gpu" and (mended := _in_place_and_mended(problem, traits)):
+        return mended
     # Two threads would share a byte, so 4-bit outputs are first written an element to a byte.
     packing: list[Launch] = []
     outputs, scratch = [], 0
@@ -128,10 +136,17 @@ def _sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
 
 def _shares_lines(output: View, axis: int, seam: int, traits: Traits) -> bool:
     """Whether launches on the two sides of a seam would each write parts of many of the same cache lines."""
-    (_, stride), *blocks = output.digits[axis]
-    seam_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (seam, output.shape[axis]))
-    is_short = not blocks and row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % SECTOR_BITS != 0
-    return abs(stride) == 1 or (traits.kind == "gpu" and is_short)
+    ((size, stride), *blocks), extent = output.digits[axis], output.shape[axis]
+    if len(blocks) == 1 and seam % size == 0:  # the seam lies between the output's own blocks
+        (_, stride), blocks, seam, extent = blocks[0], [], seam // size, ceil_divide(extent, size)
+    if blocks:
+        return abs(stride) == 1
+    if traits.kind != "gpu":  # a CPU would find the elements one by one, in ten times as long
+        return False
+    if abs(stride) == 1:
+        return extent < SPLIT_CHANNELS * output.dtype.bytes
+    seam_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (seam, extent))
+    return row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % SECTOR_BITS != 0
 
 
 def _writes_whole_bytes(problem: Problem) -> bool:
@@ -147,6 +162,36 @@ def _writes_whole_bytes(problem: Problem) -> bool:
         and not any(number % 2 for number in (first.extent, space.bases[0], *(mode.strides[0] for mode in others)))
         and not any(fold.column == 0 for fold in space.folds)
     )
+
+
+def _in_place_and_mended(problem: Problem, traits: Traits) -> Schedule | None:
+    """For one dense 4-bit output with long, odd rows. A GPU's kernel leaves out the bytes that two rows share.
+
+    The rows' first and last elements go to the scratch, a byte each, and are packed from there.
+    """
+    output, *others = problem.outputs
+    strides = output.strides
+    if others or strides is None or output.padded != output.shape:
+        return None
+    axis = min(range(len(strides)), key=lambda axis: (output.shape[axis] == 1, strides[axis]))
+    length, (start, stop) = output.shape[axis], output.span()
+    is_dense = stop - start == ceil_divide(output.size, 2) and output.offset % 2 == 0
+    if not is_dense or length % 2 == 0 or length < MENDED_ROW_ELEMENTS or output.size < MENDED_ELEMENTS:
+        return None
+    rows, ends = output.size // length, []
+    for end, index in enumerate((0, length - 1)):
+        column = _sliced(problem, axis, index, index + 1)
+        kept = strided(U8, column.outputs[0].shape, [stride // length * 2 for stride in strides], SCRATCH, offset=end)
+        ends += _launches(column._replace(outputs=(kept,)), traits)
+
+    def shared(view: View, first: int, step: int) -> View:
+        """Pairs: the end of an even row and the start of the next, which after the last row is padding."""
+        digits = ((2, 1), (ceil_divide(rows, 2), step))
+        return view._replace(shape=(rows,), digits=(digits,), padded=(round_up(rows, 2),), starts=(0,), offset=first)
+
+    mending = Problem(move(U4, U4), (shared(kept, 1, 4),), (shared(output, output.offset + length - 1, 2 * length),))
+    launches = (*ends, *_launches(problem, traits), *_launches(mending, traits))
+    return Schedule(launches, round_up(2 * rows + 2, ALIGNMENT))
 
 
 def _in_scratch(view: View, shift: int) -> View:

@@ -35,7 +35,7 @@ class JoinSpec(NamedTuple):
     capacity: int
     outer_modes: int  # beyond the rows' own
     is_blocked: bool
-    has_laps: bool
+    laps: int  # the modes that lengthen a row
     reading: Reading
     threads: int
     width: int  # elements in a chunk
@@ -56,7 +56,7 @@ class _Joiner:
         digits = ir.digits(ir.group_index(), "groups", spec.is_blocked + 3 + spec.outer_modes)
         self._block = digits.pop(0) if spec.is_blocked else None
         self._column_tile, row_tile, *self._outer_digits, _ = digits
-        self._axis = Axis(spec.capacity, spec.has_laps, self._block)
+        self._axis = Axis(spec.capacity, spec.laps, self._block)
         self._start = row_tile * self._rows_per_group
 
     def run(self) -> None:
@@ -103,14 +103,14 @@ class _Joiner:
 
     def _piece_cursor(self, place: Place) -> Cursor:
         spec, wide, index = self._spec, self._spec.stride_type, place.own_index
-        count = 4 + spec.outer_modes + spec.has_laps
+        count = 4 + spec.outer_modes + spec.laps
         row_stride, block_stride, *others = (
             place.table.get("piece_strides", wide, count, field) for field in range(count)
         )
-        inner_stride, axis_stride, *lap_stride = others[spec.outer_modes :]
+        inner_stride, axis_stride, *lap_strides = others[spec.outer_modes :]
         offset = place.row.to(wide) * row_stride + place.inner.to(wide) * inner_stride
-        if place.lap is not None:
-            offset = offset + place.lap.to(wide) * lap_stride[0]
+        for lap, stride in zip(place.laps, lap_strides):
+            offset = offset + lap.to(wide) * stride
         if spec.is_blocked:
             index, own_block = ir.digits(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride

@@ -19,7 +19,7 @@ class Place(NamedTuple):
     own_index: Value  # along the axis, from the piece's start
     whole_index: Value
     inner: Value
-    lap: Value | None
+    laps: list[Value]
     row: Value  # within the long row
 
 
@@ -36,28 +36,29 @@ def is_countable(joint: Joint) -> bool:
 
 def axis_arguments(joint: Joint) -> dict[str, Sequence[Entry]]:
     """What `Axis` reads."""
-    inner, laps, own_block = joint.inner.extent, joint.laps.extent, joint.own_block or LIMIT
+    inner, laps, own_block = joint.inner.extent, [mode.extent for mode in joint.laps], joint.own_block or LIMIT
+    blocks = [joint.blocks] if laps and (joint.block or joint.own_block) else []
     return {
-        "axis": (joint.block, joint.ends[-1], inner, laps, own_block),
-        "row": ir.pack_radices([inner, joint.block or joint.ends[-1]] + [laps] * (laps > 1)),
+        "axis": (joint.block, joint.ends[-1], inner, own_block, *laps),
+        "row": ir.pack_radices([inner, joint.block or joint.ends[-1], *laps, *blocks]),
         "own_block": ir.pack_radices([own_block]),
         **search_arguments((0, *joint.ends[:-1])),
     }
 
 
 class Axis:
-    """The axis of the join, or the given block of it."""
+    """The axis of the join. If any array has it in blocks, `block` is the group's, unless the laps take in all."""
 
-    def __init__(self, capacity: int, has_laps: bool, block: Value | None) -> None:
-        self._capacity, self._has_laps = capacity, has_laps
-        block_size, self._extent, self._inner, self._laps, self._own_block = ir.parameters("axis", U32, 5)
-        self._first = None if block is None else block * block_size
+    def __init__(self, capacity: int, laps: int, block: Value | None) -> None:
+        self._capacity, self._block = capacity, block
+        self._block_size, self._extent, self._inner, self._own_block, *self._laps = ir.parameters("axis", U32, 4 + laps)
 
     def place(self, column: Value) -> Place:
-        inner, index, *laps, row = ir.digits(column, "row", 3 + self._has_laps)
-        if self._first is not None:
-            index = index + self._first
-        return Place(*find_piece(index, self._capacity), index, inner, laps[0] if laps else None, row)
+        has_blocks = bool(self._laps) and self._block is not None
+        inner, index, *laps, row = ir.digits(column, "row", 3 + len(self._laps) + has_blocks)
+        if self._block is not None:
+            index = index + (laps.pop() if has_blocks else self._block) * self._block_size
+        return Place(*find_piece(index, self._capacity), index, inner, laps, row)
 
     def holds(self, place: Place) -> Value:
         return place.whole_index < self._extent
@@ -67,15 +68,15 @@ class Axis:
         is_last = ir.parameter("pieces", U32).equal(place.table.piece + 1)
         following = Table(self._capacity, ir.select(is_last, 0, place.table.piece + 1))
         rest = ir.select(is_last, self._extent, following.get("piece_starts", U32)) - place.whole_index
-        if self._first is not None:
+        if self._block is not None:
             return self._seam_in_block(place, width, following, rest)
-        distance, zero, lap = ir.minimum(rest * self._inner - place.inner, width), ir.constant(0, U32), place.lap
-        wraps = is_last & (distance < width)
-        if lap is not None:
-            lap = lap + wraps.to(U32)
-            wraps = lap.equal(self._laps)
-            lap = ir.select(wraps, 0, lap)
-        return Seam(distance, Place(following, zero, zero, zero, lap, place.row + wraps.to(U32)), None)
+        distance, zero = ir.minimum(rest * self._inner - place.inner, width), ir.constant(0, U32)
+        carry, laps = is_last & (distance < width), []
+        for digit, extent in zip(place.laps, self._laps):
+            lap = digit + carry.to(U32)
+            carry = lap.equal(extent)
+            laps.append(ir.select(carry, 0, lap))
+        return Seam(distance, Place(following, zero, zero, zero, laps, place.row + carry.to(U32)), None)
 
     def _seam_in_block(self, place: Place, width: int, following: Table, rest: Value) -> Seam:
         """The chunk stays in its row, but the piece's own block may end before the piece does."""

@@ -61,14 +61,14 @@ def plan_join(
         32 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
     )
     stride_type = S32 if reach < NARROW_SPAN else S64
-    outer_modes, has_laps = round_up(len(joint.outer) - 1, 2), joint.laps.extent > 1
-    piece_bytes = 16 + (4 + outer_modes + has_laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
+    outer_modes, laps = round_up(len(joint.outer) - 1, 2), len(joint.laps)
+    piece_bytes = 16 + (4 + outer_modes + laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)
     if len(pieces) > capacity:
         return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, capacity)
     bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
     spec = JoinSpec(
-        computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, has_laps, **shape._asdict()
+        computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, laps, **shape._asdict()
     )
     groups, arguments = _share_out(spec, joint, traits, tuning)
     arguments |= _locate(spec, joint) | number_arguments(pieces)
@@ -125,7 +125,7 @@ def _share_out(spec: JoinSpec, joint: Joint, traits: Traits, tuning: Tuning) -> 
     column_tiles = ceil_divide(chunks, spec.threads)
     per_row = chunks if column_tiles == 1 else round_up(ceil_divide(chunks, column_tiles), traits.lanes)
     row_step = spec.threads // per_row
-    blocks = ceil_divide(joint.ends[-1], joint.block) if joint.block else 1
+    blocks = 1 if joint.laps else joint.blocks
     other_groups = blocks * column_tiles * prod(mode.extent for mode in others)
     # Many rows a thread pay for its search, as long as there are groups enough.
     per_pass = row_step * spec.unroll
@@ -149,7 +149,7 @@ def _locate(spec: JoinSpec, joint: Joint) -> dict[str, Sequence[Entry]]:
     rows, *others = joint.outer
     idle = [(0,) * len(joint.views)] * (spec.outer_modes - len(others))
     outer = [mode.strides for mode in others] + idle
-    own = [joint.inner.strides, joint.axis_strides] + [joint.laps.strides] * spec.has_laps
+    own = [joint.inner.strides, joint.axis_strides, *(mode.strides for mode in joint.laps)]
     fields = list(zip(rows.strides, joint.block_strides, *outer, *own))
     addresses = list(map(Address.of, joint.views, joint.bases))
     return {

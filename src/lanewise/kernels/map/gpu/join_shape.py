@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise.core.traits import Traits
@@ -30,6 +30,8 @@ def choose_join_shape(
     load, bits = joint.views[0].size // traits.processors, _widest_bits(joint)
     if load < tuning.tiny_join_elements:
         return JoinShape("direct", threads, 1, 1, tuning.unroll)
+    if len(joint.outer) > 1 and _turns(joint, tuning) < tuning.least_join_turns:
+        return None
     unit, chunk, is_small = unit_of(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
     if unit == chunk:
         is_dear = not is_small and (len(joint.ends) > tuning.many_pieces or joint.block or joint.own_block)
@@ -52,21 +54,31 @@ def choose_join_shape(
 
 
 def with_best_rows(joint: Joint, traits: Traits, tuning: Tuning) -> Joint:
-    """A few odd rows repay a thread's search badly, and may misalign the whole at each outer index. Laps do neither.
-
-    In bytes, 132 rows of 155 joined to a broadcast row of 50 take 2.5 times a copy, and 1.09 as laps.
-    """
+    """A group keeps to one outer index. If that has few rows, or misaligns the whole, they are better taken as laps."""
+    chunk, slices = chunk_elements(_widest_bits(joint)), prod([mode.extent for mode in joint.outer[1:]]) * joint.blocks
     is_tiny = joint.views[0].size // traits.processors < tuning.tiny_join_elements
-    if is_tiny or unit_of(joint) == chunk_elements(_widest_bits(joint)):
+    if is_tiny and slices <= traits.processors * tuning.groups_per_processor:
         return joint
-    lapped = joint.with_laps()
-    return lapped if is_countable(lapped) else joint
+
+    def worth(each: Joint) -> float:
+        return min(_turns(each, tuning), tuning.ample_join_turns) * gcd(_whole_starts(each), chunk)
+
+    return max([joint, *filter(is_countable, joint.with_laps())], key=worth)
+
+
+def _turns(joint: Joint, tuning: Tuning) -> float:
+    """How many chunks of one outer index there are for each thread that has a place in the row."""
+    chunk = chunk_elements(_widest_bits(joint))
+    together = rows_together(joint, chunk)
+    return joint.outer[0].extent / together * min(together * joint.row_length / (tuning.threads * chunk), 1)
 
 
 def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
     """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
     if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
+        return False
+    if is_alike and len(joint.outer) > 1 and rows.extent * joint.row_length * bits < tuning.least_sheet_bytes * 8:
         return False
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
     is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
@@ -111,7 +123,7 @@ def unit_of(joint: Joint) -> int:
     inner, bits = joint.inner, _widest_bits(joint)
     common = gcd(gcd(*joint.ends, joint.block, joint.own_block) * inner.extent, *joint.block_strides)
     for column in range(len(joint.views)):
-        common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in (joint.laps, *joint.outer)))
+        common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in (*joint.laps, *joint.outer)))
         if column and not _is_contiguous(joint, column):
             common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
     return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)

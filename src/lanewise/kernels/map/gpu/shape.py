@@ -141,7 +141,7 @@ def choose_extents(
                 overhead = tuning.staged_overhead
                 if not number:
                     overhang = _overhang_cost(lengths[0], modes[order[0]].extent, bits[0], staged_bits, tuning)
-                    overhead = tuning.written_overhead + overhang
+                    overhead = (tuning.packed_overhead if bits[0] == 4 else tuning.written_overhead) + overhang
                 if (cost := overhead / (lengths[number] * tile[order[0]])) > highest:
                     worst, highest = number, cost
         if worst < 0:

@@ -41,6 +41,9 @@ class Tuning(NamedTuple):
     # 1.04 with reads of 256 and writes of 64, and in 1.06 with 128 of each.
     written_overhead: int = 32
     staged_overhead: int = 72
+    packed_overhead: int = (
+        128  # a 4-bit output's; with 32, stretches can be half a sector, and take 2.3 instead of 1.15
+    )
     overhang_overhead: int = 32  # odd transpositions of bytes take up to 1.22, and to FP8 likewise; else 1.33 and 1.68
     direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
@@ -79,9 +82,14 @@ class Tuning(NamedTuple):
     join_groups_per_processor: int = 24
     # Into blocks, bytes take 1.05 spliced and 1.24 in units; 16-bit elements take 1.04 and 1.01.
     blocked_splice_bits: int = 8
+    # Chunks for each thread at one outer index. With fewer, laps are tried: blocked images of 2 x 2 take 0.9 to 1.3 so,
+    # and 8 to 115 without. With 4 here some joins take a fifth longer, and with 64 a tenth.
+    ample_join_turns: int = 16
+    least_join_turns: float = 1 / 8  # below it most of a group would be idle, so each piece is a map
     many_pieces: int = 32  # the search among more is dear
 
     few_sheet_rows: int = 16  # cannot pay for looking the pieces up
+    least_sheet_bytes: int = 4096  # at one outer index, which a sheet keeps to: a chunk for each thread
     sheet_bytes: int = 12288  # of short rows; 8 and 16 KB are within 1 % on average
     share_bytes: int = 128  # of a piece in a sheet, so that lanes look few pieces up; 64 bytes take up to 1.9
     cut_sheet_bytes: int = 16384  # of long rows; 32 KB are up to 0.14 slower
