@@ -45,6 +45,20 @@ def test_lanewise_and_the_peers_agree_on_what_a_workload_is(job):
     assert row.time > 0 and row.copy > 0 and set(row.peers) == {"numpy", "torch"} & set(job.case.peers)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        cases.unblocking((2, 11, 3, 5), "uint8", 4, (0, 1, 2, 3)),
+        cases.unblocking((2, 11, 3, 5), "uint8", 4, (0, 2, 3, 1)),
+        cases.reblocking((2, 11, 3, 5), "uint8", 4, 8),
+        cases.blocked_concatenation(2, (3, 9, 4), (3, 5), "uint8", 4),
+    ],
+)
+def test_the_references_of_drawn_layouts_agree(case):
+    row = BENCH.measure(Job("T1", "test", "tests", case, Target(copies=1e9)))
+    assert row.verdict == "must" and not row.notes, row
+
+
 def measured(call, check="exact"):
     case = replace(cases.permutation((5, 5), (1, 0), "float32"), call=call, check=check)
     return BENCH.measure(Job("T1", "test", "tests", case, Target(copies=1e9)))

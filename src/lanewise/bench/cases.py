@@ -66,11 +66,11 @@ def as_blocked(blocks: Any, channels: int) -> lw.Tensor:
 
 def unblocking(shape: Shape, dtype: str, block: int, axes: Shape) -> Case:
     """To a plain layout, whose axes lie in this order."""
-    tag = "".join(ascii_lowercase[axis] for axis in axes)
+    tag, back = "".join(ascii_lowercase[axis] for axis in axes), tuple(map(axes.index, range(len(axes))))
     return Case(
         [blocked_input(shape, dtype, block)],
         lambda x: Call(lw.reorder, as_blocked(x, shape[1]), tag),
-        lambda peer, x: peer.permute(out_of_blocks(peer, x, shape[1]), axes),
+        lambda peer, x: peer.transposed(peer.permute(out_of_blocks(peer, x, shape[1]), axes), back),
         WITH_NUMPY,
         splits=True,
     )

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.layouts import pack
 from support.processors import PROCESSORS
 from support.schedules import Guarded, open_device, placed
 from support.views import check_random_concat, check_random_map
@@ -282,3 +283,13 @@ def test_ragged_blocks_reach_channels_last_by_plain_strides(channels):
         plan = lw.plan(lw.reorder, lw.reorder(x, "nChw16c"), "nhwc")
     assert "Fold" not in str(plan)
     np.testing.assert_array_equal(plan(), x)
+
+
+@pytest.mark.parametrize(("first", "block", "is_joined"), [(32, 8, False), (33, 4, False), (33, 8, True)])
+def test_large_pieces_in_short_blocks_are_plain_copies(first, block, is_joined):
+    pieces = [np.random.default_rng(count).integers(0, 255, (2, count, 30, 30), np.uint8) for count in (first, 10)]
+    tag = f"aBcd{block}b"
+    with lw.use("cpu"):
+        plan = lw.plan(lw.concat, [lw.reorder(piece, tag) for piece in pieces], 1, layout=tag)
+    assert ("2 pieces" in str(plan)) == is_joined
+    np.testing.assert_array_equal(plan().data, pack(np.concatenate(pieces, 1), tag).data)

@@ -26,9 +26,8 @@ from lanewise.kernels.map.space import Mode
 RANGE_BYTES = 4096
 _MOST_JOIN_TILE_BYTES = 64 << 10
 _UNBLOCKED = 1 << 62
-# Large pieces get a launch each if they are wide and not contiguous along the rows, and so better transposed than
-# gathered, or if a tile would hold only a few elements of each.
-_LARGE_PIECE, _WIDE_PIECE, _LEAST_SEGMENT = 1 << 14, 16, 64
+_LARGE_PIECE, _WIDE_PIECE, _TINY_BLOCK = 1 << 14, 16, 4  # in elements
+_LEAST_SEGMENT = 64  # of each piece in a tile
 _SEGMENT_WORK = 16  # a copy moves this many bytes while one row of a short segment is staged
 
 
@@ -62,10 +61,8 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
     records = _records(joint)
     if records is None:
         return None
-    if whole.size >= _LARGE_PIECE * len(pieces) and not joint.block:
-        is_crossing = columns >= _WIDE_PIECE * len(pieces) and any(record.step != 1 for record in records)
-        if is_crossing or joint.outer[0].extent * columns < _LEAST_SEGMENT * len(pieces):
-            return None
+    if whole.size >= _LARGE_PIECE * len(pieces) and _are_better_apart(joint, records, columns):
+        return None
     addresses = list(map(Address.of, joint.views, joint.bases))[1:]
     launches = []
     for first in range(0, len(pieces), MOST_PIECES):
@@ -77,6 +74,21 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
         width = columns - offset if chosen.stop >= len(pieces) else own[-1].stop
         launches.append(_launch(joint, _Batch(pieces[chosen], own, addresses[chosen], offset, width), is_split, traits))
     return launches
+
+
+def _are_better_apart(joint: Joint, records: Sequence[Piece[int]], columns: int) -> bool:
+    """Whether large pieces should get a launch each."""
+    if joint.block:
+        # Blocks are staged one by one: those of 16 bytes take 5 times a copy, and 1.2 as plain copies. But a map finds
+        # the elements after a seam inside a block one by one, which only the smallest blocks make up for.
+        are_whole = all(end % joint.block == 0 for end in joint.ends[:-1])
+        is_short = (
+            joint.block * joint.views[0].dtype.bytes < CPU_LINE_BYTES if are_whole else joint.block <= _TINY_BLOCK
+        )
+        return is_short and joint.own_block == joint.block
+    # Wide pieces that are not contiguous along the rows are better transposed than gathered.
+    is_crossing = columns >= _WIDE_PIECE * len(records) and any(record.step != 1 for record in records)
+    return is_crossing or joint.outer[0].extent * columns < _LEAST_SEGMENT * len(records)
 
 
 def _records(joint: Joint) -> list[Piece[int]] | None:

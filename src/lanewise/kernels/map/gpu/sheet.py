@@ -30,6 +30,12 @@ def pack_length(length: int) -> int:
     return (multiplier << 5 | shift) * WIDEST + length - 1
 
 
+def _unpack_length(table: Table) -> tuple[Value, Value, Value]:
+    """The length, and the multiplier and shift that divide by it."""
+    packed = table.get("lengths", U32)
+    return packed % WIDEST + 1, packed // WIDEST >> 5, packed // WIDEST & 31
+
+
 class Kind(NamedTuple):
     """Pieces of one type that take one computation."""
 
@@ -148,7 +154,7 @@ class _Trader:
         sheet, (column, place) = self._sheet, grid.split(item)
         table, column = find_piece(sheet.first_column + column, self._spec.capacity)
         position = ((column * grid.per_row + place) * self._width).to(S32)
-        length = table.get("lengths", U32) % WIDEST + 1
+        length, _, _ = _unpack_length(table)
         start = sheet.start(table, "pointers", sheet.first_row.to(S64) * length.to(S64), self._dtype)
         if self._starts_early:
             position = position - (ir.address_bits(start) % ir.CHUNK_BYTES // self._dtype.bytes).to(S32)
@@ -182,8 +188,7 @@ class _Trader:
 
     def _units(self, chunk: _Chunk) -> list[Value]:
         """Where the chunk's units lie in the sheet."""
-        sheet, size, packed = self._sheet, self._sheet.dtype.bytes, chunk.table.get("lengths", U32)
-        length, multiplier, shift = packed % WIDEST + 1, packed // WIDEST >> 5, packed // WIDEST & 31
+        sheet, size, (length, multiplier, shift) = self._sheet, self._sheet.dtype.bytes, _unpack_length(chunk.table)
         position, places = chunk.position.to(U32), ir.vector(range(0, self._width, self._spec.unit), U32)
         if self._spec.is_rotated:
             places = ir.join([(self._turn + word & 3) * 4 + place for word in range(4) for place in range(4)])

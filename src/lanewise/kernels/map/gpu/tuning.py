@@ -41,9 +41,7 @@ class Tuning(NamedTuple):
     # 1.04 with reads of 256 and writes of 64, and in 1.06 with 128 of each.
     written_overhead: int = 32
     staged_overhead: int = 72
-    packed_overhead: int = (
-        128  # a 4-bit output's; with 32, stretches can be half a sector, and take 2.3 instead of 1.15
-    )
+    packed_overhead: int = 128  # in a 4-bit output; with 32, a stretch can be half a sector and take 2.3, not 1.15
     overhang_overhead: int = 32  # odd transpositions of bytes take up to 1.22, and to FP8 likewise; else 1.33 and 1.68
     direct_bytes: int = 128  # an input contiguous for this long is not staged; at 64 bytes, direct is 1.19, staged 1.01
     cached_bytes: int = 16384  # a broadcast input of this size stays in the first-level cache
