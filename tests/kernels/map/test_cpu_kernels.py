@@ -19,7 +19,7 @@ from support.views import check_random_concat, check_random_map
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F32, U8
 from lanewise.core.view import strided
-from lanewise.kernels.map import planner as shared_planner
+from lanewise.kernels.map import cutting
 from lanewise.kernels.map.computation import move
 from lanewise.kernels.map.cpu import covers, join_planner, lookup, plan, planner, tiling
 from lanewise.kernels.map.planner import plan_map
@@ -32,7 +32,7 @@ seeds = st.integers(0, 2**32)
 @contextmanager
 def as_if_large():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shared_planner, "SPLIT_ELEMENTS", 5000)
+        patch.setattr(cutting, "SPLIT_ELEMENTS", 5000)
         for module in (planner, join_planner):
             patch.setattr(module, "outgrows_cache", lambda *_: True)
         for module in (plan, join_planner):

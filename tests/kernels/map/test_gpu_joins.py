@@ -20,6 +20,7 @@ from lanewise.kernels.map.gpu.tuning import TUNING
 from lanewise.kernels.map.planner import plan_concat
 from lanewise.kernels.map.problem import Problem
 from lanewise.targets.cuda.traits import H100
+from lanewise.targets.opencl.traits import XE_HPG
 
 AS_IF_LARGE = TUNING._replace(tiny_join_elements=0, small_join_bytes=-1, few_sheet_rows=1 << 20, least_join_turns=0)
 on_devices = pytest.mark.parametrize("device", ["interpreter", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -136,3 +137,11 @@ def test_many_small_images_fill_their_groups(tag, is_cropped):
     pieces = [Problem(move(U16, U16), (piece,), (part,)) for piece, part in zip(own, parts)]
     groups = sum(launch.groups for launch in plan_concat(pieces, whole, 1, H100).launches)
     assert whole.size / groups > 700
+
+
+@pytest.mark.parametrize(("traits", "count", "launches"), [(H100, 520, 2), (XE_HPG, 100, 6)])
+def test_more_pieces_than_a_table_holds_are_joined_in_batches_however_few_their_rows(traits, count, launches):
+    whole = strided(U32, (3000, 3, count * 3), slot=count)
+    own = [strided(U32, (3000, 3, 3), (12, 3, 1), slot) for slot in range(count)]
+    pieces = [Problem(move(U32, U32), (view,), (whole.slice(2, 3 * view.slot, 3 * view.slot + 3),)) for view in own]
+    assert len(plan_concat(pieces, whole, 2, traits).launches) == launches

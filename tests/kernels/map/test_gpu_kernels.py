@@ -14,7 +14,7 @@ from lanewise.core.dtypes import BF16, F32, S64, U4, U8, U16, U32
 from lanewise.core.layout import dense_view
 from lanewise.core.view import strided
 from lanewise.ir.division import SMALL, small_reciprocal
-from lanewise.kernels.map import planner
+from lanewise.kernels.map import cutting, half_bytes
 from lanewise.kernels.map.computation import move
 from lanewise.kernels.map.gpu import join_plan
 from lanewise.kernels.map.gpu.order import order_tiles
@@ -36,7 +36,7 @@ seeds = st.integers(0, 2**32)
 @given(seeds)
 def test_any_layouts_move_rightly(seed):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "SPLIT_ELEMENTS", 500)
+        patch.setattr(cutting, "SPLIT_ELEMENTS", 500)
         check_random_map(ONE_PROCESSOR, seed, 40_000)
 
 
@@ -265,11 +265,22 @@ def check_mended(device, seed):
     result = Buffer(strided(U4, shape, slot=1, misalignment=int(random.integers(16))), 1)
     result.expect(source.read())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(planner, "MENDED_ELEMENTS", 0)
+        patch.setattr(half_bytes, "MENDED_ELEMENTS", 0)
         schedule = copy_schedule(source.view, result.view, device.traits)
     assert schedule.scratch_bytes < result.view.size / 16
     run_schedule(device, schedule, [source.bytes], [result.bytes], filled=False)
     result.check()
+
+
+@pytest.mark.parametrize("groups", [1, 3, 7])
+def test_odd_rows_of_4_bit_elements_may_have_a_scale_for_each_odd_group(groups, monkeypatch):
+    monkeypatch.setattr(half_bytes, "MENDED_ELEMENTS", 0)
+    x = np.random.default_rng(0).integers(0, 8, (6, 1155)).astype(np.float32)
+    scale = np.random.default_rng(1).choice(np.float32([1, 2, 4]), (6, groups))
+    with lw.use("interpreter"):
+        packed = lw.reorder(x * scale.repeat(1155 // groups, 1), scale=scale, dtype="u4")
+    codes = x.astype(np.uint8).ravel()
+    np.testing.assert_array_equal(packed.data.ravel(), codes[::2] | codes[1::2] << 4)
 
 
 def test_short_4_bit_rows_are_taken_whole_and_staged_once():

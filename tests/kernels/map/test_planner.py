@@ -14,3 +14,7 @@ def test_a_large_four_bit_result_is_not_cut_where_its_bytes_would_be_shared(devi
     padded = np.pad(x.transpose(0, 3, 4, 2, 1), ((0, 0), (0, 13), (0, 0), (0, 0), (0, 0)))
     expected = padded.reshape(1, 4, 1, 16, 8, 4, 4, 175).transpose(0, 2, 4, 6, 7, 1, 5, 3).ravel()
     np.testing.assert_array_equal(moved.data, expected[::2] | expected[1::2] << 4)
+
+
+def test_a_four_bit_result_may_have_no_axes(device):
+    np.testing.assert_array_equal(lw.reorder(np.array(3, np.float32), dtype="s4").data, [3])

@@ -47,7 +47,7 @@ def axis_arguments(joint: Joint) -> dict[str, Sequence[Entry]]:
 
 
 class Axis:
-    """The axis of the join. If any array has it in blocks, `block` is the group's, unless the laps take in all."""
+    """The axis of the join. If an array has it in blocks, `block` is the group's; but laps go through all blocks."""
 
     def __init__(self, capacity: int, laps: int, block: Value | None) -> None:
         self._capacity, self._block = capacity, block

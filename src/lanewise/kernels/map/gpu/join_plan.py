@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 from math import prod
+from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import S32, S64
+from lanewise.core.dtypes import S32, S64, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
@@ -35,6 +36,15 @@ from lanewise.kernels.map.problem import Problem
 NARROW_SPAN = 1 << 31
 
 
+class _Table(NamedTuple):
+    """What each piece has in the arguments, and how many pieces fit."""
+
+    stride_type: DType
+    outer_modes: int
+    laps: int
+    capacity: int
+
+
 def plan_join(
     pieces: Sequence[Problem], whole: View, axis: int, traits: Traits, tuning: Tuning = TUNING, is_split: bool = False
 ) -> list[Launch] | None:
@@ -52,24 +62,19 @@ def plan_join(
             return [sheets]
         if is_split and max(lengths_of(joint)) > WIDEST:
             return _split_in_runs(pieces, joint, axis, traits, tuning)
-    joint = with_best_rows(joint, traits, tuning)
+    lapped = with_best_rows(joint, traits, tuning)
+    table = _table_of(lapped, pieces, traits)
+    if len(pieces) <= table.capacity:
+        joint = lapped
+    else:  # a batch is a slice of the whole and can have no laps, but idle threads cost less than a map for each piece
+        table, tuning = _table_of(joint, pieces, traits), tuning._replace(least_join_turns=0)
     shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning) if is_alike else None
     if shape is None:
         return None
-    # A long row's step is up to a sector's worth of rows.
-    reach = max(
-        32 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
-    )
-    stride_type = S32 if reach < NARROW_SPAN else S64
-    outer_modes, laps = round_up(len(joint.outer) - 1, 2), len(joint.laps)
-    piece_bytes = 16 + (4 + outer_modes + laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
-    capacity = table_capacity(len(pieces), piece_bytes, traits)
-    if len(pieces) > capacity:
-        return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, capacity)
+    if len(pieces) > table.capacity:
+        return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, table.capacity)
     bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
-    spec = JoinSpec(
-        computation, is_split, *bits, stride_type, capacity, outer_modes, is_blocked, laps, **shape._asdict()
-    )
+    spec = JoinSpec(computation, is_split, *bits, is_blocked=is_blocked, **table._asdict(), **shape._asdict())
     groups, arguments = _share_out(spec, joint, traits, tuning)
     arguments |= _locate(spec, joint) | number_arguments(pieces)
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, {spec.reading}, chunks of {spec.width}"
@@ -78,6 +83,17 @@ def plan_join(
 
 def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
     return plan_join(pieces, whole, axis, traits, is_split=True)
+
+
+def _table_of(joint: Joint, pieces: Sequence[Problem], traits: Traits) -> _Table:
+    # A long row's step is up to a sector's worth of rows.
+    reach = max(
+        32 * max(map(abs, joint.outer[0].strides)), *(stop - start for start, stop in map(View.span, joint.views))
+    )
+    stride_type = S32 if reach < NARROW_SPAN else S64
+    outer_modes, laps = round_up(len(joint.outer) - 1, 2), len(joint.laps)
+    piece_bytes = 16 + (4 + outer_modes + laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
+    return _Table(stride_type, outer_modes, laps, table_capacity(len(pieces), piece_bytes, traits))
 
 
 def _part(joint: Joint, axis: int, first: int, stop: int) -> View:

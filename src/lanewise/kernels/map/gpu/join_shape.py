@@ -54,7 +54,7 @@ def choose_join_shape(
 
 
 def with_best_rows(joint: Joint, traits: Traits, tuning: Tuning) -> Joint:
-    """A group keeps to one outer index. If that has few rows, or misaligns the whole, they are better taken as laps."""
+    """A group keeps to one outer index, so rows become laps if an index has few of them, or starts off a chunk."""
     chunk, slices = chunk_elements(_widest_bits(joint)), prod([mode.extent for mode in joint.outer[1:]]) * joint.blocks
     is_tiny = joint.views[0].size // traits.processors < tuning.tiny_join_elements
     if is_tiny and slices <= traits.processors * tuning.groups_per_processor:
@@ -136,7 +136,7 @@ def _can_splice(joint: Joint) -> bool:
         return False
     if not joint.block:
         return not joint.own_block and min(lengths_of(joint)) >= width
-    # The end of a piece's own block is a seam too. That of the last piece is none, since only padding follows.
+    # The ends of a piece's own blocks are seams too. The end of the last piece is not, since only padding follows.
     own_block = joint.own_block or LIMIT
     last_starts = [(end - 1 - (end - 1 - start) % own_block, end) for start, end in pairwise((0, *joint.ends[:-1]))]
     return (

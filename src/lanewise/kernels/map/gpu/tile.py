@@ -106,7 +106,7 @@ class _Sweeper:
         width = 2 if self._tile.spec.bits[self._sweep.writes[0].view] == 4 else 1
         head = ir.minimum(self._head(row), self._end(row))
         body = (self._end(row) - head) & -self._sweep.width
-        # A row of 4-bit elements may start or end in the middle of a byte, which is then left to the planner.
+        # A run of 4-bit elements may start or end in the middle of a byte, which is skipped: see `half_bytes`.
         position = place * width + ir.select(has_head, self._head(row) & 1 if width == 2 else 0, head)
         return self._chunk(row, ir.select(position < head, position, position + body), width, None)
 

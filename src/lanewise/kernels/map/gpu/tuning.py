@@ -80,8 +80,8 @@ class Tuning(NamedTuple):
     join_groups_per_processor: int = 24
     # Into blocks, bytes take 1.05 spliced and 1.24 in units; 16-bit elements take 1.04 and 1.01.
     blocked_splice_bits: int = 8
-    # Chunks for each thread at one outer index. With fewer, laps are tried: blocked images of 2 x 2 take 0.9 to 1.3 so,
-    # and 8 to 115 without. With 4 here some joins take a fifth longer, and with 64 a tenth.
+    # Chunks for each thread at one outer index. With fewer, laps are tried: blocked images of 2 x 2 take 0.9 to 1.3
+    # with them and 8 to 115 without. With 4 here some joins take a fifth longer, and with 64 a tenth.
     ample_join_turns: int = 16
     least_join_turns: float = 1 / 8  # below it most of a group would be idle, so each piece is a map
     many_pieces: int = 32  # the search among more is dear
