@@ -41,6 +41,7 @@ class _Table(NamedTuple):
 
     stride_type: DType
     outer_modes: int
+    is_blocked: bool
     laps: int
     capacity: int
 
@@ -73,12 +74,12 @@ def plan_join(
         return None
     if len(pieces) > table.capacity:
         return None if joint.block else _in_batches(pieces, joint, axis, traits, tuning, is_split, table.capacity)
-    bits, is_blocked = (whole.dtype.bits, joint.views[1].dtype.bits), bool(joint.block or joint.own_block)
-    spec = JoinSpec(computation, is_split, *bits, is_blocked=is_blocked, **table._asdict(), **shape._asdict())
+    whole_bits, piece_bits = whole.dtype.bits, joint.views[1].dtype.bits
+    spec = JoinSpec(computation, is_split, whole_bits, piece_bits, **table._asdict(), **shape._asdict())
     groups, arguments = _share_out(spec, joint, traits, tuning)
     arguments |= _locate(spec, joint) | number_arguments(pieces)
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, {spec.reading}, chunks of {spec.width}"
-    return [Launch(spec, groups, arguments, 0, whole.size * sum(bits) // 8, detail)]
+    return [Launch(spec, groups, arguments, 0, whole.size * (whole_bits + piece_bits) // 8, detail)]
 
 
 def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
@@ -93,7 +94,8 @@ def _table_of(joint: Joint, pieces: Sequence[Problem], traits: Traits) -> _Table
     stride_type = S32 if reach < NARROW_SPAN else S64
     outer_modes, laps = round_up(len(joint.outer) - 1, 2), len(joint.laps)
     piece_bytes = 16 + (4 + outer_modes + laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
-    return _Table(stride_type, outer_modes, laps, table_capacity(len(pieces), piece_bytes, traits))
+    capacity = table_capacity(len(pieces), piece_bytes, traits)
+    return _Table(stride_type, outer_modes, bool(joint.block or joint.own_block), laps, capacity)
 
 
 def _part(joint: Joint, axis: int, first: int, stop: int) -> View:
