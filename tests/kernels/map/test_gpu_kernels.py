@@ -246,6 +246,18 @@ def test_a_ragged_block_is_cut_off_between_the_outputs_blocks_and_in_long_rows(t
     assert len(copy_schedule(source, result._replace(slot=1)).launches) == 1 + is_split
 
 
+@pytest.mark.parametrize(("block", "width"), [(4, 8), (8, 4), (16, 4)])
+def test_ragged_blocks_reach_channels_last_in_chunks_shorter_than_a_block(block, width):
+    shape = (2, 77, 300)
+    source = Buffer(dense_view(lw.Layout(f"aBc{block}b"), U16, shape), 0)
+    result = Buffer(dense_view(lw.Layout("acb"), U16, shape)._replace(slot=1), 1)
+    result.expect(source.read())
+    schedule = copy_schedule(source.view, result.view, ONE_PROCESSOR.traits)
+    assert [launch.spec.sweeps[0].width for launch in schedule.launches] == [width]
+    run_schedule(ONE_PROCESSOR, schedule, [source.bytes], [result.bytes], filled=False)
+    result.check()
+
+
 @settings(max_examples=40)
 @given(seeds)
 def test_odd_rows_of_4_bit_elements_are_written_in_place_and_mended(seed):

@@ -59,9 +59,10 @@ def choose_route(space: Space, column: int, bits: int, is_cached: bool, tuning: 
     if not order or any(fold.column == 0 for fold in space.folds):
         return "plain"
     if folds := [fold for fold in space.folds if fold.column == column]:
-        # Ragged blocks along the run. In short chunks, a set of lanes reads from fewer of them at once.
-        is_blocked = modes[0].strides[column] == 1 and any(modes[0].strides[fold.coordinate] for fold in folds)
-        return "gathered" if is_blocked and bits == tuning.gathered_block_bits else "plain"
+        # Ragged blocks along the run. With chunks shorter than a block, a set of lanes reads from fewer at once.
+        block = max(fold.divisor * (modes[0].strides[fold.coordinate] != 0) for fold in folds)
+        is_shared = modes[0].strides[column] == 1 and block > tuning.gather_width
+        return "gathered" if is_shared and bits == tuning.gathered_block_bits else "plain"
     distinct = prod(modes[index].extent for index in order)
     is_reused = distinct * 8 <= space.size
     if is_reused and (abs(modes[0].strides[column]) <= 1 or distinct * bits <= tuning.cached_bytes * 8):

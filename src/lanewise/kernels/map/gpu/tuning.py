@@ -24,6 +24,7 @@ class Tuning(NamedTuple):
     gather_bits: int = 16  # the least fetched for an element; reversed bytes take 1.6 gathered, and 1.07 staged
     gather_span_bytes: int = 36  # a chunk spans about a sector; every tenth f32 takes 4.7, and 7.0 in chunks of 4
     gather_width: int = 4  # every fourth byte takes 2.1, and 2.7 in chunks of 16
+    # From ragged blocks of 8 to channels last, these take up to 1.6 gathered and 2.5 not. Bytes lose as often as gain.
     gathered_block_bits: int = 16
     gather_elements: int = 8  # in flight in a thread; 16 are 1.5 % slower
     # Up to so many bytes of the widest array a processor, all stay in the cache, and a stage costs more than a second
