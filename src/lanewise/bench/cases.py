@@ -108,6 +108,15 @@ def concatenation(shapes: Sequence[Shape], axis: int, dtype: str) -> Case:
     )
 
 
+def broadcast_concatenation(tokens: int, heads: int, own: int, shared: int, dtype: str) -> Case:
+    """Each head's own row, and then one that a token's heads share."""
+    return Case(
+        [Input((tokens, heads, own), dtype), Input((tokens, 1, shared), dtype)],
+        lambda a, b: Call(lw.concat, [a, b.expand(tokens, heads, shared)], 2),
+        lambda peer, a, b: peer.xp.concatenate([a, peer.xp.broadcast_to(b, (tokens, heads, shared))], 2),
+    )
+
+
 def stacking(shape: Shape, count: int, axis: int, dtype: str) -> Case:
     return Case(
         [Input(shape, dtype)] * count,

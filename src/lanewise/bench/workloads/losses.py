@@ -67,12 +67,7 @@ def _to_channels_last(n: Sizes) -> Case:
 
 
 def _few_odd_slices(n: Sizes) -> Case:
-    slices, rows = n(9), n(77_777)
-    return Case(
-        [Input((slices, rows, 48), "uint8"), Input((slices, 1, 179), "uint8")],
-        lambda a, b: Call(lw.concat, [a, b.expand(slices, rows, 179)], 2),
-        lambda peer, a, b: peer.xp.concatenate([a, peer.xp.broadcast_to(b, (slices, rows, 179))], 2),
-    )
+    return cases.broadcast_concatenation(n(9), n(77_777), 48, 179, "uint8")
 
 
 def _long_columns(n: Sizes) -> Case:

@@ -73,11 +73,7 @@ def _many_inputs(n: Sizes) -> Case:
 
 def _broadcast_piece(n: Sizes) -> Case:
     tokens, heads, shared, dtype = n(8192), n(128), n(64), n.dtype("bfloat16")
-    return Case(
-        [Input((tokens, heads, n(128)), dtype), Input((tokens, 1, shared), dtype)],
-        lambda a, b: Call(lw.concat, [a, b.expand(tokens, heads, shared)], 2),
-        lambda peer, a, b: peer.xp.concatenate([a, peer.xp.broadcast_to(b, (tokens, heads, shared))], 2),
-    )
+    return cases.broadcast_concatenation(tokens, heads, n(128), shared, dtype)
 
 
 def _seam(n: Sizes) -> Case:

@@ -34,6 +34,11 @@ class Joint(NamedTuple):
     laps: tuple[Mode, ...] = ()
 
     @property
+    def is_blocked(self) -> bool:
+        """Whether the whole or the pieces have the axis in blocks."""
+        return bool(self.block or self.own_block)
+
+    @property
     def blocks(self) -> int:
         return ceil_divide(self.ends[-1], self.block) if self.block else 1
 

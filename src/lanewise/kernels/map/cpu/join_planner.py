@@ -109,7 +109,7 @@ def _planes(joint: Joint, batch: _Batch, dtype: DType, is_split: bool, traits: T
     lengths = [each.stop - each.start for each in batch.records]
     length = gcd(*lengths)
     unit, count = UNSIGNED.get(length * dtype.bits), batch.columns // length
-    if unit is None or joint.block or joint.own_block or sum(lengths) != batch.columns or len(lengths) == 1:
+    if unit is None or joint.is_blocked or sum(lengths) != batch.columns or len(lengths) == 1:
         return None
     rows, is_dense = traits.vector_bytes // unit.bytes, count <= MOST_INTERLEAVED
     if joint.outer[0].extent < rows or not (is_dense or (unit.bytes <= 4 and count == len(lengths))):

@@ -37,7 +37,7 @@ def is_countable(joint: Joint) -> bool:
 def axis_arguments(joint: Joint) -> dict[str, Sequence[Entry]]:
     """What `Axis` reads."""
     inner, laps, own_block = joint.inner.extent, [mode.extent for mode in joint.laps], joint.own_block or LIMIT
-    blocks = [joint.blocks] if laps and (joint.block or joint.own_block) else []
+    blocks = [joint.blocks] if laps and joint.is_blocked else []
     return {
         "axis": (joint.block, joint.ends[-1], inner, own_block, *laps),
         "row": ir.pack_radices([inner, joint.block or joint.ends[-1], *laps, *blocks]),

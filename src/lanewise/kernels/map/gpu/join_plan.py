@@ -63,13 +63,15 @@ def plan_join(
             return [sheets]
         if is_split and max(lengths_of(joint)) > WIDEST:
             return _split_in_runs(pieces, joint, axis, traits, tuning)
+    if not is_alike:
+        return None
     lapped = with_best_rows(joint, traits, tuning)
     table = _table_of(lapped, pieces, traits)
     if len(pieces) <= table.capacity:
         joint = lapped
     else:  # a batch is a slice of the whole and can have no laps, but idle threads cost less than a map for each piece
         table, tuning = _table_of(joint, pieces, traits), tuning._replace(least_join_turns=0)
-    shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning) if is_alike else None
+    shape = choose_join_shape(joint, is_split, bool(pieces[0].numbers), traits, tuning)
     if shape is None:
         return None
     if len(pieces) > table.capacity:
@@ -95,7 +97,7 @@ def _table_of(joint: Joint, pieces: Sequence[Problem], traits: Traits) -> _Table
     outer_modes, laps = round_up(len(joint.outer) - 1, 2), len(joint.laps)
     piece_bytes = 16 + (4 + outer_modes + laps) * stride_type.bytes + 8 * len(pieces[0].numbers)
     capacity = table_capacity(len(pieces), piece_bytes, traits)
-    return _Table(stride_type, outer_modes, bool(joint.block or joint.own_block), laps, capacity)
+    return _Table(stride_type, outer_modes, joint.is_blocked, laps, capacity)
 
 
 def _part(joint: Joint, axis: int, first: int, stop: int) -> View:

@@ -34,7 +34,7 @@ def choose_join_shape(
         return None
     unit, chunk, is_small = unit_of(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
     if unit == chunk:
-        is_dear = not is_small and (len(joint.ends) > tuning.many_pieces or joint.block or joint.own_block)
+        is_dear = not is_small and (len(joint.ends) > tuning.many_pieces or joint.is_blocked)
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
         return JoinShape("direct", threads, chunk, chunk, min(unroll, rows))
     piece_bytes = (joint.block or joint.ends[-1] // len(joint.ends)) * joint.inner.extent * bits // 8
@@ -76,7 +76,7 @@ def _turns(joint: Joint, tuning: Tuning) -> float:
 def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -> bool:
     """Whether the pieces' rows are dense, and the join kernel would be slowed by their seams, number or kinds."""
     rows, load, bits = joint.outer[0], joint.views[0].size // traits.processors, _widest_bits(joint)
-    if joint.block or joint.own_block or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
+    if joint.is_blocked or load < tuning.tiny_join_elements or rows.extent < tuning.few_sheet_rows:
         return False
     if is_alike and len(joint.outer) > 1 and rows.extent * joint.row_length * bits < tuning.least_sheet_bytes * 8:
         return False
