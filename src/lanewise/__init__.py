@@ -1,6 +1,12 @@
 """Memory-bound tensor kernels at the speed of a copy, on any shape."""
 
 from lanewise import math, post
+from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
+from lanewise.api.fusion import fuse
+from lanewise.api.moving import concat, permute, reorder, split, stack
+from lanewise.api.quantization import dequantize, quantize
+from lanewise.api.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
+from lanewise.api.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import (
     ArgumentError,
@@ -16,15 +22,9 @@ from lanewise.core.errors import (
     ShapeError,
 )
 from lanewise.core.layout import Layout
-from lanewise.functions.arithmetic import binary, eltwise, eltwise_backward, where
-from lanewise.functions.fusion import fuse
-from lanewise.functions.moving import concat, permute, reorder, split, stack
-from lanewise.functions.quantization import dequantize, quantize
-from lanewise.functions.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
-from lanewise.functions.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
-from lanewise.ops.choice import use
 from lanewise.ops.formats import Format, Quantized
-from lanewise.ops.plan import Plan
+from lanewise.runtime.choice import use
+from lanewise.runtime.plan import Plan
 from lanewise.targets.stats import stats
 
 __all__ = [

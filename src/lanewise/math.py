@@ -1,6 +1,6 @@
 """The functions that an `@lw.fuse` function may call, under torch's names. They take traced values and numbers."""
 
-from lanewise.kernels.map.functions import (
+from lanewise.formula.functions import (
     abs,
     ceil,
     clamp,

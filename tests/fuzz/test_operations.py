@@ -25,7 +25,7 @@ def most_elements(device, seed):
 def test_random_calls_equal_numpys(operation, device, fuzzing, monkeypatch):
     if fuzzing.seconds:  # with full caches, an hour on Intel's OpenCL runtime takes over 12 GB a process
         monkeypatch.setattr("lanewise.targets.cache.MEMORY_KERNELS", 128)
-        monkeypatch.setattr("lanewise.ops.call.MAX_CACHED_ARRAYS", 256)
+        monkeypatch.setattr("lanewise.runtime.call.MAX_CACHED_ARRAYS", 256)
     deadline = monotonic() + fuzzing.seconds
     for done, seed in enumerate(count(fuzzing.seed)):
         if done >= TRIALS_IN_THE_SLICE[device] and monotonic() > deadline:

@@ -86,9 +86,9 @@ class FunctionSpec:
         return builder.finish()
 
 
-def run_kernel(device, body, inputs, outputs, *, groups=1, threads=1, filled=True, local_bytes=0):
+def run_kernel(device, body, inputs, outputs, *, groups=1, threads=1, filled=True, shared_bytes=0):
     """Launch `body`, which takes a pointer to each input and output."""
     count = len(inputs) + len(outputs)
     arguments = {"pointers": [ir.Address(slot) for slot in range(count)]}
-    launch = ir.Launch(FunctionSpec(body, count, threads), groups, arguments, local_bytes)
+    launch = ir.Launch(FunctionSpec(body, count, threads), groups, arguments, shared_bytes)
     run_schedule(device, ir.Schedule((launch,)), inputs, outputs, filled=filled)

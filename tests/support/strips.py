@@ -16,7 +16,9 @@ from support import sorting
 from support.schedules import Guarded, run_schedule, traits_of
 from support.sorting import DISTRIBUTIONS, KEY_TYPES, assert_same_bits, assert_sorted, make_keys
 
-EIGHT_LANES = Interpreter("eight", replace(PORTABLE, name="eight", lanes=8, has_shuffles=True, local_bytes=16 << 10))
+EIGHT_LANES = Interpreter(
+    "eight", replace(PORTABLE, name="eight", warp_size=8, has_shuffles=True, shared_bytes=16 << 10)
+)
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 MODELS = ("interpreter", "interpreter:portable", EIGHT_LANES)
 CARRIES = (None, "int64", "int32", "uint8", "uint64")  # signed for indices, unsigned for a payload

@@ -6,11 +6,11 @@ import numpy as np
 
 from lanewise.core.dtypes import U4, U8, U16, U32, U64
 from lanewise.core.view import View
-from lanewise.kernels.map.computation import compute, move
-from lanewise.kernels.map.formula import trace
-from lanewise.kernels.map.functions import maximum
-from lanewise.kernels.map.planner import plan_concat, plan_map, plan_split
-from lanewise.kernels.map.problem import Problem
+from lanewise.formula.functions import maximum
+from lanewise.formula.tracing import trace
+from lanewise.formula.typed import compute, move
+from lanewise.kernels.copy.planner import plan_concat, plan_map, plan_split
+from lanewise.kernels.copy.problem import Problem
 from support.schedules import Guarded, run_schedule
 
 TYPES = (U4, U8, U8, U16, U16, U32, U32, U64)

@@ -33,7 +33,7 @@ class Named(NamedTuple):
         built.append(self)
         with ir.building(f"{type(self).__name__}{self.number}", traits, 32) as builder:
             ir.store(ir.parameter("pointers", POINTER, 3), 0, ir.parameter("scale", F32))
-            ir.local_memory(100)
+            ir.shared_memory(100)
         return builder.finish()
 
 

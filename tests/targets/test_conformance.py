@@ -57,7 +57,7 @@ def agrees(target, results_of, dtype, width):
     inputs, made = [samples(dtype, seed) for seed in range(3)], {}
 
     def body(*pointers):
-        item = ir.group_index() * threads + ir.thread_index()
+        item = ir.block_index() * threads + ir.thread_index()
         *sources, output = [ir.advance(pointer, item * ITEM_BYTES, U8) for pointer in pointers]
         made.update(results_of(*[ir.load(source, 0, dtype, width, alignment=16) for source in sources]))
         for number, (name, value) in enumerate(made.items()):
@@ -206,7 +206,7 @@ def test_accesses_of_every_width_alignment_and_mask(target, dtype):
     keeps = placed(np.random.default_rng(0).integers(0, 2, 64, np.uint8))
 
     def body(pointer, flags, output):
-        group = ir.group_index()
+        group = ir.block_index()
         for row, (width, aligned) in enumerate(cases):
             keep = ir.load(flags, group, U8, width) > 0
             options = {"alignment": min(aligned * dtype.bytes, 16), "streaming": row == 6}
@@ -231,7 +231,7 @@ def test_arguments_of_every_type_and_tables_read_at_run_time(target):
     source, output = placed(np.arange(count + 1, dtype=np.uint32), 4), Guarded((count, 8), np.float64)
 
     def body(destination):
-        index = ir.group_index()
+        index = ir.block_index()
         pointer = ir.parameter("sources", POINTER, count, index)
         values = [ir.load(pointer, 0, U32), ir.address_bits(pointer) & 63, ir.parameter("table", S32, count, index)]
         values += [*ir.parameters("floats", F32, 3), ir.parameter("long", S64), ir.parameter("double", F64)]
@@ -273,7 +273,7 @@ def test_shuffles_and_ballots(gpu_like, dtype):
 
 @pytest.mark.parametrize("dtype", [U8, U16, F32, U64], ids=str)
 def test_block_accesses(gpu_like, dtype):
-    lanes, source = gpu_like.traits.lanes, samples(dtype, 0)
+    lanes, source = gpu_like.traits.warp_size, samples(dtype, 0)
     output = Guarded((4, 32), source.dtype)
 
     def body(pointer, destination):
@@ -284,22 +284,22 @@ def test_block_accesses(gpu_like, dtype):
     assert output.checked()[:, :lanes].tobytes() == source[16:144].reshape(4, 32)[:, :lanes].tobytes()
 
 
-def test_local_memory_up_to_the_limit(gpu_like):
-    threads, spare = 128, gpu_like.traits.local_bytes - 2048
+def test_shared_memory_up_to_the_limit(gpu_like):
+    threads, spare = 128, gpu_like.traits.shared_bytes - 2048
     source, output = samples(U32, 0)[: 4 * threads], Guarded((threads, 4), np.uint32)
 
     def body(pointer, destination):
-        thread, first = ir.thread_index(), ir.local_memory(2048)
-        last = ir.advance(ir.launch_local_memory(), spare - 2048, U8)
-        ir.copy_chunk(ir.advance(first, thread * 4, U32), ir.advance(pointer, thread * 4, U32))
+        thread, first = ir.thread_index(), ir.shared_memory(2048)
+        last = ir.advance(ir.dynamic_shared_memory(), spare - 2048, U8)
+        ir.copy_async(ir.advance(first, thread * 4, U32), ir.advance(pointer, thread * 4, U32))
         ir.await_copies()
         ir.barrier()
         ir.store(last, thread * 8, ir.load(first, (threads - 1 - thread) * 8, U16, 8, alignment=16), alignment=4)
-        ir.lane_barrier()
+        ir.warp_barrier()
         ir.prefetch(ir.advance(pointer, 1 << 40, U8))
         ir.store(destination, thread * 16, ir.load(last, (thread ^ 1) * 16, U8, 16, alignment=8))
 
-    run_kernel(gpu_like, body, [source], [output.array], threads=threads, local_bytes=spare)
+    run_kernel(gpu_like, body, [source], [output.array], threads=threads, shared_bytes=spare)
     np.testing.assert_array_equal(output.checked(), source.reshape(-1, 4)[::-1][np.arange(threads) ^ 1])
 
 
@@ -312,13 +312,13 @@ def test_atomics(target, dtype):
     seen = Guarded((2, 2 * threads), dtype.long_name)
 
     def body(pointer, total, earlier):
-        item = ir.group_index() * threads + ir.thread_index()
+        item = ir.block_index() * threads + ir.thread_index()
         value = ir.load(pointer, item, dtype, coherent=True)
         for slot, name in enumerate(reductions):
             ir.atomic(name, total, slot, value)
         ir.fence()
         ir.store(earlier, item, ir.atomic("exchange", total, 5, value), coherent=True)
-        counter = ir.local_memory(4)
+        counter = ir.shared_memory(4)
         ir.store(counter, 0, ir.constant(0, U32))
         ir.barrier()
         ir.store(earlier, item + 2 * threads, ir.atomic("add", counter, 0, ir.constant(1, U32)).to(dtype))

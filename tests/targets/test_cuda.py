@@ -26,7 +26,7 @@ class Add:
     def build(self, traits):
         with ir.building("add", traits, 256) as builder:
             source, destination = ir.parameters("pointers", POINTER, 2)
-            index = ir.group_index() * 256 + ir.thread_index()
+            index = ir.block_index() * 256 + ir.thread_index()
             value = ir.load(source, COUNT - 1 - index, U32)
             ir.store(destination, index, value + ir.parameter("number", U32) + self.amount)
         return builder.finish()

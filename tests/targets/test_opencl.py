@@ -112,7 +112,7 @@ def test_ocloc_would_report_a_spill(tmp_path):
     assert spills(builder.finish(), "skl", tmp_path)
 
 
-def test_the_intel_level_uses_blocks_and_shuffles_and_no_local_memory():
+def test_the_intel_level_uses_blocks_and_shuffles_and_no_shared_memory():
     for name in ("aligned_transposition", "seam"):
         (kernel,) = kernels_of(name, traits.XE_HPC)
         source = levels.source(kernel, traits.XE_HPC)
@@ -161,7 +161,7 @@ def test_a_device_that_cannot_be_told_its_sub_group_size_is_asked(queue, monkeyp
 
     run_kernel(device, body, [], [result], threads=256)
     assert device.traits.level != "intel"
-    np.testing.assert_array_equal(result, np.arange(256) & -device.traits.lanes)
+    np.testing.assert_array_equal(result, np.arange(256) & -device.traits.warp_size)
 
 
 def test_arrays_wait_for_their_events_and_get_ours(queue):

@@ -79,7 +79,7 @@ C128 = DType("complex128", "complex128", 128, "complex")
 
 # What the IR computes with besides numbers.
 POINTER = DType("pointer", "pointer", 64, "pointer")
-LOCAL_POINTER = DType("local_pointer", "local_pointer", 32, "pointer")
+SHARED_POINTER = DType("shared_pointer", "shared_pointer", 32, "pointer")
 VOID = DType("void", "void", 0, "void")
 
 ELEMENT_TYPES = (
@@ -93,7 +93,7 @@ UNSIGNED = {8: U8, 16: U16, 32: U32, 64: U64}
 SIGNED = {8: S8, 16: S16, 32: S32, 64: S64}
 
 _BY_NAME = {name: dtype for dtype in ELEMENT_TYPES for name in (dtype.name, dtype.long_name)}
-_ALL = {dtype.name: dtype for dtype in (*ELEMENT_TYPES, *UNPACKED.values(), POINTER, LOCAL_POINTER, VOID)}
+_ALL = {dtype.name: dtype for dtype in (*ELEMENT_TYPES, *UNPACKED.values(), POINTER, SHARED_POINTER, VOID)}
 
 
 def _existing(name: str) -> DType:

@@ -20,11 +20,11 @@ class Traits:
     name: str
     # "gpu": many threads a group, each with short vectors. "cpu": one thread a group, with SIMD vectors.
     kind: Literal["gpu", "cpu"]
-    lanes: int  # threads that shuffle among themselves: a warp or sub-group
+    warp_size: int  # threads that shuffle among themselves: a warp or sub-group
     vector_bytes: int  # the widest access of one thread
     registers: int  # a thread's budget: 32-bit words on a GPU, vectors on a CPU
-    group_threads: int  # the most threads in a group
-    local_bytes: int  # the most local memory in a group
+    block_threads: int  # the most threads in a group
+    shared_bytes: int  # the most local memory in a group
     processors: int  # multiprocessors or cores
     cache_bytes: int  # the last level
     argument_bytes: int  # the most bytes of pointers and parameters in a launch
@@ -44,7 +44,7 @@ class Traits:
     # One instruction takes the minimum or maximum of both 16-bit halves of a word.
     has_paired_minimum: bool = False
     # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
-    has_block_accesses: bool = False
+    has_subgroup_accesses: bool = False
     # A load with a vector of indices takes less time than the same loads one by one.
     has_fast_gathers: bool = False
 

@@ -5,5 +5,5 @@ A module here is imported when a reader first raises `Foreign` with its name. It
     call(function, args, kwargs) -> the results
 
 where `function` is the public function that was called. `function._describe(*args, **kwargs)` gives its `Call`, which
-`ops.call.run` runs once its operands are plain arrays.
+`runtime.call.run` runs once its operands are plain arrays.
 """

@@ -24,12 +24,12 @@ from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, DeviceError
 from lanewise.core.view import APART, row_major_strides
-from lanewise.ops.call import prepare
-from lanewise.ops.choice import host_device_name
 from lanewise.ops.formats import Quantized
 from lanewise.ops.job import Operation
-from lanewise.ops.operands import replace_arrays
 from lanewise.ops.sorting import sort_and_group
+from lanewise.runtime.call import prepare
+from lanewise.runtime.choice import host_device_name
+from lanewise.runtime.operands import replace_arrays
 
 
 class _Staged(NamedTuple):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from lanewise.core.dtypes import BOOL, LOCAL_POINTER, POINTER, S32, S64, U32, U64, DType
+from lanewise.core.dtypes import BOOL, POINTER, S32, S64, SHARED_POINTER, U32, U64, DType
 from lanewise.core.integers import round_up
 from lanewise.ir.program import Parameter, current_builder
 from lanewise.ir.value import REGISTER_TYPES, Operand, Value, constant, effect, emit, fit
 
-CHUNK_BYTES = 16
+VECTOR_BYTES = 16
 AtomicOperation = Literal["add", "minimum", "maximum", "and", "or", "exchange"]
 
 
@@ -44,17 +44,17 @@ def parameters(name: str, dtype: DType, count: int) -> list[Value]:
     return [parameter(name, dtype, count, index) for index in range(count)]
 
 
-def local_memory(size: int) -> Value:
+def shared_memory(size: int) -> Value:
     """`size` bytes that a group shares, holding junk at first. They start on a 64-byte boundary of the group's own."""
     builder = current_builder()
-    start = builder.local_bytes
-    builder.local_bytes += round_up(size, 64)
-    return emit("local_memory", LOCAL_POINTER, 1, (), start)
+    start = builder.shared_bytes
+    builder.shared_bytes += round_up(size, 64)
+    return emit("shared_memory", SHARED_POINTER, 1, (), start)
 
 
-def launch_local_memory() -> Value:
+def dynamic_shared_memory() -> Value:
     """The local bytes that the launch asks for. They follow the signature's, and the attribute is None."""
-    return emit("local_memory", LOCAL_POINTER, 1)
+    return emit("shared_memory", SHARED_POINTER, 1)
 
 
 def advance(pointer: Value, index: Operand, dtype: DType) -> Value:
@@ -113,14 +113,14 @@ def store(
     effect("store", operands=operands, attribute=access)
 
 
-def copy_chunk(local: Value, source: Value) -> None:
+def copy_async(local: Value, source: Value) -> None:
     """Start a covering copy of one aligned chunk into local memory. It has arrived after `await_copies`."""
-    assert local.dtype is LOCAL_POINTER and source.dtype is POINTER
-    effect("copy_chunk", operands=(local, source))
+    assert local.dtype is SHARED_POINTER and source.dtype is POINTER
+    effect("copy_async", operands=(local, source))
 
 
 def await_copies() -> None:
-    """Wait for this thread's `copy_chunk`s. Other threads see them after a barrier."""
+    """Wait for this thread's `copy_async`s. Other threads see them after a barrier."""
     effect("await_copies")
 
 
@@ -129,9 +129,9 @@ def prefetch(pointer: Value) -> None:
     effect("prefetch", operands=(pointer,))
 
 
-def prefetch_chunk(pointer: Value) -> None:
+def prefetch_vector(pointer: Value) -> None:
     """Hint to a GPU that the chunk round an array's byte is needed soon, but not the rest of its cache line."""
-    effect("prefetch_chunk", operands=(pointer,))
+    effect("prefetch_vector", operands=(pointer,))
 
 
 def atomic(operation: AtomicOperation, pointer: Value, index: Operand, value: Value) -> Value:

@@ -36,14 +36,14 @@ class Signature(NamedTuple):
     name: str
     threads: int
     parameters: tuple[Parameter, ...]
-    local_bytes: int  # reserved by `local_memory`; a launch's own local bytes follow them
+    shared_bytes: int  # reserved by `shared_memory`; a launch's own local bytes follow them
 
 
 @dataclass(frozen=True)
 class Kernel:
     signature: Signature
     body: list[Value]
-    resident_groups: int  # how many groups should fit one processor at a time, which caps registers; 0 if any
+    resident_blocks: int  # how many groups should fit one processor at a time, which caps registers; 0 if any
 
 
 @dataclass
@@ -60,15 +60,15 @@ class Builder:
     traits: Traits
     name: str
     threads: int
-    resident_groups: int = 0
+    resident_blocks: int = 0
     blocks: list[Block] = field(default_factory=lambda: [Block()])
     parameters: dict[str, Parameter] = field(default_factory=dict)
-    local_bytes: int = 0
+    shared_bytes: int = 0
     value_count: int = 0
 
     def finish(self) -> Kernel:
-        signature = Signature(self.name, self.threads, tuple(self.parameters.values()), self.local_bytes)
-        return Kernel(signature, self.blocks[0].instructions, self.resident_groups)
+        signature = Signature(self.name, self.threads, tuple(self.parameters.values()), self.shared_bytes)
+        return Kernel(signature, self.blocks[0].instructions, self.resident_blocks)
 
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -76,9 +76,9 @@ current_builder = _current.get
 
 
 @contextmanager
-def building(name: str, traits: Traits, threads: int = 1, resident_groups: int = 0) -> Iterator[Builder]:
+def building(name: str, traits: Traits, threads: int = 1, resident_blocks: int = 0) -> Iterator[Builder]:
     """Collect the operations called inside into a kernel, which the builder's `finish` gives."""
-    builder = Builder(traits, name, threads, resident_groups)
+    builder = Builder(traits, name, threads, resident_blocks)
     token = _current.set(builder)
     try:
         yield builder

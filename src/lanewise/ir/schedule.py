@@ -41,11 +41,11 @@ Entry: TypeAlias = int | float | Address | Number
 
 class Launch(NamedTuple):
     spec: Spec
-    groups: int  # 1 to MAX_GROUPS
+    blocks: int  # 1 to MAX_BLOCKS
     # For each parameter's name, its entries. Missing entries at the end are zeros (pointers: not to be used), integers
     # wrap into the parameter's type, and names that the kernel never declared are ignored.
     arguments: Mapping[str, Sequence[Entry]]
-    local_bytes: int = 0  # behind `launch_local_memory`
+    shared_bytes: int = 0  # behind `dynamic_shared_memory`
     work: int = 0  # about how many bytes a copy would move in the same time; a CPU starts threads only if they pay
     detail: object = ""  # its `str` tells a user what was chosen; built only when a plan is printed
 

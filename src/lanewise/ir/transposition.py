@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lanewise.core.dtypes import U32
-from lanewise.ir.group import lane_index, shuffle_xor
 from lanewise.ir.operations import select
+from lanewise.ir.threads import lane_index, shuffle_xor
 from lanewise.ir.value import Value
 
 

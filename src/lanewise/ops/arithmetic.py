@@ -10,11 +10,11 @@ from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError
 from lanewise.core.layout import Layout
 from lanewise.core.view import View
-from lanewise.kernels.map import functions
-from lanewise.kernels.map.eltwise import Derivative
-from lanewise.kernels.map.formula import Formula, Traced, trace
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.promotion import promote
+from lanewise.formula import functions
+from lanewise.formula.eltwise import Derivative
+from lanewise.formula.promotion import promote
+from lanewise.formula.tracing import Formula, Traced, trace
+from lanewise.kernels.copy.planner import plan_map
 from lanewise.ops.chain import (
     Chain,
     Stage,

@@ -10,10 +10,10 @@ from lanewise.core.checks import flag
 from lanewise.core.dtypes import C128, F64, DType
 from lanewise.core.errors import DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
-from lanewise.kernels.map import promotion
-from lanewise.kernels.map.computation import ONLY_MOVED, compute
-from lanewise.kernels.map.formula import Formula, Traced, trace
-from lanewise.kernels.map.problem import Problem
+from lanewise.formula import promotion
+from lanewise.formula.tracing import Formula, Traced, trace
+from lanewise.formula.typed import ONLY_MOVED, compute
+from lanewise.kernels.copy.problem import Problem
 from lanewise.ops.job import Scalar
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.

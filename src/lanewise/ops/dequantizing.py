@@ -5,10 +5,10 @@ from __future__ import annotations
 from lanewise.core.dtypes import F32
 from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH, View, strided
+from lanewise.formula.tracing import trace
 from lanewise.ir import Schedule
-from lanewise.kernels.map.formula import trace
-from lanewise.kernels.map.groups.problem import Table
-from lanewise.kernels.map.planner import plan_copy, plan_map
+from lanewise.kernels.copy.planner import plan_copy, plan_map
+from lanewise.kernels.rows.problem import Table
 from lanewise.ops.chain import Term, map_problem
 from lanewise.ops.job import Job, Operand, Planner, array_or_number
 from lanewise.ops.quantizing import as_elements, quantized_parts

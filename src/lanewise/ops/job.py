@@ -22,7 +22,7 @@ from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, ro
 from lanewise.core.traits import Traits
 from lanewise.core.view import Aliases, View
 from lanewise.ir import Schedule
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.copy.problem import Problem
 from lanewise.ops.formats import Format
 
 

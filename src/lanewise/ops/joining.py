@@ -9,8 +9,8 @@ from lanewise.core.checks import check_count, normal_axis
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, ShapeError
 from lanewise.core.view import View
-from lanewise.kernels.map.planner import plan_concat, plan_split
-from lanewise.kernels.map.promotion import promote
+from lanewise.formula.promotion import promote
+from lanewise.kernels.copy.planner import plan_concat, plan_split
 from lanewise.ops.chain import Chain, Term, identity, in_words, promotion_types, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number, kind_of, several
 from lanewise.ops.post import post_stages

@@ -12,7 +12,7 @@ from lanewise.core.errors import ShapeError
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
-from lanewise.kernels.map.planner import plan_map, plan_zeros
+from lanewise.kernels.copy.planner import plan_map, plan_zeros
 from lanewise.ops.chain import Chain, Term, identity, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number
 from lanewise.ops.post import add_post
@@ -80,7 +80,7 @@ def _grouped(operand: Operand, shape: tuple[int, ...], name: str) -> Term:
 
 def _plan_sums(data: View, geometry: Geometry, traits: Traits) -> Schedule:
     """The sums behind the data, and zeros in the gap that aligns them."""
-    from lanewise.kernels.map.compensation import plan_compensation
+    from lanewise.kernels.copy.compensation import plan_compensation
 
     end = prod(data.padded)
     gap = strided(U8, (geometry.sums[0].start - end,), None, data.slot, data.misalignment, end)

@@ -7,9 +7,9 @@ from typing import Any
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
-from lanewise.kernels.map.eltwise import ALGORITHMS, choose
-from lanewise.kernels.map.formula import Traced
-from lanewise.kernels.map.functions import BINARY, where
+from lanewise.formula.eltwise import ALGORITHMS, choose
+from lanewise.formula.functions import BINARY, where
+from lanewise.formula.tracing import Traced
 from lanewise.ops.chain import Chain, Stage, Term, real, spread
 from lanewise.ops.job import Job, Operand, array, array_or_number
 

@@ -13,13 +13,13 @@ from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeErr
 from lanewise.core.layout import plain_layout
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
+from lanewise.formula.tracing import Formula
+from lanewise.formula.typed import IDENTITY, typed_formula
 from lanewise.ir import Schedule
-from lanewise.kernels.map.computation import IDENTITY, typed_formula
-from lanewise.kernels.map.formula import Formula
-from lanewise.kernels.map.groups.problem import WHOLE, GroupProblem, Output, Statistic, Table
-from lanewise.kernels.map.groups.recipes import EmptyScale
-from lanewise.kernels.map.planner import plan_map
-from lanewise.kernels.map.problem import Problem
+from lanewise.kernels.copy.planner import plan_map
+from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.rows.problem import WHOLE, GroupProblem, Output, Statistic, Table
+from lanewise.kernels.rows.recipes import EmptyScale
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
 from lanewise.ops.chain import Term, argument_types, default_types, promotion_types
 from lanewise.ops.formats import Format, Quantized, merged
@@ -175,7 +175,7 @@ def _planner(
             raise DTypeError("complex arrays cannot be quantised or reduced; pass their real parts")
 
     def plan(traits: Traits) -> Schedule:
-        from lanewise.kernels.map.groups.planner import plan_groups
+        from lanewise.kernels.rows.planner import plan_groups
 
         if outputs[0].view.size == 0:
             return _plan_empty(results, traits)

@@ -11,7 +11,7 @@ from lanewise.core.errors import DTypeError, LayoutError, ShapeError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.layout import Layout, plain_layout
 from lanewise.core.view import View, row_major_strides
-from lanewise.kernels.map.groups.problem import Statistic, Table
+from lanewise.kernels.rows.problem import Statistic, Table
 from lanewise.ops.formats import Format
 
 _TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes

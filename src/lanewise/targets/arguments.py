@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import round_up
-from lanewise.ir import MAX_GROUPS, Address, Launch, Number
+from lanewise.ir import MAX_BLOCKS, Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
 from lanewise.targets import native
 from lanewise.targets.device import Runner
@@ -69,9 +69,9 @@ class Block:
         self._steps: list[int] = []  # each a %Step of launching.ll
 
     def add_arguments(self, layout: ArgumentLayout, launch: Launch) -> Block:
-        if launch.groups > MAX_GROUPS:
+        if launch.blocks > MAX_BLOCKS:
             raise LimitError(
-                f"this call needs {launch.groups} groups of threads, and a launch has {MAX_GROUPS} at most"
+                f"this call needs {launch.blocks} groups of threads, and a launch has {MAX_BLOCKS} at most"
             )
         start, given_at_call = len(self._template), list[tuple[int, Source, Any]]()
         self._template += layout.lay_out(dict(launch.arguments), given_at_call)

@@ -104,7 +104,7 @@ def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
         check_topk(make_keys((5, 35), "float32"), 3)
 
 
-def test_rows_too_long_for_local_memory_are_sorted_in_a_result_and_in_scratch(monkeypatch):
+def test_rows_too_long_for_shared_memory_are_sorted_in_a_result_and_in_scratch(monkeypatch):
     monkeypatch.setattr(whole_rows, "LOCAL_WORK_BYTES", 0)
     keys = make_keys((7, 4999), "int64")
     assert_same_bits(lw.argsort(keys), stable_order(keys))

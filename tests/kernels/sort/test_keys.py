@@ -22,7 +22,7 @@ def patterns(name):
 
 def converted(function, elements, dtype, word, descending):
     def body(source, target):
-        at = ir.group_index() * THREADS + ir.thread_index()
+        at = ir.block_index() * THREADS + ir.thread_index()
         ir.store(target, at, function(ir.load(source, at, dtype.raw).to(word), dtype, descending))
 
     result = np.zeros(len(elements), f"u{word.bytes}")

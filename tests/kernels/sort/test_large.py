@@ -32,7 +32,8 @@ MODELS = {
     "h100": Interpreter("h100", replace(H100, processors=2), waiting_groups=7),
     "portable": Interpreter("portable", replace(PORTABLE, processors=1)),
     "narrow": Interpreter(
-        "narrow", replace(PORTABLE, lanes=8, has_shuffles=True, group_threads=128, local_bytes=16 << 10, processors=2)
+        "narrow",
+        replace(PORTABLE, warp_size=8, has_shuffles=True, block_threads=128, shared_bytes=16 << 10, processors=2),
     ),
 }
 
@@ -176,7 +177,7 @@ def test_the_shortcut_halves_the_traffic_of_random_wide_keys(monkeypatch, small_
     assert written[0] < 0.5 * written[1]
 
 
-def test_eight_lanes_and_little_local_memory():
+def test_eight_lanes_and_little_shared_memory():
     check_sort(MODELS["narrow"], make_keys(2100, "float16"), False, "int64")
     check_topk(MODELS["narrow"], make_keys(9000, "float16"), 100)
 

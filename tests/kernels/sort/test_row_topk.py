@@ -76,7 +76,7 @@ def test_compiled_bit_planes_select(gpu):
 
 @pytest.mark.parametrize("traits", [PORTABLE, EIGHT_LANES.traits], ids=lambda traits: traits.name)
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
-def test_the_winners_fit_local_memory_beside_the_row(traits, dtype):
+def test_the_winners_fit_shared_memory_beside_the_row(traits, dtype):
     """The longest rows that select a quarter and a half of themselves."""
     keys = strip(np.zeros((1, 1), dtype), 0)
     for share in (4, 2):
@@ -86,4 +86,4 @@ def test_the_winners_fit_local_memory_beside_the_row(traits, dtype):
         )
         schedules = filter(None, (planner.plan_short_topk(problem, traits) for problem in problems))
         spec = next(spec for schedule in schedules if (spec := schedule.launches[0].spec).room)
-        assert spec.build(traits).signature.local_bytes <= traits.local_bytes
+        assert spec.build(traits).signature.shared_bytes <= traits.shared_bytes

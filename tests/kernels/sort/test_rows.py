@@ -58,7 +58,7 @@ def test_any_block_sorts_any_rows_that_fit(model, block, data):
     shape = Shape(block, max(block.row_threads, 64 if block.height < 8 else 32))
     length = data.draw(st.sampled_from([block.capacity, block.capacity // 2 + 1, max(block.capacity - 4, 1)]))
     outer = data.draw(st.sampled_from([(), (shape.rows + 1,), (3, 2), (2, 3, 5)]))
-    assume(16 * block.capacity <= traits_of(model).local_bytes)
+    assume(16 * block.capacity <= traits_of(model).shared_bytes)
     check_sort(model, in_shape(plan_whole, shape), draw_keys(data, (*outer, length)), *draw_call(data))
 
 
@@ -123,8 +123,8 @@ def test_no_plan_asks_for_more_than_the_device_has(traits, dtype, carry):
             schedule = planner.plan_rows(sort, traits)
             if schedule and len(schedule.launches) == 1:
                 sorting = schedule.launches[0].spec.sorting
-                assert sum(sorting.shelf_sizes) <= traits.local_bytes
-                assert sorting.threads <= traits.group_threads
+                assert sum(sorting.shelf_sizes) <= traits.shared_bytes
+                assert sorting.threads <= traits.block_threads
                 assert not schedule.scratch_bytes
             assert schedule or length > 512
 

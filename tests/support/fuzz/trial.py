@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 import lanewise as lw
-from lanewise.ops.call import SHORTCUT_FROM_CALL
+from lanewise.runtime.call import SHORTCUT_FROM_CALL
 from support.layouts import LETTERS, NUMPY_TYPES, PACKED, pack, positions, unpack
 from support.libraries import open_library
 from support.schedules import GUARD_BYTES, placed

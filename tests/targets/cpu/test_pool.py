@@ -39,8 +39,8 @@ def five_threads():
 
 def visit(counts):
     """Counts the group's visit, by way of local memory, so that a buffer shared by two threads would show."""
-    local = ir.local_memory(4)
-    ir.store(local, 0, ir.group_index(), coherent=True)
+    local = ir.shared_memory(4)
+    ir.store(local, 0, ir.block_index(), coherent=True)
     with ir.count(0, 50):
         ir.fence()
     ir.atomic("add", counts, ir.load(local, 0, U32, coherent=True), ir.constant(1, U32))
@@ -49,8 +49,8 @@ def visit(counts):
 VISIT = FunctionSpec(visit, 1)
 
 
-def visiting(groups, local_bytes=0, work=1 << 30):
-    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, local_bytes, work)
+def visiting(groups, shared_bytes=0, work=1 << 30):
+    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, shared_bytes, work)
     return open_device("cpu").bind(ir.Schedule((launch,)), [])
 
 
@@ -81,7 +81,7 @@ def test_a_worker_that_was_woken_for_a_wide_launch_may_arrive_in_a_narrow_one(fi
 def test_no_memory_for_a_buffer_is_an_error_and_the_next_call_works(five_threads):
     counts = np.zeros(9, np.uint32)
     with pytest.raises(MemoryError):
-        visiting(9, local_bytes=1 << 60)([counts.ctypes.data], (), None)
+        visiting(9, shared_bytes=1 << 60)([counts.ctypes.data], (), None)
     visiting(9)([counts.ctypes.data], (), None)
     assert (counts == 1).all()
 

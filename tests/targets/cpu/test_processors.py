@@ -13,7 +13,7 @@ from support.views import check_random_concat, check_random_map
 import lanewise as lw
 from lanewise import ir
 from lanewise.core.dtypes import F32
-from lanewise.ops import call
+from lanewise.runtime import call
 from lanewise.targets import registry
 from lanewise.targets.cpu.compiler import compile_text
 from lanewise.targets.cpu.device import CpuDevice

@@ -25,7 +25,7 @@ def fails(message, body, **options):
 
 
 def place():
-    return ir.group_index() * THREADS + ir.thread_index()
+    return ir.block_index() * THREADS + ir.thread_index()
 
 
 def word(number):
@@ -46,8 +46,8 @@ def test_a_copy_runs():
         ("out of bounds.* in slot 1", lambda x, y: ir.store(y, place() + 1, word(1))),
         ("out of bounds", lambda x, y: ir.load(x, 63, U32, 2)),
         ("out of bounds", lambda x, y: ir.load(x, 64, U32, covering=True)),
-        ("out of bounds.*local", lambda x, y: ir.load(ir.local_memory(128), place(), U32)),
-        ("out of bounds.*local", lambda x, y: ir.load(ir.launch_local_memory(), 0, U32)),
+        ("out of bounds.*local", lambda x, y: ir.load(ir.shared_memory(128), place(), U32)),
+        ("out of bounds.*local", lambda x, y: ir.load(ir.dynamic_shared_memory(), 0, U32)),
         ("out of bounds.*entries", lambda x, y: ir.parameter("table", U32, 8, place())),
         ("out of bounds.*lookup", lambda x, y: ir.lookup(ir.vector([1, 2], U32), place())),
         ("out of bounds.*lane", lambda x, y: ir.shuffle(place(), place())),
@@ -56,9 +56,9 @@ def test_a_copy_runs():
         ("misaligned", lambda x, y: ir.load(x, 2, U32, 4, alignment=16)),
         ("misaligned", lambda x, y: ir.load(ir.advance(x, 1, U8), 0, U32)),
         ("misaligned", lambda x, y: ir.load(x, 2, U32, 2, alignment=16, mask=ir.vector([0, 1], U32) < 1)),
-        ("misaligned", lambda x, y: ir.copy_chunk(ir.local_memory(64), ir.advance(x, 1, U32))),
+        ("misaligned", lambda x, y: ir.copy_async(ir.shared_memory(64), ir.advance(x, 1, U32))),
         ("division by zero", lambda x, y: word(1) // place()),
-        ("local bytes", lambda x, y: ir.local_memory(1 << 20)),
+        ("local bytes", lambda x, y: ir.shared_memory(1 << 20)),
         ("argument bytes", lambda x, y: ir.parameter("table", U32, 1 << 16)),
         ("race.*at once", lambda x, y: ir.store(y, 0, place())),
     ],
@@ -91,8 +91,8 @@ def test_an_unwritten_output_byte_fails():
     fails("4 bytes of slot 1 .* 252", lambda x, y: ir.store(y, place(), word(0), mask=place() < 63), filled=True)
 
 
-def test_local_memory_and_scratch_start_as_junk():
-    assert run(lambda x, y: ir.store(y, place(), ir.load(ir.local_memory(256), place(), U32))).all()
+def test_shared_memory_and_scratch_start_as_junk():
+    assert run(lambda x, y: ir.store(y, place(), ir.load(ir.shared_memory(256), place(), U32))).all()
     spec, result = FunctionSpec(lambda x, y: ir.store(y, 0, ir.load(x, 0, U8, 16)), 2), np.zeros(16, np.uint8)
     launch = ir.Launch(spec, 1, {"pointers": [ir.Address(SCRATCH), ir.Address(0)]})
     run_schedule("interpreter", ir.Schedule((launch,), 16), [], [result])
@@ -101,7 +101,7 @@ def test_local_memory_and_scratch_start_as_junk():
 
 def exchange(distance, after_write, after_read):
     def body(x, y):
-        local = ir.local_memory(4 * THREADS)
+        local = ir.shared_memory(4 * THREADS)
         for turn in range(2):
             ir.store(local, ir.thread_index(), place() + turn)
             after_write()
@@ -115,22 +115,22 @@ def nothing():
     pass
 
 
-def test_barriers_order_local_memory():
+def test_barriers_order_shared_memory():
     expected = np.arange(2 * THREADS)
     assert np.array_equal(run(exchange(32, ir.barrier, ir.barrier), groups=2), (expected ^ 32) + 1)
-    assert np.array_equal(run(exchange(1, ir.lane_barrier, ir.lane_barrier), groups=2), (expected ^ 1) + 1)
+    assert np.array_equal(run(exchange(1, ir.warp_barrier, ir.warp_barrier), groups=2), (expected ^ 1) + 1)
     assert np.array_equal(run(exchange(0, nothing, nothing), groups=2), expected + 1)
     fails("race: this read and a write", exchange(1, nothing, ir.barrier))
     fails("race: this write and a read", exchange(1, ir.barrier, nothing))
-    fails("race: this read and a write", exchange(32, ir.lane_barrier, ir.barrier))
-    fails("race: this write and a read", exchange(32, ir.barrier, ir.lane_barrier))
+    fails("race: this read and a write", exchange(32, ir.warp_barrier, ir.barrier))
+    fails("race: this write and a read", exchange(32, ir.barrier, ir.warp_barrier))
 
 
 @pytest.mark.parametrize("writer", [0, 63])
 def test_a_write_races_with_any_of_many_readers(writer):
     def body(x, y):
         ir.load(y, 0, U32)
-        ir.lane_barrier()
+        ir.warp_barrier()
         ir.store(y, 0, word(1), mask=place().equal(writer))
 
     fails("race", body)
@@ -176,9 +176,9 @@ def test_atomics_race_with_plain_accesses_alone_and_keep_no_order():
 
 def staged(*waits):
     def body(x, y):
-        local = ir.local_memory(4 * THREADS)
+        local = ir.shared_memory(4 * THREADS)
         with ir.when(place() < THREADS // 4):
-            ir.copy_chunk(ir.advance(local, place() * 4, U32), ir.advance(x, place() * 4, U32))
+            ir.copy_async(ir.advance(local, place() * 4, U32), ir.advance(x, place() * 4, U32))
         for wait in waits:
             wait()
         ir.store(y, place(), ir.load(local, place(), U32))
@@ -196,7 +196,7 @@ def test_a_chunk_arrives_after_a_wait_and_then_a_barrier():
     ("together", "device", "allowed", "forbidden"),
     [
         (ir.barrier, "interpreter", 64, 32),
-        (ir.lane_barrier, "interpreter", 32, 16),
+        (ir.warp_barrier, "interpreter", 32, 16),
         (lambda: ir.shuffle_xor(place(), 1), "interpreter", 32, 31),
         (lambda: ir.ballot(place() < 3), "interpreter", 32, 33),
         (lambda: ir.shuffle(place(), 0), "interpreter:portable", 64, 32),
@@ -270,8 +270,8 @@ def test_groups_may_wait_for_earlier_ones_that_publish_by_a_fence():
 )
 def test_bank_conflicts_are_counted(stride, width, conflicts):
     with counting() as traffic:
-        run(lambda x, y: ir.load(ir.local_memory(1 << 14), place() * stride, F32, width))
-    assert (traffic.local_passes, traffic.bank_conflicts) == (2 * width, conflicts)
+        run(lambda x, y: ir.load(ir.shared_memory(1 << 14), place() * stride, F32, width))
+    assert (traffic.shared_passes, traffic.bank_conflicts) == (2 * width, conflicts)
 
 
 def test_sectors_are_counted():

@@ -18,7 +18,7 @@ from lanewise.arrays.types import from_numpy
 from lanewise.core.errors import DTypeError, LayoutError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.integrations.dask.outline import replace_in_arguments
-from lanewise.ops.choice import host_device_name, use
+from lanewise.runtime.choice import host_device_name, use
 
 untyped: Any = da  # most of Dask has no annotations
 Lazy: TypeAlias = Any  # a Dask array

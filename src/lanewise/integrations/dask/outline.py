@@ -18,7 +18,7 @@ from lanewise.core.errors import ArrayError, ShapeError
 from lanewise.core.view import row_major_strides
 from lanewise.ops.formats import Quantized
 from lanewise.ops.post import PostOp
-from lanewise.ops.prepared import Prepared
+from lanewise.runtime.prepared import Prepared
 
 
 def replace_in_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:

@@ -26,7 +26,7 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
     without_elements,
 )
-from lanewise.kernels.map.groups.problem import WHOLE
+from lanewise.kernels.rows.problem import WHOLE
 from lanewise.ops.formats import Format, Quantized
 
 _PAIR = 2  # 4-bit elements travel as bytes, two to a byte along the last axis

@@ -33,7 +33,7 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
 )
 from lanewise.ops import sorting as operations
-from lanewise.ops.call import run
+from lanewise.runtime.call import run
 
 MAX_CHUNKS = 1024  # each chunk sends a piece to each, and a million tasks is about what Dask's scheduler bears
 _PIECE_BYTES = 4 << 20  # a smaller piece costs less to copy, spill and send than its task does to schedule

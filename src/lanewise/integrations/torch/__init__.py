@@ -18,7 +18,7 @@ from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.encoding import tensors_in
-from lanewise.ops.call import prepare, run
+from lanewise.runtime.call import prepare, run
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

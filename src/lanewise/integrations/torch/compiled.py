@@ -10,7 +10,7 @@ import torch
 from lanewise.integrations.torch import operators
 from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, plain_arguments, rich
 from lanewise.ops.formats import Format, Quantized
-from lanewise.ops.registry import function_for
+from lanewise.runtime.registry import function_for
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -21,7 +21,7 @@ from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.dtypes import DType, named
 from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
-from lanewise.kernels.map.formula import Formula, Step
+from lanewise.formula.tracing import Formula, Step
 from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.post import PostOp
 

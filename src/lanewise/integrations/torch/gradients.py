@@ -12,13 +12,13 @@ import torch
 from lanewise.arrays.torch_arrays import TorchLibrary
 from lanewise.core.checks import integers
 from lanewise.core.errors import ArgumentError
+from lanewise.formula.gradient import gradient
+from lanewise.formula.promotion import Scalar
+from lanewise.formula.tracing import Formula
 from lanewise.integrations.torch.encoding import lanewise
-from lanewise.kernels.map.formula import Formula
-from lanewise.kernels.map.gradient import gradient
-from lanewise.kernels.map.problem import Problem
-from lanewise.kernels.map.promotion import Scalar
-from lanewise.ops.operands import follow
-from lanewise.ops.prepared import Prepared
+from lanewise.kernels.copy.problem import Problem
+from lanewise.runtime.operands import follow
+from lanewise.runtime.prepared import Prepared
 
 Gradients: TypeAlias = dict[int, torch.Tensor]  # by slot
 

@@ -26,7 +26,7 @@ from lanewise.integrations.torch.encoding import (
     tensors_in,
 )
 from lanewise.integrations.torch.outline import outline, unset_results
-from lanewise.ops.call import run
+from lanewise.runtime.call import run
 
 FUSED = "fused"
 NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]

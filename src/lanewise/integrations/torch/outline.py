@@ -11,8 +11,8 @@ from lanewise.arrays.reading import NUMBER, READERS, read_all
 from lanewise.arrays.torch_arrays import TorchLibrary, from_torch, to_torch
 from lanewise.core.dtypes import S64, DType
 from lanewise.integrations.torch.gradients import Request
-from lanewise.ops.operands import replace_arrays
-from lanewise.ops.prepared import Prepared
+from lanewise.runtime.operands import replace_arrays
+from lanewise.runtime.prepared import Prepared
 
 
 class _Outline(NamedTuple):

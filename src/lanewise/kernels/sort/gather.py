@@ -20,11 +20,11 @@ class Gather:
     word: DType
 
     def build(self, traits: Traits) -> ir.Kernel:
-        threads = min(traits.group_threads, 256)
+        threads = min(traits.block_threads, 256)
         with ir.building("gather_payload", traits, threads) as builder:
             indices, source, target = ir.parameters("arrays", POINTER, 3)
             count, length, step, words = ir.parameters("sizes", S64, 4)
-            start = ir.group_index().to(S64) * GROUP_ELEMENTS
+            start = ir.block_index().to(S64) * GROUP_ELEMENTS
             with ir.count(
                 start + ir.thread_index().to(S64), ir.minimum(start + GROUP_ELEMENTS, count), threads
             ) as place:

@@ -62,13 +62,15 @@ def plan_grouping(problem: Grouping, sorted_by: Schedule, traits: Traits) -> Sch
 def _plan_afterwards(problem: Grouping, bounds: int, traits: Traits) -> Schedule:
     rows, values = problem.sort.rows, problem.sort.values
     assert values
-    threads, word = min(THREADS, floor_power_of_two(traits.group_threads)), word_for(values.dtype)
+    threads, word = min(THREADS, floor_power_of_two(traits.block_threads)), word_for(values.dtype)
     given = {**arguments({"values": values}, rows), **_arguments(problem, bounds)}
     if problem.group_count is not None:
-        has_room = traits.has_shuffles and bounds * traits.lanes <= SEARCHING_THREADS * traits.processors
-        search = SearchBounds(Walk(values.dtype, is_dense=values.step == 1), threads, traits.lanes if has_room else 1)
+        has_room = traits.has_shuffles and bounds * traits.warp_size <= SEARCHING_THREADS * traits.processors
+        search = SearchBounds(
+            Walk(values.dtype, is_dense=values.step == 1), threads, traits.warp_size if has_room else 1
+        )
         return Schedule((Launch(search, ceil_divide(bounds * search.team, threads), given, detail="a search a bound"),))
-    block = Block(128 // word.bytes, threads, ir.CHUNK_BYTES // word.bytes)
+    block = Block(128 // word.bytes, threads, ir.VECTOR_BYTES // word.bytes)
     spec = MarkRuns(block, walk_for(values, rows.length, Shape(block, threads)), Numbering.of(rows))
     stretches = ceil_divide(rows.length, block.capacity)
     marking = Launch(spec, stretches, {**given, **Piece.arguments(stretches)}, detail="mark the runs")
@@ -113,7 +115,7 @@ class SearchBounds:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("search_bounds", traits, self.threads) as builder:
-            bound = (ir.group_index().to(U64) * self.threads + ir.thread_index().to(U64)) // self.team
+            bound = (ir.block_index().to(U64) * self.threads + ir.thread_index().to(U64)) // self.team
             with ir.when(bound < ir.parameter("bounds", U64)):
                 key_at = partial(_sorted_key, self.values)
                 position = keys_before(bound, ir.parameter("key_count", U64), key_at, self.team)
@@ -135,11 +137,11 @@ class MarkRuns:
         block, threads, dtype = self.block, self.block.row_threads, self.values.dtype
         with ir.building("mark_runs", traits, threads) as builder:
             piece, word, zero = Piece(self.numbering, block.capacity), word_for(dtype), ir.constant(0, U32)
-            shelf = Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word)
+            shelf = Shelf(block, ir.shared_memory(block.shelf_bytes(threads, word)), word)
             earlier = _sorted_key(self.values, ir.maximum(piece.start, 1) - 1)
             elements = Tile(block, threads, piece).deal(shelf, "values", self.values, 0, in_order=True)
             KeyChanges(is_indexed=False, is_alone=False).run(
-                Stretch(ir.group_index(), piece.start.to(U64), piece.length(zero, 0), earlier),
+                Stretch(ir.block_index(), piece.start.to(U64), piece.length(zero, 0), earlier),
                 threads,
                 [to_key(bits, dtype) for bits in elements],
                 lambda position: to_key(shelf.look_up(zero, block.place_of(position)), dtype),
@@ -158,12 +160,12 @@ class ListRuns:
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("list_runs", traits, self.threads) as builder:
             (stretches, share), counts = ir.parameters("stretches", U32, 2), ir.parameter("run_counts", POINTER)
-            first, thread = ir.group_index() * share, ir.thread_index()
+            first, thread = ir.block_index() * share, ir.thread_index()
             run, stop = ir.Variable(ir.constant(0, U64)), ir.minimum(first + share, stretches)
             with ir.count(thread, first, self.threads) as number:
                 run.set(run.get() + ir.load(counts, number, U32).to(U64))
             run.set(prefix_sums(run.get(), self.threads)[1])
-            memory = ir.local_memory(self.threads * self.height * U16.bytes)
+            memory = ir.shared_memory(self.threads * self.height * U16.bytes)
             with ir.count(first, stop) as number, ir.when(ir.load(counts, number, U32).differs(0)):
                 marks = ir.load(ir.parameter("marks", POINTER), number.to(U64) * self.threads + thread.to(U64), U32)
                 start = ir.load(ir.parameter("stretch_starts", POINTER), number, U64)

@@ -8,8 +8,8 @@ from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import APART, Aliases, View, strided
 from lanewise.ir import Schedule
+from lanewise.kernels.copy.planner import plan_zeros
 from lanewise.kernels.kinds import kernels_for
-from lanewise.kernels.map.planner import plan_zeros
 from lanewise.kernels.sort.gather import launch_gather
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
 from lanewise.kernels.sort.staging import Stage, in_parts, lone_strip

@@ -71,7 +71,7 @@ class Block:
         return replace(self, chunk=1, skew=columns)
 
     def shuffled_run(self, traits: Traits) -> int:
-        return min(self.shuffled, traits.lanes) if traits.has_shuffles else 1
+        return min(self.shuffled, traits.warp_size) if traits.has_shuffles else 1
 
     def own_place(self) -> Value:
         """Where this thread's first key lies on a shelf."""
@@ -118,7 +118,7 @@ class Shelf:
         return ir.load(ir.advance(ir.advance(self.memory, row_place, self.word), place, self.word), offset, self.word)
 
     def _width(self, number: int) -> int:
-        return min(self.block.chunk, number & -number, ir.CHUNK_BYTES // self.word.bytes)
+        return min(self.block.chunk, number & -number, ir.VECTOR_BYTES // self.word.bytes)
 
 
 class Slabs:
@@ -179,7 +179,7 @@ class Slabs:
         """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. `run` is in `runs`."""
         block, traits = self._block, ir.traits()
         staged = runs[-1] if block.height == 1 else min(block.shuffled_run(traits), runs[-1])
-        finest = staged if staged == traits.lanes else 1
+        finest = staged if staged == traits.warp_size else 1
         for each in runs:
             if flips and each <= staged:
                 with ir.when(run.equal(each)):

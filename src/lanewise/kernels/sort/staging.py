@@ -8,11 +8,11 @@ from math import prod
 
 from lanewise.core.dtypes import U4, UNPACKED, DType
 from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.space import Space, normalise
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, SCRATCH, View, strided
 from lanewise.ir import Address, Entry, Launch, Schedule
-from lanewise.kernels.map.planner import plan_copy
-from lanewise.kernels.map.space import Space, normalise
+from lanewise.kernels.copy.planner import plan_copy
 from lanewise.kernels.sort.problem import MAX_MODES, Rows, Strip
 from lanewise.kernels.sort.scratch import SPACING
 

@@ -14,10 +14,10 @@ MASK_BITS = 32  # the most keys of a thread that a mask can stand for
 
 def synchronise(threads: int) -> None:
     """A barrier among every aligned run of this many threads."""
-    if threads > ir.traits().lanes:
+    if threads > ir.traits().warp_size:
         ir.barrier()
     elif threads > 1:
-        ir.lane_barrier()
+        ir.warp_barrier()
 
 
 def running_sum(value: Value, threads: int) -> tuple[Value, Value]:
@@ -27,13 +27,13 @@ def running_sum(value: Value, threads: int) -> tuple[Value, Value]:
     """
     traits, thread = ir.traits(), ir.thread_index()
     before, total = ir.constant(0, U32), value
-    for level in range(min(threads, traits.lanes).bit_length() - 1):
+    for level in range(min(threads, traits.warp_size).bit_length() - 1):
         theirs = ir.shuffle_xor(total, 1 << level)
         before, total = before + ir.select((thread & 1 << level).differs(0), theirs, 0), total + theirs
-    if threads <= traits.lanes:
+    if threads <= traits.warp_size:
         return before, total
-    totals, sets = ir.local_memory(traits.group_threads // traits.lanes * U32.bytes), threads // traits.lanes
-    own_set = thread // traits.lanes
+    totals, sets = ir.shared_memory(traits.block_threads // traits.warp_size * U32.bytes), threads // traits.warp_size
+    own_set = thread // traits.warp_size
     ir.store(totals, own_set, total, mask=ir.lane_index().equal(0))
     ir.barrier()
     total = ir.constant(0, U32)

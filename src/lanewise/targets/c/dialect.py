@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from lanewise.core.dtypes import BOOL, F32, F64, LOCAL_POINTER, POINTER, DType
+from lanewise.core.dtypes import BOOL, F32, F64, POINTER, SHARED_POINTER, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.memory import Access
@@ -52,7 +52,7 @@ class Dialect(ABC):
         self.code = Code()
 
     def c_type(self, dtype: DType) -> str:
-        if dtype in (POINTER, LOCAL_POINTER):
+        if dtype in (POINTER, SHARED_POINTER):
             return self.pointer_types[dtype]
         return dtype.name if dtype in (BOOL, F32, F64) else "u64" if dtype.bits == 64 else "u32"
 
@@ -71,7 +71,7 @@ class Dialect(ABC):
     def store(self, place: Place, words: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def copy_chunk(self, local: str, source: str) -> None: ...
+    def copy_async(self, local: str, source: str) -> None: ...
 
     @abstractmethod
     def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str: ...
@@ -124,7 +124,7 @@ class Dialect(ABC):
 
     def advance(self, pointer: str, kind: DType, index: str, index_type: DType, size: int) -> str:
         signed = f"(s{index_type.bits})" if index_type.kind == "signed" else ""
-        scaled = f"(u32){index}" if kind is LOCAL_POINTER else f"(s64){signed}{index}"
+        scaled = f"(u32){index}" if kind is SHARED_POINTER else f"(s64){signed}{index}"
         scaled = scaled if size == 1 else f"{scaled} * {size}"
         return self.code.value(self.c_type(kind), f"{pointer} + (s{kind.bits})({scaled})")
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from lanewise.core.dtypes import LOCAL_POINTER, DType
+from lanewise.core.dtypes import SHARED_POINTER, DType
 from lanewise.core.integers import floor_power_of_two
-from lanewise.ir import CHUNK_BYTES, Value
+from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.targets.c.code import literal_value
 from lanewise.targets.c.dialect import Byte, Dialect, Place
 from lanewise.targets.c.packing import Element, Packing, bytes_of
@@ -37,11 +37,11 @@ class Memory:
 
     def atomic(self, value: Value, operands: Sequence[list[Element]]) -> list[Element]:
         pointer = self._element_pointer(value, operands, value.dtype.bytes)
-        is_local = value.operands[0].dtype is LOCAL_POINTER
+        is_local = value.operands[0].dtype is SHARED_POINTER
         return [self._dialect.atomic(value.attribute, value.dtype, is_local, pointer, operands[2][0])]
 
-    def copy_chunk(self, value: Value, operands: Sequence[list[Element]]) -> None:
-        self._dialect.copy_chunk(operands[0][0], operands[1][0])
+    def copy_async(self, value: Value, operands: Sequence[list[Element]]) -> None:
+        self._dialect.copy_async(operands[0][0], operands[1][0])
 
     def _element_pointer(self, value: Value, operands: Sequence[list[Element]], size: int) -> str:
         pointer, index = value.operands[:2]
@@ -63,9 +63,9 @@ class Memory:
             offset = start * size if len(indices) == 1 else 0
             end = offset + (stop - start) * size
             while offset < end:
-                aligned = value.attribute.alignment | offset | CHUNK_BYTES
+                aligned = value.attribute.alignment | offset | VECTOR_BYTES
                 piece = min(aligned & -aligned, floor_power_of_two(end - offset))
-                yield Place(base, shift + offset, piece, kind is LOCAL_POINTER, value.attribute, condition)
+                yield Place(base, shift + offset, piece, kind is SHARED_POINTER, value.attribute, condition)
                 offset += piece
             start = stop
 

@@ -42,12 +42,12 @@ class _Printer:
             "mask_bits": arithmetic.mask_bits,
             "lookup": arithmetic.lookup,
             "parameter": lambda value, operands: [dialect.parameter(value.attribute, value.dtype, operands[0][0])],
-            "local_memory": self._local_memory,
+            "shared_memory": self._shared_memory,
             "advance": memory.advance,
             "load": memory.load,
             "store": memory.store,
             "atomic": memory.atomic,
-            "copy_chunk": memory.copy_chunk,
+            "copy_async": memory.copy_async,
             "ballot": lambda _, operands: [dialect.ballot(operands[0][0])],
             "match": lambda value, operands: [dialect.match(operands[0][0], value.attribute)],
             "variable": self._variable,
@@ -56,9 +56,9 @@ class _Printer:
             "when": lambda value, operands: self._nested(f"if ({operands[0][0]})", value),
             "repeat": lambda value, _: self._nested(dialect.loop_opening(), value, dialect.trip_opening(value)),
             "leave_if": lambda _, operands: self._code.statement(f"if ({operands[0][0]}) break;"),
-            **dict.fromkeys(("group_index", "thread_index", "address_bits"), self._built_in),
-            **dict.fromkeys(("barrier", "lane_barrier", "fence", "await_copies"), self._built_in),
-            **dict.fromkeys(("prefetch", "prefetch_chunk"), self._built_in),
+            **dict.fromkeys(("block_index", "thread_index", "address_bits"), self._built_in),
+            **dict.fromkeys(("barrier", "warp_barrier", "fence", "await_copies"), self._built_in),
+            **dict.fromkeys(("prefetch", "prefetch_vector"), self._built_in),
         }
 
     def block(self, instructions: list[Value]) -> None:
@@ -87,9 +87,9 @@ class _Printer:
             self._code.statement(statement + ";")
         return None
 
-    def _local_memory(self, value: Value, operands: Operands) -> list[Element]:
-        start = self._dialect.kernel.signature.local_bytes if value.attribute is None else value.attribute
-        return [self._dialect.call("local_memory", value.dtype, str(start))]
+    def _shared_memory(self, value: Value, operands: Operands) -> list[Element]:
+        start = self._dialect.kernel.signature.shared_bytes if value.attribute is None else value.attribute
+        return [self._dialect.call("shared_memory", value.dtype, str(start))]
 
     def _permute(self, value: Value, operands: Operands) -> list[Element]:
         elements = operands[0] + operands[-1]

@@ -15,17 +15,17 @@ from lanewise.core.dtypes import (
     F8_E5M2,
     F16,
     F32,
-    LOCAL_POINTER,
     POINTER,
     S8,
     S16,
     S32,
+    SHARED_POINTER,
     U8,
     U16,
     U32,
     DType,
 )
-from lanewise.ir import CHUNK_BYTES
+from lanewise.ir import VECTOR_BYTES
 from lanewise.ir.memory import Access
 from lanewise.targets.c.code import literal_value
 from lanewise.targets.c.dialect import Dialect, Place
@@ -38,9 +38,9 @@ _ATOMICS = {"add": "add.u", "minimum": "min.", "maximum": "max.", "and": "and.b"
 _FAST_FUNCTIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
 _SPELLINGS = {
     "address_bits": "(u32){0}",
-    "lane_barrier": 'asm volatile("bar.warp.sync -1;" ::: "memory")',
+    "warp_barrier": 'asm volatile("bar.warp.sync -1;" ::: "memory")',
     "fence": 'asm volatile("fence.acq_rel.gpu;" ::: "memory")',
-    "prefetch_chunk": 'asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16;" :: "l"({0} >> 4 << 4))',
+    "prefetch_vector": 'asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16;" :: "l"({0} >> 4 << 4))',
     "prefetch": 'asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
 }
 
@@ -50,13 +50,13 @@ def native_conversions(architecture: int) -> tuple[DType, ...]:
 
 
 class Ptx(Dialect):
-    pointer_types: ClassVar = {POINTER: "u64", LOCAL_POINTER: "u32"}
+    pointer_types: ClassVar = {POINTER: "u64", SHARED_POINTER: "u32"}
     architecture: int  # the compute capability: 90 for 9.0
 
     def spelling(self, operation: str, dtype: DType) -> str:
         if operation == "await_copies":
             return 'asm volatile("cp.async.wait_all;" ::: "memory")' if self._has_async_copies else ""
-        if operation == "prefetch_chunk" and self.architecture < 90:
+        if operation == "prefetch_vector" and self.architecture < 90:
             return ""
         return _SPELLINGS[operation] if operation in _SPELLINGS else super().spelling(operation, dtype)
 
@@ -72,7 +72,7 @@ class Ptx(Dialect):
         return super().call(operation, dtype, *operands, result=result)
 
     def advance(self, pointer: str, kind: DType, index: str, index_type: DType, size: int) -> str:
-        if kind is LOCAL_POINTER or index_type.bits == 64 or literal_value(index) is not None:
+        if kind is SHARED_POINTER or index_type.bits == 64 or literal_value(index) is not None:
             return super().advance(pointer, kind, index, index_type, size)
         return self._pure("u64", f"mad.wide.{index_type.name} %0, %1, {size}, %2;", "rl", index, pointer)
 
@@ -141,12 +141,12 @@ class Ptx(Dialect):
         instruction = f"st{_qualifiers(place)} [%0+{place.offset}], {_registers(1, len(words))};"
         self.code.statement(_access(instruction, place, "", 0, words))
 
-    def copy_chunk(self, local: str, source: str) -> None:
+    def copy_async(self, local: str, source: str) -> None:
         if self._has_async_copies:
-            instruction = f"cp.async.cg.shared.global [%0], [%1], {CHUNK_BYTES};"
+            instruction = f"cp.async.cg.shared.global [%0], [%1], {VECTOR_BYTES};"
             self.code.statement(f'asm volatile("{instruction}" :: "r"({local}), "l"({source}));')
         else:
-            place = Place(source, 0, CHUNK_BYTES, False, Access(CHUNK_BYTES), None)
+            place = Place(source, 0, VECTOR_BYTES, False, Access(VECTOR_BYTES), None)
             self.store(place._replace(pointer=local, is_local=True), self.load(place))
 
     def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str:

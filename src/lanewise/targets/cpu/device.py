@@ -34,7 +34,7 @@ KEPT_SCRATCH_BYTES = 128 << 20
 class _Loaded(NamedTuple):
     engine: object  # owns the code
     address: int
-    local_bytes: int
+    shared_bytes: int
     layout: ArgumentLayout
 
 
@@ -90,18 +90,18 @@ def _with_threads(runner: Runner, pool: Pool, threads: int) -> Runner:
 
 
 def _threads(launch: Launch) -> int:
-    return max(1, min(launch.groups, launch.work // WORK_PER_THREAD))
+    return max(1, min(launch.blocks, launch.work // WORK_PER_THREAD))
 
 
 def _with_own_arguments(launch: Launch) -> Launch:
     """The pool keeps a thread's local memory for all its groups, and clears the first of the launch's words."""
-    return Launch(launch.spec, launch.groups, {**launch.arguments, "keeps_local_memory": (1,)})
+    return Launch(launch.spec, launch.blocks, {**launch.arguments, "keeps_shared_memory": (1,)})
 
 
 def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
     """A `%Launch` of pool.ll."""
-    local_bytes = kernel.local_bytes + launch.local_bytes
-    return struct.pack("5Q", kernel.address, local_bytes, launch.groups, _threads(launch), kernel.local_bytes)
+    shared_bytes = kernel.shared_bytes + launch.shared_bytes
+    return struct.pack("5Q", kernel.address, shared_bytes, launch.blocks, _threads(launch), kernel.shared_bytes)
 
 
 class _Scratch(NamedTuple):
@@ -139,4 +139,4 @@ def _with_scratch(runner: Runner, size: int) -> Runner:
 
 def _load(signature: Signature, code: bytes) -> _Loaded:
     engine = compiler.load_object(code)
-    return _Loaded(engine, engine.get_function_address(ENTRY_POINT), signature.local_bytes, ArgumentLayout(signature))
+    return _Loaded(engine, engine.get_function_address(ENTRY_POINT), signature.shared_bytes, ArgumentLayout(signature))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise.core.dtypes import DType
-from lanewise.ir import CHUNK_BYTES, Kernel, Value
+from lanewise.ir import VECTOR_BYTES, Kernel, Value
 from lanewise.ir.memory import Access
 from lanewise.targets.arguments import block_offsets
 from lanewise.targets.cpu.arithmetic import compute
@@ -78,12 +78,12 @@ class _Printer(Function):
                 return literal(value.attribute, element, value.width)
             case "parameter":
                 return self._parameter(value, self._index(value.operands[0]))
-            case "group_index":
+            case "block_index":
                 return Term(element, 1, "%group")
             case "thread_index":
                 return literal(0, element)
-            case "local_memory":
-                start = self.signature.local_bytes if value.attribute is None else value.attribute
+            case "shared_memory":
+                start = self.signature.shared_bytes if value.attribute is None else value.attribute
                 return self._address(Term("ptr", 1, "%local"), literal(start, "i64"), 1)
             case "advance":
                 return self._address(operands[0], self._index(value.operands[1]), value.attribute)
@@ -108,15 +108,15 @@ class _Printer(Function):
                 self.line(f"store {operands[1]}, {operands[0]}")
             case "when" | "repeat" | "leave_if":
                 self._control(value, operands)
-            case "copy_chunk":
-                chunk = self.let("i8", CHUNK_BYTES, f"load {type_of('i8', CHUNK_BYTES)}, {operands[1]}, align 1")
+            case "copy_async":
+                chunk = self.let("i8", VECTOR_BYTES, f"load {type_of('i8', VECTOR_BYTES)}, {operands[1]}, align 1")
                 self.line(f"store {chunk}, {operands[0]}, align 1")
             case "prefetch":
                 for_reading, every_level, data = (literal(number, "i32") for number in (0, 3, 1))
                 self.call("llvm.prefetch.p0", "void", 1, (operands[0], for_reading, every_level, data))
             case "fence":
                 self.line("fence seq_cst")
-            case "barrier" | "lane_barrier" | "await_copies":
+            case "barrier" | "warp_barrier" | "await_copies":
                 pass
             case _:
                 return compute(self, self.processor, value, operands)

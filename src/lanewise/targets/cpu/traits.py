@@ -51,11 +51,11 @@ def traits_of(processor: Processor) -> Traits:
     return Traits(
         name=processor.name,
         kind="cpu",
-        lanes=1,
+        warp_size=1,
         vector_bytes=processor.vector_bytes,
         registers=32 if processor.vector_bytes == 64 or processor.is_arm else 16,
-        group_threads=1,
-        local_bytes=1 << 24,
+        block_threads=1,
+        shared_bytes=1 << 24,
         processors=core_count(),
         # What one process can count on: a chiplet's L3 on AMD, and a fair share of a server's on Intel.
         cache_bytes=32 << 20,

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as api
 
 from lanewise.core.errors import DeviceError
-from lanewise.ir import MAX_GROUPS, Launch, Schedule, Spec
+from lanewise.ir import MAX_BLOCKS, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
 from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.c.dialect import entry_name
@@ -59,7 +59,7 @@ class CudaDevice(Device):
         self.traits = nvidia_traits(
             10 * major + minor,
             processors=driver.attribute(handle, "MULTIPROCESSOR_COUNT"),
-            local_bytes=driver.attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            shared_bytes=driver.attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cache_bytes=driver.attribute(handle, "L2_CACHE_SIZE"),
         )
         self.description = f"{model}, {self.traits.name}, {self.traits.processors} multiprocessors"
@@ -87,16 +87,16 @@ class CudaDevice(Device):
         with driver.inside(self._context):
             kernel = call("cuLibraryGetKernel", _library(cubin), entry_name(signature).encode())
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuKernelSetAttribute", limit, self.traits.local_bytes, kernel, self._handle)
+            call("cuKernelSetAttribute", limit, self.traits.shared_bytes, kernel, self._handle)
             function = call("cuKernelGetFunction", kernel)
         return _Loaded(signature, ArgumentLayout(signature), int(function), int(kernel))
 
     def _runner(self, launches: Sequence[Launch], kernels: Sequence[_Loaded]) -> Runner:
         block, starts = Block(), []
         for launch, (signature, layout, function, _) in zip(launches, kernels):
-            groups = min(launch.groups, MAX_GROUPS)  # the block refuses more
-            local_bytes = signature.local_bytes + launch.local_bytes
-            record = _CONFIGURATION.pack(groups, 1, 1, signature.threads, 1, 1, local_bytes, *self._attributes)
+            groups = min(launch.blocks, MAX_BLOCKS)  # the block refuses more
+            shared_bytes = signature.shared_bytes + launch.shared_bytes
+            record = _CONFIGURATION.pack(groups, 1, 1, signature.threads, 1, 1, shared_bytes, *self._attributes)
             starts.append(block.add_launch(layout, launch, driver.launch_address(), record, function, _STREAM_BYTE))
 
         def recover(number: int, filled: bytes) -> None:  # the driver checks the context for us

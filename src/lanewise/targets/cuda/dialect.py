@@ -29,10 +29,10 @@ def source(kernel: Kernel, traits: NvidiaTraits) -> str:
 class _Cuda(Ptx):
     long_suffix = "ull"
     spellings: ClassVar = {
-        "group_index": "blockIdx.x",
+        "block_index": "blockIdx.x",
         "thread_index": "threadIdx.x",
         "barrier": 'asm volatile("bar.sync 0;" ::: "memory")',
-        "local_memory": "(u32)__cvta_generic_to_shared(local_memory) + {0}",
+        "shared_memory": "(u32)__cvta_generic_to_shared(shared_memory) + {0}",
         "to_bits f32": "__float_as_uint({0})",
         "to_bits f64": "__double_as_longlong({0})",
         "from_bits f32": "__uint_as_float({0})",
@@ -67,11 +67,11 @@ class _Cuda(Ptx):
         return '_Pragma("unroll 1") for (;;)'
 
     def source(self) -> str:
-        signature, resident = self.kernel.signature, self.kernel.resident_groups
+        signature, resident = self.kernel.signature, self.kernel.resident_blocks
         bounds = f"{signature.threads}, {resident}" if resident else signature.threads
         return (
             f"{_TYPES}\n{self.argument_structure()}\n"
-            "extern __shared__ __attribute__((aligned(128))) char local_memory[];\n\n"
+            "extern __shared__ __attribute__((aligned(128))) char shared_memory[];\n\n"
             f'extern "C" __global__ void __launch_bounds__({bounds})\n'
             f"{entry_name(signature)}(const __grid_constant__ Arguments arguments) {{\n"
             f"{self.code.text()}\n}}\n"

@@ -15,15 +15,15 @@ class NvidiaTraits(Traits):
     architecture: int = OLDEST_ARCHITECTURE  # the compute capability: 90 for 9.0
 
 
-def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_bytes: int) -> NvidiaTraits:
+def nvidia_traits(architecture: int, processors: int, shared_bytes: int, cache_bytes: int) -> NvidiaTraits:
     return NvidiaTraits(
         name=f"sm_{architecture}",
         kind="gpu",
-        lanes=32,
+        warp_size=32,
         vector_bytes=16,
         registers=255,
-        group_threads=1024,
-        local_bytes=local_bytes,
+        block_threads=1024,
+        shared_bytes=shared_bytes,
         processors=processors,
         cache_bytes=cache_bytes,
         argument_bytes=32760,  # the driver's 32764, in whole pointers
@@ -37,4 +37,4 @@ def nvidia_traits(architecture: int, processors: int, local_bytes: int, cache_by
     )
 
 
-H100 = nvidia_traits(90, processors=132, local_bytes=227 << 10, cache_bytes=50 << 20)
+H100 = nvidia_traits(90, processors=132, shared_bytes=227 << 10, cache_bytes=50 << 20)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.core.dtypes import LOCAL_POINTER, POINTER, DType
-from lanewise.ir import CHUNK_BYTES, Value
+from lanewise.core.dtypes import POINTER, SHARED_POINTER, DType
+from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.memory import Access
 from lanewise.targets.interpreter.arithmetic import Array, Function, numpy_type
 from lanewise.targets.interpreter.faults import Violation
@@ -41,7 +41,7 @@ class Site(NamedTuple):
 def granule_of(value: Value) -> int:
     """The largest aligned unit that a writing instruction never writes a part of."""
     if value.operation != "store":
-        return CHUNK_BYTES if value.operation == "copy_chunk" else value.dtype.bytes
+        return VECTOR_BYTES if value.operation == "copy_async" else value.dtype.bytes
     _, index, stored, *mask = value.operands
     is_one_run = index.width == 1 and all(each.width == 1 for each in mask)
     both = value.attribute.alignment | stored.dtype.bytes * (stored.width if is_one_run else 1)
@@ -62,11 +62,11 @@ def _flat(array: Array, shape: tuple[int, ...], chosen: Array | None) -> Array:
 class Accesses:
     def __init__(self, memory: GlobalMemory, local: LocalMemory, shadows: dict[DType, Shadow], threads: Array) -> None:
         self._global, self._local, self._shadows, self._threads = memory, local, shadows, threads
-        self._data = {POINTER: memory.data, LOCAL_POINTER: local.data}
+        self._data = {POINTER: memory.data, SHARED_POINTER: local.data}
         self._order = shadows[POINTER].order
         self._traffic = current_traffic.get()
         self._copies: list[tuple[Site, Array]] = []  # started and not yet awaited, with their bytes
-        self._is_arriving = np.zeros(local.data.size // CHUNK_BYTES + 1, np.bool_)
+        self._is_arriving = np.zeros(local.data.size // VECTOR_BYTES + 1, np.bool_)
 
     def load(
         self, value: Value, active: Array | None, pointer: Array, index: Array, mask: Array | None = None
@@ -104,12 +104,12 @@ class Accesses:
         old[turns] = before
         return _scattered(site, old).reshape(site.shape)
 
-    def copy_chunk(self, value: Value, active: Array | None, local: Array, source: Array) -> None:
-        origin = self._runs(POINTER, source, CHUNK_BYTES, CHUNK_BYTES, active, is_write=False, is_covering=True)
-        site = self._runs(LOCAL_POINTER, local, CHUNK_BYTES, CHUNK_BYTES, active, is_write=True)
-        data = pieces(self._global.data, CHUNK_BYTES)[origin.starts].view(np.uint8).reshape(-1, CHUNK_BYTES)
+    def copy_async(self, value: Value, active: Array | None, local: Array, source: Array) -> None:
+        origin = self._runs(POINTER, source, VECTOR_BYTES, VECTOR_BYTES, active, is_write=False, is_covering=True)
+        site = self._runs(SHARED_POINTER, local, VECTOR_BYTES, VECTOR_BYTES, active, is_write=True)
+        data = pieces(self._global.data, VECTOR_BYTES)[origin.starts].view(np.uint8).reshape(-1, VECTOR_BYTES)
         self._write(site, data, is_coherent=False)
-        self._is_arriving[site.starts // CHUNK_BYTES] = True
+        self._is_arriving[site.starts // VECTOR_BYTES] = True
         self._copies.append((site, data))
 
     def await_copies(self, value: Value, active: Array | None) -> None:
@@ -119,7 +119,7 @@ class Accesses:
             is_done = np.ones(site.starts.size, np.bool_)
             if active is not None:
                 is_done = _flat(active, self._threads.shape, None)[site.threads - self._threads[0, 0, 0]]
-            self._is_arriving[site.starts[is_done] // CHUNK_BYTES] = False
+            self._is_arriving[site.starts[is_done] // VECTOR_BYTES] = False
             # It counts as written now, so that only a later barrier shows it to others.
             self._write(_part(site, is_done), data[is_done], is_coherent=False)
             if not is_done.all():
@@ -184,7 +184,7 @@ class Accesses:
         assert self._traffic is not None
         group, place = np.divmod(site.threads - self._threads[0, 0, 0], self._order.threads)
         run = _flat(np.arange(site.shape[2]).reshape(1, 1, -1), site.shape, site.chosen)
-        requests = (group * self._order.lane_barrier.shape[1] + place // self._order.lanes) * site.shape[2] + run
+        requests = (group * self._order.warp_barrier.shape[1] + place // self._order.lanes) * site.shape[2] + run
         if site.space is POINTER:
             self._traffic.add_global(site.starts, site.size, requests, is_write)
         else:
@@ -195,9 +195,9 @@ class Accesses:
             self._order.acquired[site.threads // self._order.threads] = self._order.tick()
         if not site.may_race or not site.starts.size:
             return
-        if self._copies and site.space is LOCAL_POINTER:
+        if self._copies and site.space is SHARED_POINTER:
             ends = site.starts + site.size - 1
-            is_early = self._is_arriving[site.starts // CHUNK_BYTES] | self._is_arriving[ends // CHUNK_BYTES]
+            is_early = self._is_arriving[site.starts // VECTOR_BYTES] | self._is_arriving[ends // VECTOR_BYTES]
             if is_early.any():
                 raise Violation(f"a {kind} of a chunk whose copy was not awaited", site.threads[is_early.argmax()])
         shadow = self._shadows[site.space]

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.core.dtypes import LOCAL_POINTER, POINTER
+from lanewise.core.dtypes import POINTER, SHARED_POINTER
 from lanewise.core.errors import DeviceError
 from lanewise.core.traits import Traits
-from lanewise.ir import MAX_GROUPS, Address, Launch, Number, Schedule, Spec
+from lanewise.ir import MAX_BLOCKS, Address, Launch, Number, Schedule, Spec
 from lanewise.ir.program import Parameter
 from lanewise.targets.cache import count_compile
 from lanewise.targets.device import Device, Footprint, Runner
@@ -65,12 +65,12 @@ class Interpreter(Device):
         return prepare(spec.build(self.traits))
 
     def _check_limits(self, launch: Launch, program: Program) -> None:
-        name, threads, parameters, local_bytes = program.signature
+        name, threads, parameters, shared_bytes = program.signature
         argument_bytes = sum(each.dtype.bytes * each.count for each in parameters)
         for what, number, least, most in (
-            ("groups", launch.groups, 1, MAX_GROUPS),
-            ("threads", threads, 1, self.traits.group_threads),
-            ("local bytes", local_bytes + launch.local_bytes, 0, self.traits.local_bytes),
+            ("groups", launch.blocks, 1, MAX_BLOCKS),
+            ("threads", threads, 1, self.traits.block_threads),
+            ("local bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
             ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
             *((f"{each.name} entries", len(launch.arguments.get(each.name, ())), 0, each.count) for each in parameters),
         ):
@@ -79,18 +79,18 @@ class Interpreter(Device):
 
     def _launch(self, launch: Launch, program: Program, memory: GlobalMemory, numbers: Sequence[float]) -> None:
         self._check_limits(launch, program)
-        _, threads, parameters, local_bytes = program.signature
-        local_bytes += launch.local_bytes
+        _, threads, parameters, shared_bytes = program.signature
+        shared_bytes += launch.shared_bytes
         arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
-        order = Order(launch.groups, threads, self.traits.lanes)
+        order = Order(launch.blocks, threads, self.traits.warp_size)
         shadows = {POINTER: Shadow(memory.data.size, program.granules[POINTER], order)}
-        at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _LOCAL_BYTES_AT_ONCE // (local_bytes + 1))
+        at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _LOCAL_BYTES_AT_ONCE // (shared_bytes + 1))
         at_once = self._waiting_groups if program.is_coherent else max(at_once, 1)
-        for first in range(0, launch.groups, at_once):
-            groups = min(at_once, launch.groups - first)
+        for first in range(0, launch.blocks, at_once):
+            groups = min(at_once, launch.blocks - first)
             numbered = np.arange(first * threads, (first + groups) * threads).reshape(groups, threads, 1)
-            local = LocalMemory(local_bytes, first, groups, threads)
-            shadows[LOCAL_POINTER] = Shadow(local.data.size, program.granules[LOCAL_POINTER], order)
+            local = LocalMemory(shared_bytes, first, groups, threads)
+            shadows[SHARED_POINTER] = Shadow(local.data.size, program.granules[SHARED_POINTER], order)
             accesses = Accesses(memory, local, shadows, numbered)
             Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
 

@@ -15,7 +15,7 @@ from lanewise.targets.interpreter.program import Program, Step, describe
 from lanewise.targets.interpreter.races import Order
 
 MAX_ITERATIONS = 1 << 20
-_ACCESSES = ("load", "store", "atomic", "copy_chunk", "await_copies")
+_ACCESSES = ("load", "store", "atomic", "copy_async", "await_copies")
 
 
 class Machine:
@@ -84,7 +84,7 @@ class Machine:
 
     # Places and arguments
 
-    def _run_group_index(self, step: Step) -> Array:
+    def _run_block_index(self, step: Step) -> Array:
         return self._groups.astype(np.uint32).reshape(-1, 1, 1)
 
     def _run_thread_index(self, step: Step) -> Array:
@@ -95,9 +95,9 @@ class Machine:
         self._forbid((index < 0) | (index >= entries.size), f"out of bounds: the argument has {entries.size} entries")
         return entries.take(index.astype(np.intp), mode="clip")
 
-    def _run_local_memory(self, step: Step) -> Array:
+    def _run_shared_memory(self, step: Step) -> Array:
         start = step.value.attribute
-        return np.full((1, 1, 1), self._program.signature.local_bytes if start is None else start, np.int64)
+        return np.full((1, 1, 1), self._program.signature.shared_bytes if start is None else start, np.int64)
 
     # Arithmetic with forbidden operands
 
@@ -176,13 +176,13 @@ class Machine:
     def _lanes_arrived(self, what: str) -> Any:
         if not self._traits.has_shuffles:
             self._arrived(self._threads.shape[1], what)
-        return self._arrived(self._traits.lanes, what)
+        return self._arrived(self._traits.warp_size, what)
 
     def _by_lanes(self, array: Array, what: str) -> Array:
         """The array as (groups, sets, lanes, width)."""
         if self._active is not None:
             self._lanes_arrived(what)
-        threads, lanes = self._threads.shape[1], self._traits.lanes
+        threads, lanes = self._threads.shape[1], self._traits.warp_size
         if threads % lanes:
             raise Violation(f"a {what} in a group that is not whole sets of lanes", self._threads.flat[0])
         if array.shape[1] != threads:
@@ -190,24 +190,24 @@ class Machine:
         return array.reshape(array.shape[0], -1, lanes, array.shape[2])
 
     def _run_shuffle(self, step: Step, value: Array, lane: Array) -> Array:
-        lanes = self._traits.lanes
+        lanes = self._traits.warp_size
         self._forbid(lane >= lanes, "out of bounds: a shuffle from a lane that does not exist")
         taken = np.take_along_axis(self._by_lanes(value, "shuffle"), self._by_lanes(lane % lanes, "shuffle"), axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
     def _run_shuffle_xor(self, step: Step, value: Array) -> Any:
-        taken = self._by_lanes(value, "shuffle").take(np.arange(self._traits.lanes) ^ step.value.attribute, axis=2)
+        taken = self._by_lanes(value, "shuffle").take(np.arange(self._traits.warp_size) ^ step.value.attribute, axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
     def _run_ballot(self, step: Step, condition: Array) -> Any:
-        return pack_bits(self._by_lanes(condition, "ballot")[..., 0]).repeat(self._traits.lanes, axis=1)
+        return pack_bits(self._by_lanes(condition, "ballot")[..., 0]).repeat(self._traits.warp_size, axis=1)
 
     def _run_match(self, step: Step, value: Array) -> Any:
         digits = self._by_lanes(value, "match") & (1 << step.value.attribute) - 1
         return pack_bits(digits == digits.swapaxes(2, 3)).reshape(digits.shape[0], -1, 1)
 
-    def _run_lane_barrier(self, step: Step) -> None:
-        times = self._order.lane_barrier[self._groups[0] : self._groups[-1] + 1]
+    def _run_warp_barrier(self, step: Step) -> None:
+        times = self._order.warp_barrier[self._groups[0] : self._groups[-1] + 1]
         times[self._lanes_arrived("lane barrier")] = self._order.tick()
 
     def _run_barrier(self, step: Step) -> None:
@@ -220,4 +220,4 @@ class Machine:
     def _run_prefetch(self, step: Step, pointer: Array) -> None:
         """A hint, which changes nothing."""
 
-    _run_prefetch_chunk = _run_prefetch
+    _run_prefetch_vector = _run_prefetch

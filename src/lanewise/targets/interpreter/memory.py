@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.core.integers import round_up
 from lanewise.core.view import SCRATCH
-from lanewise.ir import CHUNK_BYTES
+from lanewise.ir import VECTOR_BYTES
 from lanewise.targets.device import Footprint
 from lanewise.targets.interpreter.arithmetic import Array
 from lanewise.targets.interpreter.faults import KernelError, Violation
@@ -60,7 +60,7 @@ class GlobalMemory:
             for slot, (origin, each, (start, stop)) in enumerate(zip(origins, footprints, spans))
         ]
         # The scratch is aligned no better than was promised.
-        scratch = Region("the scratch", size + CHUNK_BYTES, Footprint(0, scratch_bytes, True, True), True)
+        scratch = Region("the scratch", size + VECTOR_BYTES, Footprint(0, scratch_bytes, True, True), True)
         self._regions = [Region("a missing pointer", 0, Footprint(0, 0, False, False), False), scratch, *self._slots]
         self.data = junk(scratch.span.stop + _LINE)
         self.is_written = np.zeros(self.data.size, np.uint8)
@@ -84,7 +84,7 @@ class GlobalMemory:
             region = self._regions[number if 0 <= number < len(self._regions) else 0]
             low, high = region.span.start, region.span.stop
             if is_covering and low < high:
-                low, high = low - low % CHUNK_BYTES, round_up(high, CHUNK_BYTES)
+                low, high = low - low % VECTOR_BYTES, round_up(high, VECTOR_BYTES)
             is_outside = (starts < low) | (starts > high - size)
             if len(distinct) > 1:
                 is_outside &= numbers == number

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lanewise.core.dtypes import LOCAL_POINTER, POINTER, VOID, DType
+from lanewise.core.dtypes import POINTER, SHARED_POINTER, VOID, DType
 from lanewise.ir import Kernel, Value
 from lanewise.ir.control import NESTING, walk
 from lanewise.ir.program import Signature
 from lanewise.targets.interpreter.accesses import granule_of
 from lanewise.targets.interpreter.arithmetic import Function, function_of
 
-_WRITING = ("store", "atomic", "copy_chunk")
+_WRITING = ("store", "atomic", "copy_async")
 _LARGEST_GRANULE = 64
 
 
@@ -61,7 +61,7 @@ def _may_wait(value: Value) -> bool:
 
 def prepare(kernel: Kernel) -> Program:
     values = list(walk(kernel.body))
-    granules = {POINTER: _LARGEST_GRANULE, LOCAL_POINTER: _LARGEST_GRANULE}
+    granules = {POINTER: _LARGEST_GRANULE, SHARED_POINTER: _LARGEST_GRANULE}
     for value in values:
         if value.operation in _WRITING:
             space = value.operands[0].dtype
@@ -93,7 +93,7 @@ def listing(kernel: Kernel) -> str:
             if value.operation in NESTING:
                 yield from lines(value.attribute, depth + 1)
 
-    name, threads, parameters, local_bytes = kernel.signature
+    name, threads, parameters, shared_bytes = kernel.signature
     declared = ", ".join(f"{each.name}: {each.dtype}[{each.count}]" for each in parameters)
-    head = f"kernel {name}({declared}), {threads} threads, {local_bytes} local bytes"
+    head = f"kernel {name}({declared}), {threads} threads, {shared_bytes} local bytes"
     return "\n".join([head, *lines(kernel.body, 1), ""])

@@ -35,7 +35,7 @@ class Order:
         self.threads, self.lanes = threads, lanes
         self.now = 1
         self.barrier, self.fence, self.acquired = np.zeros((3, groups), np.int64)
-        self.lane_barrier = np.zeros((groups, ceil_divide(threads, lanes)), np.int64)
+        self.warp_barrier = np.zeros((groups, ceil_divide(threads, lanes)), np.int64)
 
     def tick(self) -> int:
         self.now += 1
@@ -57,7 +57,7 @@ class Order:
         if is_before.all():
             return np.zeros_like(stamps)
         scope = np.maximum(self.scope(other, threads), stamps >> _THREAD_BITS & 3)
-        is_before |= (scope == _LANES) & (time < self.lane_barrier[group, place // self.lanes])
+        is_before |= (scope == _LANES) & (time < self.warp_barrier[group, place // self.lanes])
         # A group publishes by a fence, and another may rely on that once it has made an atomic or coherent access.
         is_before |= (scope == _LAUNCH) & (time < self.fence[other // self.threads]) & (time < self.acquired[group])
         return np.where(is_before, 0, scope)

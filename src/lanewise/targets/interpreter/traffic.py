@@ -24,7 +24,7 @@ class Traffic:
     bytes_written: int = 0
     sectors_read: int = 0  # the different sectors of each request, summed
     sectors_written: int = 0
-    local_passes: int = 0  # what local memory would need if no two words shared a bank
+    shared_passes: int = 0  # what local memory would need if no two words shared a bank
     bank_conflicts: int = 0  # the passes beyond those
 
     def add_global(self, starts: Array, size: int, requests: Array, is_write: bool) -> None:
@@ -44,7 +44,7 @@ class Traffic:
         words = np.unique(passes[:, None] << 32 | starts[:, None] // _BANK_BYTES + np.arange(words_each))
         banks, loads = np.unique((words >> 32) * _BANKS + words % _BANKS, return_counts=True)
         _, firsts = np.unique(banks // _BANKS, return_index=True)
-        self.local_passes += firsts.size
+        self.shared_passes += firsts.size
         self.bank_conflicts += int(np.maximum.reduceat(loads, firsts).sum()) - firsts.size
 
 

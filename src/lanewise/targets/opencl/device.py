@@ -38,14 +38,14 @@ class _Loaded:
     layout: ArgumentLayout
     kernel: Any
     lock: threading.Lock  # arguments are the kernel object's state until it is enqueued
-    local_bytes: int = 0  # as last set
+    shared_bytes: int = 0  # as last set
 
 
 class _Step(NamedTuple):
     loaded: _Loaded
     pack: Packer
     slots: list[int | None]  # for each buffer argument
-    local_bytes: int
+    shared_bytes: int
     threads: tuple[int]
 
 
@@ -84,7 +84,7 @@ class OpenCLDevice(Device):
         lacks = ["no float64"] * (not traits.has_f64)
         lacks += ["inexact division"] * (not traits.has_f64 and not traits.rounds_division)
         lacks += ["no subnormals"] * (not device.single_fp_config & cl.device_fp_config.DENORM)
-        self.description = ", ".join([device.name.strip(), traits.name, f"{traits.lanes} lanes", *lacks])
+        self.description = ", ".join([device.name.strip(), traits.name, f"{traits.warp_size} lanes", *lacks])
         toolchain = f"{device.platform.version} {device.name} {device.driver_version}"
         self._kernels = KernelCache(self, toolchain, self._compile, self._load)
         self._just_built: dict[bytes, Any] = {}  # spares a new program the trip through its binary
@@ -138,8 +138,8 @@ class OpenCLDevice(Device):
             options, _, binary = code.partition(b"\n")
             program = build(cl.Program(self._context, [self._device], [binary]), options.decode().split(), self._device)
         kernel, traits = cl.Kernel(program, entry_name(signature)), self.traits
-        is_unsure = traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.lanes
-        if is_unsure and sub_group_size(kernel, self._device, signature.threads) != traits.lanes:
+        is_unsure = traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.warp_size
+        if is_unsure and sub_group_size(kernel, self._device, signature.threads) != traits.warp_size:
             raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
         return _Loaded(signature, ArgumentLayout(signature), kernel, threading.Lock())
 
@@ -199,9 +199,9 @@ def _step(launch: Launch, loaded: _Loaded) -> _Step:
             entries = launch.arguments.get(name, ())
             slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
             slots += [None] * (count - len(entries))
-    local_bytes = max(signature.local_bytes + launch.local_bytes, 16)
+    shared_bytes = max(signature.shared_bytes + launch.shared_bytes, 16)
     pack = Block().add_arguments(loaded.layout, launch).packer()
-    return _Step(loaded, pack, slots, local_bytes, (launch.groups * signature.threads,))
+    return _Step(loaded, pack, slots, shared_bytes, (launch.blocks * signature.threads,))
 
 
 def _host(start: int, stop: int) -> Any:
@@ -213,14 +213,14 @@ def _enqueue(
     steps: list[_Step], queue: Any, buffers: list[Any], offsets: list[int], numbers: Sequence[float], events: list[Any]
 ) -> list[Any]:
     """Launch each step after the one before it, on a queue that is out of order too. Gives what to wait for next."""
-    for loaded, pack, slots, local_bytes, threads in steps:
+    for loaded, pack, slots, shared_bytes, threads in steps:
         kernel, set_argument = loaded.kernel, loaded.kernel.set_arg
         with loaded.lock:
             # `set_arg` finds an argument's kind by throwing C++ exceptions, which takes 10 us for these two.
             kernel._set_arg_buf(0, pack(offsets, numbers, None))
-            if local_bytes != loaded.local_bytes:
-                kernel.set_arg(1, cl.LocalMemory(local_bytes))
-                loaded.local_bytes = local_bytes
+            if shared_bytes != loaded.shared_bytes:
+                kernel.set_arg(1, cl.LocalMemory(shared_bytes))
+                loaded.shared_bytes = shared_bytes
             for position, slot in enumerate(slots, _FIRST_BUFFER):
                 set_argument(position, None if slot is None else buffers[slot])
             events = [cl.enqueue_nd_range_kernel(queue, kernel, threads, (loaded.signature.threads,), None, events)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from lanewise.core.dtypes import F32, LOCAL_POINTER, POINTER, DType
+from lanewise.core.dtypes import F32, POINTER, SHARED_POINTER, DType
 from lanewise.core.errors import DeviceError
-from lanewise.ir import CHUNK_BYTES, Kernel, Value
+from lanewise.ir import VECTOR_BYTES, Kernel, Value
 from lanewise.ir.control import walk
 from lanewise.ir.memory import Access
 from lanewise.ir.program import Signature
@@ -37,18 +37,18 @@ def buffer_names(signature: Signature) -> list[str]:
 
 class Portable(Dialect):
     traits: OpenCLTraits
-    pointer_types: ClassVar = {POINTER: "__global uchar*", LOCAL_POINTER: "__local uchar*"}
+    pointer_types: ClassVar = {POINTER: "__global uchar*", SHARED_POINTER: "__local uchar*"}
     spellings: ClassVar = {
-        "group_index": "get_group_id(0)",
+        "block_index": "get_group_id(0)",
         "thread_index": "get_local_id(0)",
         "barrier": _BARRIER,
-        "lane_barrier": _BARRIER,
+        "warp_barrier": _BARRIER,
         "fence": "mem_fence(CLK_GLOBAL_MEM_FENCE)",
         "await_copies": "",
         "prefetch": "",
-        "prefetch_chunk": "",
+        "prefetch_vector": "",
         "address_bits": "(u32)(size_t){0}",
-        "local_memory": "(__local uchar*)local_memory + {0}",
+        "shared_memory": "(__local uchar*)shared_memory + {0}",
         "to_bits f32": "as_uint({0})",
         "to_bits f64": "as_ulong({0})",
         "from_bits f32": "as_float({0})",
@@ -83,7 +83,7 @@ class Portable(Dialect):
         return (
             f"{_PRELUDE}{_F64 * uses_f64}{_LONG_ATOMICS * ('atom_' in body)}{structure}\n\n"
             f"__kernel {self.attributes()}\n"
-            f"void {entry_name(signature)}(const Arguments arguments, __local bytes16* local_memory{buffers}) {{\n"
+            f"void {entry_name(signature)}(const Arguments arguments, __local bytes16* shared_memory{buffers}) {{\n"
             f"{exchange * bool(self._exchange_used)}{body}\n}}\n"
         )
 
@@ -127,8 +127,8 @@ class Portable(Dialect):
         guard = f"if ({place.mask}) " if place.mask else ""
         self.code.statement(f"{guard}{target(place)} = (bytes{place.size})({', '.join(words)});")
 
-    def copy_chunk(self, local: str, source: str) -> None:
-        place = Place(source, 0, CHUNK_BYTES, False, Access(CHUNK_BYTES), None)
+    def copy_async(self, local: str, source: str) -> None:
+        place = Place(source, 0, VECTOR_BYTES, False, Access(VECTOR_BYTES), None)
         self.code.statement(f"{target(place._replace(pointer=local, is_local=True))} = {target(place)};")
 
     def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str:
@@ -158,7 +158,7 @@ class Portable(Dialect):
 
     def ballot(self, condition: str) -> str:
         (row,) = self._publish([condition])
-        bits = [f"{row}[{self._thread_of(str(lane))}] << {lane}" for lane in range(self.traits.lanes)]
+        bits = [f"{row}[{self._thread_of(str(lane))}] << {lane}" for lane in range(self.traits.warp_size)]
         return self.code.fresh("u32", " | ".join(bits))
 
     @property
@@ -177,7 +177,7 @@ class Portable(Dialect):
 
     def _thread_of(self, lane: str | int) -> str:
         thread = "(u32)get_local_id(0)"
-        return f"{thread} ^ {lane}" if isinstance(lane, int) else f"({thread} & -{self.traits.lanes}) + {lane}"
+        return f"{thread} ^ {lane}" if isinstance(lane, int) else f"({thread} & -{self.traits.warp_size}) + {lane}"
 
     def _needs_f64_to_round(self, dtype: DType) -> bool:
         """An f64 quotient or root of f32 values has bits enough that rounding it again is exact."""

@@ -73,7 +73,7 @@ def at_level(context: Any, device: Any, name: str, level: str | None) -> OpenCLD
 def _levels(context: Any, device: Any) -> dict[Level, int]:
     """The levels that the device can run, the highest first, and the lanes at each."""
     extensions, levels = device.extensions.split(), dict[Level, int]()
-    lanes = _family(device).lanes
+    lanes = _family(device).warp_size
     if "cl_nv_device_attribute_query" in extensions and _architecture(device) >= OLDEST_ARCHITECTURE:
         levels["nvidia"] = 32
     if "cl_intel_subgroups" in extensions and _REQUIRED_SIZE in extensions:
@@ -107,24 +107,24 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
     extensions, family = device.extensions.split(), _family(device)
     if level == "nvidia":
         # The runtime keeps a little local memory, and reports only the first level of the cache.
-        local_bytes, cache_bytes = device.local_mem_size - 64, device.global_mem_cache_size
-        cuda = nvidia_traits(_architecture(device), device.max_compute_units, local_bytes, cache_bytes)
+        shared_bytes, cache_bytes = device.local_mem_size - 64, device.global_mem_cache_size
+        cuda = nvidia_traits(_architecture(device), device.max_compute_units, shared_bytes, cache_bytes)
         family = OpenCLTraits(**{field.name: getattr(cuda, field.name) for field in fields(cuda)})
     else:
-        local_bytes = min(device.local_mem_size, 128 << 10) - EXCHANGE_BYTES * (level == "portable")
-        family = replace(family, local_bytes=local_bytes, cache_bytes=device.global_mem_cache_size or 1 << 20)
+        shared_bytes = min(device.local_mem_size, 128 << 10) - EXCHANGE_BYTES * (level == "portable")
+        family = replace(family, shared_bytes=shared_bytes, cache_bytes=device.global_mem_cache_size or 1 << 20)
     blocks = [size for size, suffix in _BLOCK_EXTENSIONS.items() if f"cl_intel_subgroups{suffix}" in extensions]
     return replace(
         family,
         name=f"{family.name}, {level} level",
         level=level,
-        lanes=lanes,
-        group_threads=min(family.group_threads, floor_power_of_two(device.max_work_group_size)),
+        warp_size=lanes,
+        block_threads=min(family.block_threads, floor_power_of_two(device.max_work_group_size)),
         argument_bytes=argument_room(device.max_parameter_size),
         has_shuffles=level != "portable",
         has_f64="cl_khr_fp64" in extensions,
         requires_lanes=_REQUIRED_SIZE in extensions,
-        has_block_accesses=level == "intel",
+        has_subgroup_accesses=level == "intel",
         block_sizes=tuple(blocks) if level == "intel" else (),
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )

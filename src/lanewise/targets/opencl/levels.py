@@ -18,12 +18,12 @@ _BLOCKS = {1: ("_uc", "uchar"), 2: ("_us", "ushort"), 4: ("", "uint"), 8: ("_ul"
 class _Khronos(Portable):
     shuffle_function = "sub_group_shuffle"
     spellings: ClassVar = Portable.spellings | {
-        "lane_barrier": "sub_group_barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
+        "warp_barrier": "sub_group_barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
     }
 
     def attributes(self) -> str:
         if self.traits.requires_lanes and "sub_group_" in self.code.text():
-            return f"{super().attributes()} __attribute__((intel_reqd_sub_group_size({self.traits.lanes})))"
+            return f"{super().attributes()} __attribute__((intel_reqd_sub_group_size({self.traits.warp_size})))"
         return super().attributes()
 
     def shuffle(self, requests: Sequence[tuple[str, str | int]]) -> list[str]:
@@ -61,7 +61,7 @@ def _block_start(place: Place) -> str:
 
 
 class _Nvidia(Ptx, Portable):
-    spellings: ClassVar = Portable.spellings | {"local_memory": "(u32)(size_t)local_memory + {0}"}
+    spellings: ClassVar = Portable.spellings | {"shared_memory": "(u32)(size_t)shared_memory + {0}"}
 
     def __init__(self, kernel: Kernel, traits: OpenCLTraits) -> None:
         super().__init__(kernel, traits)
@@ -88,6 +88,6 @@ def options(kernel: Kernel, traits: OpenCLTraits) -> list[str]:
         chosen.append("-cl-std=CL3.0")
     if traits.level == "nvidia":
         # Without a limit, the compiler may take more registers than let the group start.
-        threads = kernel.signature.threads * max(kernel.resident_groups, 1)
+        threads = kernel.signature.threads * max(kernel.resident_blocks, 1)
         chosen.append(f"-cl-nv-maxrregcount={min(65536 // threads // 8 * 8, traits.registers)}")
     return chosen

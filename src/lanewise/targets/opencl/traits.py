@@ -32,11 +32,11 @@ def argument_room(parameter_bytes: int) -> int:
 PORTABLE = OpenCLTraits(
     name="portable",
     kind="gpu",
-    lanes=16,
+    warp_size=16,
     vector_bytes=16,
     registers=128,
-    group_threads=256,
-    local_bytes=(32 << 10) - EXCHANGE_BYTES,
+    block_threads=256,
+    shared_bytes=(32 << 10) - EXCHANGE_BYTES,
     processors=8,
     cache_bytes=1 << 20,
     argument_bytes=argument_room(1024),
@@ -45,21 +45,21 @@ PORTABLE = OpenCLTraits(
 )
 
 
-def _intel(name: str, lanes: int, register_bytes: int, local_bytes: int, units: int, cache: int) -> OpenCLTraits:
+def _intel(name: str, lanes: int, register_bytes: int, shared_bytes: int, units: int, cache: int) -> OpenCLTraits:
     """A hardware thread has 128 registers, which its lanes share."""
     return replace(
         PORTABLE,
         name=name,
-        lanes=lanes,
+        warp_size=lanes,
         registers=128 * register_bytes // (4 * lanes),
-        local_bytes=local_bytes,
+        shared_bytes=shared_bytes,
         processors=units,
         cache_bytes=cache,
         argument_bytes=argument_room(2048),
         has_shuffles=True,
         level="intel",
         requires_lanes=True,
-        has_block_accesses=True,
+        has_subgroup_accesses=True,
         block_sizes=(1, 2, 4, 8),
     )
 

@@ -54,7 +54,7 @@ class CountingSort:
 
     def _write(self, row: Row, start: Value, stop: Value, first: Value, own: Value) -> None:
         patterns, end = 1 << row.words.element.bits, first + ir.parameter("parts", S64)
-        totals, earlier = ir.local_memory(8 * patterns), ir.local_memory(8 * patterns)
+        totals, earlier = ir.shared_memory(8 * patterns), ir.shared_memory(8 * patterns)
         with ir.count(0, patterns, _WIDTH) as place:
             total = ir.Variable(ir.constant(0, S64, _WIDTH))
             with ir.count(first, end) as item:
@@ -72,7 +72,7 @@ class CountingSort:
 
 def count_and_write(row: Row, start: Value, stop: Value) -> None:
     """Sort a stretch of a row on one thread."""
-    counts = ir.local_memory(8 << row.words.element.bits)
+    counts = ir.shared_memory(8 << row.words.element.bits)
     _count(row, start, stop, counts)
     if row.words.is_stable:
         _place(row, start, start, stop, counts, None)
@@ -96,7 +96,7 @@ def _counter_at(words: Words, rank: Value) -> Value:
 def _count(row: Row, start: Value, stop: Value, counts: Value) -> None:
     # Neighbours count in different copies, so that a run of equal keys is not one chain of loads and stores.
     copies, patterns = 4 if row.words.element.bits == 8 else 2, 1 << row.words.element.bits
-    tallies = ir.local_memory(4 * copies * patterns)
+    tallies = ir.shared_memory(4 * copies * patterns)
 
     def tally(position: Value, width: int) -> None:
         for lane, counter in enumerate(_counters(row, position, width)):

@@ -93,7 +93,7 @@ class MarkRuns:
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("mark_runs", traits) as builder:
             start, stop = my_share(ir.parameter("length", S64))
-            RunMarks(self.element, ir.group_index().to(S64), start).finish(stop - start)
+            RunMarks(self.element, ir.block_index().to(S64), start).finish(stop - start)
         return builder.finish()
 
 
@@ -105,7 +105,7 @@ class ListRuns:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("list_runs", traits) as builder:
-            part, offsets, runs = ir.group_index().to(S64), ir.parameter("offsets", POINTER), ir.Variable(number(0))
+            part, offsets, runs = ir.block_index().to(S64), ir.parameter("offsets", POINTER), ir.Variable(number(0))
 
             def append(position: Value) -> None:
                 ir.store(offsets, runs.get(), position)

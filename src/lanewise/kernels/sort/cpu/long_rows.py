@@ -45,7 +45,7 @@ class _Bucket:
 
     def __init__(self, span: Span, bucket: Value) -> None:
         self._span, self._bucket = span, bucket
-        self._starts = ir.launch_local_memory()  # of each chunk's piece, in the bucket
+        self._starts = ir.dynamic_shared_memory()  # of each chunk's piece, in the bucket
         before, size = ir.Variable(span.start), ir.Variable(number(0))
         with ir.count(0, span.chunks) as chunk:
             ir.store(self._starts, chunk, size.get())

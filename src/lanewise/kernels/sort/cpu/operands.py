@@ -53,7 +53,7 @@ class Line:
         return ir.join([ir.load(self.pointer, position * self.step, self.dtype) for position in positions])
 
     def local_copy(self, length: Value, longest: int) -> Line:
-        copy = Line(ir.local_memory(longest * self.dtype.bytes), self.dtype, 1)
+        copy = Line(ir.shared_memory(longest * self.dtype.bytes), self.dtype, 1)
         sweep(length, 8, self.load, copy.store)
         return copy
 
@@ -177,7 +177,7 @@ def sort_arguments(problem: Sort, words: Words) -> Arguments:
 def my_share(total: Value) -> tuple[Value, Value]:
     """Where this group's part of `total` items starts and stops."""
     share = ir.parameter("share", S64)
-    start = ir.group_index().to(S64) * share
+    start = ir.block_index().to(S64) * share
     return start, ir.minimum(start + share, total)
 
 

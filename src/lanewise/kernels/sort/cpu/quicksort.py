@@ -43,7 +43,7 @@ def quicksort(
     """
     lanes = work.words.lanes
     # Pieces are finished from left to right, so the stack holds just where each ends, and its depth.
-    stack, top = ir.local_memory(16 * (DEPTH_LIMIT + 2)), ir.Variable(number(0))
+    stack, top = ir.shared_memory(16 * (DEPTH_LIMIT + 2)), ir.Variable(number(0))
     ir.store(stack, 0, count)
     ir.store(stack, 1, number(0))
     done = ir.Variable(number(0))

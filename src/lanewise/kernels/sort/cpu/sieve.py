@@ -48,7 +48,7 @@ def sieve_arguments() -> Arguments:
 def _narrow_keys(row: Row, length: Value) -> Value:
     """In local memory: signed, and as narrow as the elements, so that a vector holds as many as it can."""
     element = row.words.element
-    keys = ir.local_memory((CACHED_LENGTH + _STRETCH) * element.bytes)
+    keys = ir.shared_memory((CACHED_LENGTH + _STRETCH) * element.bytes)
     flips = (-ir.parameter("descending", U32).to(S64) ^ 1 << element.bits - 1).to(element.raw)
 
     def read(position: Value, width: int) -> Value:
@@ -89,7 +89,7 @@ def _bar(keys: Value, dtype: DType, length: Value, wanted: Value, bests: Value) 
 
 def _passing(keys: Value, length: Value, wanted: Value, bar: Value) -> tuple[Value, Value]:
     """How many keys pass, and their positions. No branch depends on a single key, as none could be foreseen."""
-    stretches, listed = ir.local_memory(8 * (CACHED_LENGTH // _STRETCH + 1)), ir.Variable(number(0))
+    stretches, listed = ir.shared_memory(8 * (CACHED_LENGTH // _STRETCH + 1)), ir.Variable(number(0))
     start, count = ir.Variable(number(0)), ir.Variable(number(0))
     for takes_ties in (True, False):  # once there are enough, a tie with the bar loses to all of them
         with ir.count(start.get(), length, _STRETCH) as position:
@@ -102,7 +102,7 @@ def _passing(keys: Value, length: Value, wanted: Value, bar: Value) -> tuple[Val
                 start.set(position + _STRETCH)
                 count.set(count.get() + ir.popcount(mask).to(S64))
                 ir.leave_if(count.get() >= wanted)
-    positions, count = ir.local_memory(4 * (CACHED_LENGTH + _STRETCH)), ir.Variable(number(0))
+    positions, count = ir.shared_memory(4 * (CACHED_LENGTH + _STRETCH)), ir.Variable(number(0))
     with ir.count(0, listed.get()) as entry:
         first, mask = (ir.load(stretches, 2 * entry + field, U32) for field in range(2))
         mask &= 0xFFFFFFFF >> ir.maximum(first.to(S64) + _STRETCH - length, 0).to(U32)

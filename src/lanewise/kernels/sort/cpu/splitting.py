@@ -71,7 +71,7 @@ class DrawSplitters:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("draw_splitters", traits) as builder:
-            slot, whole_row = ir.group_index().to(S64), (number(0), ir.parameter("length", S64))
+            slot, whole_row = ir.block_index().to(S64), (number(0), ir.parameter("length", S64))
             extent = long_segment(self.offsets_type, slot) if self.offsets_type else whole_row
             ir.store(ir.parameter("spans", POINTER), 2 * slot, ir.join(extent))
             with ir.when(slot.equal(0)):
@@ -128,7 +128,7 @@ class SplitChunks:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("split_chunks", traits) as builder:
-            span, chunk = Span.with_part(self.words, ir.group_index().to(S64))
+            span, chunk = Span.with_part(self.words, ir.block_index().to(S64))
             with ir.when(chunk < span.chunks):
                 self._split(span, chunk)
         return builder.finish()

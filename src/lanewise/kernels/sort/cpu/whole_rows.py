@@ -86,5 +86,5 @@ def launch_whole_rows(
     is_sieved = suits_sieve(rows.length, wanted)
     reading: Reading = "listed blocks" if shortlist else "sieved keys" if is_sieved else "all keys"
     spec = WholeRows(operands, lengths and lengths.dtype, reading, is_local)
-    local_bytes, work = is_local * capacity * words.bytes, 8 * rows.count * capacity * words.bytes
-    return Launch(spec, groups, arguments, local_bytes, work, f"a thread a row: {reading}, partitions, then slabs")
+    shared_bytes, work = is_local * capacity * words.bytes, 8 * rows.count * capacity * words.bytes
+    return Launch(spec, groups, arguments, shared_bytes, work, f"a thread a row: {reading}, partitions, then slabs")

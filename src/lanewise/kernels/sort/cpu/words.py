@@ -118,7 +118,7 @@ class Buffer(NamedTuple):
 
     @classmethod
     def local(cls, words: Words, count: int) -> Buffer:
-        return cls(words, tuple(ir.local_memory(count * words.word.bytes) for _ in range(words.planes)))
+        return cls(words, tuple(ir.shared_memory(count * words.word.bytes) for _ in range(words.planes)))
 
     @classmethod
     def parameter(cls, name: str, words: Words) -> Buffer:

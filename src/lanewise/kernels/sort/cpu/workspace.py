@@ -30,13 +30,13 @@ def take_planes(scratch: Scratch, words: Words, count: int) -> list[Address]:
 
 def local_work(words: Words) -> Buffer:
     """`capacity` words in the local memory that the launch asks for."""
-    first, capacity = ir.launch_local_memory(), ir.parameter("capacity", S64)
+    first, capacity = ir.dynamic_shared_memory(), ir.parameter("capacity", S64)
     return Buffer(words, tuple(ir.advance(first, capacity * plane, words.word) for plane in range(words.planes)))
 
 
 def global_work(words: Words, digits: Sequence[Value], rank: Operand) -> Buffer:
     """Each plane lies in a result, from this rank of the row with these digits on, or in the group's own scratch."""
-    own = ir.group_index().to(S64) * ir.parameter("capacity", S64)
+    own = ir.block_index().to(S64) * ir.parameter("capacity", S64)
     lines = [Line.parameter(f"work{plane}", words.word, digits) for plane in range(words.planes)]
     starts = [ir.select(ir.parameter("result_planes", S64) > plane, rank, own) for plane in range(words.planes)]
     return Buffer(words, tuple(ir.advance(line.pointer, start, words.word) for line, start in zip(lines, starts)))

@@ -46,7 +46,7 @@ class BoundFinder:
     def __init__(self, order: Order, threads: int) -> None:
         self.order, self.threads = order, threads
         # Each lane has one more counter, for the items that are out of the running. That is cheaper than a branch.
-        self.counters, self.verdict = ir.local_memory(4 * (threads + ir.traits().lanes)), ir.local_memory(16)
+        self.counters, self.verdict = ir.shared_memory(4 * (threads + ir.traits().warp_size)), ir.shared_memory(16)
 
     def guess(self, items: Items, pool: Stored, wanted: Value, samples: Value) -> Item:
         """A bound that a few more than the wanted items are likely to be within.

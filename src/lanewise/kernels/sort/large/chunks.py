@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanewise import ir
 from lanewise.core.dtypes import U32, DType
-from lanewise.ir import CHUNK_BYTES, Value
+from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.kernels.sort.large.addressing import Row
 from lanewise.kernels.sort.large.together import PITCH, Batch
 
@@ -14,8 +14,8 @@ class Chunks:
 
     def __init__(self, row: Row, start: Value, stop: Value) -> None:
         assert row.step is None
-        self.width, length = CHUNK_BYTES // row.dtype.bytes, (stop - start).to(U32)
-        self._before = ir.minimum(-ir.address_bits(row.skip(start).pointer) % CHUNK_BYTES // row.dtype.bytes, length)
+        self.width, length = VECTOR_BYTES // row.dtype.bytes, (stop - start).to(U32)
+        self._before = ir.minimum(-ir.address_bits(row.skip(start).pointer) % VECTOR_BYTES // row.dtype.bytes, length)
         self.count = (length - self._before) // self.width
         self._loose = length - self.count * self.width
         self.start = start + self._before.to(start.dtype)
@@ -33,13 +33,13 @@ class Chunks:
 
     def load(self, batch: Batch, word: DType) -> list[Value]:
         """A vector of words for each turn of a sweep over the chunks. A turn past the end repeats the first."""
-        words = CHUNK_BYTES // word.bytes
+        words = VECTOR_BYTES // word.bytes
         own = ir.advance(self._pointer, batch.first * words, word)
         offsets = [
             turn * PITCH * words if exists is None else ir.select(exists, turn * PITCH * words, 0, U32)
             for turn, exists in enumerate(batch.masks)
         ]
-        return [ir.load(own, offset, word, words, alignment=CHUNK_BYTES) for offset in offsets]
+        return [ir.load(own, offset, word, words, alignment=VECTOR_BYTES) for offset in offsets]
 
     def store(self, chunk: Value, words: Value) -> None:
-        ir.store(self._pointer, chunk * words.width, words, alignment=CHUNK_BYTES)
+        ir.store(self._pointer, chunk * words.width, words, alignment=VECTOR_BYTES)

@@ -10,7 +10,7 @@ from lanewise.core.dtypes import POINTER, U32
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import SCRATCH
-from lanewise.ir import CHUNK_BYTES, Address, Launch, Operand, Value
+from lanewise.ir import VECTOR_BYTES, Address, Launch, Operand, Value
 from lanewise.kernels.sort.large.addressing import Row
 from lanewise.kernels.sort.large.digits import INPUT, Radix, find_route
 from lanewise.kernels.sort.large.spans import Span, own_span
@@ -18,7 +18,7 @@ from lanewise.kernels.sort.large.together import clear_local, increment, sweep
 
 
 def clear_scratch(start: int, stop: int, threads: int) -> Launch:
-    chunks = (stop - start) // CHUNK_BYTES
+    chunks = (stop - start) // VECTOR_BYTES
     return Launch(
         Clear(threads), ceil_divide(chunks, threads), {"counters": [Address(SCRATCH, start)], "chunks": [chunks]}
     )
@@ -32,7 +32,7 @@ class Clear:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("clear", traits, self.threads) as builder:
-            chunk, zeros = ir.group_index() * self.threads + ir.thread_index(), ir.constant(0, U32, 4)
+            chunk, zeros = ir.block_index() * self.threads + ir.thread_index(), ir.constant(0, U32, 4)
             is_inside = chunk < ir.parameter("chunks", U32)
             ir.store(ir.parameter("counters", POINTER), chunk * 4, zeros, alignment=16, mask=is_inside)
         return builder.finish()
@@ -42,7 +42,7 @@ class Counters:
     """A group's counters, zero after a barrier. Each has copies in neighbouring banks, so that fewer lanes collide."""
 
     def __init__(self, size: int, copies: int, threads: int) -> None:
-        self._copies, self._memory = copies, ir.local_memory(4 * size * copies)
+        self._copies, self._memory = copies, ir.shared_memory(4 * size * copies)
         self._own = ir.advance(self._memory, ir.thread_index() & copies - 1, U32)
         clear_local(self._memory, size * copies, threads)
 
@@ -91,7 +91,7 @@ class CountDigits:
     def _count_for_rows(self, span: Span) -> None:
         radix, thread = self.radix, ir.thread_index()
         row = span.open("keys", radix.dtype.raw, ir.constant(INPUT, U32))
-        first_key, varying = radix.key(row.load(0)), ir.local_memory(4)
+        first_key, varying = radix.key(row.load(0)), ir.shared_memory(4)
         ir.store(varying, 0, ir.constant(0, U32), mask=thread.equal(0))
         counters, size = self._count(span, row, range(radix.places)), radix.places * radix.bins
         with ir.count(thread, size, self.threads) as counter:

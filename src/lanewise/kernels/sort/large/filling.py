@@ -12,7 +12,7 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, U8, U32, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
-from lanewise.ir import CHUNK_BYTES, Launch, Schedule, Value
+from lanewise.ir import VECTOR_BYTES, Launch, Schedule, Value
 from lanewise.kernels.sort.keys import from_key
 from lanewise.kernels.sort.large.addressing import Arguments, Input, Row, position_type, row_arguments, strip_arguments
 from lanewise.kernels.sort.large.chunks import Chunks
@@ -38,7 +38,7 @@ def plan_filling(sort: Sort, traits: Traits) -> Schedule | None:
         return None
     if rows.length < SHORTEST_ROW:
         return None
-    threads = min(SHORT_THREADS if rows.length < SHORT_LENGTH else PATTERNS, floor_power_of_two(traits.group_threads))
+    threads = min(SHORT_THREADS if rows.length < SHORT_LENGTH else PATTERNS, floor_power_of_two(traits.block_threads))
     position = position_type(rows)
     spec = CountAndFill(keys.dtype, sort.descending, Input.of(rows, [], None), position, threads)
     spans = 1 if rows.length <= LONE_LENGTH else max(SPANS_A_PROCESSOR * traits.processors // rows.count, 1)
@@ -68,7 +68,7 @@ class CountAndFill:
     def build(self, traits: Traits) -> ir.Kernel:
         name = "_and_".join(["count"] * self.counts + ["fill"] * self.fills)
         with ir.building(name, traits, self.threads) as builder:
-            order, row = ir.digits(ir.group_index(), "span_count")
+            order, row = ir.digits(ir.block_index(), "span_count")
             digits, span_length = self.input.digits(row), ir.parameter("span_length", self.position)
             start = order.to(self.position) * span_length
             stop = ir.minimum(start + span_length, self.input.length(digits, self.position))
@@ -107,7 +107,7 @@ class CountAndFill:
 
     def _ends(self, keys: list[Value], counts: list[Value]) -> Value:
         """A table of where each key's run ends."""
-        ends = ir.local_memory(PATTERNS * self.position.bytes)
+        ends = ir.shared_memory(PATTERNS * self.position.bytes)
         end, _ = prefix_sums(sum(counts[1:], counts[0]), self.threads)
         for key, count in zip(keys, counts):
             end += count
@@ -128,7 +128,7 @@ class CountAndFill:
         bits, end = self._run_at(first, ends)
         words, following = ir.Variable(ir.fit(bits * 0x01010101, U32, 4)), ir.Variable(end)
         with ir.repeat():
-            ir.leave_if(following.get() >= first + CHUNK_BYTES)
+            ir.leave_if(following.get() >= first + VECTOR_BYTES)
             done = 8 * (following.get() - first).to(U32)
             bits, end = self._run_at(following.get(), ends)
             masks = [ir.select(done < top, -1 << ir.maximum(done, top - 32) % 32, 0) for top in (32, 64, 96, 128)]

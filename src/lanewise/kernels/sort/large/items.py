@@ -112,8 +112,8 @@ class Stored:
     stop: Value
 
     @staticmethod
-    def in_local_memory(order: Order, size: int) -> Stored:
-        return Stored(order, ir.local_memory(2 * size * order.word.bytes), ir.constant(0, U32), ir.constant(size, U32))
+    def in_shared_memory(order: Order, size: int) -> Stored:
+        return Stored(order, ir.shared_memory(2 * size * order.word.bytes), ir.constant(0, U32), ir.constant(size, U32))
 
     def skip(self, count: Operand) -> Stored:
         return replace(self, pointer=ir.advance(self.pointer, count * 2, self.order.word))
@@ -131,7 +131,7 @@ class Stored:
 
     def collect(self, batches: Iterator[Sifted]) -> Value:
         """The group stores the items that pass, in any order, and gets their number. Too many leave some missing."""
-        tally = ir.local_memory(4)
+        tally = ir.shared_memory(4)
         ir.store(tally, 0, ir.constant(0, U32), mask=ir.thread_index().equal(0))
         ir.barrier()
         for sifted in batches:

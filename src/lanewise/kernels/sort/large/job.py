@@ -101,7 +101,7 @@ def choose_scatter(job: Job, traits: Traits) -> Scatter:
     return next(
         shape
         for shape in _shapes(job, traits)
-        if shape.threads <= traits.group_threads and shape.local_bytes(traits) <= traits.local_bytes
+        if shape.threads <= traits.block_threads and shape.shared_bytes(traits) <= traits.shared_bytes
     )
 
 
@@ -126,19 +126,19 @@ def _shapes(job: Job, traits: Traits) -> Iterator[Scatter]:
         yield shape
     # Ranks by ballots or barriers are slow to compile: 3.6 s for even 8 keys a thread with Intel's OpenCL on a CPU.
     for depth in (16, 8, 4) if traits.fast_match else (8, 4):
-        yield replace(shape, threads=256, depth=depth, resident_groups=0)
+        yield replace(shape, threads=256, depth=depth, resident_blocks=0)
     for threads in (128, 64, 32):
         yield replace(
-            shape, radix=replace(radix, digit_bits=DIGIT_BITS // 2), threads=threads, depth=8, resident_groups=0
+            shape, radix=replace(radix, digit_bits=DIGIT_BITS // 2), threads=threads, depth=8, resident_blocks=0
         )
 
 
 def choose_counter(job: Job, radix: Radix, traits: Traits) -> CountDigits:
-    threads = min(1024 if radix.looks_back else 256, floor_power_of_two(traits.group_threads))
+    threads = min(1024 if radix.looks_back else 256, floor_power_of_two(traits.block_threads))
     counter = CountDigits(radix, threads, 16 if radix.dtype.bits < 64 else 8, 1)
     # Counting 2^27 keys takes 197 us on an H100 with a copy of each counter for every lane, and 240 with one. Short
     # spans do not repay clearing and adding up so many: 2^24 bytes in rows of 9000 sort in 168 us so, and 151 with 8.
     is_long = job.sort.rows.length >= LONG_SPAN * ceil_divide(traits.processors, job.batch)
-    room = traits.local_bytes * 2 // 3 // (4 * counter.places * radix.bins)
-    most = traits.lanes if is_long and radix.looks_back else 8
-    return replace(counter, copies=min(floor_power_of_two(room), most, traits.lanes))
+    room = traits.shared_bytes * 2 // 3 // (4 * counter.places * radix.bins)
+    most = traits.warp_size if is_long and radix.looks_back else 8
+    return replace(counter, copies=min(floor_power_of_two(room), most, traits.warp_size))

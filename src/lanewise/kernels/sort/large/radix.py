@@ -32,7 +32,7 @@ class _Planner:
     def sort_rows(self) -> Iterator[Launch]:
         radix, batch, tile, processors = self.radix, self.job.batch, self.scatter.tile, self.traits.processors
         # Without a look-back each span adds up the counts of all its row, so spans must be few.
-        resident = processors * (self.scatter.resident_groups or 4)
+        resident = processors * (self.scatter.resident_blocks or 4)
         span = tile if radix.looks_back else self._share(resident // batch, tile)
         start, counter_bytes = self.scratch.size, radix.bins * radix.position.bytes
         arguments: Arguments = {
@@ -66,7 +66,7 @@ class _Planner:
             # A pass starts with the rows that the last one left in the cache: 3 % less time for 64 rows of 128256.
             own = {**scatter.arguments, "place": [place], "mirrored_rows": [0 if place % 2 else rows]}
             if not self.radix.looks_back:
-                yield Launch(self.counter, scatter.groups, own, detail=f"count digit {place}")
+                yield Launch(self.counter, scatter.blocks, own, detail=f"count digit {place}")
             yield scatter._replace(arguments=own, detail=f"digit {place}, tiles of {self.scatter.tile}")
 
     def _has_shortcut(self) -> bool:

@@ -20,7 +20,7 @@ MASK_BITS = 32
 
 def set_size(traits: Traits) -> int:
     """Without shuffles every barrier is the whole group's, so any threads that a mask has bits for can be a set."""
-    return traits.lanes if traits.has_shuffles else MASK_BITS
+    return traits.warp_size if traits.has_shuffles else MASK_BITS
 
 
 def ranking_bytes(threads: int, bins: int, traits: Traits) -> int:
@@ -36,7 +36,7 @@ class Ranking:
         self._digit_bits, self._bins, self._sets = digit_bits, 1 << digit_bits, threads // self.lanes
         self.owns_digit = thread < self._bins if threads > self._bins else None
         size = ranking_bytes(threads, self._bins, ir.traits())
-        self._all_counters = ir.local_memory(size)
+        self._all_counters = ir.shared_memory(size)
         self._counters = ir.advance(self._all_counters, self.own_set * self._bins, U32)
         clear_local(self._all_counters, size // 4, threads)
 
@@ -58,7 +58,7 @@ class Ranking:
 
     def next_rank(self, digit: Value) -> Value:
         has_shuffles, masks = ir.traits().has_shuffles, ir.advance(self._counters, self._sets * self._bins, U32)
-        wait = ir.lane_barrier if has_shuffles else ir.barrier
+        wait = ir.warp_barrier if has_shuffles else ir.barrier
         if has_shuffles:
             alike = ir.match(digit, self._digit_bits)
         else:

@@ -31,7 +31,7 @@ class Scatter:
     is_paired: bool
     threads: int
     depth: int  # keys a thread
-    resident_groups: int = 0
+    resident_blocks: int = 0
 
     @property
     def tile(self) -> int:
@@ -42,13 +42,13 @@ class Scatter:
         """What a key and its payload are shelved as."""
         return [U64] if self.is_paired else [each.raw for each in (self.radix.dtype, self.payload) if each]
 
-    def local_bytes(self, traits: Traits) -> int:
+    def shared_bytes(self, traits: Traits) -> int:
         element, radix = sum(word.bytes for word in self.words), self.radix
         shifts = radix.bins * radix.position.bytes
         return self.tile * element + ranking_bytes(self.threads, radix.bins, traits) + shifts + 1024
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("scatter", traits, self.threads, self.resident_groups) as builder:
+        with ir.building("scatter", traits, self.threads, self.resident_blocks) as builder:
             if self.radix.looks_back:
                 self._move_one_tile()
             else:
@@ -57,11 +57,11 @@ class Scatter:
         return builder.finish()
 
     def _move_one_tile(self) -> None:
-        radix, digit, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.group_index())
+        radix, digit, span = self.radix, ir.thread_index(), locate_span(self.radix, ir.block_index())
         route = find_route(radix, span.row, ir.parameter("place", U32))
         ranking = Ranking(self.threads, radix.digit_bits)
         with ir.when(route.is_needed & (span.start < span.length)):
-            tile, later = _Tile(self, route, ranking, span, span.start), ir.group_index() + ir.parameter("ahead", U32)
+            tile, later = _Tile(self, route, ranking, span, span.start), ir.block_index() + ir.parameter("ahead", U32)
             loaded, ahead = tile.load(), locate_span(radix, ir.minimum(later, ir.parameter("groups", U32) - 1))
             index = (span.row * radix.places + route.place) * radix.bins + digit
             total = ir.load(ir.parameter("totals", POINTER), index, radix.position, mask=ranking.owns_digit)
@@ -101,8 +101,8 @@ class _Tile:
         reach = ir.maximum(ir.minimum(span.length - start, spec.tile).to(U32), within) - within
         self.first, self.exists = start + within.to(start.dtype), [reach > offset for offset in self._offsets()]
         self.columns = {"keys": spec.radix.dtype.raw, **({"payload": spec.payload} if spec.payload else {})}
-        self.shelves = [(ir.local_memory(spec.tile * word.bytes), word) for word in spec.words]
-        self.shifts = ir.local_memory(spec.radix.bins * spec.radix.position.bytes)
+        self.shelves = [(ir.shared_memory(spec.tile * word.bytes), word) for word in spec.words]
+        self.shifts = ir.shared_memory(spec.radix.bins * spec.radix.position.bytes)
 
     def load(self) -> Columns:
         if not self.spec.is_paired:

@@ -59,9 +59,9 @@ class Select:
     def buckets(self) -> int:
         return max(self.room, self.threads)
 
-    def local_bytes(self, traits: Traits) -> int:
+    def shared_bytes(self, traits: Traits) -> int:
         items = self.capacity + self.room + FULLEST_BUCKET + self.shortlists * LISTED_A_THREAD * self.threads
-        sums = 64 * (self.threads // traits.lanes) + 1536
+        sums = 64 * (self.threads // traits.warp_size) + 1536
         return items * 2 * self.order.word.bytes + 4 * (self.buckets + self.threads) + sums
 
     def build(self, traits: Traits) -> ir.Kernel:
@@ -73,7 +73,7 @@ class Select:
 class _Stretch:
     def __init__(self, spec: Select) -> None:
         self.spec, self.k, position = spec, ir.parameter("k", U32), spec.order.position
-        self.row, self.number = ir.digits(ir.group_index(), "row_count")
+        self.row, self.number = ir.digits(ir.block_index(), "row_count")
         self.digits = spec.input.digits(self.row)
         self.keys = spec.input.open("keys", spec.order.dtype.raw, self.digits)
         self.length = spec.input.length([self.row] if spec.reads_candidates else self.digits, position)
@@ -85,8 +85,8 @@ class _Stretch:
             self.items = self._candidates("candidates", start, stop)
         self.wanted = ir.minimum(self.k, (stop - start).to(U32))
         self.finder = BoundFinder(spec.order, spec.threads)
-        self.pool = Stored.in_local_memory(spec.order, spec.capacity)
-        self.winners = Stored.in_local_memory(spec.order, spec.room + FULLEST_BUCKET)
+        self.pool = Stored.in_shared_memory(spec.order, spec.capacity)
+        self.winners = Stored.in_shared_memory(spec.order, spec.room + FULLEST_BUCKET)
 
     def select(self) -> None:
         collected = replace(self.pool, stop=self._collect_enough())

@@ -31,7 +31,7 @@ MIXER = 0x9E3779B97F4A7C15
 
 
 def fits(traits: Traits) -> bool:
-    return traits.group_threads >= SAMPLE_THREADS and traits.local_bytes >= 5 << TABLE_BITS
+    return traits.block_threads >= SAMPLE_THREADS and traits.shared_bytes >= 5 << TABLE_BITS
 
 
 def sampling(length: int) -> Arguments:
@@ -72,7 +72,7 @@ class ChooseDigits:
 
     def _lowest_place(self, keys: list[Value], masks: list[Value]) -> Value:
         """Take one place more until few keys meet their like in a hash table."""
-        table = ir.local_memory(4 * (1 << TABLE_BITS) + 4 * self.radix.places)
+        table = ir.shared_memory(4 * (1 << TABLE_BITS) + 4 * self.radix.places)
         clear_local(table, (1 << TABLE_BITS) + self.radix.places, SAMPLE_THREADS)
         ir.barrier()
         cut, meetings = ir.Variable(ir.constant(self.radix.places, U32)), ir.advance(table, 1 << TABLE_BITS, U32)
@@ -107,7 +107,7 @@ class FinishRuns:
 
     def _finish(self, span: Span, route: Route) -> None:
         radix, thread, tile = self.radix, ir.thread_index(), FINISH_TILE
-        source, keys = span.open("keys", U64, route.source), ir.local_memory(8 * (tile + 2 * LONGEST_RUN))
+        source, keys = span.open("keys", U64, route.source), ir.shared_memory(8 * (tile + 2 * LONGEST_RUN))
         # The tile, and then the keys that lie within a run's length after and before it.
         slots = [thread + (LONGEST_RUN + first) for first in range(0, tile, FINISH_THREADS)]
         slots.append(ir.select(thread < LONGEST_RUN, thread, ir.minimum(thread, 2 * LONGEST_RUN - 1) + tile))

@@ -39,7 +39,7 @@ class Shortlist:
         self.elements, self.order, self.pool, self.threads = elements, elements.order, pool, threads
         self.chunks = Chunks(elements.row, elements.start, elements.stop)
         self.depth = cell_length(self.order.dtype) // self.chunks.width
-        self.listed = Stored.in_local_memory(self.order, LISTED_A_THREAD * threads)
+        self.listed = Stored.in_shared_memory(self.order, LISTED_A_THREAD * threads)
         self.word = word_for(self.order.dtype)
         self.notes = ir.advance(pool.pointer, ir.thread_index(), self.word)
 

@@ -47,7 +47,7 @@ def topk_arguments(problem: TopK) -> Arguments:
 
 
 def plan_head_of_sort(problem: TopK, traits: Traits) -> Schedule:
-    rows, scratch, threads = problem.rows, Scratch(), min(256, floor_power_of_two(traits.group_threads))
+    rows, scratch, threads = problem.rows, Scratch(), min(256, floor_power_of_two(traits.block_threads))
     sort = Sort(rows, problem.keys, problem.descending, problem.values, problem.indices)
     launches = [_fill_short_rows(problem, problem.lengths, threads, traits)] if problem.lengths else []
     if rows.length < WORTHWHILE_RATIO * problem.k:
@@ -91,7 +91,7 @@ class Sieve:
 class _Span:
     def __init__(self, spec: Sieve) -> None:
         self.order, self.threads, position = spec.order, spec.threads, spec.order.position
-        number, self.earlier = ir.digits(ir.group_index(), "row_count")
+        number, self.earlier = ir.digits(ir.block_index(), "row_count")
         self.digits, self.spans = spec.input.digits(number), ir.parameter("spans", U32)
         keys, length = (
             spec.input.open("keys", self.order.dtype.raw, self.digits),
@@ -107,7 +107,7 @@ class _Span:
 
     def count(self) -> None:
         """Every group of a row draws the same sample, which is quicker than a launch for that."""
-        pool = Stored.in_local_memory(self.order, SAMPLES_A_THREAD * self.threads)
+        pool = Stored.in_shared_memory(self.order, SAMPLES_A_THREAD * self.threads)
         bound = BoundFinder(self.order, self.threads).guess(self.row, pool, ir.parameter("k", U64), pool.stop)
         self.bound.put(0, bound, self.is_first)
         share = ir.Variable(ir.constant(0, U32))
@@ -171,7 +171,7 @@ class FillShortRows:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("fill_short_rows", traits, self.threads) as builder:
-            row, order = ir.digits(ir.group_index(), "row_count")
+            row, order = ir.digits(ir.block_index(), "row_count")
             digits = self.input.digits(row)
             first = self.input.length(digits, U64) + (order * self.threads + ir.thread_index()).to(U64)
             with ir.count(first, ir.parameter("k", U64), ir.parameter("spans", U64) * self.threads) as slot:

@@ -59,6 +59,6 @@ def locate_span(radix: Radix, group: Value) -> Span:
 @contextmanager
 def own_span(radix: Radix) -> Iterator[Span]:
     """Run the body if this group's span holds keys."""
-    span = locate_span(radix, ir.group_index())
+    span = locate_span(radix, ir.block_index())
     with ir.when(span.start < span.length):
         yield span

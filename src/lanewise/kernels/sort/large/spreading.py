@@ -25,7 +25,7 @@ class Spreading:
     def __init__(self, items: Stored, wanted: Value, buckets: int, threads: int) -> None:
         self.items, self.wanted, self.buckets, self.threads = items, wanted, buckets, threads
         # Before the counters lie a flag and a zero, which is the end of the bucket before the first.
-        flag = ir.local_memory(4 * (buckets + 4))
+        flag = ir.shared_memory(4 * (buckets + 4))
         self.counters = ir.advance(flag, 4, U32)
         clear_local(flag, buckets + 4, threads)
         self.bucket_of = self._measure()

@@ -74,9 +74,9 @@ def prefix_sums(value: Value, threads: int) -> tuple[Value, Value]:
 
     The whole group must call this, and pass a barrier before it comes to the same call again.
     """
-    lanes, lane, dtype, width = ir.traits().lanes, ir.lane_index(), value.dtype, value.width
+    lanes, lane, dtype, width = ir.traits().warp_size, ir.lane_index(), value.dtype, value.width
     sets, own_set, size = ceil_divide(threads, lanes), ir.thread_index() // lanes, dtype.bytes * width
-    running, totals = _running_sum(value, lanes), ir.local_memory(sets * size)
+    running, totals = _running_sum(value, lanes), ir.shared_memory(sets * size)
     ir.store(totals, own_set * width, running, alignment=size, mask=lane.equal(lanes - 1) & (own_set < sets))
     ir.barrier()
     before, total = running - value, ir.constant(0, dtype, width)
@@ -93,8 +93,8 @@ def prefix_sums(value: Value, threads: int) -> tuple[Value, Value]:
 
 def group_minimum(value: Value, threads: int) -> Value:
     """The least of the group's values, element by element. The whole group must call this, and only once."""
-    lanes, dtype, width = ir.traits().lanes, value.dtype, value.width
-    sets, minima = threads // lanes, ir.local_memory(threads // lanes * dtype.bytes * width)
+    lanes, dtype, width = ir.traits().warp_size, value.dtype, value.width
+    sets, minima = threads // lanes, ir.shared_memory(threads // lanes * dtype.bytes * width)
     own = ir.thread_index() // lanes * width
     ir.store(minima, own, _minimum_of_lanes(value, lanes), alignment=16, mask=ir.lane_index().equal(0))
     ir.barrier()
@@ -113,5 +113,5 @@ def _running_sum(value: Value, lanes: int) -> Value:
     """Over the first so many lanes, each lane's own value included."""
     lane = ir.lane_index()
     for bit in range((lanes - 1).bit_length()):
-        value += ir.select(lane >= 1 << bit, ir.shuffle(value, lane - (1 << bit) & ir.traits().lanes - 1), 0)
+        value += ir.select(lane >= 1 << bit, ir.shuffle(value, lane - (1 << bit) & ir.traits().warp_size - 1), 0)
     return value

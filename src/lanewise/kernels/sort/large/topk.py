@@ -47,14 +47,14 @@ def _choose_threads(problem: TopK, traits: Traits) -> int:
 def _choose_select(problem: TopK, traits: Traits) -> Select | None:
     """None if local memory has no room to collect twice k items."""
     room = max(ceil_power_of_two(problem.k), LEAST_ROOM)
-    most_threads = min(traits.group_threads, traits.local_bytes // LEAST_BYTES_A_THREAD)
+    most_threads = min(traits.block_threads, traits.shared_bytes // LEAST_BYTES_A_THREAD)
     threads = min(_choose_threads(problem, traits), floor_power_of_two(most_threads))
     result = Result(problem.indices.dtype, problem.is_sorted)
     source = Input.of(problem.rows, [problem.keys], problem.lengths)
     spec = Select(order_of(problem), source, result, room, threads, max(3 * room, POOL_A_THREAD * threads))
     while room <= MOST_ROOM and spec.capacity >= 2 * max(room, threads, spec.window):
         spec = replace(spec, shortlists=_suits_shortlist(problem, spec))
-        if spec.local_bytes(traits) <= traits.local_bytes:
+        if spec.shared_bytes(traits) <= traits.shared_bytes:
             return spec
         spec = replace(spec, capacity=spec.capacity - threads)
     return None

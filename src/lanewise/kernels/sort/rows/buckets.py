@@ -41,14 +41,14 @@ class _Bucket(Source):
     def __init__(self, spec: BucketSort, earlier_groups: Operand) -> None:
         self._spec, self._piece = spec, Piece(spec.numbering, 1, "buckets", earlier_groups)
         runs, word = spec.sampling.runs, spec.sampling.word
-        cuts, self._splitters = ir.local_memory(2 * runs * U32.bytes), ir.local_memory(2 * word.bytes)
+        cuts, self._splitters = ir.shared_memory(2 * runs * U32.bytes), ir.shared_memory(2 * word.bytes)
         self._find_cuts(cuts)
         ir.barrier()
         run = ir.thread_index() & runs - 1
         low, high = ir.load(cuts, run, U32), ir.load(cuts, run + runs, U32)
         before, self._length = running_sum(high - low, runs)
         _, self._start = running_sum(low - self._run_start(run), runs)
-        self._parts = ir.local_memory(2 * runs * U32.bytes)  # where each part starts, then how far on it is in the row
+        self._parts = ir.shared_memory(2 * runs * U32.bytes)  # where each part starts, then how far on it is in the row
         with ir.when(ir.thread_index() < runs):
             ir.store(self._parts, run, before)
             ir.store(self._parts, run + runs, low - before)
@@ -57,7 +57,7 @@ class _Bucket(Source):
     def _find_cuts(self, cuts: Value) -> None:
         """A few threads for each end of each part search the keys between two samples."""
         sampling, thread = self._spec.sampling, ir.thread_index()
-        team = min(self._spec.sorting.threads // (2 * sampling.runs), PROBES, ir.traits().lanes)
+        team = min(self._spec.sorting.threads // (2 * sampling.runs), PROBES, ir.traits().warp_size)
         end, member = thread // team & 2 * sampling.runs - 1, thread & team - 1
         run, side = end & sampling.runs - 1, end // sampling.runs
         start, stop, bucket = self._run_start(run), self._run_start(run + 1), self._piece.start.to(U32) + side
@@ -126,20 +126,20 @@ class BucketSort:
     sorting: Sorting
     sampling: Sampling
     numbering: Numbering
-    resident_groups: int
+    resident_blocks: int
     finder: FindSplitters | None
     holds_stretches = True
 
     def build(self, traits: Traits) -> ir.Kernel:
         sorting = self.sorting
-        with ir.building("bucket_sort", traits, sorting.threads, self.resident_groups) as builder:
+        with ir.building("bucket_sort", traits, sorting.threads, self.resident_blocks) as builder:
             finders = ir.parameter("finder_groups", U32) if self.finder else 0
             if self.finder:
-                with ir.when(ir.group_index() < finders):
+                with ir.when(ir.block_index() < finders):
                     self.finder.run()
-            with ir.when(ir.group_index() >= finders if self.finder else None):
+            with ir.when(ir.block_index() >= finders if self.finder else None):
                 tile = Tile(sorting.block, sorting.threads, _Bucket(self, finders))
-                sorting.run([tile], [ir.local_memory(size) for size in sorting.shelf_sizes])
+                sorting.run([tile], [ir.shared_memory(size) for size in sorting.shelf_sizes])
         return builder.finish()
 
 
@@ -172,7 +172,7 @@ def plan_buckets(sort: Sort, run: Shape, bucket: Shape, waits: bool = False) -> 
         {**arguments(operands(last), rows), **shared},
     )
     spec = BucketSort(
-        scalar_sorting(last, bucket), sampling, numbering, bucket.resident_groups, finder if waits else None
+        scalar_sorting(last, bucket), sampling, numbering, bucket.resident_blocks, finder if waits else None
     )
     launches = (
         into_runs._replace(arguments={**into_runs.arguments, **shared}),

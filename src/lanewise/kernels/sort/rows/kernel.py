@@ -129,7 +129,7 @@ class RowSort:
     sorting: Sorting
     numbering: Numbering
     takes_pieces: bool = False
-    resident_groups: int = 0
+    resident_blocks: int = 0
 
     @property
     def holds_stretches(self) -> bool:
@@ -140,12 +140,12 @@ class RowSort:
     def build(self, traits: Traits) -> ir.Kernel:
         sorting, block = self.sorting, self.sorting.block
         name = "block_clean" if sorting.cleans else "block_sort" if self.takes_pieces else "row_sort"
-        with ir.building(name, traits, sorting.threads, self.resident_groups) as builder:
+        with ir.building(name, traits, sorting.threads, self.resident_blocks) as builder:
             rows, parts = sorting.threads // block.row_threads, 1 + block.is_paired
             if self.takes_pieces:
                 sources: list[Source] = [Piece(self.numbering, block.capacity)]
             else:
-                sources = [WholeRows(self.numbering, ir.group_index() * parts + part, rows) for part in range(parts)]
+                sources = [WholeRows(self.numbering, ir.block_index() * parts + part, rows) for part in range(parts)]
             tiles = [Tile(block, sorting.threads, source) for source in sources]
-            sorting.run(tiles, [ir.local_memory(size) for size in sorting.shelf_sizes])
+            sorting.run(tiles, [ir.shared_memory(size) for size in sorting.shelf_sizes])
         return builder.finish()

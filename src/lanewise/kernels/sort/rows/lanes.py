@@ -43,19 +43,19 @@ class Step:
     numbering: Numbering
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building(f"slab_{self.kind}", traits, traits.lanes) as builder:
-            piece, stride = Piece(self.numbering, traits.lanes), ir.parameter("stride", U32)
+        with ir.building(f"slab_{self.kind}", traits, traits.warp_size) as builder:
+            piece, stride = Piece(self.numbering, traits.warp_size), ir.parameter("stride", U32)
             within = piece.start & stride - 1
-            span, mirrored = (piece.start - within) * self.lines, stride - traits.lanes - within
+            span, mirrored = (piece.start - within) * self.lines, stride - traits.warp_size - within
             starts = [
                 span + stride * line + (mirrored if self._is_mirrored(line) else within) for line in range(self.lines)
             ]
-            is_whole = starts[-1] + traits.lanes <= ir.parameter("aligned_length", U32)
+            is_whole = starts[-1] + traits.warp_size <= ir.parameter("aligned_length", U32)
             source, target = (self.numbering.origin(name, self.dtype, piece.row) for name in ("keys", "values"))
             keys: list[Key] = [
                 (to_key(bits, self.dtype, self.descending),) for bits in self._read(source, starts, is_whole)
             ]
-            words = [from_key(key, self.dtype, self.descending) for (key,) in self._order(keys, traits.lanes)]
+            words = [from_key(key, self.dtype, self.descending) for (key,) in self._order(keys, traits.warp_size)]
             self._write(target, starts, is_whole, [word.to(self.dtype.raw) for word in words])
         return builder.finish()
 
@@ -111,18 +111,21 @@ def _across(keys: Sequence[Key], distance: int) -> list[Key]:
 
 def plan_in_lanes(sort: Sort, traits: Traits) -> Schedule | None:
     """A plain sort of dense rows that fill most of a slab, or are too long for a group. None for any other."""
-    length, slab = sort.rows.length, HEIGHT * traits.lanes
-    if not traits.has_block_accesses or sort.is_stable or not sort.values or sort.keys.dtype.bits < 32:
+    length, slab = sort.rows.length, HEIGHT * traits.warp_size
+    if not traits.has_subgroup_accesses or sort.is_stable or not sort.values or sort.keys.dtype.bits < 32:
         return None
     if not (slab // 2 < length <= slab or LONGEST_BLOCK < length <= LONGEST_ROW):
         return None
     if (sort.keys.step, sort.values.step) != (1, 1) or Numbering.of(sort.rows).dtype is not U32:
         return None
-    if length * sort.rows.count > ir.MAX_GROUPS * traits.lanes:
+    if length * sort.rows.count > ir.MAX_BLOCKS * traits.warp_size:
         return None
-    launches, in_place = [_step(sort, "sort", HEIGHT, traits.lanes, length, traits)], sort._replace(keys=sort.values)
+    launches, in_place = (
+        [_step(sort, "sort", HEIGHT, traits.warp_size, length, traits)],
+        sort._replace(keys=sort.values),
+    )
     for kind, covered, members, stride in merge_passes(length, slab, MEMBERS):
-        lines, stride = (HEIGHT, traits.lanes) if kind == "clean" else (members, stride)
+        lines, stride = (HEIGHT, traits.warp_size) if kind == "clean" else (members, stride)
         launches.append(_step(in_place, kind, lines, stride, covered, traits))
     return Schedule(tuple(launches))
 
@@ -130,7 +133,7 @@ def plan_in_lanes(sort: Sort, traits: Traits) -> Schedule | None:
 def _step(sort: Sort, kind: Kind, lines: int, stride: int, covered: int, traits: Traits) -> Launch:
     assert sort.values
     spec = Step(kind, lines, sort.keys.dtype, sort.descending, Numbering.of(sort.rows))
-    pieces = ceil_divide(covered, lines * stride) * stride // traits.lanes
+    pieces = ceil_divide(covered, lines * stride) * stride // traits.warp_size
     is_aligned = min(sort.keys.row_alignment, sort.values.row_alignment) == ALIGNMENT
     given = {**arguments({"keys": sort.keys, "values": sort.values}, sort.rows), **Piece.arguments(pieces)}
     given |= {"stride": (stride,), "aligned_length": (sort.rows.length * is_aligned,)}

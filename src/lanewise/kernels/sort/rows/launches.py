@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
     block: Block
     threads: int
-    resident_groups: int = 0
+    resident_blocks: int = 0
 
     @property
     def rows(self) -> int:
@@ -53,7 +53,7 @@ def walk_for(strip: Strip, length: int, shape: Shape) -> Walk:
             strip.dtype, is_dense=False, is_across=shape.threads > shape.block.row_threads and runs_across(strip)
         )
     height = shape.block.height
-    width = min(ir.CHUNK_BYTES // strip.dtype.bytes, height & -height)
+    width = min(ir.VECTOR_BYTES // strip.dtype.bytes, height & -height)
     is_aligned = length % width == 0 and strip.row_alignment >= width * strip.dtype.bytes
     return Walk(strip.dtype, width if is_aligned else 1)
 
@@ -76,7 +76,7 @@ def scalar_sorting(sort: Sort, shape: Shape) -> Sorting:
 
 
 def sort_rows(sort: Sort, shape: Shape) -> Launch:
-    spec = RowSort(sorting_for(sort, shape), Numbering.of(sort.rows), resident_groups=shape.resident_groups)
+    spec = RowSort(sorting_for(sort, shape), Numbering.of(sort.rows), resident_blocks=shape.resident_blocks)
     return Launch(spec, ceil_divide(sort.rows.count, shape.rows), arguments(operands(sort), sort.rows), detail=shape)
 
 
@@ -84,7 +84,7 @@ def sort_pieces(sort: Sort, shape: Shape, length: int, cleans: bool = False, hoo
     """Sort each block of the first `length` keys of every row. The shape has one row."""
     sorting = replace(sorting_for(sort, shape), cleans=cleans, hook=hook)
     spec, pieces = (
-        RowSort(sorting, Numbering.of(sort.rows), True, shape.resident_groups),
+        RowSort(sorting, Numbering.of(sort.rows), True, shape.resident_blocks),
         ceil_divide(length, shape.block.capacity),
     )
     given = {**arguments(operands(sort), sort.rows), **Piece.arguments(pieces)}

@@ -58,7 +58,7 @@ def plan_rows(sort: Sort, traits: Traits) -> Schedule | None:
 
 
 def _plan_buckets(sort: Sort, needs: Needs) -> Schedule | None:
-    length, lanes = sort.rows.length, needs.traits.lanes
+    length, lanes = sort.rows.length, needs.traits.warp_size
     # 2^24 f32 keys in rows of 40000 take 287 us so and 395 by radix passes; with indices 656 and 496; bf16 281 and 201.
     total, is_wide = length * sort.rows.count, not sort.is_stable and sort.keys.dtype.bits >= 32
     if total <= (FEW_WIDE_KEYS if is_wide else FEW_KEYS):
@@ -83,7 +83,9 @@ def plan_short_topk(problem: TopK, traits: Traits) -> Schedule | None:
     shape = selecting.fit(length, [height for height in heights if height <= MASK_BITS], rows)
     # Short rows sort so fast that selecting half of one does not pay.
     if shape and length <= LONGEST_SELECTION and room * (2 if length > SHORT_LENGTH else 4) <= shape.block.capacity:
-        if rows == 1 and shape.block.row_threads > traits.lanes:  # with its barriers to itself, a row can stop early
+        if (
+            rows == 1 and shape.block.row_threads > traits.warp_size
+        ):  # with its barriers to itself, a row can stop early
             shape = shape._replace(threads=shape.block.row_threads)
         return plan_row_topk(problem, shape, selects=True)
     shape = needs.fit(length, heights, rows)

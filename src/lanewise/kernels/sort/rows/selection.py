@@ -39,7 +39,7 @@ def select_least(block: Block, threads: int, keys: Sequence[Value], bits: int, c
     # Of 2^24 keys on an H100, the top 8 of 256 f32 take 37 us by lists and 43 by planes, and the top 32 of 1024 bf16
     # take 56 and 28.
     traits = ir.traits()
-    if room <= min(bits // 4, len(keys)) and traits.has_shuffles and block.row_threads <= traits.lanes**2:
+    if room <= min(bits // 4, len(keys)) and traits.has_shuffles and block.row_threads <= traits.warp_size**2:
         last = _last_of_least(block, threads, keys, room)
         return Selection(_mask([key < last for key in keys]), _mask([key.equal(last) for key in keys]))
     return _select_by_planes(block, threads, keys, bits, count, room)
@@ -54,7 +54,7 @@ def _mask(conditions: Sequence[Value]) -> Value:
 
 def _last_of_least(block: Block, threads: int, keys: Sequence[Value], count: int) -> Value:
     """The greatest of the row's `count` least keys, in each of its threads."""
-    slabs, lanes, word = Slabs(block), ir.traits().lanes, keys[0].dtype
+    slabs, lanes, word = Slabs(block), ir.traits().warp_size, keys[0].dtype
 
     def merged(best: list[Key], others: list[Key]) -> list[Key]:
         """The least of two sorted lists rise and then fall."""
@@ -71,7 +71,7 @@ def _last_of_least(block: Block, threads: int, keys: Sequence[Value], count: int
     best = reduce(merged, [slabs.apply(networks.sorter(len(part)), part) for part in parts])
     best = merged_across(best, min(block.row_threads, lanes))
     if (sets := block.row_threads // lanes) > 1:
-        lists, own_set = ir.local_memory(threads // lanes * count * word.bytes), ir.thread_index() // lanes
+        lists, own_set = ir.shared_memory(threads // lanes * count * word.bytes), ir.thread_index() // lanes
         ir.store(lists, own_set * count, ir.join([key for (key,) in best]), mask=ir.lane_index().equal(0))
         ir.barrier()
         theirs = ir.load(lists, (own_set ^ ir.thread_index() & sets - 1) * count, word, count)
@@ -108,8 +108,8 @@ def _leave_together(block: Block, threads: int, is_done: Value) -> None:
     traits = ir.traits()
     if block.row_threads in (1, threads):
         ir.leave_if(is_done)
-    elif traits.has_shuffles and block.row_threads <= traits.lanes:
-        ir.leave_if(is_done if block.row_threads == traits.lanes else ir.ballot(~is_done).equal(0))
+    elif traits.has_shuffles and block.row_threads <= traits.warp_size:
+        ir.leave_if(is_done if block.row_threads == traits.warp_size else ir.ballot(~is_done).equal(0))
 
 
 def _at_most(digit: Sequence[Value]) -> list[Value]:
@@ -148,13 +148,13 @@ class _RowSums:
 
     def __init__(self, block: Block, threads: int, steps: int, counts: int) -> None:
         traits = ir.traits()
-        self._near = min(block.row_threads, traits.lanes) if traits.has_shuffles else 1
+        self._near = min(block.row_threads, traits.warp_size) if traits.has_shuffles else 1
         self._field_bits = block.capacity.bit_length()
         self._fields = 32 // self._field_bits
         self._words, self._totals = len(range(0, counts, self._fields)), None
         if block.row_threads > self._near:
             size = steps * self._words
-            memory = ir.local_memory(threads // block.row_threads * size * U32.bytes)
+            memory = ir.shared_memory(threads // block.row_threads * size * U32.bytes)
             self._totals = ir.advance(memory, ir.thread_index() // block.row_threads * size, U32)
             with ir.count(ir.thread_index() & block.row_threads - 1, size, block.row_threads) as word:
                 ir.store(self._totals, word, ir.constant(0, U32))

@@ -78,7 +78,7 @@ class Needs:
         blocks = [self.block(height, ceil_power_of_two(ceil_divide(length, height))) for height in heights]
         for block in sorted(blocks, key=lambda block: (block.capacity, block.row_threads)):
             threads = max(GROUP_THREADS, block.row_threads * rows)
-            while threads >= max(block.row_threads, self.traits.lanes):
+            while threads >= max(block.row_threads, self.traits.warp_size):
                 if shape := self._shape(block, threads):
                     return shape
                 threads //= 2
@@ -86,7 +86,7 @@ class Needs:
 
     def largest(self, height: int, limit: int) -> Shape:
         """The group of one row that holds the most keys, up to `limit`."""
-        threads = min(limit // height, floor_power_of_two(self.traits.group_threads))
+        threads = min(limit // height, floor_power_of_two(self.traits.block_threads))
         while not (shape := self._shape(self.block(height, threads), threads)):
             threads //= 2
         return shape
@@ -99,7 +99,7 @@ class Needs:
         block = Block(height, row_threads, widest, shuffled=8, multiplied=multiplied)
         if self.is_light:
             # Intel's CPU runtime sorts blocks of 2048 a third faster with every stage that it can by shuffles.
-            return replace(block, chunk=1, shuffled=self.traits.lanes)
+            return replace(block, chunk=1, shuffled=self.traits.warp_size)
         if row_threads <= min(block.shuffled_run(self.traits), 8 if block.capacity <= SHORT_LENGTH else 4):
             return block
         # A shuffle's stage costs two comparisons and a window's one: rows of 1024 take 158 us by shuffles alone and 122
@@ -113,9 +113,9 @@ class Needs:
         # With 80 registers three groups sort rows of 8192 with indices in 518 us; with 89, two take 556.
         registers = round(block.height * (2 if self.is_wide else 1.5 if len(self.shelves) > 1 else 1)) + 32
         layouts = block, block.for_columns(threads)
-        local_bytes = sum(max(each.shelf_bytes(threads, word) for each in layouts) for word in self.shelves)
-        local_bytes += SPARE_LOCAL_BYTES
-        resident = min(GROUP_REGISTERS // (registers * threads), self.traits.local_bytes // local_bytes)
-        if not resident or threads > self.traits.group_threads:
+        shared_bytes = sum(max(each.shelf_bytes(threads, word) for each in layouts) for word in self.shelves)
+        shared_bytes += SPARE_LOCAL_BYTES
+        resident = min(GROUP_REGISTERS // (registers * threads), self.traits.shared_bytes // shared_bytes)
+        if not resident or threads > self.traits.block_threads:
             return None
         return Shape(block, threads, resident if threads > GROUP_THREADS else 0)

@@ -113,7 +113,7 @@ class Piece(Source):
 
     def __init__(self, numbering: Numbering, size: int, name: str = "pieces", earlier_groups: Operand = 0) -> None:
         self.numbering, dtype = numbering, numbering.dtype
-        piece, row = ir.digits(ir.group_index() - earlier_groups, name)
+        piece, row = ir.digits(ir.block_index() - earlier_groups, name)
         self.row, self.start = row.to(dtype), piece.to(dtype) * size
         self._length = ir.minimum(ir.parameter("length", dtype) - self.start, size).to(U32)
 

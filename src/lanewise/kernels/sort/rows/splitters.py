@@ -46,7 +46,7 @@ class Sampling:
     def run(
         self, stretch: Stretch, threads: int, keys: Iterable[Value], key_at: Callable[[Value], Value], memory: Value
     ) -> None:
-        run, row = ir.digits(ir.group_index(), "pieces")
+        run, row = ir.digits(ir.block_index(), "pieces")
         with ir.count(ir.thread_index(), self.per_run, threads) as sample:
             ir.store(self.samples_of(row), sample * self.runs + run, key_at((sample + 1) * self.spacing - 1))
         table, (share, size) = self.entries_of(row, ir.constant(0, U32)), ir.parameters("clearing", U32, 2)
@@ -73,7 +73,7 @@ class FindSplitters:
 
     def run(self) -> None:
         sampling, (count, quota) = self.sampling, ir.parameters("sample_counts", U32, 2)
-        (piece, row), run = ir.digits(ir.group_index(), "finders"), ir.thread_index() & sampling.runs - 1
+        (piece, row), run = ir.digits(ir.block_index(), "finders"), ir.thread_index() & sampling.runs - 1
         samples = self._fetch(row)
         first = piece * self.share + ir.thread_index() // sampling.runs * self.depth
         numbers = [first + turn for turn in range(self.depth)]
@@ -86,11 +86,11 @@ class FindSplitters:
 
     def _fetch(self, row: Value) -> Value:
         word, size = self.sampling.word, self.sampling.runs * self.sampling.per_run
-        samples, width = ir.local_memory(size * word.bytes), ir.CHUNK_BYTES // word.bytes
+        samples, width = ir.shared_memory(size * word.bytes), ir.VECTOR_BYTES // word.bytes
         for first in range(0, size, self.threads * width):
             index = first + ir.thread_index() * width
             with ir.when(index < size if first + self.threads * width > size else None):
-                ir.copy_chunk(ir.advance(samples, index, word), ir.advance(self.sampling.samples_of(row), index, word))
+                ir.copy_async(ir.advance(samples, index, word), ir.advance(self.sampling.samples_of(row), index, word))
         ir.await_copies()
         ir.barrier()
         return samples

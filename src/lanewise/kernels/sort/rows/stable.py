@@ -71,7 +71,7 @@ def _in_any(tile: Tile, condition: Value) -> Value:
     """Whether it holds in any of the threads that must take the same passes."""
     traits, threads = ir.traits(), tile.block.row_threads
     if threads > 1:
-        threads = traits.lanes if traits.has_shuffles and threads <= traits.lanes else tile.threads
+        threads = traits.warp_size if traits.has_shuffles and threads <= traits.warp_size else tile.threads
     synchronise(threads)  # the last pass's sum may still be being read
     return running_sum(condition.to(U32), threads)[1].differs(0)
 

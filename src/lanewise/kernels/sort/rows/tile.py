@@ -86,7 +86,7 @@ class Tile:
         block = self.block
         if walk.is_across:
             return self.threads
-        line = min(GPU_LINE_BYTES // (walk.width * walk.dtype.bytes), ir.traits().lanes)
+        line = min(GPU_LINE_BYTES // (walk.width * walk.dtype.bytes), ir.traits().warp_size)
         if walk.width == 1:
             # Single elements are bound by instructions, so lanes that would overhang the row cost more than a line.
             line = min(line, max(block.capacity & -block.capacity, LEAST_TEAM))

@@ -40,15 +40,15 @@ class RowTopK:
     indices: Walk
     lengths: DType | None
     numbering: Numbering
-    resident_groups: int = 0
+    resident_blocks: int = 0
 
     def build(self, traits: Traits) -> ir.Kernel:
         block, threads, word = self.block, self.threads, word_for(self.keys.dtype)
         rows = threads // block.row_threads
-        with ir.building("row_topk", traits, threads, self.resident_groups) as builder:
-            tile = Tile(block, threads, WholeRows(self.numbering, ir.group_index(), rows))
-            heads = Tile(block, threads, WholeRows(self.numbering, ir.group_index(), rows, ir.parameter("k", U32)))
-            elements = Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word)
+        with ir.building("row_topk", traits, threads, self.resident_blocks) as builder:
+            tile = Tile(block, threads, WholeRows(self.numbering, ir.block_index(), rows))
+            heads = Tile(block, threads, WholeRows(self.numbering, ir.block_index(), rows, ir.parameter("k", U32)))
+            elements = Shelf(block, ir.shared_memory(block.shelf_bytes(threads, word)), word)
             tile.stock(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
             tile.synchronise(self.keys)
             valid = self._cut(tile, elements, self.lengths) if self.lengths else None
@@ -72,7 +72,7 @@ class RowTopK:
 
     def _sort(self, tile: Tile, heads: Tile, elements: Shelf, valid: Value | None) -> None:
         block, first = self.block, tile.member() * self.block.height
-        places = Shelf(block, ir.local_memory(block.shelf_bytes(self.threads, U32)), U32)
+        places = Shelf(block, ir.shared_memory(block.shelf_bytes(self.threads, U32)), U32)
         order = stable_order(tile, elements, places, self.keys.dtype, self.descending)
         places.put(block.own_place(), 0, [_unless_beyond(valid, first + at, place) for at, place in enumerate(order)])
         tile.synchronise(self.values, self.indices)
@@ -85,7 +85,7 @@ class RowTopK:
 
     def _select(self, tile: Tile, elements: Shelf, valid: Value | None) -> None:
         row, member, team = tile.own_row(), tile.member(), min(self.block.row_threads, self.room)
-        slots = ir.local_memory(self.threads // self.block.row_threads * (self.room + 1) * U32.bytes)
+        slots = ir.shared_memory(self.threads // self.block.row_threads * (self.room + 1) * U32.bytes)
         slots = ir.advance(slots, row * (self.room + 1), U32)
         listed, share = self._list_least(tile, elements, slots), self.room // team
         ranks = [member % team + turn * team for turn in range(share)]
@@ -150,7 +150,7 @@ def _unless_beyond(valid: Value | None, rank: Value, place: Value) -> Value:
 
 def _sorted(block: Block, threads: int, keys: list[Key]) -> list[Key]:
     words = [word.dtype for word in keys[0]] if block.row_threads > block.shuffled_run(ir.traits()) else []
-    shelves = [Shelf(block, ir.local_memory(block.shelf_bytes(threads, word)), word) for word in words]
+    shelves = [Shelf(block, ir.shared_memory(block.shelf_bytes(threads, word)), word) for word in words]
     return Slabs(block, shelves).sort(keys)
 
 
@@ -173,7 +173,7 @@ def plan_row_topk(problem: TopK, shape: Shape, selects: bool) -> Schedule:
         indices=indices,
         lengths=problem.lengths.dtype if problem.lengths else None,
         numbering=Numbering.of(rows),
-        resident_groups=shape.resident_groups,
+        resident_blocks=shape.resident_blocks,
     )
     given = {**arguments(strips, rows), "k": (k,)}
     return Schedule((Launch(spec, ceil_divide(rows.count, shape.rows), given, detail=shape),))

@@ -56,20 +56,20 @@ class LongSegments:
     waits: bool  # else a launch is one phase
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("long_segments", traits, self.scatter.threads, self.scatter.resident_groups) as builder:
+        with ir.building("long_segments", traits, self.scatter.threads, self.scatter.resident_blocks) as builder:
             parts, wholes = (ir.load(ir.parameter("tally", POINTER), kind, U32) for kind in (PARTS, WHOLES))
             if self.waits:
-                with ir.when(ir.group_index() < parts + wholes):
+                with ir.when(ir.block_index() < parts + wholes):
                     self._run_all_phases(parts, parts + wholes)
             else:
-                with ir.count(ir.group_index(), parts + wholes, ir.parameter("groups", U32)) as number:
+                with ir.count(ir.block_index(), parts + wholes, ir.parameter("groups", U32)) as number:
                     self._work(ir.parameter("phase", U32), number, parts)
                     ir.barrier()
         return builder.finish()
 
     def _run_all_phases(self, parts: Value, spans: Value) -> None:
         """Groups draw tickets for the work in order, so one waits only for work that running groups have taken."""
-        tally, news, is_first = ir.parameter("tally", POINTER), ir.local_memory(8), ir.thread_index().equal(0)
+        tally, news, is_first = ir.parameter("tally", POINTER), ir.shared_memory(8), ir.thread_index().equal(0)
         one, has_ticket = ir.constant(1, U32), ir.Variable(ir.constant(0, U32))
         with ir.repeat():
             with ir.when(is_first):
@@ -97,7 +97,7 @@ class LongSegments:
             table, ir.select(is_whole, number - parts, number) * FIELDS, radix.position, FIELDS, alignment=16
         )
         order, room, origin, length = entry.elements()
-        counters = ir.select(is_whole, ir.parameter("span_capacities", U32, 2, PARTS) + ir.group_index(), number)
+        counters = ir.select(is_whole, ir.parameter("span_capacities", U32, 2, PARTS) + ir.block_index(), number)
         span = Span(radix, counters, ir.constant(0, U32), order.to(U32), room, origin, length)
         with ir.when(length.differs(0)):
             with ir.when(~(moves ^ is_whole)):
@@ -118,12 +118,12 @@ def plan_long_segments(sort: Sort, longer_than: int, scratch: Scratch, traits: T
     assert sort.segments
     job, length, count = Job(sort), sort.rows.length, sort.segments.count
     copies = 8 if traits.fast_match else 1
-    scatter = choose_scatter(job, replace(traits, local_bytes=traits.local_bytes - 1024 * copies))
+    scatter = choose_scatter(job, replace(traits, shared_bytes=traits.shared_bytes - 1024 * copies))
     radix, depth = scatter.radix, 16 if scatter.radix.dtype.bits < 64 else 8
     shortest = round_up(min(ceil_divide(length, MOST_SPANS), 1 << 30), scatter.tile)
     parts = length // shortest + min(length // max(longer_than, shortest), count)
     wholes = min(length // longer_than, count) if shortest > longer_than else 0
-    groups = min(parts + wholes, traits.processors * (scatter.resident_groups or 4))
+    groups = min(parts + wholes, traits.processors * (scatter.resident_blocks or 4))
     table: Arguments = {
         "tally": [scratch.take(4 * U32.bytes)],
         "spans": [scratch.take(capacity * FIELDS * radix.position.bytes) for capacity in (parts, wholes)],

@@ -57,7 +57,7 @@ def plan_in_shapes(sort: Sort, short: Shape, listed: Shape, traits: Traits) -> S
     if length <= short.block.capacity:
         return Schedule(tuple(launches))
     if classes:
-        spec = ListedSegments(scalar_sorting(sort, listed), classes, position, listed.resident_groups)
+        spec = ListedSegments(scalar_sorting(sort, listed), classes, position, listed.resident_blocks)
         groups = min(2 * length // (listed.threads * listed.block.height) + len(classes), count)
         launches.append(Launch(spec, groups, given, detail=f"segments of up to {longest}"))
     clear = clear_scratch(0, cleared, short.threads)

@@ -44,7 +44,7 @@ class ShortSegments:
     def build(self, traits: Traits) -> ir.Kernel:
         threads = self.sorting.threads
         with ir.building("short_segments", traits, threads) as builder:
-            group, thread = ir.group_index().to(self.position), ir.thread_index().to(self.position)
+            group, thread = ir.block_index().to(self.position), ir.thread_index().to(self.position)
             count, share, all_threads = ir.parameters("segments", self.position, 3)
             number = ir.select(thread < share, group * share + thread, count)
             start, stop = self._offset(ir.minimum(number, count)), self._offset(ir.minimum(number + 1, count))
@@ -52,7 +52,7 @@ class ShortSegments:
             skipped = ir.maximum(self._offset(count), first) - first
             with ir.count(group * threads + thread, ir.parameter("length", self.position) - skipped, all_threads) as at:
                 self._copy(ir.select(at < first, at, at + skipped))
-            entries = ir.local_memory(len(self.exponents) * threads * 2 * self.position.bytes)
+            entries = ir.shared_memory(len(self.exponents) * threads * 2 * self.position.bytes)
             length = ir.maximum(stop, start) - start
             if self.spans:
                 with ir.when(length > ir.parameter("longest", self.position)):
@@ -66,7 +66,7 @@ class ShortSegments:
 
     def _bin(self, start: Value, length: Value, entries: Value) -> list[Value]:
         """Give the count of each short class. The group reserves room for a longer class with one global atomic."""
-        thread, counts, short = ir.thread_index(), ir.local_memory(MOST_CLASSES * U32.bytes), self.exponents
+        thread, counts, short = ir.thread_index(), ir.shared_memory(MOST_CLASSES * U32.bytes), self.exponents
         is_listed = length.differs(0) & (length <= ir.parameter("longest", self.position))
         exponent = 32 - ir.leading_zeros(ir.maximum(length.to(U32), self.sorting.block.height) - 1)
         slot, entry = ir.Variable(ir.constant(0, U32)), ir.join([start, length])
@@ -97,9 +97,12 @@ class ShortSegments:
 
     def _sort(self, entries: Value, counts: Sequence[Value]) -> None:
         sorting, traits = self.sorting, ir.traits()
-        needs_barriers = sorting.payload or not traits.has_shuffles or sorting.block.row_threads > traits.lanes
-        team = sorting.threads if needs_barriers else traits.lanes
-        memories, turn = [ir.local_memory(size) for size in sorting.shelf_sizes], ir.Variable(ir.thread_index() // team)
+        needs_barriers = sorting.payload or not traits.has_shuffles or sorting.block.row_threads > traits.warp_size
+        team = sorting.threads if needs_barriers else traits.warp_size
+        memories, turn = (
+            [ir.shared_memory(size) for size in sorting.shelf_sizes],
+            ir.Variable(ir.thread_index() // team),
+        )
         with ir.repeat():
             work = _find_work(turn.get(), team, sorting, dict(zip(self.exponents, counts)))
             ir.leave_if(work.count.equal(0))
@@ -174,15 +177,15 @@ class ListedSegments:
     sorting: Sorting
     exponents: range
     position: DType
-    resident_groups: int
+    resident_blocks: int
 
     def build(self, traits: Traits) -> ir.Kernel:
         sorting, threads = self.sorting, self.sorting.threads
-        with ir.building("listed_segments", traits, threads, self.resident_groups) as builder:
-            memories = [ir.local_memory(size) for size in sorting.shelf_sizes]
+        with ir.building("listed_segments", traits, threads, self.resident_blocks) as builder:
+            memories = [ir.shared_memory(size) for size in sorting.shelf_sizes]
             listed, rooms = ir.parameter("counts", POINTER), ir.parameters("rooms", U32, MOST_CLASSES)
             counts = {each: ir.minimum(ir.load(listed, each, U32), rooms[each]) for each in self.exponents}
-            work = _find_work(ir.group_index(), threads, sorting, counts)
+            work = _find_work(ir.block_index(), threads, sorting, counts)
             with ir.when(work.count.differs(0)):
                 work.sort(sorting, threads, partial(_listed_entry, position=self.position), self.position, memories)
         return builder.finish()

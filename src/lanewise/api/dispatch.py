@@ -1,0 +1,37 @@
+"""Turns a function that states a call into one that makes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from typing import Any, ParamSpec
+
+from lanewise.arrays.library import Foreign
+from lanewise.arrays.reading import is_compiling
+from lanewise.runtime.call import Call, run
+from lanewise.runtime.registry import register
+
+Parameters = ParamSpec("Parameters")
+
+
+def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]:
+    """`describe` must not look inside its arrays: they may be lazy or traced. It stays at hand as `._describe`."""
+
+    describe.__annotations__["return"] = "Any"  # for `help`
+
+    @wraps(describe)
+    def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
+        if is_compiling():
+            from lanewise.integrations.torch import compiled
+
+            return compiled.call(function, args, kwargs)
+        try:
+            return run(describe(*args, **kwargs))
+        except Foreign as foreign:
+            integration = foreign.integration
+        return import_module(f"lanewise.integrations.{integration}").call(function, args, kwargs)
+
+    function._describe = describe  # type: ignore[attr-defined]
+    function._key = register(function)  # type: ignore[attr-defined]
+    return function

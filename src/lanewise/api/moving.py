@@ -1,0 +1,120 @@
+"""Moving and converting."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lanewise.api.dispatch import operation
+from lanewise.arrays.tensor import compensation_option
+from lanewise.core.checks import integer, integers
+from lanewise.core.errors import ArrayError
+from lanewise.core.layout import Layout
+from lanewise.ops import joining, moving
+from lanewise.ops.post import PostOp
+from lanewise.runtime.call import Call
+
+
+@operation
+def reorder(
+    x: Any,
+    layout: Layout | str | None = None,
+    *,
+    dtype: Any = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    src_scale: Any = None,
+    src_zero_point: Any = None,
+    post: Sequence[PostOp] = (),
+    compensation: Mapping[str, Sequence[int]] | None = None,
+    saturate: bool = True,
+    out: Any = None,
+) -> Call:
+    """Copy `x` into another layout (row-major by default) and type, in one pass.
+
+        result = convert(post(src_scale * (x - src_zero_point)) / scale + zero_point)
+
+    A scale or zero point is a number, or an array of `x`'s rank. There an extent of 1 broadcasts, and an extent that
+    divides the axis shares each value among a group of neighbours. `compensation={"s8s8": axes, "zp": axes}` appends
+    oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow to FP8 gives NaN or infinity.
+
+    The result is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
+    """
+    options = None, layout, dtype, () if compensation is None else compensation_option(compensation), saturate
+    return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
+
+
+@operation
+def permute(
+    x: Any,
+    axes: Sequence[int],
+    *,
+    layout: Layout | str | None = None,
+    dtype: Any = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    src_scale: Any = None,
+    src_zero_point: Any = None,
+    post: Sequence[PostOp] = (),
+    compensation: Mapping[str, Sequence[int]] | None = None,
+    saturate: bool = True,
+    out: Any = None,
+) -> Call:
+    """A row-major copy of `x.transpose(axes)`. The keywords are `reorder`'s, and refer to the result's axes."""
+    sums = () if compensation is None else compensation_option(compensation)
+    options = integers(axes, "axes"), layout, dtype, sums, saturate
+    return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
+
+
+@operation
+def concat(
+    xs: Sequence[Any],
+    axis: int = 0,
+    *,
+    layout: Layout | str | None = None,
+    dtype: Any = None,
+    scales: Sequence[Any] | None = None,
+    post: Sequence[PostOp] = (),
+    saturate: bool = True,
+    out: Any = None,
+) -> Call:
+    """Join arrays of any layouts and types along an axis. The result is row-major, of their common type, by default.
+
+    `scales` has an entry for each input, which multiplies it: a number, an array of one element, or None.
+    """
+    return joining.concat, (False, integer(axis, "axis"), layout, dtype, saturate), (xs, scales, post, out)
+
+
+@operation
+def stack(
+    xs: Sequence[Any],
+    axis: int = 0,
+    *,
+    layout: Layout | str | None = None,
+    dtype: Any = None,
+    scales: Sequence[Any] | None = None,
+    post: Sequence[PostOp] = (),
+    saturate: bool = True,
+    out: Any = None,
+) -> Call:
+    """Join arrays of one shape along a new axis. The keywords are `concat`'s."""
+    return joining.concat, (True, integer(axis, "axis"), layout, dtype, saturate), (xs, scales, post, out)
+
+
+@operation
+def split(
+    x: Any,
+    sizes: Sequence[int],
+    axis: int = 0,
+    *,
+    layout: Layout | str | None = None,
+    dtype: Any = None,
+    saturate: bool = True,
+    out: Sequence[Any] | None = None,
+) -> Call:
+    """Undo `concat`: a tuple of dense pieces with these extents along the axis, as a rule from one launch."""
+    if isinstance(sizes, (int, np.integer)):
+        raise ArrayError("sizes must list the extent of each piece, as in split(x, [2, 3]), not be one number")
+    return joining.split, (integers(sizes, "sizes"), integer(axis, "axis"), layout, dtype, saturate), (x, out)

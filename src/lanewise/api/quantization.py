@@ -1,0 +1,64 @@
+"""Quantisation with scales that the kernel finds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lanewise.api.dispatch import operation
+from lanewise.core.checks import flag
+from lanewise.core.errors import ArgumentError, LimitError
+from lanewise.ops import dequantizing, quantizing
+from lanewise.ops.formats import Format, Quantized, as_format, merged
+from lanewise.runtime.call import Call
+
+MAX_COPIES = 16
+
+
+@operation
+def quantize(
+    x: Any,
+    format: str | Format | tuple[str | Format, ...] | list[str | Format],
+    *,
+    axis: int = -1,
+    scale_layout: str = "row_major",
+    rule: str | None = None,
+    saturate: bool = True,
+    out: Any = None,
+) -> Call:
+    """`x` as an `lw.Quantized`: narrow elements, and a scale for each group of them, from one reading of `x`.
+
+    `format` is an `lw.Format` or one of: fp8_tensor fp8_row fp8_1x128 fp8_128x128 int8_row int4_g128 mxfp8 mxfp4 nvfp4.
+    Groups lie along `axis`, and the last may be short. `scale_layout` is row_major, col_major, tma, packed_e8m0 or
+    swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at their defaults.
+    A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
+    """
+    if not flag(saturate, "saturate"):
+        raise ArgumentError(quantizing.ALWAYS_SATURATES)
+    if isinstance(format, (tuple, list)):
+        formats = formats_for([as_format(each, axis, scale_layout, rule) for each in format], out)
+    else:
+        formats = _format_for(as_format(format, axis, scale_layout, rule), out)
+    return quantizing.quantize, (formats,), (x, out)
+
+
+@operation
+def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: Any = None) -> Call:
+    """`q.data * q.scales * q.tensor_scale`, row-major, as float32 unless `dtype` or `out` says otherwise."""
+    return dequantizing.dequantize, (dtype, saturate), (q, out)
+
+
+def formats_for(given: Any, out: Any) -> Any:
+    """A format, None or a tuple of those, as a call's option. Each takes on the options of its `out`."""
+    if isinstance(given, (tuple, list)):
+        if not 0 < len(given) <= MAX_COPIES:
+            raise (LimitError if given else ArgumentError)(f"give 1 to {MAX_COPIES} formats, not {len(given)}")
+        outs = out if isinstance(out, (tuple, list)) and len(out) == len(given) else [None] * len(given)
+        return tuple([_format_for(each, own) for each, own in zip(given, outs)])
+    return _format_for(given, out)
+
+
+def _format_for(given: Any, out: Any) -> Format | None:
+    if given is None:
+        return None
+    format = given if isinstance(given, Format) else as_format(given)
+    return merged(format, out.format) if isinstance(out, Quantized) and out.format is not format else format

@@ -1,0 +1,117 @@
+"""Sorting, top-k and grouping, all in NumPy's order: every NaN is largest, and -0.0 equals 0.0."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lanewise.api.dispatch import operation
+from lanewise.core.checks import flag, integer
+from lanewise.ops import sorting
+from lanewise.runtime.call import Call
+
+
+class _Default(str):
+    """A type that the caller did not name, and so yields to the type of `out`."""
+
+
+_INT64: Any = _Default("int64")
+
+
+def _named(index_dtype: object) -> Any:
+    return None if index_dtype is _INT64 else index_dtype
+
+
+@operation
+def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, out: Any = None) -> Call:
+    """The elements of `x` in order along an axis.
+
+    Values keep their bits. Equal values (the two zeros, NaNs) come in any order among themselves.
+
+    Args:
+        x: An array of bool, or of real numbers of 8 to 64 bits.
+        axis: The axis to sort along.
+        descending: Put the largest first, and so NaNs before all else.
+        offsets: For a 1-D `x`, n + 1 non-decreasing int32 or int64 positions that cut it into n segments, each of
+            which is sorted alone. Elements outside every segment stay where they are.
+        out: Where to write. `out=x` sorts in place.
+    """
+    return sorting.sort, (integer(axis, "axis"), flag(descending, "descending")), (x, offsets, out)
+
+
+@operation
+def argsort(
+    x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
+) -> Call:
+    """The indices that sort `x` along an axis. The order is stable, when descending too.
+
+    Takes the arguments of `sort`. With `offsets`, indices count from the array's start. `index_dtype` is any integer
+    type that holds the axis's last index.
+    """
+    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
+    return sorting.argsort, options, (x, offsets, out)
+
+
+@operation
+def sort_with_indices(
+    x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
+) -> Call:
+    """`(values, indices)`: what `argsort` gives, and the elements of `x` at those indices. `out` is a pair."""
+    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
+    return sorting.sort_with_indices, options, (x, offsets, out)
+
+
+@operation
+def sort_pairs(
+    keys: Any, values: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, out: Any = None
+) -> Call:
+    """`(keys, values)`, both in the stable order of `keys`.
+
+    Takes the arguments of `sort`. `values` has the shape of `keys` and any type of a fixed size. `out` is a pair, and
+    `out=(keys, values)` sorts in place.
+    """
+    return sorting.sort_pairs, (integer(axis, "axis"), flag(descending, "descending")), (keys, values, offsets, out)
+
+
+@operation
+def topk(
+    x: Any,
+    k: int,
+    axis: int = -1,
+    *,
+    largest: bool = True,
+    sorted: bool = True,
+    lengths: Any = None,
+    index_dtype: Any = _INT64,
+    out: Any = None,
+) -> Call:
+    """`(values, indices)` of the `k` largest elements along an axis. Of equal elements the lower index wins.
+
+    Args:
+        x: An array of bool, or of real numbers of 8 to 64 bits.
+        k: From 0 to the axis's length.
+        axis: The axis to choose along.
+        largest: If false, choose the smallest.
+        sorted: If false, the chosen elements may come in any order.
+        lengths: int32 or int64, of the shape of `x` without `axis`: how many elements of each row count. Slots that a
+            short row cannot fill come last, with index -1 and the worst value (an infinity, else the type's extreme).
+        index_dtype: Any integer type that holds the axis's last index.
+        out: A pair of arrays to write to.
+    """
+    options = integer(k, "k"), integer(axis, "axis"), flag(largest, "largest"), flag(sorted, "sorted")
+    return sorting.topk, (*options, _named(index_dtype)), (x, lengths, out)
+
+
+@operation
+def sort_and_group(keys: Any, *, shift: int = 0, num_groups: int | None = None, indices: bool = True) -> Call:
+    """`(sorted keys, indices or None, offsets)`, where a group is a run of equal `key >> shift`.
+
+    Args:
+        keys: A 1-D array of integers.
+        shift: How many low bits of a key do not tell groups apart. They are still sorted.
+        num_groups: With E, the int64 offsets have E + 1 entries and group g is `offsets[g]:offsets[g + 1]`, even if it
+            is empty; keys of other groups lie before the first offset or after the last. Without, the offsets are each
+            run's start and then the number of keys, and the call waits for the device to learn how many runs there are.
+        indices: Whether to give the stable int64 indices of the sort.
+    """
+    count = None if num_groups is None else integer(num_groups, "num_groups")
+    return sorting.sort_and_group, (integer(shift, "shift"), count, flag(indices, "indices")), (keys,)

@@ -1,0 +1,1 @@
+"""What kernels are built of. Each piece exists once, and knows no kernel."""

@@ -1,0 +1,288 @@
+"""The functions of traced values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from lanewise.core.errors import ArgumentError
+from lanewise.formula.tracing import Term, Traced, apply, as_traced
+
+GELU_TANH_TERMS = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # of x and x^3
+
+
+def _bound(operation: str, x: Term, bound: Term, tie: str) -> Traced:
+    """A minimum or maximum. `tie` names the operand that gets the whole gradient where they are equal, as in torch."""
+    return Traced(operation, (as_traced(x), as_traced(bound)), tie)
+
+
+def where(condition: Term, a: Term, b: Term) -> Traced:
+    """`a` where the condition is not zero, else `b`."""
+    return apply("where", condition, a, b)
+
+
+def maximum(a: Term, b: Term) -> Traced:
+    """The larger; NaN if either is."""
+    return apply("maximum", a, b)
+
+
+def minimum(a: Term, b: Term) -> Traced:
+    """The smaller; NaN if either is."""
+    return apply("minimum", a, b)
+
+
+def clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Traced:
+    """x, held between whichever bounds are given."""
+    x = as_traced(x)
+    x = x if min is None else _bound("maximum", x, min, "first")
+    return x if max is None else _bound("minimum", x, max, "first")
+
+
+def copysign(magnitude: Term, sign: Term) -> Traced:
+    """One value's magnitude with another's sign."""
+    return apply("copysign", magnitude, sign)
+
+
+def fma(a: Term, b: Term, c: Term) -> Traced:
+    """`a * b + c`, rounded once. Lanewise never makes this of `a * b + c` by itself."""
+    return apply("fma", a, b, c)
+
+
+def lerp(start: Term, end: Term, weight: Term) -> Traced:
+    """`start + weight * (end - start)`."""
+    return fma(weight, as_traced(end) - start, start)
+
+
+def pow(base: Term, exponent: Term) -> Traced:
+    """`base ** exponent`."""
+    return as_traced(base) ** exponent
+
+
+def sign(x: Term) -> Traced:
+    """-1, 0 or 1; NaN of NaN."""
+    x = as_traced(x)
+    return where(x > 0, 1, where(x < 0, -1, trunc(x)))
+
+
+def square(x: Term) -> Traced:
+    """`x * x`."""
+    return as_traced(x) * x
+
+
+def abs(x: Term) -> Traced:
+    """The magnitude."""
+    return apply("absolute", x)
+
+
+def reciprocal(x: Term) -> Traced:
+    """`1 / x`."""
+    return 1.0 / as_traced(x)
+
+
+def round(x: Term) -> Traced:
+    """The nearest whole number; ties go to the even one."""
+    return apply("round", x)
+
+
+def floor(x: Term) -> Traced:
+    """The whole number below."""
+    return apply("floor", x)
+
+
+def ceil(x: Term) -> Traced:
+    """The whole number above."""
+    return apply("ceil", x)
+
+
+def trunc(x: Term) -> Traced:
+    """The whole number towards zero."""
+    return apply("trunc", x)
+
+
+def isnan(x: Term) -> Traced:
+    """Whether x is NaN."""
+    return as_traced(x) != x
+
+
+def isinf(x: Term) -> Traced:
+    """Whether x is an infinity."""
+    return abs(x) == math.inf
+
+
+def isfinite(x: Term) -> Traced:
+    """Whether x is neither an infinity nor NaN."""
+    return abs(x) < math.inf
+
+
+def sqrt(x: Term) -> Traced:
+    """The square root, correctly rounded."""
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Term) -> Traced:
+    """`1 / sqrt(x)`."""
+    return apply("rsqrt", x)
+
+
+def exp(x: Term) -> Traced:
+    """e to the power of x."""
+    return apply("exp", x)
+
+
+def exp2(x: Term) -> Traced:
+    """2 to the power of x."""
+    return apply("exp2", x)
+
+
+def expm1(x: Term) -> Traced:
+    """`exp(x) - 1`, accurate near 0."""
+    return apply("expm1", x)
+
+
+def log(x: Term) -> Traced:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+def log2(x: Term) -> Traced:
+    """The logarithm to base 2."""
+    return apply("log2", x)
+
+
+def log10(x: Term) -> Traced:
+    """The logarithm to base 10."""
+    return apply("log10", x)
+
+
+def log1p(x: Term) -> Traced:
+    """`log(1 + x)`, accurate near 0."""
+    return apply("log1p", x)
+
+
+def sin(x: Term) -> Traced:
+    """The sine of an angle in radians."""
+    return apply("sin", x)
+
+
+def cos(x: Term) -> Traced:
+    """The cosine of an angle in radians."""
+    return apply("cos", x)
+
+
+def tanh(x: Term) -> Traced:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def erf(x: Term) -> Traced:
+    """The error function."""
+    return apply("erf", x)
+
+
+def erfc(x: Term) -> Traced:
+    """`1 - erf(x)`, accurate where it is small."""
+    return apply("erfc", x)
+
+
+def sigmoid(x: Term) -> Traced:
+    """`1 / (1 + exp(-x))`."""
+    return apply("sigmoid", x)
+
+
+def logsigmoid(x: Term) -> Traced:
+    """`log(sigmoid(x))`."""
+    return -softplus(-as_traced(x))
+
+
+def silu(x: Term) -> Traced:
+    """`x * sigmoid(x)`."""
+    return sigmoid(x) * x
+
+
+def mish(x: Term) -> Traced:
+    """`x * tanh(softplus(x))`."""
+    return apply("mish_gate", x) * x
+
+
+def relu(x: Term) -> Traced:
+    """x, or 0 where x is negative."""
+    return _bound("maximum", x, 0, "second")
+
+
+def relu6(x: Term) -> Traced:
+    """x, held between 0 and 6."""
+    return hardtanh(x, 0, 6)
+
+
+def hardsigmoid(x: Term) -> Traced:
+    """`clamp(x / 6 + 1 / 2, 0, 1)`."""
+    return hardtanh(fma(x, 1 / 6, 0.5), 0, 1)
+
+
+def hardswish(x: Term) -> Traced:
+    """`x * hardsigmoid(x)`."""
+    return hardsigmoid(x) * x
+
+
+def row_sum(x: Term) -> Traced:
+    """The sum over the last axis, the same for every element of a row."""
+    return apply("row_sum", x)
+
+
+def row_mean(x: Term) -> Traced:
+    """The mean over the last axis, the same for every element of a row."""
+    return apply("row_mean", x)
+
+
+def row_max(x: Term) -> Traced:
+    """The greatest value along the last axis, the same for every element of a row; NaN if any is."""
+    return apply("row_max", x)
+
+
+def hardtanh(x: Term, min_val: Term = -1, max_val: Term = 1) -> Traced:
+    """As `clamp`, but with no gradient at the bounds."""
+    return _bound("minimum", _bound("maximum", x, min_val, "second"), max_val, "second")
+
+
+def leaky_relu(x: Term, negative_slope: Term = 0.01) -> Traced:
+    """x, or `negative_slope * x` where x is negative."""
+    x = as_traced(x)
+    return where(x > 0.0, x, x * negative_slope)
+
+
+def elu(x: Term, alpha: Term = 1.0) -> Traced:
+    """x, or `alpha * (exp(x) - 1)` where x is negative."""
+    x = as_traced(x)
+    return where(x > 0.0, x, expm1(x) * alpha)
+
+
+def softplus(x: Term, beta: Term | None = None) -> Traced:
+    """`log(1 + exp(beta * x)) / beta`, where beta is 1 unless given."""
+    if beta is None:
+        return apply("softplus", x)
+    scaled = as_traced(x) * beta
+    return where(scaled > 40.0, x, softplus(scaled) * reciprocal(beta))
+
+
+def gelu_tanh_exponent(x: Term) -> Traced:
+    """The tanh form of GELU is x times the sigmoid of this."""
+    return fma(square(x), GELU_TANH_TERMS[1], GELU_TANH_TERMS[0]) * x
+
+
+def gelu(x: Term, approximate: str = "none") -> Traced:
+    """x times the normal distribution function, or with `approximate="tanh"` its usual approximation."""
+    if approximate not in ("none", "tanh"):
+        raise ArgumentError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}")
+    return apply("gelu", x) if approximate == "none" else sigmoid(gelu_tanh_exponent(x)) * x
+
+
+BINARY: dict[str, Callable[[Traced, Traced], Traced]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "min": minimum,
+    "max": maximum,
+    **{name: getattr(operator, name) for name in ("ge", "gt", "le", "lt", "eq", "ne")},
+}

@@ -1,0 +1,126 @@
+"""Blocks: the few ways in which elements get from an array into a tile's buffer, where they lie in the output's order.
+
+A tile is covered by blocks of one kind. None touches a byte outside itself, on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import UNSIGNED, DType
+from lanewise.ir import Operand, Value
+from lanewise.kernels.copy.cpu.elements import LANE_BYTES, read
+
+MOST_INTERLEAVED = 4
+
+
+class Block(NamedTuple):
+    """`columns` neighbours of the buffer by `rows` neighbours of the array, or with one row, a piece of both.
+
+    Where the "buffer" is dense its rows follow each other, and where the "array" is its columns do: three channels are
+    then moved by whole vectors.
+    """
+
+    columns: int = 1
+    rows: int = 1
+    step: int | None = 1  # the array's stride between its neighbours; None if an output is scattered
+    dense: Literal["", "buffer", "array"] = ""
+    unit: int = 1  # elements that stay together, and so count as one wider element in all of the above
+    # Whether a table says where its sources are, and where its destinations are. Otherwise they lie a stride apart.
+    listed: tuple[bool, bool] = (False, False)
+    repeats: int = 1  # a small block is moved several times for each entry of the table, which is dearer than it
+    has_twin: bool = False  # a second piece, which overlaps this one, completes a row
+    has_panels: bool = False  # a launch may move panels in the place of these blocks
+    is_row: bool = False  # pieces follow each other up to the twin, which ends the row
+
+    @property
+    def size(self) -> int:
+        return self.columns * self.rows * self.unit
+
+    @property
+    def sources(self) -> int:
+        """In how many places of the array the block lies."""
+        return self.columns if self.step is None or (self.rows > 1 and self.dense != "array") else 1
+
+    @property
+    def destinations(self) -> int:
+        """Likewise of the buffer."""
+        return 1 if self.dense == "buffer" else self.rows
+
+    def __str__(self) -> str:
+        units = f" units of {self.unit}" * (self.unit > 1)
+        if self.rows > 1:
+            return f"{'interleaved' if self.dense else 'transposed'} in blocks of {self.columns}x{self.rows}{units}"
+        return "gathered" if self.columns == 1 or self.step is None else f"copied in pieces of {self.columns}{units}"
+
+
+def unit_type(dtype: DType, unit: int) -> DType:
+    return dtype if unit == 1 else UNSIGNED[dtype.bits * unit]
+
+
+def move_block(
+    block: Block, dtype: DType, sources: Iterable[tuple[Value, Operand]], destinations: Iterable[Value]
+) -> None:
+    """Each source is a pointer and an offset. `dtype` is that of a unit."""
+    columns, rows, step, dense, *_ = block
+    assert step is not None
+    if block.sources == 1:
+        (source,) = sources
+        whole = read(*source, dtype, columns * rows, step)
+        pieces = [whole[row::rows] for row in range(rows)]
+    else:
+        vectors = [read(*source, dtype, rows, step) for source in sources]
+        order = [column * rows + row for row in range(rows) for column in range(columns)]
+        pieces = [ir.permute([ir.join(vectors)], order)] if dense else _transposed(vectors)
+    for piece, destination in zip(pieces, destinations):
+        ir.store(destination, 0, piece)
+
+
+def _transposed(columns: Sequence[Value]) -> list[Value]:
+    count, lane = len(columns), LANE_BYTES // columns[0].dtype.bytes
+    if count > lane:
+        parts = [_transposed(columns[first : first + lane]) for first in range(0, count, lane)]
+        return [ir.join(row) for row in zip(*parts)]
+    pieces = {
+        rows[start]: _piece(vector, start, count)
+        for vector, rows in zipped(columns)
+        for start in range(0, len(rows), count)
+    }
+    return [pieces[row] for row in sorted(pieces)]
+
+
+def zipped(columns: Sequence[Value]) -> list[tuple[Value, list[int]]]:
+    """Vectors that hold the rows of a power of two of columns, each with the row that each of its elements is from.
+
+    A row is at most a lane wide, and every shuffle stays within its lanes.
+    """
+    count, lane = len(columns), LANE_BYTES // columns[0].dtype.bytes
+    vectors = [(column, list(range(column.width))) for column in columns]
+    for stage in range(count.bit_length() - 1):
+        unit, distance, results = 1 << stage, len(vectors) // (count >> stage), []
+        for first in range(0, len(vectors), 2 * distance):
+            for (a, rows), (b, _) in zip(vectors[first : first + distance], vectors[first + distance :]):
+                for order in _zip_orders(a.width, unit, lane):
+                    results.append((ir.permute([a, b], order), [rows[index % a.width] for index in order]))
+        vectors = results
+    return vectors
+
+
+def _zip_orders(width: int, unit: int, lane: int) -> list[list[int]]:
+    """Units from two vectors in turn: of the lower and of the upper half of each lane, or of all of two short ones."""
+    if width < lane:
+        groups = [list(range(0, width, unit))]
+    else:
+        halves = (range(0, lane // 2, unit), range(lane // 2, lane, unit))
+        groups = [[base + start for base in range(0, width, lane) for start in half] for half in halves]
+    return [
+        [side + start + index for start in starts for side in (0, width) for index in range(unit)] for starts in groups
+    ]
+
+
+def _piece(vector: Value, start: int, count: int) -> Value:
+    """A slice to be stored. One that fits an integer is taken as such, which is a single instruction."""
+    bits = count * vector.dtype.bits
+    return vector.bits_as(UNSIGNED[bits])[start // count] if bits in UNSIGNED else vector[start : start + count]

@@ -1,0 +1,170 @@
+"""The one loop that applies a formula: along a run in which every operand is contiguous or constant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
+from lanewise.core.view import View
+from lanewise.ir import Entry, Number, Value
+from lanewise.kernels.copy.cpu.elements import at, copy_bytes, elements_to_line, line_elements, packed
+from lanewise.kernels.copy.problem import Computation
+
+BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
+_LIGHT_COST = 12  # a heavier formula needs four vectors in flight: with two, GELU took 1.5 times as long on a Zen 3
+_HEAVY_COST = 100  # from here on, compile time matters more
+
+
+class Run(NamedTuple):
+    """The address of an operand's element 0. In an array, `ahead` elements further lies what is to be prefetched.
+
+    Without `ahead` it is in a buffer, where a 4-bit element has a byte.
+    """
+
+    pointer: Value
+    dtype: DType
+    ahead: Value | None = None
+
+    def address(self, position: Value) -> Value:
+        return at(self.pointer, position, self.dtype.raw if self.ahead is None else self.dtype)
+
+    def prefetch(self, position: Value, width: int) -> None:
+        if self.ahead is not None:
+            for line in range(0, width, line_elements(self.dtype)):
+                ir.prefetch(at(at(self.pointer, self.ahead + line, self.dtype), position, self.dtype))
+
+
+def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Traits) -> bool:
+    """Whether the outputs should be written past the caches, which saves reading them first.
+
+    On a Zen 3 with 32 MB, that saves 30 % at 64 MB of traffic. At 26 MB it takes up to twice as long if the cache is
+    free, and saves 15 % if other work shares it.
+    """
+    written = sum([view.dtype.byte_count(view.size) for view in outputs])
+    if written < traits.cache_bytes // 8:
+        return False
+    read = sum([stop - start for start, stop in map(View.span, inputs)])
+    return written + read > traits.cache_bytes
+
+
+def declare_numbers(computation: Computation) -> list[Value]:
+    return [ir.parameter(f"number{place}", dtype) for place, dtype in enumerate(computation.number_types)]
+
+
+def stream_arguments(
+    numbers: Sequence[int], leader: DType, is_aligned: bool, is_streaming: bool
+) -> dict[str, Sequence[Entry]]:
+    """Aligned steps start on the leader's cache lines, at the price of a partial step in front."""
+    arguments: dict[str, Sequence[Entry]] = {f"number{place}": (Number(at),) for place, at in enumerate(numbers)}
+    arguments.update(line_mask=(line_elements(leader) - 1 if is_aligned else 0,), is_streaming=(is_streaming,))
+    return arguments
+
+
+class Stream:
+    """An input or number that is a value is the same all along. The mask has a byte an element: 0 for padding."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        inputs: Sequence[Run | Value],
+        numbers: Sequence[Run | Value],
+        outputs: Sequence[Run],
+        mask: Run | Value | None = None,
+    ) -> None:
+        self._computation, self._inputs, self._numbers = computation, inputs, numbers
+        self._outputs, self._mask = outputs, mask
+        # A formula works on 32 bits or more. A light step makes a cache line if the registers allow.
+        lanes = ir.traits().vector_bytes // max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
+        if computation.cost < _LIGHT_COST:
+            self._width = min(4 * lanes if computation.cost else CPU_LINE_BYTES, line_elements(outputs[0].dtype))
+            self._part_width = self._width
+        else:
+            self._width, self._part_width = lanes * (4 if computation.cost < _HEAVY_COST else 2), lanes
+
+    def apply(self, start: Value, stop: Value) -> None:
+        """Compute elements `start` up to `stop`. Only whole lines bypass the caches: the ends share theirs."""
+        leader, line_mask, first = self._outputs[0], ir.parameter("line_mask", S64), start
+        if leader.ahead is not None:
+            first = ir.minimum(start + (elements_to_line(leader.address(start), leader.dtype) & line_mask), stop)
+        last = first + (stop - first & ~(line_mask | self._width - 1))
+        if leader.ahead is not None:
+            # A store that misses the caches would hold up all those behind it.
+            with ir.when(last - first < stop - start):
+                ir.prefetch(leader.address(ir.select(start < first, start, stop - 1)))
+                ir.prefetch(leader.address(ir.select(last < stop, stop - 1, start)))
+        self._whole_steps(first, last, self._is_streaming())
+
+        position = ir.Variable(start)
+        with ir.repeat():
+            here = ir.select(position.get().equal(first), last, position.get())
+            ir.leave_if(here >= stop)
+            end = ir.minimum(here + self._part_width, ir.select(here < first, first, stop))
+            self._part_of_step(here, end - here)
+            position.set(end)
+
+    def _is_streaming(self) -> Value:
+        """Not in place, where the lines are in the cache already and pushing them out takes twice as long."""
+        is_streaming, leader = ir.parameter("is_streaming", S64).differs(0), self._outputs[0]
+        for run in self._inputs:
+            if isinstance(run, Run) and run.ahead is not None and leader.ahead is not None:
+                is_streaming &= ir.address_bits(run.pointer).differs(ir.address_bits(leader.pointer))
+        return is_streaming
+
+    def _results(self, position: Value, width: int, source: Callable[[Run], Value]) -> list[Value]:
+        inputs, numbers = (
+            [each if isinstance(each, Value) else ir.load(source(each), 0, each.dtype, width) for each in operands]
+            for operands in ([_as_bits(each) for each in self._inputs], self._numbers)
+        )
+        results = [ir.fit(result, result.dtype, width) for result in self._computation.apply(inputs, numbers)]
+        if isinstance(self._mask, Run):
+            keep = ir.load(self._mask.pointer, position, S8, width)
+            results = [result & keep.to(SIGNED[result.dtype.bits]).bits_as(result.dtype) for result in results]
+        return [bits if run.ahead is None else packed(bits, run.dtype) for run, bits in zip(self._outputs, results)]
+
+    def _whole_steps(self, first: Value, last: Value, is_streaming: Value) -> None:
+        sizes = [min(CPU_LINE_BYTES, run.dtype.byte_count(self._width)) for run in self._outputs]
+        bypasses = [
+            None if run.ahead is None else is_streaming & (ir.address_bits(run.address(first)) & size - 1).equal(0)
+            for run, size in zip(self._outputs, sizes)
+        ]
+        with ir.count(first, last, self._width) as position:
+
+            def source(run: Run) -> Value:
+                run.prefetch(position, self._width)
+                return run.address(position)
+
+            results = self._results(position, self._width, source)
+            for run, result, size, bypass in zip(self._outputs, results, sizes, bypasses):
+                if bypass is not None:
+                    with ir.when(bypass):
+                        ir.store(run.address(position), 0, result, alignment=size, streaming=True)
+                with ir.when(None if bypass is None else ~bypass):
+                    run.prefetch(position, self._width)
+                    ir.store(run.address(position), 0, result)
+
+    def _part_of_step(self, position: Value, count: Value) -> None:
+        """Arrays are read and written through a buffer, so that no byte beyond the `count` elements is touched."""
+
+        def source(run: Run) -> Value:
+            if run.ahead is None:
+                return run.address(position)
+            buffer = ir.shared_memory(self._part_width * run.dtype.bytes)
+            # Junk might be subnormal, which is slow to compute with.
+            ir.store(buffer, 0, ir.constant(0, U8, self._part_width * run.dtype.bytes))
+            copy_bytes(buffer, run.address(position), count * run.dtype.bytes)
+            return buffer
+
+        for run, result in zip(self._outputs, self._results(position, self._part_width, source)):
+            if run.ahead is None:
+                ir.store(run.address(position), 0, result)
+            else:
+                buffer = ir.shared_memory(self._part_width * run.dtype.bytes)
+                ir.store(buffer, 0, result)
+                copy_bytes(run.address(position), buffer, count * run.dtype.bits >> 3)
+
+
+def _as_bits(operand: Run | Value) -> Run | Value:
+    return operand._replace(dtype=operand.dtype.raw) if isinstance(operand, Run) else operand

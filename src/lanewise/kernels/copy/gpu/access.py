@@ -1,0 +1,203 @@
+"""How a thread finds, reads and writes the elements of one chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
+from lanewise.ir import Value
+from lanewise.ir.division import divide_small, small_reciprocal
+from lanewise.kernels.copy.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
+from lanewise.kernels.copy.gpu.spec import Access, Stage, TileSpec
+from lanewise.kernels.copy.gpu.table import find_piece
+from lanewise.kernels.copy.gpu.walk import Period, Walk
+
+
+def chunk_elements(bits: int) -> int:
+    return ir.VECTOR_BYTES * 8 // bits
+
+
+def local_units(bits: int) -> int:
+    """How far apart neighbours are in a stage's column. Counting bytes saves a multiplication for each element."""
+    return max(bits // 8, 1)
+
+
+def slip_entries(slips: Sequence[tuple[int, int]]) -> list[int]:
+    """What `Tile.slips` reads: the period after which they all repeat, and then each one."""
+    entries = [entry for place, slip in slips for entry in (*small_reciprocal(place), slip)]
+    return [*ir.pack_radices([slips[-1][0]]), *entries]
+
+
+class Tile:
+    """The tile of the current group. Every pointer is aligned to a chunk, so an index tells its own alignment."""
+
+    def __init__(self, spec: TileSpec) -> None:
+        self.spec = spec
+        self.table, self._number = find_piece(ir.block_index(), spec.capacity)
+        self._outer = self.walk("outer", spec.outer_modes)._replace(is_small=False)
+        self._stages = {
+            access.stage.column: access.stage
+            for sweep in spec.sweeps
+            for access in sweep.reads + sweep.writes
+            if access.stage
+        }
+
+    def walk(self, name: str, modes: int) -> Walk:
+        return Walk(name, modes, self.spec.columns, self.spec.index_type, table=self.table)
+
+    def pointer(self, view: int) -> Value:
+        return self.table.get("views", POINTER, len(self.spec.bits), view)
+
+    def limit(self, column: int) -> Value:
+        """Where a coordinate's data or a position ends."""
+        return self.table.get("limits", self.spec.index_type, self.spec.columns, column)
+
+    def line(self, stage: Stage) -> tuple[Value, Value]:
+        """From a line's first element to its lowest, which differ if strides are negative; and the line's length."""
+        lowest, length = (self.table.get(f"line{stage.view}", self.spec.index_type, 2, field) for field in range(2))
+        return lowest, length
+
+    def origin(self, column: int) -> Value:
+        """The column's value at the tile's first element."""
+        base = self.table.get("bases", self.spec.index_type, self.spec.columns, column)
+        if stage := self._stages.get(column):
+            bits, (lowest, _) = self.spec.bits[stage.view], self.line(stage)
+            first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.slips else 0)
+            return base + (first & chunk_elements(bits) - 1) * local_units(bits)
+        return self._outer.offset(base, self._number, column)
+
+    def folds(self, view: int, coordinate_at: Callable[[int], Value]) -> Value | int:
+        """What the view's folds add to its index."""
+        spec, unsigned = self.spec, UNSIGNED[self.spec.index_type.bits]
+        total: Value | int = 0
+        for number, (column, coordinate) in enumerate(spec.folds):
+            if column == view:
+                start, multiplier, shift, stride = (
+                    self.table.get("folds", unsigned, 4 * len(spec.folds), 4 * number + field) for field in range(4)
+                )
+                quotient = ir.divide(coordinate_at(coordinate).to(unsigned) + start, multiplier, shift)
+                total = (quotient * stride).to(spec.index_type) + total
+        return total
+
+    def slips(self, stage: Stage, position: Value, width: int = 1) -> Value | int:
+        """What the stage's slips add to its offsets at `width` positions of the tile's run, from `position` on."""
+        if not stage.slips:
+            return 0
+        count = 3 + 3 * stage.slips
+        period, *entries = (self.table.get(f"slips{stage.view}", U32, count, field) for field in range(count))
+        start = self.origin(self.spec.folds[0][1]).to(U32)
+        phase, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
+        total = ir.constant(0, U32)
+        for multiplier, shift, slip in zip(entries[2::3], entries[3::3], entries[4::3]):
+            total = total - divide_small(phase, multiplier, shift) * slip
+            total = total + ((phase + position) * multiplier + places * multiplier >> shift) * slip
+        return total.to(self.spec.index_type)
+
+    def holds_chunk(self, view: int, index: Value) -> Value:
+        """Whether the aligned chunk of this index has any of the view's span."""
+        unsigned = UNSIGNED[self.spec.index_type.bits]
+        start, length = (self.table.get("spans", unsigned, 2 * len(self.spec.bits), 2 * view + end) for end in range(2))
+        return index.to(unsigned) - start < length
+
+    def local_byte(self, stage: Stage, offset: Value) -> Value:
+        """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
+        byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
+        if not stage.is_swizzled:
+            return byte
+        return byte ^ (byte >> self.table.get(f"swizzle{stage.view}", U32) & 0x70)
+
+
+class Chunk:
+    """`width` elements from a position in one row's run. `exists` is false beyond the end of the space."""
+
+    def __init__(
+        self, tile: Tile, rows: Walk, run: Walk | Period, row: Value, position: Value, width: int, exists: Value
+    ):
+        self._tile, self._rows, self._run, self._row = tile, rows, run, row
+        self._position, self.width, self.exists = position, width, exists
+
+    def front(self, width: int) -> Chunk:
+        """The first few elements."""
+        return Chunk(self._tile, self._rows, self._run, self._row, self._position, width, self.exists)
+
+    def is_data(self) -> Value | None:
+        """False for the elements that are padding."""
+        return ir.all_of(
+            self._offset(coordinate, self.width if varies else 1) < self._tile.limit(coordinate)
+            for coordinate, varies in self._tile.spec.bounds
+        )
+
+    def read(self, access: Access, mask: Value | None) -> Value:
+        """The chunk's elements; of those that are the same, only the first."""
+        bits = self._tile.spec.bits[access.view]
+        if access.pattern in ("same", "scattered") or self.width == 1:
+            return self._read_elements(access, bits, mask)
+        index = self._index(access, 1, is_contiguous=True)
+        if access.pattern == "vector":
+            return unpack(self._read_aligned(access, index, mask), bits)
+        units = local_units(bits) if access.stage else 1
+        skipped = index & self.width * units - 1
+        low = self._read_aligned(access, index - skipped, mask)
+        is_needed = ir.all_of([mask, skipped.differs(0)])
+        high = self._read_aligned(access, index - skipped + self.width * units, is_needed)
+        return unpack(realign(low, high, skipped >> units.bit_length() - 1, bits), bits)
+
+    def write(self, access: Access, value: Value) -> None:
+        tile, bits = self._tile, self._tile.spec.bits[access.view]
+        value = ir.fit(value, value.dtype, self.width)
+        is_vector = access.pattern == "vector"
+        index = self._index(access, 1 if is_vector else self.width, is_vector)
+        if access.stage:
+            parts = [value] if is_vector else value.elements()
+            for byte, part in zip(tile.local_byte(access.stage, index).elements(), parts):
+                store_chunk(ir.advance(ir.dynamic_shared_memory(), byte, U8), ir.constant(0, U32), bits, part)
+        elif is_vector:
+            store_chunk(tile.pointer(access.view), index, bits, value)
+        else:
+            ir.store(tile.pointer(access.view), index, value)
+
+    def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
+        width = self.width if access.pattern == "scattered" else 1
+        index = self._index(access, width, is_contiguous=access.pattern in ("vector", "shifted"))[:: access.repeat]
+        if access.stage:
+            pointers = [
+                ir.advance(ir.dynamic_shared_memory(), byte, U8)
+                for byte in self._tile.local_byte(access.stage, index).elements()
+            ]
+            value = ir.join([ir.load(pointer, 0, UNSIGNED[max(bits, 8)]) for pointer in pointers])
+            return value if bits >= 8 else (value.to(U32) >> (index.to(U32) & 1) * 4 & 15).to(U8)
+        is_data = self.is_data()
+        if is_data is not None and is_data.width > 1:
+            is_data = is_data[:: access.repeat] if width > 1 else ir.mask_bits(is_data).differs(0)
+        return load_elements(self._tile.pointer(access.view), index, bits, ir.all_of([mask, is_data]))
+
+    def _read_aligned(self, access: Access, index: Value, mask: Value | None) -> Value:
+        tile, bits = self._tile, self._tile.spec.bits[access.view]
+        if access.stage:
+            pointer = ir.advance(ir.dynamic_shared_memory(), tile.local_byte(access.stage, index), U8)
+            return load_chunk(pointer, ir.constant(0, U32), bits, self.width, mask, covering=False)
+        # A chunk may be part data and part padding, which the input need not have.
+        is_padded = bool(tile.spec.bounds)
+        if is_padded:
+            mask = ir.all_of([mask, tile.holds_chunk(access.view, index)])
+        covering = is_padded or access.pattern == "shifted"
+        return load_chunk(tile.pointer(access.view), index, bits, self.width, mask, covering)
+
+    def _index(self, access: Access, width: int, is_contiguous: bool) -> Value:
+        tile, spec = self._tile, self._tile.spec
+        column = access.stage.column if access.stage else access.view
+        if access.pattern == "scattered":
+            index = self._offset(column, width)
+        else:
+            index = self._rows.offset(tile.origin(column), self._row, column)
+            if is_contiguous:
+                units = local_units(spec.bits[access.view]) if access.stage else 1
+                index = index + self._position.to(spec.index_type) * units
+        if access.stage:
+            return index + tile.slips(access.stage, self._position, width)
+        return index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
+
+    def _offset(self, column: int, width: int) -> Value:
+        start = self._rows.offset(self._tile.origin(column), self._row, column)
+        return self._run.offset(start, self._position, column, width)

@@ -1,0 +1,127 @@
+"""Concat and split of like pieces in any layout, however narrow.
+
+Threads walk the whole array, so its accesses are always aligned chunks. A thread keeps one place in the row and steps
+down the rows. It therefore finds out once which piece each *unit* of its chunk belongs to, and from then on has a
+pointer and a stride for each. A unit is the widest access that no seam cuts: 16 bytes at best, one element at worst.
+Where units would be small but pieces are not, the chunk is *spliced* from misaligned chunks of two pieces instead.
+Where a row is no multiple of a chunk, a few rows together are one *long row* that is. Where the rows are few
+and an outer mode has more, they become the *laps* of one row, and the thread steps down that mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import POINTER, S32, U32, UNSIGNED, DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Kernel, Value
+from lanewise.kernels.copy.gpu.join_parts import Cursor, Splice, Unit, Units
+from lanewise.kernels.copy.gpu.join_places import Axis, Place
+from lanewise.kernels.copy.gpu.walk import Grid
+from lanewise.kernels.copy.problem import Computation
+
+# How a chunk's elements are fetched: in units, or as misaligned chunks of the two pieces that it can meet.
+Reading = Literal["direct", "spliced"]
+
+
+class JoinSpec(NamedTuple):
+    computation: Computation
+    is_split: bool
+    whole_bits: int
+    piece_bits: int
+    stride_type: DType
+    capacity: int
+    outer_modes: int  # beyond the rows' own
+    is_blocked: bool
+    laps: int  # the modes that lengthen a row
+    reading: Reading
+    threads: int
+    width: int  # elements in a chunk
+    unit: int  # elements in a unit
+    unroll: int
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("split" if self.is_split else "concat", traits, self.threads) as builder:
+            _Joiner(self).run()
+        return builder.finish()
+
+
+class _Joiner:
+    def __init__(self, spec: JoinSpec) -> None:
+        self._spec = spec
+        self._rows, self._long_shift, self._chunks, self._rows_per_group = ir.parameters("sizes", U32, 4)
+        # Neighbouring blocks read the same cache lines of a piece, so their groups are neighbours too.
+        digits = ir.digits(ir.block_index(), "groups", spec.is_blocked + 3 + spec.outer_modes)
+        self._block = digits.pop(0) if spec.is_blocked else None
+        self._column_tile, row_tile, *self._outer_digits, _ = digits
+        self._axis = Axis(spec.capacity, spec.laps, self._block)
+        self._start = row_tile * self._rows_per_group
+
+    def run(self) -> None:
+        spec, grid = self._spec, Grid("threads")
+        first_row, place = grid.split(ir.thread_index())
+        chunk = self._column_tile * grid.per_row + place
+        with ir.when((ir.thread_index() < grid.count) & (chunk < self._chunks)):
+            column = chunk * spec.width
+            whole, parts = self._whole_cursor(column), self._parts(column)
+            full_rows = (self._rows - parts.last_row + (1 << self._long_shift) - 1) >> self._long_shift
+            start, step = self._start, ir.parameter("row_step", U32)
+            stop = ir.minimum(start + self._rows_per_group, full_rows)
+            with ir.count(start + first_row, stop, step * spec.unroll) as row:
+                rows = [row + step * turn if turn else row for turn in range(spec.unroll)]
+                parts.move(whole, [(each, None if each is row else each < stop) for each in rows])
+            with ir.when(first_row.equal(0) & (full_rows - start < self._rows_per_group)):
+                parts.move_last(whole, full_rows, self._rows - (full_rows << self._long_shift))
+
+    def _parts(self, column: Value) -> Units | Splice:
+        spec = self._spec
+        if spec.reading == "spliced":
+            return self._splice(self._axis.place(column))
+        units = [self._unit(self._axis.place(column + offset)) for offset in range(0, spec.width, spec.unit)]
+        return Units(spec.computation, spec.is_split, spec.unit, units)
+
+    def _whole_cursor(self, column: Value) -> Cursor:
+        spec = self._spec
+        dtype = UNSIGNED[spec.whole_bits]
+        row_stride, block_stride, *outer = ir.parameters("whole_strides", spec.stride_type, 2 + spec.outer_modes)
+        offset = self._outer_offset(column.to(spec.stride_type), outer)
+        if self._block is not None:
+            offset = offset + self._block.to(spec.stride_type) * block_stride
+        return self._cursor(ir.parameter("whole", POINTER), offset, row_stride, dtype)
+
+    def _unit(self, place: Place) -> Unit:
+        is_data = None if self._block is None else self._axis.holds(place)
+        return Unit(self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation), is_data)
+
+    def _splice(self, place: Place) -> Splice:
+        spec = self._spec
+        seam, later, stop = self._axis.seam_after(place, spec.width)
+        early, late = self._piece_cursor(place), self._piece_cursor(later).advanced(-seam.to(S32))
+        return Splice(spec.computation, spec.width, early, late, seam, stop, place.row, later.row)
+
+    def _piece_cursor(self, place: Place) -> Cursor:
+        spec, wide, index = self._spec, self._spec.stride_type, place.own_index
+        count = 4 + spec.outer_modes + spec.laps
+        row_stride, block_stride, *others = (
+            place.table.get("piece_strides", wide, count, field) for field in range(count)
+        )
+        inner_stride, axis_stride, *lap_strides = others[spec.outer_modes :]
+        offset = place.row.to(wide) * row_stride + place.inner.to(wide) * inner_stride
+        for lap, stride in zip(place.laps, lap_strides):
+            offset = offset + lap.to(wide) * stride
+        if spec.is_blocked:
+            index, own_block = ir.digits(index, "own_block")
+            offset = offset + own_block.to(wide) * block_stride
+        offset = self._outer_offset(offset + index.to(wide) * axis_stride, others)
+        return self._cursor(place.table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
+
+    def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
+        for digit, stride in zip(self._outer_digits, strides):
+            offset = offset + digit.to(offset.dtype) * stride
+        return offset
+
+    def _cursor(self, pointer: Value, offset: Value, row_stride: Value, dtype: DType) -> Cursor:
+        step = (row_stride << self._long_shift.to(row_stride.dtype)) * dtype.bytes
+        return Cursor(ir.advance(pointer, offset, dtype), step, dtype)

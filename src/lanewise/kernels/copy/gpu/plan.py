@@ -1,0 +1,236 @@
+"""From a problem to the launch of a tile kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import S32, S64
+from lanewise.core.errors import ArrayError
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.space import Space, normalise
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Address, Entry, Launch, Number
+from lanewise.kernels.copy.gpu.access import chunk_elements, local_units, slip_entries
+from lanewise.kernels.copy.gpu.banks import NO_SWIZZLE, choose_bands, swizzle_shift
+from lanewise.kernels.copy.gpu.lanes import plan_in_lanes
+from lanewise.kernels.copy.gpu.order import order_tiles
+from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
+from lanewise.kernels.copy.gpu.shape import few_channels
+from lanewise.kernels.copy.gpu.spec import Access, Stage, Sweep, TileSpec
+from lanewise.kernels.copy.gpu.stage import StageLayout
+from lanewise.kernels.copy.gpu.tiling import choose_tiling
+from lanewise.kernels.copy.gpu.tuning import TUNING, Tuning
+from lanewise.kernels.copy.gpu.walk import grid_entries, period_entries, walk_arguments
+from lanewise.kernels.copy.problem import Problem
+
+NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with room for a tile's overhang
+
+
+class Description(NamedTuple):
+    space: Space
+    tile: list[int]
+    sweep: Sweep
+
+    def __str__(self) -> str:
+        reads = ", ".join(("staged " if access.stage else "") + access.pattern for access in self.sweep.reads)
+        return (
+            f"axes (extent:strides, outputs first) {self.space}\n"
+            f"tile {'x'.join(map(str, self.tile))}, chunks of {self.sweep.width}"
+            f"{' with edges' if self.sweep.has_edges else ''}, reads: {reads or 'none'}"
+        )
+
+
+def from_aligned_address(view: View) -> View:
+    """The view counted from the aligned address at or below its slot's, so that an index tells its alignment."""
+    if not view.misalignment:
+        return view
+    if view.misalignment % view.dtype.bytes:
+        raise ArrayError(
+            f"an array of {view.dtype.long_name} starts at an address that is no multiple of {view.dtype.bytes}, "
+            "which only the cpu device can read; copy it first"
+        )
+    return view._replace(offset=view.offset + view.misalignment * 8 // view.dtype.bits)
+
+
+def _span_in_chunks(view: View) -> tuple[int, int]:
+    """The first index of the aligned chunks that hold a view, and the elements in them."""
+    start, stop = view.span()
+    first, last = (start + view.misalignment) // ir.VECTOR_BYTES, ceil_divide(stop + view.misalignment, ir.VECTOR_BYTES)
+    per_chunk = chunk_elements(view.dtype.bits)
+    return first * per_chunk, (last - first) * per_chunk
+
+
+def plan_launches(problem: Problem, traits: Traits, tuning: Tuning = TUNING) -> list[Launch]:
+    return [plan_in_lanes(problem, traits) or _Planner(problem, traits, tuning).launch()]
+
+
+class _Planner:
+    """Collects a kernel's columns and arguments. A column has a base, and a stride in each mode."""
+
+    def __init__(self, problem: Problem, traits: Traits, tuning: Tuning) -> None:
+        self.problem, self.traits, self.tuning = problem, traits, tuning
+        self.views = (*problem.outputs, *problem.inputs)
+        space = normalise([from_aligned_address(view) for view in self.views])
+        self.bits = bits = tuple([view.dtype.bits for view in self.views])
+        self.outputs = len(problem.outputs)
+        self.tiling = choose_tiling(space, bits, problem, traits, tuning)
+        self.space = space = self.tiling.space
+        self.tile = self.tiling.tile
+        self.strides = [list(mode.strides) for mode in space.modes]
+        self.bases = list(space.bases)
+        self.limits = [0] * len(self.bases)  # where each bounded coordinate and each position ends
+        for bound in space.bounds:
+            self.limits[bound.coordinate] = bound.limit
+        self.arguments: dict[str, Sequence[Entry]] = {}
+        self.walks: list[tuple[str, Sequence[int], Sequence[int]]] = []  # a name, the modes, and all extents
+        self.shared_bytes = 0
+
+    def launch(self) -> Launch:
+        space, views, run = self.space, self.views, self.tiling.run
+        stages = {column: self._add_stage(column, layout) for column, layout in self.tiling.layouts.items()}
+        accesses = [
+            Access(column, pattern_of(space, run, column, self.bits[column], column < self.outputs), stages.get(column))
+            for column in range(len(views))
+        ]
+        sweeps = [self._add_sweep(0, run, self.tiling.unroll, accesses[self.outputs :], accesses[: self.outputs])]
+        for column, stage in stages.items():
+            if column < self.outputs:
+                sweeps.append(self._add_copy_out(len(sweeps), stage))
+        spans = [_span_in_chunks(view) for view in views]
+        groups, outer_modes = self._add_outer_walk()
+        for name, indices, extents in self.walks:
+            strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
+            self.arguments |= walk_arguments(name, [extents[index] for index in indices], strides)
+        index_type = S32 if max([abs(start) + length for start, length in spans]) < NARROW_REACH else S64
+        self.arguments |= {
+            "views": [Address(view.slot, -view.misalignment) for view in views],
+            "bases": self.bases,
+            "spans": [entry for span in spans for entry in span],
+            "limits": self.limits,
+            "folds": [
+                entry
+                for fold in space.folds
+                for entry in (fold.start, *ir.reciprocal(fold.divisor, index_type.bits), fold.stride)
+            ],
+            **{f"number{index}": (Number(position),) for index, position in enumerate(self.problem.numbers)},
+        }
+        spec = TileSpec(
+            self.problem.computation,
+            self.bits,
+            index_type,
+            self.tiling.threads,
+            len(self.bases),
+            outer_modes,
+            tuple([(bound.coordinate, run.moves(space, bound.coordinate)) for bound in space.bounds]),
+            tuple([(fold.column, fold.coordinate) for fold in space.folds]),
+            tuple(sweeps),
+        )
+        work = space.size * sum(self.bits) // 8
+        return Launch(spec, groups, self.arguments, self.shared_bytes, work, Description(space, self.tile, sweeps[0]))
+
+    def _add_column(self, strides: Sequence[int], base: int = 0, limit: int = 0) -> int:
+        for row, stride in zip(self.strides, strides):
+            row.append(stride)
+        self.bases.append(base)
+        self.limits.append(limit)
+        return len(self.bases) - 1
+
+    def _add_position(self, index: int, stride: int = 1) -> int:
+        """A column that counts along one mode, up to its end."""
+        strides = [0] * len(self.tile)
+        strides[index] = stride
+        return self._add_column(strides, limit=self.space.modes[index].extent * stride)
+
+    def _add_stage(self, view: int, layout: StageLayout) -> Stage:
+        bits = self.bits[view]
+        base = self.shared_bytes * (2 if bits == 4 else 1) - layout.lowest * local_units(bits)
+        shift = swizzle_shift(layout, self.tile, bits, self.tiling.run.width)
+        self.shared_bytes += layout.size
+        self.walks.append((f"lines{view}", layout.line_modes, self.tiling.touched))
+        lines = prod([self.tiling.touched[index] for index in layout.line_modes])
+        # A thread that copies several chunks of a line finds the line only once.
+        chunks = layout.chunks_per_line
+        line_threads = self.tuning.narrowing_line_threads if bits > self.bits[0] else self.tuning.line_threads
+        turns = max(min(chunks // line_threads, lines * chunks // self.tiling.threads), 1)
+        self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
+        self.arguments[f"line{view}"] = (layout.lowest, chunks * chunk_elements(bits))
+        self.arguments[f"swizzle{view}"] = (shift,)
+        if layout.slips:
+            self.arguments[f"slips{view}"] = slip_entries(layout.slips)
+        column = self._add_column(layout.strides, base)
+        # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
+        is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
+        return Stage(view, column, max(len(layout.line_modes), 1), is_swizzled, len(layout.slips))
+
+    def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
+        tile, last = self.tile, run.modes[-1]
+        run_column = self._add_position(last, run.length // tile[last])
+        # One column at least, so that a tile which happens to hold all rows takes the same kernel.
+        partial = [index for index in run.rows if tile[index] < self.space.modes[index].extent] or run.rows[-1:]
+        row_columns = tuple([self._add_position(index) for index in partial])
+        rows = prod([tile[index] for index in run.rows])
+        self.walks.append((f"rows{number}", run.rows, tile))
+        live = run.width
+        if is_periodic := run.is_periodic(tile):
+            if not number and len(run.modes) == 1 and (few := few_channels(self.space)) and few < live:
+                live = few
+                reads = [read if read.pattern == "same" else read._replace(pattern="scattered") for read in reads]
+            reads = self._add_period(number, run, reads, writes)
+        # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
+        self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
+        self.arguments[f"chunks{number}"] = grid_entries(rows, run.chunks)
+        self.arguments[f"ends{number}"] = (run.length, run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
+        # The most edge elements in a row of a tile that holds neither end of the run, its start, its end, or both.
+        edges = (0, run.alignment - 1, run.tail_elements, run.edge_elements) if run.edge_elements else (0,) * 4
+        per_item = 2 if self.bits[writes[0].view] == 4 else 1
+        self.arguments[f"edges{number}"] = [
+            entry for count in edges for entry in grid_entries(rows, ceil_divide(count, per_item), is_small=False)
+        ]
+        is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
+        if is_banded:
+            self._add_bands(number, run, rows)
+        run_modes = 0 if is_periodic else len(run.modes)
+        shape = (run.width, live, unroll, run_modes, len(run.rows), run.edge_elements > 0, is_banded)
+        return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
+
+    def _add_bands(self, number: int, run: Run, rows: int) -> None:
+        band, spacing = choose_bands(self.tiling, run, rows, self.bits, self.tuning)
+        self.arguments[f"bands{number}"] = (band.bit_length() - 1, spacing.bit_length() - 1, rows)
+        items, *division = grid_entries(round_up(ceil_divide(rows, band), spacing), run.chunks)
+        self.arguments[f"chunks{number}"] = (round_up(items, 8) * band, *division)
+
+    def _add_period(self, number: int, run: Run, reads: list[Access], writes: list[Access]) -> list[Access]:
+        """Say where a chunk's elements lie in each column that is not contiguous. Gives the reads with repeats."""
+        scattered = [access for access in reads + writes if access.pattern == "scattered"]
+        columns = [access.stage.column if access.stage else access.view for access in scattered]
+        extents = [self.tile[index] for index in run.modes]
+        for column in (*columns, *range(len(self.views), len(self.space.bases))):
+            strides = [self.strides[index][column] for index in run.modes]
+            self.arguments[f"period{number}_{column}"] = period_entries(extents, strides, run.width)
+        return [
+            access._replace(repeat=repeat_of(self.space, run, access.view)) if access in scattered else access
+            for access in reads
+        ]
+
+    def _add_copy_out(self, number: int, stage: Stage) -> Sweep:
+        space, view, bits = self.space, stage.view, self.bits[stage.view]
+        width = choose_width(space, view, bits, bits)
+        run = choose_run(space, self.tile, view, width, 0, self.tuning)
+        pattern = pattern_of(space, run, view, bits, is_written=True)
+        return self._add_sweep(number, run, 1, [Access(view, pattern, stage)], [Access(view, pattern)])
+
+    def _add_outer_walk(self) -> tuple[int, int]:
+        """Gives the number of tiles, and of the modes that count them."""
+        order = order_tiles(self.tiling, self.bits, self.traits)
+        counts = [ceil_divide(self.space.modes[index].extent, self.tile[index]) for index in order]
+        strides = [[stride * self.tile[index] for stride in self.strides[index]] for index in order]
+        # Idle modes cost a few instructions a thread, and let more shapes share a kernel.
+        modes = 1 if len(self.tile) == 1 else max(round_up(len(order), 2), 2)
+        idle = modes - len(order)
+        counts, strides = counts + [1] * idle, strides + [[0] * len(self.bases)] * idle
+        self.arguments |= walk_arguments("outer", counts, strides, is_small=False)
+        return prod(counts), modes

@@ -1,0 +1,57 @@
+"""Launch arguments with an entry for each of many pieces, so that one launch serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import U32, DType
+from lanewise.core.traits import Traits
+from lanewise.ir import Entry, Number, Value
+from lanewise.kernels.copy.problem import Computation, Problem
+
+# A table's size is compiled in, and a launch copies all of it. So there are a few sizes, the last cut to what fits.
+_CAPACITIES = (8, 32, 512)
+_OTHER_ARGUMENT_BYTES = 256
+
+
+def table_capacity(pieces: int, bytes_per_piece: int, traits: Traits) -> int:
+    fitting = max((traits.argument_bytes - _OTHER_ARGUMENT_BYTES) // bytes_per_piece, 1)
+    return min(next((capacity for capacity in _CAPACITIES if capacity >= pieces), _CAPACITIES[-1]), fitting)
+
+
+class Table(NamedTuple):
+    """The arguments of one piece among `capacity`."""
+
+    capacity: int = 1
+    piece: Value | int = 0
+
+    def get(self, name: str, dtype: DType, count: int = 1, index: Value | int = 0) -> Value:
+        return ir.parameter(name, dtype, self.capacity * count, self.piece * count + index)
+
+    def numbers(self, computation: Computation, name: str = "number") -> list[Value]:
+        return [self.get(f"{name}{index}", dtype) for index, dtype in enumerate(computation.number_types)]
+
+
+def search_arguments(starts: Sequence[int]) -> dict[str, Sequence[Entry]]:
+    return {"piece_starts": starts, "pieces": (len(starts),)}
+
+
+def number_arguments(pieces: Sequence[Problem], name: str = "number") -> dict[str, Sequence[Entry]]:
+    """What `Table.numbers` reads."""
+    columns = zip(*(piece.numbers for piece in pieces))
+    return {f"{name}{index}": [Number(position) for position in column] for index, column in enumerate(columns)}
+
+
+def find_piece(position: Value, capacity: int) -> tuple[Table, Value]:
+    """The last piece that starts at or before a position, and the position within it."""
+    if capacity == 1:
+        return Table(), position
+    last = ir.parameter("pieces", U32) - 1
+    piece = ir.constant(0, U32)
+    for bit in reversed(range((capacity - 1).bit_length())):
+        probe = ir.minimum(piece + (1 << bit), last)
+        piece = ir.select(Table(capacity, probe).get("piece_starts", U32) <= position, probe, piece)
+    table = Table(capacity, piece)
+    return table, position - table.get("piece_starts", U32)

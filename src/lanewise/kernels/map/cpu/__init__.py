@@ -1,6 +1,0 @@
-"""The map family on a CPU."""
-
-from lanewise.kernels.map.cpu.join_planner import plan_join, plan_part
-from lanewise.kernels.map.cpu.planner import plan_launches
-
-__all__ = ["plan_join", "plan_launches", "plan_part"]

@@ -1,0 +1,64 @@
+"""Asking the cache for what a tile will soon read, or write only in part."""
+
+from __future__ import annotations
+
+from lanewise import ir
+from lanewise.core.dtypes import S64, U8, U32
+from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import CPU_LINE_BYTES, GPU_LINE_BYTES, SECTOR_BYTES
+from lanewise.kernels.rows.spec import Access
+from lanewise.kernels.rows.tile import Tile
+
+
+def prefetch(tile: Tile) -> None:
+    """To be called once the tile's own loads have been issued."""
+    spec = tile.spec
+    reads, writes = [access for _, access in spec.reads], [write.access for write in spec.writes]
+    if ir.traits().kind == "cpu":
+        for access in reads + writes:
+            _further_along(tile, access)
+        return
+    for access in writes:
+        if access.shares_sectors:
+            _shared_sectors(tile, access)
+    if spec.shape.looks_ahead:
+        later = tile.number + ir.parameter("lead", U32)
+        with ir.when(later < ir.parameter("walk", U32, 5, 3)):
+            for access in reads:
+                if access.pattern == "columns" and not access.is_late:
+                    _whole_tile(Tile(spec, later), access)
+
+
+def _further_along(tile: Tile, access: Access) -> None:
+    """The lines of a tile that is soon to come. A CPU would not ask for them while it computes on cached ones."""
+    if access.pattern == "columns":
+        ahead = ir.parameter("ahead", S64, tile.spec.columns, access.view)
+        start = ir.advance(tile.row_run(access, (0, 0)).pointer, ahead, U8)
+        for byte in range(0, access.dtype.byte_count(tile.spec.shape.extents[1]), CPU_LINE_BYTES):
+            ir.prefetch(ir.advance(start, byte, U8))
+
+
+def _whole_tile(tile: Tile, access: Access) -> None:
+    (rows, columns), step = tile.spec.shape.extents, GPU_LINE_BYTES // access.dtype.bytes
+    across = ceil_divide(columns, step)
+    for first in range(0, rows * across, tile.spec.shape.threads):
+        slot = ir.thread_index() + first
+        down, along = (index.to(tile.spec.index_type) for index in (slot // across, slot % across * step))
+        row, column = tile.origin[0] + down, tile.origin[1] + along
+        with ir.when((down < rows) & (row < tile.extents[0]) & (column < tile.extents[1])):
+            ir.prefetch(tile.address(access, row, column))
+
+
+def _shared_sectors(tile: Tile, access: Access) -> None:
+    """Each sector that the tile shares with the one before it: writing part of an uncached one is dear.
+
+    On an H100 this took both ways of 1x128 on odd rows, in square tiles, from 1.77 times a copy's time to 1.34.
+    """
+    mode, shape = int(access.pattern == "columns"), tile.spec.shape
+    line, place = ir.thread_index().to(tile.spec.index_type), list(tile.origin)
+    place[1 - mode] += line
+    start = tile.address(access, *place)
+    is_inside = (line < shape.extents[1 - mode]) & (place[0] < tile.extents[0]) & (place[1] < tile.extents[1])
+    is_shared = (tile.origin[mode] > 0) & (ir.address_bits(start) & SECTOR_BYTES - 1).differs(0)
+    with ir.when(is_inside & is_shared):
+        ir.prefetch_vector(start)

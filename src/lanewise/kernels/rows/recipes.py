@@ -1,0 +1,161 @@
+"""Quantisation rules: from a group's largest magnitude to its scale, and from its elements to their codes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lanewise import ir
+from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S32, U8, U32, DType
+from lanewise.ir import Value
+from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_magnitude, from_float, to_float
+from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum
+from lanewise.kernels.rows.codes import Codes
+
+_MANTISSA = (1 << 23) - 1
+_LEAST_E4M3 = 2.0**-6  # the least normal one
+
+
+class Recipe(NamedTuple):
+    element: DType
+    scale_type: DType
+    rule: str
+    min_amax: float
+
+    @property
+    def largest(self) -> float:
+        return FLOAT_FORMATS[self.element].largest if self.element.is_float else float(self.element.limits[1])
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.rule == "two_level"
+
+
+class Scaling(NamedTuple):
+    bits: Value  # the scale as it is stored
+    terms: tuple[Value, ...]  # one or two f32
+    apply: Callable[..., Value] = operator.mul  # from an element and the terms to the number that is rounded
+
+
+def _plain_scale(recipe: Recipe, amax: Value) -> Value:
+    return maximum(amax, recipe.min_amax) / recipe.largest
+
+
+def _refined_reciprocal(x: Value, like: Value) -> Value:
+    """IEEE's `1 / x` far from the ends of the range, or 0 if `like`, which is otherwise x, is infinite."""
+    estimate = ir.approximate("reciprocal", like)
+    return ir.fma(ir.fma(-x, estimate, 1.0), estimate, estimate)
+
+
+def _over_constant(x: Value, divisor: float) -> Value:
+    return corrected_quotient(x, ir.constant(divisor, F32), ir.constant(1 / divisor, F32))
+
+
+def _divide(recipe: Recipe, amax: Value) -> Scaling:
+    if not is_fast(amax):
+        plain = _plain_scale(recipe, amax)
+        return Scaling(plain.bits_as(U32), (plain,), operator.truediv)
+    # The same quotients without the branches of a GPU's division, which doubled the time of column-wise groups.
+    # With a finite stand-in for an infinite scale, finite elements come out as zeros, as IEEE's division has them.
+    bounded = clamp(amax, recipe.min_amax, FLOAT_FORMATS[F32].largest)
+    finite = _over_constant(bounded, recipe.largest)
+    scale = ir.select(amax < math.inf, finite, amax)
+    return Scaling(scale.bits_as(U32), (finite, _refined_reciprocal(finite, scale)), corrected_quotient)
+
+
+def _reciprocal(recipe: Recipe, amax: Value) -> Scaling:
+    scale = _plain_scale(recipe, amax)
+    return Scaling(scale.bits_as(U32), (1.0 / scale,))
+
+
+def _multiplier(recipe: Recipe, amax: Value) -> Scaling:
+    multiplier = recipe.largest / maximum(amax, recipe.min_amax)
+    return Scaling((1.0 / multiplier).bits_as(U32), (multiplier,))
+
+
+def _power_of_two(recipe: Recipe, amax: Value) -> Scaling:
+    plain = _plain_scale(recipe, amax)
+    is_finite = plain < math.inf
+    rounded = plain.bits_as(U32) + _MANTISSA & ~_MANTISSA
+    scale = ir.select(is_finite, rounded.bits_as(F32), plain)
+    beyond = ir.select(plain.equal(plain), 0.0, plain)
+    reciprocal = ir.select(is_finite, ((254 << 23) - rounded).bits_as(F32), beyond)
+    return Scaling(from_float(scale, recipe.scale_type), (reciprocal,))
+
+
+def _microscale(recipe: Recipe, amax: Value) -> Scaling:
+    """The rules differ in how much of a mantissa carries into the exponent. The edges are torchao's."""
+    fraction, exponent = math.frexp(recipe.largest)
+    carry = {
+        "floor": 0,
+        "ceil": _MANTISSA,
+        "even": 1 << 22 - FLOAT_FORMATS[recipe.element].mantissa_bits,
+        "rceil": _MANTISSA - int((2 * fraction - 1) * 2**23),
+    }[recipe.rule]
+    code = ir.maximum((amax.bits_as(U32) + carry >> 23).bits_as(S32) - (exponent - 1), 0)
+    if recipe.rule == "rceil":
+        code = ir.select(amax < math.inf, code, 254)
+        factor = ir.select(code.equal(0), 1.0, ir.maximum(254 - code << 23, 1 << 22).bits_as(F32))
+    else:
+        factor = (254 - ir.maximum(code, 1) << 23).bits_as(F32)
+    is_number = amax.equal(amax)
+    factor = ir.select(is_number, factor, math.nan if recipe.rule == "rceil" else 0.0)
+    return Scaling(ir.select(is_number, code, 255).to(U8), (factor,))
+
+
+def tensor_scale(recipe: Recipe, amax: Value) -> Value:
+    return maximum(amax, recipe.min_amax) / (recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
+
+
+def _two_level(recipe: Recipe, amax: Value, tensor_amax: Value) -> Scaling:
+    outer = tensor_scale(recipe, tensor_amax)
+    if not is_fast(amax):
+        bits = _block_scale(amax / recipe.largest / outer)
+        return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3),))
+    # Again the same quotients without branches. A power of two keeps their remainders from underflowing.
+    shift = ir.select(outer < 1.0, 2.0**48, 2.0**-48, F32)
+    finite, reciprocal = minimum(outer * shift, FLOAT_FORMATS[F32].largest), 1.0 / (outer * shift)
+    bits = _block_scale(corrected_quotient(_over_constant(amax * shift, recipe.largest), finite, reciprocal))
+    inner = to_float(bits, F8_E4M3)
+    return Scaling(bits, (corrected_quotient(reciprocal, inner, _refined_reciprocal(inner, inner)) * shift,))
+
+
+def _block_scale(wanted: Value) -> Value:
+    return from_float(maximum(wanted, _LEAST_E4M3), F8_E4M3)
+
+
+_RULES: dict[DType, dict[str, Callable[..., Scaling]]] = {
+    F32: {"divide": _divide, "reciprocal": _reciprocal, "multiplier": _multiplier, "power_of_two": _power_of_two},
+    E8M0: {**dict.fromkeys(("floor", "rceil", "ceil", "even"), _microscale), "power_of_two": _power_of_two},
+    F8_E4M3: {"two_level": _two_level},
+}
+RULES = {scale_type: tuple(rules) for scale_type, rules in _RULES.items()}  # the default comes first
+
+
+def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
+    """From the group's largest magnitude as f32, and then the tensor's if the recipe has a tensor scale."""
+    return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
+
+
+def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Codes:
+    scaled = scaling.apply(x, *scaling.terms)
+    if recipe.element is F4_E2M1:  # NaN needs no code of its own, since its group's scale is NaN
+        return Codes(e2m1_magnitude(scaled), x)
+    return Codes(from_float(scaled, recipe.element))
+
+
+class EmptyScale(NamedTuple):
+    """A `Computation` without inputs: the scale of a group, or of a tensor, that has no elements."""
+
+    recipe: Recipe
+    is_of_tensor: bool
+    number_types: tuple[DType, ...] = ()
+    cost: int = 1
+
+    def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+        zero = ir.constant(0.0, F32)
+        if self.is_of_tensor:
+            return [tensor_scale(self.recipe, zero).bits_as(U32)]
+        return [scaling(self.recipe, *[zero] * (1 + self.recipe.has_tensor_scale)).bits]

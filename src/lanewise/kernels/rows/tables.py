@@ -1,0 +1,59 @@
+"""Storing a value for each group in a table, whatever its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import DType
+from lanewise.ir import Value
+from lanewise.kernels.rows.problem import WHOLE
+from lanewise.kernels.rows.spec import GroupSpec, TableAccess
+from lanewise.kernels.rows.tile import Cells, Tile, pointer
+
+
+def _offset(spec: GroupSpec, table: TableAccess, indices: Sequence[Value]) -> Value:
+    """Of an entry, from its index along each axis."""
+    parts = [index >> shift for index, shifts in zip(indices, table.shifts) for shift in shifts]
+    steps = ir.parameters(f"steps_{table.view}", spec.index_type, len(parts))
+    terms = [part * step for part, step in zip(parts, steps)]
+    return sum(terms[1:], terms[0])
+
+
+def record(
+    tile: Tile, table: TableAccess, spans: tuple[int, int], place: Sequence[Value], value: Value, mask: Value | None
+) -> None:
+    """Store the value of the group that holds a row and column."""
+    groups = [index >> (0 if span == WHOLE else span.bit_length() - 1) for index, span in zip(place, spans)]
+    offset = _offset(tile.spec, table, [tile.index(table.view + axis, *groups) for axis in range(len(table.shifts))])
+    ir.store(pointer(tile.spec, table.view), offset, ir.fit(value, value.dtype, offset.width), mask=mask)
+
+
+def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: Cells) -> None:
+    """Each group's value is stored by the thread that holds the group's first element."""
+    shape = tile.spec.shape
+    for cell, value in cells.items():
+        starts = (cell[0], cell[1] * shape.chunk_columns)
+        if any(start % span if span else start for start, span in zip(starts, spans)):
+            continue
+        place = [tile.rows[cell[0]], tile.each_column(cell[1]) if spans[1] == 1 else tile.columns[cell[1]]]
+        firsts = [
+            (index & span - 1).equal(0)
+            for index, span, size in zip(place, spans, (1, shape.width))
+            if span == WHOLE or span > size
+        ]
+        mask = ir.all_of([*firsts, tile.has_row(cell), tile.has_columns(cell, each=spans[1] == 1)])
+        record(tile, table, spans, place, value, mask)
+
+
+def clear_padding(spec: GroupSpec, table: TableAccess, dtype: DType) -> None:
+    """All threads of the launch share the strip beside a matrix of scales and the strip below it."""
+    index_type = spec.index_type
+    rows, columns, extra_columns, beside, total, threads = ir.parameters(f"padding_{table.view}", index_type, 6)
+    start = ir.block_index().to(index_type) * spec.shape.threads + ir.thread_index().to(index_type)
+    with ir.count(start, total, threads) as entry:
+        is_beside = entry < beside
+        place = ir.select(is_beside, entry, entry - beside)
+        width = ir.select(is_beside, extra_columns, columns + extra_columns)
+        indices = [place // width + ir.select(is_beside, 0, rows), place % width + ir.select(is_beside, columns, 0)]
+        ir.store(pointer(spec, table.view), _offset(spec, table, indices), ir.constant(0, dtype.raw))

@@ -1,0 +1,148 @@
+"""Where a thread's elements of one tile lie in every view."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import reduce
+from typing import TypeAlias
+
+from lanewise import ir
+from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32
+from lanewise.ir import Value
+from lanewise.kernels.rows import runs
+from lanewise.kernels.rows.problem import WHOLE
+from lanewise.kernels.rows.spec import Access, Cell, GroupSpec
+
+# Misaligned runs are read in chunks, which spare the cache: on an H100, RMSNorm to 1x128 took 1.06 times a copy's
+# time, and 1.31 in words. But threads that hold many rows lack the registers: both ways of MXFP8 took 1.50, not 1.03.
+_TALL_PIECE = 4
+
+Cells: TypeAlias = Mapping[Cell, Value]
+
+
+def pointer(spec: GroupSpec, view: int) -> Value:
+    return ir.parameter("views", POINTER, spec.columns, view)
+
+
+class Tile:
+    """The tile with a given number. Tiles are counted along the loop's direction first, and by batch last."""
+
+    def __init__(self, spec: GroupSpec, number: Value, *, is_streamed: bool = False) -> None:
+        """A streamed tile's arrays should not push others out of the cache."""
+        self._is_streamed = is_streamed
+        self.spec, shape, index_type = spec, spec.shape, spec.index_type
+        digits = ir.digits(number, "tiles", 2 + spec.batch_modes)
+        first, second, *self._batch = [digit.to(index_type) for digit in digits]
+        down, across = (first, second) if spec.is_column_major else (second, first)
+        self.origin = down * shape.extents[0], across * shape.extents[1]
+        row, column = self.corner_of(ir.thread_index() if shape.threads > 1 else ir.constant(0, index_type))
+        self.rows = [row + place for place in range(shape.rows)]
+        self.columns = [column + chunk * shape.chunk_columns for chunk in range(shape.chunks)]
+        self.extents = ir.parameters("extents", index_type, 2)
+        self.cells, self.number = shape.cells, number
+
+    def crosses_edge(self) -> Value:
+        ends = [start + extent for start, extent in zip(self.origin, self.spec.shape.extents)]
+        return (ends[0] > self.extents[0]) | (ends[1] > self.extents[1])
+
+    def without_edges(self) -> Tile:
+        """The same tile, where it is known to cross none."""
+        tile = copy(self)
+        tile.spec = replace(self.spec, overhangs=(False, False), is_ragged=(False, False))
+        return tile
+
+    def corner_of(self, thread: Value) -> tuple[Value, Value]:
+        """The row and column of a thread's first element."""
+        row, column = (place.to(self.spec.index_type) for place in self.spec.shape.corner_of(thread.to(U32)))
+        return self.origin[0] + row, self.origin[1] + column
+
+    def _stride(self, column: int, mode: int) -> Value:
+        """Mode 0 is the rows, 1 the columns, and the batch follows."""
+        modes = 2 + self.spec.batch_modes
+        return ir.parameter("strides", self.spec.index_type, modes * self.spec.columns, column * modes + mode)
+
+    def _batch_offset(self, column: int, start: Value) -> Value:
+        return sum((digit * self._stride(column, mode) for mode, digit in enumerate(self._batch, 2)), start)
+
+    def each_column(self, chunk: int) -> Value:
+        return self.columns[chunk] + ir.vector(range(self.spec.shape.width), self.spec.index_type)
+
+    def _is_inside(self, index: Value, mode: int) -> Value:
+        return index < self.extents[mode] if self.spec.overhangs[mode] else ir.constant(True, BOOL)
+
+    def has_row(self, cell: Cell) -> Value:
+        return self._is_inside(self.rows[cell[0]], 0)
+
+    def has_columns(self, cell: Cell, *, each: bool = False) -> Value:
+        """Whether the cell starts inside the edge, or with `each`, which of its elements lie inside."""
+        if each and self.spec.is_ragged[1]:
+            places = ir.vector(range(self.spec.shape.width), self.spec.index_type)
+            return places < self.extents[1] - self.columns[cell[1]]
+        return self._is_inside(self.columns[cell[1]], 1)
+
+    def has_cut_vector(self, cells: Iterable[Cell]) -> Value:
+        """Whether one of these vectors may hold the edge."""
+        last = self.extents[1] & -self.spec.shape.width
+        return reduce(
+            Value.__or__, [self.columns[chunk].equal(last) for chunk in sorted({chunk for _, chunk in cells})]
+        )
+
+    def contiguous_index(self, access: Access, row: Value, column: Value) -> Value:
+        """Of an element, in a view whose rows or columns are contiguous."""
+        mode = int(access.pattern == "columns")
+        along, across = (column, row) if mode else (row, column)
+        return self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
+
+    def address(self, access: Access, row: Value, column: Value) -> Value:
+        base, index = pointer(self.spec, access.view), self.contiguous_index(access, row, column)
+        return ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
+
+    def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> runs.Run:
+        """It starts `further` columns on."""
+        mode, shape = int(access.pattern == "columns"), self.spec.shape
+        along, length = (column + further, shape.width) if mode else (row, shape.rows)
+        remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
+        is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
+        base, distance = self.address(access, row, column), access.dtype.byte_count(further)
+        return runs.Run(base, distance, length, access.alignment, exists, remaining, is_streamed)
+
+    def row_run(self, access: Access, cell: Cell) -> runs.Run:
+        further, exists = cell[1] * self.spec.shape.chunk_columns, self.has_row(cell) & self.has_columns(cell)
+        return self._run(access, self.rows[cell[0]], self.columns[0], further, exists)
+
+    def column_runs(self, access: Access, chunk: int) -> list[runs.Run]:
+        columns = [self.columns[chunk] + place for place in range(self.spec.shape.width)]
+        inside = self.has_row((0, chunk)) & self.has_columns((0, chunk), each=True)
+        return [
+            self._run(access, self.rows[0], column, 0, inside[place % inside.width])
+            for place, column in enumerate(columns)
+        ]
+
+    def index(self, view: int, row: Value, column: Value) -> Value:
+        return self._batch_offset(view, row * self._stride(view, 0)) + column * self._stride(view, 1)
+
+    def read_statistic(self, access: Access, spans: tuple[int, int]) -> Cells:
+        """Whole columns have one value for all of a thread's rows."""
+        rows = 1 if spans[0] == WHOLE and access.pattern != "rows" else self.spec.shape.rows
+        loaded = self.read(access, [cell for cell in self.cells if cell[0] < rows])
+        return {(row, chunk): loaded[row % rows, chunk].bits_as(access.dtype) for row, chunk in self.cells}
+
+    def read(self, access: Access, wanted: Sequence[Cell]) -> Cells:
+        raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
+        if access.pattern == "columns":
+            return {cell: runs.load(self.row_run(access, cell), raw, piece) for cell in wanted}
+        if access.pattern == "rows":
+            chunks = range(self.spec.shape.chunks)
+            loaded = [[runs.load(run, raw, _TALL_PIECE) for run in self.column_runs(access, chunk)] for chunk in chunks]
+            return {(row, chunk): ir.join([run[row] for run in loaded[chunk]]) for row, chunk in self.cells}
+        cells = {}
+        for row, chunk in wanted:
+            # Beyond an edge the last element is read again, which is cheaper than a mask. In place, its own
+            # thread may be writing it, and the value is not used.
+            column = self.columns[chunk] if access.pattern == "same" else self.each_column(chunk)
+            place = [ir.minimum(index, extent - 1) for index, extent in zip((self.rows[row], column), self.extents)]
+            index = self.index(access.view, *place)
+            cells[row, chunk] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
+        return cells

@@ -1,0 +1,130 @@
+"""The path of every call: try the shortcuts, or else read the operands, look the signature up, and run."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lanewise.arrays.library import Foreign, Signature
+from lanewise.arrays.reading import READERS, SEQUENCE
+from lanewise.core.errors import ArrayError, LanewiseError
+from lanewise.ops.job import Operation
+from lanewise.runtime.operands import operand_names
+from lanewise.runtime.prepared import Prepared
+from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
+
+# The operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
+# Operands are arrays, numbers, None, and lists, tuples and Bundles of these. Results follow the first array's library.
+# `out`, if the operation takes it, is the last.
+Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Any, ...]]
+
+# The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
+MAX_CACHED_ARRAYS = 1 << 14
+# Writing a shortcut takes about as long as it saves in ten calls.
+SHORTCUT_FROM_CALL = 8
+SHORTCUTS_PER_HINT = 4
+_SEQUENCES = frozenset((tuple, list))
+
+
+class _Cache(dict[Hashable, Prepared]):
+    """The oldest entries go first, so that a hit has nothing to update. Each step is atomic, so there is no lock."""
+
+    def __init__(self) -> None:
+        self.arrays = 0
+        self._order: deque[Hashable] = deque()
+        # By a call's operation, options and first shape, which are quick to find. The newest shortcut is the first.
+        self.shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
+
+    def __missing__(self, key: Any) -> Prepared:
+        prepared = Prepared(*key)
+        with suppress(IndexError):  # another thread took the last
+            while self.arrays > MAX_CACHED_ARRAYS:
+                evicted = self.pop(self._order.popleft())
+                self._count(-len(evicted.job.geometries))
+                self.shortcuts.pop(evicted.hint, None)
+        kept = self.setdefault(key, prepared)
+        if kept is prepared:
+            self._order.append(key)
+            self._count(len(prepared.job.geometries))
+        return kept
+
+    def clear(self) -> None:
+        super().clear()
+        self._order.clear()
+        self.shortcuts.clear()
+        self.arrays = 0
+
+    def _count(self, change: int) -> None:
+        self.arrays += change
+
+
+_cache = _Cache()
+
+
+def run(call: Call) -> Any:
+    operation, options, operands = call
+    first = operands[0]
+    if type(first) in _SEQUENCES and first:
+        first = first[0]
+    try:
+        hint: Hashable = operation, options, getattr(first, "shape", None)
+        shortcuts = _cache.shortcuts.get(hint, ())
+    except (TypeError, RuntimeError):  # a symbolic or ragged shape, or a bad option: the steps below know what to do
+        hint, shortcuts = None, ()
+    for shortcut in shortcuts:
+        if (results := shortcut(operands)) is not None:
+            return results
+
+    addresses: list[Any] = []
+    numbers: list[Any] = []
+    signature = read_operands(operation, operands, addresses, numbers)
+    if not addresses and any(isinstance(operand, np.generic) for operand in operands[:-1]):
+        inputs = [np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands[:-1]]
+        return run((operation, options, (*inputs, operands[-1])))
+    prepared = prepare(operation, options, signature)
+    name, aliases = prepared.device_name, prepared.check(addresses)
+    results = prepared.run(name, aliases, operands, addresses, numbers)
+    # Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out.
+    prepared.calls = calls = prepared.calls + 1
+    if calls >= SHORTCUT_FROM_CALL and calls.bit_count() == 1 and has_shortcut(prepared):
+        shortcut, prepared.hint = call_shortcut(prepared, name, aliases, operands), hint
+        _cache.shortcuts[hint] = shortcut, *shortcuts[: SHORTCUTS_PER_HINT - 1]
+    return results
+
+
+def read_operands(
+    operation: Operation, operands: tuple[Any, ...], addresses: list[Any], numbers: list[Any]
+) -> Signature:
+    """`read_all`, with errors that name their operand."""
+    signature: list[Signature] = [SEQUENCE]
+    try:
+        for operand in operands:
+            signature.append(None if operand is None else READERS[type(operand)](operand, addresses, numbers))
+    except Foreign:
+        raise
+    except (LanewiseError, RecursionError) as error:
+        name = operand_names(operation, len(operands))[len(signature) - 1]
+        if isinstance(error, RecursionError):
+            raise ArrayError(f"{name} is a list that contains itself, or is nested too deeply") from None
+        raise type(error)(f"{name}: {error}") from None
+    return tuple(signature)
+
+
+def prepare(operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> Prepared:
+    try:
+        return _cache[operation, options, signature]
+    except TypeError:
+        _check_hashable(options)
+        raise
+
+
+def _check_hashable(options: tuple[Hashable, ...]) -> None:
+    for option in options:
+        try:
+            hash(option)
+        except TypeError:
+            raise ArrayError(f"{option!r:.60} is not a valid name, type, layout or flag") from None

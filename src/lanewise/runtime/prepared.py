@@ -1,0 +1,213 @@
+"""All that can be settled about a call from its signature, and the little that is left to do at each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from math import prod
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from lanewise.arrays.library import HOST, Allocator, Foreign, Library, Signature
+from lanewise.arrays.numpy_arrays import array_at
+from lanewise.arrays.tensor import Tensor
+from lanewise.arrays.types import to_numpy
+from lanewise.core.dtypes import U8
+from lanewise.core.errors import ArgumentError, DTypeError
+from lanewise.core.layout import is_blocked
+from lanewise.core.view import APART, Aliases, View, row_major_strides
+from lanewise.ir import Schedule
+from lanewise.ops.job import Job, Operation, Result
+from lanewise.runtime.choice import host_device_name
+from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
+from lanewise.runtime.overlap import OverlapCheck, Pair
+from lanewise.targets import registry
+from lanewise.targets.device import Device, Footprint, Runner
+
+
+class Bound(NamedTuple):
+    """A prepared call on one device."""
+
+    device: Device
+    schedule: Schedule
+    run: Runner  # provides the scratch
+
+
+class NewArray(NamedTuple):
+    allocate: Allocator
+    wrap: Callable[[Any], Any] | None  # from the library's array to the result, if they differ
+
+
+class Prepared:
+    """An operation with its options, checked against the signature of its operands."""
+
+    def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
+        operands = Operands(signature, operand_names(operation, len(signature) - 1))
+        self.signature, self.arguments = signature, operands.arguments
+        self.job = job = Job([argument.geometry for argument in self.arguments])
+        self._planner = operation(job, *options, *operands.values)
+        self._place, self.library = operands.common_place(), self.arguments[0].description.library
+        self.is_host = self._place == HOST
+        self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
+        self.find_stream = None if self.is_host else self.library.stream_finder(self._place)
+        self._bound: dict[tuple[str | None, Aliases], Bound] = {}
+
+        self.new = [new_array(self.library, self._place, result) for result in job.results if result.geometry]
+        given = {at: result for at, result in enumerate(job.results) if not result.geometry}
+        self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
+        self._overlap = self._overlap_check(list(given.values())) if given else None
+        self._host_checks = job.host_checks if self.is_host else []
+        self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
+        self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
+        for out in self._given.values():
+            if mark := out.description.library.mark_written:
+                self.marks.setdefault(mark, []).append(out.view.slot)
+        self.calls = 0  # that took no shortcut
+        self.hint: Hashable = None  # under which its shortcuts are kept
+
+    @property
+    def device_name(self) -> str | None:
+        """The device that is chosen for host arrays just now. None stands for the one that the arrays are on."""
+        return host_device_name() if self.is_host else None
+
+    @property
+    def pairs_to_check(self) -> Sequence[Pair] | None:
+        """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
+        if self._host_checks:
+            return None
+        return self._overlap.pairs if self._overlap else ()
+
+    @property
+    def gives_arrays_as_allocated(self) -> bool:
+        return not (self._given or self.library.publish or any(new.wrap for new in self.new))
+
+    def check(self, addresses: Sequence[Any]) -> Aliases:
+        """Check what only a call's addresses can tell. Gives the outputs that are in place, if the kernels mind."""
+        for view, check in self._host_checks:
+            check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
+        aliases = self._overlap.check(self.library.positions(addresses)) if self._overlap else APART
+        return aliases if self.job.in_place_planner else APART
+
+    def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
+        planner = self.job.in_place_planner(aliases) if aliases and self.job.in_place_planner else self._planner
+        return planner(self._device(name).traits)
+
+    def bind(self, name: str | None, aliases: Aliases) -> Bound:
+        """Plan and compile, unless that was done before."""
+        if (name, aliases) not in self._bound:
+            device, schedule = self._device(name), self.schedule(name, aliases)
+            footprints = (self.footprints(aliases) if device.reads_footprints else ()) if self.is_host else None
+            run = device.bind(schedule, footprints) if schedule.launches else _nothing
+            if schedule.scratch_bytes and not self.is_host:
+                run = self.library.with_scratch(run, self._place, schedule.scratch_bytes)
+            self._bound[name, aliases] = Bound(device, schedule, run)
+        return self._bound[name, aliases]
+
+    def _device(self, name: str | None) -> Device:
+        return registry.device(name) if name else _device_at(self._place)
+
+    def run(
+        self, name: str | None, aliases: Aliases, operands: Sequence[Any], addresses: list[Any], numbers: list[Any]
+    ) -> Any:
+        """Make a call that has passed `check`. A shortcut does the same in fewer steps."""
+        if self.integration:
+            raise Foreign(self.integration, "an array that has no address")
+        bound, like = self.bind(name, aliases), self._memory(operands, 0)
+        arrays = self.allocate(like, addresses)
+        bound.run(addresses, numbers, self.find_stream and self.find_stream(like))
+        for mark, slots in self.marks.items():
+            mark([self._memory(operands, slot) for slot in slots])
+        if self.job.new_formats:
+            self.relabel(operands[-1])
+        return self.results(arrays, like, operands[-1]) if arrays else operands[-1]
+
+    def relabel(self, out: Any) -> None:
+        """Only once it is written, so that a call that fails leaves `out` as it was."""
+        for slot, format in self.job.new_formats.items():
+            follow(out, self.arguments[slot].path[1:-1]).format = format
+
+    def unset_results(self, operands: Sequence[Any]) -> Any:
+        """What `run` would return, with nothing run."""
+        like = self._memory(operands, 0)
+        return self.results(self.allocate(like, []), like, operands[-1]) if self.new else operands[-1]
+
+    def _memory(self, operands: Sequence[Any], slot: int) -> Any:
+        return memory_of(follow(operands, self.arguments[slot].path))
+
+    def allocate(self, like: Any, addresses: list[Any]) -> list[Any]:
+        """The new results, whose addresses take the next slots."""
+        arrays = []
+        try:
+            for allocate, _ in self.new:
+                array, address = allocate(like)
+                arrays.append(array)
+                addresses.append(address)
+        except self.library.memory_errors as error:
+            raise self.library.out_of_memory(error) from error
+        return arrays
+
+    def results(self, arrays: Sequence[Any], like: Any, out: Any) -> Any:
+        """What the caller gets, from the new arrays once they are written."""
+        publish, results = self.library.publish, []
+        for array, (_, wrap) in zip(arrays, self.new):
+            array = publish(array, like) if publish else array
+            results.append(wrap(array) if wrap else array)
+        for position, given in self._given.items():
+            results.insert(position, follow(out, given.path[1:]))
+        return self.assemble(results)
+
+    def views(self) -> list[View]:
+        """The view in each slot."""
+        given = [argument.view for argument in self.arguments]
+        return given + [result.view for result in self.job.results if result.geometry]
+
+    def footprints(self, aliases: Aliases = APART) -> list[Footprint]:
+        written = {result.view.slot for result in self.job.results}
+        read = self.job.read_results | {slot for slot, _ in aliases}
+        footprints = []
+        for view, geometry in zip(self.views(), self.job.geometries):
+            start, stop = (0, geometry.size) if geometry else view.span()
+            is_written = view.slot in written
+            is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
+            is_read = not is_written or view.slot in read
+            footprints.append(Footprint(start, stop, is_read, is_written, is_dense and not is_read))
+        return footprints
+
+    def _overlap_check(self, outputs: Sequence[Result]) -> OverlapCheck:
+        for out in [self.arguments[output.view.slot] for output in outputs]:
+            if not out.description.is_writable:
+                raise ArgumentError(f"{out.name} is a read-only {out.description.library.name} array")
+        views = [argument.view for argument in self.arguments]
+        spans = [(0, each.geometry.size) if each.geometry else each.view.span() for each in self.arguments]
+        return OverlapCheck(views, spans, [argument.name for argument in self.arguments], outputs)
+
+
+def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
+    """How to allocate a result: as the library's own array if it can express one, or else as an lw.Tensor."""
+    view, geometry = result.view, result.geometry
+    assert geometry is not None
+    strides = None if is_blocked(geometry.layout) or geometry.sums else view.strides
+    if strides is not None:
+        dense = row_major_strides(view.shape)
+        is_row_major = (
+            strides == dense or view.size == 0 or all(n == 1 or a == b for n, a, b in zip(view.shape, strides, dense))
+        )
+        if library.expresses(view.dtype, is_row_major):
+            return NewArray(library.allocator(place, view.dtype, view.shape, strides), None)
+    if view.dtype.kind == "void":
+        raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
+    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor._over, geometry=geometry))
+
+
+def _device_at(place: Any) -> Device:
+    if isinstance(place, str):
+        return registry.device(place)
+    import pyopencl
+
+    from lanewise.targets import opencl
+
+    return opencl.device_of(pyopencl.CommandQueue(*place))
+
+
+def _nothing(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
+    """The runner of an empty schedule."""

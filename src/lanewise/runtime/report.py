@@ -1,0 +1,38 @@
+"""What a printed plan says."""
+
+from __future__ import annotations
+
+from math import prod
+
+from lanewise.core.view import View
+from lanewise.runtime.prepared import Bound, Prepared
+
+
+def report(name: str, prepared: Prepared, bound: Bound) -> str:
+    views, footprints = prepared.views(), prepared.footprints()
+    names = [argument.name for argument in prepared.arguments] + ["result"] * len(views)
+    lines = [f"{name} on {bound.device.name}"]
+    lines += _shortened([f"  {name}: {view_text(view)}" for name, view in zip(names, views)])
+    lines += _shortened(
+        [
+            f"  launch {number}, grid of {launch.blocks} groups: " + str(launch.detail).replace("\n", "\n    ")
+            for number, launch in enumerate(bound.schedule.launches, 1)
+        ]
+    )
+    read = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_read)
+    written = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_written)
+    moved = f"  bytes moved: {read + written} ({read} read, {written} written); scratch: {bound.schedule.scratch_bytes}"
+    return "\n".join([*lines, moved])
+
+
+def view_text(view: View) -> str:
+    places = f"strides {view.strides}" if view.strides is not None else f"(size, stride) digits {view.digits}"
+    return f"{view.dtype} of shape {view.shape} with {places}"
+
+
+def _distinct_bytes(view: View) -> int:
+    return view.dtype.byte_count(prod(n if axis[0][1] else min(n, 1) for n, axis in zip(view.padded, view.digits)))
+
+
+def _shortened(lines: list[str], most: int = 12) -> list[str]:
+    return lines if len(lines) <= most else [*lines[: most - 2], f"  ... and {len(lines) - most + 1} more", lines[-1]]

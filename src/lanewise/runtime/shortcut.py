@@ -1,0 +1,231 @@
+"""A call that keeps coming, as straight-line Python, since loops and look-ups would cost as much as the launch.
+
+For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
+
+    def call(operands):
+        a, b, scales, post, out = operands
+        if scales is not None or post is not EMPTY: return None
+        if not are_alike(a, b, out): return None
+        if (addresses := read_addresses(a, b, out)) is None: return None
+        if spans_meet(addresses) and check(addresses) != aliases: return None
+        launch(addresses, numbers, find_stream(a))
+        return out
+
+The text holds only names of our own. Shapes and all else are variables of the closure, so few texts are ever compiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lanewise.arrays.library import Signature
+from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static, is_compiling
+from lanewise.arrays.tensor import Tensor
+from lanewise.core.view import Aliases
+from lanewise.runtime.choice import host_device_name
+from lanewise.runtime.matching import address_reader, span_test
+from lanewise.runtime.operands import Path
+from lanewise.runtime.prepared import Prepared
+
+MAX_ARRAYS = 4096  # compiling the text takes about 50 us for each
+
+Shortcut: TypeAlias = Callable[..., Any]
+_ABSENT = object()
+_EMPTY = ()
+
+
+def has_shortcut(prepared: Prepared) -> bool:
+    return not prepared.integration and len(prepared.arguments) <= MAX_ARRAYS
+
+
+def call_shortcut(prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any]) -> Shortcut:
+    """A function that makes the call for operands like the example's, and gives None for any others."""
+    text = _Text(prepared, "None", {})
+    if device_name:
+        text.require(f"{text.name(host_device_name)}() == {text.name(device_name)}")
+    return text.function("operands", "operands", device_name, aliases, example)
+
+
+def plan_shortcut(
+    prepared: Prepared,
+    device_name: str | None,
+    aliases: Aliases,
+    example: Sequence[Any],
+    defaults: Sequence[Any],
+    parameters: Mapping[int | str, Path],
+    call_afresh: Callable[[Sequence[Any], dict[str, Any]], Any],
+) -> Shortcut:
+    """A function whose parameters, by position or name, each replace one of the default operands.
+
+    If the operands are then not like the example's, it hands its arguments to `call_afresh`.
+    """
+
+    def give_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {name: value for name, value in kwargs.items() if value is not _ABSENT}
+        return call_afresh([value for value in args if value is not _ABSENT], given)
+
+    names = {key: key if isinstance(key, str) else f"given{key}" for key in parameters}
+    given, keywords = ([names[key] for key in names if isinstance(key, kind)] for kind in (int, str))
+    listed = [*(f"{name}=ABSENT" for name in given), *["/"] * bool(given), "*more"]
+    listed += [*(f"{name}=ABSENT" for name in keywords), "**others"]
+    passed = ", ".join([*(f"{name!r}: {name}" for name in keywords), "**others"])
+    giving_up = f"give_up(({_listed([*given, '*more'])}), {{{passed}}})"
+    text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
+    text.variables.update(ABSENT=_ABSENT, give_up=give_up)
+    text.require("not (more or others)")
+    if not prepared.library.notices_tracing:  # Dynamo must leave before it meets a builtin of ours
+        text.require(f"not {text.name(is_compiling)}()")
+    pairs = enumerate(zip(defaults, example))
+    text.settled = {(at,) for at, (default, own) in pairs if default is own and (own is None or own is _EMPTY)}
+    return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)
+
+
+class _Text:
+    """The lines of a shortcut and the variables that they use."""
+
+    def __init__(self, prepared: Prepared, giving_up: str, parameters: Mapping[Path, str]) -> None:
+        self._prepared, self._giving_up, self._parameters = prepared, giving_up, parameters
+        self._lines = ["numbers = []"]
+        self.variables: dict[str, Any] = {}
+        self.settled: set[Path] = set()  # operands that are the example's unless a parameter replaces them
+        self._names: dict[int, str] = {}
+        self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
+
+    def name(self, value: object) -> str:
+        name = self._names.setdefault(id(value), f"fixed{len(self._names)}")
+        self.variables[name] = value
+        return name
+
+    def require(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return {self._giving_up}")
+
+    def function(
+        self, parameters: str, operands: str, device_name: str | None, aliases: Aliases, example: Sequence[Any]
+    ) -> Shortcut:
+        self._unpack(operands, (), example, self._prepared.signature)
+        self._read_arrays()
+        self._check(aliases)
+        self._launch(self._prepared.bind(device_name, aliases).run, _variable((len(example) - 1,)))
+        variables, body = _listed(list(self.variables)), "\n  ".join(self._lines)
+        make = _compiled(f"def make({variables}):\n def call({parameters}):\n  {body}\n return call")
+        return make(*self.variables.values())
+
+    def _unpack(self, source: str, path: Path, examples: Sequence[Any], signature: Signature) -> None:
+        """Give each entry of a sequence a variable, and match all but the arrays with the signature."""
+        paths = [(*path, index) for index in range(len(examples))]
+        if paths:
+            self._lines.append(f"{_listed([*map(_variable, paths)])} = {source}")
+        for own_path, example, part in zip(paths, examples, signature[1:]):
+            if given := self._parameters.get(own_path):
+                self._lines.append(f"if {given} is not ABSENT: {_variable(own_path)} = {given}")
+            elif own_path in self.settled:
+                continue
+            self._match(_variable(own_path), own_path, example, part)
+
+    def _match(self, variable: str, path: Path, example: Any, signature: Signature) -> None:
+        if signature is None or example is _EMPTY:
+            self.require(f"{variable} is {self.name(example)}")
+        elif signature[0] is NUMBER:
+            self._read_number(variable, example, signature)
+        elif signature[0] is STATIC:
+            # The example will not do, since its call may have relabelled it.
+            self.require(f"type({variable}) is {self.name(Static)} and {variable}.value == {self.name(signature[1])}")
+        elif signature[0] is TENSOR:
+            self.require(f"type({variable}) is {self.name(Tensor)}")
+            self.require(f"{variable}._geometry == {self.name(signature[2])}")
+            self._arrays.append((f"{variable}.buffer", example.buffer, signature[1]))
+        elif signature[0] is not SEQUENCE:
+            self._arrays.append((variable, example, signature))
+        else:
+            self.require(f"type({variable}) is {self.name(type(example))}")
+            if isinstance(example, Bundle):
+                self._lines.append(f"parts = {variable}._parts")
+                variable, example = "parts", example._parts
+            self.require(f"len({variable}) == {len(example)}")
+            self._unpack(variable, path, example, signature)
+
+    def _read(self, variable: str, example: Any, signature: Signature, addresses: str) -> None:
+        kind, read, expected = map(self.name, (type(example), READERS[type(example)], signature))
+        self.require(f"type({variable}) is {kind} and {read}({variable}, {addresses}, numbers) == {expected}")
+
+    def _read_number(self, variable: str, example: Any, signature: Signature) -> None:
+        if type(example) is float:  # all have one signature
+            self.require(f"type({variable}) is float")
+            self._lines.append(f"numbers.append({variable})")
+        else:
+            self._read(variable, example, signature, "None")
+
+    def _read_arrays(self) -> None:
+        """Leaves the list `addresses`."""
+        variables, examples, _ = zip(*self._arrays)
+        firsts = {id(example): (variable, example) for variable, example, _ in reversed(self._arrays)}
+        if known := self._prepared.library.recogniser([example for _, example in firsts.values()]):
+            for variable, example in zip(variables, examples):
+                if variable != firsts[id(example)][0]:
+                    self.require(f"{variable} is {firsts[id(example)][0]}")
+            if known.is_plain:
+                self.require(f"{self.name(known.is_plain)}()")
+            for variable, _ in firsts.values() if known.unfit_flag else ():
+                self.require(f"not getattr({variable}, {known.unfit_flag!r}, True)")
+            self.require(f"{self.name(known.are_alike)}({_listed([variable for variable, _ in firsts.values()])})")
+        if known and not known.address_of:
+            self._lines.append(f"addresses = [{_listed(variables)}]")
+        elif known or all(isinstance(example, np.ndarray) for example in examples):
+            read = address_reader(examples, self._prepared.arguments, known)
+            self.require(f"addresses := {self.name(read)}({_listed(variables)})")
+        else:
+            self._lines.append("addresses = []")
+            for array in self._arrays:
+                self._read(*array, "addresses")
+
+    def _check(self, aliases: Aliases) -> None:
+        is_as_planned = f"{self.name(self._prepared.check)}(addresses) == {self.name(aliases)}"
+        if aliases or (pairs := self._prepared.pairs_to_check) is None:
+            self.require(is_as_planned)
+        elif pairs:
+            may_meet = self._prepared.library.sharing_test({slot for slot, *_ in pairs}) or span_test(pairs)
+            self.require(f"not {self.name(may_meet)}(addresses) or {is_as_planned}")
+
+    def _launch(self, launch: object, out: str) -> None:
+        prepared, lines, like = self._prepared, self._lines, self._arrays[0][0]
+        results = [f"result{index}" for index in range(len(prepared.new))]
+        if results:
+            lines.append("try:")
+            for result, new in zip(results, prepared.new):
+                lines += [f" {result}, address = {self.name(new.allocate)}({like})", " addresses.append(address)"]
+            lines.append(f"except {self.name(prepared.library.memory_errors)} as error:")
+            lines.append(f" raise {self.name(prepared.library.out_of_memory)}(error) from error")
+        stream = f"{self.name(prepared.find_stream)}({like})" if prepared.find_stream else "None"
+        lines.append(f"{self.name(launch)}(addresses, numbers, {stream})")
+        for mark, slots in prepared.marks.items():
+            lines.append(f"{self.name(mark)}(({_listed([self._arrays[slot][0] for slot in slots])}))")
+        if prepared.job.new_formats:
+            lines.append(f"{self.name(prepared.relabel)}({out})")
+        if not results:
+            lines.append(f"return {out}")
+        elif prepared.gives_arrays_as_allocated and prepared.job.assemble in (None, tuple):
+            is_alone = len(results) == 1 and not prepared.job.assemble
+            lines.append(f"return {results[0] if is_alone else _listed(results)}")
+        elif prepared.gives_arrays_as_allocated:
+            lines.append(f"return {self.name(prepared.assemble)}([{_listed(results)}])")
+        else:
+            lines.append(f"return {self.name(prepared.results)}([{_listed(results)}], {like}, {out})")
+
+
+def _variable(path: Path) -> str:
+    return "operand" + "_".join(map(str, path))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "".join([f"{name}, " for name in names])
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: str) -> Callable[..., Shortcut]:
+    names: dict[str, Callable[..., Shortcut]] = {}
+    exec(compile(text, "<lanewise shortcut>", "exec"), names)
+    return names["make"]
