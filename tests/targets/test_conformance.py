@@ -257,7 +257,7 @@ def test_arguments_of_every_type_and_tables_read_at_run_time(target):
 
 @pytest.mark.parametrize("dtype", [F32, U64], ids=str)
 def test_shuffles_and_ballots(gpu_like, dtype):
-    lanes = traits_of(gpu_like).lanes
+    lanes = traits_of(gpu_like).warp_size
 
     def results(a, b, c):
         made = {f"xor {distance}": ir.shuffle_xor(a, distance) for distance in (1, 3, lanes // 2, lanes - 1)}

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from importlib.abc import Traversable
 
 MEMORY_KERNELS = 2048  # for each device; a plan keeps its own kernels alive
-_GENERATOR_PACKAGES = ("core", "ir", "kernels", "targets")
+_GENERATOR_PACKAGES = ("core", "ir", "formula", "problem", "blocks", "kernels", "targets")
 
 Loaded = TypeVar("Loaded")
 
