@@ -40,7 +40,7 @@ from lanewise.ir.operations import (
     widen,
 )
 from lanewise.ir.program import Kernel, building, traits
-from lanewise.ir.schedule import Address, Entry, Launch, Number, Schedule, Spec
+from lanewise.ir.schedule import Address, Entry, Launch, Number, Pass, Schedule, Spec, Temporary
 from lanewise.ir.threads import (
     MAX_BLOCKS,
     ballot,
@@ -64,8 +64,10 @@ __all__ = [
     "Launch",
     "Number",
     "Operand",
+    "Pass",
     "Schedule",
     "Spec",
+    "Temporary",
     "Value",
     "Variable",
     "address_bits",

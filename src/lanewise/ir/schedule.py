@@ -50,12 +50,41 @@ class Launch(NamedTuple):
     detail: object = ""  # its `str` tells a user what was chosen; built only when a plan is printed
 
 
+class Temporary(NamedTuple):
+    """An array in scratch, as a printed plan tells of it."""
+
+    purpose: str  # what it holds, in a user's words
+    size: int  # bytes
+
+
+class Pass(NamedTuple):
+    """Bytes moved beyond reading each of the call's inputs once and writing each of its results once."""
+
+    read: int
+    written: int
+
+
 class Schedule(NamedTuple):
     """Each launch sees all that earlier ones wrote. Scratch holds junk at first."""
 
     launches: tuple[Launch, ...] = ()
     scratch_bytes: int = 0
+    temporaries: tuple[Temporary, ...] = ()
+    passes: tuple[Pass, ...] = ()
+
+    @staticmethod
+    def chain(schedules: Sequence[Schedule]) -> Schedule:
+        """The schedules one after another, with one scratch for all."""
+        return Schedule(
+            tuple([launch for schedule in schedules for launch in schedule.launches]),
+            max([schedule.scratch_bytes for schedule in schedules], default=0),
+            tuple([temporary for schedule in schedules for temporary in schedule.temporaries]),
+            tuple([each for schedule in schedules for each in schedule.passes]),
+        )
 
     def then(self, other: Schedule) -> Schedule:
-        """This schedule and then the other, with one scratch for both."""
-        return Schedule(self.launches + other.launches, max(self.scratch_bytes, other.scratch_bytes))
+        return Schedule.chain((self, other))
+
+    def with_pass(self, read: int, written: int = 0) -> Schedule:
+        """The same launches, counted as moving so many more bytes."""
+        return self._replace(passes=(*self.passes, Pass(read, written)))

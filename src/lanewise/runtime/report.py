@@ -19,8 +19,13 @@ def report(name: str, prepared: Prepared, bound: Bound) -> str:
             for number, launch in enumerate(bound.schedule.launches, 1)
         ]
     )
+    # Equal temporaries, as of a call that is made for some of the rows at a time, are listed once.
+    temporaries = dict.fromkeys(bound.schedule.temporaries)
+    lines += _shortened([f"  temporary of {size} bytes: {purpose}" for purpose, size in temporaries])
     read = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_read)
     written = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_written)
+    read += sum(each.read for each in bound.schedule.passes)
+    written += sum(each.written for each in bound.schedule.passes)
     moved = f"  bytes moved: {read + written} ({read} read, {written} written); scratch: {bound.schedule.scratch_bytes}"
     return "\n".join([*lines, moved])
 

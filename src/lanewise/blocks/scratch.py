@@ -1,0 +1,32 @@
+"""Lays out scratch: the memory that a plan uses during a call, beside the call's own arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from lanewise.core.dtypes import UNPACKED, DType
+from lanewise.core.integers import round_up
+from lanewise.core.view import SCRATCH, View, row_major_strides, strided
+from lanewise.ir import Address
+
+SPACING = 256  # bytes, so that no two parts share a cache line
+
+
+class Scratch:
+    """Hands out the parts of a slot one after another, from byte 0 on. `size` is what has been taken."""
+
+    def __init__(self, slot: int = SCRATCH) -> None:
+        self.slot, self.size = slot, 0
+
+    def take(self, size: int) -> Address:
+        start, self.size = self.size, self.size + round_up(size, SPACING)
+        return Address(self.slot, start)
+
+    def array(self, dtype: DType, shape: Sequence[int], order: Sequence[int] | None = None) -> View:
+        """A dense array whose axes lie in `order`, outermost first. Its 4-bit elements have a byte each."""
+        dtype, axes = UNPACKED.get(dtype, dtype), range(len(shape))
+        order = axes if order is None else order
+        strides = dict(zip(order, row_major_strides([shape[axis] for axis in order])))
+        start = self.take(prod(shape) * dtype.bytes).offset
+        return strided(dtype, shape, [strides[axis] for axis in axes], self.slot, offset=start // dtype.bytes)
