@@ -13,7 +13,7 @@ from lanewise.kernels.rows import relay
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.prefetching import prefetch
 from lanewise.kernels.rows.recipes import encode
-from lanewise.kernels.rows.reduction import NEUTRAL, Exchange, Reducer, combine
+from lanewise.kernels.rows.reduction import Accumulator, Exchange, Reducer
 from lanewise.kernels.rows.scales import Scales
 from lanewise.kernels.rows.spec import GroupSpec
 from lanewise.kernels.rows.steps import Steps
@@ -86,26 +86,27 @@ class _Kernel:
         spec, register = self._spec, self._spec.computation.register
         for index, reduction in enumerate(spec.reductions):
             if reduction.source == "parts" and reduction.access:
-                total = ir.Variable(ir.constant(NEUTRAL[reduction.kind], register))
+                total = Accumulator(reduction.kind, register)
                 with ir.count(ir.thread_index(), ir.parameter(f"parts_{index}", U32), spec.shape.threads) as part:
-                    found = ir.load(pointer(spec, reduction.access.view), part, register)
-                    total.set(combine(reduction.kind, total.get(), found))
-                result = self._exchange.reduce(reduction.kind, total.get(), ceil_power_of_two(spec.shape.threads) - 1)
+                    total.add(ir.load(pointer(spec, reduction.access.view), part, register))
+                result = self._exchange.reduce(
+                    reduction.kind, total.result(), ceil_power_of_two(spec.shape.threads) - 1
+                )
                 self._held[index] = dict.fromkeys(spec.shape.cells, result)
 
     def _reduce_in_loop(self, index: int) -> None:
         spec, reduction, reducer = self._spec, self._spec.reductions[index], self._reducers[index]
-        total = ir.Variable(ir.constant(NEUTRAL[reduction.kind], spec.computation.register, reducer.width))
+        total = Accumulator(reduction.kind, spec.computation.register, reducer.width)
 
         def reduce(tile: Tile) -> None:
             steps = Steps(tile, [reduction.step], ())
             if not spec.writes:
                 prefetch(steps.tile)
             steps.reduce(self._reducers, self._held)
-            total.set(combine(reduction.kind, total.get(), steps.within_thread(index, reducer)))
+            total.add(steps.within_thread(index, reducer))
 
         self._each_tile(reduce)
-        self._held[index] = reducer.within_tile(total.get())
+        self._held[index] = reducer.within_tile(total.result())
 
     def _record_goals(self) -> None:
         spec = self._spec

@@ -31,6 +31,32 @@ def combine(kind: Kind, a: Value, b: Value) -> Value:
     return ir.maximum(a, b)
 
 
+class Accumulator:
+    """A reduction that a loop adds to.
+
+    Within a tile, terms are added pairwise. In a loop the rounding errors would grow with the number of trips, so a
+    float sum is compensated: a second register collects what each addition has rounded away. That register is kept out
+    of the running sum, which Kahan's is not, so that an infinite sum does not turn into NaN.
+    """
+
+    def __init__(self, kind: Kind, dtype: DType, width: int = 1) -> None:
+        self._kind, self._total = kind, ir.Variable(ir.constant(NEUTRAL[kind], dtype, width))
+        self._lost = ir.Variable(ir.constant(0.0, dtype, width)) if kind == "sum" and dtype.is_float else None
+
+    def add(self, term: Value) -> None:
+        before = self._total.get()
+        after = combine(self._kind, before, term)
+        self._total.set(after)
+        if self._lost:
+            self._lost.set(self._lost.get() + (term - (after - before)))
+
+    def result(self) -> Value:
+        if not self._lost:
+            return self._total.get()
+        total, lost = self._total.get(), self._lost.get()
+        return ir.select(abs(lost) < math.inf, total + lost, total)
+
+
 def is_compared_as_bits(kind: Kind, dtype: DType) -> bool:
     """Whether an array's elements are best reduced as they are stored, in half the registers."""
     return kind == "amax" and dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
