@@ -11,7 +11,7 @@ GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),-e '.[cuda
 FUZZ_SECONDS ?= 20
 SEED ?= 0
 
-.PHONY: quickstart test test-slow test-large lint fuzz bench docs wheel-test
+.PHONY: quickstart test test-slow test-large lint fuzz compare bench docs wheel-test
 
 quickstart: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -33,6 +33,9 @@ lint: $(VENV)/.dev
 
 fuzz: $(VENV)/.dev
 	$(PYTEST) tests/fuzz -n auto --maxprocesses 8 --fuzz-seconds $(FUZZ_SECONDS) --fuzz-seed $(SEED) $(ARGS)
+
+compare: $(VENV)/.dev
+	$(BIN)/python tools/compare.py $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/lanewise bench $(ARGS)
