@@ -1,5 +1,9 @@
 """JAX's arrays, eagerly and under its transformations. Rules that all libraries share are in tests/arrays."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import support.libraries  # noqa: F401  # sets how JAX takes a GPU's memory
@@ -109,3 +113,29 @@ def test_a_batch_of_tensors_is_not_taken_for_its_first(x):
 def test_a_gradient_goes_round_indices(x):
     found = jax.grad(lambda row: row[lw.argsort(row, index_dtype="int32")[:3]].sum())(x[0])
     assert_array_equal(found, np.sort(X[0])[2] >= X[0])
+
+
+SHARDED_GRADIENT = """
+import jax, jax.numpy as jnp, numpy as np, lanewise as lw
+from jax.sharding import Mesh, PartitionSpec
+
+@jax.custom_vjp
+def shifted_tanh(x):
+    return lw.eltwise("tanh", lw.binary("add", np.ones(8, "f"), x))
+
+shifted_tanh.defvjp(lambda x: (shifted_tanh(x), x + 1), lambda x, dy: (lw.eltwise_backward("tanh", dy, src=x),))
+mesh, spec = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("i", "j")), PartitionSpec("i", "j")
+x, weights = np.random.default_rng(0).standard_normal((2, 4, 16), np.float32)
+
+def gradient(function):
+    sharded = jax.shard_map(lambda x, w: function(x) * w, mesh=mesh, in_specs=spec, out_specs=spec)
+    return jax.jit(jax.grad(lambda x: sharded(x, weights).sum()))(x)
+
+np.testing.assert_allclose(gradient(shifted_tanh), weights / np.cosh(x + 1) ** 2, atol=1e-5)
+"""
+
+
+def test_each_shard_gets_its_own_gradient():
+    """In a process of its own, since JAX counts its devices once."""
+    settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", SHARDED_GRADIENT], env=os.environ | settings, check=True, timeout=100)

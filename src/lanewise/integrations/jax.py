@@ -7,7 +7,8 @@ handler that calls back into Python with the buffers and the stream, so nothing 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +31,10 @@ from lanewise.ops.sorting import sort_and_group
 from lanewise.runtime.call import prepare
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import replace_arrays
+
+# Both have been renamed since JAX 0.6.2.
+_varying_axes = attrgetter("manual_axis_type.varying" if hasattr(jax.sharding, "ManualAxisType") else "vma")
+_mark_varying: Any = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
 
 
 class _Staged(NamedTuple):
@@ -135,12 +140,21 @@ def _launcher(
 
     def launch(*arrays: Any) -> Any:
         if not bound.schedule.launches:
-            return [jnp.zeros(shape.shape, shape.dtype) for shape in shapes]
+            return _varying_as(arrays, [jnp.zeros(shape.shape, shape.dtype) for shape in shapes])
         if not any(jnp.issubdtype(shape.dtype, np.inexact) for shape in shapes):
             arrays = jax.lax.stop_gradient(arrays)  # so that `jax.grad` goes round indices
-        return buffer_callback(run, shapes, vmap_method="sequential")(*arrays)
+        return _varying_as(arrays, buffer_callback(run, shapes, vmap_method="sequential")(*arrays))
 
     return jax.jit(launch)
+
+
+def _varying_as(inputs: Sequence[Any], results: Any) -> Any:
+    """Inside `jax.shard_map`, results differ along every axis of the mesh that an input does.
+
+    JAX takes a callback's results to be the same on all shards, and would sum their gradients over the shards.
+    """
+    axes = frozenset().union(*[_varying_axes(jax.typeof(array)) for array in inputs])
+    return _mark_varying(results, tuple(axes)) if axes else results
 
 
 def _flatten_tensor(tensor: Tensor) -> tuple[tuple[Any], Geometry]:
