@@ -158,8 +158,10 @@ def smaller_jobs(kind, seed, job):
 
 
 def make_call(target, job, is_interpreted=False):
-    """Unless the call is interpreted, its memory is never touched, and so costs nothing."""
-    wanted = job.case.inputs if is_interpreted else [each._replace(fill="random") for each in job.case.inputs]
+    """Unless the call is interpreted, no large array is touched. A small one may hold offsets, which are checked."""
+    wanted = [
+        each if prod(each.shape) <= INTERPRETED_BYTES else each._replace(fill="random") for each in job.case.inputs
+    ]
     call = job.case.call(*(tensors.make(each, "cpu", job.offset, is_filled=is_interpreted) for each in wanted))
     target.launches, target.scratch_bytes, target.is_interpreting = (), 0, is_interpreted
     with lw.use(target.name):
