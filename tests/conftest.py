@@ -20,6 +20,7 @@ if INTEL_OPENCL.exists():
 
 # Tests run side by side, and a team of OpenMP's spinning threads stalls for milliseconds when others fill the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("LANEWISE_THREADS", str(min(os.cpu_count(), 16)))  # which would follow it
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -57,7 +57,7 @@ def test_a_planners_mistake_raises_and_writes_nowhere():
 
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_the_builtins_compile_for_other_processors(name):
-    assert b"PyEval_SaveThread" in compile_text(builtins_text(), PROCESSORS[name])
+    assert b"PyEval_SaveThread" in compile_text(builtins_text(PROCESSORS[name]), PROCESSORS[name])
 
 
 def test_python_may_exit_while_a_daemon_thread_is_in_a_launch():

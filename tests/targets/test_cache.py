@@ -181,6 +181,7 @@ def test_processes_race_for_one_folder():
 
 def test_a_fork_during_a_compile_does_not_hang_the_child():
     parent, started, finish = os.getpid(), threading.Event(), threading.Event()
+    os.register_at_fork(before=finish.set)
 
     def slow(kernel):
         if os.getpid() == parent:
@@ -193,7 +194,6 @@ def test_a_fork_during_a_compile_does_not_hang_the_child():
         pool.submit(kernels.get, Named(1))
         started.wait()
         exits = in_children(lambda: kernels.get(Named(1)), 1)
-        finish.set()
     assert exits == [0]
 
 

@@ -9,10 +9,12 @@ from typing import Any, ParamSpec
 
 from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import is_compiling
+from lanewise.core.forks import delays_forks
 from lanewise.runtime.call import Call, run
 from lanewise.runtime.registry import register
 
 Parameters = ParamSpec("Parameters")
+_import = delays_forks(import_module)
 
 
 def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]:
@@ -30,7 +32,7 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
             return run(describe(*args, **kwargs))
         except Foreign as foreign:
             integration = foreign.integration
-        return import_module(f"lanewise.integrations.{integration}").call(function, args, kwargs)
+        return _import(f"lanewise.integrations.{integration}").call(function, args, kwargs)
 
     function._describe = describe  # type: ignore[attr-defined]
     function._key = register(function)  # type: ignore[attr-defined]

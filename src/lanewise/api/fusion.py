@@ -14,6 +14,7 @@ from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.ops import arithmetic, quantizing
 from lanewise.runtime.call import Call
+from lanewise.targets.isolation import isolated
 
 _KEYWORDS = ("layout", "dtype", "saturate", "out", "quantize")
 
@@ -39,6 +40,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
     formulas: dict[tuple[int, tuple[str, ...]], Formula] = {}
 
+    @isolated
     def formula_for(count: int, names: tuple[str, ...]) -> Formula:
         """The formula for `count` arguments by position and then these by name. Defaults become constants."""
         try:

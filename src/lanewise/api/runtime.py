@@ -14,6 +14,7 @@ from lanewise.arrays.types import element_type
 from lanewise.core.checks import integers
 from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArrayError
+from lanewise.core.forks import delays_forks
 from lanewise.core.layout import Layout
 from lanewise.runtime.operands import memory_of
 from lanewise.runtime.plan import Plan
@@ -86,6 +87,7 @@ def devices() -> list[str]:
     return [device.name for device in registry.available()]
 
 
+@delays_forks
 def set_num_threads(count: int) -> None:
     """Bound the threads that the `cpu` device uses."""
     from lanewise.targets import cpu

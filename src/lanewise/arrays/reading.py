@@ -15,6 +15,7 @@ from lanewise.arrays.library import Description, Foreign, Library, Reader, Signa
 from lanewise.arrays.types import from_numpy
 from lanewise.core.dtypes import BOOL, F64, S16, S32, S64, U64, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
+from lanewise.core.forks import delays_forks
 
 # Signatures that are not an array's start with one of these.
 SEQUENCE, NUMBER, STATIC, TENSOR = "sequence", "number", "static", "tensor"
@@ -93,7 +94,9 @@ def _read_numpy_scalar(number: Any, addresses: list[Any], numbers: list[Any]) ->
     dtype: DType = from_numpy(number.dtype)
     if dtype.kind in ("complex", "void"):
         raise DTypeError(f"a number must be real, not {number.dtype}")
-    value = float(number) if dtype.is_float else bool(number) if dtype is BOOL else int(number)
+    if dtype.is_float:  # the launch converts it, since this thread may be flushing subnormals
+        return NUMBER, _read_float(number, addresses, numbers)[1], dtype.holds or dtype
+    value = bool(number) if dtype is BOOL else int(number)
     return NUMBER, READERS[type(value)](value, addresses, numbers)[1], dtype.holds or dtype
 
 
@@ -116,6 +119,7 @@ def _is_from(kind: type, module: str, name: str) -> bool:
     return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))
 
 
+@delays_forks
 def _library(name: str) -> Any:
     return import_module(f"lanewise.arrays.{name}_arrays").LIBRARY
 

@@ -23,6 +23,7 @@ from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
 from lanewise.runtime.overlap import OverlapCheck, Pair
 from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.isolation import isolated
 
 
 class Bound(NamedTuple):
@@ -41,6 +42,7 @@ class NewArray(NamedTuple):
 class Prepared:
     """An operation with its options, checked against the signature of its operands."""
 
+    @isolated
     def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
         operands = Operands(signature, operand_names(operation, len(signature) - 1))
         self.signature, self.arguments = signature, operands.arguments
@@ -88,6 +90,7 @@ class Prepared:
         aliases = self._overlap.check(self.library.positions(addresses)) if self._overlap else APART
         return aliases if self.job.in_place_planner else APART
 
+    @isolated
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
         planner = self.job.in_place_planner(aliases) if aliases and self.job.in_place_planner else self._planner
         return planner(self._device(name).traits)

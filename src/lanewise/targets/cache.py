@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -24,6 +24,7 @@ from lanewise.ir import Kernel, Spec
 from lanewise.ir.program import Parameter, Signature
 from lanewise.targets import disk
 from lanewise.targets.device import Device
+from lanewise.targets.isolation import isolated
 from lanewise.targets.stats import counters, log
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class KernelCache(Generic[Loaded]):
         except KeyError:
             return self._load_all(keys)
 
+    @isolated
     def _load_all(self, keys: list[tuple[type, Spec]]) -> list[Loaded]:
         found = {key: self._memory.get(key) for key in keys}
         missing = [spec for (_, spec), loaded in found.items() if loaded is None]
@@ -100,14 +102,34 @@ class KernelCache(Generic[Loaded]):
         return self._memory[key]
 
     def _fetch_all(self, specs: list[Spec]) -> Iterable[bytes]:
-        if len(specs) > 1:
-            # Once the main thread has ended, Python refuses a pool and even its import, though other threads go on.
-            with suppress(RuntimeError):
-                from concurrent.futures import ThreadPoolExecutor
+        """On threads of its own: an executor takes no work while a fork is pending, and a fork waits for this."""
+        fetched: dict[int, bytes] = {}
+        errors: list[Exception] = []
+        waiting = deque(enumerate(specs))
 
-                with ThreadPoolExecutor(os.cpu_count()) as pool:
-                    return pool.map(self._fetch, specs)  # a fetch's own error comes only with its result
-        return map(self._fetch, specs)
+        def fetch_waiting() -> None:
+            with suppress(IndexError):  # none is left
+                while not errors:
+                    place, spec = waiting.popleft()
+                    try:
+                        fetched[place] = self._fetch(spec)
+                    except Exception as error:
+                        errors.append(error)
+
+        helpers = []
+        with suppress(RuntimeError):  # the system has no more threads, or Python is shutting down
+            for _ in range(min(len(specs), os.cpu_count() or 1) - 1):
+                (helper := threading.Thread(target=fetch_waiting)).start()
+                helpers.append(helper)
+        try:
+            fetch_waiting()
+        finally:
+            waiting.clear()
+            for helper in helpers:
+                helper.join()
+        if errors:
+            raise errors[0]
+        return [fetched[place] for place in range(len(specs))]
 
     def _fetch(self, spec: Spec) -> bytes:
         origin = (_generator_digest(), _module_digest(type(spec).__module__), self._toolchain, self._device.traits.key)

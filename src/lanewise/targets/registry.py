@@ -7,6 +7,7 @@ from importlib import import_module
 
 from lanewise.core.errors import DeviceError
 from lanewise.targets.device import Device
+from lanewise.targets.isolation import isolated
 
 TARGETS = ("cpu", "cuda", "opencl", "interpreter")
 _EXTRAS = ("cuda", "opencl")
@@ -15,6 +16,7 @@ _opened: dict[str, Device] = {}
 
 
 @cache
+@isolated
 def device(name: str) -> Device:
     """The device called `target` or `target:argument`. All names of one device give the same object."""
     target, _, argument = name.partition(":")
@@ -32,6 +34,7 @@ def device(name: str) -> Device:
     return _opened.setdefault(opened.name, opened)
 
 
+@isolated
 def available() -> list[Device]:
     """Every device that works on this machine."""
     found = [one for target in TARGETS for one in import_module(f"lanewise.targets.{target}").available()]

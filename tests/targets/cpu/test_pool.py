@@ -13,8 +13,8 @@ import lanewise as lw
 from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.core.view import SCRATCH
+from lanewise.targets.cpu import share
 from lanewise.targets.cpu.device import WORK_PER_THREAD
-from lanewise.targets.cpu.traits import core_count
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 PRELUDE = """
@@ -25,8 +25,8 @@ is_right = lambda: np.array_equal(lw.permute(large, (1, 0)), large.T)
 """
 
 
-def in_new_process(code, threads):
-    environment = {**os.environ, "LANEWISE_THREADS": threads}
+def in_new_process(code, threads="", **variables):
+    environment = {**os.environ, "LANEWISE_THREADS": threads, "OMP_NUM_THREADS": "", **variables}
     return subprocess.run([sys.executable, "-c", PRELUDE + code], env=environment, capture_output=True, timeout=60)
 
 
@@ -34,7 +34,7 @@ def in_new_process(code, threads):
 def five_threads():
     lw.set_num_threads(5)
     yield
-    lw.set_num_threads(int(os.environ.get("LANEWISE_THREADS") or core_count()))
+    lw.set_num_threads(int(os.environ["LANEWISE_THREADS"]))
 
 
 def visit(counts):
@@ -159,6 +159,65 @@ assert holds_in_a_child(lambda: is_right() and torch_is_right()) and is_right()
 """
     finished = in_new_process(code, "3")
     assert finished.returncode == 0, finished.stderr.decode()
+
+
+@on_linux
+@pytest.mark.parametrize(("threads", "openmp", "workers"), [("", "1", 0), ("", "1,4", 0), ("3", "1", 2)])
+def test_openmps_number_of_threads_holds_unless_ours_is_given(threads, openmp, workers):
+    code = f"before = threads(); assert is_right() and threads() == before + {workers}"
+    finished = in_new_process(code, threads, OMP_NUM_THREADS=openmp)
+    assert finished.returncode == 0, finished.stderr.decode()
+
+
+@on_linux
+@pytest.mark.skipif(len(share.usable_cores()) < 2, reason="needs two cores")
+def test_a_thread_that_openmp_has_pinned_gets_help_and_a_loaders_worker_gets_none():
+    pytest.importorskip("torch")
+    code = """
+from lanewise.targets.cpu import share
+share._quotas = tuple
+cores = os.sched_getaffinity(0)
+import torch
+pinned = os.sched_getaffinity(0)
+assert len(pinned) == 1
+torch.set_num_threads(1)
+before = set(os.listdir("/proc/self/task"))
+assert is_right() and os.sched_getaffinity(0) == pinned
+workers = set(os.listdir("/proc/self/task")) - before
+assert workers and all(len(os.sched_getaffinity(int(worker))) >= len(cores) - 1 for worker in workers)
+assert all(os.sched_getaffinity(int(worker)) - pinned for worker in workers)
+
+def threads_started(batch):
+    before = threads()
+    assert is_right()
+    return threads() - before
+
+assert list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=threads_started)) == [0]
+"""
+    finished = in_new_process(code, OMP_PROC_BIND="true")
+    assert finished.returncode == 0, finished.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/pod/box", {"pod/cpu.max": "400000 100000", "pod/box/cpu.max": "800000 100000"}, 4),
+        ("3:cpu,cpuacct:/out/of/sight", {"cpu,cpuacct/cpu.cfs_quota_us": "5", "cpu,cpuacct/cpu.cfs_period_us": "9"}, 1),
+        ("4:memory:/\n3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+        ("", {}, 64),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(tmp_path, monkeypatch, membership, files, expected):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr(share, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(share, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(share, "usable_cores", lambda: set(range(64)))
+    assert share.default_threads() == expected
 
 
 @pytest.mark.parametrize("count", [0, -1, 1025, 2.0, "2", None, True])

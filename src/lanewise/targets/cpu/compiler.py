@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
+import weakref
 from functools import cache
 from hashlib import sha256
 
@@ -14,10 +13,21 @@ from lanewise.core.errors import CompileError
 from lanewise.targets import disk
 from lanewise.targets.cpu.traits import Processor, host_processor
 
-# LLVM's context is not for two threads at once, and a child must not be forked in the middle of a compile.
-lock = threading.RLock()
-if sys.platform != "win32":
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = threading.RLock()  # LLVM's context is not for two threads at once
+_unused_engines: list[llvm.ExecutionEngine] = []
+
+
+class Code:
+    """An object file in this process's memory, for as long as this lives."""
+
+    def __init__(self, code: bytes, entry_point: str) -> None:
+        with lock:
+            while _unused_engines:
+                _unused_engines.pop().close()
+            engine = load_object(code)
+            self.address: int = engine.get_function_address(entry_point)
+        # The collector runs in any thread at any time, so a fork could find it inside LLVM. The next load frees it.
+        weakref.finalize(self, _unused_engines.append, engine).atexit = False
 
 
 def toolchain(processor: Processor) -> str:

@@ -23,6 +23,7 @@ from lanewise.targets.cpu.pool import Pool, shared_pool
 from lanewise.targets.cpu.printer import ENTRY_POINT, print_kernel
 from lanewise.targets.cpu.traits import Processor, traits_of
 from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.isolation import isolated
 from lanewise.targets.stats import logged
 
 # A thread is worth waking for this many bytes of `Launch.work`.
@@ -32,8 +33,7 @@ KEPT_SCRATCH_BYTES = 128 << 20
 
 
 class _Loaded(NamedTuple):
-    engine: object  # owns the code
-    address: int
+    code: compiler.Code
     shared_bytes: int
     layout: ArgumentLayout
 
@@ -49,6 +49,7 @@ class CpuDevice(Device):
         self.description = f"{traits.name}, {traits.processors} cores, {traits.vector_bytes * 8}-bit vectors"
         self._kernels = KernelCache(self, compiler.toolchain(processor), self._compile, _load)
 
+    @isolated
     def source(self, spec: Spec) -> str:
         return print_kernel(spec.build(self.traits), self._processor)
 
@@ -101,7 +102,7 @@ def _with_own_arguments(launch: Launch) -> Launch:
 def _pack_launch(launch: Launch, kernel: _Loaded) -> bytes:
     """A `%Launch` of pool.ll."""
     shared_bytes = kernel.shared_bytes + launch.shared_bytes
-    return struct.pack("5Q", kernel.address, shared_bytes, launch.blocks, _threads(launch), kernel.shared_bytes)
+    return struct.pack("5Q", kernel.code.address, shared_bytes, launch.blocks, _threads(launch), kernel.shared_bytes)
 
 
 class _Scratch(NamedTuple):
@@ -138,5 +139,4 @@ def _with_scratch(runner: Runner, size: int) -> Runner:
 
 
 def _load(signature: Signature, code: bytes) -> _Loaded:
-    engine = compiler.load_object(code)
-    return _Loaded(engine, engine.get_function_address(ENTRY_POINT), signature.shared_bytes, ArgumentLayout(signature))
+    return _Loaded(compiler.Code(code, ENTRY_POINT), signature.shared_bytes, ArgumentLayout(signature))

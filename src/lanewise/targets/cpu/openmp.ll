@@ -85,7 +85,10 @@ entry:
   store i64 -1, ptr %longest
   %parallel = load ptr, ptr @openmp
   %start = call i64 @nanoseconds()
+  ; This may start the team's threads, which would keep the caller's floating-point modes for all of torch's later work.
+  %modes = call i64 @enter_default_modes()
   call void %parallel(ptr @serve_in_team, ptr %longest, i32 0, i32 0)
+  call void @restore_modes(i64 %modes)
   %stop = call i64 @nanoseconds()
   %working = load i64, ptr %longest
   %spent = sub i64 %stop, %start

@@ -77,6 +77,7 @@ define internal i64 @first_of_share(i64 %groups, i64 %seat, i64 %threads) nounwi
 ; Gives false if there was no memory for the thread's local buffer.
 define internal i1 @work(ptr %launch, ptr %arguments, ptr %seats, i64 %own, i64 %threads) nounwind noinline {
 entry:
+  %modes = call i64 @enter_default_modes()
   %fields = load %Launch, ptr %launch
   %kernel = extractvalue %Launch %fields, 0
   %bytes = extractvalue %Launch %fields, 1
@@ -126,6 +127,7 @@ move_on:
   br i1 %is_round, label %done, label %share
 done:
   call void @free(ptr %buffer)
+  call void @restore_modes(i64 %modes)
   ret i1 %has_memory
 }
 

@@ -13,9 +13,11 @@ from string import Template
 import llvmlite.binding as llvm
 
 from lanewise.core.errors import ArgumentError
-from lanewise.targets.cpu import compiler
+from lanewise.core.forks import delays_forks
+from lanewise.targets.cpu import compiler, share
+from lanewise.targets.cpu.float_modes import modes_text
 from lanewise.targets.cpu.openmp import Team
-from lanewise.targets.cpu.traits import Processor, core_count, host_processor
+from lanewise.targets.cpu.traits import Processor, host_processor
 
 MOST_THREADS = 1024
 # How often an idle thread looks for work before it sleeps: about 50 us, enough to bridge calls made back to back.
@@ -47,14 +49,15 @@ def pool_text(processor: Processor) -> str:
         declaration, pause = "declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"
     parts = [files(__package__).joinpath(f"{name}.ll").read_text() for name in ("pool", "linux", "openmp")]
     template = Template("".join(parts) if "linux" in processor.triple else parts[0] + _ELSEWHERE)
-    return template.substitute(most_threads=MOST_THREADS, spins=_SPINS, pause=pause, pause_declaration=declaration)
+    text = template.substitute(most_threads=MOST_THREADS, spins=_SPINS, pause=pause, pause_declaration=declaration)
+    return text + modes_text(processor)
 
 
 class Pool:
     """`run(launch, arguments)` uses the threads that `start` has provided, up to the limit."""
 
     def __init__(self) -> None:
-        self._limit = _limit_from_environment()
+        self._chosen_limit = _limit_from_environment()
         for name in _IMPORTED:
             llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
         engine = compiler.load_object(compiler.host_object(pool_text(host_processor())))
@@ -73,13 +76,18 @@ class Pool:
     def _forget_threads(self) -> None:
         self._state[:] = [0, 0, 0]
         self._seated = 0
+        self._limit = self._chosen_limit  # a child works its own share out
         self.provided = 1  # asking `start` for this many or fewer changes nothing
 
+    @delays_forks
     def start(self, wanted: int) -> None:
         """Start threads until `wanted` can work, the caller among them. If the system refuses one, fewer work."""
         with compiler.lock:
-            while self._seated < min(wanted, self._limit) and self._seat(self._seated):
-                self._seated += 1
+            self._limit = self._limit or min(share.default_threads(), MOST_THREADS)
+            if self._seated < min(wanted, self._limit):
+                with share.on_all_cores():
+                    while self._seated < min(wanted, self._limit) and self._seat(self._seated):
+                        self._seated += 1
             self._state[0], self.team.largest = min(self._seated, self._limit), self._limit
             self.provided = max(self.provided, wanted)
 
@@ -91,12 +99,14 @@ class Pool:
         self._seats[number][:2] = [lock, 0]
         return number == 0 or bool(_start_thread(self._serve, number) != -1)
 
+    @delays_forks
     def set_limit(self, count: int) -> None:
         with compiler.lock:
-            self._limit, self.provided = count, 1
+            self._chosen_limit, self._limit, self.provided = count, count, 1
             self._state[0], self.team.largest = min(self._seated, count), count
 
 
+@delays_forks
 def shared_pool() -> Pool:
     with compiler.lock:
         return _only_pool()
@@ -108,7 +118,7 @@ _only_pool = cache(Pool)
 def set_num_threads(count: int) -> None:
     """Let a call on the CPU use at most `count` threads, the calling one included.
 
-    The default is LANEWISE_THREADS, or else the number of cores that the process may run on. Small calls use fewer.
+    The default is LANEWISE_THREADS, or else the process's share of the machine. Small calls use fewer.
     """
     is_whole = hasattr(count, "__index__") and not isinstance(count, bool)
     if not is_whole or not 1 <= operator.index(count) <= MOST_THREADS:
@@ -116,8 +126,8 @@ def set_num_threads(count: int) -> None:
     shared_pool().set_limit(operator.index(count))
 
 
-def _limit_from_environment() -> int:
+def _limit_from_environment() -> int | None:
     text = os.environ.get("LANEWISE_THREADS", "").strip()
     if text and text not in map(str, range(1, MOST_THREADS + 1)):
         raise ArgumentError(f"LANEWISE_THREADS must be a whole number from 1 to {MOST_THREADS}, not {text[:40]!r}")
-    return int(text) if text else min(core_count(), MOST_THREADS)
+    return int(text) if text else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from functools import cache
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import llvmlite.binding as llvm
 
 from lanewise.core.dtypes import F16
 from lanewise.core.traits import Traits
+from lanewise.targets.cpu.share import usable_cores
 
 
 class Processor(NamedTuple):
@@ -41,11 +41,6 @@ def host_processor() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def core_count() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @cache
 def traits_of(processor: Processor) -> Traits:
     return Traits(
@@ -56,7 +51,7 @@ def traits_of(processor: Processor) -> Traits:
         registers=32 if processor.vector_bytes == 64 or processor.is_arm else 16,
         block_threads=1,
         shared_bytes=1 << 24,
-        processors=core_count(),
+        processors=len(usable_cores()),
         # What one process can count on: a chiplet's L3 on AMD, and a fair share of a server's on Intel.
         cache_bytes=32 << 20,
         argument_bytes=1 << 20,

@@ -22,6 +22,7 @@ from lanewise.targets.cuda import compiler, dialect, driver
 from lanewise.targets.cuda.driver import call
 from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, NvidiaTraits, nvidia_traits
 from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.isolation import isolated
 from lanewise.targets.staging import regions
 from lanewise.targets.stats import logged
 
@@ -69,6 +70,7 @@ class CudaDevice(Device):
             self, compiler.version(), lambda kernel: compiler.compile_kernel(kernel, self.traits).cubin, self._load
         )
 
+    @isolated
     def source(self, spec: Spec) -> str:
         return dialect.source(spec.build(self.traits), self.traits)
 

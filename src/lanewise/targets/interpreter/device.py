@@ -22,6 +22,7 @@ from lanewise.targets.interpreter.machine import Machine
 from lanewise.targets.interpreter.memory import GlobalMemory, LocalMemory
 from lanewise.targets.interpreter.program import Program, listing, prepare
 from lanewise.targets.interpreter.races import Order, Shadow
+from lanewise.targets.isolation import in_default_float_modes, isolated
 from lanewise.targets.stats import counters, logged
 
 _KEPT_KERNELS = 256
@@ -42,6 +43,7 @@ class Interpreter(Device):
         self.description = f"checks the plans for {traits.name}, slowly"
         self._program = lru_cache(_KEPT_KERNELS, typed=True)(self._prepare)
 
+    @isolated
     def source(self, spec: Spec) -> str:
         return listing(spec.build(self.traits))
 
@@ -50,6 +52,7 @@ class Interpreter(Device):
             raise DeviceError("the interpreter takes host arrays only")
         programs = [self._program(launch.spec) for launch in schedule.launches]
 
+        @in_default_float_modes
         def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
             counters.launches += len(programs)
             memory = GlobalMemory(addresses, host_footprints, schedule.scratch_bytes)
@@ -60,6 +63,7 @@ class Interpreter(Device):
 
         return logged(run, self.name, schedule)
 
+    @isolated
     def _prepare(self, spec: Spec) -> Program:
         count_compile(self, spec)
         return prepare(spec.build(self.traits))

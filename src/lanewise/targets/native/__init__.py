@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+from lanewise.core.forks import delays_forks
+
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -28,6 +30,7 @@ def table(words: Sequence[int]) -> bytes:
 
 
 @cache
+@delays_forks
 def _methods() -> dict[str, int]:
     from lanewise.targets.native.loading import load_methods  # importing LLVM takes 80 ms
 

@@ -31,6 +31,14 @@ int:
   store i32 %wrapped, ptr %place
   ret void
 real:
+  %modes = call i64 @enter_default_modes()
+  call void @put_real(ptr %place, i64 %source, ptr %number)
+  call void @restore_modes(i64 %modes)
+  ret void
+}
+
+define internal void @put_real(ptr %place, i64 %source, ptr %number) nounwind noinline {
+entry:
   %exact = call double @PyFloat_AsDouble(ptr %number)
   %is_float = icmp eq i64 %source, 5
   br i1 %is_float, label %float, label %double

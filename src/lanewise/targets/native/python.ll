@@ -1,6 +1,6 @@
 ; What the builtins use of CPython, all of which is in its stable ABI, and the helpers that they share.
 
-; PyMethodDef: a name, a function, flags (128 is METH_FASTCALL), a docstring
+; PyMethodDef: a name, a function, flags (4 is METH_NOARGS, 8 METH_O and 128 METH_FASTCALL), a docstring
 %Method = type { ptr, ptr, i32, ptr }
 
 declare void @Py_DecRef(ptr)

@@ -21,6 +21,7 @@ from lanewise.targets.arguments import ArgumentLayout, Block, Packer
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.isolation import in_default_float_modes, isolated
 from lanewise.targets.opencl import levels
 from lanewise.targets.opencl.events import History
 from lanewise.targets.opencl.traits import OpenCLTraits
@@ -80,6 +81,7 @@ class OpenCLDevice(Device):
 
     def __init__(self, name: str, context: Any, device: Any, traits: OpenCLTraits) -> None:
         self.name, self.traits, self._context, self._device = name, traits, context, device
+        self._is_cpu = bool(device.type & cl.device_type.CPU)
         self.shares_host_memory = bool(device.host_unified_memory)
         lacks = ["no float64"] * (not traits.has_f64)
         lacks += ["inexact division"] * (not traits.has_f64 and not traits.rounds_division)
@@ -90,6 +92,7 @@ class OpenCLDevice(Device):
         self._just_built: dict[bytes, Any] = {}  # spares a new program the trip through its binary
         self._runtime = _Runtime(name)
 
+    @isolated
     def source(self, spec: Spec) -> str:
         return levels.source(spec.build(self.traits), self.traits)
 
@@ -109,7 +112,9 @@ class OpenCLDevice(Device):
             with self._runtime:
                 self._run_on_host(steps, host_footprints or (), schedule.scratch_bytes, addresses, numbers)
 
-        return logged(run_arrays if host_footprints is None else run_host, self.name, schedule)
+        # A runtime for the CPU may start its threads, finish compiling or run the kernel inside any of these calls.
+        run: Runner = run_arrays if host_footprints is None else run_host
+        return logged(in_default_float_modes(run) if self._is_cpu else run, self.name, schedule)
 
     @cached_property
     def _queue(self) -> Any:

@@ -12,6 +12,7 @@ import pyopencl as cl
 from lanewise.core.errors import DeviceError
 from lanewise.core.integers import floor_power_of_two
 from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, nvidia_traits
+from lanewise.targets.isolation import isolated
 from lanewise.targets.opencl import traits as tables
 from lanewise.targets.opencl.device import OpenCLDevice, build, sub_group_size
 from lanewise.targets.opencl.traits import EXCHANGE_BYTES, PORTABLE, Level, OpenCLTraits, argument_room
@@ -53,6 +54,7 @@ def numbered(number: int) -> OpenCLDevice:
 
 
 @lru_cache(16)
+@isolated
 def in_context(context: Any, device: Any) -> OpenCLDevice:
     name = f"opencl:{hardware().index(device)}" if device in hardware() else "opencl"
     return at_level(context, device, name, os.environ.get("LANEWISE_OPENCL_LEVEL"))
