@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from lanewise import ir
-from lanewise.core.dtypes import S64, U8, U16, DType
+from lanewise.blocks.addresses import address_of
+from lanewise.blocks.packing import half_of, unpack
+from lanewise.core.dtypes import S64, U8, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
 
@@ -14,14 +16,9 @@ LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
 CLASHING_BYTES, CACHE_WAYS = 1024, 8  # rows a multiple of this far apart share a few sets, each of this many lines
 
 
-def at(pointer: Value, offset: Operand, dtype: DType) -> Value:
-    """The address of the byte that holds an element."""
-    return ir.advance(pointer, offset >> 1 if dtype.bits == 4 else offset, dtype.raw)  # type: ignore[operator]
-
-
 def spaced(first: Value, stride: Value, dtype: DType, count: int) -> Iterator[Value]:
     """Addresses a stride apart. Each comes from the one before: multiples of the stride would be kept, and spill."""
-    return accumulate(range(1, count), lambda earlier, _: at(earlier, stride, dtype), initial=first)
+    return accumulate(range(1, count), lambda earlier, _: address_of(earlier, stride, dtype), initial=first)
 
 
 def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: int = 1) -> Value:
@@ -31,13 +28,10 @@ def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: i
     """
     if step == 0 or (length == 1 and step != 1):
         return ir.fit(read(pointer, offset, dtype), dtype.raw, length)
+    start = address_of(pointer, offset, dtype)
     if dtype.bits == 4:
-        if length == 1:
-            shift = ((ir.fit(offset, S64) & 1) << 2).to(U8)
-            return ir.load(at(pointer, offset, dtype), 0, U8) >> shift & 15
-        pairs = ir.load(at(pointer, offset, dtype), 0, U8, length // 2).to(U16)
-        return ((pairs | pairs << 4) & 0x0F0F).bits_as(U8)
-    start = at(pointer, offset, dtype)
+        pairs = ir.load(start, 0, U8, max(length // 2, 1))
+        return half_of(pairs, ir.fit(offset, S64)) if length == 1 else unpack(pairs, 4)
     if step == 1:
         return ir.load(start, 0, dtype.raw, length)
     if step == -1:
@@ -46,14 +40,6 @@ def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: i
     half = length // 2 * step
     halves = [ir.load(start, first, dtype.raw, half) for first in (0, half - step + 1)]
     return ir.permute(halves, [*range(0, half, step), *range(half + step - 1, 2 * half, step)])
-
-
-def packed(elements: Value, dtype: DType) -> Value:
-    """Elements as memory holds them: 4-bit ones two to a byte."""
-    if dtype.bits > 4:
-        return elements
-    pairs = elements.bits_as(U16)
-    return (pairs | pairs >> 4).to(U8)
 
 
 def copy_bytes(destination: Value, source: Value, count: Value) -> None:

@@ -17,11 +17,12 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import address_of
 from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.blocks import Block
-from lanewise.kernels.copy.cpu.elements import at, elements_to_line, read
+from lanewise.kernels.copy.cpu.elements import elements_to_line, read
 from lanewise.kernels.copy.cpu.lookup import LookedUp
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, RunShape, Windows
@@ -107,7 +108,7 @@ class _Walker:
             for origin, stride in zip(origins, strides):
                 origin.set(origin.get() + start * stride)
         window = (tile // windows.tiles_between.to(U32) % windows.count.to(U32)).to(S64)
-        shift = -elements_to_line(at(self.pointers[0], origins[0].get(), leader), leader) & run.shift_mask
+        shift = -elements_to_line(address_of(self.pointers[0], origins[0].get(), leader), leader) & run.shift_mask
         nominal = window * run.step - shift
         start = ir.maximum(ir.minimum(nominal, windows.extent - run.window), 0)
         strides = ir.parameters("run_strides", S64, self.columns)
@@ -118,8 +119,8 @@ class _Walker:
         if self.operands.is_plain:
             stager, is_unbuffered = self.stagers[1], ir.parameter("is_unbuffered", S64).differs(0)
             assert isinstance(stager, InputStager)
-            here = at(self.pointers[0], origins[0], self.accesses[0].dtype)
-            output = Target(here, is_unbuffered, at(here, to_next[0], self.accesses[0].dtype))
+            here = address_of(self.pointers[0], origins[0], self.accesses[0].dtype)
+            output = Target(here, is_unbuffered, address_of(here, to_next[0], self.accesses[0].dtype))
             with ir.when(moved[1] | is_unbuffered):  # where tiles overlap, both write the same values
                 stager.fill(origins, to_next[1], output)
             with ir.when(~is_unbuffered):
@@ -159,7 +160,9 @@ class _Walker:
             elif access.way == "constant":
                 runs.append(read(pointer, origins[column] + offset, access.dtype))
             else:
-                runs.append(Run(at(pointer, origins[column] + offset, access.dtype), access.dtype, ahead[column]))
+                runs.append(
+                    Run(address_of(pointer, origins[column] + offset, access.dtype), access.dtype, ahead[column])
+                )
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
         stream = Stream(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)

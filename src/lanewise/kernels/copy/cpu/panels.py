@@ -11,11 +11,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lanewise import ir
+from lanewise.blocks.addresses import address_of
 from lanewise.core.dtypes import S64, UNSIGNED, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.blocks import zipped
-from lanewise.kernels.copy.cpu.elements import LANE_BYTES, at, line_elements
+from lanewise.kernels.copy.cpu.elements import LANE_BYTES, line_elements
 
 MOST_PANEL_ROWS = 256  # the scratch then takes half of the first cache
 _ZIPPED_COLUMNS = 4
@@ -41,15 +42,17 @@ class Panel:
             sources, later = ([find(column + place) for place in range(together)] for find in (source, prefetched))
             with ir.count(0, self._rows, line) as nominal:
                 row = ir.minimum(nominal, self._rows - line)
-                first = at(self._scratch, column * self._pitch + nominal * together, dtype)
+                first = address_of(self._scratch, column * self._pitch + nominal * together, dtype)
                 for pointer in later:
-                    ir.prefetch(at(pointer, row, dtype))
+                    ir.prefetch(address_of(pointer, row, dtype))
                 for part in range(0, line, self._vector):
-                    vectors = [ir.load(at(pointer, row, dtype), part, dtype, self._vector) for pointer in sources]
+                    vectors = [
+                        ir.load(address_of(pointer, row, dtype), part, dtype, self._vector) for pointer in sources
+                    ]
                     for vector, rows in zipped(vectors):
                         ir.store(first, rows[0] * together // self._lane * line + part, vector)
             for pointer in later:  # a column that is misaligned ends in one more line
-                ir.prefetch(at(pointer, self._rows - 1, dtype))
+                ir.prefetch(address_of(pointer, self._rows - 1, dtype))
 
     def write(self, destination: Callable[[Value], Value]) -> None:
         """`destination` gives the address of a row."""
@@ -59,11 +62,11 @@ class Panel:
             row = ir.minimum(nominal, self._rows - line) + within
             start = nominal * together + (within & -lane) + (within & lane - 1) * (line // sharing)
             for place in range(together // sharing):
-                first = at(self._scratch, start, self._dtype)
+                first = address_of(self._scratch, start, self._dtype)
                 parts = [self._part_of_rows(first, place * line, column) for column in columns]
                 for number, vectors in enumerate(zip(*parts), place * sharing):
                     for column, vector in zip(columns, vectors):
-                        ir.store(at(destination(row + number), column, self._dtype), 0, vector)
+                        ir.store(address_of(destination(row + number), column, self._dtype), 0, vector)
 
     def _part_of_rows(self, first: Value, offset: int, column: int) -> list[Value]:
         """A vector for each of the rows that share a lane of the scratch. Loads put the lanes in their places."""
@@ -71,6 +74,6 @@ class Panel:
         unit, vectors = UNSIGNED[min(64, together * dtype.bits)], []
         for start in range(column, column + lane, together):
             places = [offset + each * self._pitch for each in range(start, start + self._vector, lane)]
-            lanes = [ir.load(at(first, place, dtype), 0, unit, LANE_BYTES // unit.bytes) for place in places]
+            lanes = [ir.load(address_of(first, place, dtype), 0, unit, LANE_BYTES // unit.bytes) for place in places]
             vectors.append(ir.join(lanes))
         return [vector for vector, _ in sorted(zipped(vectors), key=lambda each: each[1][0])]

@@ -8,11 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import address_of
+from lanewise.blocks.packing import pack
 from lanewise.core.dtypes import BOOL, S64, U8, U64, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
 from lanewise.kernels.copy.cpu.blocks import Block, move_block, unit_type
-from lanewise.kernels.copy.cpu.elements import at, line_elements, packed, spaced
+from lanewise.kernels.copy.cpu.elements import line_elements, spaced
 from lanewise.kernels.copy.cpu.panels import Panel
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, Staging
@@ -66,7 +68,7 @@ class _Cursor(NamedTuple):
     def moved(self, elements: Value) -> _Cursor:
         if self.dtype.bits == 4:
             return self._replace(offset=self.offset + elements)
-        return self._replace(pointer=at(self.pointer, elements, self.dtype))
+        return self._replace(pointer=address_of(self.pointer, elements, self.dtype))
 
 
 class Target(NamedTuple):
@@ -94,7 +96,7 @@ class InputStager(Stager):
                 self._fill_by_blocks(origins, to_next_tile, target)
         if in_blocks is not None:
             with ir.when(~in_blocks):
-                self._fill_by_panels(at(self._array, origins[self._column], self._dtype), to_next_tile, targets)
+                self._fill_by_panels(address_of(self._array, origins[self._column], self._dtype), to_next_tile, targets)
 
     def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Target) -> None:
         block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
@@ -103,21 +105,24 @@ class InputStager(Stager):
             coordinates = self._coordinates(origins, entry[2:])
             source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
             ahead = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0]
-            buffer = at(target.pointer, entry[1], dtype.raw)
+            buffer = address_of(target.pointer, entry[1], dtype.raw)
             if following:
                 self._prefetch_output(following)
             with ir.when(self._is_inside(coordinates)):
                 for _ in range(block.repeats):
                     with self._pieces() as slot:
                         first = source.moved(ir.fit(slot, S64) * (block.step or 0)) if block.is_row else source
-                        destinations = self._destinations(at(buffer, slot, dtype.raw), entry)
+                        destinations = self._destinations(address_of(buffer, slot, dtype.raw), entry)
                         self._move(self._sources(first, ahead, entry, later), destinations)
                     if block.has_twin:
                         twin = source.moved(staging.column_stride)
                         if block.size * dtype.bytes >= CPU_LINE_BYTES // 2:  # the row may end in a line of its own
                             self._prefetch(twin.moved(ahead + (block.size - 1) * (block.step or 0)))
-                        self._move([twin], [at(buffer, staging.row_stride, dtype.raw)])
-                    source, buffer = source.moved(staging.array_repeat), at(buffer, staging.buffer_repeat, dtype.raw)
+                        self._move([twin], [address_of(buffer, staging.row_stride, dtype.raw)])
+                    source, buffer = (
+                        source.moved(staging.array_repeat),
+                        address_of(buffer, staging.buffer_repeat, dtype.raw),
+                    )
 
     def _prefetch_output(self, position: ir.Variable) -> None:
         """A block's worth of the next tile, if that is one stretch. Scattered stores hide it from the prefetcher.
@@ -127,8 +132,8 @@ class InputStager(Stager):
         size, start = self._block.size * self._block.repeats, position.get()
         with ir.when(ir.parameter("is_output_dense", S64).differs(0)):
             for line in range(0, size, line_elements(self._dtype)):
-                ir.prefetch(at(start, line, self._dtype))
-            position.set(at(start, size, self._dtype))
+                ir.prefetch(address_of(start, line, self._dtype))
+            position.set(address_of(start, size, self._dtype))
 
     def _fill_by_panels(self, origin: Value, to_next_tile: Value, targets: Sequence[Target]) -> None:
         staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._block.unit)
@@ -139,7 +144,7 @@ class InputStager(Stager):
             def source(column: Value, panel: Sequence[Value] = entry) -> Value:
                 listed = self._source_list
                 gain = listed.first_column(panel[2] + column) if listed else column * staging.column_stride
-                return at(origin, panel[0] + gain, dtype)
+                return address_of(origin, panel[0] + gain, dtype)
 
             def prefetched(column: Value) -> Value:
                 column += staging.lead
@@ -148,7 +153,7 @@ class InputStager(Stager):
             def destination(target: Value, row: Value) -> Value:
                 listed = self._destination_list
                 gain = listed.first_column(entry[3] + row) if listed else row * staging.row_stride
-                return at(target, entry[1] + gain, dtype)
+                return address_of(target, entry[1] + gain, dtype)
 
             panel.read(source, prefetched)
             for target in targets:
@@ -178,13 +183,13 @@ class InputStager(Stager):
     def _destinations(self, first: Value, entry: Sequence[Value]) -> Iterable[Value]:
         dtype, count = self._dtype.raw, self._block.destinations
         if self._destination_list:
-            return (at(first, gain, dtype) for gain in self._destination_list.following(entry[3], count))
+            return (address_of(first, gain, dtype) for gain in self._destination_list.following(entry[3], count))
         return spaced(first, self._staging.row_stride, dtype, count)
 
     def _prefetch(self, source: _Cursor) -> None:
         block, dtype = self._block, self._dtype
         for line in range(0, block.size // block.sources * max(block.step or 0, 1), line_elements(dtype)):
-            ir.prefetch(at(source.pointer, source.offset + line, dtype))
+            ir.prefetch(address_of(source.pointer, source.offset + line, dtype))
 
 
 class MaskStager(Stager):
@@ -209,11 +214,13 @@ class OutputStager(Stager):
 
             def write(place: Operand, length: int) -> None:
                 piece = ir.load(self.buffer(slot), place, dtype.raw, length)
-                ir.store(at(self._array, offset + staging.column_stride * place, dtype), 0, packed(piece, dtype))
+                ir.store(
+                    address_of(self._array, offset + staging.column_stride * place, dtype), 0, pack(piece, dtype.bits)
+                )
 
             with ir.when(is_owned(digits)):
                 for place in {0, (block.columns - 1) * (block.sources == 1)}:  # a vector may lie in two lines
-                    ir.prefetch(at(self._array, offset + to_next_tile + place, dtype))
+                    ir.prefetch(address_of(self._array, offset + to_next_tile + place, dtype))
                 for place in range(block.sources):
                     write(place, block.columns // block.sources)
             if block.sources > 1:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import address_of
+from lanewise.blocks.packing import pack
 from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
-from lanewise.kernels.copy.cpu.elements import at, copy_bytes, elements_to_line, line_elements, packed
+from lanewise.kernels.copy.cpu.elements import copy_bytes, elements_to_line, line_elements
 from lanewise.kernels.copy.problem import Computation
 
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
@@ -29,12 +31,12 @@ class Run(NamedTuple):
     ahead: Value | None = None
 
     def address(self, position: Value) -> Value:
-        return at(self.pointer, position, self.dtype.raw if self.ahead is None else self.dtype)
+        return address_of(self.pointer, position, self.dtype.raw if self.ahead is None else self.dtype)
 
     def prefetch(self, position: Value, width: int) -> None:
         if self.ahead is not None:
             for line in range(0, width, line_elements(self.dtype)):
-                ir.prefetch(at(at(self.pointer, self.ahead + line, self.dtype), position, self.dtype))
+                ir.prefetch(address_of(address_of(self.pointer, self.ahead + line, self.dtype), position, self.dtype))
 
 
 def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Traits) -> bool:
@@ -122,7 +124,7 @@ class Stream:
         if isinstance(self._mask, Run):
             keep = ir.load(self._mask.pointer, position, S8, width)
             results = [result & keep.to(SIGNED[result.dtype.bits]).bits_as(result.dtype) for result in results]
-        return [bits if run.ahead is None else packed(bits, run.dtype) for run, bits in zip(self._outputs, results)]
+        return [bits if run.ahead is None else pack(bits, run.dtype.bits) for run, bits in zip(self._outputs, results)]
 
     def _whole_steps(self, first: Value, last: Value, is_streaming: Value) -> None:
         sizes = [min(CPU_LINE_BYTES, run.dtype.byte_count(self._width)) for run in self._outputs]

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U8, U32, UNSIGNED
+from lanewise.blocks.addresses import Period, Walk, address_of
+from lanewise.blocks.packing import half_of, unpack
+from lanewise.blocks.swizzle import swizzled
+from lanewise.blocks.tables import find_piece
+from lanewise.blocks.vectors import load_elements, load_vector, realign, store_vector, vector_elements
+from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED
 from lanewise.ir import Value
 from lanewise.ir.division import divide_small, small_reciprocal
-from lanewise.kernels.copy.gpu.packing import load_chunk, load_elements, realign, store_chunk, unpack
 from lanewise.kernels.copy.gpu.spec import Access, Stage, TileSpec
-from lanewise.kernels.copy.gpu.table import find_piece
-from lanewise.kernels.copy.gpu.walk import Period, Walk
-
-
-def chunk_elements(bits: int) -> int:
-    return ir.VECTOR_BYTES * 8 // bits
 
 
 def local_units(bits: int) -> int:
@@ -49,6 +47,9 @@ class Tile:
     def pointer(self, view: int) -> Value:
         return self.table.get("views", POINTER, len(self.spec.bits), view)
 
+    def address(self, view: int, index: Value) -> Value:
+        return address_of(self.pointer(view), index, UNSIGNED.get(self.spec.bits[view], U4))
+
     def limit(self, column: int) -> Value:
         """Where a coordinate's data or a position ends."""
         return self.table.get("limits", self.spec.index_type, self.spec.columns, column)
@@ -64,7 +65,7 @@ class Tile:
         if stage := self._stages.get(column):
             bits, (lowest, _) = self.spec.bits[stage.view], self.line(stage)
             first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.slips else 0)
-            return base + (first & chunk_elements(bits) - 1) * local_units(bits)
+            return base + (first & vector_elements(bits) - 1) * local_units(bits)
         return self._outer.offset(base, self._number, column)
 
     def folds(self, view: int, coordinate_at: Callable[[int], Value]) -> Value | int:
@@ -103,9 +104,7 @@ class Tile:
     def local_byte(self, stage: Stage, offset: Value) -> Value:
         """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
         byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
-        if not stage.is_swizzled:
-            return byte
-        return byte ^ (byte >> self.table.get(f"swizzle{stage.view}", U32) & 0x70)
+        return swizzled(byte, self.table.get(f"swizzle{stage.view}", U32)) if stage.is_swizzled else byte
 
 
 class Chunk:
@@ -141,7 +140,7 @@ class Chunk:
         low = self._read_aligned(access, index - skipped, mask)
         is_needed = ir.all_of([mask, skipped.differs(0)])
         high = self._read_aligned(access, index - skipped + self.width * units, is_needed)
-        return unpack(realign(low, high, skipped >> units.bit_length() - 1, bits), bits)
+        return unpack(realign(ir.join([low, high]), low.width * 4, skipped, bits // units, bits), bits)
 
     def write(self, access: Access, value: Value) -> None:
         tile, bits = self._tile, self._tile.spec.bits[access.view]
@@ -151,9 +150,9 @@ class Chunk:
         if access.stage:
             parts = [value] if is_vector else value.elements()
             for byte, part in zip(tile.local_byte(access.stage, index).elements(), parts):
-                store_chunk(ir.advance(ir.dynamic_shared_memory(), byte, U8), ir.constant(0, U32), bits, part)
+                store_vector(ir.advance(ir.dynamic_shared_memory(), byte, U8), 0, bits, part)
         elif is_vector:
-            store_chunk(tile.pointer(access.view), index, bits, value)
+            store_vector(tile.pointer(access.view), index, bits, value)
         else:
             ir.store(tile.pointer(access.view), index, value)
 
@@ -166,7 +165,7 @@ class Chunk:
                 for byte in self._tile.local_byte(access.stage, index).elements()
             ]
             value = ir.join([ir.load(pointer, 0, UNSIGNED[max(bits, 8)]) for pointer in pointers])
-            return value if bits >= 8 else (value.to(U32) >> (index.to(U32) & 1) * 4 & 15).to(U8)
+            return value if bits >= 8 else half_of(value, index)
         is_data = self.is_data()
         if is_data is not None and is_data.width > 1:
             is_data = is_data[:: access.repeat] if width > 1 else ir.mask_bits(is_data).differs(0)
@@ -176,13 +175,13 @@ class Chunk:
         tile, bits = self._tile, self._tile.spec.bits[access.view]
         if access.stage:
             pointer = ir.advance(ir.dynamic_shared_memory(), tile.local_byte(access.stage, index), U8)
-            return load_chunk(pointer, ir.constant(0, U32), bits, self.width, mask, covering=False)
+            return load_vector(pointer, self.width * bits // 8, mask)
         # A chunk may be part data and part padding, which the input need not have.
         is_padded = bool(tile.spec.bounds)
         if is_padded:
             mask = ir.all_of([mask, tile.holds_chunk(access.view, index)])
         covering = is_padded or access.pattern == "shifted"
-        return load_chunk(tile.pointer(access.view), index, bits, self.width, mask, covering)
+        return load_vector(tile.address(access.view, index), self.width * bits // 8, mask, covering)
 
     def _index(self, access: Access, width: int, is_contiguous: bool) -> Value:
         tile, spec = self._tile, self._tile.spec

@@ -10,16 +10,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import gcd
 
+from lanewise.blocks.swizzle import NO_SWIZZLE, swizzle_shift
 from lanewise.core.integers import round_up
 from lanewise.kernels.copy.gpu.run import Run
-from lanewise.kernels.copy.gpu.stage import BANK_BYTES, StageLayout
+from lanewise.kernels.copy.gpu.stage import StageLayout
 from lanewise.kernels.copy.gpu.tiling import Tiling
 from lanewise.kernels.copy.gpu.tuning import Tuning
 
-NO_SWIZZLE = 31
 
-
-def swizzle_shift(layout: StageLayout, tile: Sequence[int], bits: int, width: int) -> int:
+def choose_swizzle(layout: StageLayout, tile: Sequence[int], bits: int, width: int) -> int:
     """The shift that brings the bits in which neighbouring threads' addresses differ down to those that pick a bank.
 
     It is NO_SWIZZLE if they differ there already.
@@ -30,7 +29,7 @@ def swizzle_shift(layout: StageLayout, tile: Sequence[int], bits: int, width: in
         inside *= extent
         if inside > width and extent > 1 and step > 16:
             lowest_bit = step & -step
-            return max(lowest_bit, BANK_BYTES).bit_length() - 5 if lowest_bit > 16 else NO_SWIZZLE
+            return swizzle_shift(lowest_bit) if lowest_bit > 16 else NO_SWIZZLE
     return NO_SWIZZLE
 
 

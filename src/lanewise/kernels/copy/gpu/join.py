@@ -10,16 +10,15 @@ and an outer mode has more, they become the *laps* of one row, and the thread st
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import Grid, strided_offset
 from lanewise.core.dtypes import POINTER, S32, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.kernels.copy.gpu.join_parts import Cursor, Splice, Unit, Units
 from lanewise.kernels.copy.gpu.join_places import Axis, Place
-from lanewise.kernels.copy.gpu.walk import Grid
 from lanewise.kernels.copy.problem import Computation
 
 # How a chunk's elements are fetched: in units, or as misaligned chunks of the two pieces that it can meet.
@@ -86,14 +85,16 @@ class _Joiner:
         spec = self._spec
         dtype = UNSIGNED[spec.whole_bits]
         row_stride, block_stride, *outer = ir.parameters("whole_strides", spec.stride_type, 2 + spec.outer_modes)
-        offset = self._outer_offset(column.to(spec.stride_type), outer)
+        offset = strided_offset(column.to(spec.stride_type), self._outer_digits, outer)
         if self._block is not None:
             offset = offset + self._block.to(spec.stride_type) * block_stride
         return self._cursor(ir.parameter("whole", POINTER), offset, row_stride, dtype)
 
     def _unit(self, place: Place) -> Unit:
         is_data = None if self._block is None else self._axis.holds(place)
-        return Unit(self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation), is_data)
+        return Unit(
+            self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation.number_types), is_data
+        )
 
     def _splice(self, place: Place) -> Splice:
         spec = self._spec
@@ -109,18 +110,12 @@ class _Joiner:
         )
         inner_stride, axis_stride, *lap_strides = others[spec.outer_modes :]
         offset = place.row.to(wide) * row_stride + place.inner.to(wide) * inner_stride
-        for lap, stride in zip(place.laps, lap_strides):
-            offset = offset + lap.to(wide) * stride
+        offset = strided_offset(offset, place.laps, lap_strides)
         if spec.is_blocked:
             index, own_block = ir.digits(index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
-        offset = self._outer_offset(offset + index.to(wide) * axis_stride, others)
+        offset = strided_offset(offset + index.to(wide) * axis_stride, self._outer_digits, others)
         return self._cursor(place.table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
-
-    def _outer_offset(self, offset: Value, strides: Sequence[Value]) -> Value:
-        for digit, stride in zip(self._outer_digits, strides):
-            offset = offset + digit.to(offset.dtype) * stride
-        return offset
 
     def _cursor(self, pointer: Value, offset: Value, row_stride: Value, dtype: DType) -> Cursor:
         step = (row_stride << self._long_shift.to(row_stride.dtype)) * dtype.bytes

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.vectors import load_misaligned
 from lanewise.core.dtypes import S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.ir import Value
-from lanewise.kernels.copy.gpu.packing import load_shifted
 from lanewise.kernels.copy.problem import Computation
 
 Rows = Sequence[tuple[Value, Value | None]]  # long rows, each with its mask
@@ -27,8 +27,10 @@ class Cursor(NamedTuple):
     def load(self, row: Value, width: int, mask: Value | None) -> Value:
         return ir.load(self._at(row), 0, self.dtype, width, alignment=width * self.dtype.bytes, mask=mask)
 
-    def load_shifted(self, row: Value, width: int, first: Value | int, stop: Value | int, mask: Value | None) -> Value:
-        return load_shifted(self._at(row), self.dtype.bits, width, first, stop, mask)
+    def load_misaligned(
+        self, row: Value, width: int, first: Value | None, stop: Value | None, mask: Value | None
+    ) -> Value:
+        return load_misaligned(self._at(row), self.dtype, width, mask, first=first, stop=stop)
 
     def store(self, row: Value, value: Value, mask: Value | None) -> None:
         ir.store(self._at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
@@ -103,8 +105,8 @@ class Splice(NamedTuple):
         has_data = None if self.stop is None else self.stop > 0
         loaded = [
             (
-                self.early.load_shifted(row, width, 0, seam, ir.all_of([mask, has_data])),
-                self.late.load_shifted(row, width, seam, stop, ir.all_of([mask, seam < stop])),
+                self.early.load_misaligned(row, width, None, seam, ir.all_of([mask, has_data])),
+                self.late.load_misaligned(row, width, seam, self.stop, ir.all_of([mask, seam < stop])),
             )
             for row, mask in rows
         ]
@@ -114,7 +116,7 @@ class Splice(NamedTuple):
     def move_last(self, whole: Cursor, row: Value, rows_left: Value) -> None:
         """The array may end at the seam, in a long row that has only so many rows."""
         with ir.when(self.row.to(S32) < rows_left.to(S32)):
-            values = self._apply(self.early.load_shifted(row, self.width, 0, self.seam, None))
+            values = self._apply(self.early.load_misaligned(row, self.width, None, self.seam, None))
             for place, value in enumerate(values.elements()[:-1]):
                 whole.advanced(place).store(row, value, self.seam > place)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.tables import Table, find_piece, search_arguments
 from lanewise.core.dtypes import U32
 from lanewise.ir import Entry, Value
-from lanewise.kernels.copy.gpu.table import Table, find_piece, search_arguments
 from lanewise.kernels.copy.joint import Joint
 
 LIMIT = 1 << 30  # rows, and the elements in a long row, are counted in 32 bits

@@ -8,6 +8,8 @@ from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import grid_entries
+from lanewise.blocks.tables import number_arguments, table_capacity
 from lanewise.core.dtypes import S32, S64, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import SECTOR_BITS, Traits
@@ -27,9 +29,7 @@ from lanewise.kernels.copy.gpu.merging import merge_launches
 from lanewise.kernels.copy.gpu.plan import plan_launches
 from lanewise.kernels.copy.gpu.sheet import WIDEST
 from lanewise.kernels.copy.gpu.sheet_plan import plan_sheets
-from lanewise.kernels.copy.gpu.table import number_arguments, table_capacity
 from lanewise.kernels.copy.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.copy.gpu.walk import grid_entries
 from lanewise.kernels.copy.joint import Joint, find_joint
 from lanewise.kernels.copy.problem import Problem
 
@@ -79,7 +79,7 @@ def plan_join(
     whole_bits, piece_bits = whole.dtype.bits, joint.views[1].dtype.bits
     spec = JoinSpec(computation, is_split, whole_bits, piece_bits, **table._asdict(), **shape._asdict())
     groups, arguments = _share_out(spec, joint, traits, tuning)
-    arguments |= _locate(spec, joint) | number_arguments(pieces)
+    arguments |= _locate(spec, joint) | number_arguments([piece.numbers for piece in pieces])
     detail = f"{len(pieces)} pieces in rows of {joint.row_length}, {spec.reading}, chunks of {spec.width}"
     return [Launch(spec, groups, arguments, 0, whole.size * (whole_bits + piece_bits) // 8, detail)]
 

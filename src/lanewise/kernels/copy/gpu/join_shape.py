@@ -6,8 +6,8 @@ from itertools import pairwise
 from math import gcd, prod
 from typing import NamedTuple
 
+from lanewise.blocks.vectors import vector_elements
 from lanewise.core.traits import Traits
-from lanewise.kernels.copy.gpu.access import chunk_elements
 from lanewise.kernels.copy.gpu.join import Reading
 from lanewise.kernels.copy.gpu.join_places import LIMIT, is_countable
 from lanewise.kernels.copy.gpu.tuning import Tuning
@@ -32,7 +32,7 @@ def choose_join_shape(
         return JoinShape("direct", threads, 1, 1, tuning.unroll)
     if len(joint.outer) > 1 and _turns(joint, tuning) < tuning.least_join_turns:
         return None
-    unit, chunk, is_small = unit_of(joint), chunk_elements(bits), load * bits <= tuning.small_join_bytes * 8
+    unit, chunk, is_small = unit_of(joint), vector_elements(bits), load * bits <= tuning.small_join_bytes * 8
     if unit == chunk:
         is_dear = not is_small and (len(joint.ends) > tuning.many_pieces or joint.is_blocked)
         unroll = tuning.join_unroll if is_dear and rows >= tuning.join_unroll else tuning.aligned_join_unroll
@@ -55,7 +55,7 @@ def choose_join_shape(
 
 def with_best_rows(joint: Joint, traits: Traits, tuning: Tuning) -> Joint:
     """A group keeps to one outer index, so rows become laps if an index has few of them, or starts off a chunk."""
-    chunk, slices = chunk_elements(_widest_bits(joint)), prod([mode.extent for mode in joint.outer[1:]]) * joint.blocks
+    chunk, slices = vector_elements(_widest_bits(joint)), prod([mode.extent for mode in joint.outer[1:]]) * joint.blocks
     is_tiny = joint.views[0].size // traits.processors < tuning.tiny_join_elements
     if is_tiny and slices <= traits.processors * tuning.groups_per_processor:
         return joint
@@ -68,7 +68,7 @@ def with_best_rows(joint: Joint, traits: Traits, tuning: Tuning) -> Joint:
 
 def _turns(joint: Joint, tuning: Tuning) -> float:
     """How many chunks of one outer index there are for each thread that has a place in the row."""
-    chunk = chunk_elements(_widest_bits(joint))
+    chunk = vector_elements(_widest_bits(joint))
     together = rows_together(joint, chunk)
     return joint.outer[0].extent / together * min(together * joint.row_length / (tuning.threads * chunk), 1)
 
@@ -82,7 +82,7 @@ def wants_sheets(joint: Joint, is_alike: bool, traits: Traits, tuning: Tuning) -
         return False
     is_dear = len(joint.ends) > tuning.many_pieces and load * bits > tuning.small_join_bytes * 8
     is_dense = list(rows.strides[1:]) == lengths_of(joint) and _are_contiguous(joint)
-    return is_dense and (is_dear or not is_alike or unit_of(joint) < chunk_elements(bits))
+    return is_dense and (is_dear or not is_alike or unit_of(joint) < vector_elements(bits))
 
 
 def rows_together(joint: Joint, multiple: int) -> int:
@@ -126,12 +126,12 @@ def unit_of(joint: Joint) -> int:
         common = gcd(common, start_of(joint, column), *(mode.strides[column] for mode in (*joint.laps, *joint.outer)))
         if column and not _is_contiguous(joint, column):
             common = gcd(common, inner.extent, joint.axis_strides[column]) if inner.strides[column] == 1 else 1
-    return next(unit for unit in (chunk_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
+    return next(unit for unit in (vector_elements(bits), max(32 // bits, 1), 1) if common % unit == 0)
 
 
 def _can_splice(joint: Joint) -> bool:
     """Whether the whole lies in aligned chunks, none of which holds two seams."""
-    width = chunk_elements(_widest_bits(joint))
+    width = vector_elements(_widest_bits(joint))
     if width * joint.views[1].dtype.bits < 32 or _whole_starts(joint) % width or not _are_contiguous(joint):
         return False
     if not joint.block:
@@ -152,7 +152,7 @@ def _width(joint: Joint, unit: int, size: int) -> int:
     """The elements in a chunk of about `size` bytes of the whole, or of fewer if those would not be aligned."""
     whole, piece = (view.dtype for view in joint.views[:2])
     wanted = max(size // whole.bytes, 2 * unit if piece.bytes >= 4 else 1)
-    return max(gcd(min(wanted, chunk_elements(_widest_bits(joint))), _whole_starts(joint)), unit)
+    return max(gcd(min(wanted, vector_elements(_widest_bits(joint))), _whole_starts(joint)), unit)
 
 
 def _whole_starts(joint: Joint) -> int:

@@ -12,14 +12,14 @@ from math import gcd, prod
 from typing import Literal, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import Walk, walk_arguments
+from lanewise.blocks.tables import Table, number_arguments
 from lanewise.core.dtypes import POINTER, S64, U32, UNSIGNED
 from lanewise.core.space import Mode, normalise
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
 from lanewise.ir import Address, Entry, Kernel, Launch, Value
 from lanewise.ir.transposition import transposed
-from lanewise.kernels.copy.gpu.table import Table, number_arguments
-from lanewise.kernels.copy.gpu.walk import Walk, walk_arguments
 from lanewise.kernels.copy.problem import Computation, Problem
 
 Pattern = Literal["rows", "columns", "scattered"]  # which way a view is contiguous and aligned, if any
@@ -61,7 +61,9 @@ class TurnSpec(NamedTuple):
             for view, pattern in zip(views[-len(self.patterns) :], self.patterns):
                 rows = view.read(traits.warp_size, is_block=pattern != "scattered")
                 inputs.append(ir.join(transposed(rows) if pattern == "columns" else rows))
-            for view, value in zip(views, self.computation.apply(inputs, Table().numbers(self.computation))):
+            for view, value in zip(
+                views, self.computation.apply(inputs, Table().numbers(self.computation.number_types))
+            ):
                 view.write(value, traits.warp_size)
         return builder.finish()
 
@@ -95,7 +97,7 @@ class SeamSpec(NamedTuple):
             offered = ir.select(ir.lane_index() % width + seam % width < width, later, earlier)
             wide = offered.to(U32) if offered.dtype.bits < 32 else offered
             shifted = ir.shuffle(wide, ir.lane_index() & -width | channel - seam & width - 1).to(offered.dtype)
-            pieces = [Table(2, piece).numbers(self.computation) for piece in range(2)]
+            pieces = [Table(2, piece).numbers(self.computation.number_types) for piece in range(2)]
             numbers = [ir.select(channel < seam, *pair) for pair in zip(*pieces)]
             (result,) = self.computation.apply([ir.select(channel < seam, earlier, shifted)], numbers)
             self._stretch(walk, 0, first).write(ir.select(channel < end, result, 0), self.rows)
@@ -193,7 +195,9 @@ def _launch(
     detail: str,
 ) -> Launch:
     extents, strides = zip(*outer)
-    arguments = walk_arguments("outer", extents, strides, is_small=False) | number_arguments(problems)
+    arguments = walk_arguments("outer", extents, strides, is_small=False) | number_arguments(
+        [piece.numbers for piece in problems]
+    )
     arguments |= own_arguments
     arguments["views"] = list(map(Address.of, views, bases))
     return Launch(spec, prod(extents), arguments, detail=detail)

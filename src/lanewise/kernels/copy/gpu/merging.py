@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
+from lanewise.blocks.tables import search_arguments, table_capacity
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Entry, Launch, Number
 from lanewise.kernels.copy.gpu.spec import TileSpec
-from lanewise.kernels.copy.gpu.table import search_arguments, table_capacity
 
 
 def merge_launches(launches: Sequence[Launch], traits: Traits) -> Iterator[Launch]:

@@ -7,6 +7,9 @@ from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import grid_entries, period_entries, walk_arguments
+from lanewise.blocks.swizzle import NO_SWIZZLE
+from lanewise.blocks.vectors import vector_elements
 from lanewise.core.dtypes import S32, S64
 from lanewise.core.errors import ArrayError
 from lanewise.core.integers import ceil_divide, round_up
@@ -14,8 +17,8 @@ from lanewise.core.space import Space, normalise
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
-from lanewise.kernels.copy.gpu.access import chunk_elements, local_units, slip_entries
-from lanewise.kernels.copy.gpu.banks import NO_SWIZZLE, choose_bands, swizzle_shift
+from lanewise.kernels.copy.gpu.access import local_units, slip_entries
+from lanewise.kernels.copy.gpu.banks import choose_bands, choose_swizzle
 from lanewise.kernels.copy.gpu.lanes import plan_in_lanes
 from lanewise.kernels.copy.gpu.order import order_tiles
 from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
@@ -24,7 +27,6 @@ from lanewise.kernels.copy.gpu.spec import Access, Stage, Sweep, TileSpec
 from lanewise.kernels.copy.gpu.stage import StageLayout
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
 from lanewise.kernels.copy.gpu.tuning import TUNING, Tuning
-from lanewise.kernels.copy.gpu.walk import grid_entries, period_entries, walk_arguments
 from lanewise.kernels.copy.problem import Problem
 
 NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with room for a tile's overhang
@@ -60,7 +62,7 @@ def _span_in_chunks(view: View) -> tuple[int, int]:
     """The first index of the aligned chunks that hold a view, and the elements in them."""
     start, stop = view.span()
     first, last = (start + view.misalignment) // ir.VECTOR_BYTES, ceil_divide(stop + view.misalignment, ir.VECTOR_BYTES)
-    per_chunk = chunk_elements(view.dtype.bits)
+    per_chunk = vector_elements(view.dtype.bits)
     return first * per_chunk, (last - first) * per_chunk
 
 
@@ -148,7 +150,7 @@ class _Planner:
     def _add_stage(self, view: int, layout: StageLayout) -> Stage:
         bits = self.bits[view]
         base = self.shared_bytes * (2 if bits == 4 else 1) - layout.lowest * local_units(bits)
-        shift = swizzle_shift(layout, self.tile, bits, self.tiling.run.width)
+        shift = choose_swizzle(layout, self.tile, bits, self.tiling.run.width)
         self.shared_bytes += layout.size
         self.walks.append((f"lines{view}", layout.line_modes, self.tiling.touched))
         lines = prod([self.tiling.touched[index] for index in layout.line_modes])
@@ -157,7 +159,7 @@ class _Planner:
         line_threads = self.tuning.narrowing_line_threads if bits > self.bits[0] else self.tuning.line_threads
         turns = max(min(chunks // line_threads, lines * chunks // self.tiling.threads), 1)
         self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
-        self.arguments[f"line{view}"] = (layout.lowest, chunks * chunk_elements(bits))
+        self.arguments[f"line{view}"] = (layout.lowest, chunks * vector_elements(bits))
         self.arguments[f"swizzle{view}"] = (shift,)
         if layout.slips:
             self.arguments[f"slips{view}"] = slip_entries(layout.slips)

@@ -7,9 +7,9 @@ from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
+from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
-from lanewise.kernels.copy.gpu.access import chunk_elements
 from lanewise.kernels.copy.gpu.shape import contiguous_elements, own_order
 from lanewise.kernels.copy.gpu.spec import Pattern
 from lanewise.kernels.copy.gpu.tuning import Tuning
@@ -46,7 +46,7 @@ def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) 
     """The elements in a chunk: one access of the widest view, unless the leader's stretches are too short for it."""
     order = own_order(space, leader)
     length = contiguous_elements(space, leader, order)
-    width = min(chunk_elements(widest_bits), MAX_WIDTH)
+    width = min(vector_elements(widest_bits), MAX_WIDTH)
     if any(fold.column == leader for fold in space.folds):
         return 1
     if length >= 4 * width or length == space.size > 1:
@@ -112,7 +112,7 @@ def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool)
         if space.modes[index].strides[column] != length:
             return "scattered"
         length *= space.modes[index].extent
-    if run.width > chunk_elements(bits):
+    if run.width > vector_elements(bits):
         return "scattered"
     differences = [mode.strides[column] - mode.strides[run.leader] for mode in space.modes]
     differences += [space.bases[column] - space.bases[run.leader], *(fold.stride for fold in folds)]

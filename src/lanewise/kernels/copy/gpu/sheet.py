@@ -11,14 +11,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import Grid, strided_offset
+from lanewise.blocks.swizzle import swizzled
+from lanewise.blocks.tables import Table, find_piece
+from lanewise.blocks.vectors import load_misaligned, load_vector, store_within_row, vector_elements
 from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.division import SMALL, small_reciprocal
-from lanewise.kernels.copy.gpu.access import chunk_elements
-from lanewise.kernels.copy.gpu.packing import load_chunk, load_shifted
-from lanewise.kernels.copy.gpu.table import Table, find_piece
-from lanewise.kernels.copy.gpu.walk import Grid
 from lanewise.kernels.copy.problem import Computation
 
 WIDEST = SMALL // 32  # elements in a row of a piece, so that positions in 32 rows are small
@@ -88,14 +88,15 @@ class _Sheet:
 
     def start(self, table: Table, name: str, offset: Value, dtype: DType) -> Value:
         """An array's element that is `offset` on from the start of the sheet's outer indices."""
-        for mode, digit in enumerate(self._outer_digits):
-            offset = offset + digit.to(S64) * table.get(f"{name}_strides", S64, self.spec.outer_modes, mode)
+        modes = self.spec.outer_modes
+        strides = (table.get(f"{name}_strides", S64, modes, mode) for mode in range(modes))
+        offset = strided_offset(offset, self._outer_digits, strides)
         return ir.advance(table.get(name, POINTER), offset, dtype)
 
     def local(self, byte: Value) -> Value:
         """Chunks trade places within 128 bytes, so that the rows start in different banks."""
         if self.spec.is_swizzled:
-            byte = byte ^ (byte >> ir.parameter("swizzle", U32) & 0x70)
+            byte = swizzled(byte, ir.parameter("swizzle", U32))
         return ir.advance(ir.dynamic_shared_memory(), byte, U8)
 
     def move_lines(self) -> None:
@@ -113,7 +114,7 @@ class _Sheet:
                     ir.copy_async(self.local(byte), pointer)
                 else:
                     value = ir.load(self.local(byte), 0, self.dtype, ir.VECTOR_BYTES // size, alignment=ir.VECTOR_BYTES)
-                    _store_part(pointer, value, position >> size.bit_length() - 1, length // size)
+                    store_within_row(pointer, value, position >> size.bit_length() - 1, length // size)
 
 
 class _Chunk(NamedTuple):
@@ -133,7 +134,7 @@ class _Trader:
     def __init__(self, sheet: _Sheet, number: int) -> None:
         self._sheet, self._spec, self._number = sheet, sheet.spec, number
         self._computation, bits = sheet.spec.kinds[number]
-        self._dtype, self._width, self._turn = UNSIGNED[bits], chunk_elements(bits), ir.thread_index() >> 3
+        self._dtype, self._width, self._turn = UNSIGNED[bits], vector_elements(bits), ir.thread_index() >> 3
         self._starts_early = sheet.spec.is_shifted and sheet.spec.is_split  # since stores must be aligned
 
     def run(self) -> None:
@@ -165,11 +166,10 @@ class _Trader:
         return _Chunk(table, ir.advance(start, position, self._dtype), position, length)
 
     def _load(self, chunk: _Chunk) -> Value:
-        bits, width = self._dtype.bits, self._width
         if not self._spec.is_shifted:
-            return load_chunk(chunk.pointer, ir.constant(0, U32), bits, width, chunk.exists, covering=True)
-        stop = ir.minimum(chunk.length - chunk.position, width).to(U32)
-        return load_shifted(chunk.pointer, bits, width, 0, stop, chunk.exists)
+            return load_vector(chunk.pointer, ir.VECTOR_BYTES, chunk.exists, covering=True)
+        stop = ir.minimum(chunk.length - chunk.position, self._width)
+        return load_misaligned(chunk.pointer, self._dtype, self._width, chunk.exists, stop=stop)
 
     def _scatter(self, chunk: _Chunk, words: Value) -> None:
         if self._spec.is_rotated:
@@ -184,7 +184,7 @@ class _Trader:
         value = self._apply(chunk, ir.join(units))
         if self._spec.is_rotated:
             value = _rotated(value.bits_as(U32), -self._turn).bits_as(value.dtype)
-        _store_part(chunk.pointer, value, chunk.position, chunk.length.to(U32))
+        store_within_row(chunk.pointer, value, chunk.position, chunk.length.to(U32))
 
     def _units(self, chunk: _Chunk) -> list[Value]:
         """Where the chunk's units lie in the sheet."""
@@ -200,7 +200,7 @@ class _Trader:
         return [sheet.local(byte) for byte in (rows * (sheet.pitch - length * size) + first + places * size).elements()]
 
     def _apply(self, chunk: _Chunk, value: Value) -> Value:
-        numbers = chunk.table.numbers(self._computation, f"number{self._number}_")
+        numbers = chunk.table.numbers(self._computation.number_types, f"number{self._number}_")
         (result,) = self._computation.apply([value], numbers)
         return ir.fit(result, result.dtype, value.width)
 
@@ -210,12 +210,3 @@ def _rotated(words: Value, by: Value) -> Value:
     for step in (1, 2):
         words = ir.select((by & step).differs(0), ir.join([words[step:], words[:step]]), words)
     return words
-
-
-def _store_part(pointer: Value, chunk: Value, position: Value, length: Value) -> None:
-    """Store those elements of an aligned chunk, which is at `position` of a stretch, that are inside the stretch."""
-    is_whole = (position >= 0) & (position + chunk.width <= length.to(S32))
-    ir.store(pointer, 0, chunk, alignment=chunk.width * chunk.dtype.bytes, mask=is_whole)
-    with ir.when(~is_whole):
-        for place, element in enumerate(chunk.elements()):
-            ir.store(pointer, place, element, mask=(position + place).to(U32) < length)

@@ -8,19 +8,18 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import grid_entries
+from lanewise.blocks.swizzle import BANK_BYTES, NO_SWIZZLE, swizzle_shift
+from lanewise.blocks.tables import number_arguments, search_arguments, table_capacity
+from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Mode
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.ir import VECTOR_BYTES, Address, Entry, Launch
 from lanewise.ir.division import SMALL
-from lanewise.kernels.copy.gpu.access import chunk_elements
-from lanewise.kernels.copy.gpu.banks import NO_SWIZZLE
 from lanewise.kernels.copy.gpu.join_shape import lengths_of, start_of, unit_of
 from lanewise.kernels.copy.gpu.sheet import WIDEST, Kind, SheetSpec, pack_length
-from lanewise.kernels.copy.gpu.stage import BANK_BYTES
-from lanewise.kernels.copy.gpu.table import number_arguments, search_arguments, table_capacity
 from lanewise.kernels.copy.gpu.tuning import Tuning
-from lanewise.kernels.copy.gpu.walk import grid_entries
 from lanewise.kernels.copy.joint import Joint
 from lanewise.kernels.copy.problem import Problem
 
@@ -52,7 +51,7 @@ def plan_sheets(
     if not sheets.height:
         return None
     unit = unit_of(joint)
-    swizzle = _swizzle_shift(sheets.pitch, max(chunk_elements(narrowest) * len(pieces) // joint.row_length, 1))
+    swizzle = _choose_swizzle(sheets.pitch, max(vector_elements(narrowest) * len(pieces) // joint.row_length, 1))
     spec = SheetSpec(
         kinds,
         is_split,
@@ -77,7 +76,7 @@ def plan_sheets(
 def _is_aligned(joint: Joint, column: int) -> bool:
     """Whether a view's first row starts a chunk, at every outer index."""
     starts = gcd(start_of(joint, column), *(mode.strides[column] for mode in joint.outer[1:]))
-    return starts % chunk_elements(joint.views[column].dtype.bits) == 0
+    return starts % vector_elements(joint.views[column].dtype.bits) == 0
 
 
 def _choose_sheets(
@@ -114,12 +113,12 @@ def _cuts(starts: Sequence[int], most: int) -> list[int]:
     return [*cuts, starts[-1]]
 
 
-def _swizzle_shift(pitch: int, rows_apart: int) -> int:
+def _choose_swizzle(pitch: int, rows_apart: int) -> int:
     """For lanes that are about so many rows apart. Most odd pitches spread the rows over the banks by themselves."""
     is_near_all_banks = pitch > 4 and (pitch + 4) % BANK_BYTES <= 8
     if pitch % 4 and pitch * rows_apart % 32 and not is_near_all_banks:
         return NO_SWIZZLE
-    return max(pitch * rows_apart, BANK_BYTES).bit_length() - 5
+    return swizzle_shift(pitch * rows_apart)
 
 
 def _locate(spec: SheetSpec, joint: Joint, sheets: _Sheets) -> tuple[int, dict[str, Sequence[Entry]]]:
@@ -150,9 +149,9 @@ def _kind_arguments(
     owners = [spec.kinds.index(kind) for kind in own_kinds]
     arguments: dict[str, Sequence[Entry]] = {"kinds": owners}
     for number, kind in enumerate(spec.kinds):
-        chunks = sheets.height // chunk_elements(kind.bits) + (spec.is_shifted and spec.is_split)
+        chunks = sheets.height // vector_elements(kind.bits) + (spec.is_shifted and spec.is_split)
         arguments[f"shares{number}"] = grid_entries(sheets.columns, chunks)
         example = pieces[owners.index(number)]  # stands in for the other kinds' pieces, whose entries are not used
         alike = [piece if owner == number else example for piece, owner in zip(pieces, owners)]
-        arguments |= number_arguments(alike, f"number{number}_")
+        arguments |= number_arguments([piece.numbers for piece in alike], f"number{number}_")
     return arguments

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
+from lanewise.blocks.swizzle import BANK_BYTES
+from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
-from lanewise.kernels.copy.gpu.access import chunk_elements, local_units
+from lanewise.kernels.copy.gpu.access import local_units
 from lanewise.kernels.copy.gpu.shape import own_order
-
-BANK_BYTES = 128  # all the banks, once
 
 
 class StageLayout(NamedTuple):
@@ -26,7 +26,7 @@ class StageLayout(NamedTuple):
 def slips_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
     """A staged view's folds are all in mode 0: see `flatten`. A *slip* is what one jumps by, modulo a chunk."""
     folds = [fold for fold in space.folds if fold.column == column]
-    return [(fold.divisor, slip) for fold in folds if (slip := fold.stride % chunk_elements(bits))]
+    return [(fold.divisor, slip) for fold in folds if (slip := fold.stride % vector_elements(bits))]
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> StageLayout:
@@ -34,7 +34,7 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
 
     Lines are packed, each at its global misalignment.
     """
-    per_chunk, modes = chunk_elements(bits), space.modes
+    per_chunk, modes = vector_elements(bits), space.modes
     strides = [0] * len(modes)
     line_modes: list[int] = []
     span, lowest, starts = 1, 0, space.bases[column]

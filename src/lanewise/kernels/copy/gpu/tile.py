@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise import ir
-from lanewise.core.dtypes import U8, U32, UNSIGNED
+from lanewise.blocks.addresses import Grid, Period, Walk
+from lanewise.blocks.vectors import vector_elements
+from lanewise.core.dtypes import U8, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
-from lanewise.kernels.copy.gpu.access import Chunk, Tile, chunk_elements, local_units
+from lanewise.kernels.copy.gpu.access import Chunk, Tile, local_units
 from lanewise.kernels.copy.gpu.spec import Stage, TileSpec
-from lanewise.kernels.copy.gpu.walk import Grid, Period, Walk
 
 _EARLY_ELEMENTS = 8  # scattered ones take a register each while they are in flight
 
@@ -35,7 +36,7 @@ def _fill(tile: Tile, stage: Stage) -> None:
     """Copy the aligned chunks that cover each of the stage's lines."""
     spec, first = tile.spec, tile.spec.sweeps[0]
     bits = spec.bits[stage.view]
-    per_chunk, units = chunk_elements(bits), local_units(bits)
+    per_chunk, units = vector_elements(bits), local_units(bits)
     grid, lines = Grid(f"fill{stage.view}", table=tile.table), tile.walk(f"lines{stage.view}", stage.line_modes)
     limited = [first.run_column, *first.row_columns, *(coordinate for coordinate, _ in spec.bounds)]
     lowest, length = tile.line(stage)
@@ -53,7 +54,7 @@ def _fill(tile: Tile, stage: Stage) -> None:
         with ir.when(is_wanted), ir.count(first_step, length, stride) as step:
             index = start + step
             with ir.when(tile.holds_chunk(stage.view, index)):
-                source = ir.advance(tile.pointer(stage.view), index >> (1 if bits == 4 else 0), UNSIGNED[max(bits, 8)])
+                source = tile.address(stage.view, index)
                 byte = tile.local_byte(stage, local + step * units)
                 ir.copy_async(ir.advance(ir.dynamic_shared_memory(), byte, U8), source)
 
@@ -153,7 +154,7 @@ class _Sweeper:
         if self._number:
             return inputs
         computation = self._tile.spec.computation
-        numbers = self._tile.table.numbers(computation)
+        numbers = self._tile.table.numbers(computation.number_types)
         # A scale that is the same for a part of the chunk is given once, so that the part shares its reciprocal.
         part = min((access.repeat for access in self._sweep.reads if access.repeat > 1), default=chunk.width)
         parts = [

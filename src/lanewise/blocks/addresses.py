@@ -1,22 +1,40 @@
-"""From a flat position in a few nested modes to an offset in every column.
+"""From an index to an address.
 
-With `P[m]` the product of the extents inside mode m, the offset is `sum(position // P[m] * step[m])`, where a step is
-the mode's stride less what the mode inside it has covered by then. No remainder is needed, and no quotient waits on
-another.
+An element's address is a pointer and an index, and the index is a sum of digits times strides. A kernel that has the
+digits calls `strided_offset`. One that has a flat position in a few nested modes takes a `Walk`, which needs no
+remainders. For 3 columns of stride 1 in rows of stride 10:
+
+    position                0  1  2   3   4   5   6
+    position // 3           0  0  0   1   1   1   2
+    offset                  0  1  2  10  11  12  20      = position * 1 + position // 3 * 7
+
+The 7 is a *step*: the mode's stride, less what the mode inside it has covered by then. No quotient waits on another.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import U32, DType
-from lanewise.ir import Entry, Value
+from lanewise.blocks.tables import SINGLE, Table
+from lanewise.core.dtypes import U8, U32, DType
+from lanewise.ir import Entry, Operand, Value
 from lanewise.ir.division import divide_small, small_reciprocal
-from lanewise.kernels.copy.gpu.table import Table
 
-_SINGLE = Table()
+
+def address_of(pointer: Value, index: Operand, dtype: DType) -> Value:
+    """The address of the byte that holds an element."""
+    if dtype.bits == 4:
+        return ir.advance(pointer, index >> 1, U8)  # type: ignore[operator]
+    return ir.advance(pointer, index, dtype)
+
+
+def strided_offset(start: Value, digits: Iterable[Value], strides: Iterable[Value]) -> Value:
+    """`start` plus each digit times its stride, in the type of `start`."""
+    for digit, stride in zip(digits, strides):
+        start = start + digit.to(start.dtype) * stride
+    return start
 
 
 def walk_arguments(
@@ -35,12 +53,14 @@ def walk_arguments(
 
 
 class Walk(NamedTuple):
+    """The offsets of a flat position in each of some *columns*: arrays, or other things that have strides."""
+
     name: str
     modes: int
     columns: int
     index_type: DType
     is_small: bool = True  # positions are at most SMALL
-    table: Table = _SINGLE
+    table: Table = SINGLE
 
     def offset(self, start: Value, position: Value, column: int, width: int = 1) -> Value:
         """`start` plus the column's offsets at `width` positions from `position` on."""
@@ -68,7 +88,7 @@ class Walk(NamedTuple):
 
 
 def period_entries(extents: Sequence[int], strides: Sequence[int], width: int) -> list[int]:
-    """What a `Period` reads for a column: the step from chunk to chunk, then each further element's offset."""
+    """What a `Period` reads for a column: the step from vector to vector, then each further element's offset."""
     offsets = [0]
     for extent, stride in zip(extents[:-1], strides):
         offsets = [digit * stride + offset for digit in range(extent) for offset in offsets]
@@ -78,7 +98,7 @@ def period_entries(extents: Sequence[int], strides: Sequence[int], width: int) -
 
 
 class Period(NamedTuple):
-    """A walk whose inner modes divide a chunk, so that every chunk's elements lie alike and need no decoding."""
+    """A walk whose inner modes divide a vector, so that every vector's elements lie alike and need no decoding."""
 
     name: str
     width: int
@@ -99,13 +119,13 @@ def grid_entries(rows: int, per_row: int, is_small: bool = True) -> tuple[int, .
 
 
 class Grid:
-    """Items in rows of equal length, which the threads of a group share out by their flat number."""
+    """Items in rows of equal length, which the threads of a block share out by their flat number."""
 
     def __init__(
         self,
         name: str,
         has_rows: bool = True,
-        table: Table = _SINGLE,
+        table: Table = SINGLE,
         is_small: bool = True,
         among: tuple[int, Value | int] = (1, 0),
     ) -> None:
