@@ -190,7 +190,7 @@ def argument_values(signature, given):
 
     return [
         received(entry, dtype)
-        for name, dtype, count in arguments.in_block_order(signature)
+        for name, dtype, count, *_ in arguments.in_block_order(signature)
         for entry in [*given.get(name, ()), *[0] * count][:count]
     ]
 

@@ -3,17 +3,22 @@
 import ctypes
 import subprocess
 import sys
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.processors import PROCESSORS
+from support.schedules import run_schedule
 
+from lanewise import ir
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
 from lanewise.ir import Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
 from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.cpu.compiler import compile_text
+from lanewise.targets.interpreter import KernelError
 from lanewise.targets.native.loading import builtins_text
 
 WIDE = {POINTER: ctypes.c_uint64, U64: ctypes.c_uint64, S64: ctypes.c_int64, F64: ctypes.c_double}
@@ -23,7 +28,7 @@ INTEGERS = st.integers(-(1 << 65), 1 << 65)
 
 
 def packer(parameters, arguments):
-    signature = Signature._make([None] * len(Signature._fields))._replace(parameters=parameters)
+    signature = Signature._make([None] * len(Signature._fields))._replace(name="test", parameters=parameters)
     return Block().add_arguments(ArgumentLayout(signature), Launch(None, 1, arguments)).packer()
 
 
@@ -40,19 +45,46 @@ def test_a_block_holds_what_c_would_make_of_each_entry(dtypes, data):
                 entries[index] = Number(len(numbers))
                 numbers.append(value)
         expected[dtype] = bytes((C_TYPES[dtype] * 3)(*values))
-    pack = packer([Parameter(dtype.name, dtype, 3) for dtype in dtypes], arguments)
+    pack = packer([Parameter(dtype.name, dtype, 3, is_padded=True) for dtype in dtypes], arguments)
     in_order = sorted(dtypes, key=lambda dtype: dtype not in WIDE)
     assert pack(ADDRESSES, numbers, None) == b"".join(map(expected.get, in_order)) + bytes(4)
 
 
 def test_a_planners_mistake_raises_and_writes_nowhere():
     parameters = [Parameter("count", U32, 1)]
-    with pytest.raises(AssertionError, match="too many entries for count"):
+    with pytest.raises(AssertionError, match="kernel test has 2 count entries, where 1 to 1"):
         packer(parameters, {"count": [1, 2]})
     with pytest.raises(TypeError):
         packer(parameters, {"count": [0.5]})
     with pytest.raises(IndexError):
         packer(parameters, {"count": [Number(1)]})([], [7], None)
+
+
+@dataclass(frozen=True)
+class StoreLast:
+    padded: bool
+
+    def build(self, traits):
+        with ir.building("last", traits) as builder:
+            ir.store(ir.parameter("cell", POINTER), 0, ir.parameter("table", U32, 3, 2, padded=self.padded))
+        return builder.finish()
+
+
+def test_a_missing_argument_or_entry_is_an_error_unless_the_kernel_pads_it(device):
+    cell = np.full(1, 9, np.uint32)
+
+    def run(padded, **arguments):
+        launch = Launch(StoreLast(padded), 1, {"cell": [Address(0)], **arguments})
+        run_schedule(device, ir.Schedule((launch,)), [], [cell])
+
+    for padded in (False, True):
+        with pytest.raises((AssertionError, KernelError), match="kernel last lacks its argument table"):
+            run(padded)
+    with pytest.raises((AssertionError, KernelError), match="kernel last has 2 table entries, where 3 to 3"):
+        run(False, table=[5, 6])
+    assert cell == 9
+    run(True, table=[5, 6])
+    assert cell == 0
 
 
 @pytest.mark.parametrize("name", PROCESSORS)

@@ -33,7 +33,7 @@ class Table(NamedTuple):
     piece: Value | int = 0
 
     def get(self, name: str, dtype: DType, count: int = 1, index: Value | int = 0) -> Value:
-        return ir.parameter(name, dtype, self.capacity * count, self.piece * count + index)
+        return ir.parameter(name, dtype, self.capacity * count, self.piece * count + index, padded=self.capacity > 1)
 
     def numbers(self, dtypes: Sequence[DType], name: str = "number") -> list[Value]:
         return [self.get(f"{name}{index}", dtype) for index, dtype in enumerate(dtypes)]

@@ -29,19 +29,21 @@ class Access(NamedTuple):
     block: bool = False
 
 
-def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0) -> Value:
+def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0, *, padded: bool = False) -> Value:
     """Entry `index` of a launch argument, which the first use declares. The index may be known only at run time.
 
-    The type is POINTER or a 32- or 64-bit number. The name is a literal of ours, never a user's text.
+    The type is POINTER or a 32- or 64-bit number. The name is a literal of ours, never a user's text. A launch
+    must give exactly `count` entries, unless the argument is `padded`: then `count` is the capacity of a table, and the
+    entries that a launch leaves out at its end are zeros.
     """
-    declared = Parameter(name, dtype, count)
+    declared = Parameter(name, dtype, count, padded)
     first = current_builder().parameters.setdefault(name, declared)
     assert first == declared and dtype.bits >= 32 and name.isidentifier()
     return emit("parameter", dtype, 1, (_as_index(index),), name)
 
 
-def parameters(name: str, dtype: DType, count: int) -> list[Value]:
-    return [parameter(name, dtype, count, index) for index in range(count)]
+def parameters(name: str, dtype: DType, count: int, *, padded: bool = False) -> list[Value]:
+    return [parameter(name, dtype, count, index, padded=padded) for index in range(count)]
 
 
 def shared_memory(size: int) -> Value:

@@ -28,6 +28,7 @@ class Parameter(NamedTuple):
     name: str
     dtype: DType
     count: int  # type: ignore[assignment]  # shadows tuple.count, which nothing calls
+    is_padded: bool = False  # a launch may give fewer entries, and the rest are zeros
 
 
 class Signature(NamedTuple):

@@ -42,8 +42,8 @@ Entry: TypeAlias = int | float | Address | Number
 class Launch(NamedTuple):
     spec: Spec
     blocks: int  # 1 to MAX_BLOCKS
-    # For each parameter's name, its entries. Missing entries at the end are zeros (pointers: not to be used), integers
-    # wrap into the parameter's type, and names that the kernel never declared are ignored.
+    # For each parameter's name, its entries. A missing name, or a wrong number of entries, is an error. Integers wrap
+    # into the parameter's type. Names that the kernel never declared are ignored, so that launches can share a mapping.
     arguments: Mapping[str, Sequence[Entry]]
     shared_bytes: int = 0  # behind `dynamic_shared_memory`
     work: int = 0  # about how many bytes a copy would move in the same time; a CPU starts threads only if they pay

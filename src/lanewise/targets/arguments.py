@@ -40,7 +40,7 @@ def in_block_order(signature: Signature) -> list[Parameter]:
 def block_offsets(signature: Signature) -> dict[str, int]:
     """The byte at which each parameter starts."""
     offsets, offset = {}, 0
-    for name, dtype, count in in_block_order(signature):
+    for name, dtype, count, _ in in_block_order(signature):
         offsets[name] = offset
         offset += dtype.bytes * count
     return offsets
@@ -51,12 +51,15 @@ class ArgumentLayout:
 
     def __init__(self, signature: Signature) -> None:
         offsets = block_offsets(signature)
-        self.parameters = [(name, offsets[name], count, _SOURCES[dtype]) for name, dtype, count in signature.parameters]
-        used = sum(dtype.bytes * count for _, dtype, count in signature.parameters)
+        self.parameters = [
+            (name, offsets[name], 0 if is_padded else count, count, _SOURCES[dtype])
+            for name, dtype, count, is_padded in signature.parameters
+        ]
+        used = sum(each.dtype.bytes * each.count for each in signature.parameters)
         words = [word for name, *rest in self.parameters for word in (id(name), *rest)]  # %Parameter of arguments.ll
         zeros = bytes(round_up(used or 1, 8))
         self.lay_out = native.builtin(
-            "lay_out", zeros, native.table(words), Address, Number, AssertionError, self.parameters
+            "lay_out", zeros, native.table(words), Address, Number, AssertionError, signature.name, self.parameters
         )
 
 

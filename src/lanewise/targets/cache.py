@@ -154,14 +154,16 @@ class KernelCache(Generic[Loaded]):
 
 
 def _encode(signature: Signature, code: bytes) -> bytes:
-    parameters = [(name, dtype.name, count) for name, dtype, count in signature.parameters]
+    parameters = [(name, dtype.name, *rest) for name, dtype, *rest in signature.parameters]
     return json.dumps([parameters, signature._replace(parameters=())]).encode() + b"\n" + code
 
 
 def _decode(stored: bytes) -> tuple[Signature, bytes]:
     header, _, code = stored.partition(b"\n")
     listed, fields = json.loads(header)
-    parameters = [Parameter(name, POINTER if kind == POINTER.name else named(kind), n) for name, kind, n in listed]
+    parameters = [
+        Parameter(name, POINTER if kind == POINTER.name else named(kind), *rest) for name, kind, *rest in listed
+    ]
     return Signature(*fields)._replace(parameters=tuple(parameters)), code
 
 

@@ -95,7 +95,7 @@ class Dialect(ABC):
         """The declaration of the block that `targets.arguments` packs. Pointers are 64-bit numbers in it."""
         fields = [
             f"  {'u64' if dtype is POINTER else self.c_type(dtype)} {name}_[{count}];\n"
-            for name, dtype, count in in_block_order(self.kernel.signature)
+            for name, dtype, count, _ in in_block_order(self.kernel.signature)
         ]
         return f"typedef struct __attribute__((aligned(8))) {{\n{''.join(fields) or '  u64 none; '}}} Arguments;"
 

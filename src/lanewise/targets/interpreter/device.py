@@ -71,17 +71,26 @@ class Interpreter(Device):
     def _check_limits(self, launch: Launch, program: Program) -> None:
         name, threads, parameters, shared_bytes = program.signature
         argument_bytes = sum(each.dtype.bytes * each.count for each in parameters)
+        for each in parameters:
+            if each.name not in launch.arguments:
+                raise KernelError(f"kernel {name} lacks its argument {each.name}")
+        entries = [(each, len(launch.arguments[each.name])) for each in parameters]
         for what, number, least, most in (
             ("groups", launch.blocks, 1, MAX_BLOCKS),
             ("threads", threads, 1, self.traits.block_threads),
             ("local bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
             ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
-            *((f"{each.name} entries", len(launch.arguments.get(each.name, ())), 0, each.count) for each in parameters),
+            *(
+                (f"{each.name} entries", given, 0 if each.is_padded else each.count, each.count)
+                for each, given in entries
+            ),
         ):
             if not least <= number <= most:
                 raise KernelError(f"kernel {name} has {number} {what}, where {least} to {most} are allowed")
 
     def _launch(self, launch: Launch, program: Program, memory: GlobalMemory, numbers: Sequence[float]) -> None:
+        # Unlike a CPU's thread, each block here starts with fresh shared memory.
+        launch = launch._replace(arguments={**launch.arguments, "keeps_shared_memory": (0,)})
         self._check_limits(launch, program)
         _, threads, parameters, shared_bytes = program.signature
         shared_bytes += launch.shared_bytes
@@ -101,7 +110,7 @@ class Interpreter(Device):
 
 def _argument(parameter: Parameter, launch: Launch, memory: GlobalMemory, numbers: Sequence[float]) -> Array:
     entries: list[Any] = [0] * parameter.count
-    for place, entry in enumerate(launch.arguments.get(parameter.name, ())):
+    for place, entry in enumerate(launch.arguments[parameter.name]):
         if isinstance(entry, Address):
             entry = memory.pointer(*entry)
         entries[place] = numbers[entry.position] if isinstance(entry, Number) else entry

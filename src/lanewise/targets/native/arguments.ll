@@ -1,14 +1,15 @@
 ; Laying out a launch's arguments, and filling in those that come with a call. targets/arguments.py drives it.
 
-; a name, its first byte in the block, its number of entries, the `Source` of its type
-%Parameter = type { ptr, i64, i64, i64 }
+; a name, its first byte in the block, its least and most entries, the `Source` of its type
+%Parameter = type { ptr, i64, i64, i64, i64 }
 ; a byte of the block, what goes there (a `Source`), and its slot or position
 %Field = type { i64, i64, i64 }
 
 @lay_out_name = internal constant [8 x i8] c"lay_out\00"
 @lay_out_method = global %Method { ptr @lay_out_name, ptr @lay_out, i32 128, ptr null }
 @note_format = internal constant [6 x i8] c"(LLO)\00"
-@excess_format = internal constant [24 x i8] c"too many entries for %U\00"
+@absence_format = internal constant [32 x i8] c"kernel %S lacks its argument %U\00"
+@count_format = internal constant [62 x i8] c"kernel %S has %lld %U entries, where %lld to %lld are allowed\00"
 @fill_name = internal constant [5 x i8] c"fill\00"
 @fill_method = global %Method { ptr @fill_name, ptr @fill, i32 128, ptr null }
 
@@ -111,8 +112,9 @@ define internal i1 @lay_out_parameter(ptr %self, ptr %block, %Parameter %paramet
 entry:
   %name = extractvalue %Parameter %parameter, 0
   %start = extractvalue %Parameter %parameter, 1
-  %room = extractvalue %Parameter %parameter, 2
-  %source = extractvalue %Parameter %parameter, 3
+  %least = extractvalue %Parameter %parameter, 2
+  %most = extractvalue %Parameter %parameter, 3
+  %source = extractvalue %Parameter %parameter, 4
   %is_narrow = trunc i64 %source to i1  ; INT and FLOAT are odd
   %size = select i1 %is_narrow, i64 4, i64 8
   %both = load [2 x ptr], ptr %given
@@ -120,14 +122,24 @@ entry:
   %notes = extractvalue [2 x ptr] %both, 1
   %entries = call ptr @PyDict_GetItemWithError(ptr %arguments, ptr %name)
   %is_absent = icmp eq ptr %entries, null
-  br i1 %is_absent, label %done, label %measure
+  br i1 %is_absent, label %refuse, label %measure
 measure:
   %count = call i64 @PySequence_Size(ptr %entries)
-  %fits = icmp sle i64 %count, %room
-  br i1 %fits, label %look, label %refuse
+  %is_enough = icmp sge i64 %count, %least
+  %has_room = icmp sle i64 %count, %most
+  %fits = and i1 %is_enough, %has_room
+  br i1 %fits, label %look, label %miscounted
 refuse:
+  %absence = call ptr @PyTuple_GetItem(ptr %self, i64 4)
+  %lacking = call ptr @PyTuple_GetItem(ptr %self, i64 5)
+  call ptr (ptr, ptr, ...) @PyErr_Format(ptr %absence, ptr @absence_format, ptr %lacking, ptr %name)
+  br label %done
+miscounted:
   %kind = call ptr @PyTuple_GetItem(ptr %self, i64 4)
-  %message = call ptr (ptr, ptr, ...) @PyErr_Format(ptr %kind, ptr @excess_format, ptr %name)
+  %kernel = call ptr @PyTuple_GetItem(ptr %self, i64 5)
+  call ptr (ptr, ptr, ...) @PyErr_Format(
+    ptr %kind, ptr @count_format, ptr %kernel, i64 %count, ptr %name, i64 %least, i64 %most
+  )
   br label %done
 look:
   %index = phi i64 [0, %measure], [%next, %write]
@@ -152,7 +164,7 @@ done:
 }
 
 ; lay_out(a dict of arguments, a list for notes) gives the block.
-; `self` is (zeros, parameters, Address, Number, the error for too many entries, ...).
+; `self` is (zeros, parameters, Address, Number, the class of errors, the kernel's name, ...).
 define internal ptr @lay_out(ptr %self, ptr %given, i64 %count) nounwind {
 entry:
   %bytes = call ptr @copy_of_template(ptr %self, i64 %count, i64 2)

@@ -194,18 +194,18 @@ class OpenCLDevice(Device):
 
 def _argument_bytes(signature: Signature) -> int:
     """A pointer is a buffer and an offset, and local memory is one more."""
-    return sum(dtype.bytes * count * (1 + (dtype is POINTER)) for _, dtype, count in signature.parameters) + 8
+    return sum(dtype.bytes * count * (1 + (dtype is POINTER)) for _, dtype, count, _ in signature.parameters) + 8
 
 
 def _step(launch: Launch, loaded: _Loaded) -> _Step:
+    pack = Block().add_arguments(loaded.layout, launch).packer()
     signature, slots = loaded.signature, list[int | None]()
-    for name, dtype, count in signature.parameters:
+    for name, dtype, count, _ in signature.parameters:
         if dtype is POINTER:
-            entries = launch.arguments.get(name, ())
+            entries = launch.arguments[name]
             slots += [entry.slot if isinstance(entry, Address) else None for entry in entries]
             slots += [None] * (count - len(entries))
     shared_bytes = max(signature.shared_bytes + launch.shared_bytes, 16)
-    pack = Block().add_arguments(loaded.layout, launch).packer()
     return _Step(loaded, pack, slots, shared_bytes, (launch.blocks * signature.threads,))
 
 

@@ -193,7 +193,7 @@ class _Joiner:
             spread(self.buffers[-1], 0, whole.width, ir.constant(0, U8))
         with self._segments(tile) as (number, _, column, length):
             values = [
-                ir.parameter(f"numbers{place}", dtype, spec.capacity, number)
+                ir.parameter(f"numbers{place}", dtype, spec.capacity, number, padded=True)
                 for place, dtype in enumerate(spec.computation.number_types if spec.has_own_numbers else ())
             ]
             for buffer, value in zip(self.buffers[1:], [*values, ir.constant(255, U8)]):
@@ -202,7 +202,9 @@ class _Joiner:
     def _first_row(self, tile: _Tile, number: Value, offset: Operand = 0) -> Value:
         piece = self._piece(number)
         offset += tile.row * piece.row_stride + tile.middle * piece.middle_stride + tile.outer * piece.outer_stride
-        return ir.advance(ir.parameter("arrays", POINTER, self.spec.capacity, number), offset, self.spec.piece_type)
+        return ir.advance(
+            ir.parameter("arrays", POINTER, self.spec.capacity, number, padded=True), offset, self.spec.piece_type
+        )
 
     def _move_segment(self, tile: _Tile, segment: _Segment) -> None:
         whole, dtype, (number, piece, column, length) = self.whole, self.spec.piece_type, segment
@@ -257,4 +259,9 @@ class _Joiner:
 
     def _piece(self, number: Value) -> Piece[Value]:
         count, capacity = len(fields(Piece)), self.spec.capacity
-        return Piece(*[ir.parameter("pieces", S64, count * capacity, number * count + field) for field in range(count)])
+        return Piece(
+            *[
+                ir.parameter("pieces", S64, count * capacity, number * count + field, padded=True)
+                for field in range(count)
+            ]
+        )

@@ -98,7 +98,7 @@ class _Walker:
         rest, skipped = ir.Variable(tile), ir.Variable(ir.constant(0, S64))
         with ir.count(0, ir.parameter("grid_words", S64), fields) as level:
             count, step, last, field, *strides = (
-                ir.parameter("grid", S64, _MOST_MODES * fields, level + place) for place in range(fields)
+                ir.parameter("grid", S64, _MOST_MODES * fields, level + place, padded=True) for place in range(fields)
             )
             number = rest.get()
             rest.set(number // count.to(U32))

@@ -128,11 +128,12 @@ class Plan:
     def _operand_arguments(self) -> dict[str, Sequence[Entry]]:
         space, run = self.space, self.space.modes[self.run]
         arguments: dict[str, Sequence[Entry]] = {
-            "pointers": [Address(slot) for slot in self.task.slots],
+            "pointers": [Address(slot) for slot in self.task.slots] + [0] * bool(space.bounds),  # the mask has none
             "limits": [bound.limit for bound in space.bounds],
             "bases": self._columns(space.bases),
             "run": words_of(self.shape),
             "run_strides": self._columns(run.strides),
+            "near": (0,),
         }
         for column in self.folded:
             arguments[f"folds{column}"] = [n for fold in space.folds if fold.column == column for n in fold[2:]]

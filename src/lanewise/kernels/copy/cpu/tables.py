@@ -120,10 +120,10 @@ def fill_tables(tables: Sequence[Table]) -> None:
         level = position.get()
         ir.leave_if(level >= ir.parameter("level_words", S64))
         first, pitch, columns, entries, count, block, last = (
-            ir.parameter("levels", S64, capacity, level + field) for field in range(_LEVEL_FIELDS)
+            ir.parameter("levels", S64, capacity, level + field, padded=True) for field in range(_LEVEL_FIELDS)
         )
         with ir.count(0, columns) as column, ir.count(1, count) as repeat:
-            stride = ir.parameter("levels", S64, capacity, level + _LEVEL_FIELDS + column)
+            stride = ir.parameter("levels", S64, capacity, level + _LEVEL_FIELDS + column, padded=True)
             gain, start = ir.minimum(repeat * block, last) * stride, first + column * pitch
             with ir.count(start, start + entries, _FILL_WIDTH) as word:
                 ir.store(memory, word + repeat * entries, ir.load(memory, word, S64, _FILL_WIDTH) + gain)

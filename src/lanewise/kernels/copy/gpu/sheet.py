@@ -78,7 +78,9 @@ class _Sheet:
         self.spec, self.dtype = spec, UNSIGNED[spec.whole_bits]
         rows, height, self.pitch = ir.parameters("sizes", U32, 3)
         across, down, *self._outer_digits = ir.digits(ir.block_index(), "groups", 2 + spec.outer_modes)
-        self.first_column, stop = (ir.parameter("cuts", U32, spec.capacity + 1, across + end) for end in range(2))
+        self.first_column, stop = (
+            ir.parameter("cuts", U32, spec.capacity + 1, across + end, padded=True) for end in range(2)
+        )
         self.columns, self.first_row = stop - self.first_column, down * height
         self.rows = ir.minimum(rows - self.first_row, height)
         self._row_bytes = ir.parameter("row_bytes", S64)

@@ -33,7 +33,10 @@ class Line:
 
     @classmethod
     def parameter(cls, name: str, dtype: DType, digits: Sequence[Value], is_dense: bool = False) -> Line:
-        offset = sum(digit * ir.parameter(f"{name}_strides", S64, MAX_MODES, mode) for mode, digit in enumerate(digits))
+        offset = sum(
+            digit * ir.parameter(f"{name}_strides", S64, MAX_MODES, mode, padded=True)
+            for mode, digit in enumerate(digits)
+        )
         pointer = ir.advance(ir.parameter(name, POINTER), offset, dtype)
         return cls(pointer, dtype.raw, 1 if is_dense else ir.parameter(f"{name}_step", S64))
 
@@ -107,7 +110,7 @@ class Row:
 
     def upcoming(self, rows_ahead: int) -> list[Line]:
         """What is accessed after this row is sorted: its results, and the keys of a later row."""
-        distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES)
+        distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES, padded=True)
         return [replace(self.keys, pointer=ir.advance(self.keys.pointer, distance, self.keys.dtype)), *self.results]
 
     @property
@@ -168,7 +171,7 @@ def row_arguments(rows: Rows) -> Arguments:
 def sort_arguments(problem: Sort, words: Words) -> Arguments:
     """What `Row` and `digits_of` read."""
     arguments = {**row_arguments(problem.rows), "flips": [words.flips(problem.descending)]}
-    arguments["descending"] = [int(problem.descending)]
+    arguments |= {"descending": [int(problem.descending)], "in_any_order": [0]}
     for name in OPERANDS:
         arguments |= strip_arguments(name, getattr(problem, name))
     return arguments

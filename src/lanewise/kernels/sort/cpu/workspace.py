@@ -57,4 +57,5 @@ def work_arguments(words: Words, results: Sequence[Strip], capacity: int, groups
         is_result = plane < len(results)
         address = results[plane].address if is_result else scratch.take(groups * capacity * words.word.bytes)
         arguments |= {f"work{plane}": [address], f"work{plane}_strides": results[plane].strides if is_result else ()}
+        arguments[f"work{plane}_step"] = [1]
     return arguments

@@ -67,7 +67,7 @@ def open_row(
     """The row with these digits, as `Input.digits` gives them, in one of the strips passed under a name."""
     pointer, modes = ir.parameter(name, POINTER, choices, choice), len(digits)
     for mode, digit in enumerate(digits):
-        stride = ir.parameter(f"{name}_strides", S64, choices * modes, choice * modes + mode)
+        stride = ir.parameter(f"{name}_strides", S64, choices * modes, choice * modes + mode, padded=choices == 1)
         pointer = ir.advance(pointer, digit.to(S64) * stride, dtype)
     return Row(pointer, dtype, ir.parameter(f"{name}_steps", S64, choices, choice) if is_strided else None)
 

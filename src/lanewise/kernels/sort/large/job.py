@@ -67,6 +67,8 @@ class Job:
             "is_in_place": [self.is_in_place],
             "has_positions": [self.positions is not None],
             "least_passes": [1],
+            "mirrored_rows": [0],
+            "zero": [0],
             "padding": [scatter.radix.padding(place) for place in range(scatter.radix.places)],
             **row_arguments(rows),
             **(strip_arguments("lengths", rows, self.lengths) if self.lengths else {}),

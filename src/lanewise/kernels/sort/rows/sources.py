@@ -83,7 +83,7 @@ class Numbering:
         return {"rows": (rows.count,), "extents": radices, "length": (rows.length,)}
 
     def origin(self, name: str, dtype: DType, row: Value, later: int = 0) -> Value:
-        pointer, strides = ir.parameter(name, POINTER), ir.parameters(f"{name}_strides", S64, self.modes)
+        pointer, strides = ir.parameter(name, POINTER), ir.parameters(f"{name}_strides", S64, self.modes, padded=True)
         if self.modes == 1:
             pointer = ir.advance(pointer, row.to(S64) * strides[0], dtype)
             return ir.advance(pointer, strides[0] * later, dtype) if later else pointer
