@@ -215,7 +215,7 @@ MISTAKES = {
         lambda out: lw.use("tpu"),
     ],
     TypeError: [
-        lambda out: lw.reorder([1.0, 2.0]),
+        lambda out: lw.reorder([[1.0], []]),
         lambda out: lw.reorder(3.0),
         lambda out: lw.reorder(None),
         lambda out: lw.reorder("x"),
@@ -226,14 +226,13 @@ MISTAKES = {
         lambda out: lw.reorder(X, dtype=np.floating),
         lambda out: lw.reorder(X, saturate="no", out=out),
         lambda out: lw.reorder(X, scale="2", out=out),
-        lambda out: lw.reorder(X, scale=[2.0], out=out),
+        lambda out: lw.reorder(X, scale=[None], out=out),
         lambda out: lw.reorder(X, post=["relu"], out=out),
         lambda out: lw.reorder(X, post=[X], out=out),
         lambda out: lw.reorder(X, out=[out]),
         lambda out: lw.reorder(X.astype(object), out=out),
-        lambda out: lw.reorder(X.astype("M8[s]")),
-        lambda out: lw.reorder(X.astype(">f4"), out=out),
-        lambda out: lw.reorder(np.zeros((4, 6), "u1,f4")["f1"], out=out),
+        lambda out: lw.reorder(X.astype("M8[s]"), out=out),
+        lambda out: lw.reorder(X.astype("U1")),
         lambda out: lw.reorder(np.ma.masked_less(X, 3), out=out),
         lambda out: lw.reorder(X.astype("c8"), out=out),
         lambda out: lw.reorder(X.astype("c16"), scale=2),
@@ -272,15 +271,16 @@ def test_a_mistake_is_our_error_before_any_write(error, call):
     assert isinstance(caught.value, lw.LanewiseError) and (out == 7).all()
 
 
-def test_torchs_lazy_views_are_refused_rather_than_misread():
+def test_torchs_lazy_views_are_never_misread():
     torch = pytest.importorskip("torch")
-    x = torch.ones(3, dtype=torch.complex64)
+    x = torch.full((3,), 1 + 2j)
     plan = lw.plan(lw.reorder, x)
     for _ in range(10):  # so that both have their shortcuts
         plan(), lw.reorder(x)
-    for call in (lambda: lw.reorder(x.conj()), lambda: lw.reorder(x.conj().imag), lambda: plan(x.conj())):
-        with pytest.raises(lw.ArrayError, match="resolve_conj"):
-            call()
+    assert lw.reorder(x.conj()).tolist() == plan(x.conj()).tolist() == [1 - 2j] * 3
+    assert lw.reorder(x.conj().imag).tolist() == [-2] * 3
+    with pytest.raises(lw.ArrayError, match="out: it is lazily conjugated"):
+        lw.reorder(x, out=x.clone().conj())
     freed = x.clone()
     freed.untyped_storage().resize_(0)
     for call in (lambda: lw.reorder(freed), lambda: plan(freed), lambda: lw.reorder(torch._efficientzerotensor(3))):

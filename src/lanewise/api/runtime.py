@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.arrays.converting import readable
 from lanewise.arrays.reading import describe_array
 from lanewise.arrays.tensor import Tensor, compensation_option, geometry
 from lanewise.arrays.types import element_type
@@ -71,7 +72,7 @@ def empty(
 ) -> Tensor:
     """An `lw.Tensor` of unset bytes, in the library and on the device of `like` (NumPy by default)."""
     wanted = geometry(integers(shape, "shape"), layout, element_type(dtype), compensation_option(compensation))
-    like = np.empty(0) if like is None else memory_of(like)
+    like = np.empty(0) if like is None else readable(memory_of(like))
     like = like.detach() if getattr(like, "requires_grad", False) else like
     found = describe_array(like, "like")
     library = found.library

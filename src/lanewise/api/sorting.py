@@ -1,4 +1,4 @@
-"""Sorting, top-k and grouping, all in NumPy's order: every NaN is largest, and -0.0 equals 0.0."""
+"""Sorting, top-k and grouping, all in NumPy's order: every NaN or NaT is largest, and -0.0 equals 0.0."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = Non
     Values keep their bits. Equal values (the two zeros, NaNs) come in any order among themselves.
 
     Args:
-        x: An array of bool, or of real numbers of 8 to 64 bits.
+        x: An array of bool, of real numbers of 8 to 64 bits, or of NumPy's datetime64 or timedelta64.
         axis: The axis to sort along.
         descending: Put the largest first, and so NaNs before all else.
         offsets: For a 1-D `x`, n + 1 non-decreasing int32 or int64 positions that cut it into n segments, each of
@@ -87,7 +87,7 @@ def topk(
     """`(values, indices)` of the `k` largest elements along an axis. Of equal elements the lower index wins.
 
     Args:
-        x: An array of bool, or of real numbers of 8 to 64 bits.
+        x: An array of bool, of real numbers of 8 to 64 bits, or of NumPy's datetime64 or timedelta64.
         k: From 0 to the axis's length.
         axis: The axis to choose along.
         largest: If false, choose the smallest.

@@ -35,6 +35,10 @@ class Foreign(ArrayError):
         return f"{self.what} can be given to an operation itself, but not to a plan, lw.warmup, lw.empty or lw.Tensor"
 
 
+class Unreadable(ArrayError):
+    """Kernels cannot reach an operand's values where they lie. An input is then converted; anything else is refused."""
+
+
 class Description(NamedTuple):
     """An array's signature in our terms."""
 
@@ -131,9 +135,9 @@ class Library(ABC):
 
 
 @cache
-def opaque(native: Hashable, itemsize: int) -> DType:
+def opaque(native: Hashable, itemsize: int, is_time: bool = False) -> DType:
     """Stands for a framework's type that we can carry but not compute with, such as a date or a record."""
-    dtype = DType(str(native), str(native), 8 * itemsize, "void")
+    dtype = DType(str(native), str(native), 8 * itemsize, "void", is_time=is_time)
     NATIVE_OF_OPAQUE[dtype] = native
     return dtype
 
@@ -147,8 +151,8 @@ def element_strides(dtype: DType, shape: Sequence[int], strides: Sequence[int], 
     if 0 not in shape and (
         misalignment % min(size & -size, 8) or any([stride % size for n, stride in zip(shape, strides) if n > 1])
     ):
-        raise ArrayError(
+        raise Unreadable(
             f"its {size}-byte elements are not aligned (strides of {tuple(strides)} bytes, address {misalignment} "
-            f"modulo {ALIGNMENT}), as in a field of a packed record; pass a copy"
+            f"modulo {ALIGNMENT}), so it cannot be used in place; pass an aligned array"
         )
     return tuple([stride // size for stride in strides])

@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.library import (
+    ADDRESS_MASK,
+    HOST,
+    Allocator,
+    Description,
+    Library,
+    Signature,
+    Unreadable,
+    element_strides,
+)
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.traits import CPU_LINE_BYTES
@@ -38,6 +47,14 @@ class NumPyLibrary(Library):
         dtype = from_numpy(native)
         strides = element_strides(dtype, shape, byte_strides, misalignment)
         return Description(self, HOST, dtype, shape, strides, misalignment, is_writable)
+
+    def readable(self, array: Any) -> Any:
+        """The array itself, or else an aligned copy in this machine's byte order."""
+        try:
+            self.describe(self.read(array, [], []))
+        except Unreadable:
+            return np.array(array, array.dtype.newbyteorder("="))
+        return array
 
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return dtype.bits >= 8

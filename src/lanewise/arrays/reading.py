@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.library import Description, Foreign, Library, Reader, Signature
+from lanewise.arrays.library import Description, Foreign, Library, Reader, Signature, Unreadable
 from lanewise.arrays.types import from_numpy
 from lanewise.core.dtypes import BOOL, F64, S16, S32, S64, U64, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
@@ -29,7 +29,15 @@ class Bundle(ABC):
     @property
     @abstractmethod
     def _parts(self) -> tuple[Any, ...]:
-        """Arrays, numbers, None, sequences of these, and Static values."""
+        """Arrays, numbers, None and Static values."""
+
+    @abstractmethod
+    def _with_arrays(self, replace: Callable[[Any], Any]) -> Bundle:
+        """A like Bundle, with something else in each place where an array may stand."""
+
+
+class Entries(list[Any]):
+    """A list of operands. Any other list or tuple within an operand stands for one array."""
 
 
 class Static(NamedTuple):
@@ -108,41 +116,53 @@ def _read_lazy(array: Any, addresses: list[Any], numbers: list[Any]) -> Signatur
     raise Foreign("dask", "a Dask array")
 
 
+def read_array_like(value: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
+    raise Unreadable(
+        f"a {type(value).__name__} cannot be used in place; "
+        "pass an array (NumPy, torch, CuPy, JAX, pyopencl, DLPack or lw.Tensor)"
+    )
+
+
 def is_compiling() -> bool:
     """Whether torch.compile's Dynamo is tracing this Python, in which case no operand can be read."""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
-def _is_from(kind: type, module: str, name: str) -> bool:
+def is_from(kind: type, module: str, name: str) -> bool:
     """Whether `kind` derives from a framework's class. A framework that nobody has imported has no arrays."""
     return module in sys.modules and issubclass(kind, getattr(sys.modules[module], name))
 
 
 @delays_forks
-def _library(name: str) -> Any:
+def library_named(name: str) -> Any:
     return import_module(f"lanewise.arrays.{name}_arrays").LIBRARY
 
 
 def _find_reader(kind: type) -> Reader:
-    if _is_from(kind, "numpy.ma", "MaskedArray"):
+    if is_from(kind, "numpy.ma", "MaskedArray"):
         raise ArrayError("a masked array would lose its mask; pass its .filled() or its .data")
+    if issubclass(kind, np.ndarray) and kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+        raise ArrayError(
+            f"a {kind.__name__} has arithmetic of its own (__array_ufunc__), as for units or a mask, which would be "
+            "lost; pass np.asarray(x) to work on its bare values"
+        )
+    if issubclass(kind, (str, bytes, complex)) and not issubclass(kind, np.generic):
+        raise ArrayError(f"expected a real number or an array, not {kind.__name__}")
     for base, reader in _BY_BASE:
         if issubclass(kind, base):
             return reader
-    if _is_from(kind, "dask.array", "Array"):
+    if is_from(kind, "dask.array", "Array"):
         return _read_lazy
-    if _is_from(kind, "torch", "Tensor"):
-        return _library("torch").reader_for(kind)  # type: ignore[no-any-return]
+    if is_from(kind, "torch", "Tensor"):
+        return library_named("torch").reader_for(kind)  # type: ignore[no-any-return]
     for name, module, base_name in _FRAMEWORKS:
-        if _is_from(kind, module, base_name):
-            return _library(name).read  # type: ignore[no-any-return]
-    if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__"):
-        return _library("dlpack").read  # type: ignore[no-any-return]
-    raise ArrayError(
-        f"expected a real number or an array (NumPy, torch, CuPy, JAX, pyopencl, DLPack or lw.Tensor), "
-        f"not {kind.__name__}"
-    )
+        if is_from(kind, module, base_name):
+            return library_named(name).read  # type: ignore[no-any-return]
+    # Arrow's DLPack leaves out booleans, times and arrays with nulls, all of which it gives to NumPy.
+    if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") and not is_from(kind, "pyarrow", "Array"):
+        return library_named("dlpack").read  # type: ignore[no-any-return]
+    return read_array_like
 
 
 _BY_BASE: tuple[tuple[type, Reader], ...] = (
@@ -153,8 +173,7 @@ _BY_BASE: tuple[tuple[type, Reader], ...] = (
     (float, _read_float),
     (Bundle, _read_bundle),
     (Static, lambda static, addresses, numbers: (STATIC, static.value)),
-    (tuple, read_all),
-    (list, read_all),
+    (Entries, read_all),
 )
 _FRAMEWORKS = (
     ("cupy", "cupy", "ndarray"),

@@ -22,6 +22,7 @@ from lanewise.arrays.library import (
     Recogniser,
     Runner,
     Signature,
+    Unreadable,
     element_strides,
     opaque,
 )
@@ -81,8 +82,9 @@ class TorchLibrary(Library):
             raise Foreign("torch", "a tensor that torch is transforming") from None
         addresses.append(address)
         native = array.dtype
-        is_freed = address <= LOW_ADDRESSES and not _address_unless_freed(array) and array.numel() > 0
-        is_lazy = array.is_neg() or (native.is_complex and array.is_conj()) or is_freed
+        if address <= LOW_ADDRESSES and not _address_unless_freed(array) and array.numel() > 0 and not array.is_meta:
+            raise ArrayError("its values are not in memory: its storage was freed, or it is lazily zero")
+        is_lazy = array.is_neg() or (native.is_complex and array.is_conj())
         return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
@@ -100,14 +102,22 @@ class TorchLibrary(Library):
             raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
         place = _place_of(device)
         if is_lazy:
-            raise ArrayError(
-                "its values are not in memory: its storage was freed, or it is lazily zero, conjugated or negated; "
-                "for the last two, call .resolve_conj().resolve_neg() first"
-            )
+            raise Unreadable("it is lazily conjugated or negated, so it cannot be used in place")
         dtype = from_torch(native)
         if misalignment:
             element_strides(dtype, shape, (), misalignment)
         return Description(self, place, dtype, tuple(shape), strides, misalignment, True)
+
+    def readable(self, array: Any) -> Any:
+        """The tensor itself, or else an aligned copy that holds its values and passes gradients on to it."""
+        try:
+            with torch.no_grad():
+                self.describe(self.reader_for(type(array))(array, [], []))
+        except Unreadable:
+            return array.clone()
+        except Foreign:  # it is being traced, and has no memory yet
+            pass
+        return array
 
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return isinstance(to_torch(dtype), torch.dtype)

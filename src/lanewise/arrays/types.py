@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lanewise.arrays.library import NATIVE_OF_OPAQUE, opaque
+from lanewise.arrays.library import NATIVE_OF_OPAQUE, Unreadable, opaque
 from lanewise.core.dtypes import ELEMENT_TYPES, UNPACKED, DType, named
 from lanewise.core.errors import DTypeError
 
@@ -42,9 +42,9 @@ def from_numpy(native: np.dtype[Any]) -> DType:
     if native.hasobject or not native.itemsize:
         raise DTypeError(f"its elements ({native}) are not plain values of a fixed size")
     if not native.isnative:
-        raise DTypeError(f"its bytes are swapped ({native}); convert it with .astype(x.dtype.newbyteorder('='))")
+        raise Unreadable(f"its bytes are swapped ({native}), so it cannot be used in place; pass a native array")
     dtype = BY_LONG_NAME.get(native.name)
-    return opaque(native, native.itemsize) if dtype is None else UNPACKED.get(dtype, dtype)
+    return opaque(native, native.itemsize, native.kind in "mM") if dtype is None else UNPACKED.get(dtype, dtype)
 
 
 @lru_cache(maxsize=256)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from math import prod
+from numbers import Number
 from typing import Any, cast
 
 import numpy as np
@@ -53,7 +54,10 @@ def integers(values: Any, name: str) -> tuple[int, ...]:
 def flag(value: object, name: str) -> bool:
     if value is True or value is False:
         return value
-    if not isinstance(value, (int, np.integer, np.bool_)):
+    # 1.0 equals True, so the cache of calls cannot tell them apart, and neither may this check.
+    if not isinstance(value, (int, np.integer, np.bool_)) and not (
+        isinstance(value, Number) and cast(Any, value) in (0, 1)
+    ):
         raise ArrayError(f"{name} must be True or False, not {value!r:.40}")
     return bool(value)
 

@@ -20,6 +20,7 @@ class DType:
     bits: int
     kind: Kind
     holds: DType | None = None  # ml_dtypes keeps each 4-bit value in the low half of a byte of its own
+    is_time: bool = False  # NumPy's datetime64 or timedelta64, which can be moved and sorted but not computed with
 
     def __repr__(self) -> str:
         return self.name
@@ -77,6 +78,9 @@ BOOL = DType("bool", "bool", 8, "bool")
 C64 = DType("complex64", "complex64", 64, "complex")
 C128 = DType("complex128", "complex128", 128, "complex")
 
+# A time of any unit, as the sorts see it: an s64 whose least value, NaT, is last in order.
+TIME = DType("time", "time", 64, "void", is_time=True)
+
 # What the IR computes with besides numbers.
 POINTER = DType("pointer", "pointer", 64, "pointer")
 SHARED_POINTER = DType("shared_pointer", "shared_pointer", 32, "pointer")
@@ -93,7 +97,7 @@ UNSIGNED = {8: U8, 16: U16, 32: U32, 64: U64}
 SIGNED = {8: S8, 16: S16, 32: S32, 64: S64}
 
 _BY_NAME = {name: dtype for dtype in ELEMENT_TYPES for name in (dtype.name, dtype.long_name)}
-_ALL = {dtype.name: dtype for dtype in (*ELEMENT_TYPES, *UNPACKED.values(), POINTER, SHARED_POINTER, VOID)}
+_ALL = {dtype.name: dtype for dtype in (*ELEMENT_TYPES, *UNPACKED.values(), TIME, POINTER, SHARED_POINTER, VOID)}
 
 
 def _existing(name: str) -> DType:

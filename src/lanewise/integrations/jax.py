@@ -30,7 +30,7 @@ from lanewise.ops.job import Operation
 from lanewise.ops.sorting import sort_and_group
 from lanewise.runtime.call import prepare
 from lanewise.runtime.choice import host_device_name
-from lanewise.runtime.operands import replace_arrays
+from lanewise.runtime.operands import readable_operands, replace_arrays
 
 # Both have been renamed since JAX 0.6.2.
 _varying_axes = attrgetter("manual_axis_type.varying" if hasattr(jax.sharding, "ManualAxisType") else "vma")
@@ -75,6 +75,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs.get("out") is not None:
         raise ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
     operation, options, operands = function._describe(*args, **kwargs)
+    operands = readable_operands(operation, operands)
     if operation is sort_and_group and kwargs.get("num_groups") is None and isinstance(operands[0], jax.core.Tracer):
         raise ArgumentError("while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data")
     signatures = []

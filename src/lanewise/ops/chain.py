@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from lanewise.core.checks import flag
-from lanewise.core.dtypes import C128, F64, DType
+from lanewise.core.dtypes import C128, F64, U64, DType
 from lanewise.core.errors import DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
 from lanewise.formula import promotion
@@ -18,6 +18,7 @@ from lanewise.ops.job import Scalar
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
+_TIMES_ONLY_MOVED = "times can be moved and sorted, but not computed with or converted; this call has {}"
 
 
 Term: TypeAlias = View | Scalar
@@ -78,10 +79,11 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
     check_operand_count(len(terms) + len(outputs))
     saturate = flag(saturate, "saturate")
     inputs = [term for term in terms if isinstance(term, View)]
-    if C128 in [view.dtype for view in (*inputs, *outputs)]:
+    types = dict.fromkeys([view.dtype for view in (*inputs, *outputs)])
+    if any(dtype is C128 or dtype.is_time for dtype in types):
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
-        if not is_move or any(view.dtype is not C128 for view in (*inputs, *outputs)):
-            raise DTypeError(ONLY_MOVED)
+        if not is_move or len(types) > 1:
+            raise DTypeError(ONLY_MOVED if C128 in types else _TIMES_ONLY_MOVED.format(" and ".join(map(str, types))))
         terms = inputs = [in_words(view) for view in inputs]
         outputs = [in_words(view) for view in outputs]
     computation = compute(formula, argument_types(terms), tuple([view.dtype for view in outputs]), saturate)
@@ -90,7 +92,9 @@ def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View]
 
 
 def in_words(view: View) -> View:
-    """A complex128 view as pairs of u64 along a new last axis, since a kernel's elements have 64 bits at most."""
+    """Times as u64, and complex128 as pairs of u64 along a new last axis, since a kernel's elements have 64 bits."""
+    if view.dtype.is_time:
+        return view._replace(dtype=U64)
     return view.as_words() if view.dtype is C128 else view
 
 

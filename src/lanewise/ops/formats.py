@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -249,6 +249,10 @@ class Quantized(Bundle):
     def _parts(self) -> tuple[Any, ...]:
         scales = self._padded[1] if self._padded[0] is self.scales else self.scales
         return self.data, scales, self.tensor_scale, Static(self.format)
+
+    def _with_arrays(self, replace: Callable[[Any], Any]) -> Quantized:
+        data, scales, tensor_scale = map(replace, self._parts[:-1])
+        return Quantized(data, scales, self.format, tensor_scale)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Quantized, (self.data, self.scales, self.format, self.tensor_scale)

@@ -95,7 +95,7 @@ class Job:
             self.results.append(Result(new.view(len(self.geometries)), new, ()))
             self.geometries.append(new)
             return self.results[-1].view
-        view = array(out, name, any_type=asked is not None)
+        view = array(out, name, any_type=asked is not None or default_type.is_time)
         if view.shape != shape:
             raise ShapeError(f"{name} has shape {view.shape}, but the result has shape {shape}")
         if asked and (asked.holds or asked) is not (view.dtype.holds or view.dtype):
@@ -145,6 +145,11 @@ def array(operand: Operand, name: str, *, any_type: bool = False) -> View:
         known = " ".join(dtype.name for dtype in ELEMENT_TYPES)
         raise DTypeError(f"{name} has type {operand.dtype}, which is none of: {known}")
     return operand
+
+
+def array_with_times(operand: Operand, name: str) -> View:
+    """An array that is only moved or sorted, and so may hold dates or durations too."""
+    return array(operand, name, any_type=isinstance(operand, View) and operand.dtype.is_time)
 
 
 def array_or_number(operand: Operand, name: str) -> View | Scalar:

@@ -12,7 +12,7 @@ from lanewise.core.view import View
 from lanewise.formula.promotion import promote
 from lanewise.kernels.copy.planner import plan_concat, plan_split
 from lanewise.ops.chain import Chain, Term, identity, in_words, promotion_types, real, to_real
-from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number, kind_of, several
+from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times, kind_of, several
 from lanewise.ops.post import post_stages
 
 
@@ -54,7 +54,7 @@ def concat(
 def split(
     job: Job, sizes: tuple[int, ...], axis: int, layout: object, dtype: object, saturate: bool, x: Operand, out: Operand
 ) -> Planner:
-    x = array(x, "x")
+    x = array_with_times(x, "x")
     axis = normal_axis(axis, len(x.shape))
     _check_count(len(sizes), "sizes")
     if any(size < 0 for size in sizes) or sum(sizes) != x.shape[axis]:
@@ -83,7 +83,7 @@ def _inputs(xs: Operand, axis: int, is_stack: bool) -> tuple[list[View], int]:
     if type(xs) is not tuple:
         raise ArrayError(f"xs must be a list or tuple of arrays, not {kind_of(xs)}")
     _check_count(len(xs), "xs")
-    views = [array(x, f"xs[{index}]") for index, x in enumerate(xs)]
+    views = [array_with_times(x, f"xs[{index}]") for index, x in enumerate(xs)]
     first = views[0].shape
     axis = normal_axis(axis, len(first) + is_stack)
     rest = axis if is_stack else axis + 1
@@ -95,6 +95,8 @@ def _inputs(xs: Operand, axis: int, is_stack: bool) -> tuple[list[View], int]:
 
 
 def _common_type(views: list[View]) -> DType:
+    if times := [view.dtype for view in views if view.dtype.is_time]:
+        return times[0]  # a piece of any other type or unit is then refused
     return promote(promotion_types(list({view.dtype: view for view in views}.values())))
 
 

@@ -14,7 +14,7 @@ from lanewise.core.view import View, strided
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_map, plan_zeros
 from lanewise.ops.chain import Chain, Term, identity, real, to_real
-from lanewise.ops.job import Job, Operand, Planner, Scalar, array, array_or_number
+from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times
 from lanewise.ops.post import add_post
 
 _COMPENSATION_FACTORS = {"s8s8": -128, "zp": -1}
@@ -35,7 +35,7 @@ def reorder(
     post: Operand,
     out: Operand,
 ) -> Planner:
-    x = array(x, "x")
+    x = array_with_times(x, "x")
     if axes is not None:
         if len(axes) != len(x.shape):
             raise ShapeError(f"axes {axes!r:.80} must name each of the {len(x.shape)} axes of shape {x.shape} once")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,12 @@ class PostOp(Bundle):
     @property
     def _parts(self) -> tuple[Any, ...]:
         return self._checked or _checked_parts(*self._recipe)
+
+    def _with_arrays(self, replace: Callable[[Any], Any]) -> PostOp:
+        kind, *arguments = self._recipe
+        if kind == "eltwise":
+            return self
+        return PostOp(kind, *map(replace, arguments))
 
     def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:
         return PostOp, self._recipe

@@ -8,11 +8,11 @@ from typing import Any
 
 from lanewise.arrays.types import element_type
 from lanewise.core.checks import MAX_ELEMENTS, normal_axis
-from lanewise.core.dtypes import S32, S64
+from lanewise.core.dtypes import S32, S64, TIME
 from lanewise.core.errors import ArgumentError, DTypeError, LayoutError, LimitError, ShapeError
 from lanewise.core.view import View
 from lanewise.kernels.sort.planner import GroupingRequest, SortRequest, TopKRequest, plan_grouping, plan_sort, plan_topk
-from lanewise.ops.job import Job, Operand, Planner, array, several
+from lanewise.ops.job import Job, Operand, Planner, array, array_with_times, several
 
 
 def sort(job: Job, axis: int, descending: bool, x: Operand, offsets: Operand, out: Operand) -> Planner:
@@ -132,9 +132,9 @@ def _sorted(job: Job, axis: int, descending: bool, offsets: Operand, keys: View,
 
 
 def _keys(operand: Operand, name: str) -> View:
-    keys = array(operand, name)
+    keys = array_with_times(operand, name)
     if keys.dtype.kind == "complex" or (keys.dtype.holds or keys.dtype).bits < 8:
-        raise DTypeError(f"{name} has type {keys.dtype.long_name}; keys must be bool, or real numbers of 8 to 64 bits")
+        raise DTypeError(f"{name} has type {keys.dtype.long_name}; keys must be bool, times or reals of 8 to 64 bits")
     return keys
 
 
@@ -146,7 +146,8 @@ def _axis(keys: View, axis: int) -> tuple[int, int]:
 
 
 def _row(view: View) -> View:
-    """An array of rank 0 is a row of one element."""
+    """The view as kernels take it. An array of rank 0 is a row of one element, and times have no unit."""
+    view = view._replace(dtype=TIME) if view.dtype.is_time else view
     return view if view.shape else view.insert_axis(0)
 
 

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lanewise.arrays.library import Foreign, Signature
-from lanewise.arrays.reading import READERS, SEQUENCE
+from lanewise.arrays.library import Foreign, Signature, Unreadable
+from lanewise.arrays.reading import READERS, SEQUENCE, read_all
+from lanewise.core.checks import check_count
 from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Operation
-from lanewise.runtime.operands import operand_names
+from lanewise.runtime.operands import LISTS_OF_OPERANDS, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
 
@@ -65,7 +66,7 @@ class _Cache(dict[Hashable, Prepared]):
 _cache = _Cache()
 
 
-def run(call: Call) -> Any:
+def run(call: Call, is_converted: bool = False) -> Any:
     operation, options, operands = call
     first = operands[0]
     if type(first) in _SEQUENCES and first:
@@ -81,11 +82,18 @@ def run(call: Call) -> Any:
 
     addresses: list[Any] = []
     numbers: list[Any] = []
-    signature = read_operands(operation, operands, addresses, numbers)
-    if not addresses and any(isinstance(operand, np.generic) for operand in operands[:-1]):
-        inputs = [np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands[:-1]]
-        return run((operation, options, (*inputs, operands[-1])))
-    prepared = prepare(operation, options, signature)
+    try:
+        signature = read_operands(operation, operands, addresses, numbers)
+        if not addresses and any(isinstance(operand, np.generic) for operand in operands[:-1]):
+            inputs = [np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands[:-1]]
+            return run((operation, options, (*inputs, operands[-1])))
+        prepared = prepare(operation, options, signature)
+    except Unreadable:
+        if is_converted:
+            raise
+        prepared = None
+    if prepared is None:  # outside the handler, so that an error does not show the first attempt as its cause
+        return run((operation, options, readable_operands(operation, operands)), is_converted=True)
     name, aliases = prepared.device_name, prepared.check(addresses)
     results = prepared.run(name, aliases, operands, addresses, numbers)
     # Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out.
@@ -99,17 +107,23 @@ def run(call: Call) -> Any:
 def read_operands(
     operation: Operation, operands: tuple[Any, ...], addresses: list[Any], numbers: list[Any]
 ) -> Signature:
-    """`read_all`, with errors that name their operand."""
+    """The signature of a call's operands. Errors name their operand."""
+    names = operand_names(operation, len(operands))
     signature: list[Signature] = [SEQUENCE]
     try:
-        for operand in operands:
-            signature.append(None if operand is None else READERS[type(operand)](operand, addresses, numbers))
+        for name, operand in zip(names, operands):
+            if operand is None:
+                signature.append(None)
+            elif name in LISTS_OF_OPERANDS and isinstance(operand, (list, tuple)):
+                check_count(len(operand), "it")
+                signature.append(read_all(operand, addresses, numbers))
+            else:
+                signature.append(READERS[type(operand)](operand, addresses, numbers))
     except Foreign:
         raise
     except (LanewiseError, RecursionError) as error:
-        name = operand_names(operation, len(operands))[len(signature) - 1]
         if isinstance(error, RecursionError):
-            raise ArrayError(f"{name} is a list that contains itself, or is nested too deeply") from None
+            raise ArrayError(f"{name} contains itself, or is nested too deeply") from None
         raise type(error)(f"{name}: {error}") from None
     return tuple(signature)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from inspect import signature as signature_of
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lanewise.arrays.converting import Adopter, readable
 from lanewise.arrays.library import HOST, Description, Foreign, Library, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, Static
+from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, Entries, Static
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
 from lanewise.core.checks import check_count, check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
@@ -16,6 +18,9 @@ from lanewise.core.view import View, strided
 from lanewise.ops.job import Operand, Operation, Scalar
 
 Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
+
+# The parameters whose list or tuple holds several operands. Anywhere else, one is read as an array.
+LISTS_OF_OPERANDS = frozenset(("args", "out", "parameters", "post", "scales", "xs"))
 
 
 class Argument(NamedTuple):
@@ -43,7 +48,6 @@ class Operands:
             return None
         kind = signature[0]
         if kind is SEQUENCE:
-            check_count(len(signature) - 1, name)
             parts = enumerate(signature[1:])
             return tuple([self._convert(part, f"{name}[{index}]", (*path, index)) for index, part in parts])
         if kind is STATIC:
@@ -100,6 +104,43 @@ def operand_names(operation: Operation, count: int) -> tuple[str, ...]:
     return code.co_varnames[code.co_argcount - count : code.co_argcount]
 
 
+def _readable_operand(name: str, operand: Any, adopt: Adopter | None = None) -> Any:
+    """The operand, converted where kernels could not read it. Never `out`, since writes to a copy would be lost."""
+    if name == "out":
+        return operand
+    try:
+        if name in LISTS_OF_OPERANDS and isinstance(operand, (list, tuple)):
+            check_count(len(operand), "it")
+            return tuple([readable(entry, adopt) for entry in operand])
+        return readable(operand, adopt)
+    except LanewiseError as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def readable_operands(operation: Operation, operands: Sequence[Any], adopt: Adopter | None = None) -> tuple[Any, ...]:
+    names = operand_names(operation, len(operands))
+    return tuple([_readable_operand(name, operand, adopt) for name, operand in zip(names, operands)])
+
+
+def readable_arguments(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], adopt: Adopter | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`readable_operands`, for an integration that works on the arguments of a public function."""
+    if hasattr(function, "_unbind"):
+        _, given, keywords = function._unbind(args, kwargs)
+        converted = dict(zip(map(id, given), _readable_operand("args", given, adopt)))
+        named = {name: converted.get(id(value), value) for name, value in kwargs.items()}
+        return tuple([converted.get(id(value), value) for value in args]), {**named, **keywords}
+    operation, _, operands = function._describe(*args, **kwargs)
+    names = operand_names(operation, len(operands))
+
+    def convert(name: str, value: Any) -> Any:
+        return _readable_operand(name, value, adopt) if name in names else value
+
+    positional = tuple(map(convert, signature_of(function).parameters, args))
+    return positional, {name: convert(name, value) for name, value in kwargs.items()}
+
+
 def follow(operands: Any, path: Path) -> Any:
     for index in path:
         operands = (operands if isinstance(operands, (tuple, list)) else operands._parts)[index]
@@ -111,7 +152,8 @@ def replace_arrays(operand: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(operand, Tensor):
         return Tensor._over(replace(operand.buffer), operand._geometry)
     if isinstance(operand, (list, tuple, Bundle)) and not isinstance(operand, Static):
-        return [replace_arrays(part, replace) for part in (operand._parts if isinstance(operand, Bundle) else operand)]
+        parts = operand._parts if isinstance(operand, Bundle) else operand
+        return Entries([replace_arrays(part, replace) for part in parts])
     return replace(operand) if hasattr(operand, "shape") and not isinstance(operand, np.generic) else operand
 
 

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lanewise.arrays.library import Foreign, Signature
+from lanewise.arrays.library import Foreign, Signature, Unreadable
 from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.runtime.call import Call, prepare, read_operands
-from lanewise.runtime.operands import Argument, Operands, Path, operand_names
+from lanewise.runtime.operands import Argument, Operands, Path, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.report import report, view_text
 from lanewise.runtime.shortcut import has_shortcut, plan_shortcut
@@ -64,7 +64,8 @@ class _Planned:
         self._describe: Callable[..., Call] = function._describe
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         addresses: list[Any] = []
-        self._signature = read_operands(self._operation, self._operands, addresses, [])
+        example = readable_operands(self._operation, self._operands)
+        self._signature = read_operands(self._operation, example, addresses, [])
         self.prepared = prepare(self._operation, self._options, self._signature)
         self._device_name = self.prepared.device_name
         self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
@@ -74,7 +75,14 @@ class _Planned:
 
     @cached_property
     def _array_positions(self) -> list[int]:
-        return [position for position, value in enumerate(self._args) if _holds_arrays(value)]
+        return [at for at, value in enumerate(self._args) if _holds_arrays(value) or self._is_listed_operand(at)]
+
+    def _is_listed_operand(self, position: int) -> bool:
+        """Only its parameter tells a list of arrays or of data from one of axes, sizes or formats."""
+        value = self._args[position]
+        if value is None or isinstance(value, str) or _is_number(value):
+            return False
+        return bool(self._path(position, self._kwargs))
 
     def call_afresh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A plan is no operator, so it breaks torch.compile's graph.
@@ -91,10 +99,11 @@ class _Planned:
         _, options, operands = self._describe_with(args, kwargs)
         if options != self._options and not self._only_out_differs(args, kwargs):
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
-        addresses: list[Any] = []
-        numbers: list[Any] = []
-        signature = read_operands(self._operation, operands, addresses, numbers)
-        prepared = self._accepted.get(signature) or self._accept(options, signature)
+        try:
+            prepared, addresses, numbers = self._read(options, operands)
+        except Unreadable:
+            operands = readable_operands(self._operation, operands)
+            prepared, addresses, numbers = self._read(options, operands)
         if prepared.integration:
             return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
         name, aliases = self._device_name, prepared.check(addresses)
@@ -106,6 +115,12 @@ class _Planned:
             shortcut = plan_shortcut(prepared, name, aliases, operands, self._operands, parameters, self.call_afresh)
             plan.__setstate__((shortcut, (), {}, vars(plan)))  # type: ignore[attr-defined]
         return results
+
+    def _read(self, options: tuple[Hashable, ...], operands: tuple[Any, ...]) -> tuple[Prepared, list[Any], list[Any]]:
+        addresses: list[Any] = []
+        numbers: list[Any] = []
+        signature = read_operands(self._operation, operands, addresses, numbers)
+        return self._accepted.get(signature) or self._accept(options, signature), addresses, numbers
 
     def _parameters(self, kwargs: dict[str, Any]) -> dict[int | str, Path]:
         """The operand that each of the plan's positional arrays becomes, and each of these keywords, if it is one."""
@@ -156,7 +171,7 @@ class _Planned:
     def _positional(self, given: Sequence[Any]) -> list[Any]:
         """The plan's positional arguments, with these arrays in place of the first ones."""
         args, positions = list(self._args), self._array_positions
-        if given and positions and isinstance(args[positions[0]], (list, tuple)):
+        if given and operand_names(self._operation, len(self._operands))[0] == "xs":
             given = given if isinstance(given[0], (list, tuple)) else (given,)
         elif len(given) > len(positions) or any(map(_is_number, given)):
             positions = [at for at, value in enumerate(args) if at in positions or _is_number(value)]

@@ -16,7 +16,7 @@ from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
 from lanewise.runtime.call import Call, prepare, read_operands
-from lanewise.runtime.operands import Argument
+from lanewise.runtime.operands import Argument, readable_operands
 from lanewise.runtime.prepared import Prepared
 
 MAX_SHAPES = 1 << 18  # planning takes about 0.3 ms a shape
@@ -38,6 +38,7 @@ class _Described:
 def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     """The number of kernels that the call and its variants use."""
     operation, options, operands = call
+    operands = readable_operands(operation, operands)
     addresses: list[Any] = []
     signature = read_operands(operation, operands, addresses, [])
     example = prepare(operation, options, signature)

@@ -12,7 +12,7 @@ REFUSALS = {
     "axis 2 is out of range": lambda: lw.sort(ROWS, 2),
     "axis must be an integer": lambda: lw.sort(ROWS, None),
     "descending must be True or False": lambda: lw.sort(ROWS, descending="no"),
-    "x must be an array": lambda: lw.sort([3, 1, 2]),
+    "x must be an array": lambda: lw.sort(3),
     "complex64; keys must be": lambda: lw.sort(ROW.astype(np.complex64)),
     "int4; keys must be": lambda: lw.sort(np.zeros(4, ml_dtypes.int4)),
     "out has type f64": lambda: lw.sort(ROW, out=np.empty(300)),

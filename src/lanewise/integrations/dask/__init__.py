@@ -9,6 +9,7 @@ from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.dask import maps, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
+from lanewise.runtime.operands import readable_arguments
 
 _BUILDERS: dict[str, Any] = {
     "reorder": maps.reorder,
@@ -35,6 +36,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each builder takes the function, the outline of its results, and its arguments."""
     if kwargs.get("out") is not None:
         raise ArgumentError("Dask arrays are lazy and cannot be written to; leave out= out")
+    args, kwargs = readable_arguments(function, args, kwargs)
     if hasattr(function, "_unbind"):
         return quantizing.fused(function, outline(function, args, kwargs), args, kwargs)
     if function.__name__ not in _BUILDERS or kwargs.get("offsets") is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.arrays.library import Allocator, Description, Signature
 from lanewise.arrays.numpy_arrays import NumPyLibrary
-from lanewise.arrays.reading import READERS, read_all
+from lanewise.arrays.reading import READERS
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import DType
@@ -18,6 +18,7 @@ from lanewise.core.errors import ArrayError, ShapeError
 from lanewise.core.view import row_major_strides
 from lanewise.ops.formats import Quantized
 from lanewise.ops.post import PostOp
+from lanewise.runtime.call import read_operands
 from lanewise.runtime.prepared import Prepared
 
 
@@ -69,5 +70,5 @@ def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     operation, options, operands = function._describe(
         *replace_in_arguments(args, _outlined), **replace_in_arguments(kwargs, _outlined)
     )
-    prepared = Prepared(operation, options, read_all(operands, [], []))
+    prepared = Prepared(operation, options, read_operands(operation, operands, [], []))
     return prepared.unset_results(operands)

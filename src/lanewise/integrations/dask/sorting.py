@@ -167,7 +167,7 @@ def _merged(descending: bool, target: int, start: int, stop: int, cuts: Any, *pi
         keys = run((operations.sort, (0, descending), (keys, None, keys)))[kept]
         # Neighbours sort some keys twice, and must agree on the order of those that are equal but differ in their
         # bits. So a chunk that starts or ends among zeros or NaNs takes a stable sort, which costs twice as much.
-        if keys.dtype.kind in "iub" or not any(end == 0 or end != end for end in (keys[0], keys[-1])):
+        if keys.dtype.kind in "iubmM" or not any(end == 0 or end != end for end in (keys[0], keys[-1])):
             return (keys,)
     keys, *values = (np.concatenate(column) for column in zip(*pieces))
     return tuple(column[kept] for column in _sorted(descending, 0, keys, *values)[: 1 + len(values)])

@@ -12,25 +12,29 @@ from typing import Any
 
 import torch
 
-from lanewise.arrays.library import Foreign
-from lanewise.arrays.reading import read_all
+from lanewise.arrays.library import Foreign, Unreadable
 from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.encoding import tensors_in
-from lanewise.runtime.call import prepare, run
+from lanewise.runtime.call import Call, prepare, read_operands, run
+from lanewise.runtime.operands import readable_operands
+from lanewise.runtime.prepared import Prepared
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    operation, options, operands = stated = function._describe(*args, **kwargs)
-    numbers: list[Any] = []
+    operation, options, operands = function._describe(*args, **kwargs)
     prepared = None
     if not torch._C._len_torch_dispatch_stack() and not torch.compiler.is_compiling():
-        with suppress(Foreign), torch.no_grad():
-            prepared = prepare(operation, options, read_all(operands, [], numbers))
+        with suppress(Foreign):
+            try:
+                prepared, numbers = _prepare((operation, options, operands))
+            except Unreadable:
+                operands = readable_operands(operation, operands, _as_tensor)
+                prepared, numbers = _prepare((operation, options, operands))
     if prepared:
         request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
-        return gradients.attach(request, lambda: run(stated))
+        return gradients.attach(request, lambda: run((operation, options, operands)))
     for tensor in tensors_in((args, kwargs)):
         if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):
             raise ArgumentError("torch.func's transforms are not supported; use a leading axis, or torch.autograd")
@@ -39,3 +43,19 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     from lanewise.integrations.torch import operators
 
     return operators.call(function, args, kwargs)
+
+
+def _prepare(stated: Call) -> tuple[Prepared, list[Any]]:
+    """The prepared call and its numbers."""
+    operation, options, operands = stated
+    numbers: list[Any] = []
+    with torch.no_grad():
+        return prepare(operation, options, read_operands(operation, operands, [], numbers)), numbers
+
+
+def _as_tensor(array: Any) -> Any:
+    """Autograd saves only tensors. The copy is writable and has no negative stride, as torch requires."""
+    try:
+        return torch.from_numpy(array.copy())
+    except TypeError:  # torch has no such type, so the call refuses the array by its name
+        return array

@@ -10,6 +10,7 @@ import torch
 from lanewise.integrations.torch import operators
 from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, plain_arguments, rich
 from lanewise.ops.formats import Format, Quantized
+from lanewise.runtime.operands import readable_arguments
 from lanewise.runtime.registry import function_for
 
 
@@ -37,7 +38,8 @@ def _node(key: str, arguments: Any) -> Any:
     args, kwargs = rich(decode(encode(arguments, tensors, sizes), tensors, sizes))  # with floats made constant
     out = kwargs.get("out")
     earlier = _formats_in(out)
-    results = operators.call(function_for(key), args, kwargs)
+    function = function_for(key)
+    results = operators.call(function, *readable_arguments(function, args, kwargs, torch.tensor))
     if out is not None:
         results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if isinstance(results, tuple) else (results,)

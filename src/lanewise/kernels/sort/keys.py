@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, F16, F32, F64, SIGNED, U32, U64, DType
+from lanewise.core.dtypes import BF16, E8M0, F8_E4M3, F8_E5M2, F16, F32, F64, SIGNED, TIME, U32, U64, DType
 from lanewise.ir import Value
 
 Key: TypeAlias = tuple[Value, ...]  # words of one vector width, compared in order
@@ -28,6 +28,8 @@ def word_for(dtype: DType) -> DType:
 def to_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
     """A key that `from_key` undoes exactly. -0.0 is just below 0.0, and every NaN is above infinity."""
     sign, ones = _sign_and_ones(dtype)
+    if dtype is TIME:  # one less than a signed number's key, so that NaT wraps around to the top
+        return sign - bits if descending else bits + (sign - 1)
     if dtype not in GREATEST_NUMBER:
         flips = (sign if dtype.kind == "signed" else 0) ^ (ones if descending else 0)
         return bits ^ flips if flips else bits
@@ -39,6 +41,8 @@ def to_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
 def from_key(key: Value, dtype: DType, descending: bool = False) -> Value:
     """The bits that `to_key` was given."""
     sign, ones = _sign_and_ones(dtype)
+    if dtype is TIME:
+        return sign - key if descending else key - (sign - 1)
     if dtype not in GREATEST_NUMBER:
         return to_key(key, dtype, descending)
     ordered = _wrap(ones - _offset(dtype) - key if descending else key - _offset(dtype), dtype)
@@ -78,6 +82,8 @@ def _canonical_bits(bits: Value, dtype: DType) -> Value:
 def last_bits(dtype: DType, descending: bool) -> int:
     """The bits whose key is the greatest, in every form. They pad a row."""
     sign, ones = _sign_and_ones(dtype)
+    if dtype is TIME:
+        return sign + descending
     if dtype in GREATEST_NUMBER:
         return sign + GREATEST_NUMBER[dtype] + (not descending)
     return (sign if dtype.kind == "signed" else 0) ^ (0 if descending else ones)
@@ -88,6 +94,8 @@ def worst_bits(dtype: DType, descending: bool) -> int:
     sign, ones = _sign_and_ones(dtype)
     if dtype in GREATEST_NUMBER:
         return GREATEST_NUMBER[dtype] | (sign if descending else 0)
+    if dtype is TIME:
+        return sign + 1 if descending else sign - 1
     least, greatest = (0, ones - 1) if dtype is E8M0 else dtype.limits
     return (least if descending else greatest) & ones
 

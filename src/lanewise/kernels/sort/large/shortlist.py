@@ -89,6 +89,8 @@ class Shortlist:
 def _best_key(words: Sequence[Value], order: Order) -> Value:
     """The least key of the elements in the words. Each is compared at the top of a word, whatever lies below it."""
     dtype, word, descending = order.dtype, words[0].dtype, order.descending
+    if dtype.is_time:
+        return reduce(ir.minimum, [stable_key(each, dtype, descending) for each in words])
     below = word.bits - dtype.bits
     tops = [each << shift for each in words for shift in range(0, word.bits, dtype.bits)]
     better, worse = (ir.maximum, ir.minimum) if descending else (ir.minimum, ir.maximum)
