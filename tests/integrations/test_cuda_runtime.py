@@ -107,7 +107,44 @@ def test_a_call_queues_behind_a_slow_producer_on_torchs_stream(torch, way):
             result = call[way]()
             has_waited = torch.cuda.current_stream().query()
             assert (result == value + 1).all()
-    assert not has_waited
+    assert has_waited == (way == "dlpack")
+
+
+class OnItsOwnStream(Producer):
+    """A producer whose work and memory are ordered on a stream that only it knows."""
+
+    def __init__(self, torch, stream, array):
+        self.array, self._inside = array, lambda: torch.cuda.stream(stream)
+
+    def __dlpack__(self, **keywords):
+        with self._inside():
+            return self.array.__dlpack__(**keywords)
+
+
+def test_a_producer_on_its_own_stream_may_reuse_an_input_and_read_out_at_once(torch):
+    own = torch.cuda.Stream()
+
+    def filled(value):
+        with torch.cuda.stream(own):
+            return OnItsOwnStream(torch, own, torch.full((1 << 16,), value, device="cuda"))
+
+    for _ in range(2):  # the first round loads the kernels
+        out = filled(0.0)
+        torch.cuda._sleep(SLOW_CYCLES)
+        lw.binary("add", filled(1.0), 1, out=out)
+        _successor = filled(7.0)
+        with torch.cuda.stream(own):
+            assert (out.array == 2).all()
+
+
+def test_a_call_on_two_libraries_arrays_keeps_its_place_in_both_streams(torch, cupy):
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True):
+        first, second, out = cupy.ones(1 << 16, "f"), *torch.zeros((2, 1 << 16), device="cuda")
+        for value in (1, 5):
+            torch.cuda._sleep(SLOW_CYCLES)
+            second.fill_(value)
+            lw.binary("add", first, second, out=out)
+            assert (out == value + 1).all()
 
 
 def test_a_call_queues_behind_a_slow_producer_on_cupys_stream(cupy):

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-import support.libraries  # noqa: F401  # sets how JAX takes a GPU's memory
+import support.libraries  # also sets how JAX takes a GPU's memory
 from numpy.testing import assert_allclose, assert_array_equal
 
 import lanewise as lw
@@ -139,3 +139,15 @@ def test_each_shard_gets_its_own_gradient():
     """In a process of its own, since JAX counts its devices once."""
     settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", SHARDED_GRADIENT], env=os.environ | settings, check=True, timeout=100)
+
+
+def test_a_capsule_that_cannot_say_whether_it_is_read_only_is_not_written():
+    class Unversioned(support.libraries.Producer):
+        def __dlpack__(self, stream=None):
+            return self.array.__dlpack__()
+
+    array = jax.device_put(np.zeros(4, "f"), jax.devices("cpu")[0])
+    for out in (Unversioned(array), Unversioned(np.zeros(4, "f"))):
+        with pytest.raises(lw.ArgumentError, match="read-only"):
+            lw.reorder(np.ones(4, "f"), out=out)
+        assert_array_equal(lw.reorder(out), np.zeros(4))

@@ -233,7 +233,8 @@ def test_arguments_of_every_type_and_tables_read_at_run_time(target):
     def body(destination):
         index = ir.block_index()
         pointer = ir.parameter("sources", POINTER, count, index)
-        values = [ir.load(pointer, 0, U32), ir.address_bits(pointer) & 63, ir.parameter("table", S32, count, index)]
+        entry = ir.parameter("table", S32, count, index, padded=True)
+        values = [ir.load(pointer, 0, U32), ir.address_bits(pointer) & 63, entry]
         values += [*ir.parameters("floats", F32, 3), ir.parameter("long", S64), ir.parameter("double", F64)]
         ir.store(destination, index * 8, ir.join([value.to(F64) for value in values]))
 

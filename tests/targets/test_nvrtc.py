@@ -5,6 +5,8 @@ import re
 import pytest
 from support.sample import SAMPLE, kernels_of
 
+from lanewise import ir
+from lanewise.core.dtypes import POINTER
 from lanewise.targets.cuda.traits import H100, nvidia_traits
 
 pytest.importorskip("cuda.bindings")
@@ -32,7 +34,7 @@ def test_other_architectures_get_only_instructions_that_they_have(architecture):
 def test_every_thread_waits_for_the_kernel_before_it_and_only_then_touches_global_memory(name):
     for kernel in kernels_of(name, H100):
         has_waited = [False]  # for each open block
-        for line in source(kernel, H100).partition("Arguments arguments) {")[2].splitlines()[:-1]:
+        for line in source(kernel, H100).partition("releases_early) {")[2].splitlines()[:-1]:
             has_waited[-1] |= "griddepcontrol.wait" in line
             assert has_waited[-1] or not re.search(r"\.global|fence\.", line), line
             if line.endswith("{"):
@@ -40,3 +42,10 @@ def test_every_thread_waits_for_the_kernel_before_it_and_only_then_touches_globa
             elif line.strip() == "}":
                 has_waited.pop()
         assert has_waited == [True]
+
+
+def test_the_largest_table_leaves_room_for_the_flag_of_an_early_release():
+    with ir.building("table", H100) as builder:
+        pointer = ir.parameter("pointers", POINTER, H100.argument_bytes // 8, ir.block_index())
+        ir.store(pointer, 0, ir.thread_index())
+    assert "@p griddepcontrol.launch_dependents" in compile_kernel(builder.finish(), H100).source

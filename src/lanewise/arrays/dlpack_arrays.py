@@ -2,6 +2,9 @@
 
 DLPack can show an array but not make one. So a *carrier* allocates the results and names the stream: NumPy on the
 host, torch or CuPy on a GPU. A producer that has an array API namespace gets them back through its `from_dlpack`.
+
+An export makes our stream wait for the producer's, but the protocol has nothing for the way back. Once the call
+returns, the producer may read an `out=`, or reuse a temporary's memory. So on a GPU such a call waits for its own end.
 """
 
 from __future__ import annotations
@@ -82,6 +85,7 @@ class _HeldAddress(int):
 
 class DLPackLibrary(Library):
     name = "DLPack"
+    hides_stream = True
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
         place = place_of(array)
@@ -161,8 +165,8 @@ def _open(capsule: object) -> tuple[int, _Tensor, bool]:
     if name == b"dltensor_versioned":
         versioned = _Versioned.from_address(_capsule_pointer(capsule, name))
         tensor, is_writable = versioned.tensor, not versioned.flags & (_READ_ONLY | _COPIED)
-    else:
-        tensor, is_writable = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
+    else:  # before version 1.0 a capsule cannot say that it is read-only, as JAX's are
+        tensor, is_writable = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), False
     address = _HeldAddress(tensor.data + tensor.byte_offset)
     address.capsule = capsule
     return address, tensor, is_writable

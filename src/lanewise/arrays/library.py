@@ -65,6 +65,7 @@ class Library(ABC):
     name: str
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     notices_tracing = False  # its recogniser's `is_plain` is false while torch.compile traces
+    hides_stream = False  # on a GPU, its arrays are worked on in a stream that we cannot name
     # Called with the arrays that were given as `out=`, after the launch.
     mark_written: Callable[[Any], None] | None = None
     # `publish(array, like)` turns what an allocator gave, once the launch is made, into what the caller gets.

@@ -22,7 +22,7 @@ from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
 from lanewise.runtime.overlap import OverlapCheck, Pair
 from lanewise.targets import registry
-from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.device import Device, Footprint, OtherStreams, Runner
 from lanewise.targets.isolation import isolated
 
 
@@ -52,6 +52,7 @@ class Prepared:
         self.is_host = self._place == HOST
         self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
         self.find_stream = None if self.is_host else self.library.stream_finder(self._place)
+        self._other_streams = None if self.is_host else _other_streams(self.library, operands.libraries, self._place)
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
         self.new = [new_array(self.library, self._place, result) for result in job.results if result.geometry]
@@ -103,6 +104,8 @@ class Prepared:
             run = device.bind(schedule, footprints) if schedule.launches else _nothing
             if schedule.scratch_bytes and not self.is_host:
                 run = self.library.with_scratch(run, self._place, schedule.scratch_bytes)
+            if self._other_streams:
+                run = device.among(self._other_streams, run)
             self._bound[name, aliases] = Bound(device, schedule, run)
         return self._bound[name, aliases]
 
@@ -173,7 +176,8 @@ class Prepared:
             is_written = view.slot in written
             is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
             is_read = not is_written or view.slot in read
-            footprints.append(Footprint(start, stop, is_read, is_written, is_dense and not is_read))
+            sparse_view = view if is_written and not (is_dense or geometry) else None
+            footprints.append(Footprint(start, stop, is_read, is_written, is_dense and not is_read, sparse_view))
         return footprints
 
     def _overlap_check(self, outputs: Sequence[Result]) -> OverlapCheck:
@@ -200,6 +204,12 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
     if view.dtype.kind == "void":
         raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
     return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor._over, geometry=geometry))
+
+
+def _other_streams(first: Library, libraries: set[Library], place: Hashable) -> OtherStreams | None:
+    finders = [find for library in libraries - {first} if (find := library.stream_finder(place))]
+    has_unknown = any(library.hides_stream for library in libraries)
+    return OtherStreams(finders, has_unknown) if finders or has_unknown else None
 
 
 def _device_at(place: Any) -> Device:

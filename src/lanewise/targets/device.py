@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.core.traits import Traits
+from lanewise.core.view import View
 from lanewise.ir import Schedule, Spec
 
 # Runs a schedule, from any thread: `run(addresses, numbers, stream)`.
@@ -25,6 +26,15 @@ class Footprint(NamedTuple):
     is_read: bool
     is_written: bool
     is_filled: bool = False  # every byte is to be written, which the interpreter checks
+    # If the bytes between the elements are not the call's to write, since another thread may be: those elements.
+    sparse_view: View | None = None
+
+
+class OtherStreams(NamedTuple):
+    """Where a call's arrays are worked on, besides the stream that it is launched in."""
+
+    finders: Sequence[Callable[[None], Any]]  # each gives the current stream of another library
+    has_unknown: bool  # an array's owner has a stream that cannot be told to wait, so the call must end on return
 
 
 class Device(ABC):
@@ -46,3 +56,7 @@ class Device(ABC):
         and returns when the work is done. Without, they are the device's own, the caller allocates the scratch, and
         the runner only enqueues.
         """
+
+    def among(self, others: OtherStreams, runner: Runner) -> Runner:
+        """A runner of the device's own arrays that also keeps its place among the work of other streams."""
+        return runner

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_void_p
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as api
@@ -18,16 +18,17 @@ from lanewise.ir.program import Signature
 from lanewise.targets.arguments import ArgumentLayout, Block
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
-from lanewise.targets.cuda import compiler, dialect, driver
+from lanewise.targets.cuda import compiler, dialect, driver, streams
 from lanewise.targets.cuda.driver import call
 from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, NvidiaTraits, nvidia_traits
-from lanewise.targets.device import Device, Footprint, Runner
+from lanewise.targets.device import Device, Footprint, OtherStreams, Runner
 from lanewise.targets.isolation import isolated
 from lanewise.targets.staging import regions
 from lanewise.targets.stats import logged
 
-# CUlaunchConfig is the grid, the group and its local bytes; then the stream; then a list of attributes.
-_CONFIGURATION = struct.Struct("7I4x8xQI4x")
+# CUlaunchConfig is the grid, the group and its local bytes; then the stream; then a list of attributes. After
+# it comes the kernel's `releases_early`, which launching.ll finds 8 bytes before the other arguments.
+_RECORD = struct.Struct("7I4x8xQI4xI4x")
 _STREAM_BYTE = 32
 _EARLY_LAUNCH = ctypes.create_string_buffer(
     struct.pack("i4xi60x", api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
@@ -81,6 +82,9 @@ class CudaDevice(Device):
             runner = self._staged(runner, host_footprints, schedule.scratch_bytes)
         return logged(runner, self.name, schedule)
 
+    def among(self, others: OtherStreams, runner: Runner) -> Runner:
+        return streams.ordered(runner, others, self._context)
+
     @cached_property
     def _context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)
@@ -95,10 +99,11 @@ class CudaDevice(Device):
 
     def _runner(self, launches: Sequence[Launch], kernels: Sequence[_Loaded]) -> Runner:
         block, starts = Block(), []
-        for launch, (signature, layout, function, _) in zip(launches, kernels):
+        for number, (launch, (signature, layout, function, _)) in enumerate(zip(launches, kernels), 1):
             groups = min(launch.blocks, MAX_BLOCKS)  # the block refuses more
             shared_bytes = signature.shared_bytes + launch.shared_bytes
-            record = _CONFIGURATION.pack(groups, 1, 1, signature.threads, 1, 1, shared_bytes, *self._attributes)
+            geometry = groups, 1, 1, signature.threads, 1, 1, shared_bytes
+            record = _RECORD.pack(*geometry, *self._attributes, number < len(launches))
             starts.append(block.add_launch(layout, launch, driver.launch_address(), record, function, _STREAM_BYTE))
 
         def recover(number: int, filled: bytes) -> None:  # the driver checks the context for us
@@ -112,11 +117,16 @@ class CudaDevice(Device):
         if not int(context) or int(call("cuCtxGetDevice")) != int(self._handle):
             context = self._context
         with driver.inside(context):
-            status = _Launcher(driver.launch_address())(step, kernel, byref(c_char_p(step[_CONFIGURATION.size :])), 0)
+            parameters = (c_char_p * 2)(step[_RECORD.size :], step[_RECORD.size - 8 :])
+            status = _Launcher(driver.launch_address())(step, kernel, byref(parameters), 0)
             driver.check(status, f"a launch on {self.name}")
 
     def _staged(self, runner: Runner, footprints: Sequence[Footprint], scratch_bytes: int) -> Runner:
         stream = api.CU_STREAM_PER_THREAD
+
+        def fetch(shift: int, destination: int, start: int, stop: int) -> None:
+            call("cuMemcpyDtoHAsync", destination, start + shift, stop - start, stream)
+            call("cuStreamSynchronize", stream)
 
         def run(addresses: Sequence[int], numbers: Sequence[float], _: None) -> None:
             with driver.inside(self._context), ExitStack() as cleanup:
@@ -135,8 +145,8 @@ class CudaDevice(Device):
                         call("cuMemcpyHtoDAsync", start + shift, start, stop - start, stream)
                 runner(moved, numbers, int(stream))
                 for region, shift in placed:
-                    for start, stop in region.downloads:
-                        call("cuMemcpyDtoHAsync", start, start + shift, stop - start, stream)
+                    for download in region.downloads:
+                        download.make(partial(fetch, shift))
                 call("cuStreamSynchronize", stream)
 
         return run

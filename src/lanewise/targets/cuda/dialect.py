@@ -17,9 +17,13 @@ EARLY_LAUNCH_SINCE = 90
 _TYPES = """\
 typedef unsigned u32; typedef int s32; typedef float f32;
 typedef unsigned long long u64; typedef long long s64; typedef double f64;"""
-# The kernel is launched while the one before it in the stream still runs. This waits for that one's results, and then
-# lets the next be launched in turn.
-_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+# The kernel is launched while the one before it in the stream still runs. This waits for that one's results. It then
+# lets the next be launched in turn, but only if that is the same call's: other libraries' kernels have been known to
+# read before they wait. A call's last kernel releases its successor as any kernel does, when all its blocks have ended.
+_WAIT = (
+    'asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; griddepcontrol.wait; @p griddepcontrol.launch_dependents; }"'
+    ' :: "r"(releases_early) : "memory");'
+)
 
 
 def source(kernel: Kernel, traits: NvidiaTraits) -> str:
@@ -73,6 +77,6 @@ class _Cuda(Ptx):
             f"{_TYPES}\n{self.argument_structure()}\n"
             "extern __shared__ __attribute__((aligned(128))) char shared_memory[];\n\n"
             f'extern "C" __global__ void __launch_bounds__({bounds})\n'
-            f"{entry_name(signature)}(const __grid_constant__ Arguments arguments) {{\n"
+            f"{entry_name(signature)}(const __grid_constant__ Arguments arguments, const u32 releases_early) {{\n"
             f"{self.code.text()}\n}}\n"
         )

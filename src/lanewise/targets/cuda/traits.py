@@ -26,7 +26,7 @@ def nvidia_traits(architecture: int, processors: int, shared_bytes: int, cache_b
         shared_bytes=shared_bytes,
         processors=processors,
         cache_bytes=cache_bytes,
-        argument_bytes=32760,  # the driver's 32764, in whole pointers
+        argument_bytes=32760,  # the driver's 32764, less the 4 of `releases_early`
         native_conversions=native_conversions(architecture),
         fast_functions=True,
         forward_progress=True,

@@ -65,7 +65,7 @@ class GlobalMemory:
         self.data = junk(scratch.span.stop + _LINE)
         self.is_written = np.zeros(self.data.size, np.uint8)
         for address, region in zip(addresses, self._slots):
-            start, stop, is_read, _, is_filled = region.footprint
+            start, stop, is_read, _, is_filled, _ = region.footprint
             if start < stop and (is_read or not is_filled):
                 self.data[region.span] = _host_bytes(address + start, stop - start)
 

@@ -10,7 +10,7 @@
 ; Calls the pool's `run` or `cuLaunchKernelEx`, while other threads run Python. Gives its status.
 define internal i32 @launch(ptr %block, %Step %step) nounwind {
 entry:
-  %list = alloca ptr
+  %list = alloca [2 x ptr]
   %function = extractvalue %Step %step, 0
   %record_byte = extractvalue %Step %step, 1
   %arguments_byte = extractvalue %Step %step, 2
@@ -28,7 +28,10 @@ host:
   %host_status = call i32 %function(ptr %record, ptr %arguments)
   br label %done
 cuda:
+  %releases_early = getelementptr i8, ptr %arguments, i64 -8  ; the kernel's second parameter ends the record
+  %second = getelementptr ptr, ptr %list, i64 1
   store ptr %arguments, ptr %list
+  store ptr %releases_early, ptr %second
   %cuda_status = call i32 %function(ptr %record, ptr %kernel, ptr %list, ptr null)
   br label %done
 done:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
 import warnings
@@ -25,7 +24,7 @@ from lanewise.targets.isolation import in_default_float_modes, isolated
 from lanewise.targets.opencl import levels
 from lanewise.targets.opencl.events import History
 from lanewise.targets.opencl.traits import OpenCLTraits
-from lanewise.targets.staging import Region, regions
+from lanewise.targets.staging import Region, host_memory, regions
 from lanewise.targets.stats import counters, logged
 
 _PAGE_BYTES = 4096  # Intel's GPUs use host memory in place only if it starts on a page
@@ -175,21 +174,26 @@ class OpenCLDevice(Device):
     def _upload(self, region: Region) -> Any:
         flags = cl.mem_flags.READ_WRITE if region.downloads else cl.mem_flags.READ_ONLY
         if self.shares_host_memory:
-            return cl.Buffer(self._context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=_host(region.start, region.stop))
+            memory = host_memory(region.start, region.stop)
+            return cl.Buffer(self._context, flags | cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
         buffer = cl.Buffer(self._context, flags, region.size)
         for start, stop in region.uploads:
-            cl.enqueue_copy(self._queue, buffer, _host(start, stop), dst_offset=start - region.start)
+            cl.enqueue_copy(self._queue, buffer, host_memory(start, stop), dst_offset=start - region.start)
         return buffer
 
     def _download(self, region: Region, buffer: Any) -> None:
-        for start, stop in region.downloads:
-            offset = start - region.start
+        def fetch(destination: int, start: int, stop: int) -> None:
+            memory = host_memory(destination, destination + stop - start)
+            cl.enqueue_copy(self._queue, memory, buffer, src_offset=start - region.start)
+
+        for download in region.downloads:
+            offset, size = download.start - region.start, download.stop - download.start
             if self.shares_host_memory:  # mapping is what makes the device's writes visible
-                request: Any = (self._queue, buffer, cl.map_flags.READ, offset, (stop - start,), "uint8")
+                request: Any = (self._queue, buffer, cl.map_flags.READ, offset, (size,), "uint8")
                 mapping: Any = cl.enqueue_map_buffer(*request)
                 mapping[0].base.release(self._queue)
             else:
-                cl.enqueue_copy(self._queue, _host(start, stop), buffer, src_offset=offset)
+                download.make(fetch)
 
 
 def _argument_bytes(signature: Signature) -> int:
@@ -207,11 +211,6 @@ def _step(launch: Launch, loaded: _Loaded) -> _Step:
             slots += [None] * (count - len(entries))
     shared_bytes = max(signature.shared_bytes + launch.shared_bytes, 16)
     return _Step(loaded, pack, slots, shared_bytes, (launch.blocks * signature.threads,))
-
-
-def _host(start: int, stop: int) -> Any:
-    # One type and a slice, since ctypes keeps every array type that it makes.
-    return memoryview((ctypes.c_char * (1 << 46)).from_address(start))[: stop - start]
 
 
 def _enqueue(

@@ -32,7 +32,7 @@ _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
 def buffer_names(signature: Signature) -> list[str]:
     """The arguments that follow the block: a buffer for each pointer, whose entry in the block is an offset into it."""
     pointers = [parameter for parameter in signature.parameters if parameter.dtype is POINTER]
-    return [f"{name}_{index}_" for name, _, count in pointers for index in range(count)]
+    return [f"{name}_{index}_" for name, _, count, _ in pointers for index in range(count)]
 
 
 class Portable(Dialect):
