@@ -112,7 +112,7 @@ def test_statistics_of_odd_rows_with_shared_weights_in_place(device, shape, axis
         (768, "float16", lw.Format("fp8_tensor")),
         (1031, "bfloat16", lw.Format("mxfp4")),
         (1031, "float32", lw.Format(element="s8", group=256)),
-        (590, "float64", lw.Format(element="s8", group=256)),  # three groups' magnitudes go through local memory
+        (590, "float64", lw.Format(element="s8", group=256)),  # three groups' magnitudes go through shared memory
         (1152, "bfloat16", lw.Format("nvfp4")),
         (1537, "float16", lw.Format("int4_g128")),
         (2304, "bfloat16", lw.Format("fp8_row")),

@@ -135,7 +135,7 @@ def test_4_bit_rows_of_odd_length_share_bytes_and_end_in_a_zero(device, name, sh
 @pytest.mark.parametrize(
     ("shape", "format"), [((2, 2_000_001), "mxfp4"), ((8, 1_000_001), lw.Format(element="s4", group="row"))]
 )
-def test_few_or_relayed_rows_of_odd_length_get_tiles_of_one_row(shape, format):
+def test_few_or_very_long_rows_of_odd_length_get_tiles_of_one_row(shape, format):
     with lw.use("interpreter"):
         assert "in tiles of 1 x" in str(lw.plan(lw.quantize, np.empty(shape, "bfloat16"), format))
 

@@ -1,11 +1,14 @@
-"""Maps with reductions over groups: row statistics, and the largest magnitudes that quantisation scales by.
+"""Formulas that reduce as they go: row statistics, and the largest magnitudes (amax) that quantisation scales by.
 
-A group of threads holds a tile of rows and columns, reduces within it, and goes on with the formula, so that the
-inputs are read once. Where a group of elements is larger than a tile, the threads walk its tiles twice; where it is
-too large for one group of threads, they `relay` it among them, or an earlier launch reduces it in parts.
+A thread block holds a tile in registers, reduces within it, and goes on with the formula, so the inputs are read once.
+The elements that one statistic covers are a *group*. Where a group is larger than a tile, one of three things happens:
 
-On the host, `planner` cuts a `problem` into pieces of `work`, and `launch` gives each its `tiling`, `accesses` and
-`spec`. The `kernel` evaluates the formula's `steps` on a `tile`, with a `reduction` where one is due. It makes `scales`
-by `recipes`, stores them in `tables`, and hands the elements' `codes` to `writing`, which may `stage` them and leave
-`seams`.
+    the block loops over the group's tiles, once for each reduction and once to write      kernel.py
+    the blocks find an amax together, and write their tiles a little later                 atomic_amax.py
+    earlier launches reduce parts of it, and then the partial results                      planner.py
+
+On the host, `planner` cuts a problem into a `subproblem` for each launch, and `launch` gives that its `tiling`,
+`accesses` and `spec`. On the device, the `kernel` reads a `tile` and runs the formula's `evaluation` on it, with a
+`reduction` where one is due. It makes `scales` by `recipes`, stores them in `tables`, and hands the elements to
+`writing`.
 """

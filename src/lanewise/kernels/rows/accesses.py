@@ -8,23 +8,25 @@ from typing import Literal
 
 from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.core.view import ALIGNMENT, View
-from lanewise.kernels.rows.spec import Access, Shape
-from lanewise.kernels.rows.work import Frame, Work
+from lanewise.kernels.rows.spec import Access, TileShape
+from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
-LONGEST_RUN = 32  # along the rows: a chunk of 4-bit elements
+LONGEST_RUN = 32  # along the rows: 16 bytes of 4-bit elements
 _SHORT_LINE = 128  # bytes
 
 
 class Accesses:
     """The views are the inputs, the results, and then the given statistics. Each has a column of strides."""
 
-    def __init__(self, work: Work, views: Sequence[View], frame: Frame, shape: Shape, traits: Traits) -> None:
-        self._work, self._views, self._frame, self._shape, self._traits = work, views, frame, shape, traits
+    def __init__(
+        self, problem: Subproblem, views: Sequence[View], matrices: Matrices, shape: TileShape, traits: Traits
+    ) -> None:
+        self._problem, self._views, self._matrices, self._shape, self._traits = problem, views, matrices, shape, traits
 
     def of(self, column: int) -> Access:
-        view, (rows, columns, *_) = self._views[column], self._frame.modes
+        view, (rows, columns, *_) = self._views[column], self._matrices.modes
         pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
-        is_output = 0 <= column - len(self._work.inputs) < len(self._work.outputs)
+        is_output = 0 <= column - len(self._problem.inputs) < len(self._problem.outputs)
         if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
             pattern, along, length = "columns", columns, self._shape.width
         elif columns.strides[column] == 0:
@@ -33,7 +35,7 @@ class Accesses:
             pattern, along, length = "rows", rows, LONGEST_RUN
         else:
             return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
-        others = [mode.strides[column] for mode in self._frame.modes if mode is not along and mode.extent > 1]
+        others = [mode.strides[column] for mode in self._matrices.modes if mode is not along and mode.extent > 1]
         bits = gcd(
             8 * ALIGNMENT, 8 * view.misalignment + view.offset * view.dtype.bits, view.dtype.bits * gcd(length, *others)
         )
@@ -45,17 +47,17 @@ class Accesses:
         )
 
     def results(self) -> list[Access]:
-        return [self._result(column) for column, _ in enumerate(self._work.outputs, len(self._work.inputs))]
+        return [self._result(column) for column, _ in enumerate(self._problem.outputs, len(self._problem.inputs))]
 
     def reads(self) -> list[Access]:
-        return [self._read(column) for column, _ in enumerate(self._work.inputs)]
+        return [self._read(column) for column, _ in enumerate(self._problem.inputs)]
 
     def cuts_sectors(self, access: Access) -> bool:
         """Whether a tile's lines are short, and some start inside a sector."""
         if access.pattern not in ("columns", "rows") or not self._shape.is_tall:
             return False
         view, along = self._views[access.view], int(access.pattern == "columns")
-        modes = [mode for place, mode in enumerate(self._frame.modes) if place != along and mode.extent > 1]
+        modes = [mode for place, mode in enumerate(self._matrices.modes) if place != along and mode.extent > 1]
         starts = gcd(view.offset, *(mode.strides[access.view] for mode in modes)) * view.dtype.bits
         is_short = view.dtype.byte_count(self._shape.extents[along]) <= _SHORT_LINE
         return is_short and gcd(starts, 8 * view.misalignment) % (8 * SECTOR_BYTES) != 0
@@ -65,13 +67,15 @@ class Accesses:
 
         On an H100, RMSNorm on rows of 8496 then took 1.07 times a copy's time, not 1.32.
         """
-        access, rows = self.of(column), self._frame.modes[0]
+        access, rows = self.of(column), self._matrices.modes[0]
         is_shared = access.pattern == "columns" and not rows.strides[column] and rows.extent > self._traits.processors
-        may_wait = self._traits.kind == "gpu" and self._shape.rows == 1 and bool(self._work.row_statistics())
+        may_wait = (
+            self._traits.kind == "gpu" and self._shape.rows == 1 and self._problem.computation.formula.has_statistics
+        )
         return access._replace(is_late=is_shared and may_wait)
 
     def _result(self, column: int) -> Access:
         access = self.of(column)
         # A lone result along the columns gains nothing by prefetches: 128 x 128 blocks on odd rows took 1.19, not 1.03.
-        is_alone = len(self._work.outputs) == 1 and access.pattern == "columns"
+        is_alone = len(self._problem.outputs) == 1 and access.pattern == "columns"
         return access._replace(shares_sectors=not is_alone and self.cuts_sectors(access))

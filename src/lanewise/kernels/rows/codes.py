@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import U8, U16, U32, DType
+from lanewise.blocks.packing import pack
+from lanewise.core.dtypes import U8, U32, DType
 from lanewise.ir import Value
 from lanewise.ir.conversion import E2M1_ZERO, signed_e2m1
 
@@ -33,15 +34,9 @@ class Codes(NamedTuple):
 
     def packed(self, dtype: DType) -> Value:
         """4-bit elements two to a byte, and others as they are."""
-        if dtype.bits > 4:
-            return self.unpacked()
-        if ir.traits().kind == "cpu":  # whose shuffles of bytes cost more than its shifts
-            pairs = self.unpacked().bits_as(U16)
-            return (pairs | pairs >> 4).to(U8)
-        if self.signs is not None and self.bits.width >= _IN_A_WORD:
+        if self.signs is not None and dtype.bits == 4 and self.bits.width >= _IN_A_WORD and ir.traits().kind == "gpu":
             return _e2m1_words(self.bits, self.signs.bits_as(U32)).bits_as(U8)
-        elements, word = self.unpacked(), U32 if self.bits.width >= _IN_A_WORD else U8
-        return (elements[::2].bits_as(word) | elements[1::2].bits_as(word) << 4).bits_as(U8)
+        return pack(self.unpacked(), dtype.bits)
 
 
 def _e2m1_words(magnitudes: Value, signs: Value) -> Value:

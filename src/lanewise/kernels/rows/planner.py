@@ -1,165 +1,178 @@
-"""The entry point. What one launch cannot do is settled here: by scratch copies, earlier launches, or splitting."""
+"""The entry point. What one launch cannot do is done by earlier launches, through temporaries, or result by result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from math import prod
 
-from lanewise.core.dtypes import F32, S64, U32, UNPACKED, DType
-from lanewise.core.errors import LimitError
-from lanewise.core.integers import round_up
+from lanewise.core.dtypes import F32, S64
 from lanewise.core.traits import Traits
-from lanewise.core.view import ALIGNMENT, SCRATCH, View, row_major_strides, strided
+from lanewise.core.view import View, strided
+from lanewise.formula.tracing import Formula, Step
 from lanewise.formula.typed import IDENTITY, typed_formula
-from lanewise.ir import Launch, Schedule
+from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy, plan_zeros
-from lanewise.kernels.rows import seams, tiling
-from lanewise.kernels.rows.launch import Draft, Relay, grouped_axes
+from lanewise.kernels.rows import split_bytes, tiling
+from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.problem import GroupProblem, Output, Statistic
-from lanewise.kernels.rows.work import Work, strides_of
+from lanewise.kernels.rows.subproblem import Subproblem, grouped_axes, strides_of
+from lanewise.kernels.temporaries import Temporaries, is_temporary
+
+Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
+
+_NAMES = {"sum": "sums", "max": "maxima", "amax": "largest magnitudes"}
+# The formula whose last step combines partial results of each kind.
+_OF_PARTIALS = {
+    "amax": IDENTITY,
+    "sum": Formula([Step("argument", (), 0), Step("row_sum", (0,))], [1], 1, False),
+    "max": Formula([Step("argument", (), 0), Step("row_max", (0,))], [1], 1, False),
+}
 
 
 def plan_groups(problem: GroupProblem, traits: Traits) -> Schedule:
-    """The shape has no extent of 0."""
+    """The shape has no extent of 0. An output may be the very view that an input is."""
     while len(problem.outputs[0].view.shape) < 2:  # so that a row is never the whole tensor
         problem = problem.with_leading_axis()
-    planner = _planned(problem, traits, 0)
-    if planner.lent_bytes:
-        planner = _planned(problem, traits, planner.lent_bytes)
-    return Schedule(tuple(planner.launches), planner.scratch_bytes)
-
-
-def _planned(problem: GroupProblem, traits: Traits, reserved: int) -> _Planner:
-    planner = _Planner(traits, reserved)
-    inputs = tuple(map(planner.plain_input, problem.inputs))
-    planner.plan(Work(problem.computation, inputs, problem.numbers, problem.outputs[0].view.shape, problem.outputs), {})
-    return planner
+    return _Planner(traits).schedule(problem)
 
 
 class _Planner:
-    def __init__(self, traits: Traits, reserved: int) -> None:
-        self._traits = traits
-        self.launches: list[Launch] = []
-        self.scratch_bytes = reserved
-        self.lent_bytes = 0  # the most that a plain map has used, from the start of the scratch
+    def __init__(self, traits: Traits) -> None:
+        self._traits, self._temporaries = traits, Temporaries(plan_copy, traits)
+        self._schedules: list[Schedule] = []
+        self._already_read: set[View] = set()
 
-    def _scratch(self, dtype: DType, shape: tuple[int, ...], like: View | None = None) -> View:
-        """A dense array whose axes lie in the order of another's."""
-        order = list(range(len(shape)))
-        if like is not None:
-            order.sort(key=lambda axis: -abs(strides_of(like)[axis]))
-        strides = dict(zip(order, row_major_strides([shape[axis] for axis in order])))
-        offset = self.scratch_bytes // dtype.bytes
-        view = strided(dtype, shape, [strides[axis] for axis in range(len(shape))], SCRATCH, 0, offset)
-        self.scratch_bytes += round_up(view.size * dtype.bytes, ALIGNMENT)
-        return view
+    def schedule(self, problem: GroupProblem) -> Schedule:
+        inputs, shape = tuple(map(self._readable, problem.inputs)), problem.outputs[0].view.shape
+        self._plan(Subproblem(problem.computation, inputs, problem.numbers, shape, problem.outputs), {})
+        return self._temporaries.around(Schedule.chain(self._schedules))
 
-    def _copy(self, source: View, destination: View) -> None:
-        self._add_map(plan_copy(source, destination, self._traits))
-
-    def _add_map(self, schedule: Schedule) -> None:
-        self.lent_bytes = max(self.lent_bytes, round_up(schedule.scratch_bytes, ALIGNMENT))
-        self.launches += schedule.launches
-
-    def plain_input(self, view: View) -> View:
-        """The kernel reads strided arrays of whole bytes."""
+    def _readable(self, view: View) -> View:
         if view.strides is not None and view.dtype.bits > 4:
             return view
-        copy = self._scratch(UNPACKED.get(view.dtype, view.dtype), view.shape)
-        self._copy(view, copy)
-        return copy
+        return self._temporaries.copy_of(view, "a plain copy of a blocked or 4-bit input")
 
-    def plan(self, work: Work, known: dict[Statistic, View]) -> None:
-        """`known` collects the statistics that launches have left in scratch."""
-        for statistic in work.statistics(known):
-            if statistic.is_of_tensor and statistic not in known and not work.goals:
-                self._reduce_tensor(work, statistic, known)
-        if blocked := [output for output in work.outputs if output.view.strides is None]:
-            return self._by_way_of_scratch(work, blocked[0], known)
-        if len(grouped_axes(work.statistics(known))) > 2:
-            return self._split(work, known)
-        draft = self._settled(work, known)
-        if draft.has_conflict:
-            return self._split(work, known)
-        zeros = None
-        if draft.may_relay:
-            draft, zeros = self._relaying(work, draft, known)
-        for output, access in zip(work.outputs, draft.accesses.results()):
-            # A CPU has no tile that turns rows into columns, but its plain maps do.
-            is_slow = access.pattern == "scattered" and draft.is_crossed and output.view.slot != SCRATCH
-            if is_slow or not (access.alignment or draft.seam_count(access)):
-                return self._by_way_of_scratch(work, output, known)
+    def _plan(self, problem: Subproblem, known: Known) -> None:
+        for statistic in problem.needs(known).statistics:
+            if statistic.is_of_tensor and statistic not in known and not problem.reduced:
+                self._make_known(problem, statistic, known)
+        for output in problem.outputs:
+            if output.view.strides is None or output.view.padded != problem.shape:
+                return self._through_temporary(problem, output, known, "a result before it is blocked")
+        if len(grouped_axes(problem.needs(known).statistics, known)) > 2:
+            return self._split(problem, known)
+        candidate = self._feasible(problem, known)
+        if candidate.has_conflict:
+            return self._split(problem, known)
+        for output, access in zip(problem.outputs, candidate.accesses.results()):
+            # A CPU has no tile that turns rows into columns, but its copy kernel does.
+            if access.pattern == "scattered" and candidate.is_crossed and not is_temporary(output.view):
+                return self._through_temporary(problem, output, known, "a result before it is transposed")
+            if not (access.alignment or candidate.may_split_bytes(access)):
+                return self._through_temporary(problem, output, known, "a 4-bit result, a byte an element")
+        self._launch(self._with_atomics(candidate, known) if candidate.suits_atomics else candidate)
+
+    def _launch(self, candidate: Candidate) -> None:
+        joins = []
+        for output, access in zip(candidate.problem.outputs, candidate.accesses.results()):
             if not access.alignment:
-                draft.seams[access.view] = self._scratch(S64, (draft.seam_count(access),))
-        if zeros is not None:
-            self._add_map(plan_zeros(zeros, self._traits))
-        self.launches.append(draft.launch())
-        for column, entries in draft.seams.items():
-            self.launches.append(seams.closing(entries, work.outputs[column - len(work.inputs)].view))
+                entries = self._temporaries.array(S64, (candidate.lines(access),), "half bytes at the edges of tiles")
+                candidate.split_bytes[access.view] = entries
+                joins.append(split_bytes.join(entries, output.view))
+        schedule = Schedule((candidate.launch(), *joins))
+        if again := candidate.inputs & self._already_read:
+            schedule = schedule.with_pass(sum(map(_distinct_bytes, again)))
+        self._already_read |= candidate.inputs
+        self._schedules.append(schedule)
 
-    def _relaying(self, work: Work, draft: Draft, known: dict[Statistic, View]) -> tuple[Draft, View]:
-        """The draft that relays what this one would walk, and the scratch that must start as zeros."""
-        ((statistic, (mode, _)),) = draft.walks.items()
-        table = self._scratch(F32, statistic.grid(work.shape))
-        arrivals = self._scratch(U32, (table.size,))
-        zeros = strided(U32, (arrivals.offset + arrivals.size - table.offset,), slot=SCRATCH, offset=table.offset)
-        relay = Relay(statistic, mode, arrivals)
-        return Draft(work, known | {statistic: table.spread(work.shape)}, self._traits, relay), zeros
+    def _with_atomics(self, candidate: Candidate, known: Known) -> Candidate:
+        """The launch whose blocks find together the amax that each of this one's would loop for."""
+        ((statistic, (mode, _)),) = candidate.looped.items()
+        problem = candidate.problem
+        grid = statistic.grid(problem.shape)
+        size = prod(grid)
+        zeros = self._temporaries.array(F32, (2 * size,), "largest magnitudes, and counts of the tiles behind them")
+        self._schedules.append(plan_zeros(zeros, self._traits))
+        table = strided(F32, grid, slot=zeros.slot, offset=zeros.offset).spread(problem.shape)
+        atomic = AtomicAmax(statistic, mode, arrivals=zeros.slice(0, size, 2 * size))
+        return Candidate(problem, known | {statistic: table}, self._traits, atomic)
 
-    def _settled(self, work: Work, known: dict[Statistic, View]) -> Draft:
-        """The draft, once the rows and columns that it should not walk have been reduced."""
+    def _feasible(self, problem: Subproblem, known: Known) -> Candidate:
+        """The launch, once earlier ones have reduced the rows and columns that it should not loop over."""
         while True:
-            draft = Draft(work, known, self._traits)
-            awkward = [each for each in draft.walks if draft.is_awkward(each) and each not in dict(work.goals)]
-            if not awkward or draft.may_relay:
-                return draft
-            if len(awkward) == 2 and all(each.kind == "amax" for each in awkward):
+            candidate, own = Candidate(problem, known, self._traits), dict(problem.reduced)
+            early = [each for each in candidate.looped if candidate.is_better_apart(each) and each not in own]
+            if not early or candidate.suits_atomics:
+                return candidate
+            if len(early) == 2 and all(each.kind == "amax" for each in early):
                 # Whole rows and whole columns: one reading gives each square's part of both.
-                found = self._reduce_in_parts(work, awkward, tiling.SQUARE, known)
+                results = {each: self._array_of(problem, each) for each in early}
+                self._reduce_in_parts(problem, results, tiling.SQUARE, known)
+                known |= {each: view.spread(problem.shape) for each, view in results.items()}
             else:
-                found = [self._reduce_axis(work, awkward[0], known)]
-            known |= {statistic: view.spread(work.shape) for statistic, view in zip(awkward, found)}
+                self._make_known(problem, early[0], known)
 
-    def _reduce_tensor(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> None:
-        parts = self._scratch(work.computation.register, (tiling.PARTS_PER_PROCESSOR * self._traits.processors,))
-        draft = self._settled(work.towards({statistic: parts}), known)
-        self.launches.append(draft.launch())
-        known[statistic] = parts.slice(0, 0, draft.groups)
+    def _array_of(self, problem: Subproblem, statistic: Statistic, of: str = "rows or columns") -> View:
+        purpose = f"the {_NAMES[statistic.kind]} of {of}"
+        return self._temporaries.array(problem.type_of(statistic), statistic.grid(problem.shape), purpose)
 
-    def _reduce_axis(self, work: Work, statistic: Statistic, known: dict[Statistic, View]) -> View:
-        """Leave the statistic of whole rows or columns in scratch."""
-        result = self._scratch(work.computation.register, statistic.grid(work.shape))
-        draft = self._settled(work.towards({statistic: result}), known)
-        if draft.is_too_long(statistic):
-            return self._reduce_in_parts(work, [statistic], tiling.PART_SPANS[draft.walks[statistic][0]], known)[0]
-        self.launches.append(draft.launch())
-        return result
+    def _make_known(self, problem: Subproblem, statistic: Statistic, known: Known) -> None:
+        if statistic.is_of_tensor:
+            most, purpose = tiling.MOST_PARTIALS * self._traits.processors, f"the {_NAMES[statistic.kind]} of parts"
+            partials = self._temporaries.array(problem.type_of(statistic), (most,), purpose)
+            candidate = self._feasible(problem.reducing({statistic: partials}), known)
+            self._launch(candidate)
+            known[statistic] = partials.slice(0, 0, candidate.grid.blocks)
+        else:
+            result = self._array_of(problem, statistic)
+            self._reduce_axis(problem, statistic, result, known)
+            known[statistic] = result.spread(problem.shape)
 
-    def _reduce_in_parts(
-        self, work: Work, statistics: Sequence[Statistic], span: int, known: dict[Statistic, View]
-    ) -> list[View]:
+    def _reduce_axis(self, problem: Subproblem, statistic: Statistic, result: View, known: Known) -> None:
+        candidate = self._feasible(problem.reducing({statistic: result}), known)
+        if candidate.is_too_long(statistic):
+            mode, _ = candidate.looped[statistic]
+            self._reduce_in_parts(problem, {statistic: result}, tiling.PART_SPANS[mode], known)
+        else:
+            self._launch(candidate)
+
+    def _reduce_in_parts(self, problem: Subproblem, results: Known, span: int, known: Known) -> None:
         """One launch reduces parts of this length, and later ones finish each statistic."""
-        register = work.computation.register
-        identity = typed_formula(IDENTITY, (register,), (register,))
-        partials = [whole._replace(spans=tuple(each or span for each in whole.spans)) for whole in statistics]
-        parts = {partial: self._scratch(register, partial.grid(work.shape)) for partial in partials}
-        self.plan(work.towards(parts), known)
-        return [
-            self._reduce_axis(Work(identity, (view,), (), view.shape), statistic._replace(step=0), {})
-            for statistic, view in zip(statistics, parts.values())
-        ]
+        parts = [whole._replace(spans=tuple(each or span for each in whole.spans)) for whole in results]
+        partials = {part: self._array_of(problem, part, "parts of rows or columns") for part in parts}
+        self._plan(problem.reducing(partials), known)
+        for (whole, result), view in zip(results.items(), partials.values()):
+            formula = _OF_PARTIALS[whole.kind]
+            rest = Subproblem(typed_formula(formula, (view.dtype,), (view.dtype,)), (view,), (), view.shape)
+            self._reduce_axis(rest, whole._replace(step=formula.results[0]), result, {})
 
-    def _by_way_of_scratch(self, work: Work, output: Output, known: dict[Statistic, View]) -> None:
-        view = output.view
-        like = max(work.inputs, key=lambda each: (sum(map(bool, strides_of(each))), each.dtype.bits))
-        copy = self._scratch(UNPACKED.get(view.dtype, view.dtype), view.shape, like)
-        outputs = tuple(output._replace(view=copy) if each is output else each for each in work.outputs)
-        self.plan(work._replace(outputs=outputs), known)
-        self._copy(copy, view)
+    def _through_temporary(self, problem: Subproblem, output: Output, known: Known, purpose: str) -> None:
+        """The temporary's axes lie in the order of the largest input's."""
+        like = max(problem.inputs, key=lambda view: (sum(map(bool, strides_of(view))), view.dtype.bits), default=None)
+        order = like and sorted(range(len(problem.shape)), key=lambda axis: -abs(strides_of(like)[axis]))
+        stand_in = output._replace(view=self._temporaries.stand_in_for(output.view, purpose, order))
+        outputs = tuple(stand_in if each is output else each for each in problem.outputs)
+        self._plan(problem._replace(outputs=outputs), known)
 
-    def _split(self, work: Work, known: dict[Statistic, View]) -> None:
-        """One quantised output first. Plain ones come last, because they may overwrite an input."""
-        first, *others = sorted(work.outputs, key=lambda output: output.recipe is None)
-        if not others:  # a block, and the formula's rows along a third axis
-            raise LimitError("a format whose groups span two axes can follow row statistics only if one is the last")
-        self.plan(work._replace(outputs=(first,)), known)
-        self.plan(work._replace(outputs=tuple(others)), known)
+    def _split(self, problem: Subproblem, known: Known) -> None:
+        """One quantised output first. Plain ones come last, all in one launch, since they may overwrite inputs."""
+        first, *others = sorted(problem.outputs, key=lambda output: output.recipe is None)
+        if not others:  # its groups span two axes, and the formula's rows lie along a third
+            for statistic in problem.needs(known).statistics:
+                if statistic.kind != "amax" and statistic not in known:
+                    self._make_known(problem, statistic, known)
+            self._plan(problem, known)
+        elif any(_may_be_same(first.view, view) for view in problem.inputs):
+            self._through_temporary(problem, first, known, "a result that may overwrite an input")
+        else:
+            self._plan(problem._replace(outputs=(first,)), known)
+            self._plan(problem._replace(outputs=tuple(others)), known)
+
+
+def _may_be_same(output: View, input: View) -> bool:
+    """A plan knows no addresses, so any input whose elements lie as the output's do may be that output."""
+    lie_alike = output.dtype.bits == input.dtype.bits and output.varying_digits == input.varying_digits
+    return lie_alike and not (is_temporary(output) or is_temporary(input))
+
+
+def _distinct_bytes(view: View) -> int:
+    return view.dtype.byte_count(prod(size for digits in view.digits for size, stride in digits if stride))

@@ -6,12 +6,13 @@ from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U32
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import CPU_LINE_BYTES, GPU_LINE_BYTES, SECTOR_BYTES
+from lanewise.ir import Value
 from lanewise.kernels.rows.spec import Access
 from lanewise.kernels.rows.tile import Tile
 
 
-def prefetch(tile: Tile) -> None:
-    """To be called once the tile's own loads have been issued."""
+def prefetch(tile: Tile, tiles: Value) -> None:
+    """To be called once the tile's own loads have been issued. The launch has so many tiles."""
     spec = tile.spec
     reads, writes = [access for _, access in spec.reads], [write.access for write in spec.writes]
     if ir.traits().kind == "cpu":
@@ -21,9 +22,9 @@ def prefetch(tile: Tile) -> None:
     for access in writes:
         if access.shares_sectors:
             _shared_sectors(tile, access)
-    if spec.shape.looks_ahead:
+    if spec.shape.prefetches:
         later = tile.number + ir.parameter("lead", U32)
-        with ir.when(later < ir.parameter("walk", U32, 5, 3)):
+        with ir.when(later < tiles):
             for access in reads:
                 if access.pattern == "columns" and not access.is_late:
                     _whole_tile(Tile(spec, later), access)

@@ -1,4 +1,4 @@
-"""All that shapes the code of a map with reductions."""
+"""All that shapes the kernel's code. Extents, strides and the caller's numbers are launch arguments."""
 
 from __future__ import annotations
 
@@ -6,43 +6,42 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import DType
-from lanewise.core.traits import Traits
 from lanewise.formula.typed import TypedFormula
-from lanewise.ir import Kernel, Value
+from lanewise.ir import Value
 from lanewise.kernels.rows.problem import Kind
 from lanewise.kernels.rows.recipes import Recipe
 
-Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: its row, and its chunk in that row
+Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: which of its rows, and which of its vectors in that row
 
 
-class Shape(NamedTuple):
-    """How the threads share a tile. Each holds `chunks` vectors in each of `rows` neighbouring rows."""
+class TileShape(NamedTuple):
+    """How a block's threads share a tile. Each holds `vectors` vectors in each of `rows` neighbouring rows."""
 
-    width: int
-    chunks: int
+    width: int  # elements in a vector
+    vectors: int
     rows: int
     threads_across: int = 1
     threads_down: int = 1
-    resident: int = 0  # groups that should fit a processor, which caps their registers
-    looks_ahead: bool = False  # too few groups fit a processor to hide a load, so each prefetches a later one's tile
+    min_blocks: int = 0  # that should fit a multiprocessor, which caps their registers
+    prefetches: bool = False  # occupancy is too low to hide a load, so each block fetches a later one's tile into L2
 
     @property
     def threads(self) -> int:
         return self.threads_across * self.threads_down
 
     @property
-    def chunk_columns(self) -> int:
-        """From one of a thread's vectors to its next in the row."""
+    def vector_step(self) -> int:
+        """The columns from one of a thread's vectors to its next in the row."""
         return self.width * self.threads_across
 
     @property
     def extents(self) -> tuple[int, int]:
         """The tile's rows and columns."""
-        return self.rows * self.threads_down, self.chunks * self.chunk_columns
+        return self.rows * self.threads_down, self.vectors * self.vector_step
 
     @property
     def is_tall(self) -> bool:
-        """Whether a thread holds enough rows to have runs along them."""
+        """Whether a thread holds enough rows to read and write runs down a column."""
         return self.rows > 2
 
     def corner_of(self, thread: Value) -> tuple[Value, Value]:
@@ -53,7 +52,7 @@ class Shape(NamedTuple):
 
     @property
     def cells(self) -> list[Cell]:
-        return [(row, chunk) for row in range(self.rows) for chunk in range(self.chunks)]
+        return [(row, vector) for row in range(self.rows) for vector in range(self.vectors)]
 
 
 class Access(NamedTuple):
@@ -68,14 +67,21 @@ class Access(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    step: int
+    """`source` says where its result comes from.
+
+    tile      each tile has whole groups
+    loop      the tiles of one block have whole groups
+    atomic    earlier blocks of this launch leave it in `access`
+    given     an earlier launch has left it in `access`
+    partials  it is the tensor's, and each block of an earlier launch has left a partial result in `access`
+    """
+
+    step: int  # whose amax it is, or the formula's own statistic
     kind: Kind
-    spans: tuple[int, int]  # in rows and columns
+    dtype: DType
+    spans: tuple[int, int]  # of a group, in rows and columns
     is_cut: tuple[bool, bool]  # whether an edge may pass through a group, whose part beyond it is then left out
-    # "tile": each tile has whole groups. "loop": the tiles of one group of threads do. "given": it is read from
-    # `access`. "parts": it is the tensor's, and an earlier launch left a value for each of its groups of threads.
-    # "relayed": earlier groups of threads of this launch leave it in `access`.
-    source: Literal["tile", "loop", "given", "parts", "relayed"]
+    source: Literal["tile", "loop", "atomic", "given", "partials"]
     access: Access | None = None
 
 
@@ -83,7 +89,7 @@ class TableAccess(NamedTuple):
     """How an array with an entry for each group is indexed."""
 
     view: int  # also the first of its coordinates' columns
-    shifts: tuple[tuple[int, ...], ...]  # for each coordinate, where its digits start; none: by the group of threads
+    shifts: tuple[tuple[int, ...], ...]  # for each coordinate, where its digits start; none: it is indexed by block
     is_padded: bool
 
 
@@ -96,23 +102,17 @@ class Write(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GroupSpec:
+class RowsSpec:
     computation: TypedFormula
-    shape: Shape
+    shape: TileShape
     reads: tuple[tuple[int, Access], ...]  # with the position of each among the formula's arguments
     reductions: tuple[Reduction, ...]  # each after those that it needs
-    statistics: tuple[tuple[int, int], ...]  # for each of the formula's, its step and its reduction
     writes: tuple[Write, ...]
-    goals: tuple[tuple[int, TableAccess], ...]  # reductions that are themselves the results, in a launch without writes
+    reduced: tuple[tuple[int, TableAccess], ...]  # reductions that are the results, in a launch without writes
     columns: int  # of strides: one for each view, and for each further coordinate of a table
     batch_modes: int
     index_type: DType
     overhangs: tuple[bool, bool]  # whether a tile may reach beyond the last row, and beyond the last column
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
-    loop: Literal["", "columns", "rows"]  # the direction in which a group of threads walks several tiles
+    loop: Literal["", "columns", "rows"]  # the direction in which a block goes from one of its tiles to the next
     is_column_major: bool  # whether tiles are counted down the rows first
-
-    def build(self, traits: Traits) -> Kernel:
-        from lanewise.kernels.rows.kernel import build
-
-        return build(self, traits)

@@ -8,11 +8,11 @@ from lanewise import ir
 from lanewise.core.dtypes import DType
 from lanewise.ir import Value
 from lanewise.kernels.rows.problem import WHOLE
-from lanewise.kernels.rows.spec import GroupSpec, TableAccess
-from lanewise.kernels.rows.tile import Cells, Tile, pointer
+from lanewise.kernels.rows.spec import RowsSpec, TableAccess
+from lanewise.kernels.rows.tile import Fragment, Tile, pointer
 
 
-def _offset(spec: GroupSpec, table: TableAccess, indices: Sequence[Value]) -> Value:
+def _offset(spec: RowsSpec, table: TableAccess, indices: Sequence[Value]) -> Value:
     """Of an entry, from its index along each axis."""
     parts = [index >> shift for index, shifts in zip(indices, table.shifts) for shift in shifts]
     steps = ir.parameters(f"steps_{table.view}", spec.index_type, len(parts))
@@ -29,11 +29,11 @@ def record(
     ir.store(pointer(tile.spec, table.view), offset, ir.fit(value, value.dtype, offset.width), mask=mask)
 
 
-def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: Cells) -> None:
+def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: Fragment) -> None:
     """Each group's value is stored by the thread that holds the group's first element."""
     shape = tile.spec.shape
     for cell, value in cells.items():
-        starts = (cell[0], cell[1] * shape.chunk_columns)
+        starts = (cell[0], cell[1] * shape.vector_step)
         if any(start % span if span else start for start, span in zip(starts, spans)):
             continue
         place = [tile.rows[cell[0]], tile.each_column(cell[1]) if spans[1] == 1 else tile.columns[cell[1]]]
@@ -46,8 +46,8 @@ def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: 
         record(tile, table, spans, place, value, mask)
 
 
-def clear_padding(spec: GroupSpec, table: TableAccess, dtype: DType) -> None:
-    """All threads of the launch share the strip beside a matrix of scales and the strip below it."""
+def clear_padding(spec: RowsSpec, table: TableAccess, dtype: DType) -> None:
+    """All threads of the launch share the padding beside a matrix of scales and the padding below it."""
     index_type = spec.index_type
     rows, columns, extra_columns, beside, total, threads = ir.parameters(f"padding_{table.view}", index_type, 6)
     start = ir.block_index().to(index_type) * spec.shape.threads + ir.thread_index().to(index_type)

@@ -5,31 +5,70 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import reduce
-from typing import TypeAlias
+from functools import partial, reduce
+from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32
+from lanewise.blocks.addresses import address_of, strided_offset
+from lanewise.blocks.vectors import load_misaligned, load_row_end, store_row_end
+from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.rows import runs
 from lanewise.kernels.rows.problem import WHOLE
-from lanewise.kernels.rows.spec import Access, Cell, GroupSpec
+from lanewise.kernels.rows.spec import Access, Cell, RowsSpec
 
-# Misaligned runs are read in chunks, which spare the cache: on an H100, RMSNorm to 1x128 took 1.06 times a copy's
-# time, and 1.31 in words. But threads that hold many rows lack the registers: both ways of MXFP8 took 1.50, not 1.03.
+# Misaligned runs are read 16 bytes at a time, which spares the cache: on an H100, RMSNorm to 1x128 took 1.06 times a
+# copy's time, and 1.31 in words. But tall tiles lack the registers: both ways of MXFP8 took 1.50, not 1.03.
 _TALL_PIECE = 4
 
-Cells: TypeAlias = Mapping[Cell, Value]
+Fragment: TypeAlias = Mapping[Cell, Value]  # a thread's part of a tile
 
 
-def pointer(spec: GroupSpec, view: int) -> Value:
+def pointer(spec: RowsSpec, view: int) -> Value:
     return ir.parameter("views", POINTER, spec.columns, view)
+
+
+class Run(NamedTuple):
+    """A thread's neighbouring elements in a view, which may be misaligned or cut short by an edge."""
+
+    base: Value
+    distance: int  # in bytes from the base. Runs that share a base share the work on their addresses.
+    length: int
+    alignment: int
+    exists: Value
+    remaining: Value | None  # as s32, how many of its elements are inside the edge; None if all are or none is
+    is_streamed: bool
+
+    @property
+    def pointer(self) -> Value:
+        return ir.advance(self.base, self.distance, U8)
+
+    def load(self, dtype: DType, piece: int) -> Value:
+        """Elements beyond the edge are any value. A GPU reads at least `piece` bytes at a time."""
+        base, distance, length, alignment, exists, remaining, is_streamed = self
+        size = length * dtype.bytes
+        if ir.traits().kind == "gpu" and size >= ir.VECTOR_BYTES and (remaining is not None or alignment < piece):
+            load = partial(load_misaligned, alignment=alignment, distance=distance, streaming=is_streamed)
+            return load(base, dtype, length, exists, stop=remaining, vector_bytes=max(piece, alignment)).bits_as(dtype)
+        if remaining is not None:
+            return load_row_end(self.pointer, dtype, length, exists, remaining)
+        return ir.load(
+            self.pointer, 0, dtype, length, alignment=min(alignment, size), mask=exists, streaming=is_streamed
+        )
+
+    def store(self, packed: Value) -> None:
+        """4-bit elements come two to a byte."""
+        alignment = min(self.alignment, packed.width * packed.dtype.bytes)
+        if self.remaining is None:
+            ir.store(self.pointer, 0, packed, alignment=alignment, mask=self.exists, streaming=self.is_streamed)
+        else:
+            remaining = self.remaining >> int(packed.width < self.length)
+            store_row_end(self.pointer, packed, self.exists, remaining, alignment, self.is_streamed)
 
 
 class Tile:
     """The tile with a given number. Tiles are counted along the loop's direction first, and by batch last."""
 
-    def __init__(self, spec: GroupSpec, number: Value, *, is_streamed: bool = False) -> None:
+    def __init__(self, spec: RowsSpec, number: Value, *, is_streamed: bool = False) -> None:
         """A streamed tile's arrays should not push others out of the cache."""
         self._is_streamed = is_streamed
         self.spec, shape, index_type = spec, spec.shape, spec.index_type
@@ -39,7 +78,7 @@ class Tile:
         self.origin = down * shape.extents[0], across * shape.extents[1]
         row, column = self.corner_of(ir.thread_index() if shape.threads > 1 else ir.constant(0, index_type))
         self.rows = [row + place for place in range(shape.rows)]
-        self.columns = [column + chunk * shape.chunk_columns for chunk in range(shape.chunks)]
+        self.columns = [column + vector * shape.vector_step for vector in range(shape.vectors)]
         self.extents = ir.parameters("extents", index_type, 2)
         self.cells, self.number = shape.cells, number
 
@@ -64,10 +103,10 @@ class Tile:
         return ir.parameter("strides", self.spec.index_type, modes * self.spec.columns, column * modes + mode)
 
     def _batch_offset(self, column: int, start: Value) -> Value:
-        return sum((digit * self._stride(column, mode) for mode, digit in enumerate(self._batch, 2)), start)
+        return strided_offset(start, self._batch, [self._stride(column, 2 + mode) for mode in range(len(self._batch))])
 
-    def each_column(self, chunk: int) -> Value:
-        return self.columns[chunk] + ir.vector(range(self.spec.shape.width), self.spec.index_type)
+    def each_column(self, vector: int) -> Value:
+        return self.columns[vector] + ir.vector(range(self.spec.shape.width), self.spec.index_type)
 
     def _is_inside(self, index: Value, mode: int) -> Value:
         return index < self.extents[mode] if self.spec.overhangs[mode] else ir.constant(True, BOOL)
@@ -86,7 +125,7 @@ class Tile:
         """Whether one of these vectors may hold the edge."""
         last = self.extents[1] & -self.spec.shape.width
         return reduce(
-            Value.__or__, [self.columns[chunk].equal(last) for chunk in sorted({chunk for _, chunk in cells})]
+            Value.__or__, [self.columns[vector].equal(last) for vector in sorted({vector for _, vector in cells})]
         )
 
     def contiguous_index(self, access: Access, row: Value, column: Value) -> Value:
@@ -96,25 +135,24 @@ class Tile:
         return self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
 
     def address(self, access: Access, row: Value, column: Value) -> Value:
-        base, index = pointer(self.spec, access.view), self.contiguous_index(access, row, column)
-        return ir.advance(base, index >> 1, U8) if access.dtype.bits == 4 else ir.advance(base, index, access.dtype)
+        return address_of(pointer(self.spec, access.view), self.contiguous_index(access, row, column), access.dtype)
 
-    def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> runs.Run:
+    def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> Run:
         """It starts `further` columns on."""
         mode, shape = int(access.pattern == "columns"), self.spec.shape
         along, length = (column + further, shape.width) if mode else (row, shape.rows)
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
         is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
         base, distance = self.address(access, row, column), access.dtype.byte_count(further)
-        return runs.Run(base, distance, length, access.alignment, exists, remaining, is_streamed)
+        return Run(base, distance, length, access.alignment, exists, remaining, is_streamed)
 
-    def row_run(self, access: Access, cell: Cell) -> runs.Run:
-        further, exists = cell[1] * self.spec.shape.chunk_columns, self.has_row(cell) & self.has_columns(cell)
+    def row_run(self, access: Access, cell: Cell) -> Run:
+        further, exists = cell[1] * self.spec.shape.vector_step, self.has_row(cell) & self.has_columns(cell)
         return self._run(access, self.rows[cell[0]], self.columns[0], further, exists)
 
-    def column_runs(self, access: Access, chunk: int) -> list[runs.Run]:
-        columns = [self.columns[chunk] + place for place in range(self.spec.shape.width)]
-        inside = self.has_row((0, chunk)) & self.has_columns((0, chunk), each=True)
+    def column_runs(self, access: Access, vector: int) -> list[Run]:
+        columns = [self.columns[vector] + place for place in range(self.spec.shape.width)]
+        inside = self.has_row((0, vector)) & self.has_columns((0, vector), each=True)
         return [
             self._run(access, self.rows[0], column, 0, inside[place % inside.width])
             for place, column in enumerate(columns)
@@ -123,26 +161,26 @@ class Tile:
     def index(self, view: int, row: Value, column: Value) -> Value:
         return self._batch_offset(view, row * self._stride(view, 0)) + column * self._stride(view, 1)
 
-    def read_statistic(self, access: Access, spans: tuple[int, int]) -> Cells:
+    def read_statistic(self, access: Access, spans: tuple[int, int]) -> Fragment:
         """Whole columns have one value for all of a thread's rows."""
         rows = 1 if spans[0] == WHOLE and access.pattern != "rows" else self.spec.shape.rows
         loaded = self.read(access, [cell for cell in self.cells if cell[0] < rows])
-        return {(row, chunk): loaded[row % rows, chunk].bits_as(access.dtype) for row, chunk in self.cells}
+        return {(row, vector): loaded[row % rows, vector].bits_as(access.dtype) for row, vector in self.cells}
 
-    def read(self, access: Access, wanted: Sequence[Cell]) -> Cells:
+    def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
         if access.pattern == "columns":
-            return {cell: runs.load(self.row_run(access, cell), raw, piece) for cell in wanted}
+            return {cell: self.row_run(access, cell).load(raw, piece) for cell in wanted}
         if access.pattern == "rows":
-            chunks = range(self.spec.shape.chunks)
-            loaded = [[runs.load(run, raw, _TALL_PIECE) for run in self.column_runs(access, chunk)] for chunk in chunks]
-            return {(row, chunk): ir.join([run[row] for run in loaded[chunk]]) for row, chunk in self.cells}
+            vectors = range(self.spec.shape.vectors)
+            loaded = [[run.load(raw, _TALL_PIECE) for run in self.column_runs(access, vector)] for vector in vectors]
+            return {(row, vector): ir.join([run[row] for run in loaded[vector]]) for row, vector in self.cells}
         cells = {}
-        for row, chunk in wanted:
+        for row, vector in wanted:
             # Beyond an edge the last element is read again, which is cheaper than a mask. In place, its own
             # thread may be writing it, and the value is not used.
-            column = self.columns[chunk] if access.pattern == "same" else self.each_column(chunk)
+            column = self.columns[vector] if access.pattern == "same" else self.each_column(vector)
             place = [ir.minimum(index, extent - 1) for index, extent in zip((self.rows[row], column), self.extents)]
             index = self.index(access.view, *place)
-            cells[row, chunk] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
+            cells[row, vector] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells

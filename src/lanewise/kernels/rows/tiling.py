@@ -9,13 +9,13 @@ from typing import NamedTuple
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.kernels.rows.problem import MAX_SPAN, WHOLE
-from lanewise.kernels.rows.spec import Shape
+from lanewise.kernels.rows.spec import TileShape
 
-PARTS_PER_PROCESSOR = 4  # of a tensor's statistic
+MOST_PARTIALS = 4  # of a tensor's statistic, for each processor
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
 PART_SPANS = (512, 1 << 16)
 CPU_AHEAD = 1024  # elements
-CPU_ELEMENTS = 1 << 14  # that one group takes, so that decoding its place costs little
+CPU_ELEMENTS = 1 << 14  # that one task takes, so that decoding its place costs little
 
 _CPU_WIDTH = 32
 _CPU_COLUMNS = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
@@ -25,23 +25,23 @@ _VECTOR_BYTES, _VECTOR_ELEMENTS = 32, 16  # the bytes are the widest array's
 _CELLS = 2  # vectors that a thread holds
 _COLUMNS = 512  # of a tile whose groups lie along its rows
 _MOST_THREADS = 1024
-# Tiles whose threads are fitted to a row. Small groups wait less at barriers: RMSNorm took 5 % longer in 192 threads.
+# Tiles whose threads are fitted to a row. Small blocks wait less at barriers: RMSNorm took 5 % longer in 192 threads.
 _LEAST_STEP, _LEAST_FITTED_THREADS = 8, 96
 _LONGEST_FITTED = 2304  # columns, if the groups are short. Beyond, few lanes of other tiles idle.
-# Where an edge cuts a vector, a thread may hold three. Two groups of so many such threads fit a processor.
-_CUT_CHUNKS, _MOST_CUT_THREADS = 3, 384
+# Where an edge cuts a vector, a thread may hold three. Two blocks of so many such threads fit a multiprocessor.
+_CUT_VECTORS, _MOST_CUT_THREADS = 3, 384
 # A tile whose groups or arrays lie along its columns is a square, and so is each thread's part of it.
 SQUARE, _SQUARE_PART = 128, 8
-_SQUARE_RESIDENT = 2  # both ways of 1x128 took 1.06, and 1.09 with three groups resident
+_SQUARE_BLOCKS = 2  # both ways of 1x128 took 1.06, and 1.09 with three blocks on a multiprocessor
 _FLAT_ROWS = 32  # if the groups fit. Both ways of MXFP8 took 1.03, not 1.06; with odd rows 1.15, not 1.85.
 # Up to this many elements for each processor, threads take half as much: 64 rows of 7168 to MXFP4 took 1.06, not 1.25.
 _FEW_ELEMENTS = 8192
 _MANY_ELEMENTS = 1 << 17  # for each processor: four tiles of two squares
 # Bytes. Longer rows are prefetched: RMSNorm on 8501 f32 took 1.13, not 1.59, but on 8501 bf16 1.20, not 1.09.
 _LONG_ROW = 20 << 10
-_ROOMY = 160 << 10  # bytes of local memory, as on the GPUs whose largest tiles and prefetches were timed
-# Columns of 256 took 1.12 walked and 1.25 relayed, and of 1024 1.50 and 1.26. Rows of 100000 took 1.04 and 1.26.
-_LONGEST_WALKS = (512, 1 << 17)
+_ROOMY = 160 << 10  # bytes of shared memory, as on the GPUs whose largest tiles and prefetches were timed
+# Columns of 256 took 1.12 in a loop and 1.25 by atomics, and of 1024 1.50 and 1.26. Rows of 100000 took 1.04 and 1.26.
+_LONGEST_LOOPED = (512, 1 << 17)
 
 
 class Demand(NamedTuple):
@@ -55,7 +55,7 @@ class Demand(NamedTuple):
     is_light: bool  # a thread holds nothing but one array's 16-bit elements, as they are stored
     is_heavy: bool  # it reads several full arrays of 32 bits or more
     reads_columns: bool  # it is given a statistic of whole columns, whose scale a thread makes once for all its rows
-    relays_rows: bool
+    has_atomic_rows: bool  # the blocks find the amax of whole rows together
     has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
 
     @property
@@ -71,10 +71,10 @@ class Demand(NamedTuple):
         return min([most, self.columns(most), *self.short_spans])
 
 
-def choose_shape(demand: Demand, traits: Traits) -> Shape:
+def choose_shape(demand: Demand, traits: Traits) -> TileShape:
     if traits.kind == "cpu":
         width = demand.width(_CPU_WIDTH)
-        return Shape(width, demand.columns(_CPU_COLUMNS) // width, 1)
+        return TileShape(width, demand.columns(_CPU_COLUMNS) // width, 1)
     vector_elements, cells = (_VECTOR_ELEMENTS, _CELLS) if traits.registers > 128 else (_VECTOR_ELEMENTS // 2, 1)
     threads, (rows, columns) = min(_THREADS, traits.block_threads), demand.extents
     width = demand.width(min(vector_elements, _VECTOR_BYTES // demand.widest_bytes))
@@ -83,23 +83,23 @@ def choose_shape(demand: Demand, traits: Traits) -> Shape:
     is_few = demand.size <= _FEW_ELEMENTS * traits.processors
     if demand.is_crossed or demand.reads_columns or any(span != 1 for span, _ in demand.spans):
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
-    chunks, is_cut = cells * vector_elements // width, columns % width != 0 and cells > 1
+    vectors, is_cut = cells * vector_elements // width, columns % width != 0 and cells > 1
     if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
-        return _for_whole_rows(demand, width, chunks, threads, is_cut, traits)
+        return _for_whole_rows(demand, width, vectors, threads, is_cut, traits)
     cells = 1 if is_few else cells
-    if demand.relays_rows:  # 512 rows of 200000 took 1.23, and 1.42 with half the cells
-        return Shape(width, 2 * cells, 1, threads)
+    if demand.has_atomic_rows:  # 512 rows of 200000 took 1.23, and 1.42 with half the cells
+        return TileShape(width, 2 * cells, 1, threads)
     if rows < threads * width // _COLUMNS and columns >= threads * width:
-        return Shape(width, cells, 1, threads)
-    if is_cut and not is_few and (shape := _for_cut_rows(demand, width, chunks, threads, traits)):
+        return TileShape(width, cells, 1, threads)
+    if is_cut and not is_few and (shape := _for_cut_rows(demand, width, vectors, threads, traits)):
         return shape
     across = demand.columns(_COLUMNS) // width
     if demand.is_heavy and demand.spans:  # SwiGLU of f32 halves to 1x128 took 0.97, and up to 1.28 with two cells
         cells = 1
-    return Shape(width, 1, cells, across, threads // across)
+    return TileShape(width, 1, cells, across, threads // across)
 
 
-def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> Shape:
+def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> TileShape:
     rows, part = demand.extents[0], _SQUARE_PART
     # Few rows get a flatter tile. Its heights are far apart, so that few kernels serve all batch sizes.
     height = next((height for height in (part, _FLAT_ROWS) if rows <= height), 4 * SQUARE)
@@ -110,82 +110,82 @@ def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits:
             part, threads = part // 2, threads // 2
     across = min(demand.columns(max(SQUARE, threads * part // needed * width)) // width, threads)
     down = min(threads // across, max(height // part, traits.warp_size // across))
-    shape = Shape(width, 1, part, across, down, _SQUARE_RESIDENT)
+    shape = TileShape(width, 1, part, across, down, _SQUARE_BLOCKS)
     may_grow = demand.is_light and traits.shared_bytes >= _ROOMY and shape.extents == (SQUARE, SQUARE)
     return _grown(shape, demand, traits) if may_grow else shape
 
 
-def _grown(square: Shape, demand: Demand, traits: Traits) -> Shape:
+def _grown(square: TileShape, demand: Demand, traits: Traits) -> TileShape:
     """More threads for a larger tile, where that pays."""
     rows, columns = demand.extents
-    # Columns of 512 took 1.04 held and 1.30 walked, and of 1024 1.10 held and 1.28 relayed.
+    # Columns of 512 took 1.04 held and 1.30 in a loop, and of 1024 1.10 held and 1.28 by atomics.
     if list(demand.spans) == [(WHOLE, 1)] and SQUARE < rows <= (4 if columns % SECTOR_BYTES else 8) * SQUARE:
         down = ceil_power_of_two(rows) // square.rows
         across = min(square.threads_across, _MOST_THREADS // down)
-        resident = _MOST_THREADS // (across * down)
-        return Shape(square.width, 1, square.rows, across, down, resident, looks_ahead=resident == 1)
+        min_blocks = _MOST_THREADS // (across * down)
+        return TileShape(square.width, 1, square.rows, across, down, min_blocks, prefetches=min_blocks == 1)
     is_two_way = len(demand.spans) == 2 and all(0 < span <= SQUARE for spans in demand.spans for span in spans)
     is_large = columns >= 6 * SQUARE and demand.size >= _MANY_ELEMENTS * traits.processors
     if is_two_way and is_large and not demand.has_nibbles:
         # Half as many sectors are shared: both ways of 1x128 took 1.04, not 1.06, and on odd rows 1.23, not 1.35.
-        return square._replace(threads_across=2 * square.threads_across, resident=1, looks_ahead=True)
+        return square._replace(threads_across=2 * square.threads_across, min_blocks=1, prefetches=True)
     return square
 
 
-def _for_cut_rows(demand: Demand, width: int, chunks: int, threads: int, traits: Traits) -> Shape | None:
+def _for_cut_rows(demand: Demand, width: int, vectors: int, threads: int, traits: Traits) -> TileShape | None:
     """Where an edge cuts a vector, instructions count, and a thread's vectors share most of them if in one row."""
     if demand.extents[1] <= _LONGEST_FITTED:  # MXFP4 on rows of 1031 took 1.09, and 1.57 in tiles of 1536
-        return _fitted(demand, width, (chunks, _CUT_CHUNKS), traits)
+        return _fitted(demand, width, (vectors, _CUT_VECTORS), traits)
     if demand.has_nibbles:  # rows of 4111 took 1.06 in these tiles of 768, and 1.14 in tiles of 1024
         across = MAX_SPAN // width  # the fewest that hold any group
-        return Shape(width, _CUT_CHUNKS, 1, across, threads // 2 // across)
+        return TileShape(width, _CUT_VECTORS, 1, across, threads // 2 // across)
     return None
 
 
-def _for_whole_rows(demand: Demand, width: int, chunks: int, threads: int, is_cut: bool, traits: Traits) -> Shape:
+def _for_whole_rows(demand: Demand, width: int, vectors: int, threads: int, is_cut: bool, traits: Traits) -> TileShape:
     # RMSNorm on rows of 1031 took 1.05 in a fitted tile and 1.39 in 1536; on rows of 1152, 0.94 and 1.13 in 2048.
-    shape = _fitted(demand, width, (chunks, _CUT_CHUNKS) if is_cut else (chunks,), traits)
-    if shape and shape.chunks == _CUT_CHUNKS:  # a second group hides its loads, so it need not look ahead
+    shape = _fitted(demand, width, (vectors, _CUT_VECTORS) if is_cut else (vectors,), traits)
+    if shape and shape.vectors == _CUT_VECTORS:  # a second block hides its loads, so it need not prefetch
         return shape
     if not shape or (shape.threads_across.bit_count() == 1 and not is_cut):
-        shape = _in_powers_of_two(demand, width, chunks, threads, traits)
+        shape = _in_powers_of_two(demand, width, vectors, threads, traits)
     is_held_and_long = _LONG_ROW // demand.widest_bytes < shape.extents[1] >= demand.extents[1]
-    return shape._replace(looks_ahead=is_held_and_long and traits.shared_bytes >= _ROOMY)
+    return shape._replace(prefetches=is_held_and_long and traits.shared_bytes >= _ROOMY)
 
 
-def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> Shape | None:
-    """Whole rows with few idle lanes, in the best of these numbers of chunks. None if they are too short or long."""
-    vectors, lanes, shapes = ceil_divide(demand.extents[1], width), traits.warp_size, []
-    for chunks in choices:
-        wanted = ceil_divide(vectors, chunks)
+def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> TileShape | None:
+    """Whole rows with few idle lanes, in the best of these numbers of vectors. None if they are too short or long."""
+    length, lanes, shapes = ceil_divide(demand.extents[1], width), traits.warp_size, []
+    for vectors in choices:
+        wanted = ceil_divide(length, vectors)
         whole = ceil_power_of_two(wanted)
-        # Each size is a kernel, so there are few. `Exchange` needs `across <= gcd(across, lanes) ** 2`.
+        # Each size is a kernel, so there are few. A row's partial sums fit one warp's butterfly.
         step = max(_LEAST_STEP, min(whole // 8, lanes), whole // 16, max(demand.short_spans, default=0) // width)
         across = round_up(wanted, step)
         down = max(lanes // gcd(across, lanes), ceil_power_of_two(ceil_divide(_LEAST_FITTED_THREADS, across)))
-        most = min(_MOST_CUT_THREADS if chunks == _CUT_CHUNKS else _MOST_THREADS, traits.block_threads)
+        most = min(_MOST_CUT_THREADS if vectors == _CUT_VECTORS else _MOST_THREADS, traits.block_threads)
         if whole >= _LEAST_STEP and across * down <= min(most, lanes**2):
-            shapes.append(Shape(width, chunks, 1, across, down))
-    # What a thread does once costs about half a chunk.
-    return min(shapes, key=lambda shape: shape.threads_across * (shape.chunks + 0.5), default=None)
+            shapes.append(TileShape(width, vectors, 1, across, down))
+    # What a thread does once costs about half a vector.
+    return min(shapes, key=lambda shape: shape.threads_across * (shape.vectors + 0.5), default=None)
 
 
-def _in_powers_of_two(demand: Demand, width: int, chunks: int, threads: int, traits: Traits) -> Shape:
-    vectors = ceil_divide(max([demand.extents[1], *demand.short_spans]), width)
-    most, across = min(_MOST_THREADS, traits.block_threads), ceil_power_of_two(ceil_divide(vectors, chunks))
+def _in_powers_of_two(demand: Demand, width: int, vectors: int, threads: int, traits: Traits) -> TileShape:
+    length = ceil_divide(max([demand.extents[1], *demand.short_spans]), width)
+    most, across = min(_MOST_THREADS, traits.block_threads), ceil_power_of_two(ceil_divide(length, vectors))
     if across < traits.warp_size:
         # A short row is read by neighbouring lanes. With eight rows a thread, rows of 3 took 5.0, and with two 1.2.
-        across = min(ceil_power_of_two(vectors), traits.warp_size)
-        used = ceil_power_of_two(ceil_divide(vectors, across))
-        return Shape(width, used, min(chunks // used, _CELLS), across, threads // across)
+        across = min(ceil_power_of_two(length), traits.warp_size)
+        used = ceil_power_of_two(ceil_divide(length, across))
+        return TileShape(width, used, min(vectors // used, _CELLS), across, threads // across)
     may_double = demand.is_light and all(span <= MAX_SPAN for _, span in demand.spans)
-    if chunks > 1 and across > most and may_double:  # rows of 65536 took 0.99, not 1.15
-        chunks = chunks * 3 // 2 if 4 * vectors <= 3 * across * chunks else chunks * 2
+    if vectors > 1 and across > most and may_double:  # rows of 65536 took 0.99, not 1.15
+        vectors = vectors * 3 // 2 if 4 * length <= 3 * across * vectors else vectors * 2
     across = min(across, most)
-    return Shape(width, chunks, 1, across, max(1, threads // across), int(across == _MOST_THREADS))
+    return TileShape(width, vectors, 1, across, max(1, threads // across), int(across == _MOST_THREADS))
 
 
-def is_worth_relaying(mode: int, length: int, strips: int, strip_bytes: int, traits: Traits) -> bool:
-    """For whole columns (mode 0) or rows (mode 1). One strip must be reduced while another waits in the cache."""
-    is_slow_to_walk = length > _LONGEST_WALKS[mode] or strips < traits.processors // 4
-    return is_slow_to_walk and strips > 1 and strip_bytes <= traits.cache_bytes // 2
+def atomics_pay(mode: int, length: int, panels: int, panel_bytes: int, traits: Traits) -> bool:
+    """For whole columns (mode 0) or rows (mode 1). One panel must be reduced while another waits in L2."""
+    is_slow_in_a_loop = length > _LONGEST_LOOPED[mode] or panels < traits.processors // 4
+    return is_slow_in_a_loop and panels > 1 and panel_bytes <= traits.cache_bytes // 2

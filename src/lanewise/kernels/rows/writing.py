@@ -1,4 +1,4 @@
-"""Writing a tile to a view, through local memory where that turns short or misaligned stores into whole chunks."""
+"""Writing a tile to a view, through shared memory where that turns short or misaligned stores into aligned vectors."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from lanewise import ir
 from lanewise.core.integers import round_up
 from lanewise.ir import VECTOR_BYTES
 from lanewise.ir.program import current_builder
-from lanewise.kernels.rows import runs
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.spec import Access, Cell
-from lanewise.kernels.rows.stage import GOOD_ALIGNMENT, Stage
+from lanewise.kernels.rows.staging import GOOD_ALIGNMENT, StagedTile
 from lanewise.kernels.rows.tile import Tile, pointer
 
-_STAGING_BYTES = 256  # of local memory in all, for each thread; more would leave too few groups on a processor
+_STAGING_BYTES = 256  # of shared memory in all, for each thread; more would cost occupancy
 
 
-def _stage(tile: Tile, access: Access) -> Stage | None:
+def _stage(tile: Tile, access: Access) -> StagedTile | None:
     """If one is needed, or if it is of use and there is room."""
-    stage, traits = Stage(tile, access), ir.traits()
+    stage, traits = StagedTile(tile, access), ir.traits()
     is_splintered = access.alignment < min(GOOD_ALIGNMENT, stage.run_bytes // 2)
     is_useful = access.pattern == "rows" or (access.pattern == "columns" and is_splintered)
     room = min(traits.shared_bytes, max(tile.spec.shape.threads, 256) * _STAGING_BYTES) - current_builder().shared_bytes
@@ -32,7 +31,7 @@ def _stage(tile: Tile, access: Access) -> Stage | None:
 
 def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
     """What takes each of the thread's cells in turn."""
-    shape, bits = tile.spec.shape, access.dtype.bits
+    shape = tile.spec.shape
     stage = _stage(tile, access)
     held: dict[Cell, Codes] = {}
 
@@ -43,9 +42,9 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
             if is_last:
                 _write_transposed(tile, access, held, stage)
         elif stage:
-            stage.put(cell[0], cell[1] * shape.chunk_columns, codes.packed(access.dtype))
+            stage.put(cell[0], cell[1] * shape.vector_step, codes.packed(access.dtype))
         elif access.pattern == "columns":
-            runs.store(tile.row_run(access, cell), codes.packed(access.dtype), bits)
+            tile.row_run(access, cell).store(codes.packed(access.dtype))
         else:
             index = tile.index(access.view, tile.rows[cell[0]], tile.each_column(cell[1]))
             inside = tile.has_row(cell) & tile.has_columns(cell, each=True)
@@ -56,11 +55,11 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
     return store
 
 
-def _write_transposed(tile: Tile, access: Access, cells: Mapping[Cell, Codes], stage: Stage | None) -> None:
-    shape, bits = tile.spec.shape, access.dtype.bits
+def _write_transposed(tile: Tile, access: Access, cells: Mapping[Cell, Codes], stage: StagedTile | None) -> None:
+    shape = tile.spec.shape
     for place, run in enumerate(tile.column_runs(access, 0)):
         part = Codes.column([cells[row, 0] for row in range(shape.rows)], place).packed(access.dtype)
         if stage:
             stage.put(place, 0, part)
         else:
-            runs.store(run, part, bits)
+            run.store(part)

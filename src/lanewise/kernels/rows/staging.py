@@ -1,4 +1,8 @@
-"""A tile in local memory, from where it leaves in aligned units whatever the alignment of its lines."""
+"""A tile staged in shared memory, from where it leaves in aligned units whatever the alignment of its lines.
+
+A line is a row or a column of the tile, whichever is contiguous in the result. One of 128 bytes that starts at address
+3 leaves as 5 single bytes, 15 units of 8 bytes, and 3 single bytes, with neighbouring threads on neighbouring units.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,17 @@ from math import gcd, prod
 from typing import NamedTuple, TypeVar
 
 from lanewise import ir
+from lanewise.blocks.vectors import realign
 from lanewise.core.dtypes import S32, U8, U32
 from lanewise.core.integers import floor_power_of_two
 from lanewise.ir import VECTOR_BYTES, Value
-from lanewise.kernels.rows import seams
+from lanewise.kernels.rows import split_bytes
 from lanewise.kernels.rows.spec import Access
 from lanewise.kernels.rows.tile import Tile
 
 # On the H100, storing a thread's 16 bytes one by one took 5.8 times a copy's time, and in two halves 1.01 times.
 GOOD_ALIGNMENT = 8
-_LONG_LINE = 512  # bytes. A shorter misaligned line leaves in halves of chunks, so that its ends have fewer bytes.
+_LONG_LINE = 512  # bytes. A shorter misaligned line leaves in units of 8, so that its ends have fewer bytes.
 
 Count = TypeVar("Count", int, Value)
 
@@ -33,7 +38,7 @@ class _Line(NamedTuple):
     size: Value  # its whole bytes
 
 
-class Stage:
+class StagedTile:
     """The tile as the lines along which the view's elements are neighbours."""
 
     def __init__(self, tile: Tile, access: Access) -> None:
@@ -54,7 +59,7 @@ class Stage:
         return elements >> 1 if bits == 4 else elements * (bits // 8)
 
     def _offset(self, line: Count) -> Count:
-        """Transposed, each thread's lines start a chunk further on, so that neighbours meet different banks."""
+        """Transposed, each thread's lines start 16 bytes further on, which avoids bank conflicts."""
         skew = 0 if self._mode else line // self._tile.spec.shape.width * VECTOR_BYTES
         return line * self.line_bytes + skew
 
@@ -93,8 +98,8 @@ class Stage:
                 words = ir.load(ir.advance(line.local, byte, U8), 0, U32, unit // 4, alignment=unit)
             else:
                 words = ir.load(ir.advance(line.local, byte & -4, U8), 0, U32, unit // 4 + 1)
-                skipped = (line.head & 3) * 8 + (0 if line.odd is None else line.odd * 4)
-                words = ir.funnel_shift(words[:-1], words[1:], skipped.to(U32))
+                skipped, bits = (line.head, 8) if line.odd is None else (line.head * 2 + line.odd, 4)
+                words = realign(words, 4, skipped, bits, bits)
             is_whole = line.exists & (byte <= line.size - unit)
             ir.store(ir.advance(line.pointer, byte, U8), 0, words, alignment=unit, mask=is_whole)
 
@@ -118,9 +123,9 @@ class Stage:
             with ir.when(line.exists & (elements > 0) & (elements - line.odd & 1).differs(0)):
                 last = ir.load(line.local, elements - 1 >> 1, U8)
                 ir.store(line.pointer, line.size, ir.select(line.odd.equal(0), last & 15, last >> 4))
-            place, is_seam = self._place(line.number), line.exists & (elements > 0) & line.odd.differs(0)
+            place, is_split = self._place(line.number), line.exists & (elements > 0) & line.odd.differs(0)
             index, code = self._tile.contiguous_index(self._access, *place), ir.load(line.local, 0, U8) & 15
-            seams.record(self._access.view, self._tile.number, self._lines, line.number, index, code, is_seam)
+            split_bytes.record(self._access.view, self._tile.number, self._lines, line.number, index, code, is_split)
 
     def _place(self, line: Value) -> list[Value]:
         """The row and column of a line's first element."""
@@ -129,19 +134,19 @@ class Stage:
         return place
 
     def _has_slot(self, count: int) -> Value | None:
-        """Whether the thread is dealt any of `count` slots a line; None if all are."""
-        busy = prod(self._dealing(count))
+        """Whether the thread has any of `count` slots a line; None if all are."""
+        busy = prod(self._threads_for(count))
         return ir.thread_index() < busy if busy < self._tile.spec.shape.threads else None
 
-    def _dealing(self, count: int) -> tuple[int, int]:
+    def _threads_for(self, count: int) -> tuple[int, int]:
         """How many lines, and how many of each one's `count` slots, the threads take at a time."""
         threads = self._tile.spec.shape.threads
         across = gcd(count, threads)
         return min(self._lines, floor_power_of_two(threads // across)), across
 
     def _slots(self, count: int) -> Iterator[tuple[_Line, Value]]:
-        """Deals `count` slots of each line to the threads."""
-        thread, (down, across) = ir.thread_index(), self._dealing(count)
+        """The thread's share, if each line has `count` slots."""
+        thread, (down, across) = ir.thread_index(), self._threads_for(count)
         for further in range(0, self._lines, down):
             line = self._line(thread // across % down, further)
             for first in range(0, count, across):

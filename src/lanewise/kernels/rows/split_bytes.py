@@ -1,7 +1,11 @@
-"""Bytes of a 4-bit result whose halves come from different lines of tiles, as where rows have an odd length.
+"""Bytes of a 4-bit result whose halves belong to different lines of tiles, as where rows have an odd length.
 
-Each line leaves an entry in scratch. If it starts in the upper half of a byte, that holds the byte's offset and the
-element, which a small launch then puts in place. Other entries are negative.
+    byte      0     1     2     3     4
+    row 0    a b   c d   e .                 The line that has a byte's lower half writes the byte. The other line
+    row 1                  f   g h   i j     leaves the offset 2 and the element f in scratch, for a small launch.
+
+Every line has such an entry, which is negative if the line starts on a whole byte. Packing a temporary of a byte an
+element instead would move 4.5 bytes for each bf16, not 2.5.
 """
 
 from __future__ import annotations
@@ -18,16 +22,16 @@ from lanewise.ir import Value
 _THREADS = 128
 
 
-def record(view: int, tile: Value, lines: int, line: Value, index: Value, code: Value, is_seam: Value) -> None:
+def record(view: int, tile: Value, lines: int, line: Value, index: Value, code: Value, is_split: Value) -> None:
     """`index` is that of the line's first element in the view, and `code` is the element."""
-    entry = ir.select(is_seam, index.to(S64) >> 1 << 4 | code.to(S64), -1)
-    ir.store(ir.parameter(f"seams_{view}", POINTER), tile.to(S64) * lines + line.to(S64), entry)
+    entry = ir.select(is_split, index.to(S64) >> 1 << 4 | code.to(S64), -1)
+    ir.store(ir.parameter(f"split_bytes_{view}", POINTER), tile.to(S64) * lines + line.to(S64), entry)
 
 
 @dataclass(frozen=True)
-class CloseSeams:
+class JoinBytes:
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("seams", traits, _THREADS) as builder:
+        with ir.building("join_bytes", traits, _THREADS) as builder:
             number = ir.block_index().to(S64) * _THREADS + ir.thread_index().to(S64)
             with ir.when(number < ir.parameter("count", S64)):
                 entry, result = ir.load(ir.parameter("entries", POINTER), number, S64), ir.parameter("result", POINTER)
@@ -36,9 +40,9 @@ class CloseSeams:
         return builder.finish()
 
 
-def closing(entries: View, result: View) -> ir.Launch:
+def join(entries: View, result: View) -> ir.Launch:
     return ir.Launch(
-        CloseSeams(),
+        JoinBytes(),
         ceil_divide(entries.size, _THREADS),
         {"count": [entries.size], "entries": [ir.Address.of(entries)], "result": [ir.Address.of(result)]},
         detail="the bytes that two tiles share",

@@ -1,0 +1,129 @@
+"""What one launch is to do, and how it sees its axes as a batch of matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from lanewise.core.dtypes import DType
+from lanewise.core.space import Mode, fuse
+from lanewise.core.view import View
+from lanewise.formula.tracing import STATISTICS, Formula
+from lanewise.formula.typed import TypedFormula
+from lanewise.kernels.rows.problem import WHOLE, Kind, Output, Statistic, Table
+
+
+def reduced_step(formula: Formula, step: int, kind: Kind) -> int:
+    """The step whose values a statistic combines. An amax is named by that step, and a row's statistic by its own."""
+    return step if kind == "amax" else formula.steps[step].operands[0]
+
+
+class Needs(NamedTuple):
+    statistics: list[Statistic]  # each after those that it is made of
+    inputs: set[View]
+
+
+class Subproblem(NamedTuple):
+    computation: TypedFormula
+    inputs: tuple[View, ...]
+    numbers: tuple[int, ...]
+    shape: tuple[int, ...]
+    outputs: tuple[Output, ...] = ()
+    # Statistics that are themselves the results. The tensor's is left as a partial result for each block.
+    reduced: tuple[tuple[Statistic, Table], ...] = ()
+
+    def reducing(self, arrays: Mapping[Statistic, View]) -> Subproblem:
+        """The subproblem of leaving these statistics in these arrays."""
+        tables = [Table.of(view, len(self.shape)) for view in arrays.values()]
+        return self._replace(outputs=(), reduced=tuple(zip(arrays, tables)))
+
+    def type_of(self, statistic: Statistic) -> DType:
+        return self.computation.register
+
+    def needs(self, known: Container[Statistic]) -> Needs:
+        """What the results are made of, if the known statistics are read rather than computed."""
+        formula, row = self.computation.formula, (*[1] * (len(self.shape) - 1), WHOLE)
+        found = {statistic for output in self.outputs for statistic in output.statistics}
+        found.update(statistic for statistic, _ in self.reduced)
+        terms = [reduced_step(formula, each.step, each.kind) for each in found]
+        places = set(formula.needed_by([output.step for output in self.outputs] + terms))
+        for place, (operation, operands, _) in reversed(list(enumerate(formula.steps))):
+            if operation in STATISTICS and place in places:
+                statistic = Statistic(place, "max" if operation == "row_max" else "sum", row)
+                found.add(statistic)
+                places.update(() if statistic in known else formula.needed_by(operands))
+        positions = argument_positions(formula, places)
+        return Needs(
+            sorted(found, key=lambda each: (reduced_step(formula, each.step, each.kind), each.kind, each)),
+            {view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions},
+        )
+
+    def tables(self) -> list[Table]:
+        return [table for output in self.outputs for table in output.scales] + [table for _, table in self.reduced]
+
+
+def argument_positions(formula: Formula, places: Iterable[int]) -> set[int | str]:
+    return {formula.steps[place].attribute for place in places if formula.steps[place].operation == "argument"}
+
+
+def grouped_axes(statistics: Sequence[Statistic], known: Container[Statistic]) -> list[int]:
+    """The axes that must be a launch's rows and columns.
+
+    A row statistic that is known is only a broadcast input, so its axis gives way if there would be more than two.
+    """
+    axes = {axis for each in statistics if not each.is_of_tensor for axis in each.axes}
+    if len(axes) > 2:
+        others = [each for each in statistics if each.kind == "amax" or each not in known]
+        axes = {axis for each in others if not each.is_of_tensor for axis in each.axes}
+    return sorted(axes)
+
+
+class Matrices(NamedTuple):
+    """The modes of a launch: rows, columns, and the batch. Their strides have a column for each array of strides."""
+
+    modes: tuple[Mode, ...]
+    axes: tuple[int | None, int | None]  # the axes that the rows and the columns are, if groups lie along them
+
+    def spans(self, statistic: Statistic) -> tuple[int, int]:
+        if statistic.is_of_tensor:
+            return WHOLE, WHOLE
+        rows, columns = (1 if axis is None else statistic.spans[axis] for axis in self.axes)
+        return rows, columns
+
+
+def strides_of(view: View) -> tuple[int, ...]:
+    assert view.strides is not None
+    return view.strides
+
+
+def as_matrices(problem: Subproblem, grouped: Sequence[int], strides: Sequence[Sequence[int]]) -> Matrices:
+    """`strides` starts with the inputs' and then the outputs'. The columns follow the input that weighs most."""
+
+    def weight(column: int) -> int:
+        view = views[column]
+        return view.dtype.bits * all(stride or extent == 1 for stride, extent in zip(strides[column], problem.shape))
+
+    def pace(mode: Mode) -> tuple[bool, int]:
+        return mode.extent == 1 or not mode.strides[leader], abs(mode.strides[leader])
+
+    views = [*problem.inputs, *(output.view for output in problem.outputs)]
+    leader = max(
+        range(len(views)), key=lambda column: (weight(column) > 0, column < len(problem.inputs), weight(column))
+    )
+    modes = [Mode(extent, tuple([column[axis] for column in strides])) for axis, extent in enumerate(problem.shape)]
+    free = list(
+        fuse(sorted([mode for axis, mode in enumerate(modes) if axis not in grouped and mode.extent > 1], key=pace))
+    )
+    chosen: list[tuple[Mode, int | None]] = [(modes[axis], axis) for axis in grouped]
+    while len(chosen) < 2:
+        # The leader's own run comes first, then one that another array has, and then the longest.
+        fastest = min([mode for mode, _ in chosen] + free, key=pace, default=None)
+        mode = max(
+            free,
+            key=lambda mode: (mode is fastest, 1 in mode.strides[: len(views)], mode.extent),
+            default=Mode(1, (0,) * len(strides)),
+        )
+        free = [other for other in free if other is not mode]
+        chosen.append((mode, None))
+    (columns, column_axis), (rows, row_axis) = sorted(chosen, key=lambda pair: pace(pair[0]))
+    return Matrices((rows, columns, *free), (row_axis, column_axis))

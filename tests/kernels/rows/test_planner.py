@@ -1,0 +1,58 @@
+"""What takes more than one launch: that it is right, and that the plan tells of it."""
+
+import re
+
+import numpy as np
+import pytest
+from support.quantization import assert_quantized, sample
+
+import lanewise as lw
+
+PLANNERS = ["interpreter", "cpu", "interpreter:portable"]
+
+
+@lw.fuse
+def centre(x):
+    shifted = x - lw.math.row_max(x)
+    return shifted * 4 - lw.math.row_sum(shifted)
+
+
+@pytest.mark.parametrize("where", PLANNERS)
+@pytest.mark.parametrize(("name", "shape"), [("fp8_128x128", (130, 20, 5)), ("nvfp4", (18, 33, 70))])
+def test_blocks_in_two_axes_follow_statistics_along_a_third(where, name, shape):
+    x = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
+    shifted = x - x.max(-1, keepdims=True)
+    expected = shifted * 4 - shifted.sum(-1, keepdims=True)
+    format = lw.Format(name, axis=1, group=(128, 128) if name == "fp8_128x128" else (16, 16))
+    with lw.use(where):
+        assert_quantized(centre(x, quantize=format), expected)
+        plain, q = centre(x, quantize=(None, format), out=(x, None))
+    np.testing.assert_array_equal(plain, expected)
+    assert_quantized(q, expected)
+
+
+def temporaries_and_bytes(*call, **options):
+    with lw.use("interpreter"):
+        text = str(lw.plan(*call, **options))
+    sizes = [int(size) for size in re.findall(r"temporary of (\d+) bytes", text)]
+    return sizes, int(re.search(r"bytes moved: (\d+)", text)[1])
+
+
+def test_one_launch_has_no_temporary():
+    assert temporaries_and_bytes(lw.quantize, sample((8, 256)), "fp8_row") == ([], 8 * (256 * 3 + 4))
+
+
+def test_a_plan_counts_the_copy_of_a_blocked_input():
+    x = lw.reorder(sample((16, 256)), "AB16a4b")
+    assert temporaries_and_bytes(lw.quantize, x, "fp8_row") == ([16 * 256 * 2], 16 * (256 * 7 + 4))
+
+
+def test_a_plan_counts_each_reading_of_an_input():
+    (partials,), moved = temporaries_and_bytes(lw.quantize, sample((8, 256)), "fp8_tensor")
+    assert moved == 8 * 256 * 5 + 4 + 2 * partials
+
+
+def test_an_input_that_no_statistic_needs_is_counted_once():
+    x = np.empty((2, 200_000), np.float32)
+    sizes, moved = temporaries_and_bytes(lw.fuse(lambda x, y: y / lw.math.row_sum(x)), x, x.copy())
+    assert sorted(sizes) == [2 * 4, 2 * 4 * 4] and moved == 3 * x.nbytes + 2 * sum(sizes)
