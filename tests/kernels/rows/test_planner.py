@@ -4,9 +4,15 @@ import re
 
 import numpy as np
 import pytest
-from support.quantization import assert_quantized, sample
+from support.quantization import assert_quantized, sample, spread
+from support.schedules import Guarded, run_schedule, traits_of, view_of
 
 import lanewise as lw
+from lanewise.core.dtypes import F32
+from lanewise.formula.tracing import trace
+from lanewise.formula.typed import typed_formula
+from lanewise.kernels.rows.planner import plan_groups
+from lanewise.kernels.rows.problem import GroupProblem, Output
 
 PLANNERS = ["interpreter", "cpu", "interpreter:portable"]
 
@@ -56,3 +62,22 @@ def test_an_input_that_no_statistic_needs_is_counted_once():
     x = np.empty((2, 200_000), np.float32)
     sizes, moved = temporaries_and_bytes(lw.fuse(lambda x, y: y / lw.math.row_sum(x)), x, x.copy())
     assert sorted(sizes) == [2 * 4, 2 * 4 * 4] and moved == 3 * x.nbytes + 2 * sum(sizes)
+
+
+@pytest.mark.parametrize("where", PLANNERS)
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("sides", [(1, 1, 32), (1, 1, 7), (1, 16, 1), (2, 5, 128), (2, 1, 1)])
+def test_grouped_inputs_are_read_in_place(where, order, sides):
+    random, shape = np.random.default_rng(0), (4, 33, 264)
+    x = np.asarray(random.integers(-3, 4, shape), np.float32, order)
+    scales = np.asarray(random.integers(1, 99, -(-np.array(shape) // sides)), np.float32, order)
+    out = Guarded(shape, np.float32)
+    formula = trace(lambda x, scale: x * scale - lw.math.row_max(x * scale), 2)
+    computation = typed_formula(formula, (F32, F32), (F32,))
+    inputs = view_of(x, 0), view_of(scales, 1).spread(shape, sides)
+    output = Output(computation.formula.results[0], view_of(out.array, 2))
+    schedule = plan_groups(GroupProblem(computation, inputs, (output,)), traits_of(where))
+    assert not any("input" in temporary.purpose for temporary in schedule.temporaries)
+    run_schedule(where, schedule, [x, scales], [out.array])
+    scaled = x * spread(scales, sides, shape)
+    np.testing.assert_array_equal(out.checked(), scaled - scaled.max(-1, keepdims=True))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import gcd
 from typing import Literal
 
 from lanewise.core.traits import SECTOR_BYTES, Traits
-from lanewise.core.view import ALIGNMENT, View
-from lanewise.kernels.rows.spec import Access, TileShape
+from lanewise.core.view import ALIGNMENT, Digit, View
+from lanewise.kernels.rows.spec import Access, GroupedAxis, TileShape
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
 LONGEST_RUN = 32  # along the rows: 16 bytes of 4-bit elements
@@ -19,23 +19,34 @@ class Accesses:
     """The views are the inputs, the results, and then the given statistics. Each has a column of strides."""
 
     def __init__(
-        self, problem: Subproblem, views: Sequence[View], matrices: Matrices, shape: TileShape, traits: Traits
+        self,
+        problem: Subproblem,
+        views: Sequence[View],
+        grouped: Mapping[GroupedAxis, Sequence[Digit]],
+        matrices: Matrices,
+        shape: TileShape,
+        traits: Traits,
     ) -> None:
-        self._problem, self._views, self._matrices, self._shape, self._traits = problem, views, matrices, shape, traits
+        self._problem, self._views, self._grouped = problem, views, grouped
+        self._matrices, self._shape, self._traits = matrices, shape, traits
 
     def of(self, column: int) -> Access:
         view, (rows, columns, *_) = self._views[column], self._matrices.modes
         pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
         is_output = 0 <= column - len(self._problem.inputs) < len(self._problem.outputs)
+        grouped = {axis.coordinate: digits for axis, digits in self._grouped.items() if axis.view == column}
         if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
             pattern, along, length = "columns", columns, self._shape.width
         elif columns.strides[column] == 0:
-            return Access(column, view.dtype, "same", view.dtype.bytes)
+            sizes = [digits[0][0] for coordinate, digits in grouped.items() if columns.strides[coordinate]]
+            is_same = all(size % self._shape.width == 0 for size in sizes)  # no vector lies in two groups
+            return Access(column, view.dtype, "same" if is_same else "scattered", view.dtype.bytes)
         elif rows.strides[column] == 1 and self._shape.is_tall:
             pattern, along, length = "rows", rows, LONGEST_RUN
         else:
             return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
         others = [mode.strides[column] for mode in self._matrices.modes if mode is not along and mode.extent > 1]
+        others += [digits[1][1] for digits in grouped.values()]
         bits = gcd(
             8 * ALIGNMENT, 8 * view.misalignment + view.offset * view.dtype.bits, view.dtype.bits * gcd(length, *others)
         )

@@ -10,18 +10,19 @@ from operator import mul
 from typing import Literal, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import walk_arguments
 from lanewise.core.dtypes import BF16, F16, F32, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
-from lanewise.core.view import View
+from lanewise.core.view import Digit, View
 from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.problem import WHOLE, Statistic, Table
-from lanewise.kernels.rows.spec import Access, Reduction, RowsSpec, TableAccess, Write
-from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, grouped_axes, strides_of
+from lanewise.kernels.rows.spec import Access, GroupedAxis, Reduction, RowsSpec, TableAccess, Write
+from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, reduced_axes, strides_of
 
 _SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
@@ -60,7 +61,13 @@ class Candidate:
         strides = [strides_of(view) for view in arrays]
         strides += [(0,) * len(problem.shape) if each.is_of_tensor else strides_of(known[each]) for each in self._given]
         strides += [coordinate for table in problem.tables() for coordinate in table.coordinates]
-        self._matrices = matrices = as_matrices(problem, grouped_axes(self._statistics, known), strides)
+        self._grouped: dict[GroupedAxis, tuple[Digit, ...]] = {}
+        for column, view in enumerate(problem.inputs):
+            for axis, digits in enumerate(view.digits):
+                if len(digits) > 1:
+                    self._grouped[GroupedAxis(column, len(strides))] = digits
+                    strides.append(tuple(int(other == axis) for other in range(len(problem.shape))))
+        self._matrices = matrices = as_matrices(problem, reduced_axes(self._statistics, known), strides)
         rows, columns, *_ = matrices.modes
         self._extents = rows.extent, columns.extent
         spans = {each: matrices.spans(each) for each in self._statistics if not (each in known or each.is_of_tensor)}
@@ -81,7 +88,7 @@ class Candidate:
             has_nibbles=any(output.view.dtype.bits == 4 for output in problem.outputs),
         )
         self._shape = tiling.choose_shape(demand, traits)
-        self.accesses = Accesses(problem, self._views, matrices, self._shape, traits)
+        self.accesses = Accesses(problem, self._views, self._grouped, matrices, self._shape, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.looped = {
             statistic: (mode, pair[mode])
@@ -163,6 +170,7 @@ class Candidate:
     def launch(self) -> ir.Launch:
         problem, (rows, columns) = self.problem, self._shape.extents
         views = self._views + [table.view for table in problem.tables() for _ in table.coordinates]
+        views += [views[axis.view] for axis in self._grouped]
         moved = sum(view.dtype.byte_count(view.size) for view in views[: len(problem.inputs) + len(problem.outputs)])
         detail = f"{' x '.join(str(mode.extent) for mode in self._matrices.modes)} in tiles of {rows} x {columns}"
         kernel = RowsKernel(self._spec(len(views)))
@@ -182,6 +190,7 @@ class Candidate:
             problem.computation,
             self._shape,
             reads=tuple(zip(problem.computation.input_positions, reads)),
+            grouped=tuple(self._grouped),
             reductions=tuple(map(self._reduction, self._statistics)),
             writes=tuple(writes),
             reduced=tuple((place(statistic), next(tables)) for statistic, _ in problem.reduced),
@@ -225,6 +234,8 @@ class Candidate:
             self.grid.blocks * self._shape.threads,
             *(prod(each.view.padded) for each in tables),
         ]
+        for axis, (_, (groups, stride)) in self._grouped.items():
+            reaches[axis.view] += groups * abs(stride)
         # The loop that clears padding steps by all the launch's threads, and must not wrap.
         limit = 1 << 30 if any(table.is_padded for table in tables) else (1 << 31) - _MARGIN
         return S32 if max(reaches) < limit else S64
@@ -257,6 +268,9 @@ class Candidate:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(problem.numbers)}
         arguments |= {f"partials_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
+        for axis, digits in self._grouped.items():
+            sizes, strides = [size for size, _ in digits], [[stride] for _, stride in digits]
+            arguments |= walk_arguments(f"grouped_{axis.coordinate}", sizes, strides, is_small=False)
         for column, table in self._tables().items():
             arguments[f"steps_{column}"] = [step for digits in table.view.digits for step in _steps(digits)]
             if table.is_padded:

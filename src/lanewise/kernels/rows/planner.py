@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from lanewise.core.dtypes import F32, S64
+from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.formula.tracing import Formula, Step
@@ -14,7 +15,7 @@ from lanewise.kernels.copy.planner import plan_copy, plan_zeros
 from lanewise.kernels.rows import split_bytes, tiling
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.problem import GroupProblem, Output, Statistic
-from lanewise.kernels.rows.subproblem import Subproblem, grouped_axes, strides_of
+from lanewise.kernels.rows.subproblem import Subproblem, is_readable, reduced_axes, strides_of
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
@@ -47,9 +48,7 @@ class _Planner:
         return self._temporaries.around(Schedule.chain(self._schedules))
 
     def _readable(self, view: View) -> View:
-        if view.strides is not None and view.dtype.bits > 4:
-            return view
-        return self._temporaries.copy_of(view, "a plain copy of a blocked or 4-bit input")
+        return view if is_readable(view) else self._temporaries.copy_of(view, "a copy of a blocked or 4-bit input")
 
     def _plan(self, problem: Subproblem, known: Known) -> None:
         for statistic in problem.needs(known).statistics:
@@ -58,7 +57,7 @@ class _Planner:
         for output in problem.outputs:
             if output.view.strides is None or output.view.padded != problem.shape:
                 return self._through_temporary(problem, output, known, "a result before it is blocked")
-        if len(grouped_axes(problem.needs(known).statistics, known)) > 2:
+        if len(reduced_axes(problem.needs(known).statistics, known)) > 2:
             return self._split(problem, known)
         candidate = self._feasible(problem, known)
         if candidate.has_conflict:
@@ -175,4 +174,5 @@ def _may_be_same(output: View, input: View) -> bool:
 
 
 def _distinct_bytes(view: View) -> int:
-    return view.dtype.byte_count(prod(size for digits in view.digits for size, stride in digits if stride))
+    repeats = [1 if stride else size for (size, stride), *_ in view.digits]
+    return view.dtype.byte_count(prod(map(ceil_divide, view.shape, repeats)))

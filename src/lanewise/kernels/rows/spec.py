@@ -66,6 +66,13 @@ class Access(NamedTuple):
     shares_sectors: bool = False  # a result whose lines in a tile are short, and may start inside a sector
 
 
+class GroupedAxis(NamedTuple):
+    """An axis along which neighbours share an element of an input, as they share a scale."""
+
+    view: int
+    coordinate: int  # the column of strides that gives the index along the axis
+
+
 class Reduction(NamedTuple):
     """`source` says where its result comes from.
 
@@ -106,10 +113,11 @@ class RowsSpec:
     computation: TypedFormula
     shape: TileShape
     reads: tuple[tuple[int, Access], ...]  # with the position of each among the formula's arguments
+    grouped: tuple[GroupedAxis, ...]
     reductions: tuple[Reduction, ...]  # each after those that it needs
     writes: tuple[Write, ...]
     reduced: tuple[tuple[int, TableAccess], ...]  # reductions that are the results, in a launch without writes
-    columns: int  # of strides: one for each view, and for each further coordinate of a table
+    columns: int  # of strides: one for each view, each further coordinate of a table, and each grouped axis
     batch_modes: int
     index_type: DType
     overhangs: tuple[bool, bool]  # whether a tile may reach beyond the last row, and beyond the last column

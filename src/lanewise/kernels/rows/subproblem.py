@@ -66,7 +66,7 @@ def argument_positions(formula: Formula, places: Iterable[int]) -> set[int | str
     return {formula.steps[place].attribute for place in places if formula.steps[place].operation == "argument"}
 
 
-def grouped_axes(statistics: Sequence[Statistic], known: Container[Statistic]) -> list[int]:
+def reduced_axes(statistics: Sequence[Statistic], known: Container[Statistic]) -> list[int]:
     """The axes that must be a launch's rows and columns.
 
     A row statistic that is known is only a broadcast input, so its axis gives way if there would be more than two.
@@ -92,11 +92,19 @@ class Matrices(NamedTuple):
 
 
 def strides_of(view: View) -> tuple[int, ...]:
-    assert view.strides is not None
-    return view.strides
+    """Along a grouped axis it is 0, and the kernel adds the group's offset."""
+    return tuple([digits[0][1] for digits in view.digits])
 
 
-def as_matrices(problem: Subproblem, grouped: Sequence[int], strides: Sequence[Sequence[int]]) -> Matrices:
+def is_readable(view: View) -> bool:
+    """Whether the kernel can read a view in place: its elements are whole bytes, and each axis strided or grouped."""
+    return view.dtype.bits > 4 and all(
+        len(digits) == 1 or (len(digits) == 2 and not digits[0][1] and not start and extent < 1 << 31)
+        for digits, start, extent in zip(view.digits, view.starts, view.shape)
+    )
+
+
+def as_matrices(problem: Subproblem, reduced: Sequence[int], strides: Sequence[Sequence[int]]) -> Matrices:
     """`strides` starts with the inputs' and then the outputs'. The columns follow the input that weighs most."""
 
     def weight(column: int) -> int:
@@ -112,9 +120,9 @@ def as_matrices(problem: Subproblem, grouped: Sequence[int], strides: Sequence[S
     )
     modes = [Mode(extent, tuple([column[axis] for column in strides])) for axis, extent in enumerate(problem.shape)]
     free = list(
-        fuse(sorted([mode for axis, mode in enumerate(modes) if axis not in grouped and mode.extent > 1], key=pace))
+        fuse(sorted([mode for axis, mode in enumerate(modes) if axis not in reduced and mode.extent > 1], key=pace))
     )
-    chosen: list[tuple[Mode, int | None]] = [(modes[axis], axis) for axis in grouped]
+    chosen: list[tuple[Mode, int | None]] = [(modes[axis], axis) for axis in reduced]
     while len(chosen) < 2:
         # The leader's own run comes first, then one that another array has, and then the longest.
         fastest = min([mode for mode, _ in chosen] + free, key=pace, default=None)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
-from lanewise.blocks.addresses import address_of, strided_offset
+from lanewise.blocks.addresses import Walk, address_of, strided_offset
 from lanewise.blocks.vectors import load_misaligned, load_row_end, store_row_end
 from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32, DType
 from lanewise.ir import Value
@@ -132,7 +132,8 @@ class Tile:
         """Of an element, in a view whose rows or columns are contiguous."""
         mode = int(access.pattern == "columns")
         along, across = (column, row) if mode else (row, column)
-        return self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
+        index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
+        return self._with_groups(access.view, index, row, column)
 
     def address(self, access: Access, row: Value, column: Value) -> Value:
         return address_of(pointer(self.spec, access.view), self.contiguous_index(access, row, column), access.dtype)
@@ -159,7 +160,15 @@ class Tile:
         ]
 
     def index(self, view: int, row: Value, column: Value) -> Value:
-        return self._batch_offset(view, row * self._stride(view, 0)) + column * self._stride(view, 1)
+        index = self._batch_offset(view, row * self._stride(view, 0)) + column * self._stride(view, 1)
+        return self._with_groups(view, index, row, column)
+
+    def _with_groups(self, view: int, index: Value, row: Value, column: Value) -> Value:
+        for axis in self.spec.grouped:
+            if axis.view == view:
+                walk = Walk(f"grouped_{axis.coordinate}", 2, 1, self.spec.index_type, is_small=False)
+                index = walk.offset(index, self.index(axis.coordinate, row, column).to(U32), 0)
+        return index
 
     def read_statistic(self, access: Access, spans: tuple[int, int]) -> Fragment:
         """Whole columns have one value for all of a thread's rows."""
