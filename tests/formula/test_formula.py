@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.accuracy import inputs
 
 import lanewise as lw
-from lanewise.core.dtypes import BF16, F16, F32, S32, U16, named
+from lanewise.core.dtypes import BF16, F16, F32, S32, U16
 from lanewise.formula.gradient import gradient
-from lanewise.formula.promotion import REAL, Scalar, promote
+from lanewise.formula.promotion import REAL, Scalar
 from lanewise.formula.tracing import MAX_STEPS, trace
 from lanewise.formula.typed import compute, move
 
@@ -70,17 +70,6 @@ def test_a_deep_formula_runs_and_a_huge_one_is_refused():
         trace(lambda x: chain(x, MAX_STEPS), 1)
 
 
-def test_promotion_is_numpys_without_needless_f64():
-    names = [*INTEGERS, "bool", "float16", "float32", "float64"]
-    for pair in itertools.product(names, [*names, 1, 1.0]):
-        expected = np.result_type(*pair)
-        if expected == np.float64 and not any("64" in str(name) for name in pair):
-            expected = np.dtype(np.float32)
-        assert (
-            promote([named(each) if each in names else NUMBERS[type(each)] for each in pair]).long_name == expected.name
-        )
-
-
 def integer_results(a, b, where=m.where, least=m.minimum, most=m.maximum):
     return a, a + b, a - b, a * b, abs(a) * b - a * a, least(a, b), most(a, -b), where(a < b, b, a), a == b, a >= b
 
@@ -114,7 +103,7 @@ def digital_results(a, b):
     is_python = isinstance(a, int)
     pair = (0, 0) if is_python and not b else divmod(a, b)
     shifted = a >> (99 if is_python and b < 0 else b)
-    return *pair, a // 7, a % -7, a & b, a | b, a ^ b, shifted, a << (b & 7), (a >> 4 & 15) - 8, (a % 2) * 3.0
+    return *pair, a // 7, a % -7, a & b, a | b, a ^ b, shifted, (a >> 4 & 15) - 8, (a % 2) * 3.0
 
 
 def check_digital(first, second):
@@ -151,8 +140,7 @@ def test_floor_division_and_remainder_of_floats_are_numpys(device, dtype):
     ("function", "message"),
     [
         (lambda x: x * 0.5 & 1, "no floats"),
-        (lambda x: ~x, "flip"),
-        (lambda x: 1 << x, "64"),
+        (lambda x: ~(x / 2), "no floats"),
         (lambda x: x**3 % 5, "64"),
     ],
 )

@@ -20,15 +20,17 @@ import numpy as np
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Foreign, Library, Signature
 from lanewise.arrays.numpy_arrays import aligned_allocator
 from lanewise.arrays.types import from_numpy, to_numpy
-from lanewise.core.dtypes import BOOL, U8, DType
+from lanewise.core.dtypes import BOOL, F32, F64, S32, S64, U8, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError
 from lanewise.core.layout import dense_view, plain_layout
+from lanewise.core.promotion import Promotion
 
 if jax.__version_info__ < (0, 6, 2):
     raise ArrayError(f"Lanewise needs JAX 0.6.2 or later, not {jax.__version__}")
 # That is the last release for Python 3.10. Two names have changed since.
 enable_x64 = (jax if hasattr(jax, "enable_x64") else import_module("jax.experimental")).enable_x64
 _layout_of = attrgetter("format.layout" if jax.__version_info__ >= (0, 7) else "format.device_local_layout")
+_WITH_X64, _WITHOUT_X64 = Promotion(real=F64, whole=S64), Promotion(real=F32, whole=S32)
 
 
 class JaxLibrary(Library):
@@ -44,14 +46,22 @@ class JaxLibrary(Library):
         (device,) = array.devices()
         address = array.block_until_ready().unsafe_buffer_pointer() if device.platform == "cpu" else 0
         addresses.append(address)
-        return self, array.dtype, array.shape, _layout_of(array).major_to_minor, address & ADDRESS_MASK, device
+        return (
+            self,
+            array.dtype,
+            array.shape,
+            _layout_of(array).major_to_minor,
+            address & ADDRESS_MASK,
+            device,
+            *typing_of(array),
+        )
 
     def describe(self, signature: Signature) -> Description:
-        _, native, shape, order, misalignment, device = signature
+        _, native, shape, order, misalignment, device, *typing = signature
         dtype = from_numpy(native)
         strides = dense_view(plain_layout(tuple(order)), dtype, shape).strides
         assert strides is not None
-        return Description(self, place_of(device), dtype, shape, strides, misalignment, False)
+        return Description(self, place_of(device), dtype, shape, strides, misalignment, False, *typing)
 
     def integration(self, place: Any) -> str | None:
         return None if place == HOST else "jax"
@@ -74,6 +84,11 @@ class JaxLibrary(Library):
         flat = array.reshape(-1)
         flat = flat.astype(np.uint8) if from_numpy(array.dtype) is BOOL else flat.view(to_numpy(U8))
         return flat[start : start + prod(shape) * dtype.bytes].view(to_numpy(dtype)).reshape(shape)
+
+
+def typing_of(array: Any) -> tuple[Promotion, bool]:
+    """The rules in force, and whether the array is weakly typed."""
+    return _WITH_X64 if jax.config.jax_enable_x64 else _WITHOUT_X64, getattr(array, "weak_type", False)  # type: ignore[attr-defined]
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import U8, DType
 from lanewise.core.errors import ArrayError, LanewiseError, OutOfMemoryError
+from lanewise.core.promotion import NUMPY, Promotion
 from lanewise.core.view import ALIGNMENT
 
 HOST = "host"
@@ -49,6 +50,8 @@ class Description(NamedTuple):
     strides: tuple[int, ...]  # in elements
     misalignment: int
     is_writable: bool
+    promotion: Promotion = NUMPY
+    is_number: bool = False  # it stands for a Python number, and promotes as one
 
 
 class Recogniser(NamedTuple):
@@ -64,6 +67,7 @@ class Recogniser(NamedTuple):
 class Library(ABC):
     name: str
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+    has_weak_rank_0 = False  # an array of rank 0 widens no other of its kind
     notices_tracing = False  # its recogniser's `is_plain` is false while torch.compile traces
     hides_stream = False  # on a GPU, its arrays are worked on in a stream that we cannot name
     # Called with the arrays that were given as `out=`, after the launch.

@@ -72,9 +72,8 @@ def describe_array(array: object, name: str) -> Description:
     return signature[0].describe(signature)
 
 
-# A number's signature has a type that holds it, and the type that it brings to a promotion, if any.
-_S16, _S32, _S64, _U64, _FLOAT = [(NUMBER, dtype, None) for dtype in (S16, S32, S64, U64, F64)]
-_BOOL = NUMBER, S16, BOOL
+# A number's signature has a type that holds it.
+_BOOL, _S16, _S32, _S64, _U64, _FLOAT = [(NUMBER, dtype) for dtype in (BOOL, S16, S32, S64, U64, F64)]
 
 
 def _read_bool(number: bool, addresses: list[Any], numbers: list[Any]) -> Signature:
@@ -105,7 +104,7 @@ def _read_numpy_scalar(number: Any, addresses: list[Any], numbers: list[Any]) ->
     if dtype.is_float:  # the launch converts it, since this thread may be flushing subnormals
         return NUMBER, _read_float(number, addresses, numbers)[1], dtype.holds or dtype
     value = bool(number) if dtype is BOOL else int(number)
-    return NUMBER, READERS[type(value)](value, addresses, numbers)[1], dtype.holds or dtype
+    return READERS[type(value)](value, addresses, numbers)
 
 
 def _read_bundle(bundle: Bundle, addresses: list[Any], numbers: list[Any]) -> Signature:

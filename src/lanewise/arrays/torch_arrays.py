@@ -28,6 +28,7 @@ from lanewise.arrays.library import (
 )
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError, LanewiseError, OutOfMemoryError
+from lanewise.core.promotion import Promotion
 from lanewise.core.view import LOW_ADDRESSES
 
 TO_TORCH = {
@@ -39,6 +40,7 @@ _FROM_TORCH = {native: dtype for dtype, native in TO_TORCH.items()}
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 _NOT_DENSE = "sparse and nested tensors are not supported; pass a dense one"
 
+_default_type = torch.get_default_dtype
 _is_grad_enabled = torch.is_grad_enabled
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _guards: Any = torch._C._dynamo.guards
@@ -55,6 +57,10 @@ def from_torch(native: torch.dtype) -> DType:
     return _FROM_TORCH.get(native) or opaque(native, native.itemsize)
 
 
+def promotion_with(default: torch.dtype) -> Promotion:
+    return Promotion(real=_FROM_TORCH[default])
+
+
 def to_torch(dtype: DType) -> Any:
     return TO_TORCH.get(dtype) or NATIVE_OF_OPAQUE.get(dtype)
 
@@ -62,7 +68,7 @@ def to_torch(dtype: DType) -> Any:
 class TorchLibrary(Library):
     name = "torch"
     memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
-    notices_tracing = True
+    has_weak_rank_0 = notices_tracing = True
     mark_written = staticmethod(torch._C._increment_version)
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:
@@ -85,19 +91,19 @@ class TorchLibrary(Library):
         if address <= LOW_ADDRESSES and not _address_unless_freed(array) and array.numel() > 0 and not array.is_meta:
             raise ArrayError("its values are not in memory: its storage was freed, or it is lazily zero")
         is_lazy = array.is_neg() or (native.is_complex and array.is_conj())
-        return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy
+        return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy, _default_type()
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
         """torch.compile's guards compare all of a tensor but its address, in a fifth of the time that `read` takes."""
         if not all(isinstance(array, torch.Tensor) and array.numel() for array in arrays):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        is_plain = _is_plain_without_gradients if any(array.requires_grad for array in arrays) else _is_plain
+        is_plain = _plainness_test(any(array.requires_grad for array in arrays), _default_type())
         # The guards abort the process when they meet a nested tensor.
         return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr, _address_unless_freed, "is_nested")
 
     def describe(self, signature: Signature) -> Description:
-        _, native, shape, strides, misalignment, device, is_lazy = signature
+        _, native, shape, strides, misalignment, device, is_lazy, real = signature
         if torch._C._get_tracing_state():  # whose extents are tensors, so that no earlier signature matched
             raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
         place = _place_of(device)
@@ -106,7 +112,7 @@ class TorchLibrary(Library):
         dtype = from_torch(native)
         if misalignment:
             element_strides(dtype, shape, (), misalignment)
-        return Description(self, place, dtype, tuple(shape), strides, misalignment, True)
+        return Description(self, place, dtype, tuple(shape), strides, misalignment, True, promotion_with(real))
 
     def readable(self, array: Any) -> Any:
         """The tensor itself, or else an aligned copy that holds its values and passes gradients on to it."""
@@ -192,13 +198,14 @@ def _address_unless_freed(tensor: torch.Tensor) -> int:
     return 0 if address == tensor.storage_offset() * tensor.itemsize else address
 
 
-def _is_plain() -> bool:
+@cache
+def _plainness_test(requires_grad: bool, real: torch.dtype) -> Callable[[], bool]:
     """What the guards do not see."""
-    return forward_ad._current_level < 0 and not _is_dynamo_compiling() and not _count_dispatch_modes()
-
-
-def _is_plain_without_gradients() -> bool:
-    return not _is_grad_enabled() and _is_plain()
+    return lambda: (
+        forward_ad._current_level < 0
+        and not (_is_dynamo_compiling() or _count_dispatch_modes() or (requires_grad and _is_grad_enabled()))
+        and _default_type() is real
+    )
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

@@ -1,31 +1,18 @@
-"""Turning a typed formula into instructions.
-
-A step is a truth, an exact integer or a float. Integer steps are exact where they reach a result or a comparison
-through integers alone; one that feeds a float operation is computed as a float, as all other arithmetic is.
-"""
+"""Turning a lowered formula into instructions. A step's value is a truth, an exact integer or a float."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, F16, F32, F64, U8, DType
-from lanewise.core.errors import DeviceError, DTypeError
+from lanewise.core.dtypes import BOOL, F16, F32, F64, U8, DType, named
+from lanewise.core.errors import DeviceError
+from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of
 from lanewise.formula.primitives import PRIMITIVES
-from lanewise.formula.promotion import (
-    CLOSED,
-    COMPARISONS,
-    DIGITAL,
-    LOGICAL,
-    ROUNDINGS,
-    SHIFTS,
-    ArgumentType,
-    Scalar,
-    element_type,
-)
+from lanewise.formula.promotion import COMPARISONS, ROUNDINGS, Scalar, element_type
 from lanewise.formula.tracing import Formula
 from lanewise.ir import Value, conversion, exact
 from lanewise.ir.exact import Exact
@@ -36,16 +23,20 @@ _LOGIC: dict[str, Callable[..., Value]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
+    "where": lambda condition, a, b: condition & a | ~condition & b,
 }
 _EXACT: dict[str, Callable[..., Any]] = {
     "add": exact.add,
     "subtract": exact.subtract,
     "multiply": exact.multiply,
+    "fma": lambda a, b, c: exact.add(exact.multiply(a, b), c),
+    "pow": exact.power,
     "floor_divide": exact.floor_divide,
     "remainder": exact.remainder,
     "shift_left": exact.shift_left,
     "shift_right": exact.shift_right,
     **{name: partial(exact.bitwise, _LOGIC[name]) for name in ("and", "or", "xor")},
+    "not": lambda x: exact.subtract(exact.constant(-1), x),
     "negate": exact.negate,
     "absolute": exact.absolute,
     "minimum": exact.minimum,
@@ -59,46 +50,24 @@ _EXACT: dict[str, Callable[..., Any]] = {
 
 class Typed(Protocol):
     formula: Formula
-    arguments: tuple[ArgumentType, ...]
+    arguments: tuple[DType | Scalar, ...]
     outputs: tuple[DType, ...]
-    register: DType  # the type of all float arithmetic
+    register: DType
     saturate: bool
-    exact: frozenset[int]
+
+    def statistic_type(self, place: int) -> DType: ...
 
 
-def exact_steps(formula: Formula, arguments: Sequence[ArgumentType]) -> frozenset[int]:
-    """The steps that are computed as exact integers, and the comparisons of such."""
-    kinds: list[str] = []
-    for operation, operands, attribute in formula.steps:
-        given = {kinds[operand] for operand in (operands[1:] if operation == "where" else operands)}
-        if operation in (*LOGICAL, *SHIFTS) and "float" in given:
-            raise DTypeError("`&`, `|`, `^`, `~` and shifts take no floats; write `x != 0` for a condition")
-        if operation == "not" and given != {"bool"}:
-            raise DTypeError("`~` takes a condition; to flip an integer's bits, write `x ^ 255` or `x ^ -1`")
-        if operation == "argument":
-            kinds.append(element_type(arguments[int(attribute)]).kind)
-        elif operation in COMPARISONS or (operation in (*LOGICAL, "where") and given == {"bool"}):
-            kinds.append("bool")
-        else:
-            is_closed = operation in CLOSED or operation in ROUNDINGS or operation == "integer"
-            kinds.append("signed" if is_closed and "float" not in given else "float")
-
-    wanted = {result for result in formula.results if kinds[result] != "float"}
-    wanted |= {
-        place for place, step in enumerate(formula.steps) if step.operation in DIGITAL and kinds[place] == "signed"
-    }
-    for place, (operation, operands, _) in reversed(list(enumerate(formula.steps))):
-        if operation in COMPARISONS:
-            wanted.discard(place)
-            if all(kinds[operand] != "float" for operand in operands):
-                wanted |= {place, *operands}
-        elif operation in LOGICAL and kinds[place] == "bool":
-            wanted.discard(place)
-        elif operation == "where":
-            wanted |= {operand for operand in operands[: 3 if place in wanted else 1] if kinds[operand] != "float"}
-        elif place in wanted:
-            wanted.update(operands)
-    return frozenset(wanted)
+def kind_at(formula: Formula, arguments: tuple[DType | Scalar, ...], place: int) -> str:
+    """The kind of a lowered step's value."""
+    operation, operands, attribute = formula.steps[place]
+    if operation == "argument":
+        return kind_of(element_type(arguments[int(attribute)]))
+    if operation == "truth" or operation in COMPARISONS:
+        return TRUTHS
+    if not operands:
+        return INTEGERS if operation == "integer" else FLOATS
+    return INTEGERS if attribute == INTEGERS else kind_of(named(str(attribute)))
 
 
 class Evaluation:
@@ -111,9 +80,17 @@ class Evaluation:
         self._typed, self._steps, self._given = typed, typed.formula.steps, given
         self._values: dict[int, Value | Exact] = {}
 
+    def statistic_term(self, place: int) -> Value:
+        """What a statistic accumulates, in its `statistic_type`."""
+        (term,), dtype = self._steps[place].operands, self._typed.statistic_type(place)
+        return self.real(term, dtype) if dtype.is_float else self._integer(term).words[0].to(dtype)
+
     def supply(self, place: int, value: Value) -> None:
         """Give a statistic its value, which only a kernel that sees whole rows can find."""
-        self._values[place] = value
+        self._values[place] = value if value.dtype.is_float else Exact((value,), *value.dtype.limits)
+
+    def _kind(self, place: int) -> str:
+        return kind_at(self._typed.formula, self._typed.arguments, place)
 
     def _computed(self, place: int) -> Value | Exact:
         # In order, and not by recursion: a formula can be deeper than Python's stack.
@@ -123,21 +100,33 @@ class Evaluation:
         return self._values[place]
 
     def _compute(self, place: int) -> Value | Exact:
-        operation, operands, _ = self._steps[place]
-        if operation in LOGICAL and place not in self._typed.exact:
+        operation, operands, works_in = self._steps[place]
+        if operation == "wrap":
+            return exact.wrapped(self._integer(operands[0]), named(str(works_in)))
+        if operation == "cast":
+            return self._cast(operands[0], named(str(works_in)))
+        if works_in == TRUTHS:
             return _LOGIC[operation](*map(self._truth, operands))
-        if operation == "where":
-            condition, choices = self._truth(operands[0]), operands[1:]
-            if place in self._typed.exact:
-                return exact.select(condition, *map(self._integer, choices))
-            return ir.select(condition, self.real(choices[0]), self.real(choices[1]))
-        if place in self._typed.exact:
+        if works_in == INTEGERS:
+            if operation == "where":
+                return exact.select(self._truth(operands[0]), *map(self._integer, operands[1:]))
             result: Value | Exact = _EXACT[operation](*map(self._integer, operands))
             return result
-        values = [self.real(operand) for operand in operands]
+        dtype = named(str(works_in))
+        if operation == "where":
+            return ir.select(self._truth(operands[0]), self.real(operands[1], dtype), self.real(operands[2], dtype))
+        values = [self.real(operand, dtype) for operand in operands]
         if operation == "divide" and self._is_only_rounded(place):
             return divide_before_rounding(*values)
         return PRIMITIVES[operation].build(*values)
+
+    def _cast(self, place: int, dtype: DType) -> Value | Exact:
+        if dtype in (F32, F64):
+            return self.real(place, dtype)
+        bits = self.bits(place, dtype)
+        if dtype is BOOL:
+            return bits.differs(0)
+        return conversion.to_float(bits, dtype) if dtype.is_float else exact.from_bits(bits, dtype)
 
     def _is_only_rounded(self, place: int) -> bool:
         """Whether a step just goes to outputs that round all tiny values to zero, perhaps by way of a zero point."""
@@ -153,15 +142,15 @@ class Evaluation:
         outputs = [dtype for result, dtype in zip(typed.formula.results, typed.outputs) if result == place]
         return all(dtype.is_integer for dtype in outputs) and not any(place in step.operands for step in self._steps)
 
-    def _argument(self, place: int) -> tuple[Value, ArgumentType]:
+    def _argument(self, place: int) -> tuple[Value, DType | Scalar]:
         position = int(self._steps[place].attribute)
         return self._given[position], self._typed.arguments[position]
 
-    def real(self, place: int) -> Value:
-        """A step as a float."""
-        register, step = self._typed.register, self._steps[place]
+    def real(self, place: int, register: DType | None = None) -> Value:
+        """A step as a float, by default of the widest type in the formula."""
+        register, step = register or self._typed.register, self._steps[place]
         if register is F64 and not ir.traits().has_f64:
-            raise DeviceError(f"{ir.traits().name} has no float64, which arithmetic on 64-bit types needs")
+            raise DeviceError(f"{ir.traits().name} has no float64, which this call's arithmetic needs")
         if step.operation == "argument":
             given, dtype = self._argument(place)
             return given.to(register) if isinstance(dtype, Scalar) else conversion.to_float(given, dtype, register)
@@ -171,16 +160,25 @@ class Evaluation:
         value = self._computed(place)
         if isinstance(value, Exact):
             return exact.to_float(value, register)
-        return ir.select(value, 1.0, 0.0, register) if value.dtype is BOOL else value
+        return ir.select(value, 1.0, 0.0, register) if value.dtype is BOOL else value.to(register)
+
+    def _own_real(self, place: int) -> Value:
+        """A step as a float that loses nothing of a float's value."""
+        operation, operands, attribute = self._steps[place]
+        is_wide = attribute == F64.name if operands else operation == "argument" and self._is_f64(place)
+        return self.real(place, F64 if is_wide else F32)
+
+    def _is_f64(self, place: int) -> bool:
+        given, dtype = self._argument(place)
+        return F64 in (dtype, given.dtype)
 
     def _integer(self, place: int) -> Exact:
         step = self._steps[place]
-        if step.operation == "integer":
-            return exact.constant(int(step.attribute))
         if step.operation == "argument":
             given, dtype = self._argument(place)
-            word = given if isinstance(dtype, Scalar) else conversion.to_integer(given, dtype)
-            return Exact((word,), *element_type(dtype).limits)
+            return Exact((given,), *dtype.dtype.limits) if isinstance(dtype, Scalar) else exact.from_bits(given, dtype)
+        if not step.operands:
+            return exact.constant(int(step.attribute))
         value = self._computed(place)
         return value if isinstance(value, Exact) else Exact((value.to(U8),), 0, 1)
 
@@ -190,9 +188,9 @@ class Evaluation:
             return value
         if self._steps[place].operation == "argument" and self._argument(place)[1] is BOOL:
             return self._argument(place)[0].differs(0)
-        if place in self._typed.exact:
+        if self._kind(place) != FLOATS:
             return ~exact.equal(self._integer(place), exact.constant(0))
-        return self.real(place).differs(0.0)
+        return self._own_real(place).differs(0.0)
 
     def _kept_bits(self, place: int, dtype: DType) -> Value | None:
         """An argument's own bits, if it already has the type."""
@@ -215,6 +213,7 @@ class Evaluation:
                 return ir.select(self._truth(operands[0]), first, second)
         if dtype is BOOL:
             return self._truth(place).to(U8)
-        if dtype.is_integer and (place in self._typed.exact or operation in (*COMPARISONS, *LOGICAL)):
+        if dtype.is_integer and self._kind(place) != FLOATS:
             return exact.to_bits(self._integer(place), dtype)
-        return conversion.from_float(self.real(place), dtype, self._typed.saturate)
+        value = self.real(place, F64) if dtype is F64 else self._own_real(place)
+        return conversion.from_float(value, dtype, self._typed.saturate)

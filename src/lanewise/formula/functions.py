@@ -9,12 +9,10 @@ from collections.abc import Callable
 from lanewise.core.errors import ArgumentError
 from lanewise.formula.tracing import Term, Traced, apply, as_traced
 
-GELU_TANH_TERMS = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # of x and x^3
 
-
-def _bound(operation: str, x: Term, bound: Term, tie: str) -> Traced:
+def bound(operation: str, x: Term, limit: Term, tie: str) -> Traced:
     """A minimum or maximum. `tie` names the operand that gets the whole gradient where they are equal, as in torch."""
-    return Traced(operation, (as_traced(x), as_traced(bound)), tie)
+    return Traced(operation, (as_traced(x), as_traced(limit)), tie)
 
 
 def where(condition: Term, a: Term, b: Term) -> Traced:
@@ -35,8 +33,8 @@ def minimum(a: Term, b: Term) -> Traced:
 def clamp(x: Term, min: Term | None = None, max: Term | None = None) -> Traced:
     """x, held between whichever bounds are given."""
     x = as_traced(x)
-    x = x if min is None else _bound("maximum", x, min, "first")
-    return x if max is None else _bound("minimum", x, max, "first")
+    x = x if min is None else bound("maximum", x, min, "first")
+    return x if max is None else bound("minimum", x, max, "first")
 
 
 def copysign(magnitude: Term, sign: Term) -> Traced:
@@ -50,8 +48,9 @@ def fma(a: Term, b: Term, c: Term) -> Traced:
 
 
 def lerp(start: Term, end: Term, weight: Term) -> Traced:
-    """`start + weight * (end - start)`."""
-    return fma(weight, as_traced(end) - start, start)
+    """`start + weight * (end - start)`, measured from the nearer end, so that a weight of 0 or 1 gives that end."""
+    weight, distance = as_traced(weight) * 1.0, as_traced(end) - start
+    return where(abs(weight) < 0.5, fma(weight, distance, start), fma(weight - 1.0, distance, end))
 
 
 def pow(base: Term, exponent: Term) -> Traced:
@@ -197,17 +196,17 @@ def logsigmoid(x: Term) -> Traced:
 
 def silu(x: Term) -> Traced:
     """`x * sigmoid(x)`."""
-    return sigmoid(x) * x
+    return apply("swish", x)
 
 
 def mish(x: Term) -> Traced:
     """`x * tanh(softplus(x))`."""
-    return apply("mish_gate", x) * x
+    return apply("mish", x)
 
 
 def relu(x: Term) -> Traced:
     """x, or 0 where x is negative."""
-    return _bound("maximum", x, 0, "second")
+    return bound("maximum", x, 0, "second")
 
 
 def relu6(x: Term) -> Traced:
@@ -217,12 +216,12 @@ def relu6(x: Term) -> Traced:
 
 def hardsigmoid(x: Term) -> Traced:
     """`clamp(x / 6 + 1 / 2, 0, 1)`."""
-    return hardtanh(fma(x, 1 / 6, 0.5), 0, 1)
+    return apply("hardsigmoid", x, 1 / 6, 0.5)
 
 
 def hardswish(x: Term) -> Traced:
     """`x * hardsigmoid(x)`."""
-    return hardsigmoid(x) * x
+    return apply("hardswish", x, 1 / 6, 0.5)
 
 
 def row_sum(x: Term) -> Traced:
@@ -242,13 +241,13 @@ def row_max(x: Term) -> Traced:
 
 def hardtanh(x: Term, min_val: Term = -1, max_val: Term = 1) -> Traced:
     """As `clamp`, but with no gradient at the bounds."""
-    return _bound("minimum", _bound("maximum", x, min_val, "second"), max_val, "second")
+    return bound("minimum", bound("maximum", x, min_val, "second"), max_val, "second")
 
 
 def leaky_relu(x: Term, negative_slope: Term = 0.01) -> Traced:
     """x, or `negative_slope * x` where x is negative."""
     x = as_traced(x)
-    return where(x > 0.0, x, x * negative_slope)
+    return where(x > 0, x, x * negative_slope)
 
 
 def elu(x: Term, alpha: Term = 1.0) -> Traced:
@@ -265,16 +264,11 @@ def softplus(x: Term, beta: Term | None = None) -> Traced:
     return where(scaled > 40.0, x, softplus(scaled) * reciprocal(beta))
 
 
-def gelu_tanh_exponent(x: Term) -> Traced:
-    """The tanh form of GELU is x times the sigmoid of this."""
-    return fma(square(x), GELU_TANH_TERMS[1], GELU_TANH_TERMS[0]) * x
-
-
 def gelu(x: Term, approximate: str = "none") -> Traced:
     """x times the normal distribution function, or with `approximate="tanh"` its usual approximation."""
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu's approximate is 'none' or 'tanh', not {approximate!r}")
-    return apply("gelu", x) if approximate == "none" else sigmoid(gelu_tanh_exponent(x)) * x
+    return apply("gelu" if approximate == "none" else "gelu_tanh", x)
 
 
 BINARY: dict[str, Callable[[Traced, Traced], Traced]] = {

@@ -1,18 +1,27 @@
-"""The gradient of a formula, as another formula. At corners it is torch's."""
+"""The gradient of a formula, as another formula. At corners it is torch's.
+
+What a `where`, a minimum or a maximum did not choose adds exactly nothing, even if its derivative is infinite or NaN.
+So a gradient travels with the conditions under which it was chosen, and is replaced by 0 only where two of them meet or
+an argument is reached. In `where(x > 0, sqrt(x), x)`, the shares `g * 0.5 / sqrt(x)` if x > 0 and `g` otherwise meet
+at `x`, and become one `where`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import lru_cache
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from typing import NamedTuple
 
 from lanewise.formula import functions
+from lanewise.formula.activations import ACTIVATIONS
 from lanewise.formula.functions import where
 from lanewise.formula.promotion import COMPARISONS, LOGICAL, ROUNDINGS, SHIFTS
-from lanewise.formula.tracing import Formula, Term, Traced, apply, as_traced, trace
+from lanewise.formula.tracing import STATISTICS, Formula, Term, Traced, apply, trace
 
 # The derivative of each function of one operand, from the operand and the result.
-SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
+_SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
     "absolute": lambda x, y: functions.sign(x),
     "sqrt": lambda x, y: 0.5 / y,
     "rsqrt": lambda x, y: y * y * y * -0.5,
@@ -37,26 +46,8 @@ SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
     "gelu": lambda x, y: apply("gelu_slope", x),
     "gelu_slope": lambda x, y: apply("normal_density", x) * (2.0 - x * x),
 }
-
-
-def power_slope(base: Traced, exponent: Traced) -> Traced:
-    return where(exponent == 0.0, 0.0, exponent * base ** (exponent - 1.0))
-
-
-def _bound_shares(value: Traced, grad: Traced) -> list[Term]:
-    a, b = value.operands
-    a_wins, b_wins = (a > b, a < b) if value.operation == "maximum" else (a < b, a > b)
-    ties: dict[str, tuple[Term, Term]] = {"first": (grad, 0.0), "second": (0.0, grad), "": (grad * 0.5, grad * 0.5)}
-    a_tie, b_tie = ties[value.attribute]
-    return [where(a_wins, grad, where(b_wins, 0.0, a_tie)), where(b_wins, grad, where(a_wins, 0.0, b_tie))]
-
-
-def _row_max_share(x: Traced, y: Traced, grad: Traced) -> Traced:
-    return where(x == y, functions.row_sum(grad) / functions.row_sum(x == y), 0.0)
-
-
 # The shares of the operands in a gradient `g` of a result `y`. None stands for no share.
-_SHARES: dict[str, Callable[..., list[Term | None]]] = {
+_SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
     "add": lambda g, y, a, b: [g, g],
     "subtract": lambda g, y, a, b: [g, -g],
     "multiply": lambda g, y, a, b: [g * b, g * a],
@@ -64,48 +55,119 @@ _SHARES: dict[str, Callable[..., list[Term | None]]] = {
     "remainder": lambda g, y, a, b: [g, -g * (a // b)],
     "negate": lambda g, y, x: [-g],
     "fma": lambda g, y, a, b, c: [g * b, g * a, g],
-    "where": lambda g, y, condition, a, b: [None, where(condition, g, 0.0), where(condition, 0.0, g)],
-    "minimum": lambda g, y, a, b: [*_bound_shares(y, g)],
-    "maximum": lambda g, y, a, b: [*_bound_shares(y, g)],
     "copysign": lambda g, y, a, b: [g * functions.sign(a) * functions.sign(y), None],
-    "pow": lambda g, y, a, b: [g * power_slope(a, b), g * where((a == 0.0) & (b >= 0.0), 0.0, y * functions.log(a))],
-    # A statistic stands at every index of its row, and each of them brings a gradient.
-    "row_sum": lambda g, y, x: [functions.row_sum(g)],
-    "row_mean": lambda g, y, x: [functions.row_mean(g)],
-    "row_max": lambda g, y, x: [_row_max_share(x, y, g)],
+    "pow": lambda g, y, a, b: [
+        g * where(b == 0.0, 0.0, b * a ** (b - 1.0)),
+        g * where((a == 0.0) & (b >= 0.0), 0.0, y * functions.log(a)),
+    ],
 }
+_FLAT = (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide")
 
 
-def _shares(value: Traced, grad: Traced) -> list[Term | None]:
-    if value.operation in SLOPES:
-        return [grad * SLOPES[value.operation](value.operands[0], value)]
-    if value.operation in (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide"):
+class _Share(NamedTuple):
+    """A part of a gradient, which counts only where each condition has the truth that goes with it."""
+
+    value: Traced
+    choices: tuple[tuple[Traced, bool], ...] = ()
+
+    def chosen(self, condition: Traced, truth: bool = True) -> _Share:
+        return _Share(self.value, (*self.choices, (condition, truth)))
+
+    def after(self, count: int) -> Traced:
+        """The value, or 0 where one of the choices after the first few went the other way."""
+        value = self.value
+        for condition, truth in self.choices[count:]:
+            value = where(condition, value, 0.0) if truth else where(condition, 0.0, value)
+        return value
+
+    def counts(self, count: int = 0) -> Traced:
+        """Where all the choices after the first few went its way."""
+        return reduce(operator.and_, [_truth(condition, truth) for condition, truth in self.choices[count:]])
+
+
+def _truth(condition: Traced, truth: bool) -> Traced:
+    if condition.operation not in COMPARISONS:
+        condition, truth = condition == 0, not truth
+    return condition if truth else ~condition
+
+
+def _added(a: _Share, b: _Share) -> _Share:
+    count = 0
+    while count < min(len(a.choices), len(b.choices)) and all(map(operator.is_, a.choices[count], b.choices[count])):
+        count += 1
+    common, own, other = a.choices[:count], a.choices[count:], b.choices[count:]
+    if len(own) == len(other) == 1 and own[0][0] is other[0][0]:
+        return _Share(where(own[0][0], *((a.value, b.value) if own[0][1] else (b.value, a.value))), common)
+    total = _Share(a.after(count) + b.after(count), common)
+    return total.chosen(a.counts(count) | b.counts(count)) if own and other else total
+
+
+def _bound_shares(y: Traced, grad: _Share) -> list[_Share | None]:
+    a, b = y.operands
+    high, low = (a, b) if y.operation == "maximum" else (b, a)  # `a` is chosen where `high > low`
+    if y.attribute == "first":
+        return [grad.chosen(high >= low), grad.chosen(high < low)]
+    if y.attribute == "second":
+        return [grad.chosen(high > low), grad.chosen(high <= low)]
+    halved = grad._replace(value=where(a == b, grad.value * 0.5, grad.value))
+    return [halved.chosen(high < low, False), halved.chosen(high > low, False)]
+
+
+def _row_share(y: Traced, grad: _Share) -> _Share:
+    """A statistic stands at every index of its row, and each of them brings a gradient."""
+    share = _Share(apply("row_mean" if y.operation == "row_mean" else "row_sum", grad.after(0)))
+    if grad.choices:
+        share = share.chosen(functions.row_max(grad.counts() * 1.0) > 0.0)
+    if y.operation != "row_max":
+        return share
+    is_greatest = y.operands[0] == y
+    return share._replace(value=share.value / functions.row_sum(is_greatest)).chosen(is_greatest)
+
+
+def _shares(y: Traced, grad: _Share) -> Sequence[_Share | None]:
+    operation, operands = y.operation, y.operands
+    if operation in _FLAT:
         return []
-    return _SHARES[value.operation](grad, value, *value.operands)
+    if operation == "where":
+        return [None, grad.chosen(operands[0]), grad.chosen(operands[0], False)]
+    if operation in ("minimum", "maximum"):
+        return _bound_shares(y, grad)
+    if operation in STATISTICS:
+        return [_row_share(y, grad)]
+    if operation in ACTIVATIONS:
+        _, slope, is_sloped = ACTIVATIONS[operation]
+        share = grad._replace(value=grad.value * slope(*operands))
+        return [share.chosen(is_sloped(*operands)) if is_sloped else share]
+    if operation in _SLOPES:
+        return [grad._replace(value=grad.value * _SLOPES[operation](operands[0], y))]
+    return [
+        None if value is None else grad._replace(value=value) for value in _SHARES[operation](grad.value, y, *operands)
+    ]
 
 
 @lru_cache(maxsize=1024)
-def gradient(formula: Formula, wanted: tuple[int, ...]) -> Formula:
-    """A formula of the same arguments and then a gradient for each result, which gives those of the wanted arguments.
+def gradient(formula: Formula, wanted: tuple[int, ...], used: tuple[int, ...] | None = None) -> Formula:
+    """A formula of the same arguments and then a gradient for each used result, which gives the wanted arguments'.
 
     They have the results' full shape: the caller sums the gradient of an argument that was broadcast.
     """
+    results = formula.results if used is None else [formula.results[index] for index in used]
 
     def backward(*arguments: Traced) -> list[Term]:
         values = formula.replay(arguments)
-        grads: dict[int, Traced] = {}
+        grads: dict[int, _Share] = {}
 
-        def accumulate(place: int, share: Term) -> None:
-            grads[place] = grads[place] + share if place in grads else as_traced(share)
+        def accumulate(place: int, share: _Share) -> None:
+            grads[place] = _added(grads[place], share) if place in grads else share
 
-        for result, grad in zip(formula.results, arguments[formula.argument_count :]):
-            accumulate(result, grad)
+        for result, grad in zip(results, arguments[formula.argument_count :]):
+            accumulate(result, _Share(grad))
         for place, step in reversed(list(enumerate(formula.steps))):
             if place in grads and step.operands:
                 for operand, share in zip(step.operands, _shares(values[place], grads[place])):
                     if share is not None:
                         accumulate(operand, share)
-        places = {step.attribute: place for place, step in enumerate(formula.steps) if step.operation == "argument"}
-        return [grads.get(places.get(position, -1), 0.0) for position in wanted]
+        found = {formula.steps[at].attribute: grads[at] for at in grads if formula.steps[at].operation == "argument"}
+        return [found[position].after(0) if position in found else 0.0 for position in wanted]
 
-    return trace(backward, formula.argument_count + len(formula.results))
+    return trace(backward, formula.argument_count + len(results))

@@ -1,37 +1,57 @@
-"""The types of a formula's values: NumPy's promotion, with f32 in place of f64 unless an array has 64 bits."""
+"""The default type of a result: the promotion, by the caller's library, of the arguments whose values reach it.
+
+In `where(label == 0, 0, x * 2)` only `x` and two whole numbers reach the result, so it has the type of `x`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import BOOL, E8M0, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
+from lanewise.core.promotion import ONEDNN, Promotion
 from lanewise.formula.tracing import Formula
 from lanewise.ir.conversion import FLOAT_FORMATS
 
 COMPARISONS = ("less", "less_equal", "equal")
 LOGICAL = ("and", "or", "xor", "not")
 SHIFTS = ("shift_left", "shift_right")
-# Of integers, these depend on low bits that a float would lose, so they are exact wherever they stand.
-DIGITAL = ("floor_divide", "remainder", "and", "or", "xor", *SHIFTS)
-# Of integers, these give an integer, exactly.
-CLOSED = (*DIGITAL, "add", "subtract", "multiply", "negate", "absolute", "minimum", "maximum", "where")
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
+# Of bools these give a bool by default, as in NumPy.
+_CLOSED_ON_BOOLS = (*LOGICAL, *ROUNDINGS, "add", "multiply", "absolute", "minimum", "maximum", "where", "row_max")
+# Of integers these give an integer, exactly.
+CLOSED = (*_CLOSED_ON_BOOLS, *SHIFTS, "subtract", "negate", "floor_divide", "remainder", "fma", "pow", "row_sum")
 
 
 class Scalar(NamedTuple):
-    """The class of a Python number: f64 for a float, or the least of a few integer types that holds it."""
+    """The class of a Python number: bool, f64, or the least of a few integer types that holds it."""
 
     dtype: DType
 
 
-ArgumentType: TypeAlias = DType | Scalar
+class WeakArray(NamedTuple):
+    """An array that widens no other of its kind: torch's of rank 0, and one that JAX made of a Python number."""
 
-REAL = Scalar(F64)
+    dtype: DType
+    is_number: bool  # JAX's, whose own type counts for nothing
+
+
+ArgumentType: TypeAlias = DType | Scalar | WeakArray
+Reach: TypeAlias = frozenset[ArgumentType]
+
+TRUTH, WHOLE, REAL = Scalar(BOOL), Scalar(S64), Scalar(F64)
+_SUMMED = Scalar(S8)  # no number has this class: it marks integers that were added up, and so need room
+_CONSTANTS = {"truth": TRUTH, "integer": WHOLE, "real": REAL}
+
+
+def stored_type(argument: ArgumentType) -> DType:
+    return argument if isinstance(argument, DType) else argument.dtype
 
 
 def element_type(argument: ArgumentType) -> DType:
-    return argument.dtype if isinstance(argument, Scalar) else argument.holds or argument
+    dtype = stored_type(argument)
+    return dtype.holds or dtype
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
@@ -50,67 +70,62 @@ def _holds(wide: DType, narrow: DType) -> bool:
     return mantissa_bits >= FLOAT_FORMATS[narrow].mantissa_bits and bias >= FLOAT_FORMATS[narrow].bias
 
 
-def _common(a: ArgumentType, b: ArgumentType, widest: DType) -> ArgumentType:
-    if isinstance(a, Scalar):
-        if isinstance(b, Scalar):
-            return a if a.dtype.is_float else b
-        a, b = b, a
-    assert isinstance(a, DType)
-    if isinstance(b, Scalar):
-        if b.dtype.is_float:
-            return a if a.is_float else widest
-        return S64 if a is BOOL else a
-    candidates = (a, b, U8, S8, U16, S16, U32, S32, U64, S64, F16, F32)
-    return next((dtype for dtype in candidates if _holds(dtype, a) and _holds(dtype, b)), widest)
+def _rank(dtype: DType) -> int:
+    """Bools give way to integers, and integers to all else."""
+    return 0 if dtype is BOOL else 1 if dtype.is_integer else 2
 
 
-def widest_float(types: Sequence[ArgumentType]) -> DType:
-    """f64 if an array has 64 bits, else f32."""
-    return F64 if any(isinstance(dtype, DType) and dtype.bits == 64 for dtype in types) else F32
+def has_wide_integer(types: Collection[DType], bits: int | None) -> bool:
+    return bits is not None and any(dtype.is_integer and dtype.bits >= bits for dtype in types)
 
 
-def _settled(dtype: ArgumentType, widest: DType) -> DType:
-    if isinstance(dtype, DType):
-        return dtype
-    return widest if dtype.dtype.is_float else S64
+def _real_type(types: Collection[DType], promotion: Promotion) -> DType:
+    return F64 if has_wide_integer(types, promotion.wide_integer_bits) else promotion.real
 
 
-def _packed(arguments: Sequence[ArgumentType]) -> list[ArgumentType]:
-    return [dtype if isinstance(dtype, Scalar) else element_type(dtype) for dtype in arguments]
+def _common(types: Collection[DType], promotion: Promotion) -> DType:
+    """The least type that holds them all, or the float that comes nearest."""
+    if promotion.wide_integer_bits is None:
+        types = [dtype for dtype in types if dtype.is_float] or types
+    candidates = (*types, U8, S8, U16, S16, U32, S32, U64, S64, F16, F32)
+    common = next((wide for wide in candidates if all(_holds(wide, dtype) for dtype in types)), None)
+    if common is None:
+        return F64 if F64 in types else _real_type(types, promotion)
+    return promotion.whole if common is S64 and all(dtype.bits < 64 for dtype in types) else common
 
 
-def _promoted(types: Sequence[ArgumentType], widest: DType) -> ArgumentType:
-    common, *others = sorted(types, key=lambda dtype: isinstance(dtype, Scalar))
-    for other in others:
-        common = _common(common, other, widest)
-    return common
+@lru_cache(maxsize=1024)
+def promote(reach: Reach, promotion: Promotion) -> DType:
+    """Arrays decide. A weak array, and after it a number, has a say only if it is of a higher kind."""
+    arrays = [element_type(each) for each in reach if isinstance(each, DType)]
+    weak = [element_type(each) for each in reach if isinstance(each, WeakArray) and not each.is_number]
+    if any(dtype.is_float and dtype.bits < 16 for dtype in (*arrays, *weak)):  # no library promotes these
+        arrays, weak, promotion = arrays + weak, [], ONEDNN
+    common = _common(arrays, promotion) if arrays else BOOL
+    if weak and _rank(weakest := _common(weak, promotion)) > _rank(common):
+        common = _common([common, weakest], promotion)
+    rank = max([_rank(element_type(each)) for each in reach], default=0)
+    if rank > _rank(common):
+        return promotion.whole if rank == 1 else _real_type(arrays, promotion)
+    return promotion.whole if _SUMMED in reach and common.is_integer and common.bits < 64 else common
 
 
-def promote(arguments: Sequence[ArgumentType]) -> DType:
-    """The default type of a result of these operands."""
-    widest = widest_float(arguments)
-    return _settled(_promoted(_packed(arguments), widest), widest)
-
-
-def step_types(formula: Formula, arguments: Sequence[ArgumentType]) -> list[ArgumentType]:
-    """The type that NumPy would give each step."""
-    widest, packed = widest_float(arguments), _packed(arguments)
-    types: list[ArgumentType] = []
+def reaches(formula: Formula, arguments: Sequence[ArgumentType]) -> list[Reach]:
+    """For each step, what its default type is the promotion of. A float function counts as a float number."""
+    found: list[Reach] = []
     for operation, operands, attribute in formula.steps:
-        given = [types[operand] for operand in operands]
-        if operation == "argument":
-            types.append(packed[int(attribute)])
-        elif not operands:
-            types.append(REAL if operation == "real" else Scalar(S64))
-        elif operation in COMPARISONS or operation == "not":
-            types.append(BOOL)
-        elif operation in CLOSED or operation in ROUNDINGS:
-            types.append(_promoted(given[1:] if operation == "where" else given, widest))
+        if not operands:
+            found.append(frozenset([arguments[int(attribute)] if operation == "argument" else _CONSTANTS[operation]]))
+        elif operation in COMPARISONS:
+            found.append(frozenset([TRUTH]))
         else:
-            types.append(_promoted([*given, REAL], widest))
-    return types
+            least = TRUTH if operation in _CLOSED_ON_BOOLS else WHOLE if operation in CLOSED else REAL
+            own = frozenset([_SUMMED if operation == "row_sum" else least])
+            found.append(own.union(*[found[operand] for operand in operands[operation == "where" :]]))
+    return found
 
 
-def default_types(formula: Formula, arguments: Sequence[ArgumentType]) -> tuple[DType, ...]:
-    types, widest = step_types(formula, arguments), widest_float(arguments)
-    return tuple(_settled(types[result], widest) for result in formula.results)
+@lru_cache(maxsize=1024)
+def default_types(formula: Formula, arguments: tuple[ArgumentType, ...], promotion: Promotion) -> tuple[DType, ...]:
+    found = reaches(formula, arguments)
+    return tuple([promote(found[result], promotion) for result in formula.results])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -18,7 +18,7 @@ Term: TypeAlias = "Traced | float"
 
 
 class Step(NamedTuple):
-    """An operation on earlier steps. Leaves are `argument` (its position), `integer` and `real` (in hexadecimal)."""
+    """An operation on earlier steps. Leaves: `argument` (its position), `truth`, `integer`, `real` (in hex)."""
 
     operation: str
     operands: tuple[int, ...] = ()
@@ -59,12 +59,16 @@ class Formula:
                 pending += () if self.steps[place].operation in STATISTICS else self.steps[place].operands
         return sorted(needed)
 
-    def replay(self, arguments: Sequence[Term]) -> list[Traced]:
-        """Every step as part of a new trace, with these arguments."""
+    def replay(
+        self, arguments: Sequence[Term], functions: Mapping[str, Callable[..., Traced]] | None = None
+    ) -> list[Traced]:
+        """Every step as part of a new trace, with these arguments, and these functions in place of operations."""
         values: list[Traced] = []
         for operation, operands, attribute in self.steps:
             if operation == "argument":
                 values.append(as_traced(arguments[int(attribute)]))
+            elif functions and operation in functions:
+                values.append(functions[operation](*[values[operand] for operand in operands]))
             else:
                 values.append(Traced(operation, tuple(values[operand] for operand in operands), attribute))
         return values
@@ -128,7 +132,7 @@ class Traced:
         if exponent in (0.5, -0.5):
             return apply("sqrt" if exponent > 0 else "rsqrt", self)
         if exponent not in range(-2, _LARGEST_UNROLLED_POWER + 1) or exponent == 0:
-            return apply("pow", self, exponent)
+            return apply("pow", self, exponent if exponent >= 0 else float(exponent))
         power = base = self if isinstance(exponent, int) and exponent > 0 else self * 1.0
         for _ in range(abs(int(exponent)) - 1):
             power = power * base
@@ -185,6 +189,8 @@ def as_traced(term: object) -> Traced:
     if isinstance(term, Traced):
         return term
     term = term.item() if isinstance(term, np.generic) else term  # `numbers` knows neither bool nor ml_dtypes' types
+    if isinstance(term, bool):
+        return Traced("truth", (), int(term))
     if isinstance(term, numbers.Integral) and -(1 << 63) <= int(term) < 1 << 64:
         return Traced("integer", (), int(term))
     if isinstance(term, numbers.Real):
@@ -202,7 +208,7 @@ def apply(operation: str, *operands: Term) -> Traced:
     return Traced(operation, tuple([as_traced(operand) for operand in operands]))
 
 
-def trace(function: Callable[..., Any], count: int) -> Formula:
+def trace(function: Callable[..., Any], count: int, is_limited: bool = True) -> Formula:
     """The formula of a function of `count` arguments, which returns one value or several."""
     arguments = [Traced("argument", (), position) for position in range(count)]
     returned = function(*arguments)
@@ -224,6 +230,6 @@ def trace(function: Callable[..., Any], count: int) -> Formula:
             raise ArgumentError("a traced value was kept from the tracing of another function; pass it as an argument")
         step = Step(value.operation, tuple([places[id(operand)] for operand in value.operands]), value.attribute)
         places[id(pending.pop())] = steps.setdefault(step, len(steps))
-        if len(steps) > MAX_STEPS:
+        if is_limited and len(steps) > MAX_STEPS:
             raise LimitError(f"a formula may have at most {MAX_STEPS} operations; split the function in two")
     return Formula(list(steps), [places[id(result)] for result in results], count, returns_tuple)

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from lanewise.arrays import dlpack_arrays
-from lanewise.arrays.jax_arrays import JaxLibrary, check_type, enable_x64, place_of
+from lanewise.arrays.jax_arrays import JaxLibrary, check_type, enable_x64, place_of, typing_of
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Runner, Signature
 from lanewise.arrays.reading import READERS, read_all
 from lanewise.arrays.tensor import Geometry, Tensor
@@ -49,14 +49,14 @@ class _StagedLibrary(JaxLibrary):
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
         addresses.append(array.array)
-        return self, array.array.dtype, array.array.shape, array.place
+        return self, array.array.dtype, array.array.shape, array.place, *typing_of(array.array)
 
     def describe(self, signature: Signature) -> Description:
-        _, native, shape, place = signature
+        _, native, shape, place, *typing = signature
         check_type(native)
         if not all(isinstance(extent, int) for extent in shape):
             raise ArrayError(f"its shape {shape} is symbolic")
-        return Description(self, place, from_numpy(native), shape, row_major_strides(shape), 0, False)
+        return Description(self, place, from_numpy(native), shape, row_major_strides(shape), 0, False, *typing)
 
     def integration(self, place: Any) -> None:
         return None

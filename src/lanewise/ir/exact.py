@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
+from lanewise.core.dtypes import S8, S16, S32, S64, U8, U16, U32, U64, DType
 from lanewise.core.errors import LimitError
 from lanewise.ir import Value
-from lanewise.ir.conversion import wrap_integer
+from lanewise.ir.conversion import to_integer, wrap_integer
 
 MAX_WORDS = 8
 
@@ -212,11 +212,10 @@ def _count(count: Exact, register: DType) -> tuple[Value, Value]:
 
 
 def shift_left(x: Exact, count: Exact) -> Exact:
-    if count.high >= 64:
-        raise LimitError("the count of `<<` in this formula could be 64 or more; bound it, as in `x << (n & 31)`")
+    """A count of 64 or more gives 0, as in NumPy."""
     register = U32 if count.high < 32 else U64
     places, is_held = _count(count, register)
-    return multiply(x, Exact((is_held.to(register) << places,), 0, 1 << max(count.high, 0)))
+    return multiply(x, Exact((is_held.to(register) << places,), 0, 1 << min(max(count.high, 0), 63)))
 
 
 def shift_right(x: Exact, count: Exact) -> Exact:
@@ -227,14 +226,44 @@ def shift_right(x: Exact, count: Exact) -> Exact:
     return Exact((shifted,), min(x.low >> least, 0), max(x.high >> least, -1))
 
 
+def power(base: Exact, exponent: Exact) -> Exact:
+    """The magnitude saturates at 64 bits. A negative exponent gives 0 unless the base is 1 or -1, as in torch."""
+    zero, one, most = constant(0), constant(1), constant((1 << 64) - 1)
+
+    def has_bit(x: Exact, bit: int) -> Value:
+        return ~equal(bitwise(operator.and_, x, constant(1 << bit)), zero)
+
+    size, count = minimum(absolute(base), most), minimum(maximum(exponent, zero), constant(64))
+    total, square = one, size
+    for bit in range(count.high.bit_length()):
+        square = minimum(multiply(square, square), most) if bit else square
+        total = select(has_bit(count, bit), minimum(multiply(total, square), most), total)
+    if exponent.low < 0:
+        total = select(less(exponent, zero) & ~equal(size, one), zero, total)
+    return select(less(base, zero) & has_bit(exponent, 0), negate(total), total) if base.low < 0 else total
+
+
 def to_float(x: Exact, register: DType) -> Value:
     if len(x.words) == 1:
         word = x.words[0]
         return (word.to(S32) if word.dtype.bits < 32 else word).to(register)
-    magnitude = ir.constant(0.0, F64)
-    for word in reversed(absolute(x).words):
-        magnitude = magnitude * 2.0**64 + word.to(F64)
-    return ir.select(less(x, constant(0)), -magnitude, magnitude).to(register)
+    *lower, highest = absolute(x).words
+    magnitude = highest.to(register)
+    for word in reversed(lower):
+        magnitude = magnitude * 2.0**64 + word.to(register)
+    return ir.select(less(x, constant(0)), -magnitude, magnitude)
+
+
+def from_bits(bits: Value, dtype: DType) -> Exact:
+    return Exact((to_integer(bits, dtype),), *dtype.limits)
+
+
+def wrapped(x: Exact, dtype: DType) -> Exact:
+    """The element of an integer type that has the same low bits."""
+    if dtype.limits[0] <= x.low and x.high <= dtype.limits[1]:
+        return x
+    bits = x.words[0].to(dtype.raw)
+    return from_bits(bits & 15 if dtype.bits == 4 else bits, dtype)
 
 
 def to_bits(x: Exact, dtype: DType) -> Value:

@@ -11,8 +11,7 @@ from lanewise.core.errors import ArgumentError
 from lanewise.core.layout import Layout
 from lanewise.core.view import View
 from lanewise.formula import functions
-from lanewise.formula.eltwise import Derivative
-from lanewise.formula.promotion import promote
+from lanewise.formula.promotion import REAL
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.kernels.copy.planner import plan_map
 from lanewise.ops.chain import (
@@ -21,9 +20,9 @@ from lanewise.ops.chain import (
     Term,
     broadcast_shape,
     check_operand_count,
+    common_type,
     default_types,
     map_problem,
-    promotion_types,
     real,
     spread,
 )
@@ -55,7 +54,7 @@ def binary(
 ) -> Planner:
     stage = binary_stage(op)
     terms = {"a": array_or_number(a, "a"), "b": array_or_number(b, "b")}
-    (default_type,) = default_types(_bare_formula(stage), promotion_types([a, b]))
+    (default_type,) = default_types(job, _bare_formula(stage), [a, b])
     return _plan_pair(job, stage, terms, scales, default_type, _Ending(layout, dtype, saturate, post, out))
 
 
@@ -73,7 +72,7 @@ def where(
 ) -> Planner:
     terms = {"a": array_or_number(a, "a"), "b": array_or_number(b, "b"), "cond": array_or_number(cond, "cond")}
     return _plan_pair(
-        job, _select, terms, scales, promote(promotion_types([a, b])), _Ending(layout, dtype, saturate, post, out)
+        job, _select, terms, scales, common_type(job, [a, b]), _Ending(layout, dtype, saturate, post, out)
     )
 
 
@@ -90,12 +89,14 @@ def eltwise(
 ) -> Planner:
     x = array(x, "x")
     chain = Chain().add(forward, x, *parameters)
-    return _plan_chain(job, chain, [x], x.shape, x.dtype, _Ending(layout, dtype, saturate, post, out))
+    return _plan_chain(
+        job, chain, [x], x.shape, _float_if_needed(job, chain, [x]), _Ending(layout, dtype, saturate, post, out)
+    )
 
 
 def eltwise_backward(
     job: Job,
-    derivative: Derivative,
+    derivative: Stage,
     layout: object,
     dtype: object,
     saturate: bool,
@@ -108,9 +109,9 @@ def eltwise_backward(
     name, data = ("src", src) if dst is None else ("dst", dst)
     terms = {"grad": array_or_number(grad, "grad"), name: array_or_number(data, name)}
     shape, given = broadcast_shape(terms), list(terms.values())
-    chain = Chain().add(_backward_stage(derivative), *[spread(terms[name], shape, name) for name in terms], *parameters)
+    chain = Chain().add(derivative, *[spread(terms[name], shape, name) for name in terms], *parameters)
     return _plan_chain(
-        job, chain, given, shape, promote(promotion_types(given)), _Ending(layout, dtype, saturate, None, out)
+        job, chain, given, shape, _float_if_needed(job, chain, given), _Ending(layout, dtype, saturate, None, out)
     )
 
 
@@ -119,21 +120,21 @@ def fused(
 ) -> Planner:
     terms, shape = fused_terms(args)
     count, views = len(formula.results), [term for term in terms if isinstance(term, View)]
-    default_layout = first_layout(job, args, shape)
+    default_layout, defaults = first_layout(job, args, shape), default_types(job, formula, args)
     outputs = [
         job.result(
             given, shape, default, dtype=asked, layout=tag, default_layout=default_layout, in_place=views, name=name
         )
         for (name, given), default, asked, tag in zip(
             named_outs(out, count, formula.returns_tuple),
-            default_types(formula, promotion_types(args)),
+            defaults,
             for_each(dtype, count, "dtype"),
             for_each(layout, count, "layout"),
         )
     ]
     if formula.returns_tuple:
         job.assemble = tuple
-    problem = map_problem(formula, terms, outputs, saturate)
+    problem = map_problem(job, formula, terms, outputs, defaults, saturate)
     return lambda traits: plan_map(problem, traits)
 
 
@@ -167,9 +168,11 @@ def _select(a: Traced, b: Traced, condition: Traced) -> Traced:
     return functions.where(condition, a, b)
 
 
-@cache
-def _backward_stage(derivative: Derivative) -> Stage:
-    return derivative.backward
+def _float_if_needed(job: Job, chain: Chain, data: list[Term]) -> DType:
+    """The data's own type, unless the function takes integers to fractions."""
+    own = data[0].dtype if len(data) == 1 else common_type(job, data)
+    is_fractional = not own.is_float and default_types(job, chain.formula, chain.terms)[0].is_float
+    return common_type(job, data, REAL) if is_fractional else own
 
 
 @cache
@@ -215,6 +218,5 @@ def _plan_chain(
     result = job.result(
         out, shape, default_type, dtype=dtype, layout=layout, default_layout=default_layout, in_place=chain.views
     )
-    problem = chain.problem(result, saturate)
-    job.problems.append(problem)
+    problem = chain.problem(job, result, default_type, saturate)
     return lambda traits: plan_map(problem, traits)

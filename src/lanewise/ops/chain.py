@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -14,7 +14,7 @@ from lanewise.formula import promotion
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.formula.typed import ONLY_MOVED, compute
 from lanewise.kernels.copy.problem import Problem
-from lanewise.ops.job import Scalar
+from lanewise.ops.job import Job, Scalar
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
@@ -41,8 +41,13 @@ class Chain:
     def views(self) -> list[View]:
         return [term for term in self.terms if isinstance(term, View)]
 
-    def problem(self, output: View, saturate: bool) -> Problem:
-        return map_problem(_formula(tuple(self.stages)), self.terms, (output,), saturate)
+    @property
+    def formula(self) -> Formula:
+        return _formula(tuple(self.stages))
+
+    def problem(self, job: Job, output: View, default: DType, saturate: bool) -> Problem:
+        job.maps.append((self.formula, self.terms))
+        return map_problem(job, self.formula, self.terms, (output,), (default,), saturate)
 
 
 @lru_cache(maxsize=1024)
@@ -74,19 +79,27 @@ def check_operand_count(count: int) -> None:
         raise LimitError(f"a call has {count} operands and results; the limit is {MAX_OPERANDS}")
 
 
-def map_problem(formula: Formula, terms: Sequence[Term], outputs: Sequence[View], saturate: bool) -> Problem:
+def map_problem(
+    job: Job,
+    formula: Formula,
+    terms: Sequence[Term],
+    outputs: Sequence[View],
+    defaults: tuple[DType, ...],
+    saturate: bool,
+) -> Problem:
     """`terms` are the formula's arguments. The views among them have the outputs' shape."""
     check_operand_count(len(terms) + len(outputs))
     saturate = flag(saturate, "saturate")
     inputs = [term for term in terms if isinstance(term, View)]
-    types = dict.fromkeys([view.dtype for view in (*inputs, *outputs)])
-    if any(dtype is C128 or dtype.is_time for dtype in types):
+    types = tuple(map(job.type_of, terms))
+    stored = dict.fromkeys([view.dtype for view in (*inputs, *outputs)])
+    if any(dtype is C128 or dtype.is_time for dtype in stored):
         is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
-        if not is_move or len(types) > 1:
-            raise DTypeError(ONLY_MOVED if C128 in types else _TIMES_ONLY_MOVED.format(" and ".join(map(str, types))))
-        terms = inputs = [in_words(view) for view in inputs]
+        if not is_move or len(stored) > 1:
+            raise DTypeError(ONLY_MOVED if C128 in stored else _TIMES_ONLY_MOVED.format(" and ".join(map(str, stored))))
+        inputs, types = [in_words(view) for view in inputs], (U64,) * len(inputs)
         outputs = [in_words(view) for view in outputs]
-    computation = compute(formula, argument_types(terms), tuple([view.dtype for view in outputs]), saturate)
+    computation = compute(formula, types, tuple([view.dtype for view in outputs]), saturate, job.promotion, defaults)
     numbers = tuple([term.position for term in terms if isinstance(term, Scalar)])
     return Problem(computation, tuple(inputs), tuple(outputs), numbers)
 
@@ -98,23 +111,24 @@ def in_words(view: View) -> View:
     return view.as_words() if view.dtype is C128 else view
 
 
-def argument_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
-    return tuple([term.dtype if isinstance(term, View) else promotion.Scalar(term.dtype) for term in terms])
+def common_type(job: Job, terms: Iterable[Term], *others: promotion.ArgumentType) -> DType:
+    """The promotion of these operands by the rules of the call's library."""
+    types = frozenset([*map(job.type_of, terms), *others])
+    if len(types) > 1 and len({promotion.stored_type(each) for each in types}) > 1:
+        _check_real(types)
+    return promotion.promote(types, job.promotion)
 
 
-def promotion_types(terms: Sequence[Term]) -> tuple[promotion.ArgumentType, ...]:
-    """As in NumPy, a scalar of its own brings its type. Only an array may bring 64 bits, though."""
-    if any(term.dtype.kind == "complex" for term in terms) and any(term.dtype is not terms[0].dtype for term in terms):
+def default_types(job: Job, formula: Formula, terms: Sequence[Term]) -> tuple[DType, ...]:
+    types = tuple(map(job.type_of, terms))
+    if any(term.dtype is not terms[0].dtype for term in terms):
+        _check_real(types)
+    return promotion.default_types(formula, types, job.promotion)
+
+
+def _check_real(types: Iterable[promotion.ArgumentType]) -> None:
+    if any(promotion.stored_type(each).kind == "complex" for each in types):
         raise DTypeError(ONLY_MOVED)
-    return tuple(
-        term.own_type if isinstance(term, Scalar) and term.own_type and term.own_type.bits < 64 else plain
-        for term, plain in zip(terms, argument_types(terms))
-    )
-
-
-@lru_cache(maxsize=1024)
-def default_types(formula: Formula, arguments: tuple[promotion.ArgumentType, ...]) -> tuple[DType, ...]:
-    return promotion.default_types(formula, arguments)
 
 
 def broadcast_shape(terms: dict[str, Term]) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand
         elif tensor_scale is not None:
             terms.append(array_or_number(tensor_scale, "q.tensor_scale"))
         mapped = plan_map(
-            map_problem(_SCALED if len(terms) == 2 else _TWICE_SCALED, terms, (result,), saturate), traits
+            map_problem(job, _SCALED if len(terms) == 2 else _TWICE_SCALED, terms, (result,), (F32,), saturate), traits
         )
         if schedule.launches and mapped.scratch_bytes > reserved:  # a 4-bit result takes the scratch's first bytes
             return plan(traits, mapped.scratch_bytes)

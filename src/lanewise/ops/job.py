@@ -10,7 +10,7 @@ The operands' parameters have the names that the public function gives them: pla
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,10 +19,13 @@ from lanewise.arrays.types import element_type
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
 from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, row_major
+from lanewise.core.promotion import Promotion
 from lanewise.core.traits import Traits
 from lanewise.core.view import Aliases, View
+from lanewise.formula import promotion
+from lanewise.formula.promotion import ArgumentType, WeakArray
+from lanewise.formula.tracing import Formula
 from lanewise.ir import Schedule
-from lanewise.kernels.copy.problem import Problem
 from lanewise.ops.formats import Format
 
 
@@ -30,8 +33,7 @@ class Scalar(NamedTuple):
     """A number operand. Its value comes at launch, as `ir.Number(position)`."""
 
     position: int
-    dtype: DType  # f64, or the first of s16, s32, s64 and u64 that holds it
-    own_type: DType | None = None  # that of a NumPy scalar or a bool
+    dtype: DType  # f64, bool, or the first of s16, s32, s64 and u64 that holds it
 
 
 # A View, a Scalar, None, a Static's value, or a plain tuple of these for a list, a tuple or a Bundle.
@@ -51,10 +53,11 @@ class Result(NamedTuple):
 class Job:
     """Collects an operation's results, in the order in which the caller gets them."""
 
-    def __init__(self, geometries: Sequence[Geometry | None]) -> None:
+    def __init__(self, geometries: Sequence[Geometry | None], weak: Mapping[int, WeakArray], rules: Promotion) -> None:
+        self._weak, self.promotion = weak, rules
         self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
         self.results: list[Result] = []
-        self.problems: list[Problem] = []  # the maps that make the results, for their gradients
+        self.maps: list[tuple[Formula, list[View | Scalar]]] = []  # that make the results, for their gradients
         self.read_results: set[int] = set()  # slots of results whose earlier content is read
         # The format that an lw.Quantized in `out` is to have once it is written, by the slot of its data.
         self.new_formats: dict[int, Format] = {}
@@ -105,6 +108,12 @@ class Job:
         self._check_compensation(view, compensation, name)
         self.results.append(Result(view, None, tuple(in_place)))
         return view
+
+    def type_of(self, term: View | Scalar) -> ArgumentType:
+        """What an operand brings to a promotion."""
+        if isinstance(term, Scalar):
+            return promotion.Scalar(term.dtype)
+        return self._weak.get(term.slot, term.dtype)
 
     def layout_of(self, view: View) -> Layout:
         """An lw.Tensor's layout, or the plain one in which the axes lie in the order of the view's strides."""

@@ -6,12 +6,10 @@ import operator
 from itertools import accumulate
 
 from lanewise.core.checks import check_count, normal_axis
-from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, ShapeError
 from lanewise.core.view import View
-from lanewise.formula.promotion import promote
 from lanewise.kernels.copy.planner import plan_concat, plan_split
-from lanewise.ops.chain import Chain, Term, identity, in_words, promotion_types, real, to_real
+from lanewise.ops.chain import Chain, Term, common_type, identity, in_words, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times, kind_of, several
 from lanewise.ops.post import post_stages
 
@@ -35,7 +33,9 @@ def concat(
     whole_views = [
         term for term in [*views, *(term for _, terms in stages for term in terms)] if isinstance(term, View)
     ]
-    whole = job.result(out, shape, _common_type(views), dtype=dtype, layout=layout, in_place=whole_views)
+    # Beside times, a piece of any other type or unit is refused.
+    default = next((view.dtype for view in views if view.dtype.is_time), None) or common_type(job, views)
+    whole = job.result(out, shape, default, dtype=dtype, layout=layout, in_place=whole_views)
 
     pieces = []
     for index, (view, scale, start, stop) in enumerate(
@@ -46,8 +46,7 @@ def concat(
             chain.add(operator.mul, _single(scale, view.shape, f"scales[{index}]"))
         for stage, terms in stages:
             chain.add(stage, *[term.slice(axis, start, stop) if isinstance(term, View) else term for term in terms])
-        pieces.append(chain.problem(whole.slice(axis, start, stop), saturate))
-    job.problems += pieces
+        pieces.append(chain.problem(job, whole.slice(axis, start, stop), default, saturate))
     return lambda traits: plan_concat(pieces, in_words(whole), axis, traits)
 
 
@@ -66,7 +65,7 @@ def split(
     for index, (size, given) in enumerate(zip(sizes, several(out, len(sizes), "out"))):
         view = x.slice(axis, start, start + size)
         result = job.result(given, view.shape, x.dtype, dtype=dtype, layout=layout, in_place=(x,), name=f"out[{index}]")
-        pieces.append(Chain().add(identity, view).problem(result, saturate))
+        pieces.append(Chain().add(identity, view).problem(job, result, x.dtype, saturate))
         start += size
     job.assemble = tuple
     return lambda traits: plan_split(pieces, in_words(x), axis, traits)
@@ -92,12 +91,6 @@ def _inputs(xs: Operand, axis: int, is_stack: bool) -> tuple[list[View], int]:
             rule = "stack needs equal shapes" if is_stack else f"they may differ only along axis {axis}"
             raise ShapeError(f"xs[{index}] has shape {shape} but xs[0] has {first}; {rule}")
     return [view.insert_axis(axis) for view in views] if is_stack else views, axis
-
-
-def _common_type(views: list[View]) -> DType:
-    if times := [view.dtype for view in views if view.dtype.is_time]:
-        return times[0]  # a piece of any other type or unit is then refused
-    return promote(promotion_types(list({view.dtype: view for view in views}.values())))
 
 
 def _single(operand: Operand, shape: tuple[int, ...], name: str) -> Term:

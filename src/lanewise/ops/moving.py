@@ -11,9 +11,10 @@ from lanewise.core.dtypes import S32, U8
 from lanewise.core.errors import ShapeError
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
+from lanewise.formula.promotion import REAL
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_map, plan_zeros
-from lanewise.ops.chain import Chain, Term, identity, real, to_real
+from lanewise.ops.chain import Chain, Term, common_type, identity, real, to_real
 from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times
 from lanewise.ops.post import add_post
 
@@ -39,7 +40,15 @@ def reorder(
     if axes is not None:
         if len(axes) != len(x.shape):
             raise ShapeError(f"axes {axes!r:.80} must name each of the {len(x.shape)} axes of shape {x.shape} once")
-        x = x.permute(distinct_axes(axes, len(x.shape), "axes"))
+        source, x = x, x.permute(distinct_axes(axes, len(x.shape), "axes"))
+        given = {"scale": scale, "zero_point": zero_point, "src_scale": src_scale, "src_zero_point": src_zero_point}
+        for name, operand in given.items():
+            if isinstance(operand, View) and _fits(operand, source.shape) and not _fits(operand, x.shape):
+                wanted = tuple([operand.shape[axis] for axis in axes])
+                raise ShapeError(
+                    f"{name} has shape {operand.shape}, which fits the axes of x, {source.shape}, but permute's "
+                    f"keywords refer to the result's, {x.shape}; transpose it to {wanted}, or repeat what groups share"
+                )
 
     is_scaled = scale is not None or src_scale is not None
     chain = Chain().add(to_real if is_scaled and not x.dtype.is_float else identity, x)
@@ -53,14 +62,22 @@ def reorder(
     if zero_point is not None:
         chain.add(operator.add, _grouped(zero_point, x.shape, "zero_point"))
 
+    is_decoded = src_scale is not None and scale is None and not x.dtype.is_float
+    default = common_type(job, [x], REAL) if is_decoded else x.dtype
     result = job.result(
-        out, x.shape, x.dtype, dtype=dtype, layout=layout, compensation=compensation, in_place=chain.views
+        out, x.shape, default, dtype=dtype, layout=layout, compensation=compensation, in_place=chain.views
     )
-    problem, geometry = chain.problem(result, saturate), job.geometries[result.slot]
-    job.problems.append(problem)
+    problem, geometry = chain.problem(job, result, default, saturate), job.geometries[result.slot]
     if geometry and geometry.sums:
         return lambda traits: plan_map(problem, traits).then(_plan_sums(result, geometry, traits))
     return lambda traits: plan_map(problem, traits)
+
+
+def _fits(operand: View, shape: tuple[int, ...]) -> bool:
+    """Whether it has the rank, and broadcasts without groups."""
+    return len(operand.shape) == len(shape) and all(
+        have == 1 or have == want for have, want in zip(operand.shape, shape)
+    )
 
 
 def _grouped(operand: Operand, shape: tuple[int, ...], name: str) -> Term:

@@ -8,14 +8,14 @@ from typing import Any
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
-from lanewise.formula.eltwise import ALGORITHMS, choose
-from lanewise.formula.functions import BINARY, where
+from lanewise.formula.eltwise import ALGORITHMS, choose, whole_if_possible
+from lanewise.formula.functions import BINARY, leaky_relu, where
 from lanewise.formula.tracing import Traced
-from lanewise.ops.chain import Chain, Stage, Term, real, spread
+from lanewise.ops.chain import Chain, Stage, Term, spread
 from lanewise.ops.job import Job, Operand, array, array_or_number
 
 # oneDNN gives a function a second name where its gradient can be found from its result.
-_SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.items() if entry.slope_from_destination}
+_SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.items() if entry.from_destination}
 
 
 class PostOp(Bundle):
@@ -53,7 +53,7 @@ def _checked_parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
         return Static(stage), *parameters
     if kind == "binary":
         return Static(binary_stage(arguments[0])), arguments[1]
-    return _STAGES[kind], *arguments
+    return _STAGES[kind], *(map(whole_if_possible, arguments) if kind == "sum" else arguments)
 
 
 def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:
@@ -61,7 +61,7 @@ def accumulate(value: Traced, scale: Traced, earlier: Traced) -> Traced:
 
 
 def prelu(value: Traced, weight: Traced) -> Traced:
-    return where(value >= 0, value, weight * value)
+    return leaky_relu(value, weight)
 
 
 def keep_where(value: Traced, condition: Traced, other: Traced) -> Traced:
@@ -113,7 +113,7 @@ def post_stages(job: Job, post: Operand, shape: tuple[int, ...], out: Operand) -
             if out is None:
                 raise ArgumentError("post.sum adds what the output held before, so it needs out=")
             job.read_results.add(array(out, "out").slot)
-            terms = [real(terms[0]), out]
+            terms.append(out)
         stages.append((stage, terms))
     return stages
 

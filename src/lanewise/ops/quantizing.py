@@ -21,7 +21,7 @@ from lanewise.kernels.copy.problem import Problem
 from lanewise.kernels.rows.problem import WHOLE, GroupProblem, Output, Statistic, Table
 from lanewise.kernels.rows.recipes import EmptyScale
 from lanewise.ops.arithmetic import first_layout, for_each, fused_terms
-from lanewise.ops.chain import Term, argument_types, default_types, promotion_types
+from lanewise.ops.chain import Term, default_types
 from lanewise.ops.formats import Format, Quantized, merged
 from lanewise.ops.job import Job, Operand, Planner, array, is_quantized, kind_of, named_outs
 from lanewise.ops.scales import ScaleArray
@@ -39,7 +39,7 @@ def quantize(job: Job, formats: Format | tuple[Format, ...], x: Operand, out: Op
     x = array(x, "x")
     copies = formats if isinstance(formats, tuple) else (formats,)
     results = [
-        _quantized_result(job, IDENTITY.results[0], format, x.shape, given, name)
+        _quantized_result(job, 0, format, x.shape, given, name)
         for format, (name, given) in zip(copies, named_outs(out, len(copies), isinstance(formats, tuple)))
     ]
     return _planner(job, IDENTITY, [x], results, True, isinstance(formats, tuple))
@@ -66,8 +66,8 @@ def fused(
         raise ArgumentError(ALWAYS_SATURATES)
     results = []
     for step, default, (name, given), format, asked, tag in zip(
-        formula.results * copies,
-        default_types(formula, promotion_types(args)) * copies,
+        [*range(len(formula.results))] * copies,
+        default_types(job, formula, args) * copies,
         named_outs(out, count, returns_tuple),
         for_each(formats, count, "quantize"),
         for_each(dtype, count, "dtype"),
@@ -179,10 +179,18 @@ def _planner(
 
         if outputs[0].view.size == 0:
             return _plan_empty(results, traits)
-        computation = typed_formula(formula, argument_types(terms), tuple(view.dtype for view in typed), saturate)
+        types = tuple(map(job.type_of, terms))
+        computation = typed_formula(formula, types, tuple(view.dtype for view in typed), saturate, job.promotion)
+        steps = computation.formula.results
+        placed = tuple(
+            each._replace(
+                step=steps[each.step], statistics=tuple(s._replace(step=steps[s.step]) for s in each.statistics)
+            )
+            for each in outputs
+        )
         inputs = tuple(term for term in terms if isinstance(term, View))
         numbers = tuple(term.position for term in terms if not isinstance(term, View))
-        return plan_groups(GroupProblem(computation, inputs, outputs, numbers), traits)
+        return plan_groups(GroupProblem(computation, inputs, placed, numbers), traits)
 
     return plan
 

@@ -14,7 +14,9 @@ from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, En
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
 from lanewise.core.checks import check_count, check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
+from lanewise.core.promotion import ONEDNN, Promotion
 from lanewise.core.view import View, strided
+from lanewise.formula.promotion import WeakArray
 from lanewise.ops.job import Operand, Operation, Scalar
 
 Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
@@ -38,6 +40,7 @@ class Operands:
 
     def __init__(self, signature: Signature, names: Sequence[str]) -> None:
         self.arguments: list[Argument] = []
+        self.weak: dict[int, WeakArray] = {}  # by slot
         self._number_count = 0
         self.values = [
             self._convert(part, name, (index,)) for index, (part, name) in enumerate(zip(signature[1:], names))
@@ -54,7 +57,7 @@ class Operands:
             return signature[1]
         if kind is NUMBER:
             self._number_count += 1
-            return Scalar(self._number_count - 1, *signature[1:])
+            return Scalar(self._number_count - 1, signature[1])
         try:
             return self._add_array(signature, name, path)
         except Foreign:
@@ -68,11 +71,18 @@ class Operands:
         if geometry is None:
             check_shape(found.shape)
             view = strided(found.dtype, found.shape, found.strides, slot, found.misalignment)
+            if found.is_number or (not found.shape and found.library.has_weak_rank_0):
+                self.weak[slot] = WeakArray(found.dtype, found.is_number)
         else:
             check_buffer(found, geometry)  # torch can resize a buffer after it was wrapped
             view = geometry.view(slot, found.misalignment)
         self.arguments.append(Argument(name, path, found, geometry, view))
         return view
+
+    @property
+    def promotion(self) -> Promotion:
+        """That of the results' library, which is the first array's."""
+        return self.arguments[0].description.promotion if self.arguments and not self.arguments[0].geometry else ONEDNN
 
     @property
     def libraries(self) -> set[Library]:

@@ -46,7 +46,7 @@ class Prepared:
     def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
         operands = Operands(signature, operand_names(operation, len(signature) - 1))
         self.signature, self.arguments = signature, operands.arguments
-        self.job = job = Job([argument.geometry for argument in self.arguments])
+        self.job = job = Job([argument.geometry for argument in self.arguments], operands.weak, operands.promotion)
         self._planner = operation(job, *options, *operands.values)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
         self.is_host = self._place == HOST

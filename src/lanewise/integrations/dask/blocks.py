@@ -75,9 +75,9 @@ class Operand(NamedTuple):
     groups: tuple[int, ...]  # 0 for the whole axis
 
 
-def broadcast(array: Any, shape: Sequence[int], axes: Sequence[int] | None = None) -> Operand:
-    """Aligned at the last axis, unless `axes` are given. An extent that divides the result's is shared by groups."""
-    axes = tuple(range(len(shape) - array.ndim, len(shape)) if axes is None else axes)
+def broadcast(array: Any, shape: Sequence[int]) -> Operand:
+    """Aligned at the last axis. An extent that divides the result's is shared by groups."""
+    axes = tuple(range(len(shape) - array.ndim, len(shape)))
     wanted = [shape[axis] for axis in axes]
     return Operand(array, axes, tuple(1 if n == m else 0 if n == 1 else m // n for n, m in zip(array.shape, wanted)))
 

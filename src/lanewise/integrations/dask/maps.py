@@ -36,11 +36,10 @@ def broadcasting(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
 
 
 def reorder(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
-    """All operands but `x`, the first, are in the result's axes."""
-    order = [axis % whole.ndim for axis in arguments.get("axes", range(whole.ndim))]
-    template, (x, *others) = without_arrays({**arguments, "axes": order} if "axes" in arguments else arguments)
-    operands = [broadcast(x, whole.shape, [order.index(axis) for axis in range(x.ndim)])]
-    return _mapped(function, whole, template, operands + [broadcast(array, whole.shape) for array in others])
+    """With `x` transposed first, which moves nothing, all operands are in the result's axes."""
+    if "axes" in arguments:
+        arguments |= {"x": arguments["x"].transpose(arguments["axes"]), "axes": tuple(range(whole.ndim))}
+    return broadcasting(function, whole, arguments)
 
 
 def _stretch(array: Any, axis: int, start: int, stop: int) -> Any:

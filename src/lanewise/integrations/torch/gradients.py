@@ -13,10 +13,9 @@ from lanewise.arrays.torch_arrays import TorchLibrary
 from lanewise.core.checks import integers
 from lanewise.core.errors import ArgumentError
 from lanewise.formula.gradient import gradient
-from lanewise.formula.promotion import Scalar
 from lanewise.formula.tracing import Formula
 from lanewise.integrations.torch.encoding import lanewise
-from lanewise.kernels.copy.problem import Problem
+from lanewise.ops.job import Scalar
 from lanewise.runtime.operands import follow
 from lanewise.runtime.prepared import Prepared
 
@@ -121,25 +120,27 @@ class _Map:
     def __init__(self, formula: Formula, arguments: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
         slots = {at: each.number for at, each in enumerate(arguments) if isinstance(each, _Slot)}
         wanted = tuple([at for at, slot in slots.items() if tensors[slot].requires_grad])
-        self._derived = derived = _derive(formula, wanted)
+        self._formula, self._wanted, derived = formula, wanted, _derive(formula, wanted, None)
         self._arguments = [each if at in derived.used else 0.0 for at, each in enumerate(arguments)]
         self._targets = [(slots[at], tensors[slots[at]].shape, tensors[slots[at]].dtype) for at in wanted]
         self.saved = [slot for at, slot in slots.items() if at in derived.used]
 
     def backward(self, saved: dict[int, torch.Tensor], grads: Sequence[Any]) -> Gradients:
-        shape = next(grad.shape for grad in grads if grad is not None)
+        used = tuple([index for index, grad in enumerate(grads) if grad is not None])
+        derived = _derive(self._formula, self._wanted, None if len(used) == len(grads) else used)
+        grads = [grads[index] for index in used]
+        shape = grads[0].shape
         arguments = [
             _shared(saved[each.number], shape) if isinstance(each, _Slot) else each for each in self._arguments
         ]
         # A gradient that is yet to be summed keeps the precision in which it was computed.
         types = tuple(
             dtype if own == shape or dtype == torch.float64 else torch.float32
-            for (_, own, dtype), passed in zip(self._targets, self._derived.passed)
+            for (_, own, dtype), passed in zip(self._targets, derived.passed)
             if passed is None
         )
-        given = [0.0 if grad is None else grad for grad in grads]
-        computed = iter(self._derived.function(*arguments, *given, dtype=types) if types else ())
-        full = [next(computed) if passed is None else grads[passed] for passed in self._derived.passed]
+        computed = iter(derived.function(*arguments, *grads, dtype=types) if types else ())
+        full = [next(computed) if passed is None else grads[passed] for passed in derived.passed]
         return {slot: _summed(grad, own) for (slot, own, _), grad in zip(self._targets, full) if grad is not None}
 
 
@@ -150,10 +151,10 @@ class _Derived(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _derive(formula: Formula, wanted: tuple[int, ...]) -> _Derived:
+def _derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None) -> _Derived:
     if not wanted:
         return _Derived(None, [], set())
-    whole, count = gradient(formula, wanted), formula.argument_count
+    whole, count = gradient(formula, wanted, results), formula.argument_count
     passed = [
         int(step.attribute) - count if step.operation == "argument" and int(step.attribute) >= count else None
         for step in [whole.steps[result] for result in whole.results]
@@ -181,19 +182,14 @@ def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return grad.sum_to_size(shape)
 
 
-def _map_of(problem: Problem, request: Request, tensors: Sequence[torch.Tensor]) -> _Map:
-    computation: Any = problem.computation
-    views, positions = iter(problem.inputs), iter(problem.numbers)
-    arguments = [
-        request.numbers[next(positions)] if isinstance(kind, Scalar) else _Slot(next(views).slot)
-        for kind in computation.arguments
-    ]
-    return _Map(computation.formula, arguments, tensors)
+def _map_of(formula: Formula, terms: Sequence[Any], request: Request, tensors: Sequence[torch.Tensor]) -> _Map:
+    arguments = [request.numbers[term.position] if isinstance(term, Scalar) else _Slot(term.slot) for term in terms]
+    return _Map(formula, arguments, tensors)
 
 
 def _elementwise(request: Request, tensors: list[torch.Tensor]) -> Rule:
-    (problem,) = request.prepared.job.problems
-    backward = _map_of(problem, request, tensors)
+    (stated,) = request.prepared.job.maps
+    backward = _map_of(*stated, request, tensors)
     return Rule(backward.saved, backward.backward)
 
 
@@ -217,9 +213,9 @@ def _permute(request: Request, tensors: list[torch.Tensor]) -> Rule:
 
 
 def _join(request: Request, tensors: list[torch.Tensor]) -> Rule:
-    axis, problems = request.argument("axis"), request.prepared.job.problems
+    axis, problems = request.argument("axis"), request.prepared.job.maps
     sizes = None if request.name == "stack" else [x.shape[axis] for x in tensors[: len(problems)]]
-    pieces = [_map_of(problem, request, tensors) for problem in problems]
+    pieces = [_map_of(*problem, request, tensors) for problem in problems]
 
     def backward(saved: dict[int, torch.Tensor], grads: Sequence[Any]) -> Gradients:
         parts = grads[0].unbind(axis) if sizes is None else grads[0].split(sizes, axis)
@@ -232,7 +228,7 @@ def _join_and_then_post(request: Request) -> Any:
     """The post-ops' gradient needs the joined value, so here it is kept, in the type of the arithmetic."""
     kwargs, (result,) = dict(request.kwargs), request.prepared.job.results
     last = {name: kwargs.pop(name) for name in ("post", "layout", "saturate") if name in kwargs}
-    is_wide = any(view.dtype.bits == 64 for view in request.prepared.views())
+    is_wide = any(view.dtype.name == "f64" for view in request.prepared.views())
     joined = request.function(*request.args, **{**kwargs, "dtype": "f64" if is_wide else "f32"})
     return lanewise.reorder(joined, dtype=result.view.dtype.name, **last)
 

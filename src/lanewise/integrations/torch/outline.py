@@ -8,7 +8,7 @@ import torch
 
 from lanewise.arrays.library import HOST, Allocator, Description, Signature
 from lanewise.arrays.reading import NUMBER, READERS, read_all
-from lanewise.arrays.torch_arrays import TorchLibrary, from_torch, to_torch
+from lanewise.arrays.torch_arrays import TorchLibrary, from_torch, promotion_with, to_torch
 from lanewise.core.dtypes import S64, DType
 from lanewise.integrations.torch.gradients import Request
 from lanewise.runtime.operands import replace_arrays
@@ -25,7 +25,16 @@ class _OutlineLibrary(TorchLibrary):
     def describe(self, signature: Signature) -> Description:
         tensor = signature[1]
         place = HOST if tensor.device.type == "cpu" else str(tensor.device)
-        return Description(self, place, from_torch(tensor.dtype), tuple(tensor.shape), tensor.stride(), 0, True)
+        return Description(
+            self,
+            place,
+            from_torch(tensor.dtype),
+            tuple(tensor.shape),
+            tensor.stride(),
+            0,
+            True,
+            promotion_with(torch.get_default_dtype()),
+        )
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
         return lambda like: (like.new_empty_strided(shape, strides, dtype=to_torch(dtype)), 0)
@@ -39,7 +48,7 @@ _LIBRARY = _OutlineLibrary()
 
 def _read_size(size: torch.SymInt, addresses: list[Any], numbers: list[Any]) -> Signature:
     numbers.append(size)
-    return NUMBER, S64, None
+    return NUMBER, S64
 
 
 READERS[_Outline] = lambda outline, addresses, numbers: (_LIBRARY, outline.tensor)

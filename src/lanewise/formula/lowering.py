@@ -1,0 +1,220 @@
+"""Giving each step of a formula its own type.
+
+A lowered step's attribute is the type that it works in: "bool", "integer" (exact, however wide), "f32" or "f64".
+A result's float steps take their type from that result, and a comparison's from its own two sides. With torch's bf16
+`x`, an int64 `label` and an f64 `weight`:
+
+    where(label - 1 == 0, x * 2, weight > 0.1)      `-` and `==` are integer, `>` is f64, `*` and `where` are f32
+
+Two results that want a step in different types each get their own. Lowering also adds the steps that the rules imply:
+`cast` rounds as a store would, and `wrap` keeps an integer's low bits. Their attribute is an element type.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U64, DType
+from lanewise.core.errors import DTypeError
+from lanewise.core.promotion import Promotion
+from lanewise.formula.activations import expanded
+from lanewise.formula.promotion import (
+    CLOSED,
+    COMPARISONS,
+    LOGICAL,
+    REAL,
+    SHIFTS,
+    ArgumentType,
+    Scalar,
+    element_type,
+    has_wide_integer,
+    promote,
+    reaches,
+)
+from lanewise.formula.tracing import Formula, Step
+from lanewise.ir.conversion import FLOAT_FORMATS
+
+TRUTHS, INTEGERS, FLOATS = "bool", "integer", "float"
+# Their value is one of their operands', or its negative.
+_CHOOSING = ("absolute", "negate", "minimum", "maximum", "where", "row_max")
+
+
+class _Use(NamedTuple):
+    """What becomes of a step's value."""
+
+    real: DType  # the type of float arithmetic
+    stored: DType | None  # the result's type, if that is an integer
+    is_as_float: bool
+
+
+def kind_of(dtype: DType) -> str:
+    return TRUTHS if dtype is BOOL else INTEGERS if dtype.is_integer else FLOATS
+
+
+def lower(
+    formula: Formula,
+    arguments: Sequence[ArgumentType],
+    outputs: Sequence[DType],
+    defaults: Sequence[DType],
+    promotion: Promotion,
+) -> Formula:
+    """`defaults` are the types that the results would have, had the caller asked for none."""
+    return _Lowering(expanded(formula), arguments, promotion).run(outputs, defaults)
+
+
+class _Lowering:
+    def __init__(self, formula: Formula, arguments: Sequence[ArgumentType], promotion: Promotion) -> None:
+        self._formula, self._arguments, self._promotion = formula, arguments, promotion
+        self._reaches = reaches(formula, arguments)
+        self._kinds: list[str] = []
+        # The type of the array whose elements a step's values are, REAL if it is made of numbers alone, or None.
+        self._origins: list[DType | Scalar | None] = []
+        for step in formula.steps:
+            self._kinds.append(self._kind(step))
+            self._origins.append(self._origin(step))
+        self._steps: dict[Step, int] = {}
+
+    def _kind(self, step: Step) -> str:
+        operation, operands, attribute = step
+        if operation == "argument":
+            return kind_of(element_type(self._arguments[int(attribute)]))
+        if not operands:
+            return {"truth": TRUTHS, "integer": INTEGERS, "real": FLOATS}[operation]
+        given = {self._kinds[operand] for operand in operands[operation == "where" :]}
+        if operation in (*LOGICAL, *SHIFTS) and FLOATS in given:
+            raise DTypeError("`&`, `|`, `^`, `~` and shifts take no floats; write `x != 0` for a condition")
+        if operation in COMPARISONS or (operation in (*LOGICAL, "where") and given == {TRUTHS}):
+            return TRUTHS
+        return INTEGERS if operation in CLOSED and FLOATS not in given else FLOATS
+
+    def _origin(self, step: Step) -> DType | Scalar | None:
+        operation, operands, attribute = step
+        if operation == "argument":
+            argument = self._arguments[int(attribute)]
+            return argument if isinstance(argument, DType) else REAL
+        if all(self._origins[operand] == REAL for operand in operands):
+            return REAL
+        origins = {self._origins[operand] for operand in operands[operation == "where" :]} - {REAL}
+        return origins.pop() if operation in _CHOOSING and len(origins) == 1 else None
+
+    def run(self, outputs: Sequence[DType], defaults: Sequence[DType]) -> Formula:
+        """Uses spread from the results back to the arguments, and then each step is made for each of its uses."""
+        formula = self._formula
+        stored = [(result, self._stored(result, *types)) for result, *types in zip(formula.results, outputs, defaults)]
+        uses: list[dict[_Use, int]] = [{} for _ in formula.steps]
+        for result, use in stored:
+            uses[result][use] = -1
+        for place in reversed(range(len(uses))):
+            for use in uses[place]:
+                for operand, own in self._operand_uses(place, use):
+                    uses[operand][own] = -1
+        for place, made in enumerate(uses):
+            for use in made:
+                made[use] = self._make(place, use, [uses[at][own] for at, own in self._operand_uses(place, use)])
+        results = []
+        for result, use in stored:
+            is_bare_number = self._kinds[result] == FLOATS and self._reaches[result] == {REAL}
+            results.append(
+                self._add("cast", [uses[result][use]], use.real.name) if is_bare_number else uses[result][use]
+            )
+        return Formula(list(self._steps), results, formula.argument_count, formula.returns_tuple)
+
+    def _stored(self, result: int, output: DType, default: DType) -> _Use:
+        output = element_type(output)
+        # A scale between two wide integers would lose their digits in f32. oneDNN's own types keep its arithmetic.
+        bits = self._promotion.wide_integer_bits or 32
+        arrays = [element_type(each) for each in self._reaches[result] if not isinstance(each, Scalar)]
+        keeps_digits = has_wide_integer([output], bits) and has_wide_integer(arrays, bits) and default.is_integer
+        real = F64 if F64 in (output, default) or keeps_digits else F32
+        return _Use(real, output if output.is_integer else None, output.is_float)
+
+    def _compared(self, places: Sequence[int], use: _Use) -> _Use:
+        reach = frozenset([REAL]).union(*[self._reaches[place] for place in places])
+        is_float = any(self._kinds[place] == FLOATS for place in places)
+        return _Use(F64 if promote(reach, self._promotion) is F64 else F32, use.stored, is_float)
+
+    def _works_in(self, place: int, use: _Use) -> str:
+        operation, operands, _ = self._formula.steps[place]
+        if operation in COMPARISONS:
+            own = self._compared(operands, use)
+            return own.real.name if own.is_as_float else INTEGERS
+        # Exact ones stop at 64 bits, where a float goes on. A float is as good for what becomes one anyway.
+        is_bounded = operation in ("pow", "row_max") or (operation == "row_sum" and not self._array_type(operands[0]))
+        return use.real.name if self._kinds[place] == FLOATS or (is_bounded and use.is_as_float) else self._kinds[place]
+
+    def _array_type(self, place: int) -> DType | None:
+        """If the step is an array of integers."""
+        operation, _, attribute = self._formula.steps[place]
+        argument = self._arguments[int(attribute)] if operation == "argument" else None
+        return element_type(argument) if isinstance(argument, DType) and argument.is_integer else None
+
+    def _operand_uses(self, place: int, use: _Use) -> list[tuple[int, _Use]]:
+        operation, operands, _ = self._formula.steps[place]
+        if operation in COMPARISONS:
+            own = self._compared(operands, use)
+        else:
+            own = use._replace(is_as_float=self._works_in(place, use) == use.real.name)
+        condition = [self._compared(operands[:1], use)] if operation == "where" else []
+        return list(zip(operands, [*condition, *[own] * len(operands)]))
+
+    def _add(self, operation: str, operands: Sequence[int], attribute: int | str) -> int:
+        return self._steps.setdefault(Step(operation, tuple(operands), attribute), len(self._steps))
+
+    def _make(self, place: int, use: _Use, operands: list[int]) -> int:
+        operation, given, attribute = self._formula.steps[place]
+        if not given:
+            return self._add(operation, (), attribute)
+        works_in = self._works_in(place, use)
+        if operation in COMPARISONS:
+            operands = [self._rounded(side, other, made) for side, other, made in zip(given, given[::-1], operands)]
+        elif works_in == INTEGERS and operation in ("row_sum", "row_max"):
+            return self._integer_statistic(operation, given[0], operands[0])
+        made = self._add(operation, operands, works_in)
+        wraps = works_in == INTEGERS and (operation == "not" or (operation == "shift_left" and use.stored))
+        return self._add("wrap", [made], self._wrapping_type(given[0], use).name) if wraps else made
+
+    def _wrapping_type(self, operand: int, use: _Use) -> DType:
+        """The wider of the operand's type and the result's."""
+        reach = self._reaches[operand]
+        own = promote(reach, self._promotion)
+        if use.stored and (all(isinstance(each, Scalar) for each in reach) or use.stored.bits >= own.bits):
+            return use.stored
+        return own if own.is_integer else S64
+
+    def _rounded(self, side: int, other: int, made: int) -> int:
+        """A number that is compared with 16-bit floats is one of them first, so that bf16 0.1 equals 0.1."""
+        dtype = self._origins[other]
+        if self._origins[side] != REAL or not isinstance(dtype, DType) or dtype not in (F16, BF16):
+            return made
+        operation, operands, attribute = self._formula.steps[side]
+        if operands or operation == "argument":
+            return self._add("cast", [made], dtype.name)
+        number = float.fromhex(attribute) if isinstance(attribute, str) else float(attribute)
+        return self._add("real", (), _nearest(number, dtype).hex())
+
+    def _integer_statistic(self, operation: str, term: int, made: int) -> int:
+        """Accumulators have 64 bits. Terms that wide are summed in halves, so that the sum cannot wrap."""
+        dtype = self._array_type(term)
+        if self._kinds[term] == TRUTHS or (dtype and dtype.bits <= 32):
+            return self._add(operation, [made], INTEGERS)
+        is_unsigned = promote(self._reaches[term], self._promotion) is U64
+        made = self._add("cast", [made], (U64 if is_unsigned else S64).name)
+        if operation == "row_max":
+            return self._add(operation, [made], INTEGERS)
+        half, mask, unit = (self._add("integer", (), number) for number in (32, (1 << 32) - 1, 1 << 32))
+        high, low = (
+            self._add(operation, [self._add(name, [made, constant], INTEGERS)], INTEGERS)
+            for name, constant in (("shift_right", half), ("and", mask))
+        )
+        return self._add("fma", [high, unit, low], INTEGERS)
+
+
+def _nearest(number: float, dtype: DType) -> float:
+    mantissa_bits, bias, largest = FLOAT_FORMATS[dtype]
+    if not math.isfinite(number):
+        return number
+    unit = 2.0 ** (max(math.frexp(number)[1] - 1, 1 - bias) - mantissa_bits)
+    magnitude = round(abs(number) / unit) * unit
+    return math.copysign(magnitude if magnitude <= largest else math.inf, number)
