@@ -40,21 +40,21 @@ def test_a_type_has_many_names(dtype):
     [
         ("add", "float16", "float32", "float32"),
         ("add", "uint8", "int8", "int16"),
-        ("add", "int32", "float32", "float32"),
+        ("add", "int32", "float32", "float64"),
         ("add", "int64", "float32", "float64"),
         ("add", "float16", 2.5, "float16"),
         ("add", "uint8", 2, "uint8"),
-        ("add", "int32", 2.5, "float32"),
+        ("add", "int32", 2.5, "float64"),
         ("add", "int64", 2.5, "float64"),
         ("add", "bool", True, "bool"),
-        ("add", "float16", np.float32(2), "float32"),
+        ("add", "float16", np.float32(2), "float16"),
         ("add", "float32", np.float64(2), "float32"),
-        ("div", "int32", "int32", "float32"),
+        ("div", "int32", "int32", "float64"),
         ("div", "int64", 2, "float64"),
         ("lt", "float32", "int8", "bool"),
     ],
 )
-def test_the_default_type_is_numpys_with_f32_for_f64(op, a, b, expected):
+def test_the_default_type_is_numpys(op, a, b, expected):
     a, b = X.astype(a), X.astype(b) if isinstance(b, str) else b
     with lw.use("interpreter"):
         assert lw.binary(op, a, b).dtype == lw.binary(op, b, a, scales=(0.5, X.astype("f8"))).dtype == expected
