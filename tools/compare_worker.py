@@ -26,7 +26,7 @@ from elftools.elf.elffile import ELFFile
 import lanewise as lw
 from lanewise.bench import drawn, tensors, workloads
 from lanewise.bench.workload import Sizes, job_of
-from lanewise.targets import arguments, interpreter
+from lanewise.targets import interpreter
 from lanewise.targets.cpu import compiler as llvm
 from lanewise.targets.cpu.printer import print_kernel
 from lanewise.targets.cpu.traits import host_processor, host_traits
@@ -36,6 +36,7 @@ from lanewise.targets.opencl import levels
 from lanewise.targets.opencl.traits import XE_HPC
 
 INTERPRETED_BYTES = 1 << 20  # of inputs: the interpreter takes about a second over so many
+PLAIN_WAIT = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
 
 
 def digest(*parts):
@@ -68,6 +69,16 @@ class Target(interpreter.Interpreter):
         return run
 
 
+def with_plain_wait(source):
+    """Old versions always release the next kernel early. That one predicate would make every kernel differ."""
+
+    def older_source(kernel, traits):
+        text = source(kernel, traits).replace(", const u32 releases_early", "")
+        return text.replace(dialect._WAIT, PLAIN_WAIT)
+
+    return older_source
+
+
 class Nvidia(Target):
     workloads = "gpu"
 
@@ -87,7 +98,8 @@ class Cpu(Target):
     workloads = "cpu"
 
     def text(self, kernel):
-        return print_kernel(kernel, host_processor())
+        """With the names of values that old versions use, so that equal kernels need no compile."""
+        return print_kernel(kernel, host_processor()).replace("%task", "%group").replace("%shared", "%local")
 
     def compile(self, kernel):
         assembly = llvm.compile_text(self.text(kernel), host_processor(), as_assembly=True).decode()
@@ -190,7 +202,7 @@ def argument_values(signature, given):
 
     return [
         received(entry, dtype)
-        for name, dtype, count, *_ in arguments.in_block_order(signature)
+        for name, dtype, count, *_ in sorted(signature.parameters, key=lambda parameter: -parameter.dtype.bits)
         for entry in [*given.get(name, ()), *[0] * count][:count]
     ]
 
@@ -248,6 +260,7 @@ def traffic(device, seed, id):
 
 def main():
     questions = {function.__name__: function for function in (problems, plan, machine_code, traffic)}
+    dialect.source = with_plain_wait(dialect.source)
     interpreter.open_device = TARGETS.__getitem__
     for line in sys.stdin:
         name, *given = json.loads(line)

@@ -31,7 +31,7 @@ def test_a_misaligned_load_touches_only_the_vectors_of_the_elements_that_exist(d
         words = load_misaligned(pointer, element, width, None, first=first, stop=stop, vector_bytes=vector_bytes)
         ir.store(target, ir.block_index() * width, words.bits_as(element))
 
-    run_kernel(device, body, [x], [y.array], groups=len(y.array))
+    run_kernel(device, body, [x], [y.array], blocks=len(y.array))
     expected = np.lib.stride_tricks.sliding_window_view(np.pad(x, width - 1), width)
     np.testing.assert_array_equal(np.where(expected, y.checked(), 0), expected)
 
@@ -46,7 +46,7 @@ def test_the_end_of_a_row_is_neither_read_nor_written_beyond(device, length):
         elements = load_row_end(ir.advance(source, start, U8), U8, 16, start < length, length - start)
         store_row_end(ir.advance(target, start, U8), elements, start < length, length - start, 16)
 
-    run_kernel(device, body, [x], [y.array], groups=4)
+    run_kernel(device, body, [x], [y.array], blocks=4)
     np.testing.assert_array_equal(y.checked(), x)
 
 
@@ -60,7 +60,7 @@ def test_aligned_vectors_may_hang_over_both_ends_of_a_row(device, length):
         vector = (ir.vector(range(4), S32) + position).to(U32)
         store_within_row(ir.advance(target, position, U32), vector, position, ir.constant(length, U32))
 
-    run_kernel(device, body, [], [y.array], groups=3)
+    run_kernel(device, body, [], [y.array], blocks=3)
     np.testing.assert_array_equal(y.checked(), np.arange(length))
 
 

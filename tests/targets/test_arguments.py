@@ -16,7 +16,7 @@ from lanewise import ir
 from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
 from lanewise.ir import Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
-from lanewise.targets.arguments import ArgumentLayout, Block
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments
 from lanewise.targets.cpu.compiler import compile_text
 from lanewise.targets.interpreter import KernelError
 from lanewise.targets.native.loading import builtins_text
@@ -29,7 +29,7 @@ INTEGERS = st.integers(-(1 << 65), 1 << 65)
 
 def packer(parameters, arguments):
     signature = Signature._make([None] * len(Signature._fields))._replace(name="test", parameters=parameters)
-    return Block().add_arguments(ArgumentLayout(signature), Launch(None, 1, arguments)).packer()
+    return PackedArguments().add_arguments(ArgumentLayout(signature), Launch(None, 1, arguments)).packer()
 
 
 @given(st.permutations(list(C_TYPES)), st.data())

@@ -106,7 +106,7 @@ def test_a_folder_that_cannot_be_written_only_costs_time(folder):
     assert disk.usage().kernels == 0
 
 
-def test_a_full_disk_leaves_no_draft(monkeypatch):
+def test_a_full_disk_leaves_no_unfinished_file(monkeypatch):
     def write_half(path, data):
         path.write_text("half")
         raise OSError(28, "No space left on device")

@@ -25,7 +25,7 @@ def target(device):
 @pytest.fixture
 def gpu_like(target):
     if target.traits.kind != "gpu":
-        pytest.skip("a CPU's groups have one thread")
+        pytest.skip("a CPU's blocks have one thread")
     return target
 
 
@@ -67,7 +67,7 @@ def agrees(target, results_of, dtype, width):
     outputs = []
     for device in (Interpreter("reference", target.traits), target):
         output = Guarded((MOST_RESULTS, ITEMS, ITEM_BYTES), np.uint8)
-        run_kernel(device, body, inputs, [output.array], groups=ITEMS // threads, threads=threads, filled=False)
+        run_kernel(device, body, inputs, [output.array], blocks=ITEMS // threads, threads=threads, filled=False)
         outputs.append(output.checked())
     wrong = [
         name
@@ -206,23 +206,23 @@ def test_accesses_of_every_width_alignment_and_mask(target, dtype):
     keeps = placed(np.random.default_rng(0).integers(0, 2, 64, np.uint8))
 
     def body(pointer, flags, output):
-        group = ir.block_index()
+        block = ir.block_index()
         for row, (width, aligned) in enumerate(cases):
-            keep = ir.load(flags, group, U8, width) > 0
+            keep = ir.load(flags, block, U8, width) > 0
             options = {"alignment": min(aligned * dtype.bytes, 16), "streaming": row == 6}
             for column, (read, written) in enumerate([(None, keep[0]), (keep[0], keep), (keep, None)]):
-                index = (group * aligned).to((U32, S32, S64)[column])
+                index = (block * aligned).to((U32, S32, S64)[column])
                 value = ir.load(ir.advance(pointer, 32, dtype), index, dtype, width, mask=read, **options)
-                ir.store(output, (group * 32 + row * 3 + column) * 32 + aligned, value, mask=written, **options)
-        scattered = ir.vector([5, -3, 9, 0], S32) + group.to(S32)
-        keep = ir.load(flags, group, U8, 4) > 0
+                ir.store(output, (block * 32 + row * 3 + column) * 32 + aligned, value, mask=written, **options)
+        scattered = ir.vector([5, -3, 9, 0], S32) + block.to(S32)
+        keep = ir.load(flags, block, U8, 4) > 0
         gathered = ir.load(ir.advance(pointer, 3, dtype), scattered, dtype, mask=keep)
-        ir.store(ir.advance(output, group * 1024 + 900, dtype), scattered, gathered, mask=keep[::-1])
+        ir.store(ir.advance(output, block * 1024 + 900, dtype), scattered, gathered, mask=keep[::-1])
 
     expected, got = (Guarded((8, 1024), source.dtype) for _ in range(2))
     got.array[...] = expected.array
     for device, output in ((Interpreter("reference", target.traits), expected), (target, got)):
-        run_kernel(device, body, [source, keeps], [output.array], groups=8, filled=False)
+        run_kernel(device, body, [source, keeps], [output.array], blocks=8, filled=False)
     assert got.checked().tobytes() == expected.checked().tobytes()
 
 
@@ -279,7 +279,7 @@ def test_block_accesses(gpu_like, dtype):
 
     def body(pointer, destination):
         place = ir.thread_index() // lanes * 32 + ir.lane_index()
-        ir.store(destination, place, ir.load(pointer, place + 16, dtype, block=True), block=True)
+        ir.store(destination, place, ir.load(pointer, place + 16, dtype, subgroup=True), subgroup=True)
 
     run_kernel(gpu_like, body, [source], [output.array[:, :lanes]], threads=4 * lanes)
     assert output.checked()[:, :lanes].tobytes() == source[16:144].reshape(4, 32)[:, :lanes].tobytes()
@@ -324,7 +324,7 @@ def test_atomics(target, dtype):
         ir.barrier()
         ir.store(earlier, item + 2 * threads, ir.atomic("add", counter, 0, ir.constant(1, U32)).to(dtype))
 
-    run_kernel(target, body, [source], [totals, seen.array], groups=2, threads=threads, filled=False)
+    run_kernel(target, body, [source], [totals, seen.array], blocks=2, threads=threads, filled=False)
     assert list(totals[:5]) == [f.reduce(source, initial=5, dtype=source.dtype) for f in reductions.values()]
     assert sorted([*seen.checked()[0], totals[5]]) == sorted([*source, 5])
     assert sorted(seen.array[1]) == sorted([*range(threads)] * 2)

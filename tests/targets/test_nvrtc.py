@@ -18,7 +18,7 @@ from lanewise.targets.cuda.dialect import source
 def test_the_h100s_kernels_keep_their_values_in_registers(name):
     for kernel in kernels_of(name, H100):
         stack = int(re.search(r"(\d+) bytes stack frame", compile_kernel(kernel, H100).log)[1])
-        # A kernel that caps its registers, so that more groups fit, may pay with a few words.
+        # A kernel that caps its registers, so that more blocks fit, may pay with a few words.
         assert stack <= (64 if kernel.resident_blocks else 0)
 
 

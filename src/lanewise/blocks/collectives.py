@@ -143,6 +143,6 @@ class DoubleBuffers:
         self._buffers: dict[int, list[Value]] = {}
 
     def __call__(self, size: int) -> Value:
-        in_scope = [buffer for buffer in self._buffers.get(size, []) if buffer.block.is_open]
+        in_scope = [buffer for buffer in self._buffers.get(size, []) if buffer.scope.is_open]
         self._buffers[size] = in_scope[::-1] if len(in_scope) == 2 else [*in_scope, ir.shared_memory(size)]
         return self._buffers[size][-1]

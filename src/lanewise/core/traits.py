@@ -18,13 +18,13 @@ class Traits:
     """A device as the kernels see it. A device keeps one instance, so it hashes by identity."""
 
     name: str
-    # "gpu": many threads a group, each with short vectors. "cpu": one thread a group, with SIMD vectors.
+    # "gpu": many threads a block, each with short vectors. "cpu": one thread a block, with SIMD vectors.
     kind: Literal["gpu", "cpu"]
-    warp_size: int  # threads that shuffle among themselves: a warp or sub-group
+    warp_size: int  # threads that shuffle among themselves: a warp, which OpenCL calls a sub-group
     vector_bytes: int  # the widest access of one thread
     registers: int  # a thread's budget: 32-bit words on a GPU, vectors on a CPU
-    block_threads: int  # the most threads in a group
-    shared_bytes: int  # the most local memory in a group
+    block_threads: int  # the most threads in a block
+    shared_bytes: int  # the most shared memory in a block
     processors: int  # multiprocessors or cores
     cache_bytes: int  # the last level
     argument_bytes: int  # the most bytes of pointers and parameters in a launch
@@ -32,18 +32,18 @@ class Traits:
     native_conversions: tuple[DType, ...] = ()
     # `ir.approximate` exists.
     fast_functions: bool = False
-    # Where false, shuffles and ballots go through local memory and a barrier, so the whole group must reach each.
+    # Where false, shuffles and ballots go through shared memory and a barrier, so the whole block must reach each.
     has_shuffles: bool = True
     # `ir.match` is one operation. Elsewhere it is built from ballots.
     fast_match: bool = False
-    # Groups start in the order of their index and keep running, so a group may wait for an earlier one.
+    # Blocks start in the order of their index and keep running, so a block may wait for an earlier one.
     forward_progress: bool = False
     has_f64: bool = True
     # Integer multiply-adds run beside minima and maxima, at the same rate.
     has_spare_multiplier: bool = False
     # One instruction takes the minimum or maximum of both 16-bit halves of a word.
     has_paired_minimum: bool = False
-    # A set of lanes reads or writes its neighbouring elements faster as one block: see `Access.block`.
+    # A warp reads or writes its neighbouring elements faster in one sub-group block access: see `Access.subgroup`.
     has_subgroup_accesses: bool = False
     # A load with a vector of indices takes less time than the same loads one by one.
     has_fast_gathers: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from lanewise.core.dtypes import BOOL, U32, DType
-from lanewise.ir.program import Block, current_builder
+from lanewise.ir.program import Scope, current_builder
 from lanewise.ir.value import Operand, Value, effect, fit
 
 NESTING = ("when", "repeat")  # statements whose attribute is the list of instructions inside them
@@ -27,11 +27,11 @@ class Variable:
 
 @contextmanager
 def _nested(operation: str, *operands: Value) -> Iterator[None]:
-    blocks, block = current_builder().blocks, Block()
-    effect(operation, operands=operands, attribute=block.instructions)
-    blocks.append(block)
+    scopes, scope = current_builder().scopes, Scope()
+    effect(operation, operands=operands, attribute=scope.instructions)
+    scopes.append(scope)
     yield
-    blocks.pop().is_open = False
+    scopes.pop().is_open = False
 
 
 def when(condition: Value | None) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Launch arguments, global memory and local memory. Pointers have no element type: each access names its own."""
+"""Launch arguments, global memory and shared memory. Pointers have no element type: each access names its own."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ class Access(NamedTuple):
     alignment: int  # bytes that the address is known to be a multiple of
     # Not needed again soon, so it may bypass the caches. A CPU target fences such stores before the launch ends.
     streaming: bool = False
-    # Goes to the memory that all groups share, as a relaxed atomic does, so groups may signal each other by it.
+    # Goes to the memory that all blocks share, as a relaxed atomic does, so blocks may signal each other by it.
     coherent: bool = False
-    # A load that may stray from its array, though never out of an aligned chunk that holds a byte of it, and so never
-    # off its page. The stray bytes are any value, and others may be writing them.
+    # A load that may stray from its array, though never out of an aligned 16 bytes that hold a byte of it, and so
+    # never off its page. The stray bytes are any value, and others may be writing them.
     covering: bool = False
-    # A promise: all lanes of a set make this unmasked global access of one element together, each to the element after
-    # its lower neighbour's, and lane 0's starts a chunk.
-    block: bool = False
+    # A promise that allows Intel's sub-group block reads and writes: all lanes of a warp make this unmasked global
+    # access of one element together, each to the element after its lower neighbour's, and lane 0's is 16-byte aligned.
+    subgroup: bool = False
 
 
 def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0, *, padded: bool = False) -> Value:
@@ -47,7 +47,7 @@ def parameters(name: str, dtype: DType, count: int, *, padded: bool = False) -> 
 
 
 def shared_memory(size: int) -> Value:
-    """`size` bytes that a group shares, holding junk at first. They start on a 64-byte boundary of the group's own."""
+    """`size` bytes that a thread block shares, holding junk at first. They start on a 64-byte boundary of its own."""
     builder = current_builder()
     start = builder.shared_bytes
     builder.shared_bytes += round_up(size, 64)
@@ -55,7 +55,7 @@ def shared_memory(size: int) -> Value:
 
 
 def dynamic_shared_memory() -> Value:
-    """The local bytes that the launch asks for. They follow the signature's, and the attribute is None."""
+    """The shared bytes that the launch asks for. They follow the signature's, and the attribute is None."""
     return emit("shared_memory", SHARED_POINTER, 1)
 
 
@@ -83,7 +83,7 @@ def load(
     streaming: bool = False,
     coherent: bool = False,
     covering: bool = False,
-    block: bool = False,
+    subgroup: bool = False,
 ) -> Value:
     """`width` neighbours from element `index` on, or, if `index` is a vector, the element at each of its entries.
 
@@ -93,7 +93,7 @@ def load(
     """
     position = _as_index(index)
     width = max(width, position.width)
-    access = Access(alignment or dtype.bytes, streaming, coherent, covering, block)
+    access = Access(alignment or dtype.bytes, streaming, coherent, covering, subgroup)
     return effect("load", dtype, width, (pointer, position, *_checked(position, dtype, width, mask)), access)
 
 
@@ -106,19 +106,19 @@ def store(
     mask: Value | None = None,
     streaming: bool = False,
     coherent: bool = False,
-    block: bool = False,
+    subgroup: bool = False,
 ) -> None:
     """The inverse of `load`. Operands: pointer, index, value and perhaps mask."""
     position = _as_index(index)
-    access = Access(alignment or value.dtype.bytes, streaming, coherent, block=block)
+    access = Access(alignment or value.dtype.bytes, streaming, coherent, subgroup=subgroup)
     operands = (pointer, position, value, *_checked(position, value.dtype, value.width, mask))
     effect("store", operands=operands, attribute=access)
 
 
-def copy_async(local: Value, source: Value) -> None:
-    """Start a covering copy of one aligned chunk into local memory. It has arrived after `await_copies`."""
-    assert local.dtype is SHARED_POINTER and source.dtype is POINTER
-    effect("copy_async", operands=(local, source))
+def copy_async(shared: Value, source: Value) -> None:
+    """Start a covering copy of one aligned 16-byte vector into shared memory. It has arrived after `await_copies`."""
+    assert shared.dtype is SHARED_POINTER and source.dtype is POINTER
+    effect("copy_async", operands=(shared, source))
 
 
 def await_copies() -> None:
@@ -132,7 +132,7 @@ def prefetch(pointer: Value) -> None:
 
 
 def prefetch_vector(pointer: Value) -> None:
-    """Hint to a GPU that the chunk round an array's byte is needed soon, but not the rest of its cache line."""
+    """Hint to a GPU that the 16 bytes round an array's byte are needed soon, but not the rest of its cache line."""
     effect("prefetch_vector", operands=(pointer,))
 
 
@@ -143,7 +143,7 @@ def atomic(operation: AtomicOperation, pointer: Value, index: Operand, value: Va
 
 
 def fence() -> None:
-    """Order this thread's global accesses, as all groups see them: those before it first."""
+    """Order this thread's global accesses, as all blocks see them: those before it first."""
     effect("fence")
 
 

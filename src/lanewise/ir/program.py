@@ -1,8 +1,9 @@
 """A kernel as data, and the builder that collects one.
 
-A launch runs `groups` groups of `threads` threads. Every thread holds *values*: vectors of `width` elements of one
-register type. A GPU kernel has many threads with short vectors, which trade data by shuffles and local memory. A CPU
-kernel has one thread a group, whose vectors are the SIMD lanes. A formula is elementwise, so it serves both.
+A launch runs thread blocks of `threads` threads each. Every thread holds *values*: vectors of `width` elements of one
+register type. A GPU kernel has many threads with short vectors, which trade data by shuffles and shared memory. A CPU
+kernel has one thread a block, there called a *task*, whose vectors are the SIMD lanes. A formula is elementwise, so it
+serves both.
 
 `lanewise.ir.operations` and its neighbours say what each operation means; the interpreter is their definition.
 """
@@ -37,18 +38,18 @@ class Signature(NamedTuple):
     name: str
     threads: int
     parameters: tuple[Parameter, ...]
-    shared_bytes: int  # reserved by `shared_memory`; a launch's own local bytes follow them
+    shared_bytes: int  # reserved by `shared_memory`; a launch's own shared bytes follow them
 
 
 @dataclass(frozen=True)
 class Kernel:
     signature: Signature
     body: list[Value]
-    resident_blocks: int  # how many groups should fit one processor at a time, which caps registers; 0 if any
+    resident_blocks: int  # how many blocks should fit one processor at a time, which caps registers; 0 if any
 
 
 @dataclass
-class Block:
+class Scope:
     """Instructions in order, and the pure ones among them by content, so that equal expressions are shared."""
 
     instructions: list[Value] = field(default_factory=list)
@@ -62,14 +63,14 @@ class Builder:
     name: str
     threads: int
     resident_blocks: int = 0
-    blocks: list[Block] = field(default_factory=lambda: [Block()])
+    scopes: list[Scope] = field(default_factory=lambda: [Scope()])
     parameters: dict[str, Parameter] = field(default_factory=dict)
     shared_bytes: int = 0
     value_count: int = 0
 
     def finish(self) -> Kernel:
         signature = Signature(self.name, self.threads, tuple(self.parameters.values()), self.shared_bytes)
-        return Kernel(signature, self.blocks[0].instructions, self.resident_blocks)
+        return Kernel(signature, self.scopes[0].instructions, self.resident_blocks)
 
 
 _current: ContextVar[Builder] = ContextVar("builder")

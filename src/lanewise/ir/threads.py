@@ -1,7 +1,7 @@
 """A thread's place, and what it does together with others.
 
-Threads `k * lanes` up to `(k + 1) * lanes` of a group are one set of lanes. All of a set must reach a shuffle, a ballot
-or a lane barrier together, and the whole group must where the device lacks `has_shuffles`.
+Threads `k * warp_size` up to `(k + 1) * warp_size` of a thread block are one warp. All its lanes must reach a shuffle,
+a ballot or a warp barrier together, and the whole block must where the device lacks `has_shuffles`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ def block_index() -> Value:
 
 
 def thread_index() -> Value:
-    """The thread's place in its group."""
+    """The thread's place in its block."""
     return emit("thread_index", U32, 1)
 
 
@@ -28,7 +28,7 @@ def lane_index() -> Value:
 
 
 def shuffle(value: Value, lane: Operand) -> Value:
-    """The value (32- or 64-bit elements) that the lane numbered `lane`, a u32 less than `lanes`, holds."""
+    """The value (32- or 64-bit elements) that the lane numbered `lane`, a u32 less than `warp_size`, holds."""
     assert value.dtype.bits >= 32
     return effect("shuffle", value.dtype, value.width, (value, fit(lane, U32)))
 
@@ -57,10 +57,10 @@ def match(value: Value, bits: int) -> Value:
 
 
 def warp_barrier() -> None:
-    """A barrier among one set of lanes."""
+    """A barrier among the lanes of one warp."""
     effect("warp_barrier")
 
 
 def barrier() -> None:
-    """Wait for the whole group, whose earlier local and global accesses then count as done."""
+    """Wait for the whole block, whose earlier shared and global accesses then count as done."""
     effect("barrier")

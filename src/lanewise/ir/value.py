@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 from lanewise.core.dtypes import BOOL, F32, F64, SIGNED, UNSIGNED, VOID, DType
-from lanewise.ir.program import Block, current_builder
+from lanewise.ir.program import Scope, current_builder
 
 REGISTER_TYPES = (BOOL, F32, F64, *SIGNED.values(), *UNSIGNED.values())
 
@@ -23,17 +23,17 @@ class Value:
     take bool too. Comparisons give bool; `equal` and `differs` stand for `==` and `!=`, so that values can be hashed.
     """
 
-    __slots__ = ("attribute", "block", "dtype", "number", "operands", "operation", "width")
+    __slots__ = ("attribute", "dtype", "number", "operands", "operation", "scope", "width")
 
     def __init__(
-        self, operation: str, dtype: DType, width: int, operands: tuple[Value, ...], attribute: Any, block: Block
+        self, operation: str, dtype: DType, width: int, operands: tuple[Value, ...], attribute: Any, scope: Scope
     ) -> None:
         builder = current_builder()
         builder.value_count += 1
         self.number = builder.value_count
         self.operation, self.dtype, self.width = operation, dtype, width
-        self.operands, self.attribute, self.block = operands, attribute, block
-        block.instructions.append(self)
+        self.operands, self.attribute, self.scope = operands, attribute, scope
+        scope.instructions.append(self)
 
     def __repr__(self) -> str:
         return f"%{self.number}:{self.dtype}x{self.width}"
@@ -172,13 +172,13 @@ def emit(
     operation: str, dtype: DType, width: int, operands: tuple[Value, ...] = (), attribute: Hashable = None
 ) -> Value:
     """A pure instruction, shared with an equal one if that is in scope."""
-    blocks = current_builder().blocks
+    scopes = current_builder().scopes
     # -0.0 equals 0.0 in Python, and NaN nothing, so floats are compared by their bits.
     key = (operation, dtype, width, operands, struct.pack("d", attribute) if type(attribute) is float else attribute)
-    for block in reversed(blocks):
-        if key in block.shared:
-            return block.shared[key]
-    value = blocks[-1].shared[key] = effect(operation, dtype, width, operands, attribute)
+    for scope in reversed(scopes):
+        if key in scope.shared:
+            return scope.shared[key]
+    value = scopes[-1].shared[key] = effect(operation, dtype, width, operands, attribute)
     return value
 
 
@@ -187,8 +187,8 @@ def effect(
 ) -> Value:
     """An instruction that reads or changes state, and so runs exactly where it is written."""
     for operand in operands:
-        assert operand.block.is_open, f"{operation} uses {operand} after its block has ended: use a Variable"
-    return Value(operation, dtype, width, operands, attribute, current_builder().blocks[-1])
+        assert operand.scope.is_open, f"{operation} uses {operand} after its scope has ended: use a Variable"
+    return Value(operation, dtype, width, operands, attribute, current_builder().scopes[-1])
 
 
 def constant(number: int | float, dtype: DType, width: int = 1) -> Value:

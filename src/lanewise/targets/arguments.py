@@ -1,4 +1,4 @@
-"""Launches' arguments as one block of bytes, in which only addresses and numbers change from call to call."""
+"""Launches' arguments packed into one run of bytes, in which only addresses and numbers change from call to call."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ _SOURCES = {
 }
 
 
-def in_block_order(signature: Signature) -> list[Parameter]:
-    """The parameters as the block holds them, with no gaps: the wide ones first, so that all are aligned."""
+def in_packed_order(signature: Signature) -> list[Parameter]:
+    """The parameters as they are packed, with no gaps: the wide ones first, so that all are aligned."""
     return sorted(signature.parameters, key=lambda parameter: -parameter.dtype.bits)
 
 
-def block_offsets(signature: Signature) -> dict[str, int]:
+def packed_offsets(signature: Signature) -> dict[str, int]:
     """The byte at which each parameter starts."""
     offsets, offset = {}, 0
-    for name, dtype, count, _ in in_block_order(signature):
+    for name, dtype, count, _ in in_packed_order(signature):
         offsets[name] = offset
         offset += dtype.bytes * count
     return offsets
@@ -50,7 +50,7 @@ class ArgumentLayout:
     """What the launches of one kernel share. The arguments take a multiple of 8 bytes, and never 0."""
 
     def __init__(self, signature: Signature) -> None:
-        offsets = block_offsets(signature)
+        offsets = packed_offsets(signature)
         self.parameters = [
             (name, offsets[name], 0 if is_padded else count, count, _SOURCES[dtype])
             for name, dtype, count, is_padded in signature.parameters
@@ -63,7 +63,7 @@ class ArgumentLayout:
         )
 
 
-class Block:
+class PackedArguments:
     """Collects launches. The functions that it then gives may be called from any thread."""
 
     def __init__(self) -> None:
@@ -71,11 +71,9 @@ class Block:
         self._fields: list[int] = []  # each a %Field of arguments.ll
         self._steps: list[int] = []  # each a %Step of launching.ll
 
-    def add_arguments(self, layout: ArgumentLayout, launch: Launch) -> Block:
+    def add_arguments(self, layout: ArgumentLayout, launch: Launch) -> PackedArguments:
         if launch.blocks > MAX_BLOCKS:
-            raise LimitError(
-                f"this call needs {launch.blocks} groups of threads, and a launch has {MAX_BLOCKS} at most"
-            )
+            raise LimitError(f"this call needs {launch.blocks} thread blocks, and a launch has {MAX_BLOCKS} at most")
         start, given_at_call = len(self._template), list[tuple[int, Source, Any]]()
         self._template += layout.lay_out(dict(launch.arguments), given_at_call)
         for byte, source, entry in given_at_call:
@@ -107,6 +105,6 @@ class Block:
         return native.builtin("fill", bytes(self._template), native.table(self._fields))
 
     def runner(self, recover: Callable[[int, bytes], None], owner: object) -> Runner:
-        """`recover` gets the number of a launch that gave a status, and the block. `owner` is only kept alive."""
+        """`recover` gets the number of a launch that gave a status, and the bytes. `owner` is only kept alive."""
         tables = native.table(self._fields), native.table(self._steps)
         return native.builtin("run", bytes(self._template), *tables, recover, owner)

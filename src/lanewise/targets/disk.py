@@ -16,9 +16,9 @@ from platformdirs import user_cache_path
 from lanewise.core.errors import ArgumentError
 
 DEFAULT_LIMIT_BYTES = 256 << 20  # about 20,000 kernels
-_SHELVES = 16  # a subfolder for each first hex digit, with its share of the limit, so a write scans few files
+_SUBFOLDERS = 16  # one for each first hex digit, with its share of the limit, so a write scans few files
 _CHECKSUM_BYTES = 32
-_PATTERN = "[0-9a-f]" * 64 + ".*kernel"  # finished files, and drafts that a killed process left
+_PATTERN = "[0-9a-f]" * 64 + ".*kernel"  # finished files, and unfinished ones that a killed process left
 
 
 class Usage(NamedTuple):
@@ -56,27 +56,27 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     path, limit = _path(key), limit_bytes()
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.kernel")
+    unfinished = path.with_suffix(f".{os.urandom(8).hex()}.kernel")
     with suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)  # it holds code that will be run
         path.parent.mkdir(exist_ok=True)
         try:
-            draft.write_bytes(_checksum(key, content) + content)
-            draft.replace(path)
+            unfinished.write_bytes(_checksum(key, content) + content)
+            unfinished.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
-    _trim(path.parent, limit // _SHELVES)
+            unfinished.unlink(missing_ok=True)
+    _trim(path.parent, limit // _SUBFOLDERS)
 
 
 def usage() -> Usage:
-    sizes = [size for shelf in _shelves() for _, size, _ in _files(shelf)]
+    sizes = [size for subfolder in _subfolders() for _, size, _ in _files(subfolder)]
     return Usage(folder(), len(sizes), sum(sizes), limit_bytes())
 
 
 def clear() -> None:
     """Delete the kernels, and nothing else that the folder may hold."""
-    for shelf in _shelves():
-        _trim(shelf, -1)
+    for subfolder in _subfolders():
+        _trim(subfolder, -1)
 
 
 def _path(key: str) -> Path:
@@ -87,24 +87,24 @@ def _checksum(key: str, content: bytes) -> bytes:
     return sha256(key.encode() + content).digest()
 
 
-def _shelves() -> list[Path]:
-    return [folder() / f"{number:x}" for number in range(_SHELVES)]
+def _subfolders() -> list[Path]:
+    return [folder() / f"{number:x}" for number in range(_SUBFOLDERS)]
 
 
-def _files(shelf: Path) -> list[tuple[int, int, Path]]:
+def _files(subfolder: Path) -> list[tuple[int, int, Path]]:
     """The time of last use, size and path of each kernel."""
     files = []
     with suppress(OSError):
-        for path in shelf.glob(_PATTERN):
+        for path in subfolder.glob(_PATTERN):
             with suppress(OSError):  # another process may be trimming too
                 status = path.stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
     return files
 
 
-def _trim(shelf: Path, limit: int) -> None:
+def _trim(subfolder: Path, limit: int) -> None:
     kept = 0
-    for _, size, path in sorted(_files(shelf), reverse=True):
+    for _, size, path in sorted(_files(subfolder), reverse=True):
         kept += size
         if kept > limit:
             with suppress(OSError):

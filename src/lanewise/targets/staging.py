@@ -55,21 +55,21 @@ class Region(NamedTuple):
 
 
 def regions(addresses: Sequence[int], footprints: Sequence[Footprint], alignment: int = 64) -> list[Region]:
-    """Group the slots of one call. Those that touch nothing are in no region. A kernel sees an address modulo 64."""
+    """Those of one call. A slot that touches nothing is in none. A kernel sees an address modulo 64."""
     spans = {
         slot: (address + footprint.start, address + footprint.stop)
         for slot, (address, footprint) in enumerate(zip(addresses, footprints))
         if footprint.stop > footprint.start
     }
-    groups: list[tuple[int, int, list[int]]] = []
+    stretches: list[tuple[int, int, list[int]]] = []
     for slot in sorted(spans, key=spans.__getitem__):
         start, stop = spans[slot][0] & -alignment, round_up(spans[slot][1], alignment)
         slots: list[int] = []
-        if groups and start < groups[-1][1]:
-            start, earlier_stop, slots = groups.pop()
+        if stretches and start < stretches[-1][1]:
+            start, earlier_stop, slots = stretches.pop()
             stop = max(stop, earlier_stop)
         slots.append(slot)
-        groups.append((start, stop, slots))
+        stretches.append((start, stop, slots))
     return [
         Region(
             start,
@@ -79,7 +79,7 @@ def regions(addresses: Sequence[int], footprints: Sequence[Footprint], alignment
             _merged(spans[slot] for slot in slots if footprints[slot].is_read or not footprints[slot].is_filled),
             _downloads([slot for slot in slots if footprints[slot].is_written], spans, addresses, footprints),
         )
-        for start, stop, slots in groups
+        for start, stop, slots in stretches
     ]
 
 

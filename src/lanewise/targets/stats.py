@@ -49,7 +49,7 @@ def logged(runner: Runner, device_name: str, schedule: Schedule) -> Runner:
 
     def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
         for launch in schedule.launches:
-            log.debug("launch on %s: %d groups of %s", device_name, launch.blocks, launch.spec)
+            log.debug("launch on %s: %d blocks of %s", device_name, launch.blocks, launch.spec)
         runner(addresses, numbers, stream)
 
     return run

@@ -26,7 +26,7 @@ def converted(function, elements, dtype, word, descending):
         ir.store(target, at, function(ir.load(source, at, dtype.raw).to(word), dtype, descending))
 
     result = np.zeros(len(elements), f"u{word.bytes}")
-    run_kernel("interpreter", body, [bits(elements)], [result], groups=len(elements) // THREADS, threads=THREADS)
+    run_kernel("interpreter", body, [bits(elements)], [result], blocks=len(elements) // THREADS, threads=THREADS)
     return result
 
 

@@ -29,7 +29,7 @@ from lanewise.targets.opencl.traits import PORTABLE
 
 # Few processors give each group several tiles, and waiting groups make a look-back meet unfinished tiles.
 MODELS = {
-    "h100": Interpreter("h100", replace(H100, processors=2), waiting_groups=7),
+    "h100": Interpreter("h100", replace(H100, processors=2), waiting_blocks=7),
     "portable": Interpreter("portable", replace(PORTABLE, processors=1)),
     "narrow": Interpreter(
         "narrow",

@@ -28,7 +28,7 @@ from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter import Interpreter
 from lanewise.targets.opencl.traits import PORTABLE
 
-WAITING = Interpreter("waiting", H100, waiting_groups=3)
+WAITING = Interpreter("waiting", H100, waiting_blocks=3)
 
 
 def plan_tiny_segments(sort, traits):

@@ -1,4 +1,4 @@
-"""The threads that run a launch's groups."""
+"""The threads that run a launch's tasks."""
 
 import os
 import subprocess
@@ -38,29 +38,29 @@ def five_threads():
 
 
 def visit(counts):
-    """Counts the group's visit, by way of local memory, so that a buffer shared by two threads would show."""
-    local = ir.shared_memory(4)
-    ir.store(local, 0, ir.block_index(), coherent=True)
+    """Counts the task's visit, by way of shared memory, so that a buffer shared by two threads would show."""
+    shared = ir.shared_memory(4)
+    ir.store(shared, 0, ir.block_index(), coherent=True)
     with ir.count(0, 50):
         ir.fence()
-    ir.atomic("add", counts, ir.load(local, 0, U32, coherent=True), ir.constant(1, U32))
+    ir.atomic("add", counts, ir.load(shared, 0, U32, coherent=True), ir.constant(1, U32))
 
 
 VISIT = FunctionSpec(visit, 1)
 
 
-def visiting(groups, shared_bytes=0, work=1 << 30):
-    launch = ir.Launch(VISIT, groups, {"pointers": [ir.Address(0)]}, shared_bytes, work)
+def visiting(tasks, shared_bytes=0, work=1 << 30):
+    launch = ir.Launch(VISIT, tasks, {"pointers": [ir.Address(0)]}, shared_bytes, work)
     return open_device("cpu").bind(ir.Schedule((launch,)), [])
 
 
 @pytest.mark.parametrize("callers", [1, 4])
-@pytest.mark.parametrize("groups", [1, 2, 7, 1000])
-def test_every_group_runs_once_and_before_the_call_returns(five_threads, groups, callers):
-    run = visiting(groups)
+@pytest.mark.parametrize("tasks", [1, 2, 7, 1000])
+def test_every_task_runs_once_and_before_the_call_returns(five_threads, tasks, callers):
+    run = visiting(tasks)
 
     def call_often(_):
-        counts = np.zeros(groups, np.uint32)
+        counts = np.zeros(tasks, np.uint32)
         for turn in range(1, 100):
             run([counts.ctypes.data], (), None)
             assert (counts == turn).all()

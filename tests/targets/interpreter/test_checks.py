@@ -12,10 +12,10 @@ from lanewise.targets.interpreter import Interpreter, KernelError, counting, mac
 THREADS = 64
 
 
-def run(body, groups=1, device="interpreter", **options):
+def run(body, blocks=1, device="interpreter", **options):
     """The body takes a pointer to 0, 1, 2... and one to as many results, a word a thread."""
-    source, result = placed(np.arange(groups * THREADS, dtype=np.uint32)), placed(np.zeros(groups * THREADS, np.uint32))
-    run_kernel(device, body, [source], [result], groups=groups, threads=THREADS, **{"filled": False, **options})
+    source, result = placed(np.arange(blocks * THREADS, dtype=np.uint32)), placed(np.zeros(blocks * THREADS, np.uint32))
+    run_kernel(device, body, [source], [result], blocks=blocks, threads=THREADS, **{"filled": False, **options})
     return result
 
 
@@ -33,7 +33,7 @@ def word(number):
 
 
 def test_a_copy_runs():
-    result = run(lambda x, y: ir.store(y, place(), ir.load(x, place(), U32)), groups=3, filled=True)
+    result = run(lambda x, y: ir.store(y, place(), ir.load(x, place(), U32)), blocks=3, filled=True)
     assert result.tolist() == list(range(3 * THREADS))
 
 
@@ -46,8 +46,8 @@ def test_a_copy_runs():
         ("out of bounds.* in slot 1", lambda x, y: ir.store(y, place() + 1, word(1))),
         ("out of bounds", lambda x, y: ir.load(x, 63, U32, 2)),
         ("out of bounds", lambda x, y: ir.load(x, 64, U32, covering=True)),
-        ("out of bounds.*local", lambda x, y: ir.load(ir.shared_memory(128), place(), U32)),
-        ("out of bounds.*local", lambda x, y: ir.load(ir.dynamic_shared_memory(), 0, U32)),
+        ("out of bounds.*shared", lambda x, y: ir.load(ir.shared_memory(128), place(), U32)),
+        ("out of bounds.*shared", lambda x, y: ir.load(ir.dynamic_shared_memory(), 0, U32)),
         ("out of bounds.*entries", lambda x, y: ir.parameter("table", U32, 8, place(), padded=True)),
         ("out of bounds.*lookup", lambda x, y: ir.lookup(ir.vector([1, 2], U32), place())),
         ("out of bounds.*lane", lambda x, y: ir.shuffle(place(), place())),
@@ -58,7 +58,7 @@ def test_a_copy_runs():
         ("misaligned", lambda x, y: ir.load(x, 2, U32, 2, alignment=16, mask=ir.vector([0, 1], U32) < 1)),
         ("misaligned", lambda x, y: ir.copy_async(ir.shared_memory(64), ir.advance(x, 1, U32))),
         ("division by zero", lambda x, y: word(1) // place()),
-        ("local bytes", lambda x, y: ir.shared_memory(1 << 20)),
+        ("shared bytes", lambda x, y: ir.shared_memory(1 << 20)),
         ("argument bytes", lambda x, y: ir.parameter("table", U32, 1 << 16, padded=True)),
         ("race.*at once", lambda x, y: ir.store(y, 0, place())),
     ],
@@ -101,11 +101,11 @@ def test_shared_memory_and_scratch_start_as_junk():
 
 def exchange(distance, after_write, after_read):
     def body(x, y):
-        local = ir.shared_memory(4 * THREADS)
+        shared = ir.shared_memory(4 * THREADS)
         for turn in range(2):
-            ir.store(local, ir.thread_index(), place() + turn)
+            ir.store(shared, ir.thread_index(), place() + turn)
             after_write()
-            ir.store(y, place(), ir.load(local, ir.thread_index() ^ distance, U32))
+            ir.store(y, place(), ir.load(shared, ir.thread_index() ^ distance, U32))
             after_read()
 
     return body
@@ -117,9 +117,9 @@ def nothing():
 
 def test_barriers_order_shared_memory():
     expected = np.arange(2 * THREADS)
-    assert np.array_equal(run(exchange(32, ir.barrier, ir.barrier), groups=2), (expected ^ 32) + 1)
-    assert np.array_equal(run(exchange(1, ir.warp_barrier, ir.warp_barrier), groups=2), (expected ^ 1) + 1)
-    assert np.array_equal(run(exchange(0, nothing, nothing), groups=2), expected + 1)
+    assert np.array_equal(run(exchange(32, ir.barrier, ir.barrier), blocks=2), (expected ^ 32) + 1)
+    assert np.array_equal(run(exchange(1, ir.warp_barrier, ir.warp_barrier), blocks=2), (expected ^ 1) + 1)
+    assert np.array_equal(run(exchange(0, nothing, nothing), blocks=2), expected + 1)
     fails("race: this read and a write", exchange(1, nothing, ir.barrier))
     fails("race: this write and a read", exchange(1, ir.barrier, nothing))
     fails("race: this read and a write", exchange(32, ir.warp_barrier, ir.barrier))
@@ -136,13 +136,13 @@ def test_a_write_races_with_any_of_many_readers(writer):
     fails("race", body)
 
 
-def test_a_barrier_does_not_order_groups():
+def test_a_barrier_does_not_order_blocks():
     def body(x, y):
         ir.store(y, place(), place())
         ir.barrier()
         ir.load(y, place() ^ THREADS, U32)
 
-    fails("race", body, groups=2)
+    fails("race", body, blocks=2)
 
 
 def test_writes_race_only_if_they_differ():
@@ -169,24 +169,24 @@ def test_atomics_race_with_plain_accesses_alone_and_keep_no_order():
     def tickets(x, y):
         ir.store(y, place(), ir.atomic("add", y, 0, word(1)), mask=place() > 0)
 
-    result = run(tickets, groups=2)
+    result = run(tickets, blocks=2)
     assert result[0] == 2 * THREADS and len(set(result)) == 2 * THREADS and (np.diff(result[1:].astype(int)) < 0).any()
     fails("race", lambda x, y: (ir.atomic("add", y, 0, word(1)), ir.load(y, 0, U32)))
 
 
 def staged(*waits):
     def body(x, y):
-        local = ir.shared_memory(4 * THREADS)
+        shared = ir.shared_memory(4 * THREADS)
         with ir.when(place() < THREADS // 4):
-            ir.copy_async(ir.advance(local, place() * 4, U32), ir.advance(x, place() * 4, U32))
+            ir.copy_async(ir.advance(shared, place() * 4, U32), ir.advance(x, place() * 4, U32))
         for wait in waits:
             wait()
-        ir.store(y, place(), ir.load(local, place(), U32))
+        ir.store(y, place(), ir.load(shared, place(), U32))
 
     return body
 
 
-def test_a_chunk_arrives_after_a_wait_and_then_a_barrier():
+def test_a_vector_arrives_after_a_wait_and_then_a_barrier():
     assert run(staged(ir.await_copies, ir.barrier)).tolist() == list(range(THREADS))
     fails("not awaited", staged(ir.barrier))
     fails("race", staged(ir.barrier, ir.await_copies))
@@ -210,8 +210,8 @@ def test_all_required_threads_must_arrive(together, device, allowed, forbidden):
 
         return guarded
 
-    run(body(allowed), groups=2, device=device)
-    fails(f"does not reach.*thread {forbidden}", body(forbidden), groups=2, device=device)
+    run(body(allowed), blocks=2, device=device)
+    fails(f"does not reach.*thread {forbidden}", body(forbidden), blocks=2, device=device)
 
 
 def test_threads_leave_a_loop_one_by_one():
@@ -242,7 +242,7 @@ def test_a_loop_that_never_ends_fails(monkeypatch):
 
 
 def chain(publish):
-    """Each group waits for the flag of the one before, and adds to its plainly stored number."""
+    """Each block waits for the flag of the one before, and adds to its plainly stored number."""
 
     def body(x, y):
         total = ir.Variable(word(1))
@@ -259,10 +259,10 @@ def chain(publish):
     return body
 
 
-def test_groups_may_wait_for_earlier_ones_that_publish_by_a_fence():
-    assert run(chain(ir.fence), groups=5)[1::THREADS].tolist() == [1, 2, 3, 4, 5]
-    fails("race", chain(nothing), groups=5)
-    fails("never ends", chain(ir.fence), groups=5, device=Interpreter("eager", traits_of("interpreter"), 4))
+def test_blocks_may_wait_for_earlier_ones_that_publish_by_a_fence():
+    assert run(chain(ir.fence), blocks=5)[1::THREADS].tolist() == [1, 2, 3, 4, 5]
+    fails("race", chain(nothing), blocks=5)
+    fails("never ends", chain(ir.fence), blocks=5, device=Interpreter("eager", traits_of("interpreter"), 4))
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Code:
         return names
 
     @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
+    def braces(self, opening: str) -> Iterator[None]:
         self.statement(opening + " {")
         self._scopes.append({})
         yield

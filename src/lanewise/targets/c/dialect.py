@@ -14,7 +14,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.memory import Access
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import in_block_order
+from lanewise.targets.arguments import in_packed_order
 from lanewise.targets.c.code import Code, literal, literal_value
 
 Byte = tuple[str, int]  # a word, and which of its bytes
@@ -32,7 +32,7 @@ class Place(NamedTuple):
     pointer: str
     offset: int  # bytes
     size: int
-    is_local: bool
+    is_shared: bool
     access: Access
     mask: str | None
 
@@ -71,10 +71,10 @@ class Dialect(ABC):
     def store(self, place: Place, words: Sequence[str]) -> None: ...
 
     @abstractmethod
-    def copy_async(self, local: str, source: str) -> None: ...
+    def copy_async(self, shared: str, source: str) -> None: ...
 
     @abstractmethod
-    def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str: ...
+    def atomic(self, operation: str, dtype: DType, is_shared: bool, pointer: str, operand: str) -> str: ...
 
     @abstractmethod
     def shuffle(self, requests: Sequence[tuple[str, str | int]]) -> list[str]:
@@ -92,10 +92,10 @@ class Dialect(ABC):
         """A word that starts with these values converted. There are no more than fit."""
 
     def argument_structure(self) -> str:
-        """The declaration of the block that `targets.arguments` packs. Pointers are 64-bit numbers in it."""
+        """The declaration of the structure that `targets.arguments` packs. Pointers are 64-bit numbers in it."""
         fields = [
             f"  {'u64' if dtype is POINTER else self.c_type(dtype)} {name}_[{count}];\n"
-            for name, dtype, count, _ in in_block_order(self.kernel.signature)
+            for name, dtype, count, _ in in_packed_order(self.kernel.signature)
         ]
         return f"typedef struct __attribute__((aligned(8))) {{\n{''.join(fields) or '  u64 none; '}}} Arguments;"
 

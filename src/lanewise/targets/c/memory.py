@@ -37,8 +37,8 @@ class Memory:
 
     def atomic(self, value: Value, operands: Sequence[list[Element]]) -> list[Element]:
         pointer = self._element_pointer(value, operands, value.dtype.bytes)
-        is_local = value.operands[0].dtype is SHARED_POINTER
-        return [self._dialect.atomic(value.attribute, value.dtype, is_local, pointer, operands[2][0])]
+        is_shared = value.operands[0].dtype is SHARED_POINTER
+        return [self._dialect.atomic(value.attribute, value.dtype, is_shared, pointer, operands[2][0])]
 
     def copy_async(self, value: Value, operands: Sequence[list[Element]]) -> None:
         self._dialect.copy_async(operands[0][0], operands[1][0])

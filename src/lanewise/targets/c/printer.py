@@ -19,7 +19,7 @@ _CONTROL = ("when", "repeat", "leave_if")
 
 def print_kernel(dialect: Dialect) -> str:
     """The source of the dialect's kernel."""
-    _Printer(dialect).block(dialect.kernel.body)
+    _Printer(dialect).print_scope(dialect.kernel.body)
     return dialect.source()
 
 
@@ -61,7 +61,7 @@ class _Printer:
             **dict.fromkeys(("prefetch", "prefetch_vector"), self._built_in),
         }
 
-    def block(self, instructions: list[Value]) -> None:
+    def print_scope(self, instructions: list[Value]) -> None:
         for position, value in enumerate(instructions):
             if value in self._elements:
                 continue
@@ -74,10 +74,10 @@ class _Printer:
             self._dialect.beside("after", value)
 
     def _nested(self, opening: str, value: Value, first: str = "") -> None:
-        with self._code.block(opening):
+        with self._code.braces(opening):
             if first:
                 self._code.statement(first)
-            self.block(value.attribute)
+            self.print_scope(value.attribute)
 
     def _built_in(self, value: Value, operands: Operands) -> list[Element] | None:
         scalars = [operand[0] for operand in operands]

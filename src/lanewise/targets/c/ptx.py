@@ -141,18 +141,18 @@ class Ptx(Dialect):
         instruction = f"st{_qualifiers(place)} [%0+{place.offset}], {_registers(1, len(words))};"
         self.code.statement(_access(instruction, place, "", 0, words))
 
-    def copy_async(self, local: str, source: str) -> None:
+    def copy_async(self, shared: str, source: str) -> None:
         if self._has_async_copies:
             instruction = f"cp.async.cg.shared.global [%0], [%1], {VECTOR_BYTES};"
-            self.code.statement(f'asm volatile("{instruction}" :: "r"({local}), "l"({source}));')
+            self.code.statement(f'asm volatile("{instruction}" :: "r"({shared}), "l"({source}));')
         else:
             place = Place(source, 0, VECTOR_BYTES, False, Access(VECTOR_BYTES), None)
-            self.store(place._replace(pointer=local, is_local=True), self.load(place))
+            self.store(place._replace(pointer=shared, is_shared=True), self.load(place))
 
-    def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str:
+    def atomic(self, operation: str, dtype: DType, is_shared: bool, pointer: str, operand: str) -> str:
         name = _ATOMICS[operation]
         name += dtype.name if name.endswith(".") else str(dtype.bits)
-        space, address = ("cta.shared", "r") if is_local else ("gpu.global", "l")
+        space, address = ("cta.shared", "r") if is_shared else ("gpu.global", "l")
         register = _CONSTRAINTS[dtype.raw.name]
         operands = f'"={register}"($0) : "{address}"({pointer}), "{register}"({operand})'
         statement = f'asm volatile("atom.relaxed.{space}.{name} %0, [%1], %2;" : {operands});'
@@ -202,7 +202,7 @@ _CONSTRAINTS = {"u32": "r", "u64": "l", "f32": "f"}
 
 
 def _qualifiers(place: Place) -> str:
-    if place.is_local:
+    if place.is_shared:
         space = ".volatile.shared" if place.access.coherent else ".shared"
     else:
         space = (
@@ -218,7 +218,7 @@ def _registers(first: int, count: int) -> str:
 
 def _access(instruction: str, place: Place, outputs: str, output_count: int, words: Sequence[str] = ()) -> str:
     """The statement for an instruction whose operands are the outputs, the address, and then the words."""
-    inputs = [f'"{"r" if place.is_local else "l"}"({place.pointer})', *(f'"r"({word})' for word in words)]
+    inputs = [f'"{"r" if place.is_shared else "l"}"({place.pointer})', *(f'"r"({word})' for word in words)]
     if place.mask:
         instruction = f"{{.reg .pred p; setp.ne.u32 p, %{output_count + len(inputs)}, 0; @p {instruction}}}"
         inputs.append(f'"r"((u32){place.mask})')

@@ -1,4 +1,4 @@
-"""The CPU target: kernels become LLVM text with explicit vectors, and a pool of threads runs their groups."""
+"""The CPU target: kernels become LLVM text with explicit vectors, and a pool of threads runs their tasks."""
 
 from __future__ import annotations
 

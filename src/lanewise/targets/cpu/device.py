@@ -16,7 +16,7 @@ from lanewise.core.integers import round_up
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, Block
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.cpu import compiler
 from lanewise.targets.cpu.pool import Pool, shared_pool
@@ -57,11 +57,11 @@ class CpuDevice(Device):
         return compiler.compile_text(print_kernel(kernel, self._processor), self._processor)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
-        kernels, block = self._kernels.get_all([launch.spec for launch in schedule.launches]), Block()
+        kernels, packed = self._kernels.get_all([launch.spec for launch in schedule.launches]), PackedArguments()
         pool, entry = _pool_and_entry()
         for launch, kernel in zip(schedule.launches, kernels):
-            block.add_launch(kernel.layout, _with_own_arguments(launch), entry, _pack_launch(launch, kernel))
-        run = block.runner(_report_no_memory, kernels)
+            packed.add_launch(kernel.layout, _with_own_arguments(launch), entry, _pack_launch(launch, kernel))
+        run = packed.runner(_report_no_memory, kernels)
         if (threads := max(map(_threads, schedule.launches), default=1)) > 1:
             run = _with_threads(run, pool, threads)
         if host_footprints is not None and schedule.scratch_bytes:
@@ -75,7 +75,7 @@ def _pool_and_entry() -> tuple[Pool, int]:
     return pool, ctypes.cast(pool.run, ctypes.c_void_p).value or 0
 
 
-def _report_no_memory(number: int, block: bytes) -> NoReturn:
+def _report_no_memory(number: int, packed: bytes) -> NoReturn:
     raise OutOfMemoryError("the host has no memory left for a thread's working buffer")
 
 
@@ -95,7 +95,7 @@ def _threads(launch: Launch) -> int:
 
 
 def _with_own_arguments(launch: Launch) -> Launch:
-    """The pool keeps a thread's local memory for all its groups, and clears the first of the launch's words."""
+    """The pool keeps a thread's shared memory for all its tasks, and clears the first of the launch's words."""
     return Launch(launch.spec, launch.blocks, {**launch.arguments, "keeps_shared_memory": (1,)})
 
 

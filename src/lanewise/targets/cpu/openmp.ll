@@ -54,17 +54,17 @@ entry:
   %record = load %OpenMp, ptr @openmp
   %member_number = extractvalue %OpenMp %record, 1
   %answer = call i32 %member_number()
-  %seat = zext i32 %answer to i64
+  %worker = zext i32 %answer to i64
   %threads = load i64, ptr @threads
-  %is_caller = icmp eq i64 %seat, 0
+  %is_caller = icmp eq i64 %worker, 0
   %callers = load i32, ptr @callers_core
   %core = select i1 %is_caller, i32 -1, i32 %callers
   call void @leave_core(i32 %core)
-  %is_needed = icmp ult i64 %seat, %threads
+  %is_needed = icmp ult i64 %worker, %threads
   br i1 %is_needed, label %work, label %done
 work:
   %start = call i64 @nanoseconds()
-  %had_memory = call i1 @work_on_published(i64 %seat)
+  %had_memory = call i1 @work_on_published(i64 %worker)
   br i1 %had_memory, label %report, label %done
 report:
   %stop = call i64 @nanoseconds()
@@ -75,7 +75,7 @@ done:
   ret void
 }
 
-; Gives false if no member had memory for its local buffer.
+; Gives false if no member had memory for its shared memory.
 ;
 ; OpenMP waits for every member, so on a busy machine each call took 8 ms. One wait of over 1 ms may be chance. After a
 ; second within 50 ms of use, the team is shunned for 32 times as long as that wait, and for 0.64 s at most.

@@ -1,17 +1,17 @@
 ; The thread pool. It is native code because a hand-off between Python threads costs 24 us and needs the GIL.
 ;
-; A caller that wants help takes the pool, publishes its launch and wakes workers. Each member starts on its own share of
-; the groups, whose data a repeated call finds in that core's cache, and then helps with the others'. The caller waits only
-; for workers that have joined, so one that is slow to wake delays nobody. While the pool is taken, other callers run
-; their launches alone.
+; A caller that wants help takes the pool, publishes its launch and wakes workers. Each member starts on its own share
+; of the tasks, whose data a repeated call finds in that core's cache, and then helps with the others'. The caller waits
+; only for workers that have joined, so one that is slow to wake delays nobody. While the pool is taken, other callers
+; run their launches alone.
 
-; kernel, local bytes, groups, threads, the first of the launch's own local bytes
+; kernel, shared bytes, tasks, threads, the first of the launch's own shared bytes
 %Launch = type { ptr, i64, i64, i64, i64 }
-; A lock to sleep on, and a state: 0 idle, 1 signalled, 2 asleep. On the next line, the first unclaimed group of the
-; seat's share. Seat 0 is the caller's.
-%Seat = type { ptr, i64, [6 x i64], i64, [7 x i64] }
+; A lock to sleep on, and a state: 0 idle, 1 signalled, 2 asleep. On the next line, the first unclaimed task of the
+; worker's share. Worker 0 is the caller.
+%Worker = type { ptr, i64, [6 x i64], i64, [7 x i64] }
 
-@seats = global [$most_threads x %Seat] zeroinitializer, align 128
+@workers = global [$most_threads x %Worker] zeroinitializer, align 128
 ; threads that may be used, whether the pool is taken, members of the launch (0: it is closed)
 @pool = global [3 x i64] zeroinitializer, align 128
 @launch = internal global ptr null, align 128
@@ -26,8 +26,8 @@ declare void @PyThread_release_lock(ptr)
 declare i64 @llvm.umin.i64(i64, i64)
 $pause_declaration
 
-define internal void @wake(i64 %seat) nounwind noinline {
-  %lock = getelementptr %Seat, ptr @seats, i64 %seat
+define internal void @wake(i64 %worker) nounwind noinline {
+  %lock = getelementptr %Worker, ptr @workers, i64 %worker
   %state = getelementptr i64, ptr %lock, i64 1
   %old = atomicrmw xchg ptr %state, i64 1 acq_rel
   %sleeps = icmp eq i64 %old, 2
@@ -40,9 +40,9 @@ done:
   ret void
 }
 
-define internal void @wait(i64 %seat) nounwind noinline {
+define internal void @wait(i64 %worker) nounwind noinline {
 entry:
-  %lock = getelementptr %Seat, ptr @seats, i64 %seat
+  %lock = getelementptr %Worker, ptr @workers, i64 %worker
   %state = getelementptr i64, ptr %lock, i64 1
   br label %spin
 spin:
@@ -67,41 +67,41 @@ done:
   ret void
 }
 
-define internal i64 @first_of_share(i64 %groups, i64 %seat, i64 %threads) nounwind {
-  %product = mul i64 %groups, %seat
+define internal i64 @first_of_share(i64 %tasks, i64 %worker, i64 %threads) nounwind {
+  %product = mul i64 %tasks, %worker
   %first = udiv i64 %product, %threads
   ret i64 %first
 }
 
-; Claims a third of what is left of a share: long ranges keep threads on pages of their own, short ones even out the end.
-; Gives false if there was no memory for the thread's local buffer.
-define internal i1 @work(ptr %launch, ptr %arguments, ptr %seats, i64 %own, i64 %threads) nounwind noinline {
+; Claims a third of what is left of a share: long ranges keep threads on pages of their own, short ones even out the
+; end. Gives false if there was no memory for the thread's shared memory.
+define internal i1 @work(ptr %launch, ptr %arguments, ptr %workers, i64 %own, i64 %threads) nounwind noinline {
 entry:
   %modes = call i64 @enter_default_modes()
   %fields = load %Launch, ptr %launch
   %kernel = extractvalue %Launch %fields, 0
   %bytes = extractvalue %Launch %fields, 1
-  %groups = extractvalue %Launch %fields, 2
+  %tasks = extractvalue %Launch %fields, 2
   %parts = call i64 @llvm.umin.i64(i64 %threads, i64 3)
   %padded = add i64 %bytes, 72
   %buffer = call ptr @malloc(i64 %padded)
   %address = ptrtoint ptr %buffer to i64
   %negated = sub i64 0, %address
   %gap = and i64 %negated, 63
-  %local = getelementptr i8, ptr %buffer, i64 %gap
+  %shared = getelementptr i8, ptr %buffer, i64 %gap
   %has_memory = icmp ne i64 %address, 0
   br i1 %has_memory, label %clear, label %done
 clear:
-  ; A thread's groups share its local memory, and by this word the first can tell that it is the first.
+  ; A thread's tasks share its shared memory, and by this word the first can tell that it is the first.
   %start = extractvalue %Launch %fields, 4
-  %word = getelementptr i8, ptr %local, i64 %start
+  %word = getelementptr i8, ptr %shared, i64 %start
   store i64 0, ptr %word
   br label %share
 share:
-  %seat = phi i64 [%own, %clear], [%following, %move_on]
-  %unclaimed = getelementptr %Seat, ptr %seats, i64 %seat, i32 3
-  %neighbour = add i64 %seat, 1
-  %stop = call i64 @first_of_share(i64 %groups, i64 %neighbour, i64 %threads)
+  %worker = phi i64 [%own, %clear], [%following, %move_on]
+  %unclaimed = getelementptr %Worker, ptr %workers, i64 %worker, i32 3
+  %neighbour = add i64 %worker, 1
+  %stop = call i64 @first_of_share(i64 %tasks, i64 %neighbour, i64 %threads)
   br label %look
 look:
   %first = load atomic i64, ptr %unclaimed monotonic, align 8
@@ -117,9 +117,9 @@ claim:
   %claimed = extractvalue { i64, i1 } %swap, 1
   br i1 %claimed, label %run, label %look
 run:
-  %first_group = trunc i64 %first to i32
-  %end_group = trunc i64 %end to i32
-  call void %kernel(ptr %arguments, ptr %local, i32 %first_group, i32 %end_group)
+  %first_task = trunc i64 %first to i32
+  %end_task = trunc i64 %end to i32
+  call void %kernel(ptr %arguments, ptr %shared, i32 %first_task, i32 %end_task)
   br label %look
 move_on:
   %following = urem i64 %neighbour, %threads
@@ -131,21 +131,22 @@ done:
   ret i1 %has_memory
 }
 
-define internal i1 @work_on_published(i64 %seat) nounwind {
+define internal i1 @work_on_published(i64 %worker) nounwind {
   %launch = load ptr, ptr @launch
   %arguments = load ptr, ptr @arguments
   %threads = load i64, ptr @threads
-  ; A worker that was woken for an earlier launch may have a seat beyond this one's shares.
-  %share = urem i64 %seat, %threads
-  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @seats, i64 %share, i64 %threads)
+  ; A worker that was woken for an earlier launch may have a number beyond this one's shares.
+  %share = urem i64 %worker, %threads
+  %worked = call i1 @work(ptr %launch, ptr %arguments, ptr @workers, i64 %share, i64 %threads)
   ret i1 %worked
 }
 
-; Each member wakes up to 16 more. On a Xeon a wake-up costs the waker 2.5 us and takes 60 us, so a wide tree is quickest.
-define internal i1 @take_part(i64 %seat) nounwind noinline {
+; Each member wakes up to 16 more. On a Xeon a wake-up costs the waker 2.5 us and takes 60 us, so a wide tree is
+; quickest.
+define internal i1 @take_part(i64 %worker) nounwind noinline {
 entry:
   %threads = load i64, ptr @threads
-  %eldest = mul i64 %seat, 16
+  %eldest = mul i64 %worker, 16
   %youngest = add i64 %eldest, 17
   %stop = call i64 @llvm.umin.i64(i64 %youngest, i64 %threads)
   br label %look
@@ -158,16 +159,16 @@ wake:
   call void @wake(i64 %child)
   br label %look
 work:
-  %worked = call i1 @work_on_published(i64 %seat)
+  %worked = call i1 @work_on_published(i64 %worker)
   ret i1 %worked
 }
 
-define void @serve(i64 %seat) nounwind {
+define void @serve(i64 %worker) nounwind {
 entry:
   %members = getelementptr i64, ptr @pool, i64 2
   br label %wait
 wait:
-  call void @wait(i64 %seat)
+  call void @wait(i64 %worker)
   %core = load atomic i32, ptr @callers_core monotonic, align 4
   call void @leave_core(i32 %core)
   br label %look
@@ -181,7 +182,7 @@ join:
   %joined = extractvalue { i64, i1 } %swap, 1
   br i1 %joined, label %work, label %look
 work:
-  call i1 @take_part(i64 %seat)
+  call i1 @take_part(i64 %worker)
   %before = atomicrmw sub ptr %members, i64 1 acq_rel
   %last = icmp eq i64 %before, 1
   br i1 %last, label %report, label %wait
@@ -198,14 +199,14 @@ entry:
   store ptr %arguments, ptr @arguments
   store i64 %threads, ptr @threads
   %field = getelementptr %Launch, ptr %launch, i64 0, i32 2
-  %groups = load i64, ptr %field
+  %tasks = load i64, ptr %field
   br label %share
 share:
-  %seat = phi i64 [0, %entry], [%following, %share]
-  %first = call i64 @first_of_share(i64 %groups, i64 %seat, i64 %threads)
-  %unclaimed = getelementptr %Seat, ptr @seats, i64 %seat, i32 3
+  %worker = phi i64 [0, %entry], [%following, %share]
+  %first = call i64 @first_of_share(i64 %tasks, i64 %worker, i64 %threads)
+  %unclaimed = getelementptr %Worker, ptr @workers, i64 %worker, i32 3
   store i64 %first, ptr %unclaimed
-  %following = add i64 %seat, 1
+  %following = add i64 %worker, 1
   %more = icmp ult i64 %following, %threads
   br i1 %more, label %share, label %done
 done:
@@ -215,7 +216,7 @@ done:
 ; Gives 1 if memory ran out, else 0.
 define i32 @run(ptr %launch, ptr %arguments) nounwind {
 entry:
-  %own = alloca %Seat
+  %own = alloca %Worker
   %taken = getelementptr i64, ptr @pool, i64 1
   %members = getelementptr i64, ptr @pool, i64 2
   %field = getelementptr %Launch, ptr %launch, i64 0, i32 3
@@ -229,7 +230,7 @@ take:
   %mine = icmp eq i64 %was_taken, 0
   br i1 %mine, label %together, label %alone
 alone:
-  store %Seat zeroinitializer, ptr %own
+  store %Worker zeroinitializer, ptr %own
   %worked_alone = call i1 @work(ptr %launch, ptr %arguments, ptr %own, i64 0, i64 1)
   br label %done
 together:

@@ -1,4 +1,4 @@
-"""The threads that run groups. `pool.ll` is their loop; this module starts them and says how many may work."""
+"""The threads that run tasks. `pool.ll` is their loop; this module starts them and says how many may work."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from lanewise.targets.cpu.traits import Processor, host_processor
 MOST_THREADS = 1024
 # How often an idle thread looks for work before it sleeps: about 50 us, enough to bridge calls made back to back.
 _SPINS = 2000
-_SEAT_WORDS = 16
+_WORKER_WORDS = 16
 # What stands for linux.ll and openmp.ll on other systems.
 _ELSEWHERE = """
 @openmp = global [5 x i64] zeroinitializer
@@ -65,8 +65,8 @@ class Pool:
         self.run = signature(engine.get_function_address("run"))
         self._serve = engine.get_function_address("serve")
         self._state = (ctypes.c_uint64 * 3).from_address(engine.get_global_value_address("pool"))
-        seats = ctypes.c_uint64 * _SEAT_WORDS * MOST_THREADS
-        self._seats = seats.from_address(engine.get_global_value_address("seats"))
+        workers = ctypes.c_uint64 * _WORKER_WORDS * MOST_THREADS
+        self._workers = workers.from_address(engine.get_global_value_address("workers"))
         self.team = Team.from_address(engine.get_global_value_address("openmp"))
         engine.detach()  # workers are still in this code when the interpreter shuts down
         self._forget_threads()
@@ -75,7 +75,7 @@ class Pool:
 
     def _forget_threads(self) -> None:
         self._state[:] = [0, 0, 0]
-        self._seated = 0
+        self._started = 0
         self._limit = self._chosen_limit  # a child works its own share out
         self.provided = 1  # asking `start` for this many or fewer changes nothing
 
@@ -84,26 +84,26 @@ class Pool:
         """Start threads until `wanted` can work, the caller among them. If the system refuses one, fewer work."""
         with compiler.lock:
             self._limit = self._limit or min(share.default_threads(), MOST_THREADS)
-            if self._seated < min(wanted, self._limit):
+            if self._started < min(wanted, self._limit):
                 with share.on_all_cores():
-                    while self._seated < min(wanted, self._limit) and self._seat(self._seated):
-                        self._seated += 1
-            self._state[0], self.team.largest = min(self._seated, self._limit), self._limit
+                    while self._started < min(wanted, self._limit) and self._start_worker(self._started):
+                        self._started += 1
+            self._state[0], self.team.largest = min(self._started, self._limit), self._limit
             self.provided = max(self.provided, wanted)
 
-    def _seat(self, number: int) -> bool:
+    def _start_worker(self, number: int) -> bool:
         lock = _new_lock()
         if not lock:
             return False
         _acquire(lock, 1)
-        self._seats[number][:2] = [lock, 0]
+        self._workers[number][:2] = [lock, 0]
         return number == 0 or bool(_start_thread(self._serve, number) != -1)
 
     @delays_forks
     def set_limit(self, count: int) -> None:
         with compiler.lock:
             self._chosen_limit, self._limit, self.provided = count, count, 1
-            self._state[0], self.team.largest = min(self._seated, count), count
+            self._state[0], self.team.largest = min(self._started, count), count
 
 
 @delays_forks

@@ -1,6 +1,7 @@
-"""A kernel as LLVM text. A group is one thread, so barriers vanish and a shuffle gives the value back.
+"""A kernel as LLVM text. A thread block is one thread, and is called a task. So barriers vanish and a shuffle gives the
+value back.
 
-void kernel(arguments, local, first_group, end_group)
+void kernel(arguments, shared, first_task, end_task)
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from lanewise.core.dtypes import DType
 from lanewise.ir import VECTOR_BYTES, Kernel, Value
 from lanewise.ir.memory import Access
-from lanewise.targets.arguments import block_offsets
+from lanewise.targets.arguments import packed_offsets
 from lanewise.targets.cpu.arithmetic import compute
 from lanewise.targets.cpu.text import Function, Term, element_of, literal, type_of
 from lanewise.targets.cpu.traits import Processor
@@ -22,23 +23,23 @@ _NOTHING = Term("void", 1, "")
 def print_kernel(kernel: Kernel, processor: Processor) -> str:
     assert kernel.signature.threads == 1
     printer = _Printer(kernel, processor)
-    printer.print_block(kernel.body)
+    printer.print_scope(kernel.body)
     fence = []
     if printer.has_streamed and processor.is_x86:
         printer.declarations["declare void @llvm.x86.sse.sfence()"] = None
         fence = ["  call void @llvm.x86.sse.sfence()"]
     lines = [
         f"; {kernel.signature.name}",
-        f"define void @{ENTRY_POINT}(ptr %arguments, ptr noalias %local, i32 %first, i32 %end) nounwind {{",
+        f"define void @{ENTRY_POINT}(ptr %arguments, ptr noalias %shared, i32 %first, i32 %end) nounwind {{",
         "entry:",
         *printer.cells,
         "  br label %start",
         "start:",
-        "  %group = phi i32 [%first, %entry], [%following, %next]",
+        "  %task = phi i32 [%first, %entry], [%following, %next]",
         *printer.lines,
         "  br label %next",
         "next:",
-        "  %following = add i32 %group, 1",
+        "  %following = add i32 %task, 1",
         "  %more = icmp ult i32 %following, %end",
         "  br i1 %more, label %start, label %done",
         "done:",
@@ -59,15 +60,15 @@ def print_kernel(kernel: Kernel, processor: Processor) -> str:
 class _Printer(Function):
     def __init__(self, kernel: Kernel, processor: Processor) -> None:
         super().__init__()
-        self.block = "%start"
+        self.label = "%start"
         self.processor, self.signature = processor, kernel.signature
-        self.offsets = block_offsets(self.signature)
+        self.offsets = packed_offsets(self.signature)
         self.terms: dict[Value, Term] = {}
         self.cells: list[str] = []
         self.loop_ends: list[str] = []
         self.has_streamed = False
 
-    def print_block(self, instructions: Sequence[Value]) -> None:
+    def print_scope(self, instructions: Sequence[Value]) -> None:
         for value in instructions:
             self.terms[value] = self._print(value, [self.terms[operand] for operand in value.operands]) or _NOTHING
 
@@ -79,12 +80,12 @@ class _Printer(Function):
             case "parameter":
                 return self._parameter(value, self._index(value.operands[0]))
             case "block_index":
-                return Term(element, 1, "%group")
+                return Term(element, 1, "%task")
             case "thread_index":
                 return literal(0, element)
             case "shared_memory":
                 start = self.signature.shared_bytes if value.attribute is None else value.attribute
-                return self._address(Term("ptr", 1, "%local"), literal(start, "i64"), 1)
+                return self._address(Term("ptr", 1, "%shared"), literal(start, "i64"), 1)
             case "advance":
                 return self._address(operands[0], self._index(value.operands[1]), value.attribute)
             case "address_bits":
@@ -109,8 +110,8 @@ class _Printer(Function):
             case "when" | "repeat" | "leave_if":
                 self._control(value, operands)
             case "copy_async":
-                chunk = self.let("i8", VECTOR_BYTES, f"load {type_of('i8', VECTOR_BYTES)}, {operands[1]}, align 1")
-                self.line(f"store {chunk}, {operands[0]}, align 1")
+                vector = self.let("i8", VECTOR_BYTES, f"load {type_of('i8', VECTOR_BYTES)}, {operands[1]}, align 1")
+                self.line(f"store {vector}, {operands[0]}, align 1")
             case "prefetch":
                 for_reading, every_level, data = (literal(number, "i32") for number in (0, 3, 1))
                 self.call("llvm.prefetch.p0", "void", 1, (operands[0], for_reading, every_level, data))
@@ -126,16 +127,16 @@ class _Printer(Function):
         inside, after = self.new_name(), self.new_name()
         if value.operation == "leave_if":
             self.branch(operands[0], self.loop_ends[-1], after)
-            self.start_block(after)
+            self.start_basic_block(after)
         elif value.operation == "when":
             self.branch(operands[0], inside, after)
-            self.start_block(inside)
-            self.print_block(value.attribute)
+            self.start_basic_block(inside)
+            self.print_scope(value.attribute)
             self.jump_and_start(after, after)
         else:
             self.jump_and_start(inside, inside)
             self.loop_ends.append(after)
-            self.print_block(value.attribute)
+            self.print_scope(value.attribute)
             self.jump_and_start(inside, self.loop_ends.pop())
 
     def _index(self, index: Value) -> Term:
@@ -160,9 +161,9 @@ class _Printer(Function):
         zeros = Term(element_of(data.dtype), data.width, "zeroinitializer")
         if mask is None or mask.width > 1:
             return self._move(address, zeros, stored, mask, value.attribute, data.dtype)
-        before, inside, after = self.block, self.new_name(), self.new_name()
+        before, inside, after = self.label, self.new_name(), self.new_name()
         self.branch(mask, inside, after)
-        self.start_block(inside)
+        self.start_basic_block(inside)
         loaded = self._move(address, zeros, stored, None, value.attribute, data.dtype)
         self.jump_and_start(after, after)
         if loaded is None:

@@ -54,7 +54,7 @@ class Function:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
-        self.block = "%entry"
+        self.label = "%entry"
         self._names = 0
 
     def new_name(self) -> str:
@@ -64,13 +64,13 @@ class Function:
     def line(self, text: str) -> None:
         self.lines.append(f"  {text}")
 
-    def start_block(self, label: str) -> None:
+    def start_basic_block(self, label: str) -> None:
         self.lines.append(f"{label[1:]}:")
-        self.block = label
+        self.label = label
 
     def jump_and_start(self, target: str, label: str) -> None:
         self.line(f"br label {target}")
-        self.start_block(label)
+        self.start_basic_block(label)
 
     def branch(self, condition: Term, if_true: str, if_false: str) -> None:
         self.line(f"br {condition}, label {if_true}, label {if_false}")

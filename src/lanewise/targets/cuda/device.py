@@ -15,7 +15,7 @@ from cuda.bindings import driver as api
 from lanewise.core.errors import DeviceError
 from lanewise.ir import MAX_BLOCKS, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, Block
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.cuda import compiler, dialect, driver, streams
@@ -26,7 +26,7 @@ from lanewise.targets.isolation import isolated
 from lanewise.targets.staging import regions
 from lanewise.targets.stats import logged
 
-# CUlaunchConfig is the grid, the group and its local bytes; then the stream; then a list of attributes. After
+# CUlaunchConfig is the grid, the block and its shared bytes; then the stream; then a list of attributes. After
 # it comes the kernel's `releases_early`, which launching.ll finds 8 bytes before the other arguments.
 _RECORD = struct.Struct("7I4x8xQI4xI4x")
 _STREAM_BYTE = 32
@@ -98,18 +98,18 @@ class CudaDevice(Device):
         return _Loaded(signature, ArgumentLayout(signature), int(function), int(kernel))
 
     def _runner(self, launches: Sequence[Launch], kernels: Sequence[_Loaded]) -> Runner:
-        block, starts = Block(), []
+        packed, starts = PackedArguments(), []
         for number, (launch, (signature, layout, function, _)) in enumerate(zip(launches, kernels), 1):
-            groups = min(launch.blocks, MAX_BLOCKS)  # the block refuses more
+            blocks = min(launch.blocks, MAX_BLOCKS)  # `add_launch` refuses more
             shared_bytes = signature.shared_bytes + launch.shared_bytes
-            geometry = groups, 1, 1, signature.threads, 1, 1, shared_bytes
+            geometry = blocks, 1, 1, signature.threads, 1, 1, shared_bytes
             record = _RECORD.pack(*geometry, *self._attributes, number < len(launches))
-            starts.append(block.add_launch(layout, launch, driver.launch_address(), record, function, _STREAM_BYTE))
+            starts.append(packed.add_launch(layout, launch, driver.launch_address(), record, function, _STREAM_BYTE))
 
         def recover(number: int, filled: bytes) -> None:  # the driver checks the context for us
             self._launch_from_elsewhere(filled[starts[number] :], kernels[number].kernel)
 
-        return block.runner(recover, kernels)
+        return packed.runner(recover, kernels)
 
     def _launch_from_elsewhere(self, step: bytes, kernel: int) -> None:
         """Launch for a thread that has no context, another GPU's, or one of its own making on this GPU."""

@@ -1,4 +1,4 @@
-"""What loads, stores, atomics and chunk copies do, for the groups that run together."""
+"""What loads, stores, atomics and asynchronous copies do, for the blocks that run together."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.memory import Access
 from lanewise.targets.interpreter.arithmetic import Array, Function, numpy_type
 from lanewise.targets.interpreter.faults import Violation
-from lanewise.targets.interpreter.memory import GlobalMemory, LocalMemory, pieces
+from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory, pieces
 from lanewise.targets.interpreter.races import Kind, Shadow
 from lanewise.targets.interpreter.traffic import current_traffic
 
@@ -29,7 +29,7 @@ class Site(NamedTuple):
     """Where one instruction's accesses go. Each is a run of `size` bytes, made by one of `threads`."""
 
     space: DType
-    shape: tuple[int, ...]  # groups, threads, runs a thread
+    shape: tuple[int, ...]  # blocks, threads, runs a thread
     chosen: Array | None  # which of those take place, flat; None for all
     starts: Array
     threads: Array
@@ -60,13 +60,15 @@ def _flat(array: Array, shape: tuple[int, ...], chosen: Array | None) -> Array:
 
 
 class Accesses:
-    def __init__(self, memory: GlobalMemory, local: LocalMemory, shadows: dict[DType, Shadow], threads: Array) -> None:
-        self._global, self._local, self._shadows, self._threads = memory, local, shadows, threads
-        self._data = {POINTER: memory.data, SHARED_POINTER: local.data}
+    def __init__(
+        self, memory: GlobalMemory, shared: SharedMemory, shadows: dict[DType, Shadow], threads: Array
+    ) -> None:
+        self._global, self._shared, self._shadows, self._threads = memory, shared, shadows, threads
+        self._data = {POINTER: memory.data, SHARED_POINTER: shared.data}
         self._order = shadows[POINTER].order
         self._traffic = current_traffic.get()
         self._copies: list[tuple[Site, Array]] = []  # started and not yet awaited, with their bytes
-        self._is_arriving = np.zeros(local.data.size // VECTOR_BYTES + 1, np.bool_)
+        self._is_arriving = np.zeros(shared.data.size // VECTOR_BYTES + 1, np.bool_)
 
     def load(
         self, value: Value, active: Array | None, pointer: Array, index: Array, mask: Array | None = None
@@ -104,9 +106,9 @@ class Accesses:
         old[turns] = before
         return _scattered(site, old).reshape(site.shape)
 
-    def copy_async(self, value: Value, active: Array | None, local: Array, source: Array) -> None:
+    def copy_async(self, value: Value, active: Array | None, shared: Array, source: Array) -> None:
         origin = self._runs(POINTER, source, VECTOR_BYTES, VECTOR_BYTES, active, is_write=False, is_covering=True)
-        site = self._runs(SHARED_POINTER, local, VECTOR_BYTES, VECTOR_BYTES, active, is_write=True)
+        site = self._runs(SHARED_POINTER, shared, VECTOR_BYTES, VECTOR_BYTES, active, is_write=True)
         data = pieces(self._global.data, VECTOR_BYTES)[origin.starts].view(np.uint8).reshape(-1, VECTOR_BYTES)
         self._write(site, data, is_coherent=False)
         self._is_arriving[site.starts // VECTOR_BYTES] = True
@@ -174,7 +176,7 @@ class Accesses:
         if space is POINTER:
             starts, may_race = self._global.locate(pointers, size, threads, is_write, is_covering)
         else:
-            starts, may_race = self._local.locate(pointers, size, threads), True
+            starts, may_race = self._shared.locate(pointers, size, threads), True
         site = Site(space, shape, chosen, starts, threads, size, alignment, may_race)
         if self._traffic is not None:
             self._count(site, is_write)
@@ -182,13 +184,13 @@ class Accesses:
 
     def _count(self, site: Site, is_write: bool) -> None:
         assert self._traffic is not None
-        group, place = np.divmod(site.threads - self._threads[0, 0, 0], self._order.threads)
+        block, place = np.divmod(site.threads - self._threads[0, 0, 0], self._order.threads)
         run = _flat(np.arange(site.shape[2]).reshape(1, 1, -1), site.shape, site.chosen)
-        requests = (group * self._order.warp_barrier.shape[1] + place // self._order.lanes) * site.shape[2] + run
+        requests = (block * self._order.warp_barrier.shape[1] + place // self._order.warp_size) * site.shape[2] + run
         if site.space is POINTER:
             self._traffic.add_global(site.starts, site.size, requests, is_write)
         else:
-            self._traffic.add_local(site.starts, site.size, requests, place % self._order.lanes)
+            self._traffic.add_shared(site.starts, site.size, requests, place % self._order.warp_size)
 
     def _record(self, site: Site, kind: Kind, is_changed: Array | None = None) -> None:
         if kind.startswith("coherent") and site.space is POINTER:
@@ -199,7 +201,7 @@ class Accesses:
             ends = site.starts + site.size - 1
             is_early = self._is_arriving[site.starts // VECTOR_BYTES] | self._is_arriving[ends // VECTOR_BYTES]
             if is_early.any():
-                raise Violation(f"a {kind} of a chunk whose copy was not awaited", site.threads[is_early.argmax()])
+                raise Violation(f"a {kind} of a vector whose copy was not awaited", site.threads[is_early.argmax()])
         shadow = self._shadows[site.space]
         granules = shadow.granules(site.starts, site.size, site.alignment)
         changes: Any = None if is_changed is None else is_changed.reshape(*granules.shape, -1).any(axis=2)

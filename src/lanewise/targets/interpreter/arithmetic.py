@@ -1,4 +1,4 @@
-"""What each pure operation computes. A value is an array of (groups, threads, width), where extents of 1 are shared."""
+"""What each pure operation computes. A value is an array of (blocks, threads, width), where extents of 1 are shared."""
 
 from __future__ import annotations
 
@@ -139,8 +139,8 @@ def _truncate(dtype: DType, x: Array) -> Any:
 
 
 def _join(*parts: Array) -> Array:
-    groups, threads = max(part.shape[0] for part in parts), max(part.shape[1] for part in parts)
-    joined = np.empty((groups, threads, sum(part.shape[2] for part in parts)), parts[0].dtype)
+    blocks, threads = max(part.shape[0] for part in parts), max(part.shape[1] for part in parts)
+    joined = np.empty((blocks, threads, sum(part.shape[2] for part in parts)), parts[0].dtype)
     start = 0
     for part in parts:
         joined[:, :, start : start + part.shape[2]] = part

@@ -19,27 +19,27 @@ from lanewise.targets.interpreter.accesses import Accesses
 from lanewise.targets.interpreter.arithmetic import Array, numpy_type
 from lanewise.targets.interpreter.faults import KernelError
 from lanewise.targets.interpreter.machine import Machine
-from lanewise.targets.interpreter.memory import GlobalMemory, LocalMemory
+from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory
 from lanewise.targets.interpreter.program import Program, listing, prepare
 from lanewise.targets.interpreter.races import Order, Shadow
 from lanewise.targets.isolation import in_default_float_modes, isolated
 from lanewise.targets.stats import counters, logged
 
 _KEPT_KERNELS = 256
-# Enough groups run together to hide Python's cost an instruction, and few enough for their state to stay small.
+# Enough blocks run together to hide Python's cost an instruction, and few enough for their state to stay small.
 _ELEMENTS_AT_ONCE = 1 << 17
-_LOCAL_BYTES_AT_ONCE = 1 << 22
+_SHARED_BYTES_AT_ONCE = 1 << 22
 
 
 class Interpreter(Device):
     """Runs the plans for a device of any traits on host arrays.
 
-    Groups that may wait for each other run `waiting_groups` at a time, in order. With 1, each finds all earlier ones
-    finished. With more, a look-back also meets groups that are only half way, and must not wait for their end.
+    Blocks that may wait for each other run `waiting_blocks` at a time, in order. With 1, each finds all earlier ones
+    finished. With more, a look-back also meets blocks that are only half way, and must not wait for their end.
     """
 
-    def __init__(self, name: str, traits: Traits, waiting_groups: int = 1) -> None:
-        self.name, self.traits, self._waiting_groups = name, traits, waiting_groups
+    def __init__(self, name: str, traits: Traits, waiting_blocks: int = 1) -> None:
+        self.name, self.traits, self._waiting_blocks = name, traits, waiting_blocks
         self.description = f"checks the plans for {traits.name}, slowly"
         self._program = lru_cache(_KEPT_KERNELS, typed=True)(self._prepare)
 
@@ -76,9 +76,9 @@ class Interpreter(Device):
                 raise KernelError(f"kernel {name} lacks its argument {each.name}")
         entries = [(each, len(launch.arguments[each.name])) for each in parameters]
         for what, number, least, most in (
-            ("groups", launch.blocks, 1, MAX_BLOCKS),
+            ("blocks", launch.blocks, 1, MAX_BLOCKS),
             ("threads", threads, 1, self.traits.block_threads),
-            ("local bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
+            ("shared bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
             ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
             *(
                 (f"{each.name} entries", given, 0 if each.is_padded else each.count, each.count)
@@ -97,14 +97,14 @@ class Interpreter(Device):
         arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
         order = Order(launch.blocks, threads, self.traits.warp_size)
         shadows = {POINTER: Shadow(memory.data.size, program.granules[POINTER], order)}
-        at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _LOCAL_BYTES_AT_ONCE // (shared_bytes + 1))
-        at_once = self._waiting_groups if program.is_coherent else max(at_once, 1)
+        at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _SHARED_BYTES_AT_ONCE // (shared_bytes + 1))
+        at_once = self._waiting_blocks if program.is_coherent else max(at_once, 1)
         for first in range(0, launch.blocks, at_once):
-            groups = min(at_once, launch.blocks - first)
-            numbered = np.arange(first * threads, (first + groups) * threads).reshape(groups, threads, 1)
-            local = LocalMemory(shared_bytes, first, groups, threads)
-            shadows[SHARED_POINTER] = Shadow(local.data.size, program.granules[SHARED_POINTER], order)
-            accesses = Accesses(memory, local, shadows, numbered)
+            blocks = min(at_once, launch.blocks - first)
+            numbered = np.arange(first * threads, (first + blocks) * threads).reshape(blocks, threads, 1)
+            shared = SharedMemory(shared_bytes, first, blocks, threads)
+            shadows[SHARED_POINTER] = Shadow(shared.data.size, program.granules[SHARED_POINTER], order)
+            accesses = Accesses(memory, shared, shadows, numbered)
             Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
 
 

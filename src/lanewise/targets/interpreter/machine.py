@@ -1,4 +1,4 @@
-"""Runs some groups of a launch in lockstep. A thread that a branch or a loop has left behind is masked."""
+"""Runs some blocks of a launch in lockstep. A thread that a branch or a loop has left behind is masked."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Machine:
     ) -> None:
         self._program, self._traits, self._arguments = program, traits, arguments
         self._threads, self._accesses, self._order = threads, accesses, order
-        self._groups = threads[:, 0, 0] // program.signature.threads
+        self._blocks = threads[:, 0, 0] // program.signature.threads
         self._values: list[Any] = [None] * program.value_count
         self._active: Array | None = None  # which threads run; None for all
         self._is_idle = False  # none does
@@ -62,8 +62,8 @@ class Machine:
             return getattr(self, f"_run_{operation}")(step, *operands)
         except Violation as violation:
             name, threads = self._program.signature[:2]
-            group, thread = divmod(violation.thread, threads)
-            place = f"kernel {name}, group {group}, thread {thread}, at `{describe(step.value)}`"
+            block, thread = divmod(violation.thread, threads)
+            place = f"kernel {name}, block {block}, thread {thread}, at `{describe(step.value)}`"
             raise KernelError(f"{violation} ({place})") from None
 
     def _forbid(self, is_wrong: Array, reason: str) -> None:
@@ -85,7 +85,7 @@ class Machine:
     # Places and arguments
 
     def _run_block_index(self, step: Step) -> Array:
-        return self._groups.astype(np.uint32).reshape(-1, 1, 1)
+        return self._blocks.astype(np.uint32).reshape(-1, 1, 1)
 
     def _run_thread_index(self, step: Step) -> Array:
         return np.arange(self._threads.shape[1], dtype=np.uint32).reshape(1, -1, 1)
@@ -162,10 +162,10 @@ class Machine:
     # Threads together
 
     def _arrived(self, size: int, what: str) -> Any:
-        """Which runs of `size` threads are here, by group. Each must be here whole or not at all."""
+        """Which runs of `size` threads are here, by block. Each must be here whole or not at all."""
         firsts = np.arange(0, self._threads.shape[1], size)
         if self._active is None:
-            return np.ones((self._groups.size, firsts.size), np.bool_)
+            return np.ones((self._blocks.size, firsts.size), np.bool_)
         active = self._each_thread(self._active)
         arrived = np.logical_or.reduceat(active, firsts, axis=1)
         is_missing = arrived.repeat(size, axis=1)[:, : active.shape[1]] & ~active
@@ -173,18 +173,18 @@ class Machine:
             raise Violation(f"a {what} that this thread does not reach", self._threads.flat[is_missing.argmax()])
         return arrived
 
-    def _lanes_arrived(self, what: str) -> Any:
+    def _warps_arrived(self, what: str) -> Any:
         if not self._traits.has_shuffles:
             self._arrived(self._threads.shape[1], what)
         return self._arrived(self._traits.warp_size, what)
 
-    def _by_lanes(self, array: Array, what: str) -> Array:
-        """The array as (groups, sets, lanes, width)."""
+    def _by_warps(self, array: Array, what: str) -> Array:
+        """The array as (blocks, warps, lanes, width)."""
         if self._active is not None:
-            self._lanes_arrived(what)
+            self._warps_arrived(what)
         threads, lanes = self._threads.shape[1], self._traits.warp_size
         if threads % lanes:
-            raise Violation(f"a {what} in a group that is not whole sets of lanes", self._threads.flat[0])
+            raise Violation(f"a {what} in a block that is not whole warps", self._threads.flat[0])
         if array.shape[1] != threads:
             array = array.repeat(threads, axis=1)
         return array.reshape(array.shape[0], -1, lanes, array.shape[2])
@@ -192,30 +192,30 @@ class Machine:
     def _run_shuffle(self, step: Step, value: Array, lane: Array) -> Array:
         lanes = self._traits.warp_size
         self._forbid(lane >= lanes, "out of bounds: a shuffle from a lane that does not exist")
-        taken = np.take_along_axis(self._by_lanes(value, "shuffle"), self._by_lanes(lane % lanes, "shuffle"), axis=2)
+        taken = np.take_along_axis(self._by_warps(value, "shuffle"), self._by_warps(lane % lanes, "shuffle"), axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
     def _run_shuffle_xor(self, step: Step, value: Array) -> Any:
-        taken = self._by_lanes(value, "shuffle").take(np.arange(self._traits.warp_size) ^ step.value.attribute, axis=2)
+        taken = self._by_warps(value, "shuffle").take(np.arange(self._traits.warp_size) ^ step.value.attribute, axis=2)
         return taken.reshape(taken.shape[0], -1, value.shape[2])
 
     def _run_ballot(self, step: Step, condition: Array) -> Any:
-        return pack_bits(self._by_lanes(condition, "ballot")[..., 0]).repeat(self._traits.warp_size, axis=1)
+        return pack_bits(self._by_warps(condition, "ballot")[..., 0]).repeat(self._traits.warp_size, axis=1)
 
     def _run_match(self, step: Step, value: Array) -> Any:
-        digits = self._by_lanes(value, "match") & (1 << step.value.attribute) - 1
+        digits = self._by_warps(value, "match") & (1 << step.value.attribute) - 1
         return pack_bits(digits == digits.swapaxes(2, 3)).reshape(digits.shape[0], -1, 1)
 
     def _run_warp_barrier(self, step: Step) -> None:
-        times = self._order.warp_barrier[self._groups[0] : self._groups[-1] + 1]
-        times[self._lanes_arrived("lane barrier")] = self._order.tick()
+        times = self._order.warp_barrier[self._blocks[0] : self._blocks[-1] + 1]
+        times[self._warps_arrived("warp barrier")] = self._order.tick()
 
     def _run_barrier(self, step: Step) -> None:
-        self._order.barrier[self._groups[self._arrived(self._threads.shape[1], "barrier")[:, 0]]] = self._order.tick()
+        self._order.barrier[self._blocks[self._arrived(self._threads.shape[1], "barrier")[:, 0]]] = self._order.tick()
 
     def _run_fence(self, step: Step) -> None:
-        groups = self._groups if self._active is None else self._groups[self._each_thread(self._active).any(axis=1)]
-        self._order.fence[groups] = self._order.tick()
+        blocks = self._blocks if self._active is None else self._blocks[self._each_thread(self._active).any(axis=1)]
+        self._order.fence[blocks] = self._order.tick()
 
     def _run_prefetch(self, step: Step, pointer: Array) -> None:
         """A hint, which changes nothing."""

@@ -1,4 +1,4 @@
-"""Global and local memory as arrays of bytes, with their bounds."""
+"""Global and shared memory as arrays of bytes, with their bounds."""
 
 from __future__ import annotations
 
@@ -125,18 +125,18 @@ def _place(addresses: Sequence[int], footprints: Sequence[Footprint]) -> tuple[l
     return origins, size
 
 
-class LocalMemory:
-    """The local memories of the groups that run together, end to end."""
+class SharedMemory:
+    """The shared memories of the blocks that run together, end to end."""
 
-    def __init__(self, size: int, first_group: int, groups: int, threads: int) -> None:
+    def __init__(self, size: int, first_block: int, blocks: int, threads: int) -> None:
         self._size, self._pitch = size, round_up(size, 128)
-        self._first_group, self._threads = first_group, threads
-        self.data = junk(groups * self._pitch)
+        self._first_block, self._threads = first_block, threads
+        self.data = junk(blocks * self._pitch)
 
     def locate(self, pointers: Array, size: int, threads: Array) -> Any:
         is_outside = (pointers < 0) | (pointers > self._size - size)
         if is_outside.any():
             first = is_outside.argmax()
-            reason = f"out of bounds: {size} bytes at {pointers[first]} in local memory of {self._size} bytes"
+            reason = f"out of bounds: {size} bytes at {pointers[first]} in shared memory of {self._size} bytes"
             raise Violation(reason, threads[first])
-        return pointers + (threads // self._threads - self._first_group) * self._pitch
+        return pointers + (threads // self._threads - self._first_block) * self._pitch

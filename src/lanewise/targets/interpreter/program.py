@@ -95,5 +95,5 @@ def listing(kernel: Kernel) -> str:
 
     name, threads, parameters, shared_bytes = kernel.signature
     declared = ", ".join(f"{each.name}: {each.dtype}[{each.count}]" for each in parameters)
-    head = f"kernel {name}({declared}), {threads} threads, {shared_bytes} local bytes"
+    head = f"kernel {name}({declared}), {threads} threads, {shared_bytes} shared bytes"
     return "\n".join([head, *lines(kernel.body, 1), ""])

@@ -22,7 +22,7 @@ _CONFLICTS: dict[Kind, tuple[Kind, ...]] = {
     "coherent read": ("write",),
     "coherent write": ("read", "write"),
 }
-_THREAD, _LANES, _GROUP, _LAUNCH = range(4)
+_THREAD, _WARP, _BLOCK, _LAUNCH = range(4)
 _THREAD_BITS = 32
 _THREAD_MASK = (1 << _THREAD_BITS) - 1
 _TIME_SHIFT = _THREAD_BITS + 2  # a stamp is time, scope, thread; 0 means never
@@ -31,11 +31,11 @@ _TIME_SHIFT = _THREAD_BITS + 2  # a stamp is time, scope, thread; 0 means never
 class Order:
     """What orders a launch's accesses: the time at which each unit last passed each kind of synchronisation."""
 
-    def __init__(self, groups: int, threads: int, lanes: int) -> None:
-        self.threads, self.lanes = threads, lanes
+    def __init__(self, blocks: int, threads: int, warp_size: int) -> None:
+        self.threads, self.warp_size = threads, warp_size
         self.now = 1
-        self.barrier, self.fence, self.acquired = np.zeros((3, groups), np.int64)
-        self.warp_barrier = np.zeros((groups, ceil_divide(threads, lanes)), np.int64)
+        self.barrier, self.fence, self.acquired = np.zeros((3, blocks), np.int64)
+        self.warp_barrier = np.zeros((blocks, ceil_divide(threads, warp_size)), np.int64)
 
     def tick(self) -> int:
         self.now += 1
@@ -43,23 +43,23 @@ class Order:
 
     def scope(self, first: Array, second: Array) -> Any:
         """The smallest unit that holds both threads."""
-        same_lanes = first % self.threads // self.lanes == second % self.threads // self.lanes
-        within_group = np.where(first == second, _THREAD, np.where(same_lanes, _LANES, _GROUP))
-        return np.where(first // self.threads == second // self.threads, within_group, _LAUNCH)
+        same_warp = first % self.threads // self.warp_size == second % self.threads // self.warp_size
+        within_block = np.where(first == second, _THREAD, np.where(same_warp, _WARP, _BLOCK))
+        return np.where(first // self.threads == second // self.threads, within_block, _LAUNCH)
 
     def unordered(self, stamps: Array, threads: Array) -> Any:
         """For each stamp, 0 if it comes before what the thread does now, and else the scope that holds both."""
         time, other = stamps >> _TIME_SHIFT, stamps & _THREAD_MASK
-        group, place = np.divmod(threads, self.threads)
+        block, place = np.divmod(threads, self.threads)
         is_before = (stamps == 0) | (
-            (time < self.barrier[group]) & (other // self.threads == group) & (stamps >> _THREAD_BITS & 3 < _LAUNCH)
+            (time < self.barrier[block]) & (other // self.threads == block) & (stamps >> _THREAD_BITS & 3 < _LAUNCH)
         )
         if is_before.all():
             return np.zeros_like(stamps)
         scope = np.maximum(self.scope(other, threads), stamps >> _THREAD_BITS & 3)
-        is_before |= (scope == _LANES) & (time < self.warp_barrier[group, place // self.lanes])
-        # A group publishes by a fence, and another may rely on that once it has made an atomic or coherent access.
-        is_before |= (scope == _LAUNCH) & (time < self.fence[other // self.threads]) & (time < self.acquired[group])
+        is_before |= (scope == _WARP) & (time < self.warp_barrier[block, place // self.warp_size])
+        # A block publishes by a fence, and another may rely on that once it has made an atomic or coherent access.
+        is_before |= (scope == _LAUNCH) & (time < self.fence[other // self.threads]) & (time < self.acquired[block])
         return np.where(is_before, 0, scope)
 
 
@@ -105,6 +105,6 @@ class Shadow:
             np.maximum.at(table, granules[lost], now | widest << _THREAD_BITS | threads[lost])
 
     def _describe(self, kind: Kind, stamp: int) -> str:
-        group, thread = divmod(int(stamp) & _THREAD_MASK, self.order.threads)
+        block, thread = divmod(int(stamp) & _THREAD_MASK, self.order.threads)
         others = " and others" if stamp >> _THREAD_BITS & 3 else ""
-        return f"a {kind} by thread {thread} of group {group}{others} have no barrier between them"
+        return f"a {kind} by thread {thread} of block {block}{others} have no barrier between them"

@@ -18,13 +18,13 @@ _BANK_BYTES = 4
 
 @dataclass
 class Traffic:
-    """Totals over all requests. A request is one instruction of one set of lanes."""
+    """Totals over all requests. A request is one instruction of one warp."""
 
     bytes_read: int = 0  # of global memory, as the threads asked
     bytes_written: int = 0
     sectors_read: int = 0  # the different sectors of each request, summed
     sectors_written: int = 0
-    shared_passes: int = 0  # what local memory would need if no two words shared a bank
+    shared_passes: int = 0  # what shared memory would need if no two words shared a bank
     bank_conflicts: int = 0  # the passes beyond those
 
     def add_global(self, starts: Array, size: int, requests: Array, is_write: bool) -> None:
@@ -37,7 +37,7 @@ class Traffic:
             self.bytes_read += starts.size * size
             self.sectors_read += sectors
 
-    def add_local(self, starts: Array, size: int, requests: Array, lanes: Array) -> None:
+    def add_shared(self, starts: Array, size: int, requests: Array, lanes: Array) -> None:
         """Wide accesses are served as many lanes at a time as fill the banks once."""
         words_each = max(size // _BANK_BYTES, 1)
         passes = requests * _BANKS + lanes // max(_BANKS // words_each, 1)

@@ -1,8 +1,8 @@
 ; Laying out a launch's arguments, and filling in those that come with a call. targets/arguments.py drives it.
 
-; a name, its first byte in the block, its least and most entries, the `Source` of its type
+; a name, its first byte, its least and most entries, the `Source` of its type
 %Parameter = type { ptr, i64, i64, i64, i64 }
-; a byte of the block, what goes there (a `Source`), and its slot or position
+; a byte of the packed arguments, what goes there (a `Source`), and its slot or position
 %Field = type { i64, i64, i64 }
 
 @lay_out_name = internal constant [8 x i8] c"lay_out\00"
@@ -82,9 +82,9 @@ refuse:
 }
 
 ; Writes a constant, or an Address's offset. An Address or Number is added to `notes` as (byte, source, entry).
-define internal void @lay_out_entry(ptr %self, ptr %block, i64 %byte, i64 %source, ptr %item, ptr %notes) nounwind {
+define internal void @lay_out_entry(ptr %self, ptr %packed, i64 %byte, i64 %source, ptr %item, ptr %notes) nounwind {
 entry:
-  %place = getelementptr i8, ptr %block, i64 %byte
+  %place = getelementptr i8, ptr %packed, i64 %byte
   %class = call ptr @class_of(ptr %item)
   %address_class = call ptr @PyTuple_GetItem(ptr %self, i64 2)
   %number_class = call ptr @PyTuple_GetItem(ptr %self, i64 3)
@@ -108,7 +108,7 @@ done:
 }
 
 ; Gives false if it has raised.
-define internal i1 @lay_out_parameter(ptr %self, ptr %block, %Parameter %parameter, ptr %given) nounwind {
+define internal i1 @lay_out_parameter(ptr %self, ptr %packed, %Parameter %parameter, ptr %given) nounwind {
 entry:
   %name = extractvalue %Parameter %parameter, 0
   %start = extractvalue %Parameter %parameter, 1
@@ -152,7 +152,7 @@ fetch:
 write:
   %within = mul i64 %index, %size
   %byte = add i64 %start, %within
-  call void @lay_out_entry(ptr %self, ptr %block, i64 %byte, i64 %source, ptr %item, ptr %notes)
+  call void @lay_out_entry(ptr %self, ptr %packed, i64 %byte, i64 %source, ptr %item, ptr %notes)
   call void @Py_DecRef(ptr %item)
   %next = add i64 %index, 1
   %has_raised = call i1 @has_failed()
@@ -163,7 +163,7 @@ done:
   ret i1 %worked
 }
 
-; lay_out(a dict of arguments, a list for notes) gives the block.
+; lay_out(a dict of arguments, a list for notes) gives the packed bytes.
 ; `self` is (zeros, parameters, Address, Number, the class of errors, the kernel's name, ...).
 define internal ptr @lay_out(ptr %self, ptr %given, i64 %count) nounwind {
 entry:
@@ -171,7 +171,7 @@ entry:
   %is_missing = icmp eq ptr %bytes, null
   br i1 %is_missing, label %fail, label %start
 start:
-  %block = call ptr @PyBytes_AsString(ptr %bytes)
+  %packed = call ptr @PyBytes_AsString(ptr %bytes)
   %parameters = call { ptr, ptr } @table(ptr %self, i64 1)
   %first = extractvalue { ptr, ptr } %parameters, 0
   %end = extractvalue { ptr, ptr } %parameters, 1
@@ -183,7 +183,7 @@ look:
 write:
   %parameter = load %Parameter, ptr %at
   %next = getelementptr %Parameter, ptr %at, i64 1
-  %worked = call i1 @lay_out_parameter(ptr %self, ptr %block, %Parameter %parameter, ptr %given)
+  %worked = call i1 @lay_out_parameter(ptr %self, ptr %packed, %Parameter %parameter, ptr %given)
   br i1 %worked, label %look, label %fail
 fail:
   call void @Py_DecRef(ptr %bytes)
@@ -192,12 +192,12 @@ done:
   ret ptr %bytes
 }
 
-define internal void @fill_field(ptr %block, %Field %field, ptr %given) nounwind {
+define internal void @fill_field(ptr %packed, %Field %field, ptr %given) nounwind {
 entry:
   %byte = extractvalue %Field %field, 0
   %source = extractvalue %Field %field, 1
   %index = extractvalue %Field %field, 2
-  %place = getelementptr i8, ptr %block, i64 %byte
+  %place = getelementptr i8, ptr %packed, i64 %byte
   %all = load [3 x ptr], ptr %given
   %addresses = extractvalue [3 x ptr] %all, 0
   %numbers = extractvalue [3 x ptr] %all, 1
@@ -214,14 +214,14 @@ item:
   ret void
 }
 
-; fill(addresses, numbers, stream) gives the block. `self` is (template, fields, ...).
+; fill(addresses, numbers, stream) gives the packed bytes. `self` is (template, fields, ...).
 define internal ptr @fill(ptr %self, ptr %given, i64 %count) nounwind {
 entry:
   %bytes = call ptr @copy_of_template(ptr %self, i64 %count, i64 3)
   %is_missing = icmp eq ptr %bytes, null
   br i1 %is_missing, label %fail, label %start
 start:
-  %block = call ptr @PyBytes_AsString(ptr %bytes)
+  %packed = call ptr @PyBytes_AsString(ptr %bytes)
   %fields = call { ptr, ptr } @table(ptr %self, i64 1)
   %first = extractvalue { ptr, ptr } %fields, 0
   %end = extractvalue { ptr, ptr } %fields, 1
@@ -232,7 +232,7 @@ look:
   br i1 %is_over, label %done, label %write
 write:
   %field = load %Field, ptr %at
-  call void @fill_field(ptr %block, %Field %field, ptr %given)
+  call void @fill_field(ptr %packed, %Field %field, ptr %given)
   %next = getelementptr %Field, ptr %at, i64 1
   %failed = call i1 @has_failed()
   br i1 %failed, label %fail, label %look

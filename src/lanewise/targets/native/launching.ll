@@ -8,7 +8,7 @@
 @recover_format = internal constant [3 x i8] c"nO\00"
 
 ; Calls the pool's `run` or `cuLaunchKernelEx`, while other threads run Python. Gives its status.
-define internal i32 @launch(ptr %block, %Step %step) nounwind {
+define internal i32 @launch(ptr %packed, %Step %step) nounwind {
 entry:
   %list = alloca [2 x ptr]
   %function = extractvalue %Step %step, 0
@@ -16,8 +16,8 @@ entry:
   %arguments_byte = extractvalue %Step %step, 2
   %kernel = extractvalue %Step %step, 3
   %counter = extractvalue %Step %step, 4
-  %record = getelementptr i8, ptr %block, i64 %record_byte
-  %arguments = getelementptr i8, ptr %block, i64 %arguments_byte
+  %record = getelementptr i8, ptr %packed, i64 %record_byte
+  %arguments = getelementptr i8, ptr %packed, i64 %arguments_byte
   %before = load i64, ptr %counter
   %after = add i64 %before, 1
   store i64 %after, ptr %counter
@@ -41,14 +41,14 @@ done:
 }
 
 ; run(addresses, numbers, stream). `self` is (template, fields, steps, recover, ...).
-; A step that fails goes to `recover(its number, the block)`, which may raise.
+; A step that fails goes to `recover(its number, the packed bytes)`, which may raise.
 define internal ptr @run(ptr %self, ptr %given, i64 %count) nounwind {
 entry:
   %bytes = call ptr @fill(ptr %self, ptr %given, i64 %count)
   %is_missing = icmp eq ptr %bytes, null
   br i1 %is_missing, label %fail, label %start
 start:
-  %block = call ptr @PyBytes_AsString(ptr %bytes)
+  %packed = call ptr @PyBytes_AsString(ptr %bytes)
   %steps = call { ptr, ptr } @table(ptr %self, i64 2)
   %first = extractvalue { ptr, ptr } %steps, 0
   %end = extractvalue { ptr, ptr } %steps, 1
@@ -61,7 +61,7 @@ look:
   br i1 %is_over, label %done, label %try
 try:
   %step = load %Step, ptr %at
-  %status = call i32 @launch(ptr %block, %Step %step)
+  %status = call i32 @launch(ptr %packed, %Step %step)
   %is_launched = icmp eq i32 %status, 0
   br i1 %is_launched, label %look, label %recover
 recover:

@@ -16,7 +16,7 @@ from lanewise.core.dtypes import POINTER
 from lanewise.core.errors import CompileError, DeviceError, LimitError, OutOfMemoryError
 from lanewise.ir import Address, Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, Block, Packer
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments, Packer
 from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.device import Device, Footprint, Runner
@@ -28,7 +28,7 @@ from lanewise.targets.staging import Region, host_memory, regions
 from lanewise.targets.stats import counters, logged
 
 _PAGE_BYTES = 4096  # Intel's GPUs use host memory in place only if it starts on a page
-_FIRST_BUFFER = 2  # after the block and the local memory
+_FIRST_BUFFER = 2  # after the packed arguments and the shared memory
 _building = threading.Lock()  # the filters of warnings belong to the whole process
 
 
@@ -142,7 +142,7 @@ class OpenCLDevice(Device):
             options, _, binary = code.partition(b"\n")
             program = build(cl.Program(self._context, [self._device], [binary]), options.decode().split(), self._device)
         kernel, traits = cl.Kernel(program, entry_name(signature)), self.traits
-        is_unsure = traits.level == "khronos" and not traits.requires_lanes and signature.threads >= traits.warp_size
+        is_unsure = traits.level == "khronos" and not traits.can_fix_warp_size and signature.threads >= traits.warp_size
         if is_unsure and sub_group_size(kernel, self._device, signature.threads) != traits.warp_size:
             raise DeviceError(f"{self.name} varies its sub-group size; set LANEWISE_OPENCL_LEVEL=portable")
         return _Loaded(signature, ArgumentLayout(signature), kernel, threading.Lock())
@@ -197,12 +197,12 @@ class OpenCLDevice(Device):
 
 
 def _argument_bytes(signature: Signature) -> int:
-    """A pointer is a buffer and an offset, and local memory is one more."""
+    """A pointer is a buffer and an offset, and shared memory is one more."""
     return sum(dtype.bytes * count * (1 + (dtype is POINTER)) for _, dtype, count, _ in signature.parameters) + 8
 
 
 def _step(launch: Launch, loaded: _Loaded) -> _Step:
-    pack = Block().add_arguments(loaded.layout, launch).packer()
+    pack = PackedArguments().add_arguments(loaded.layout, launch).packer()
     signature, slots = loaded.signature, list[int | None]()
     for name, dtype, count, _ in signature.parameters:
         if dtype is POINTER:

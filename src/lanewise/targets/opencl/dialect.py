@@ -30,7 +30,7 @@ _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
 
 
 def buffer_names(signature: Signature) -> list[str]:
-    """The arguments that follow the block: a buffer for each pointer, whose entry in the block is an offset into it."""
+    """The arguments that follow the packed ones: a buffer for each pointer, whose packed entry is an offset into it."""
     pointers = [parameter for parameter in signature.parameters if parameter.dtype is POINTER]
     return [f"{name}_{index}_" for name, _, count, _ in pointers for index in range(count)]
 
@@ -127,13 +127,13 @@ class Portable(Dialect):
         guard = f"if ({place.mask}) " if place.mask else ""
         self.code.statement(f"{guard}{target(place)} = (bytes{place.size})({', '.join(words)});")
 
-    def copy_async(self, local: str, source: str) -> None:
+    def copy_async(self, shared: str, source: str) -> None:
         place = Place(source, 0, VECTOR_BYTES, False, Access(VECTOR_BYTES), None)
-        self.code.statement(f"{target(place._replace(pointer=local, is_local=True))} = {target(place)};")
+        self.code.statement(f"{target(place._replace(pointer=shared, is_shared=True))} = {target(place)};")
 
-    def atomic(self, operation: str, dtype: DType, is_local: bool, pointer: str, operand: str) -> str:
+    def atomic(self, operation: str, dtype: DType, is_shared: bool, pointer: str, operand: str) -> str:
         function = f"{'atom' if dtype.bits == 64 else 'atomic'}_{_ATOMICS[operation]}"
-        cell = f"(volatile {'__local' if is_local else '__global'} {dtype.name}*){pointer}"
+        cell = f"(volatile {'__local' if is_shared else '__global'} {dtype.name}*){pointer}"
         statement = f"$0 = {function}({cell}, ({dtype.name}){operand});"
         return self.code.results(dtype.raw.name, statement, has_effect=True)[0]
 
@@ -166,7 +166,7 @@ class Portable(Dialect):
         return max(EXCHANGE_BYTES // (4 * self.kernel.signature.threads), 1)
 
     def _publish(self, words: Sequence[str]) -> list[str]:
-        """Put each word into a row of local memory, which the group may read until this is called again."""
+        """Put each word into a row of shared memory, which the block may read until this is called again."""
         self._exchange_used = max(self._exchange_used, len(words))
         rows = [f"(exchange + {row * self.kernel.signature.threads})" for row in range(len(words))]
         self.code.statement("barrier(CLK_LOCAL_MEM_FENCE);")
@@ -186,5 +186,5 @@ class Portable(Dialect):
 
 def target(place: Place) -> str:
     """The place as something to read or assign."""
-    space = ("volatile " if place.access.coherent else "") + ("__local" if place.is_local else "__global")
+    space = ("volatile " if place.access.coherent else "") + ("__local" if place.is_shared else "__global")
     return f"*({space} bytes{place.size}*)({place.pointer} + {place.offset})"

@@ -18,7 +18,7 @@ from lanewise.targets.opencl.device import OpenCLDevice, build, sub_group_size
 from lanewise.targets.opencl.traits import EXCHANGE_BYTES, PORTABLE, Level, OpenCLTraits, argument_room
 
 _REQUIRED_SIZE = "cl_intel_required_subgroup_size"
-_BLOCK_EXTENSIONS = {1: "_char", 2: "_short", 4: "", 8: "_long"}
+_ACCESS_EXTENSIONS = {1: "_char", 2: "_short", 4: "", 8: "_long"}
 # The newest first: an extension that the family is the first to have, and its compute units to a processor.
 _INTEL_FAMILIES = (
     ("cl_intel_subgroup_2d_block_io", tables.XE_HPC, 8),
@@ -28,7 +28,7 @@ _INTEL_FAMILIES = (
 )
 _PROBE = "__kernel void probe(__global uint* p) { p[get_global_id(0)] = get_sub_group_size(); }"
 
-# PoCL 7 otherwise repeats a load of local memory after the next barrier, when its value has been overwritten.
+# PoCL 7 otherwise repeats a load of shared memory after the next barrier, when its value has been overwritten.
 os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
 # Its usual method takes minutes over the barriers in a sort's branches, and this one seconds.
 os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
@@ -83,12 +83,12 @@ def _levels(context: Any, device: Any) -> dict[Level, int]:
     if "cl_khr_subgroup_shuffle" in extensions:
         if _REQUIRED_SIZE in extensions:
             levels["khronos"] = lanes
-        elif (size := _natural_lanes(context, device)) in (8, 16, 32):  # a ballot has 32 bits
+        elif (size := _natural_warp_size(context, device)) in (8, 16, 32):  # a ballot has 32 bits
             levels["khronos"] = size
     return levels | {"portable": lanes}
 
 
-def _natural_lanes(context: Any, device: Any) -> int:
+def _natural_warp_size(context: Any, device: Any) -> int:
     program = build(cl.Program(context, _PROBE), ["-cl-std=CL3.0"], device)
     return sub_group_size(cl.Kernel(program, "probe"), device, min(device.max_work_group_size, 256))
 
@@ -108,14 +108,14 @@ def _family(device: Any) -> OpenCLTraits:
 def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
     extensions, family = device.extensions.split(), _family(device)
     if level == "nvidia":
-        # The runtime keeps a little local memory, and reports only the first level of the cache.
+        # The runtime keeps a little shared memory, and reports only the first level of the cache.
         shared_bytes, cache_bytes = device.local_mem_size - 64, device.global_mem_cache_size
         cuda = nvidia_traits(_architecture(device), device.max_compute_units, shared_bytes, cache_bytes)
         family = OpenCLTraits(**{field.name: getattr(cuda, field.name) for field in fields(cuda)})
     else:
         shared_bytes = min(device.local_mem_size, 128 << 10) - EXCHANGE_BYTES * (level == "portable")
         family = replace(family, shared_bytes=shared_bytes, cache_bytes=device.global_mem_cache_size or 1 << 20)
-    blocks = [size for size, suffix in _BLOCK_EXTENSIONS.items() if f"cl_intel_subgroups{suffix}" in extensions]
+    sizes = [size for size, suffix in _ACCESS_EXTENSIONS.items() if f"cl_intel_subgroups{suffix}" in extensions]
     return replace(
         family,
         name=f"{family.name}, {level} level",
@@ -125,8 +125,8 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
         argument_bytes=argument_room(device.max_parameter_size),
         has_shuffles=level != "portable",
         has_f64="cl_khr_fp64" in extensions,
-        requires_lanes=_REQUIRED_SIZE in extensions,
+        can_fix_warp_size=_REQUIRED_SIZE in extensions,
         has_subgroup_accesses=level == "intel",
-        block_sizes=tuple(blocks) if level == "intel" else (),
+        subgroup_access_sizes=tuple(sizes) if level == "intel" else (),
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )

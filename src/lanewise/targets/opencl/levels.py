@@ -12,7 +12,7 @@ from lanewise.targets.c.ptx import Ptx
 from lanewise.targets.opencl.dialect import Portable
 from lanewise.targets.opencl.traits import OpenCLTraits
 
-_BLOCKS = {1: ("_uc", "uchar"), 2: ("_us", "ushort"), 4: ("", "uint"), 8: ("_ul", "ulong")}
+_SUBGROUP_ACCESSES = {1: ("_uc", "uchar"), 2: ("_us", "ushort"), 4: ("", "uint"), 8: ("_ul", "ulong")}
 
 
 class _Khronos(Portable):
@@ -22,7 +22,7 @@ class _Khronos(Portable):
     }
 
     def attributes(self) -> str:
-        if self.traits.requires_lanes and "sub_group_" in self.code.text():
+        if self.traits.can_fix_warp_size and "sub_group_" in self.code.text():
             return f"{super().attributes()} __attribute__((intel_reqd_sub_group_size({self.traits.warp_size})))"
         return super().attributes()
 
@@ -40,24 +40,26 @@ class _Intel(_Khronos):
     shuffle_function = "intel_sub_group_shuffle"
 
     def load(self, place: Place) -> list[str]:
-        if not self._is_block(place):
+        if not self._is_subgroup_access(place):
             return super().load(place)
-        loaded = f"intel_sub_group_block_read{_BLOCKS[place.size][0]}({_block_start(place)})"
+        loaded = f"intel_sub_group_block_read{_SUBGROUP_ACCESSES[place.size][0]}({_warp_address(place)})"
         return self.split_words(self.code.fresh("u64", loaded)) if place.size == 8 else [self.code.fresh("u32", loaded)]
 
     def store(self, place: Place, words: Sequence[str]) -> None:
-        if not self._is_block(place):
+        if not self._is_subgroup_access(place):
             return super().store(place, words)
-        (suffix, c_type), value = _BLOCKS[place.size], self.join_words(*words) if place.size == 8 else words[0]
-        return self.code.statement(f"intel_sub_group_block_write{suffix}({_block_start(place)}, ({c_type}){value});")
+        suffix, c_type = _SUBGROUP_ACCESSES[place.size]
+        value = self.join_words(*words) if place.size == 8 else words[0]
+        return self.code.statement(f"intel_sub_group_block_write{suffix}({_warp_address(place)}, ({c_type}){value});")
 
-    def _is_block(self, place: Place) -> bool:
-        return place.access.block and place.size in self.traits.block_sizes
+    def _is_subgroup_access(self, place: Place) -> bool:
+        return place.access.subgroup and place.size in self.traits.subgroup_access_sizes
 
 
-def _block_start(place: Place) -> str:
+def _warp_address(place: Place) -> str:
     """The first lane's address, which all lanes must give."""
-    return f"(__global {_BLOCKS[place.size][1]}*)({place.pointer} + {place.offset}) - get_sub_group_local_id()"
+    _, c_type = _SUBGROUP_ACCESSES[place.size]
+    return f"(__global {c_type}*)({place.pointer} + {place.offset}) - get_sub_group_local_id()"
 
 
 class _Nvidia(Ptx, Portable):
@@ -87,7 +89,7 @@ def options(kernel: Kernel, traits: OpenCLTraits) -> list[str]:
     if traits.level == "khronos":
         chosen.append("-cl-std=CL3.0")
     if traits.level == "nvidia":
-        # Without a limit, the compiler may take more registers than let the group start.
+        # Without a limit, the compiler may take more registers than let the block start.
         threads = kernel.signature.threads * max(kernel.resident_blocks, 1)
         chosen.append(f"-cl-nv-maxrregcount={min(65536 // threads // 8 * 8, traits.registers)}")
     return chosen

@@ -11,20 +11,20 @@ from lanewise.core.traits import Traits
 # How lanes trade values. "intel" adds block reads and writes to sub-groups, and "nvidia" is inline PTX.
 Level = Literal["portable", "khronos", "intel", "nvidia"]
 
-EXCHANGE_BYTES = 8 << 10  # the local memory that stands in for shuffles at the portable level
+EXCHANGE_BYTES = 8 << 10  # the shared memory that stands in for shuffles at the portable level
 
 
 @dataclass(frozen=True, eq=False)
 class OpenCLTraits(Traits):
     level: Level = "portable"
-    requires_lanes: bool = False  # a kernel can demand its sub-group size
-    block_sizes: tuple[int, ...] = ()  # the bytes a lane for which block reads and writes exist
+    can_fix_warp_size: bool = False  # a kernel can demand its sub-group size
+    subgroup_access_sizes: tuple[int, ...] = ()  # the bytes a lane for which block reads and writes exist
     rounds_division: bool = True  # f32 division and square root can be rounded correctly
     architecture: int = 0  # NVIDIA's compute capability
 
 
 def argument_room(parameter_bytes: int) -> int:
-    """A planner counts 8 bytes a pointer, which here is a buffer and an offset. Local memory takes an argument too."""
+    """A planner counts 8 bytes a pointer, which here is a buffer and an offset. Shared memory takes an argument too."""
     return (parameter_bytes - 32) // 16 * 8
 
 
@@ -58,9 +58,9 @@ def _intel(name: str, lanes: int, register_bytes: int, shared_bytes: int, units:
         argument_bytes=argument_room(2048),
         has_shuffles=True,
         level="intel",
-        requires_lanes=True,
+        can_fix_warp_size=True,
         has_subgroup_accesses=True,
-        block_sizes=(1, 2, 4, 8),
+        subgroup_access_sizes=(1, 2, 4, 8),
     )
 
 

@@ -41,11 +41,11 @@ class _Rows(NamedTuple):
         return _Rows(ir.advance(pointer, offset, UNSIGNED[bits[column]]), row_step, bits[column])
 
     def read(self, count: int, is_block: bool = True) -> list[Value]:
-        return [ir.load(self.start, self.step * row, UNSIGNED[self.bits], block=is_block) for row in range(count)]
+        return [ir.load(self.start, self.step * row, UNSIGNED[self.bits], subgroup=is_block) for row in range(count)]
 
     def write(self, rows: Value, count: int) -> None:
         for row, value in enumerate(ir.fit(rows, rows.dtype, count).elements()):
-            ir.store(self.start, self.step * row, value, block=True)
+            ir.store(self.start, self.step * row, value, subgroup=True)
 
 
 class TurnSpec(NamedTuple):

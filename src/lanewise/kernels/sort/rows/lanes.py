@@ -83,7 +83,7 @@ class Step:
         cells = [ir.Variable(ir.constant(0, raw)) for _ in starts]
         with ir.when(is_whole):
             for cell, start in zip(cells, starts):
-                cell.set(ir.load(ir.advance(row, start, raw), ir.lane_index(), raw, block=True))
+                cell.set(ir.load(ir.advance(row, start, raw), ir.lane_index(), raw, subgroup=True))
         with ir.when(~is_whole):
             for cell, start in zip(cells, starts):
                 position, is_inside = _position(start)
@@ -93,7 +93,7 @@ class Step:
     def _write(self, row: Value, starts: Sequence[Value], is_whole: Value, elements: Sequence[Value]) -> None:
         with ir.when(is_whole):
             for element, start in zip(elements, starts):
-                ir.store(ir.advance(row, start, element.dtype), ir.lane_index(), element, block=True)
+                ir.store(ir.advance(row, start, element.dtype), ir.lane_index(), element, subgroup=True)
         with ir.when(~is_whole):
             for element, start in zip(elements, starts):
                 position, is_inside = _position(start)
