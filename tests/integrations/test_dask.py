@@ -209,6 +209,7 @@ def test_the_graph_records_the_device():
         (lambda x: lw.sort(da.zeros(1 << 35, chunks=1 << 24)), "rechunk"),
         (lambda x: lw.topk(x, 17), "17"),
         (lambda x: lw.quantize(x[0], "mxfp8", scale_layout="swizzled_128x4"), "row_major"),
+        (lambda x: lw.quantize(x[0], "fp8_128x128", scale_layout="cublas"), "row_major"),
         (lambda x: lw.quantize(x[..., :15], "mxfp4"), "even"),
         (lambda x: both(x, x, 1.0, quantize="nvfp4"), "lw.quantize"),
         (lambda x: lw.plan(lw.sort, x), "Dask"),

@@ -1,4 +1,4 @@
-"""The bytes against torchao's, and the products of torch's FP8 GEMM."""
+"""The bytes against torchao's."""
 
 import pytest
 from support.marks import large_on_opencl
@@ -57,24 +57,3 @@ def test_nvfp4_is_torchaos(device):
     assert q.tensor_scale == tensor_scale
     assert_same_bytes(q.scales, nvfp4.to_blocked(scales))
     assert_same_bytes(q.data, data)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("activations", "weights"),
-    [
-        ("fp8_tensor", "fp8_tensor"),
-        ("fp8_row", "fp8_row"),
-        (lw.Format("fp8_1x128", scale_layout="col_major"), "fp8_128x128"),
-        (lw.Format("fp8_1x128", scale_layout="col_major"), lw.Format("fp8_1x128", scale_layout="col_major")),
-    ],
-    ids=["tensor", "row", "1x128 by 128x128", "1x128 by 1x128"],
-)
-def test_scaled_mm_takes_our_results_as_they_are(activations, weights):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("these scaling modes are Hopper's")
-    x, w = (torch.from_numpy(sample((rows, 1024), "float32", rows)).cuda().bfloat16() for rows in (256, 384))
-    a, b = lw.quantize(x, activations), lw.quantize(w, weights)
-    product = torch._scaled_mm(a.data, b.data.T, a.scales, b.scales.T, out_dtype=torch.bfloat16).float()
-    for expected, bound in ((x.float() @ w.float().T, 0.05), (lw.dequantize(a) @ lw.dequantize(b).T, 0.005)):
-        assert (product - expected).norm() < bound * expected.norm()

@@ -94,6 +94,9 @@ def laid_out(scales, format):
     types = {"f32": f32, "e8m0": ml_dtypes.float8_e8m0fnu, "f8_e4m3": ml_dtypes.float8_e4m3fn}
     stored = np.asarray(scales).astype(types[format.scale_type])
     stored = stored.view(np.uint8) if stored.itemsize == 1 else stored
+    if format.scale_layout == "cublas":
+        axis = format.axis % stored.ndim
+        return np.pad(stored, [(0, -extent % 4 * (at == axis)) for at, extent in enumerate(stored.shape)])
     if format.scale_layout not in ("packed_e8m0", "swizzled_128x4"):
         return stored
     stored = np.moveaxis(stored, format.axis, -1)

@@ -28,9 +28,9 @@ def quantize(
     """`x` as an `lw.Quantized`: narrow elements, and a scale for each group of them, from one reading of `x`.
 
     `format` is an `lw.Format` or one of: fp8_tensor fp8_row fp8_1x128 fp8_128x128 int8_row int4_g128 mxfp8 mxfp4 nvfp4.
-    Groups lie along `axis`, and the last may be short. `scale_layout` is row_major, col_major, tma, packed_e8m0 or
-    swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at their defaults.
-    A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
+    Groups lie along `axis`, and the last may be short. `scale_layout` is row_major, col_major, tma, cublas,
+    packed_e8m0 or swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at
+    their defaults. A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
     if not flag(saturate, "saturate"):
         raise ArgumentError(quantizing.ALWAYS_SATURATES)

@@ -29,7 +29,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "nvfp4": {"element": F4_E2M1, "group": 16, "scale_type": F8_E4M3},
 }
 ELEMENTS = (F8_E4M3, F8_E5M2, F4_E2M1, S8, S4)
-SCALE_LAYOUTS = ("row_major", "col_major", "tma", "packed_e8m0", "swizzled_128x4")
+SCALE_LAYOUTS = ("row_major", "col_major", "tma", "packed_e8m0", "swizzled_128x4", "cublas")
 # Below the least, a reciprocal could overflow, or a quotient's remainder underflow.
 LEAST_AMAX, DEFAULT_AMAX, TWO_LEVEL_AMAX = 1e-16, 1e-10, 1e-30
 
@@ -77,7 +77,7 @@ class Format:
         self._data_layout = _one_of(given.get("data_layout", "row_major"), SCALE_LAYOUTS[:2], "data_layout")
         self._recipe = _recipe(given, self.scale_layout)
         if self.group == "tensor" and (self._recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
-            raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor a tiled layout")
+            raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor padded ones")
         self._key = self._recipe, self.group, self.axis, self.scale_layout, self.data_layout
         self._hash = 0  # found at first use, since torch 2.11 cannot trace `hash`
         self._given: dict[str, Any] = given

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -15,6 +16,7 @@ from lanewise.kernels.rows.problem import Statistic, Table
 from lanewise.ops.formats import Format
 
 _TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes
+_CUBLAS_COLUMNS = 4  # and so must a row of a matrix's block scales
 _SWIZZLE_TILE = (128, 4)
 
 
@@ -22,7 +24,7 @@ class ScaleArray:
     """The scales of one format for one shape.
 
     The padded layouts see them as a matrix. Its columns are the last axis for `tma`, and the format's axis for the
-    tiled layouts; its rows are all other axes.
+    others; its rows are all other axes.
     """
 
     def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
@@ -32,10 +34,18 @@ class ScaleArray:
         self.hides_rows = self._layout in ("tma", "packed_e8m0")  # of padding, which `visible` leaves out
         self._scale_type = format._recipe.scale_type
         self._axis = (-1 if self._layout == "tma" else format.axis) % max(len(shape), 1)
-        self._leading = grid[: self._axis] + grid[self._axis + 1 :]
+        self._leading = self._without_axis(grid)
         self._rows, self._columns = prod(self._leading), prod(grid[self._axis : self._axis + 1])
         self.dtype = S32 if self._layout == "packed_e8m0" else self._scale_type
         self._stored_columns = ceil_divide(self._columns, 4) if self._layout == "packed_e8m0" else self._columns
+
+    def _without_axis(self, entries: Sequence[int]) -> tuple[int, ...]:
+        return (*entries[: self._axis], *entries[self._axis + 1 :])
+
+    def _row_stride(self, view: View) -> int | None:
+        """Of an array of the data's rank, whose columns lie along the format's axis."""
+        assert view.strides is not None
+        return _merged_stride(self._without_axis(view.shape), self._without_axis(view.strides))
 
     @property
     def storage(self) -> tuple[tuple[int, ...], Layout | None]:
@@ -45,6 +55,10 @@ class ScaleArray:
         if self.hides_rows:
             return (round_up(self._rows, _TMA_ROWS), self._stored_columns), plain_layout((1, 0))
         rank = len(self.grid)
+        if self._layout == "cublas":
+            shape = list(self.grid)
+            shape[self._axis] = round_up(self._columns, _CUBLAS_COLUMNS)
+            return tuple(shape), plain_layout((*self._without_axis(range(rank)), self._axis))
         return self.grid, plain_layout((rank - 1, *range(rank - 1))) if self._layout == "col_major" else None
 
     def visible(self, stored: Any) -> Any:
@@ -65,12 +79,16 @@ class ScaleArray:
             shapes[1:] = [(self._rows, self._stored_columns), (*self._leading, self._stored_columns)]
         elif self._layout == "swizzled_128x4":
             shapes[1:] = [view.shape] if view.size == shapes[0][0] else []
+        elif self._layout == "cublas":
+            del shapes[1:]
         if view.shape not in shapes and not view.size == prod(self.grid) == prod(shapes[0]) == 1:
             raise ShapeError(f"{name} has shape {view.shape}, but {self._layout} scales have shape {shapes[-1]} here")
         if self._layout == "swizzled_128x4" and _merged_stride(view.shape, view.strides) not in (0, 1):
             raise LayoutError(f"{name} must be contiguous to hold swizzled scales")
         if self._layout == "packed_e8m0" and _merged_stride(view.shape[:-1], view.strides[:-1]) is None:
             raise LayoutError(f"the rows of {name} must be evenly spaced to hold packed scales")
+        if self._layout == "cublas" and self._row_stride(view) is None:
+            raise LayoutError(f"the rows of {name} must be evenly spaced to hold cublas scales")
 
     def table(self, view: View) -> Table:
         view = view._replace(dtype=self._scale_type)
@@ -82,6 +100,9 @@ class ScaleArray:
             padded = tuple(map(round_up, (rows, columns), _SWIZZLE_TILE))
             digits = ((32, 16), (4, 4), (padded[0] // 128, 128 * padded[1])), ((4, 1), (padded[1] // 4, 512))
             matrix = view._replace(digits=digits, padded=padded)
+        elif self._layout == "cublas":
+            across = view.shape[self._axis], view.strides[self._axis]
+            matrix = view._replace(digits=(((rows, self._row_stride(view) or 0),), (across,)), padded=(rows, across[0]))
         else:
             count, down = prod(view.shape[:-1]), _merged_stride(view.shape[:-1], view.strides[:-1]) or 0
             across = view.shape[-1], view.strides[-1]

@@ -55,7 +55,7 @@ def formats(draw, rank):
         options["group"] = draw(st.sampled_from([2, 8, 64, 256, "row", *[(16, 16), (256, 4)] * (rank > 1)]))
     if name.startswith("mx"):
         options["rule"] = draw(st.sampled_from(["floor", "rceil", "ceil", "even"]))
-    layouts = [*SCALE_LAYOUTS[:3]]
+    layouts = [*SCALE_LAYOUTS[:3]] + ["cublas"] * (name != "fp8_tensor")
     layouts += ["packed_e8m0"] * (name not in ("nvfp4", "fp8_tensor")) + ["swizzled_128x4"] * (name in NAMES[-3:])
     return lw.Format(name, scale_layout=draw(st.sampled_from(layouts)), **options)
 
@@ -203,6 +203,7 @@ def test_rows_too_long_to_hold(where, shape, axis):
         ("fp8_1x128", "row_major", (6, 5), (5, 1)),
         ("fp8_1x128", "col_major", (6, 5), (1, 6)),
         ("fp8_1x128", "tma", (6, 5), (1, 8)),
+        ("fp8_1x128", "cublas", (6, 8), (8, 1)),
         ("fp8_1x128", "packed_e8m0", (6, 2), (1, 8)),
         ("mxfp8", "swizzled_128x4", (128 * 20,), (1,)),
     ],

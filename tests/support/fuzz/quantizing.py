@@ -15,7 +15,7 @@ def _format(trial, rank):
     format = lw.Format(trial.pick([name for name in NAMES if rank > 1 or name != "fp8_128x128"]))
     if format.group == "tensor":
         return format
-    layouts = ("row_major", "col_major", "tma", *TILED_LAYOUTS[format.scale_type])
+    layouts = ("row_major", "col_major", "tma", "cublas", *TILED_LAYOUTS[format.scale_type])
     return lw.Format(
         format,
         axis=int(trial.random.integers(rank)) if trial.chance(0.4) else None,

@@ -45,8 +45,8 @@ def _needs_whole_amax(format: Format) -> bool:
 
 
 def _scale_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if format.scale_layout in ("packed_e8m0", "swizzled_128x4"):
-        raise LayoutError(f"{format.scale_layout} scales are one tiled array, which has no chunks; use row_major")
+    if format.scale_layout in ("packed_e8m0", "swizzled_128x4", "cublas"):
+        raise LayoutError(f"{format.scale_layout} scales are one padded array, which has no chunks; use row_major")
     return format._spans(shape)
 
 
