@@ -365,3 +365,10 @@ def test_relu_straight_to_a_narrow_integer(device, dtype):
     x = np.linspace(-300, 300, 4099, dtype=np.float32)
     expected = np.rint(x).clip(0, np.iinfo(dtype).max).astype(dtype)
     np.testing.assert_array_equal(lw.eltwise("relu", x, dtype=dtype), expected)
+
+
+def test_an_option_that_is_given_replaces_the_formats_even_at_its_default_value():
+    by_column = lw.Format("int8_row", axis=0, scale_layout="col_major")
+    assert lw.quantize(X, by_column).scales.shape == (1, 6)
+    q = lw.quantize(X, by_column, axis=-1, scale_layout="row_major")
+    assert q.format == lw.Format("int8_row") and q.scales.shape == (4, 1)

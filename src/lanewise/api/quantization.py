@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lanewise.api.dispatch import operation
-from lanewise.core.checks import flag
+from lanewise.core.checks import flag, integer
 from lanewise.core.errors import ArgumentError, LimitError
 from lanewise.ops import dequantizing, quantizing
 from lanewise.ops.formats import Format, Quantized, as_format, merged
@@ -14,13 +14,20 @@ from lanewise.runtime.call import Call
 MAX_COPIES = 16
 
 
+class _Default(int):
+    """An axis that the caller did not name, and so yields to the format's."""
+
+
+_LAST = _Default(-1)
+
+
 @operation
 def quantize(
     x: Any,
     format: str | Format | tuple[str | Format, ...] | list[str | Format],
     *,
-    axis: int = -1,
-    scale_layout: str = "row_major",
+    axis: int = _LAST,
+    scale_layout: str | None = None,
     rule: str | None = None,
     saturate: bool = True,
     out: Any = None,
@@ -28,16 +35,17 @@ def quantize(
     """`x` as an `lw.Quantized`: narrow elements, and a scale for each group of them, from one reading of `x`.
 
     `format` is an `lw.Format` or one of: fp8_tensor fp8_row fp8_1x128 fp8_128x128 int8_row int4_g128 mxfp8 mxfp4 nvfp4.
-    Groups lie along `axis`, and the last may be short. `scale_layout` is row_major, col_major, tma, cublas,
-    packed_e8m0 or swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, apply where they are not at
-    their defaults. A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
+    Groups lie along `axis`, and the last may be short. `scale_layout` is row_major (the default), col_major, tma,
+    cublas, packed_e8m0 or swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, replace the format's
+    own if they are given. A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
     if not flag(saturate, "saturate"):
         raise ArgumentError(quantizing.ALWAYS_SATURATES)
+    options = None if axis is _LAST else integer(axis, "axis"), scale_layout, rule
     if isinstance(format, (tuple, list)):
-        formats = formats_for([as_format(each, axis, scale_layout, rule) for each in format], out)
+        formats = formats_for([as_format(each, *options) for each in format], out)
     else:
-        formats = _format_for(as_format(format, axis, scale_layout, rule), out)
+        formats = _format_for(as_format(format, *options), out)
     return quantizing.quantize, (formats,), (x, out)
 
 

@@ -196,9 +196,8 @@ def _recipe(given: dict[str, Any], scale_layout: str) -> Recipe:
 
 
 @lru_cache(maxsize=1024)
-def _with_options(format: str | Format, axis: int, scale_layout: str, rule: str | None, *_: object) -> Format:
-    layout = None if scale_layout == "row_major" else scale_layout
-    return Format(format, axis=None if axis == -1 else axis, scale_layout=layout, rule=rule)
+def _with_options(format: str | Format, axis: int | None, layout: str | None, rule: str | None, *_: object) -> Format:
+    return Format(format, axis=axis, scale_layout=layout, rule=rule)
 
 
 def _stated(format: str | Format) -> Iterable[str]:
@@ -206,13 +205,15 @@ def _stated(format: str | Format) -> Iterable[str]:
     return format._given if isinstance(format, Format) else ()
 
 
-def as_format(format: str | Format, axis: int = -1, scale_layout: str = "row_major", rule: str | None = None) -> Format:
-    """A format with those of a call's options that are not at their defaults."""
+def as_format(
+    format: str | Format, axis: int | None = None, scale_layout: str | None = None, rule: str | None = None
+) -> Format:
+    """A format with those options that a call states."""
     if not isinstance(format, (str, Format)):
         raise ArrayError(f"a format is a name or an lw.Format, not {type(format).__name__}")
-    if type(scale_layout) is not str or not (rule is None or type(rule) is str):
+    if not (scale_layout is None or type(scale_layout) is str) or not (rule is None or type(rule) is str):
         return Format(format, axis=axis, scale_layout=scale_layout, rule=rule)
-    return _with_options(format, integer(axis, "axis"), scale_layout, rule, *_stated(format))
+    return _with_options(format, axis, scale_layout, rule, *_stated(format))
 
 
 def merged(asked: Format, held: Format) -> Format:
