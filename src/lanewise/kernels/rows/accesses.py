@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from math import gcd
 from typing import Literal
 
-from lanewise.core.traits import SECTOR_BYTES, Traits
+from lanewise.core.traits import GPU_LINE_BYTES, SECTOR_BITS, Traits
 from lanewise.core.view import ALIGNMENT, Digit, View
 from lanewise.kernels.rows.spec import Access, GroupedAxis, TileShape
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
 LONGEST_RUN = 32  # along the rows: 16 bytes of 4-bit elements
-_SHORT_LINE = 128  # bytes
 
 
 class Accesses:
@@ -58,20 +57,17 @@ class Accesses:
         )
 
     def results(self) -> list[Access]:
-        return [self._result(column) for column, _ in enumerate(self._problem.outputs, len(self._problem.inputs))]
+        return [self.of(column) for column, _ in enumerate(self._problem.outputs, len(self._problem.inputs))]
 
     def reads(self) -> list[Access]:
         return [self._read(column) for column, _ in enumerate(self._problem.inputs)]
 
     def cuts_sectors(self, access: Access) -> bool:
-        """Whether a tile's lines are short, and some start inside a sector."""
-        if access.pattern not in ("columns", "rows") or not self._shape.is_tall:
-            return False
-        view, along = self._views[access.view], int(access.pattern == "columns")
-        modes = [mode for place, mode in enumerate(self._matrices.modes) if place != along and mode.extent > 1]
-        starts = gcd(view.offset, *(mode.strides[access.view] for mode in modes)) * view.dtype.bits
-        is_short = view.dtype.byte_count(self._shape.extents[along]) <= _SHORT_LINE
-        return is_short and gcd(starts, 8 * view.misalignment) % (8 * SECTOR_BYTES) != 0
+        """Whether a tile's rows are short runs in a view, and some start inside a sector."""
+        view, (rows, _, *batch) = self._views[access.view], self._matrices.modes
+        starts = gcd(view.offset, *(mode.strides[access.view] for mode in (rows, *batch) if mode.extent > 1))
+        is_short = access.pattern == "columns" and view.dtype.byte_count(self._shape.extents[1]) <= GPU_LINE_BYTES
+        return is_short and gcd(starts * view.dtype.bits, 8 * view.misalignment) % SECTOR_BITS != 0
 
     def _read(self, column: int) -> Access:
         """An input that many rows share is in the cache, so it need not hold registers while a row is reduced.
@@ -84,9 +80,3 @@ class Accesses:
             self._traits.kind == "gpu" and self._shape.rows == 1 and self._problem.computation.formula.has_statistics
         )
         return access._replace(is_late=is_shared and may_wait)
-
-    def _result(self, column: int) -> Access:
-        access = self.of(column)
-        # A lone result along the columns gains nothing by prefetches: 128 x 128 blocks on odd rows took 1.19, not 1.03.
-        is_alone = len(self._problem.outputs) == 1 and access.pattern == "columns"
-        return access._replace(shares_sectors=not is_alone and self.cuts_sectors(access))

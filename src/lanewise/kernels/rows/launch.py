@@ -134,8 +134,7 @@ class Candidate:
         if not (is_alone and problem.outputs and traits.forward_progress and problem.computation.register is F32):
             return False
         # Neighbouring panels are written far apart in time: odd rows took 2.05 times a copy's, and 1.74 read twice.
-        row_major = [access for access in self.accesses.results() if access.pattern == "columns"]
-        if mode == 0 and any(map(self.accesses.cuts_sectors, row_major)):
+        if mode == 0 and any(map(self.accesses.cuts_sectors, self.accesses.results())):
             return False
         panels, length = prod(self.grid.tiles[1:]), self._extents[mode]
         panel_bytes = length * self._shape.extents[1 - mode] * sum(view.dtype.bytes for view in problem.inputs)

@@ -1,11 +1,11 @@
-"""Asking the cache for what a tile will soon read, or write only in part."""
+"""Asking the cache for what a tile will soon read."""
 
 from __future__ import annotations
 
 from lanewise import ir
 from lanewise.core.dtypes import S64, U8, U32
 from lanewise.core.integers import ceil_divide
-from lanewise.core.traits import CPU_LINE_BYTES, GPU_LINE_BYTES, SECTOR_BYTES
+from lanewise.core.traits import CPU_LINE_BYTES, GPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.rows.spec import Access
 from lanewise.kernels.rows.tile import Tile
@@ -18,11 +18,7 @@ def prefetch(tile: Tile, tiles: Value) -> None:
     if ir.traits().kind == "cpu":
         for access in reads + writes:
             _further_along(tile, access)
-        return
-    for access in writes:
-        if access.shares_sectors:
-            _shared_sectors(tile, access)
-    if spec.shape.prefetches:
+    elif spec.shape.prefetches:
         later = tile.number + ir.parameter("lead", U32)
         with ir.when(later < tiles):
             for access in reads:
@@ -48,18 +44,3 @@ def _whole_tile(tile: Tile, access: Access) -> None:
         row, column = tile.origin[0] + down, tile.origin[1] + along
         with ir.when((down < rows) & (row < tile.extents[0]) & (column < tile.extents[1])):
             ir.prefetch(tile.address(access, row, column))
-
-
-def _shared_sectors(tile: Tile, access: Access) -> None:
-    """Each sector that the tile shares with the one before it: writing part of an uncached one is dear.
-
-    On an H100 this took both ways of 1x128 on odd rows, in square tiles, from 1.77 times a copy's time to 1.34.
-    """
-    mode, shape = int(access.pattern == "columns"), tile.spec.shape
-    line, place = ir.thread_index().to(tile.spec.index_type), list(tile.origin)
-    place[1 - mode] += line
-    start = tile.address(access, *place)
-    is_inside = (line < shape.extents[1 - mode]) & (place[0] < tile.extents[0]) & (place[1] < tile.extents[1])
-    is_shared = (tile.origin[mode] > 0) & (ir.address_bits(start) & SECTOR_BYTES - 1).differs(0)
-    with ir.when(is_inside & is_shared):
-        ir.prefetch_vector(start)

@@ -63,7 +63,6 @@ class Access(NamedTuple):
     pattern: Literal["columns", "rows", "same", "scattered"]
     alignment: int  # in bytes, of a thread's run; 0 if a run of 4-bit elements may start or end inside a byte
     is_late: bool = False  # it is read when it is first used, rather than at the start
-    shares_sectors: bool = False  # a result whose lines in a tile are short, and may start inside a sector
 
 
 class GroupedAxis(NamedTuple):
