@@ -21,10 +21,9 @@ from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.problem import WHOLE, Statistic, Table
-from lanewise.kernels.rows.spec import Access, GroupedAxis, Reduction, RowsSpec, TableAccess, Write
+from lanewise.kernels.rows.spec import GroupedAxis, Reduction, RowsSpec, TableAccess, Write
 from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, reduced_axes, strides_of
 
-_SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
 
 
@@ -100,19 +99,6 @@ class Candidate:
         self._mode, self._span = next(iter(self.looped.values()), (atomic.mode if atomic else 1, 1))
         self._reduces_tensor = any(statistic.is_of_tensor for statistic, _ in problem.reduced)
         self.has_conflict = len(set(self.looped.values())) + self._reduces_tensor > 1  # no one loop serves them all
-        self.split_bytes: dict[int, View] = {}  # the entries of each result that needs them, by its column
-
-    def may_split_bytes(self, access: Access) -> bool:
-        """Whether a 4-bit result whose lines share bytes can be written in place. See `split_bytes`."""
-        traits, extents, mode = self._traits, self._shape.extents, int(access.pattern == "columns")
-        staged = prod(extents) * sum(output.view.dtype.raw.bytes for output in self.problem.outputs)
-        can_stage = traits.kind == "gpu" and traits.has_shuffles and staged <= traits.shared_bytes // 2
-        is_long = access.pattern != "scattered" and min(self._extents[mode], extents[mode]) >= _SHORTEST_SPLIT_LINE
-        return can_stage and is_long
-
-    def lines(self, access: Access) -> int:
-        """Of all tiles together."""
-        return prod(self.grid.tiles) * self._shape.extents[access.pattern != "columns"]
 
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
@@ -262,7 +248,6 @@ class Candidate:
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
             "row_length": [float(problem.shape[-1])],
         }
-        arguments |= {f"split_bytes_{column}": [ir.Address.of(view)] for column, view in self.split_bytes.items()}
         if self._atomic:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(problem.numbers)}
