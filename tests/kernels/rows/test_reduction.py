@@ -49,3 +49,41 @@ def test_long_sums_keep_infinities_and_nan(device, length, order):
     x = np.ones((6, length), np.float32, order)
     x[0, 0], x[1, -1], x[2, 7], x[3, 0], x[3, -1], x[4] = np.inf, -np.inf, np.nan, np.inf, -np.inf, 3e36
     np.testing.assert_array_equal(row_sum(x)[:, 0], [np.inf, -np.inf, np.nan, np.nan, np.inf, length])
+
+
+@lw.fuse
+def sum_and_distance(x):
+    return lw.math.row_sum(x), lw.math.row_max(x) - x
+
+
+@pytest.mark.parametrize(
+    ("dtype", "base"),
+    [(np.int32, 1_700_000_001), (np.int32, -1_700_000_001), (np.int64, -(2**55) - 1), (np.uint64, 2**55)],
+)
+@pytest.mark.parametrize(("length", "order"), [(7, "C"), (201, "C"), (201, "F")])
+@large_on_opencl
+def test_statistics_of_integers_keep_every_digit(device, dtype, base, length, order):
+    x = np.asarray(np.random.default_rng(0).integers(0, 99, (5, length), dtype) + dtype(base), order=order)
+    wide = np.uint64 if dtype is np.uint64 else np.int64
+    total, distance = sum_and_distance(x, dtype=(wide, dtype))
+    np.testing.assert_array_equal(total[:, -1], x.sum(-1, wide), strict=True)
+    np.testing.assert_array_equal(distance, x.max(-1, keepdims=True) - x, strict=True)
+
+
+@pytest.mark.parametrize("where", ["interpreter", "cpu"])
+@pytest.mark.parametrize(("length", "order"), [(40_001, "C"), (140_001, "C"), (1500, "F")])
+def test_statistics_of_integers_in_loops_and_in_parts(where, length, order):
+    signed = np.asarray(np.random.default_rng(0).integers(-(2**45), -(2**44), (2, length)), order=order)
+    unsigned = np.asarray(np.random.default_rng(0).integers(0, 2**64, (2, length), np.uint64), order=order)
+    with lw.use(where):
+        total, distance = sum_and_distance(signed)
+        largest = lw.fuse(lambda x: lw.math.row_max(x))(unsigned)
+    np.testing.assert_array_equal(total[:, 0], signed.sum(-1), strict=True)
+    np.testing.assert_array_equal(distance, signed.max(-1, keepdims=True) - signed, strict=True)
+    np.testing.assert_array_equal(largest[:, 0], unsigned.max(-1), strict=True)
+
+
+def test_one_term_may_be_averaged_in_two_types(device):
+    x = np.float32([[1, 0, 0]])
+    narrow, wide = lw.fuse(lambda x: (lw.math.row_mean(x),) * 2)(x, dtype=("f32", "f64"))
+    assert abs(narrow[0, 0] - 1 / 3) < 1e-7 and wide[0, 0] == 1 / 3

@@ -64,13 +64,18 @@ class TileEvaluation:
 
     def within_thread(self, index: int) -> Value:
         """The thread's own share of a reduction."""
-        spec, reducer, term = self._spec, self._reducers[index], self._terms[index]
-        operation, _, attribute = spec.computation.formula.steps[term]
+        spec, reducer = self._spec, self._reducers[index]
+        step, kind, *_ = spec.reductions[index]
+        if kind != "amax":
+            return reducer.within_thread(
+                self.tile, {cell: each.statistic_term(step) for cell, each in self.cells.items()}
+            )
+        operation, _, attribute = spec.computation.formula.steps[step]
         if operation == "argument" and attribute in self._arrays:
             dtype = dict(spec.reads)[int(attribute)].dtype
-            if is_compared_as_bits(spec.reductions[index].kind, dtype):
+            if is_compared_as_bits(dtype):
                 return reducer.within_thread(self.tile, self._arrays[int(attribute)], dtype)
-        return reducer.within_thread(self.tile, {cell: values.real(term) for cell, values in self.cells.items()}, None)
+        return reducer.within_thread(self.tile, {cell: each.real(step) for cell, each in self.cells.items()})
 
     def reduce(self, held: Mapping[int, Fragment]) -> dict[int, Fragment]:
         """The results of the needed reductions, with those that are `held` from earlier."""
@@ -86,6 +91,8 @@ class TileEvaluation:
         return results
 
     def _supply(self, place: int, results: Fragment) -> None:
-        is_mean = self._spec.computation.formula.steps[place].operation == "row_mean"
+        if self._spec.computation.formula.steps[place].operation == "row_mean":
+            dtype = self._spec.computation.statistic_type(place)
+            results = {cell: total / ir.parameter(f"row_length_{dtype}", dtype) for cell, total in results.items()}
         for cell, value in results.items():
-            self.cells[cell].supply(place, value / ir.parameter("row_length", value.dtype) if is_mean else value)
+            self.cells[cell].supply(place, value)

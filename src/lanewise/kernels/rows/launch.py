@@ -246,7 +246,8 @@ class Candidate:
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
             "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
-            "row_length": [float(problem.shape[-1])],
+            "row_length_f32": [float(problem.shape[-1])],
+            "row_length_f64": [float(problem.shape[-1])],
         }
         if self._atomic:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}

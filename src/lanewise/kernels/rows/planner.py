@@ -4,29 +4,23 @@ from __future__ import annotations
 
 from math import prod
 
-from lanewise.core.dtypes import F32
+from lanewise.core.dtypes import F32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
 from lanewise.formula.tracing import Formula, Step
-from lanewise.formula.typed import IDENTITY, typed_formula
+from lanewise.formula.typed import IDENTITY, TypedFormula
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy, plan_zeros
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
-from lanewise.kernels.rows.problem import GroupProblem, Output, Statistic
+from lanewise.kernels.rows.problem import GroupProblem, Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, reduced_axes, strides_of
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
 
 _NAMES = {"sum": "sums", "max": "maxima", "amax": "largest magnitudes"}
-# The formula whose last step combines partial results of each kind.
-_OF_PARTIALS = {
-    "amax": IDENTITY,
-    "sum": Formula([Step("argument", (), 0), Step("row_sum", (0,))], [1], 1, False),
-    "max": Formula([Step("argument", (), 0), Step("row_max", (0,))], [1], 1, False),
-}
 
 
 def plan_groups(problem: GroupProblem, traits: Traits) -> Schedule:
@@ -134,9 +128,8 @@ class _Planner:
         partials = {part: self._array_of(problem, part, "parts of rows or columns") for part in parts}
         self._plan(problem.reducing(partials), known)
         for (whole, result), view in zip(results.items(), partials.values()):
-            formula = _OF_PARTIALS[whole.kind]
-            rest = Subproblem(typed_formula(formula, (view.dtype,), (view.dtype,)), (view,), (), view.shape)
-            self._reduce_axis(rest, whole._replace(step=formula.results[0]), result, {})
+            rest = Subproblem(_combining(whole.kind, view.dtype), (view,), (), view.shape)
+            self._reduce_axis(rest, whole._replace(step=rest.computation.formula.results[0]), result, {})
 
     def _through_temporary(self, problem: Subproblem, output: Output, known: Known, purpose: str) -> None:
         """The temporary's axes lie in the order of the largest input's."""
@@ -159,6 +152,12 @@ class _Planner:
         else:
             self._plan(problem._replace(outputs=(first,)), known)
             self._plan(problem._replace(outputs=tuple(others)), known)
+
+
+def _combining(kind: Kind, dtype: DType) -> TypedFormula:
+    """The formula whose result names the reduction of partial results, in their own type."""
+    steps = [Step("argument", (), 0), Step(f"row_{kind}", (0,), dtype.name)]
+    return TypedFormula(IDENTITY if kind == "amax" else Formula(steps, [1], 1, False), (dtype,), (dtype,), True)
 
 
 def _may_be_same(output: View, input: View) -> bool:

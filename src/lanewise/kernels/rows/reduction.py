@@ -67,9 +67,9 @@ class Accumulator:
         return ir.select(abs(lost) < math.inf, total + lost, total)
 
 
-def is_compared_as_bits(kind: Kind, dtype: DType) -> bool:
-    """Whether an array's elements are best reduced as they are stored, in half the registers."""
-    return kind == "amax" and dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
+def is_compared_as_bits(dtype: DType) -> bool:
+    """Whether an array's amax is best taken of its elements as they are stored, in half the registers."""
+    return dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
 
 
 def _pairwise(operator: Operator, values: Sequence[Value]) -> Value:
@@ -111,8 +111,8 @@ class Reducer:
         """The first of the thread's cells in the same group."""
         return cell[0] - cell[0] % self._rows, cell[1] - cell[1] % self._vectors
 
-    def within_thread(self, tile: Tile, cells: Fragment, stored: DType | None) -> Value:
-        """The leaders' results, end to end. The cells are floats, or the bits of the type `stored`."""
+    def within_thread(self, tile: Tile, cells: Fragment, stored: DType | None = None) -> Value:
+        """The leaders' results, end to end. The cells hold the terms, or their bits in the type `stored`."""
         if self._reduction.kind == "amax":
             cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
         cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}

@@ -38,7 +38,8 @@ class Subproblem(NamedTuple):
         return self._replace(outputs=(), reduced=tuple(zip(arrays, tables)))
 
     def type_of(self, statistic: Statistic) -> DType:
-        return self.computation.register
+        computation = self.computation
+        return computation.register if statistic.kind == "amax" else computation.statistic_type(statistic.step)
 
     def needs(self, known: Container[Statistic]) -> Needs:
         """What the results are made of, if the known statistics are read rather than computed."""
