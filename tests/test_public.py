@@ -41,6 +41,7 @@ PARAMETERS = {
     "plan": "function args kwargs",
     "warmup": "function args * vary kwargs",
     "forbid_compiles": "",
+    "unpickle": "version kind fields",
     "use": "name",
     "devices": "",
     "stats": "",

@@ -22,6 +22,7 @@ from lanewise.core.errors import (
     ShapeError,
 )
 from lanewise.core.layout import Layout
+from lanewise.core.stored import unpickle
 from lanewise.ops.formats import Format, Quantized
 from lanewise.runtime.choice import use
 from lanewise.runtime.plan import Plan
@@ -69,6 +70,7 @@ __all__ = [
     "stack",
     "stats",
     "topk",
+    "unpickle",
     "use",
     "warmup",
     "where",

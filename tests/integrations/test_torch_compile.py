@@ -1,5 +1,8 @@
 """The operators under torch.compile, export and torch's own checks."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from support.libraries import TORCH_DEVICES
@@ -208,3 +211,84 @@ def test_a_tracer_of_real_tensors_sees_a_call_that_allocates_nothing(place):
     assert make_fx(square)(x)(x + 1).tolist() == [1, 4, 9, 16, 25]
     with pytest.raises(lw.ArrayError, match="jit"):
         torch.jit.trace(square, x)
+
+
+RATE = 2.0
+
+
+class Scaler(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rate, self.offsets = 1.0, [0.0]
+        self.fused = lw.fuse(lambda x, negate: (-x if negate is True else x) * (self.rate * RATE) + sum(self.offsets))
+
+    def forward(self, x):
+        return self.fused(x, negate=True)
+
+
+def test_a_compiled_call_sees_what_changes_round_a_fused_function(place, monkeypatch):
+    torch.compiler.reset()
+    x, model = sample(place, 2), Scaler()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for model.rate, rate, model.offsets[0] in [(1.0, 2.0, 0.0), (3.0, 2.0, 0.0), (3.0, 5.0, 0.0), (3.0, 5.0, 1.0)]:
+        monkeypatch.setitem(globals(), "RATE", rate)
+        torch.testing.assert_close(compiled(x), -x * (model.rate * rate) + model.offsets[0])
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(x)
+
+
+@pytest.mark.parametrize("changed", ["attribute", "item", "global", "closure"])
+def test_a_change_made_by_the_compiled_code_itself_is_seen(place, changed, monkeypatch):
+    monkeypatch.setitem(globals(), "RATE", 2.0)
+    x, model, extra = sample(place, 2), Scaler(), 0.0
+    fused = lw.fuse(lambda x: model.fused(x, False) + extra)
+
+    def step(x):
+        global RATE
+        nonlocal extra
+        if changed == "attribute":
+            model.rate += 1
+        elif changed == "item":
+            model.offsets[0] += 1
+        elif changed == "global":
+            RATE += 1
+        else:
+            extra += 1
+        return fused(x)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), x * (model.rate * RATE) + model.offsets[0] + extra)
+
+
+def test_a_fused_function_that_cloudpickle_sent_is_itself(place):
+    cloudpickle, rates = pytest.importorskip("cloudpickle"), [2.0]
+    original = lw.fuse(lambda x: x * rates[0])
+    copy = cloudpickle.loads(cloudpickle.dumps(original))
+    rates[0] = 3.0
+    torch.compiler.reset()
+    x, compiled = sample(place, 2), torch.compile(lambda f, x: f(x), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close([compiled(original, x), compiled(copy, x)], [3 * x, 2 * x])
+    torch.testing.assert_close(torch.compile(copy, backend="aot_eager", fullgraph=True)(x), 2 * x)
+
+
+INTERRUPTED = """
+import torch, lanewise as lw
+
+def interrupt(*args, **kwargs):
+    torch.library.register_fake = register_fake
+    raise KeyboardInterrupt
+
+register_fake, torch.library.register_fake = torch.library.register_fake, interrupt
+x = torch.empty(2, 3, device="meta")
+try:
+    lw.permute(x, (1, 0))
+except KeyboardInterrupt as error:
+    kept = error  # as an interactive session keeps it, and with it the module that was being imported
+assert kept and lw.permute(x, (1, 0)).shape == lw.fuse(lambda x: -x)(x.T).shape == (3, 2)
+"""
+
+
+def test_a_call_works_after_ctrl_c_while_the_operators_were_being_defined(place):
+    subprocess.run([sys.executable, "-c", INTERRUPTED], check=True, timeout=120)

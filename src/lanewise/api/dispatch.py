@@ -11,7 +11,6 @@ from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import is_compiling
 from lanewise.core.forks import delays_forks
 from lanewise.runtime.call import Call, run
-from lanewise.runtime.registry import register
 
 Parameters = ParamSpec("Parameters")
 _import = delays_forks(import_module)
@@ -32,8 +31,11 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
             return run(describe(*args, **kwargs))
         except Foreign as foreign:
             integration = foreign.integration
-        return _import(f"lanewise.integrations.{integration}").call(function, args, kwargs)
+        return call_integration(integration, function, args, kwargs)
 
     function._describe = describe  # type: ignore[attr-defined]
-    function._key = register(function)  # type: ignore[attr-defined]
     return function
+
+
+def call_integration(name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _import(f"lanewise.integrations.{name}").call(function, args, kwargs)

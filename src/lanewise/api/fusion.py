@@ -3,61 +3,92 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from functools import lru_cache
+from numbers import Real
+from types import ModuleType
+from typing import Any, NoReturn, TypeAlias
 
-from lanewise.api.dispatch import operation
+from lanewise.api.bytecode import summarise
+from lanewise.api.dispatch import call_integration
+from lanewise.api.pickling import findable, owner_of
 from lanewise.api.quantization import formats_for
+from lanewise.api.traces import Tracer
 from lanewise.arrays.library import Foreign
-from lanewise.arrays.reading import READERS
+from lanewise.arrays.reading import READERS, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
-from lanewise.formula.tracing import Formula, Traced, trace
+from lanewise.core.stored import reduced, restores
+from lanewise.formula.text import from_text, to_text
+from lanewise.formula.tracing import Formula, Traced
 from lanewise.ops import arithmetic, quantizing
-from lanewise.runtime.call import Call
-from lanewise.targets.isolation import isolated
+from lanewise.runtime.call import Call, run
 
-_KEYWORDS = ("layout", "dtype", "saturate", "out", "quantize")
+_KEYWORDS = {"layout": None, "dtype": None, "saturate": True, "out": None, "quantize": None}
+_SETTINGS = (bool, type(None), str, Enum)  # arguments that arrive as themselves; all others are operands
+_MAX_FORMS = 256
+_operand_types: set[type] = set()  # those met so far, since a set answers faster than `isinstance`
+
+# How a function is called: how many arguments come by position, the names of the rest, and each setting's place, text
+# and value. With only operands, all by position, it is just their number.
+Form: TypeAlias = int | tuple[int, tuple[str, ...], tuple[tuple[int, str, Hashable], ...]]
 
 
 def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make one kernel of a function of Python's operators and `lw.math`. It is traced once, at its first call.
+    """Make one kernel of a function of Python's operators and `lw.math`.
 
         @lw.fuse
         def swiglu(gate, up):
             return lw.math.silu(gate) * up
 
-    The result takes arrays, which broadcast, and numbers, which may change from call to call with no compile. It also
-    takes the keywords `layout`, `dtype`, `saturate`, `out` and `quantize`. If the function returns several values,
-    each keyword but `saturate` may be a tuple with an entry for each.
+    The result takes arrays, which broadcast, and numbers, which may change from call to call with no compile. `True`,
+    `False`, `None` and strings arrive as themselves. It also takes the keywords `layout`, `dtype`, `saturate`, `out`
+    and `quantize`. If the function returns several values, each keyword but `saturate` may be a tuple with an entry
+    for each.
+
+    The function is traced at its first call, and again after a change in a global, a closure's variable or an
+    attribute that it reads.
     """
-    if not callable(function):
-        raise ArrayError(f"fuse takes a function, not {type(function).__name__}")
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        raise ArrayError(f"{function!r:.60} has no signature; fuse a function of operators and lw.math") from None
-    if taken := [name for name in _KEYWORDS if name in signature.parameters]:
-        raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
-    formulas: dict[tuple[int, tuple[str, ...]], Formula] = {}
+    return Fused(function)
 
-    @isolated
-    def formula_for(count: int, names: tuple[str, ...]) -> Formula:
-        """The formula for `count` arguments by position and then these by name. Defaults become constants."""
+
+class Fused:
+    """What `lw.fuse` gives."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise ArrayError(f"fuse takes a function, not {type(function).__name__}")
         try:
-            signature.bind(*range(count), **dict.fromkeys(names))
-        except TypeError as error:
-            raise ArrayError(f"the fused function takes {signature}: {error}") from None
-        formula = trace(lambda *given: function(*given[:count], **dict(zip(names, given[count:]))), count + len(names))
-        return formulas.setdefault((count, names), formula)
+            self._signature = inspect.signature(function)
+        except ValueError:
+            raise ArrayError(f"{function!r:.60} has no signature; fuse a function of operators and lw.math") from None
+        if taken := [name for name in _KEYWORDS if name in self._signature.parameters]:
+            raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
+        self._parameters = tuple(self._signature.parameters)
+        code = getattr(function, "__code__", None)
+        self._tested_for_numbers = tuple(summarise(code).tested_for_numbers) if code else ()
+        self._tested_for_arrays = summarise(code).tested_for_arrays if code else frozenset()
+        self._tracers: dict[Form, Tracer] = {}
+        self._guarded = ModuleType("guarded")  # for integrations/torch/guards.py
+        self._guarded.tracer_for = self._tracer_for  # type: ignore[attr-defined]
+        self.__wrapped__ = function
+        for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
+            setattr(self, attribute, getattr(function, attribute, "fused"))
 
-    def unbind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
-        """A call's formula, all of its arguments in order, and the keywords that concern the results."""
-        names = tuple(sorted([name for name in kwargs if name not in _KEYWORDS], key=_order(signature)))
-        formula = formulas.get((len(args), names)) or formula_for(len(args), names)
-        keywords = {name: value for name, value in kwargs.items() if name in _KEYWORDS}
-        return formula, (*args, *[kwargs[name] for name in names]), keywords
+    def __repr__(self) -> str:
+        return f"<fused function {self.__qualname__}>"
 
-    def describe(
+    def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(self.__wrapped__, _Replay):
+            return reduced("formula", to_text(self.__wrapped__.formula), self.__name__)
+        return reduced("fused", findable(self))
+
+    def __call__(
+        self,
+        /,
         *args: Any,
         layout: Any = None,
         dtype: Any = None,
@@ -65,21 +96,146 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
         out: Any = None,
         quantize: Any = None,
         **named: Any,
-    ) -> Call:
-        formula = None if named else formulas.get((len(args), ()))
-        if formula is None:
-            formula, args, _ = unbind(args, named)
-        if quantize is not None or formula.has_statistics:
-            options = formula, _hashable(layout), _hashable(dtype), saturate, formats_for(quantize, out)
-            return quantizing.fused, options, (args, out)
-        return arithmetic.fused, (formula, _hashable(layout), _hashable(dtype), saturate), (args, out)
+    ) -> Any:
+        if is_compiling():
+            from lanewise.integrations.torch import compiled
 
-    # With the function's own names, pickle finds the fused function where it was defined.
-    for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
-        setattr(describe, attribute, getattr(function, attribute, "fused"))
-    fused = operation(describe)
-    fused._unbind = unbind  # type: ignore[attr-defined]
-    return fused
+            return compiled.call_fused(self, args, {**named, **_given(layout, dtype, saturate, out, quantize)})
+        try:
+            return run(self._state(args, named, layout, dtype, saturate, out, quantize))
+        except Foreign as foreign:
+            integration = foreign.integration
+        # An integration may look at the call again, or make it later, so it gets a function that cannot change.
+        formula, operands, _ = self._unbind(args, named)
+        keywords = _given(layout, dtype, saturate, out, quantize)
+        return call_integration(integration, of_formula(formula, self.__name__), operands, keywords)
+
+    def _describe(self, /, *args: Any, **kwargs: Any) -> Call:
+        keywords = [kwargs.pop(name, default) for name, default in _KEYWORDS.items()]
+        return self._state(args, kwargs, *keywords)
+
+    def _state(
+        self,
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        layout: Any,
+        dtype: Any,
+        saturate: Any,
+        out: Any,
+        quantize: Any,
+    ) -> Call:
+        """Every call comes this way, so the usual one is written out and calls no other function."""
+        tracer = None if named else self._tracers.get(len(args))
+        for argument in args:
+            if type(argument) not in _operand_types:
+                tracer = None
+        if tracer is None:
+            formula, args, _ = self._unbind(args, named)
+        else:
+            trace = tracer.latest
+            if trace.is_current:
+                trace = trace if trace.is_current() else tracer.retrace()
+                args += trace.numbers
+            formula = trace.formula
+        if type(layout) is list:
+            layout = tuple(layout)
+        if type(dtype) is list:
+            dtype = tuple(dtype)
+        if quantize is not None or formula.has_statistics:
+            return quantizing.fused, (formula, layout, dtype, saturate, formats_for(quantize, out)), (args, out)
+        return arithmetic.fused, (formula, layout, dtype, saturate), (args, out)
+
+    def _unbind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
+        """A call's formula, all of its operands in order, and the keywords that concern the results."""
+        form, operands, keywords = self._take_apart(args, kwargs)
+        _operand_types.update(map(type, operands))
+        tracer = self._tracers.get(form)
+        trace = tracer.current() if tracer else self._tracer_for(form).latest
+        return trace.formula, operands + trace.numbers, keywords
+
+    def _watch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], bool] | None:
+        """A test of whether this call still means what it does now, or None if it always will."""
+        return self._tracer_for(self._take_apart(args, kwargs)[0]).current().is_current
+
+    def _take_apart(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, tuple[Any, ...], dict[str, Any]]:
+        """A call's form, its own operands and the results' keywords. Dynamo traces this."""
+        keywords = {name: value for name, value in kwargs.items() if name in _KEYWORDS}
+        # In the order of the parameters, so that the first array comes first in any call.
+        names = [name for name in self._parameters if name in kwargs]
+        names += sorted([name for name in kwargs if name not in names and name not in keywords])
+        operands: list[Any] = []
+        settings: list[tuple[int, str, Hashable]] = []
+        # A number arrives as itself too, if the function asks for its type.
+        tested = [at for at, name in enumerate(self._parameters[: len(args)]) if name in self._tested_for_numbers]
+        tested += [len(args) + at for at, name in enumerate(names) if name in self._tested_for_numbers]
+        for place, value in enumerate([*args, *[kwargs[name] for name in names]]):
+            if isinstance(value, _SETTINGS) or (place in tested and isinstance(value, Real)):
+                settings.append((place, f"{value!r}", value))  # True equals 1, and 0.0 equals -0.0
+            else:
+                operands.append(value)
+        form = (len(args), tuple(names), tuple(settings)) if names or settings or tested else len(args)
+        return form, tuple(operands), keywords
+
+    def _tracer_for(self, form: Form) -> Tracer:
+        if tracer := self._tracers.get(form):
+            return tracer
+        count, names, settings = (form, (), ()) if isinstance(form, int) else form
+
+        def arranged(operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+            values = list(operands)
+            for place, _, setting in settings:
+                values.insert(place, setting)
+            return values[:count], dict(zip(names, values[count:]))
+
+        def call(*operands: Traced) -> Any:
+            args, kwargs = arranged(operands)
+            try:
+                bound = self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise ArrayError(f"the fused function takes {self._signature}: {error}") from None
+            for name in self._tested_for_arrays:
+                if isinstance(bound.arguments.get(name), Traced):
+                    raise ArrayError(
+                        f"the type of {name!r} cannot be tested: in a fused function, an array is a traced value. "
+                        "Pass True, False, None or a string to choose a branch"
+                    )
+            return self.__wrapped__(*args, **kwargs)
+
+        if len(self._tracers) >= _MAX_FORMS:
+            self._tracers = {}
+        return self._tracers.setdefault(form, Tracer(self.__wrapped__, call, count + len(names) - len(settings)))
+
+
+class _Replay:
+    def __init__(self, formula: Formula, name: str) -> None:
+        self.formula, self.__name__, self.__qualname__ = formula, name, name
+
+    def __call__(self, *operands: Traced) -> Any:
+        if len(operands) != self.formula.argument_count:
+            raise ArrayError(f"the formula takes {self.formula.argument_count} arguments, not {len(operands)}")
+        results = self.formula(*operands)
+        return results if self.formula.returns_tuple else results[0]
+
+
+@lru_cache(maxsize=1024)
+def of_formula(formula: Formula, name: str) -> Fused:
+    """The fused function that computes a formula."""
+    return Fused(_Replay(formula, name))
+
+
+@restores("formula")
+def _restore_formula(text: str, name: str) -> Fused:
+    return of_formula(from_text(text), str(name))
+
+
+@restores("fused")
+def _restore(function: Callable[..., Any]) -> Any:
+    return owner_of(function) or Fused(function)
+
+
+def _given(*keywords: Any) -> dict[str, Any]:
+    """Those of the results' keywords that are not at their defaults."""
+    return {name: value for (name, default), value in zip(_KEYWORDS.items(), keywords) if value is not default}
 
 
 def _read_traced(value: Traced, addresses: list[Any], numbers: list[Any]) -> NoReturn:
@@ -87,13 +243,3 @@ def _read_traced(value: Traced, addresses: list[Any], numbers: list[Any]) -> NoR
 
 
 READERS[Traced] = _read_traced
-
-
-def _order(signature: inspect.Signature) -> Callable[[str], tuple[int, str]]:
-    """Sorts keywords as the function lists its parameters, so that its first array comes first in any call."""
-    names = list(signature.parameters)
-    return lambda name: (names.index(name) if name in names else len(names), name)
-
-
-def _hashable(option: object) -> object:
-    return tuple(option) if type(option) is list else option

@@ -123,7 +123,8 @@ class Traced:
     def __ne__(self, other: Term) -> Traced:  # type: ignore[override]
         return ~apply("equal", self, other)
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> NoReturn:
+        _refuse("a look-up of a traced value in a set or a dict")
 
     def __pow__(self, exponent: Term) -> Traced:
         exponent = exponent.item() if isinstance(exponent, np.generic) else exponent

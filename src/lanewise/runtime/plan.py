@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from lanewise.arrays.library import Foreign, Signature, Unreadable
 from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
 from lanewise.runtime.call import Call, prepare, read_operands
+from lanewise.runtime.choice import use
 from lanewise.runtime.operands import Argument, Operands, Path, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.report import report, view_text
@@ -62,6 +64,8 @@ class _Planned:
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name, self._function, self._args, self._kwargs = function.__name__, function, args, kwargs
         self._describe: Callable[..., Call] = function._describe
+        self._is_fused = hasattr(function, "_watch")
+        self._is_current = function._watch(args, kwargs) if self._is_fused else None
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
         addresses: list[Any] = []
         example = readable_operands(self._operation, self._operands)
@@ -96,7 +100,12 @@ class _Planned:
         return _untraced[0](self, args, kwargs)
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._is_current and not self._is_current():
+            self._plan_again()
         _, options, operands = self._describe_with(args, kwargs)
+        if self._is_fused and options[0] != self._options[0] and options[1:] == self._options[1:]:
+            with self._own_device():  # a flag that was given anew has chosen another formula
+                return self._function(*self._positional(args), **{**self._kwargs, **kwargs})
         if options != self._options and not self._only_out_differs(args, kwargs):
             raise ArgumentError("a plan takes other arrays and numbers, but no other options; make a new plan")
         try:
@@ -112,7 +121,9 @@ class _Planned:
         self._calls += 1
         if self._calls.bit_count() == 1 and has_shortcut(prepared) and (plan := self.plan()):
             parameters = self._parameters({**self._kwargs, **kwargs})
-            shortcut = plan_shortcut(prepared, name, aliases, operands, self._operands, parameters, self.call_afresh)
+            shortcut = plan_shortcut(
+                prepared, name, aliases, operands, self._operands, parameters, self.call_afresh, self._is_current
+            )
             plan.__setstate__((shortcut, (), {}, vars(plan)))  # type: ignore[attr-defined]
         return results
 
@@ -121,6 +132,15 @@ class _Planned:
         numbers: list[Any] = []
         signature = read_operands(self._operation, operands, addresses, numbers)
         return self._accepted.get(signature) or self._accept(options, signature), addresses, numbers
+
+    def _plan_again(self) -> None:
+        """Something that the fused function reads has changed."""
+        with self._own_device():
+            planned = _Planned(self._function, self._args, self._kwargs)
+        vars(self).update(vars(planned), plan=self.plan, _calls=self._calls)
+
+    def _own_device(self) -> AbstractContextManager[Any]:
+        return use(self._device_name) if self._device_name else nullcontext()
 
     def _parameters(self, kwargs: dict[str, Any]) -> dict[int | str, Path]:
         """The operand that each of the plan's positional arrays becomes, and each of these keywords, if it is one."""

@@ -58,10 +58,11 @@ def plan_shortcut(
     defaults: Sequence[Any],
     parameters: Mapping[int | str, Path],
     call_afresh: Callable[[Sequence[Any], dict[str, Any]], Any],
+    is_current: Callable[[], bool] | None,
 ) -> Shortcut:
     """A function whose parameters, by position or name, each replace one of the default operands.
 
-    If the operands are then not like the example's, it hands its arguments to `call_afresh`.
+    If the operands are then not like the example's, or `is_current` says no, it hands its arguments to `call_afresh`.
     """
 
     def give_up(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -79,6 +80,8 @@ def plan_shortcut(
     text.require("not (more or others)")
     if not prepared.library.notices_tracing:  # Dynamo must leave before it meets a builtin of ours
         text.require(f"not {text.name(is_compiling)}()")
+    if is_current:
+        text.require(f"not {text.name(is_compiling)}() and {text.name(is_current)}()")
     pairs = enumerate(zip(defaults, example))
     text.settled = {(at,) for at, (default, own) in pairs if default is own and (own is None or own is _EMPTY)}
     return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)

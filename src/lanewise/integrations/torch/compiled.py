@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import numpy as np
 import torch
 
-from lanewise.integrations.torch import operators
-from lanewise.integrations.torch.encoding import decode, encode, leaves, plain, plain_arguments, rich
+from lanewise.integrations.torch import guards, operators
+from lanewise.integrations.torch.encoding import (
+    decode,
+    encode,
+    fused_from,
+    lanewise,
+    leaves,
+    plain,
+    plain_arguments,
+    rich,
+)
 from lanewise.ops.formats import Format, Quantized
 from lanewise.runtime.operands import readable_arguments
-from lanewise.runtime.registry import function_for
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = plain_arguments(function, args, kwargs)
-    if any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments)):
+    if _holds_numpy(arguments):
         return _call_outside(function, args, kwargs)
-    results = _node(function._key, arguments)
+    return _unpacked(_node(function.__name__, None, arguments), kwargs)
+
+
+def call_fused(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The graph holds the formula itself, so it means the same in any process and in any of torch's caches."""
+    form, operands, keywords = function._take_apart(args, kwargs)
+    arguments, attribute = plain((operands, keywords)), guards.attribute_for(function._guarded, form)
+    if _holds_numpy(arguments) or not attribute:
+        return _call_outside(function, args, kwargs)
+    return _unpacked(_node(operators.FUSED, getattr(function._guarded, attribute), arguments), kwargs)
+
+
+def _holds_numpy(arguments: Any) -> bool:
+    return any(isinstance(leaf, np.ndarray) for leaf in leaves(arguments))
+
+
+def _unpacked(results: Any, kwargs: dict[str, Any]) -> Any:
     results = rich(_with_text(results[0])) if isinstance(results, list) else results
     if kwargs.get("out") is None:
         return results
@@ -28,7 +53,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _node(key: str, arguments: Any) -> Any:
+def _node(name: str, fused: str | None, arguments: Any) -> Any:
     """A tensor or a tuple of them as it is. Anything else is the one entry of a list, as a plain value with no text.
 
     Here `out` is a copy of the caller's, so a call that writes to it gives its formats, if it has changed any.
@@ -38,8 +63,9 @@ def _node(key: str, arguments: Any) -> Any:
     args, kwargs = rich(decode(encode(arguments, tensors, sizes), tensors, sizes))  # with floats made constant
     out = kwargs.get("out")
     earlier = _formats_in(out)
-    function = function_for(key)
-    results = operators.call(function, *readable_arguments(function, args, kwargs, torch.tensor))
+    formula, numbers = json.loads(fused) if fused else (None, ())
+    function = fused_from(formula) if fused else getattr(lanewise, name)
+    results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs, torch.tensor))
     if out is not None:
         results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if isinstance(results, tuple) else (results,)

@@ -7,7 +7,6 @@ sizes set aside. That text is all that an operator needs, so an exported graph a
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -21,7 +20,7 @@ from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.dtypes import DType, named
 from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
-from lanewise.formula.tracing import Formula, Step
+from lanewise.core.stored import VERSION, unpickle
 from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.post import PostOp
 
@@ -132,14 +131,7 @@ def decode(value: Any, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) ->
     return value
 
 
-def encode_formula(formula: Formula) -> str:
-    return json.dumps([formula.steps, formula.results, formula.argument_count, formula.returns_tuple])
-
-
 @lru_cache(maxsize=1024)
 def fused_from(text: str) -> Any:
-    """The fused function of an encoded formula."""
-    listed, results, argument_count, returns_tuple = json.loads(text)
-    steps = [Step(operation, tuple(operands), attribute) for operation, operands, attribute in listed]
-    formula = Formula(steps, results, argument_count, returns_tuple)
-    return lanewise.fuse(formula if returns_tuple else lambda *arguments: formula(*arguments)[0])
+    """The fused function of a formula's text."""
+    return unpickle(VERSION, "formula", text, "fused")

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from lanewise.core.errors import ArgumentError
+from lanewise.formula.text import to_text
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.encoding import (
     decode,
     encode,
-    encode_formula,
     fused_from,
     lanewise,
     plain,
@@ -30,7 +30,7 @@ from lanewise.runtime.call import run
 
 FUSED = "fused"
 NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
-_library: Any = torch.library.Library("lanewise", "DEF")  # type: ignore[no-untyped-call]
+_library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
 _parse = lru_cache(maxsize=4096)(json.loads)
 
 Tensors = Sequence[torch.Tensor]
@@ -41,7 +41,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, formula = function.__name__, None
     if hasattr(function, "_unbind"):
         formula, args, kwargs = function._unbind(args, kwargs)
-        name, formula = FUSED, encode_formula(formula)
+        name, formula = FUSED, to_text(formula)
     tensors: list[torch.Tensor] = []
     outs: list[torch.Tensor] = []
     sizes: list[Any] = []
@@ -127,5 +127,9 @@ def _define(name: str) -> None:
     torch.library.register_fake(f"lanewise::{name}.out", lambda *_: None, lib=_library)
 
 
-for _name in NAMES:
-    _define(_name)
+try:
+    for _name in NAMES:
+        _define(_name)
+except BaseException:  # as from Ctrl-C. The next import starts afresh, and torch refuses a second definition
+    _library._destroy()
+    raise
