@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 
 from lanewise.core.dtypes import UNPACKED, DType
 from lanewise.core.integers import round_up
 from lanewise.core.view import SCRATCH, View, row_major_strides, strided
-from lanewise.ir import Address
+from lanewise.ir import Address, Launch, Pass, Schedule, Temporary
 
 SPACING = 256  # bytes, so that no two parts share a cache line
 
@@ -18,8 +18,13 @@ class Scratch:
 
     def __init__(self, slot: int = SCRATCH) -> None:
         self.slot, self.size = slot, 0
+        self.temporaries: list[Temporary] = []
+        self.passes: list[Pass] = []
 
-    def take(self, size: int) -> Address:
+    def take(self, size: int, purpose: str = "") -> Address:
+        """With a purpose, in a user's words, a printed plan lists the part as a temporary."""
+        if purpose and size:
+            self.temporaries.append(Temporary(purpose, size))
         start, self.size = self.size, self.size + round_up(size, SPACING)
         return Address(self.slot, start)
 
@@ -30,3 +35,11 @@ class Scratch:
         strides = dict(zip(order, row_major_strides([shape[axis] for axis in order])))
         start = self.take(prod(shape) * dtype.bytes).offset
         return strided(dtype, shape, [strides[axis] for axis in axes], self.slot, offset=start // dtype.bytes)
+
+    def count_pass(self, read: int, written: int = 0) -> None:
+        """Note bytes that are moved beyond reading the inputs once and writing the results once."""
+        self.passes.append(Pass(read, written))
+
+    def schedule(self, launches: Iterable[Launch]) -> Schedule:
+        """Of the launches that use this scratch."""
+        return Schedule(tuple(launches), self.size, tuple(self.temporaries), tuple(self.passes))

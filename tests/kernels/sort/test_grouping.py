@@ -1,4 +1,4 @@
-"""The key-change hook, in each kernel that runs it."""
+"""The offsets of groups: by the hook of each kernel that has one, and by launches of their own."""
 
 from dataclasses import replace
 
@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.row_arrays import CUDA
 from support.schedules import Guarded, run_schedule, traits_of
 from support.sorting import DISTRIBUTIONS, INTEGERS, assert_same_bits, make_keys, stable_order
-from support.strips import CUDA
 
+from lanewise.blocks.rows import RowArray, Rows
 from lanewise.core.dtypes import S32, S64, named
 from lanewise.ir import Address, Schedule
 from lanewise.kernels.sort import gpu
-from lanewise.kernels.sort.grouping import plan_grouping
-from lanewise.kernels.sort.problem import Grouping, Rows, Sort, Strip
-from lanewise.kernels.sort.rows.buckets import plan_buckets
-from lanewise.kernels.sort.rows.launches import Shape, sort_rows
-from lanewise.kernels.sort.rows.merges import plan_merges
-from lanewise.kernels.sort.slabs import Block
+from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
+from lanewise.kernels.sort.gpu.block.launches import BlockShape, sort_rows
+from lanewise.kernels.sort.gpu.block.merges import plan_merges
+from lanewise.kernels.sort.gpu.planner import with_offsets
+from lanewise.kernels.sort.gpu.slabs import SlabLayout
+from lanewise.kernels.sort.problem import Grouping, Sort
 from lanewise.targets.cuda.traits import H100
 
 
@@ -33,7 +34,7 @@ def check_grouping(device, plan, keys, shift, group_count, has_indices=True):
     ]
     arrays = [keys, *(guard.array for guard in guards)]
     source, values, indices, offsets, run_count = (
-        Strip(named(array.dtype.name), Address(slot), misalignment=array.ctypes.data % 16)
+        RowArray(named(array.dtype.name), Address(slot), misalignment=array.ctypes.data % 16)
         for slot, array in enumerate(arrays)
     )
     sort = Sort(Rows(len(keys)), source, False, values, indices if has_indices else None)
@@ -46,15 +47,15 @@ def check_grouping(device, plan, keys, shift, group_count, has_indices=True):
     assert group_count is not None or run_count[0] == len(starts) - 1
 
 
-def in_one_group(problem, traits):
-    return plan_grouping(problem, Schedule((sort_rows(problem.sort, Shape(Block(8, 64), 128)),)), traits)
+def in_one_block(problem, traits):
+    return with_offsets(problem, Schedule((sort_rows(problem.sort, BlockShape(SlabLayout(8, 64), 128)),)), traits)
 
 
 def in_buckets(problem, traits):
-    return plan_grouping(problem, plan_buckets(problem.sort, *[Shape(Block(4, 32), 32)] * 2), traits)
+    return with_offsets(problem, plan_buckets(problem.sort, *[BlockShape(SlabLayout(4, 32), 32)] * 2), traits)
 
 
-@pytest.mark.parametrize("plan", [in_one_group, in_buckets])
+@pytest.mark.parametrize("plan", [in_one_block, in_buckets])
 @settings(max_examples=12)
 @given(
     model=st.sampled_from(["interpreter", "interpreter:portable"]),
@@ -74,8 +75,8 @@ def test_the_kernel_that_ends_a_sort_finds_its_groups(plan, model, length, dtype
 @pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 0, None), ("uint64", 62, None), ("int8", 2, 20)])
 def test_sorted_keys_are_read_again_where_no_kernel_can_run_the_hook(device, dtype, shift, group_count):
     def plan(problem, traits):
-        pieces = plan_merges(Sort(*problem.sort[:4]), Shape(Block(8, 128), 128))
-        return plan_grouping(problem, pieces, replace(traits, processors=1))
+        pieces = plan_merges(Sort(*problem.sort[:4]), BlockShape(SlabLayout(8, 128), 128))
+        return with_offsets(problem, pieces, replace(traits, processors=1))
 
     check_grouping(device, plan, make_keys(9000, dtype, "clustered"), shift, group_count, has_indices=False)
 
@@ -89,7 +90,7 @@ def test_the_planned_shapes_group(device, length, group_count):
 @pytest.mark.parametrize("length", [1, 100, 160, 5000, 8192, 8193, 65536])
 @pytest.mark.parametrize("has_indices", [False, True])
 def test_offsets_by_group_take_no_launch_of_their_own(length, has_indices):
-    keys, values, indices, offsets = (Strip(dtype, Address(slot)) for slot, dtype in enumerate((S32, S32, S64, S64)))
+    keys, values, indices, offsets = (RowArray(dtype, Address(slot)) for slot, dtype in enumerate((S32, S32, S64, S64)))
     sort = Sort(Rows(length), keys, False, values, indices if has_indices else None)
     assert len(gpu.plan_grouping(Grouping(sort, 0, offsets, 256), H100).launches) == len(
         gpu.plan_sort(sort, H100).launches

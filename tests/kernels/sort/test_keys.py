@@ -8,7 +8,7 @@ from support.sorting import KEY_TYPES, bits, make_keys, numpy_type, stable_order
 from lanewise import ir
 from lanewise.core.dtypes import named
 from lanewise.kernels.sort import keys
-from lanewise.kernels.sort.rows.tile import word_for
+from lanewise.kernels.sort.keys import word_for
 
 THREADS = 256
 

@@ -1,1 +1,1 @@
-"""The sort family: sorts, top-k and grouping."""
+"""Sorts, top-k and grouping. `planner` finds the rows, and `gpu` or `cpu` chooses the algorithm."""

@@ -1,4 +1,7 @@
-"""Moves payloads of several words to where the sorted indices say, on either kind of device."""
+"""Moves payloads of several words to where the sorted indices say, on either kind of device.
+
+With the indices (2, 0, 1), the payloads (a, b, c) become (c, a, b). A thread moves all the words of one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch
 
-GROUP_ELEMENTS = 2048
+BLOCK_ELEMENTS = 2048
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,9 @@ class Gather:
         with ir.building("gather_payload", traits, threads) as builder:
             indices, source, target = ir.parameters("arrays", POINTER, 3)
             count, length, step, words = ir.parameters("sizes", S64, 4)
-            start = ir.block_index().to(S64) * GROUP_ELEMENTS
+            start = ir.block_index().to(S64) * BLOCK_ELEMENTS
             with ir.count(
-                start + ir.thread_index().to(S64), ir.minimum(start + GROUP_ELEMENTS, count), threads
+                start + ir.thread_index().to(S64), ir.minimum(start + BLOCK_ELEMENTS, count), threads
             ) as place:
                 # Offsets that were out of order may have left any number here.
                 index = ir.minimum(ir.maximum(ir.load(indices, place, S64), 0), length - 1)
@@ -43,5 +46,5 @@ def launch_gather(indices: View, axis: int, source: View, target: View) -> Launc
         "arrays": [Address.of(view) for view in (indices, source, target)],
         "sizes": [indices.size, shape[axis], prod(shape[axis + 1 :]), source.shape[-1]],
     }
-    groups, work = ceil_divide(indices.size, GROUP_ELEMENTS), 8 * source.size * source.dtype.bytes
-    return Launch(Gather(source.dtype), groups, arguments, work=work)
+    blocks, work = ceil_divide(indices.size, BLOCK_ELEMENTS), 8 * source.size * source.dtype.bytes
+    return Launch(Gather(source.dtype), blocks, arguments, work=work, detail="gather the values")

@@ -1,175 +1,181 @@
-"""Sorts a row of integers on a GPU, and finds where its high bits change.
+"""Finds where the groups of a sorted row start, on either kind of device. A group's keys have equal `key >> shift`.
 
-The kernel that finishes the sort runs the hook, if its groups hold stretches of the sorted row. A radix pass's do not:
-a tile's keys go to 256 places, each after a key of some other tile, so a mark made there needs a second look. On an
-H100, making those marks alone adds 14 us to a sort of 2^24 keys with 256 runs, and 160 if every key is a run. Reading
-the sorted keys once more for the hook and listing the runs adds 35 and 90 us in all, and a search for 257 bounds 11.
+    key >> shift        0 0 2 2 3
+    four groups         0 2 2 4 5     an offset for each group, even an empty one, and the end: a search for each
+    no number given     0 2 4 5       an offset for each group that has keys, and the end: a stream compaction
+
+The compaction cuts the row into spans. One launch counts the changes of group in each span. In the next, a span adds up
+the counts before it and lists its own changes from there.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, U16, U32, U64
-from lanewise.core.integers import ceil_divide, floor_power_of_two
+from lanewise.blocks.collectives import SUM, block_reduce, block_scan, synchronise, warp_reduce
+from lanewise.blocks.rows import Arguments, open_row
+from lanewise.blocks.scratch import Scratch
+from lanewise.core.dtypes import POINTER, U32, U64, DType
+from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
-from lanewise.ir import Entry, Launch, Schedule, Value
+from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.keys import to_key, word_for
-from lanewise.kernels.sort.large.together import prefix_sums
+from lanewise.kernels.sort.masks import MASK_BITS, each_bit
 from lanewise.kernels.sort.problem import Grouping
-from lanewise.kernels.sort.rows.buckets import BucketSort
-from lanewise.kernels.sort.rows.hook import KeyChanges, Stretch, close_runs, keys_before, list_runs
-from lanewise.kernels.sort.rows.kernel import RowSort
-from lanewise.kernels.sort.rows.launches import Shape, arguments, walk_for
-from lanewise.kernels.sort.rows.sources import Numbering, Piece, Walk, element_at
-from lanewise.kernels.sort.rows.tile import Tile
-from lanewise.kernels.sort.scratch import Scratch
-from lanewise.kernels.sort.slabs import Block, Shelf
 
-THREADS = 128
-LISTING_GROUPS, SEARCHING_THREADS = 16, 1024  # a processor
-# All bounds may fall to one group, whose threads then search this many each.
-MOST_BOUNDS_A_THREAD = 16
+GPU_THREADS = 256
+GPU_WIDTH = 8  # neighbouring keys that a thread compares at once; on a CPU, a mask's worth
+SPANS_PER_PROCESSOR, LEAST_SPAN = 8, 8192
+SEARCHING_THREADS = 1024  # a processor. While there is room for that, a whole warp searches for each offset
+CPU_SEARCHES = 256  # a task
 
 
-def plan_grouping(problem: Grouping, sorted_by: Schedule, traits: Traits) -> Schedule:
-    """Extend the schedule of the problem's sort."""
-    bounds, last = (problem.group_count or 0) + 1, sorted_by.launches[-1]
-    spec = last.spec
-    if not (
-        isinstance(spec, RowSort | BucketSort)
-        and spec.holds_stretches
-        and bounds <= MOST_BOUNDS_A_THREAD * spec.sorting.threads
-    ):
-        return sorted_by.then(_plan_afterwards(problem, bounds, traits))
-    hook = KeyChanges(is_indexed=problem.group_count is not None, is_alone=isinstance(spec, RowSort))
-    hooked = last._replace(
-        spec=replace(spec, sorting=replace(spec.sorting, hook=hook)),
-        arguments={**last.arguments, **_arguments(problem, bounds)},
-        detail=f"{last.detail}, with the key-change hook",
-    )
-    if hook.is_indexed or hook.is_alone:
-        return Schedule((*sorted_by.launches[:-1], hooked), sorted_by.scratch_bytes)
-    scratch, (stretches,) = Scratch(), last.arguments["bucket_count"]
-    assert isinstance(stretches, int)
-    scratch.take(sorted_by.scratch_bytes)
-    return Schedule(sorted_by.launches[:-1]).then(_listed(hooked, spec.sorting.block, stretches, scratch, traits))
-
-
-def _plan_afterwards(problem: Grouping, bounds: int, traits: Traits) -> Schedule:
-    rows, values = problem.sort.rows, problem.sort.values
+def plan_offsets(problem: Grouping, traits: Traits) -> Schedule:
+    """The launches that follow the sort."""
+    values, length = problem.sort.values, problem.sort.rows.length
     assert values
-    threads, word = min(THREADS, floor_power_of_two(traits.block_threads)), word_for(values.dtype)
-    given = {**arguments({"values": values}, rows), **_arguments(problem, bounds)}
+    arguments = {"values": (values.address,), **offset_arguments(problem)}
+    threads = min(GPU_THREADS, floor_power_of_two(traits.block_threads))
     if problem.group_count is not None:
-        has_room = traits.has_shuffles and bounds * traits.warp_size <= SEARCHING_THREADS * traits.processors
-        search = SearchBounds(
-            Walk(values.dtype, is_dense=values.step == 1), threads, traits.warp_size if has_room else 1
-        )
-        return Schedule((Launch(search, ceil_divide(bounds * search.team, threads), given, detail="a search a bound"),))
-    block = Block(128 // word.bytes, threads, ir.VECTOR_BYTES // word.bytes)
-    spec = MarkRuns(block, walk_for(values, rows.length, Shape(block, threads)), Numbering.of(rows))
-    stretches = ceil_divide(rows.length, block.capacity)
-    marking = Launch(spec, stretches, {**given, **Piece.arguments(stretches)}, detail="mark the runs")
-    return _listed(marking, block, stretches, Scratch(), traits)
+        return Schedule((_launch_search(values.dtype, problem.group_count + 1, arguments, min(threads, 128), traits),))
+    width, scratch = GPU_WIDTH if traits.kind == "gpu" else MASK_BITS, Scratch()
+    span = round_up(max(ceil_divide(length, SPANS_PER_PROCESSOR * traits.processors), LEAST_SPAN), threads * width)
+    spans, size = ceil_divide(length, span), length * values.dtype.bytes
+    # No span needs the count of the last one, so a short row takes one launch.
+    counts = scratch.take((spans - 1) * U64.bytes) if spans > 1 else problem.offsets.address
+    arguments |= {"span_length": (span,), "counts": (counts,)}
+    spec = ListChanges(values.dtype.raw, threads, width, writes=True)
+    count = Launch(replace(spec, writes=False), spans - 1, arguments, work=size, detail="count where groups start")
+    write = Launch(spec, spans, arguments, work=4 * size, detail="list where groups start")
+    scratch.count_pass(size + (spans - 1) * span * values.dtype.bytes)
+    return scratch.schedule([count, write] if spans > 1 else [write])
 
 
-def _listed(marking: Launch, block: Block, stretches: int, scratch: Scratch, traits: Traits) -> Schedule:
-    """A launch that marks runs, and the one that lists them."""
-    share = ceil_divide(stretches, LISTING_GROUPS * traits.processors)
-    given = {
-        **marking.arguments,
-        "marks": (scratch.take(stretches * block.row_threads * U32.bytes),),
-        "run_counts": (scratch.take(stretches * U32.bytes),),
-        "stretch_starts": (scratch.take(stretches * U64.bytes),),
-        "stretches": (stretches, share),
-    }
-    listing = Launch(ListRuns(block.row_threads, block.height), ceil_divide(stretches, share), given)
-    return Schedule((marking._replace(arguments=given), listing), scratch.size)
-
-
-def _arguments(problem: Grouping, bounds: int) -> dict[str, Sequence[Entry]]:
+def offset_arguments(problem: Grouping) -> Arguments:
     return {
         "key_count": (problem.sort.rows.length,),
         "shift": (problem.shift,),
-        "bounds": (bounds,),
+        "offset_count": ((problem.group_count or 0) + 1,),
         "zero_high_bits": (-problem.sort.keys.dtype.limits[0] >> problem.shift,),
         "offsets": (problem.offsets.address,),
-        "run_count": (problem.run_count.address,) if problem.run_count else (),
+        **({"run_count": (problem.run_count.address,)} if problem.run_count else {}),
     }
 
 
-def _sorted_key(values: Walk, position: Value) -> Value:
-    bits = ir.load(element_at("values", values, ir.parameter("values", POINTER), position), 0, values.dtype.raw)
-    return to_key(bits.to(word_for(values.dtype)), values.dtype)
+def _launch_search(dtype: DType, count: int, arguments: Arguments, threads: int, traits: Traits) -> Launch:
+    has_room = count * traits.warp_size <= SEARCHING_THREADS * traits.processors
+    lanes = traits.warp_size if traits.kind == "gpu" and traits.has_shuffles and has_room else 1
+    spec = SearchOffsets(dtype, threads, lanes, threads // lanes if traits.kind == "gpu" else CPU_SEARCHES)
+    return Launch(spec, ceil_divide(count, spec.share), arguments, work=512 * count, detail="a search for each group")
 
 
 @dataclass(frozen=True)
-class SearchBounds:
-    values: Walk
+class SearchOffsets:
+    dtype: DType
     threads: int
-    team: int  # the threads of one search
+    lanes: int  # of one search
+    share: int  # the searches of a thread block
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("search_bounds", traits, self.threads) as builder:
-            bound = (ir.block_index().to(U64) * self.threads + ir.thread_index().to(U64)) // self.team
-            with ir.when(bound < ir.parameter("bounds", U64)):
-                key_at = partial(_sorted_key, self.values)
-                position = keys_before(bound, ir.parameter("key_count", U64), key_at, self.team)
-                ir.store(
-                    ir.parameter("offsets", POINTER), bound, position, mask=(ir.thread_index() % self.team).equal(0)
-                )
+        with ir.building("search_offsets", traits, self.threads) as builder:
+            first, thread = ir.block_index().to(U64) * self.share, ir.thread_index()
+            stop = ir.minimum(first + self.share, ir.parameter("offset_count", U64))
+            with ir.count(first + (thread // self.lanes).to(U64), stop, self.threads // self.lanes) as group:
+                position = keys_before(group, ir.parameter("key_count", U64), self._key_at, self.lanes)
+                ir.store(ir.parameter("offsets", POINTER), group, position, mask=(thread % self.lanes).equal(0))
         return builder.finish()
 
+    def _key_at(self, position: Value) -> Value:
+        bits = open_row("values", self.dtype.raw, (), is_dense=True).load(position)
+        return to_key(bits.to(word_for(self.dtype)), self.dtype)
+
+
+def keys_before(group: Value, length: Value, key_at: Callable[[Value], Value], lanes: int = 1) -> Value:
+    """How many sorted keys lie in earlier groups: by bisection, or with a whole warp, by probing a key a lane."""
+    low, high = ir.Variable(ir.constant(0, length.dtype)), ir.Variable(length)
+    with ir.repeat():
+        ir.leave_if(low.get().equal(high.get()))
+        step = (high.get() - low.get()) // max(lanes, 2) + 1
+        probe = low.get() + (ir.thread_index() % lanes + 1).to(step.dtype) * step - 1
+        is_before = _high_bits(key_at(ir.minimum(probe, high.get() - 1))) < group + ir.parameter("zero_high_bits", U64)
+        steps = warp_reduce((is_before & (probe < high.get())).to(U32), SUM, lanes)
+        low.set(low.get() + steps.to(step.dtype) * step)
+        high.set(ir.minimum(low.get() + step - 1, high.get()))
+    return low.get()
+
+
+def groups_up_to(key: Value) -> Value:
+    """How many of the numbered groups start at or before a key."""
+    high_bits, zero = _high_bits(key), ir.parameter("zero_high_bits", U64)
+    return ir.select(high_bits < zero, 0, ir.minimum(high_bits - zero, ir.parameter("offset_count", U64) - 1) + 1)
+
+
+def _high_bits(key: Value) -> Value:
+    return (key >> ir.parameter("shift", U32).to(key.dtype)).to(U64)
+
 
 @dataclass(frozen=True)
-class MarkRuns:
-    """The hook alone, on keys that are sorted already."""
+class ListChanges:
+    """A thread block counts or writes the changes of one span. Change p lies between the keys at p and p + 1."""
 
-    block: Block
-    values: Walk
-    numbering: Numbering
+    raw: DType
+    threads: int
+    width: int
+    writes: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
-        block, threads, dtype = self.block, self.block.row_threads, self.values.dtype
-        with ir.building("mark_runs", traits, threads) as builder:
-            piece, word, zero = Piece(self.numbering, block.capacity), word_for(dtype), ir.constant(0, U32)
-            shelf = Shelf(block, ir.shared_memory(block.shelf_bytes(threads, word)), word)
-            earlier = _sorted_key(self.values, ir.maximum(piece.start, 1) - 1)
-            elements = Tile(block, threads, piece).deal(shelf, "values", self.values, 0, in_order=True)
-            KeyChanges(is_indexed=False, is_alone=False).run(
-                Stretch(ir.block_index(), piece.start.to(U64), piece.length(zero, 0), earlier),
-                threads,
-                [to_key(bits, dtype) for bits in elements],
-                lambda position: to_key(shelf.look_up(zero, block.place_of(position)), dtype),
-                shelf.memory,
+        with ir.building("list_changes" if self.writes else "count_changes", traits, self.threads) as builder:
+            length, span, counts = (
+                ir.parameter("key_count", U64),
+                ir.parameter("span_length", U64),
+                ir.parameter("counts", POINTER),
             )
+            start, total = ir.block_index().to(U64) * span, ir.Variable(ir.constant(0, U64))
+            stop = ir.minimum(start + span, length - 1)
+            if self.writes:
+                with ir.count(ir.thread_index(), ir.block_index(), self.threads) as earlier:
+                    total.set(total.get() + ir.load(counts, earlier, U64))
+                self._write(start, stop, block_reduce(total.get(), SUM, self.threads) + 1, start + span >= length)
+            else:
+                with ir.count(start + self._own_first(), stop, self.threads * self.width) as first:
+                    total.set(total.get() + ir.popcount(self._changes(first, stop)).to(U64))
+                count = block_reduce(total.get(), SUM, self.threads)
+                ir.store(counts, ir.block_index(), count, mask=ir.thread_index().equal(0))
         return builder.finish()
 
+    def _write(self, start: Value, stop: Value, first_slot: Value, is_last: Value) -> None:
+        offsets, length = ir.parameter("offsets", POINTER), ir.parameter("key_count", U64)
+        next_slot = ir.Variable(first_slot)
+        with ir.count(start, stop, self.threads * self.width) as tile:
+            first = tile + self._own_first()
+            changes = self._changes(first, stop)
+            before, total = block_scan(ir.popcount(changes), SUM, self.threads)
+            with each_bit(changes, next_slot.get() + before.to(U64), length) as (bit, slot):
+                ir.store(offsets, slot, first + bit.to(U64) + 1)
+            next_slot.set(next_slot.get() + total.to(U64))
+            synchronise(self.threads)
+        with ir.when(is_last & ir.thread_index().equal(0)):
+            ir.store(offsets, 0, ir.constant(0, U64))
+            ir.store(offsets, next_slot.get(), length)
+            ir.store(ir.parameter("run_count", POINTER), 0, next_slot.get())
 
-@dataclass(frozen=True)
-class ListRuns:
-    """Each group lists the marks of some neighbouring stretches."""
+    def _own_first(self) -> Value:
+        return (ir.thread_index() * self.width).to(U64)
 
-    threads: int
-    height: int
+    def _changes(self, first: Value, stop: Value) -> Value:
+        """The mask of this thread's changes from `first` on, as far as `stop`."""
+        values = open_row("values", self.raw, (), is_dense=True)
+        high_bits = (ir.constant(-1, U64) << ir.parameter("shift", U32).to(U64)).to(self.raw)
 
-    def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("list_runs", traits, self.threads) as builder:
-            (stretches, share), counts = ir.parameters("stretches", U32, 2), ir.parameter("run_counts", POINTER)
-            first, thread = ir.block_index() * share, ir.thread_index()
-            run, stop = ir.Variable(ir.constant(0, U64)), ir.minimum(first + share, stretches)
-            with ir.count(thread, first, self.threads) as number:
-                run.set(run.get() + ir.load(counts, number, U32).to(U64))
-            run.set(prefix_sums(run.get(), self.threads)[1])
-            memory = ir.shared_memory(self.threads * self.height * U16.bytes)
-            with ir.count(first, stop) as number, ir.when(ir.load(counts, number, U32).differs(0)):
-                marks = ir.load(ir.parameter("marks", POINTER), number.to(U64) * self.threads + thread.to(U64), U32)
-                start = ir.load(ir.parameter("stretch_starts", POINTER), number, U64)
-                run.set(list_runs(marks, self.threads, self.height, start, run.get(), memory))
-            with ir.when(stop.equal(stretches)):
-                close_runs(run.get())
-        return builder.finish()
+        def mask(position: Value, width: int) -> Value:
+            difference = values.load(position, width) ^ values.load(position + 1, width)
+            return ir.mask_bits((difference & high_bits).differs(0))
+
+        changes, is_whole = ir.Variable(ir.constant(0, U32)), first + self.width <= stop
+        with ir.when(is_whole):
+            changes.set(mask(first, self.width))
+        with ir.when(~is_whole), ir.count(first, stop) as position:
+            changes.set(changes.get() | mask(position, 1) << (position - first).to(U32))
+        return changes.get()

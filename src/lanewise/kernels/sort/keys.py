@@ -7,7 +7,7 @@ descending sort is an ascending sort of complemented keys.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from lanewise import ir
@@ -21,7 +21,7 @@ GREATEST_NUMBER = {F64: 0x7FF << 52, F32: 0xFF << 23, F16: 0x7C00, BF16: 0x7F80,
 
 
 def word_for(dtype: DType) -> DType:
-    """The type in which registers and shelves hold an element."""
+    """The type in which registers and shared memory hold an element."""
     return U64 if dtype.bits == 64 else U32
 
 
@@ -117,6 +117,20 @@ def order(a: Key, b: Key) -> tuple[Key, Key]:
         return (ir.minimum(a[0], b[0]),), (ir.maximum(a[0], b[0]),)
     swaps = is_less(b, a)
     return choose(swaps, b, a), choose(swaps, a, b)
+
+
+class Variables:
+    """A key, or any other values, that outlast a branch or a loop."""
+
+    def __init__(self, first: Iterable[Value]) -> None:
+        self._variables = [ir.Variable(value) for value in first]
+
+    def get(self) -> tuple[Value, ...]:
+        return tuple(variable.get() for variable in self._variables)
+
+    def set(self, values: Iterable[Value]) -> None:
+        for variable, value in zip(self._variables, values):
+            variable.set(value)
 
 
 def pack_halves(halves: Sequence[Value]) -> Value:

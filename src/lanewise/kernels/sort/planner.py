@@ -1,4 +1,4 @@
-"""The sort family's entry points: from views to rows and strips, and on to the kernels of the device's kind."""
+"""The sort family's entry points: from views to rows, and on to the kernels of the device's kind."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_zeros
 from lanewise.kernels.kinds import kernels_for
 from lanewise.kernels.sort.gather import launch_gather
+from lanewise.kernels.sort.operands import RowFinder, in_parts, single_row
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
-from lanewise.kernels.sort.staging import Stage, in_parts, lone_strip
+
+_SET_ASIDE = "a copy of an input that a result overwrites"
 
 
 class SortRequest(NamedTuple):
@@ -62,12 +64,11 @@ def plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases = APART) ->
 def plan_grouping(request: GroupingRequest, traits: Traits) -> Schedule:
     offsets, run_count = request.offsets, request.run_count
     if not request.sort.keys.size:
-        fills = [plan_zeros(view, traits) for view in (offsets, run_count) if view]
-        return Schedule(tuple(launch for fill in fills for launch in fill.launches))
-    stage = Stage(0, traits)
-    sort, group_count = _sort_problem(request.sort, stage, APART), None if run_count else offsets.size - 1
-    problem = Grouping(sort, request.shift, lone_strip(offsets), group_count, run_count and lone_strip(run_count))
-    return stage.around(kernels_for("sort", traits).plan_grouping(problem, traits))
+        return Schedule.chain([plan_zeros(view, traits) for view in (offsets, run_count) if view])
+    finder = RowFinder(0, traits)
+    sort, group_count = _sort_problem(request.sort, finder, APART), None if run_count else offsets.size - 1
+    problem = Grouping(sort, request.shift, single_row(offsets), group_count, run_count and single_row(run_count))
+    return finder.temporaries.around(kernels_for("sort", traits).plan_grouping(problem, traits))
 
 
 def _scratch_limit(keys: View, indices: View | None, payload: View | None = None) -> int:
@@ -77,10 +78,12 @@ def _scratch_limit(keys: View, indices: View | None, payload: View | None = None
 def _plan_sort(request: SortRequest, traits: Traits, aliases: Aliases) -> Schedule:
     if not request.keys.size:
         return Schedule()
-    stage = Stage(request.axis, traits)
+    finder = RowFinder(request.axis, traits)
     if request.payload and request.payload.dtype.bytes not in (1, 2, 4, 8):
-        return _plan_wide_pairs(request, stage, aliases)
-    return stage.around(kernels_for("sort", traits).plan_sort(_sort_problem(request, stage, aliases), traits))
+        return _plan_wide_pairs(request, finder, aliases)
+    return finder.temporaries.around(
+        kernels_for("sort", traits).plan_sort(_sort_problem(request, finder, aliases), traits)
+    )
 
 
 def _plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases) -> Schedule:
@@ -89,70 +92,72 @@ def _plan_topk(request: TopKRequest, traits: Traits, aliases: Aliases) -> Schedu
     if aliases and not request.lengths:  # a result in place has the whole row
         sort = SortRequest(request.axis, request.descending, request.keys, request.values, request.indices)
         return _plan_sort(sort, traits, aliases)
-    stage = Stage(request.axis, traits)
-    keys = stage.copy_of(request.keys) if aliases else request.keys
-    rows, (keys_strip, lengths), (values, indices) = stage.strips(
-        [keys, request.lengths], [request.values, _kernel_indices(request.indices, keys, stage)]
+    finder = RowFinder(request.axis, traits)
+    keys = finder.copy_of(request.keys, _SET_ASIDE) if aliases else request.keys
+    rows, (key_rows, lengths), (values, indices) = finder.rows(
+        [keys, request.lengths], [request.values, _kernel_indices(request.indices, keys, finder)]
     )
-    assert keys_strip and values and indices
+    assert key_rows and values and indices
     k = request.values.shape[request.axis]
-    problem = TopK(rows, keys_strip, k, values, indices, request.descending, request.is_sorted, lengths)
-    return stage.around(kernels_for("sort", traits).plan_topk(problem, traits))
+    problem = TopK(rows, key_rows, k, values, indices, request.descending, request.is_sorted, lengths)
+    return finder.temporaries.around(kernels_for("sort", traits).plan_topk(problem, traits))
 
 
-def _sort_problem(request: SortRequest, stage: Stage, aliases: Aliases) -> Sort:
+def _sort_problem(request: SortRequest, finder: RowFinder, aliases: Aliases) -> Sort:
     is_stable = bool(request.indices or request.payload)
     # A CPU reads the inputs again by the sorted indices, so it needs them set aside.
     is_short = not request.offsets and request.keys.shape[request.axis] <= CACHED_LENGTH
-    sorts_in_place = not is_stable or is_short or stage.traits.kind == "gpu"
+    sorts_in_place = not is_stable or is_short or finder.traits.kind == "gpu"
 
     def source(view: View | None, target: View | None) -> View | None:
         writers = {output for output, slot in aliases if view and slot == view.slot}
         if view is None or not writers:
             return view
-        return target if sorts_in_place and target and writers == {target.slot} else stage.copy_of(view)
+        return target if sorts_in_place and target and writers == {target.slot} else finder.copy_of(view, _SET_ASIDE)
 
     keys, payload = source(request.keys, request.values), source(request.payload, request.sorted_payload)
-    indices = request.indices and _kernel_indices(request.indices, request.keys, stage)
-    rows, (keys_strip, payload_strip), outputs = stage.strips(
+    indices = request.indices and _kernel_indices(request.indices, request.keys, finder)
+    rows, (key_rows, payload_rows), outputs = finder.rows(
         [keys, payload and _as_bits(payload)],
         [request.values, indices, request.sorted_payload and _as_bits(request.sorted_payload)],
     )
-    assert keys_strip
-    segments = request.offsets and _segments(stage.plain(request.offsets))
-    return Sort(rows, keys_strip, request.descending, outputs[0], outputs[1], payload_strip, outputs[2], segments)
+    assert key_rows
+    segments = request.offsets and _segments(request.offsets)
+    return Sort(rows, key_rows, request.descending, outputs[0], outputs[1], payload_rows, outputs[2], segments)
 
 
 def _segments(offsets: View) -> Segments:
     """A single offset stands for one empty segment."""
-    strip = lone_strip(offsets)
-    return Segments(strip, offsets.size - 1) if offsets.size > 1 else Segments(strip._replace(step=0), 1)
+    row = single_row(offsets)
+    return Segments(row, offsets.size - 1) if offsets.size > 1 else Segments(row._replace(step=0), 1)
 
 
-def _kernel_indices(indices: View, keys: View, stage: Stage) -> View:
-    """A GPU's kernels write two types of index. A map converts to the others."""
-    if indices.dtype in (S32, S64) or stage.traits.kind == "cpu":
+def _kernel_indices(indices: View, keys: View, finder: RowFinder) -> View:
+    """A GPU's kernels write two types of index. A copy converts to the others."""
+    if indices.dtype in (S32, S64) or finder.traits.kind == "cpu":
         return indices
-    return stage.stand_in_for(indices, S32 if keys.shape[stage.axis] <= 1 << 31 else S64)
+    return finder.stand_in_for(
+        indices, "indices before they are converted", S32 if keys.shape[finder.axis] <= 1 << 31 else S64
+    )
 
 
 def _as_bits(view: View) -> View:
     return view._replace(dtype=UNSIGNED[view.dtype.bits] if view.dtype.bits > 4 else U4)
 
 
-def _plan_wide_pairs(request: SortRequest, stage: Stage, aliases: Aliases) -> Schedule:
+def _plan_wide_pairs(request: SortRequest, finder: RowFinder, aliases: Aliases) -> Schedule:
     """A payload that is no single word is gathered by the sorted indices afterwards."""
     assert request.payload and request.sorted_payload
-    shape, traits = request.keys.shape, stage.traits
+    shape, traits = request.keys.shape, finder.traits
     payload, sorted_payload = request.payload.as_words(), request.sorted_payload.as_words()
     if aliases or not _is_row_major(payload):
-        payload = stage.copy_of(payload, is_axis_last=False)
+        payload = finder.temporaries.copy_of(payload, "a row-major copy of the values")
     if not _is_row_major(sorted_payload):
-        sorted_payload = stage.stand_in_for(sorted_payload, is_axis_last=False)
-    indices = stage.temporary(S64, shape, is_axis_last=False)
-    sort = _sort_problem(request._replace(indices=indices, payload=None, sorted_payload=None), stage, aliases)
+        sorted_payload = finder.temporaries.stand_in_for(sorted_payload, "the sorted values in row-major order")
+    indices = finder.temporaries.array(S64, shape, "the indices by which the values are gathered")
+    sort = _sort_problem(request._replace(indices=indices, payload=None, sorted_payload=None), finder, aliases)
     gather = launch_gather(indices, request.axis, payload, sorted_payload)
-    return stage.around(kernels_for("sort", traits).plan_sort(sort, traits).then(Schedule((gather,))))
+    return finder.temporaries.around(kernels_for("sort", traits).plan_sort(sort, traits).then(Schedule((gather,))))
 
 
 def _is_row_major(view: View) -> bool:

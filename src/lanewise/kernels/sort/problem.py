@@ -1,69 +1,25 @@
-"""What the operations ask of the sort family.
-
-Every problem is a set of *rows* of one length, and every operand is a `Strip`: where its rows lie. Row number `r` is a
-mixed-radix number over `Rows.extents`, lowest digit first, and element `i` of that row is at
-
-    strip.address + (i * strip.step + sum(digit * stride for digit, stride in zip(digits of r, strip.strides))) elements
+"""What the planner asks of the GPU's and the CPU's sorts: rows of one length, with a `RowArray` for each operand.
 
 The planner has dealt with all that is awkward, so a kernel may rely on this:
 
-  - there is at least one row and one key, and `extents` has at most MAX_MODES entries
+  - there is at least one row and one key, and the rows' modes are in the order of the keys' strides
   - keys are of a real type of 8 to 64 bits, or bool; payloads are U8, U16, U32 or U64; indices fit their type,
     which on a GPU is S32 or S64
-  - steps and strides are any integers; an input's may be zero
-  - an output is either the very strip that its input is (in place), or overlaps nothing
+  - an input's step and strides may be zero
+  - an output is either the very array that its input is (in place), or overlaps nothing
   - at least one output is present
-
-A `plan_*` function lays out its scratch from byte 0 of slot SCRATCH, and never meets an operand in that slot: the
-planner's own temporaries have ordinary slot numbers until the schedule is finished.
+  - no operand lies in slot SCRATCH, which is free from byte 0
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
+from lanewise.blocks.rows import RowArray, Rows
 from lanewise.core.dtypes import DType
-from lanewise.core.view import ALIGNMENT
-from lanewise.ir import Address, Entry
 
-MAX_MODES = 3
-CACHED_LENGTH = 1 << 15  # the longest row that a thread of a CPU copies to its local memory
-OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")  # the strips of a `Sort`
-
-
-class Strip(NamedTuple):
-    """One operand's rows."""
-
-    dtype: DType
-    address: Address  # of element 0 of row 0
-    step: int = 1  # elements from one to the next along a row
-    strides: tuple[int, ...] = ()  # elements, one for each of `Rows.extents`
-    misalignment: int = 0  # `address` modulo ALIGNMENT
-
-    @property
-    def row_alignment(self) -> int:
-        """The greatest power of two, up to ALIGNMENT, that divides the address of every row's first element."""
-        bits = ALIGNMENT | self.misalignment
-        for stride in self.strides:
-            bits |= abs(stride) * self.dtype.bytes
-        return bits & -bits
-
-
-def strip_arguments(name: str, strip: Strip | None) -> dict[str, Sequence[Entry]]:
-    if strip is None:
-        return {}
-    return {name: (strip.address,), f"{name}_step": (strip.step,), f"{name}_strides": strip.strides}
-
-
-class Rows(NamedTuple):
-    length: int
-    extents: tuple[int, ...] = ()  # fused, each at least 2, in the order of the keys' strides; none for a single row
-
-    @property
-    def count(self) -> int:  # type: ignore[override]  # shadows tuple.count, which nothing calls
-        return prod(self.extents)
+CACHED_LENGTH = 1 << 15  # the longest row that a task of a CPU copies to its own memory
+OPERANDS = ("keys", "values", "indices", "payload", "sorted_payload")  # the arrays of a `Sort`
 
 
 class Segments(NamedTuple):
@@ -73,7 +29,7 @@ class Segments(NamedTuple):
     position. Offsets may be out of range or out of order: any result will do then, but no stray access.
     """
 
-    offsets: Strip  # S32 or S64
+    offsets: RowArray  # S32 or S64
     count: int  # type: ignore[assignment]  # shadows tuple.count, which nothing calls
 
 
@@ -85,17 +41,21 @@ class Sort(NamedTuple):
     """
 
     rows: Rows
-    keys: Strip
+    keys: RowArray
     descending: bool = False
-    values: Strip | None = None
-    indices: Strip | None = None
-    payload: Strip | None = None
-    sorted_payload: Strip | None = None  # present exactly when `payload` is
+    values: RowArray | None = None
+    indices: RowArray | None = None
+    payload: RowArray | None = None
+    sorted_payload: RowArray | None = None  # present exactly when `payload` is
     segments: Segments | None = None
 
     @property
     def is_stable(self) -> bool:
         return self.indices is not None or self.payload is not None
+
+    @property
+    def operands(self) -> dict[str, RowArray]:
+        return {name: array for name in OPERANDS if (array := getattr(self, name))}
 
 
 class TopK(NamedTuple):
@@ -106,19 +66,23 @@ class TopK(NamedTuple):
     """
 
     rows: Rows
-    keys: Strip
+    keys: RowArray
     k: int
-    values: Strip
-    indices: Strip
+    values: RowArray
+    indices: RowArray
     descending: bool = True  # the largest
     is_sorted: bool = True  # if not, the filled slots may come in any order
-    lengths: Strip | None = None  # S32 or S64, one a row; its step means nothing
+    lengths: RowArray | None = None  # S32 or S64, one a row; its step means nothing
+
+    @property
+    def operands(self) -> dict[str, RowArray | None]:
+        return {"keys": self.keys, "values": self.values, "indices": self.indices, "lengths": self.lengths}
 
 
 class Grouping(NamedTuple):
     """An ascending sort of one row of integers, and where each run of equal `key >> shift` starts.
 
-    `sort.values` is present, and no output is in place. `offsets` is dense S64. The shift is arithmetic on signed keys,
+    `sort.values` and the S64 `offsets` are dense, and no output is in place. The shift is arithmetic on signed keys,
     and less than the keys' bits. With `group_count` E, `offsets[g]` for g from 0 to E is the number of keys whose
     `key >> shift` is less than g. Without, `offsets` has room for length + 1 entries and gets each run's start and then
     the length, and `run_count` (one S64) gets the number of runs.
@@ -126,9 +90,9 @@ class Grouping(NamedTuple):
 
     sort: Sort
     shift: int
-    offsets: Strip
+    offsets: RowArray
     group_count: int | None = None
-    run_count: Strip | None = None
+    run_count: RowArray | None = None
 
 
 def scratch_limit(count: int, keys: DType, indices: DType | None, payload: DType | None) -> int:

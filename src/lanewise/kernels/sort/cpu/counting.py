@@ -2,6 +2,8 @@
 
 A plain sort then writes each key out that often. A stable one reads the row again, and places each element where the
 counts say. A row is cut into *parts*: if there are several, one launch counts them and a second writes.
+
+    keys 2 0 2 3 0     counts 2 0 2 1     each key's first rank 0 2 2 4     the elements' ranks 2 0 3 4 1
 """
 
 from __future__ import annotations
@@ -11,16 +13,17 @@ from math import isqrt
 from typing import Literal
 
 from lanewise import ir
+from lanewise.blocks.rows import CPU_READER
+from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Launch, Operand, Value
 from lanewise.kernels.sort.cpu.loops import number, visit_once
-from lanewise.kernels.sort.cpu.operands import Operands, Row, digits_of, my_share, shared_out, sort_arguments
+from lanewise.kernels.sort.cpu.operands import Operands, RowOperands, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.keys import from_key, to_stable_key
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort
-from lanewise.kernels.sort.scratch import Scratch
 
 # From these lengths on, counting beats the networks: by the keys' bits, and by whether the sort is stable.
 COUNTED_LENGTH = {(8, False): 1024, (16, False): 1 << 18, (8, True): 2048, (16, True): (1 << 16) + 1}
@@ -40,7 +43,7 @@ class CountingSort:
         with ir.building("counting_sort", traits) as builder:
             length, parts, size = (ir.parameter(name, S64) for name in ("length", "parts", "part"))
             with ir.count(*my_share(ir.parameter("rows", S64) * parts)) as item:
-                row, part = Row(self.operands, digits_of(item // parts)), item % parts
+                row, part = RowOperands(self.operands, CPU_READER.digits(item // parts)), item % parts
                 start, stop = part * size, ir.minimum((part + 1) * size, length)
                 if self.operands.is_in_place:
                     row.set_inputs_aside(length, CACHED_LENGTH)
@@ -52,7 +55,7 @@ class CountingSort:
                     self._write(row, start, stop, item - part, item)
         return builder.finish()
 
-    def _write(self, row: Row, start: Value, stop: Value, first: Value, own: Value) -> None:
+    def _write(self, row: RowOperands, start: Value, stop: Value, first: Value, own: Value) -> None:
         patterns, end = 1 << row.words.element.bits, first + ir.parameter("parts", S64)
         totals, earlier = ir.shared_memory(8 * patterns), ir.shared_memory(8 * patterns)
         with ir.count(0, patterns, _WIDTH) as place:
@@ -70,7 +73,7 @@ class CountingSort:
         return ir.advance(ir.parameter("counts", POINTER), item << self.operands.words.element.bits, S64)
 
 
-def count_and_write(row: Row, start: Value, stop: Value) -> None:
+def count_and_write(row: RowOperands, start: Value, stop: Value) -> None:
     """Sort a stretch of a row on one thread."""
     counts = ir.shared_memory(8 << row.words.element.bits)
     _count(row, start, stop, counts)
@@ -80,7 +83,7 @@ def count_and_write(row: Row, start: Value, stop: Value) -> None:
         _repeat(row, start, start, stop, counts)
 
 
-def _counters(row: Row, position: Value, width: int) -> list[Value]:
+def _counters(row: RowOperands, position: Value, width: int) -> list[Value]:
     """Which counter each of these elements has: in a stable sort one for its key, else one for its bits."""
     element = row.words.element
     if row.words.is_stable and element.is_float:
@@ -93,7 +96,7 @@ def _counter_at(words: Words, rank: Value) -> Value:
     return key if words.is_stable and words.element.is_float else from_key(key, words.element)
 
 
-def _count(row: Row, start: Value, stop: Value, counts: Value) -> None:
+def _count(row: RowOperands, start: Value, stop: Value, counts: Value) -> None:
     # Neighbours count in different copies, so that a run of equal keys is not one chain of loads and stores.
     copies, patterns = 4 if row.words.element.bits == 8 else 2, 1 << row.words.element.bits
     tallies = ir.shared_memory(4 * copies * patterns)
@@ -113,10 +116,10 @@ def _count(row: Row, start: Value, stop: Value, counts: Value) -> None:
             ir.store(counts, place, earlier + sum(others, one).to(S64))
 
 
-def _repeat(row: Row, origin: Operand, start: Value, stop: Value, counts: Value) -> None:
+def _repeat(row: RowOperands, origin: Operand, start: Value, stop: Value, counts: Value) -> None:
     """The results from `start` to `stop`, of all that begin at `origin`.
 
-    A run's last vector spills into the next runs, which mend that.
+    A run's last vector spills into the next runs, which overwrite that.
     """
     assert row.values
     values, element = row.values, row.words.element
@@ -132,7 +135,7 @@ def _repeat(row: Row, origin: Operand, start: Value, stop: Value, counts: Value)
         ir.leave_if(high.equal(stop))
 
 
-def _place(row: Row, origin: Operand, start: Value, stop: Value, counts: Value, earlier: Value | None) -> None:
+def _place(row: RowOperands, origin: Operand, start: Value, stop: Value, counts: Value, earlier: Value | None) -> None:
     """The elements from `start` to `stop`, behind so many `earlier` ones of each key. The counts become cursors."""
     before = ir.Variable(ir.fit(origin, S64))
     with ir.count(0, 1 << row.words.element.bits) as rank:
@@ -147,8 +150,8 @@ def _place(row: Row, origin: Operand, start: Value, stop: Value, counts: Value, 
             ir.store(counts, counter, cursor + 1)
             row.move(position + lane, cursor)
             # The hardware follows far fewer streams than 256. With 65536, prefetches gain nothing.
-            for line in row.results if row.words.element.bits == 8 else ():
-                ir.prefetch(line.at(cursor + CPU_LINE_BYTES // line.dtype.bytes).pointer)
+            for array in row.results if row.words.element.bits == 8 else ():
+                ir.prefetch(array.at(cursor + CPU_LINE_BYTES // array.dtype.bytes).pointer)
 
     visit_once(start, stop, _WIDTH, place)
 
@@ -168,7 +171,7 @@ def launch_counting(problem: Sort, scratch: Scratch, traits: Traits) -> list[Lau
     operands, rows, length = Operands.of(problem, traits), problem.rows.count, problem.rows.length
     patterns = 1 << problem.keys.dtype.bits
     parts = counted_parts(problem, traits)
-    groups, share = shared_out(rows * parts, length // parts, traits)
+    tasks, share = shared_out(rows * parts, length // parts, traits)
     arguments = {
         **sort_arguments(problem, operands.words),
         **share,
@@ -176,6 +179,8 @@ def launch_counting(problem: Sort, scratch: Scratch, traits: Traits) -> list[Lau
         "parts": [parts],
         "part": [ceil_divide(length, parts)],
     }
+    if problem.is_stable:
+        scratch.count_pass(rows * length * problem.keys.dtype.bytes)
     phases: list[Phase] = ["count and write"] if parts == 1 else ["count", "write"]
     work = (32 if problem.is_stable else 8) * rows * length
-    return [Launch(CountingSort(operands, phase), groups, arguments, work=work, detail=phase) for phase in phases]
+    return [Launch(CountingSort(operands, phase), tasks, arguments, work=work, detail=phase) for phase in phases]

@@ -8,21 +8,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise import ir
+from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import U8, U32
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
 from lanewise.kernels.sort.cpu.loops import number
-from lanewise.kernels.sort.cpu.operands import Line
 
 VECTORS_PER_TICK = 4  # at 8, the few passes over rows of 32 fetch only half their lines
 
 
 class Lookahead:
-    """Fetches the first `count` elements of each dense line, during work on about so many vectors."""
+    """Fetches the first `count` elements of each dense row, during work on about so many vectors."""
 
-    def __init__(self, lines: Sequence[Line], count: Value, vectors: Value) -> None:
-        self._lines = [line for line in lines if line.is_dense]
-        widest = max((line.dtype.bytes for line in self._lines), default=1)
+    def __init__(self, arrays: Sequence[Row], count: Value, vectors: Value) -> None:
+        self._arrays = [array for array in arrays if array.is_dense]
+        widest = max((array.dtype.bytes for array in self._arrays), default=1)
         share = count.to(U32) * VECTORS_PER_TICK // (vectors.to(U32) | 1) + 1
         self._step, self._last = ir.minimum(share.to(count.dtype), CPU_LINE_BYTES // widest), count - 1
         self._position = ir.Variable(number(0))
@@ -31,8 +31,8 @@ class Lookahead:
         """Call for each piece of work on so many vectors."""
         position = self._position.get()
         for _ in range(vectors // VECTORS_PER_TICK):
-            for line in self._lines:
-                ir.prefetch(ir.advance(line.pointer, position, line.dtype))
+            for array in self._arrays:
+                ir.prefetch(ir.advance(array.pointer, position, array.dtype))
             position += self._step
         self._position.set(ir.minimum(position, self._last))
 

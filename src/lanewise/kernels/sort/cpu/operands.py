@@ -3,69 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.blocks.rows import CPU_READER, MAX_MODES, Arguments, Row, open_row
+from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.ir import Entry, Operand, Value
+from lanewise.ir import Value
 from lanewise.kernels.sort import keys
 from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.cpu.words import Words
 from lanewise.kernels.sort.keys import Key
-from lanewise.kernels.sort.problem import MAX_MODES, OPERANDS, Rows, Sort, strip_arguments
+from lanewise.kernels.sort.problem import Sort
 
-Arguments = dict[str, Sequence[Entry]]
-
-GROUPS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
-LEAST_GROUP_KEYS = 4096  # some microseconds of work
-
-
-@dataclass(frozen=True)
-class Line:
-    """One row of one operand, as raw bits."""
-
-    pointer: Value
-    dtype: DType
-    step: Operand
-
-    @classmethod
-    def parameter(cls, name: str, dtype: DType, digits: Sequence[Value], is_dense: bool = False) -> Line:
-        offset = sum(
-            digit * ir.parameter(f"{name}_strides", S64, MAX_MODES, mode, padded=True)
-            for mode, digit in enumerate(digits)
-        )
-        pointer = ir.advance(ir.parameter(name, POINTER), offset, dtype)
-        return cls(pointer, dtype.raw, 1 if is_dense else ir.parameter(f"{name}_step", S64))
-
-    @property
-    def is_dense(self) -> bool:
-        return isinstance(self.step, int)
-
-    def at(self, position: Operand) -> Line:
-        return Line(ir.advance(self.pointer, position * self.step, self.dtype), self.dtype, self.step)
-
-    def load(self, position: Value, width: int = 1) -> Value:
-        if self.is_dense:
-            return ir.load(self.pointer, position, self.dtype, width)
-        return self.gather([position + lane for lane in range(width)])
-
-    def gather(self, positions: Sequence[Value]) -> Value:
-        return ir.join([ir.load(self.pointer, position * self.step, self.dtype) for position in positions])
-
-    def local_copy(self, length: Value, longest: int) -> Line:
-        copy = Line(ir.shared_memory(longest * self.dtype.bytes), self.dtype, 1)
-        sweep(length, 8, self.load, copy.store)
-        return copy
-
-    def store(self, position: Value, bits: Value) -> None:
-        if self.is_dense:
-            ir.store(self.pointer, position, bits)
-        else:
-            for lane, element in enumerate(bits.elements()):
-                ir.store(self.pointer, (position + lane) * self.step, element)
+TASKS_PER_PROCESSOR = 8  # so that a thread which starts late or runs slowly holds up little
+LEAST_TASK_KEYS = 4096  # some microseconds of work
 
 
 class Operands(NamedTuple):
@@ -81,41 +35,41 @@ class Operands(NamedTuple):
 
     @classmethod
     def of(cls, problem: Sort, traits: Traits) -> Operands:
-        outputs = [strip for strip in (problem.values, problem.indices, problem.sorted_payload) if strip]
+        outputs = [array for array in (problem.values, problem.indices, problem.sorted_payload) if array]
         return cls(
             Words.narrowest(problem.keys.dtype, problem.rows.length, problem.is_stable, traits),
             problem.values is not None,
             problem.indices and problem.indices.dtype,
             problem.payload and problem.payload.dtype,
             problem.keys.step == 1,
-            all(strip.step == 1 for strip in outputs),
+            all(array.step == 1 for array in outputs),
             problem.is_stable and (problem.keys in outputs or problem.payload in outputs),
         )
 
 
-class Row:
+class RowOperands:
     """The row of every operand that has these digits."""
 
     def __init__(self, operands: Operands, digits: Sequence[Value]) -> None:
         self.words, is_dense = operands.words, operands.are_outputs_dense
-        self.keys = Line.parameter("keys", self.words.element, digits, operands.is_input_dense)
-        self.values = Line.parameter("values", self.words.element, digits, is_dense) if operands.has_values else None
-        self.indices = operands.index_type and Line.parameter("indices", operands.index_type, digits, is_dense)
-        self.payload = operands.payload_type and Line.parameter("payload", operands.payload_type, digits)
-        self.sorted_payload = self.payload and Line.parameter("sorted_payload", self.payload.dtype, digits, is_dense)
+        self.keys = open_row("keys", self.words.element.raw, digits, operands.is_input_dense)
+        self.values = open_row("values", self.words.element.raw, digits, is_dense) if operands.has_values else None
+        self.indices = operands.index_type and open_row("indices", operands.index_type.raw, digits, is_dense)
+        self.payload = operands.payload_type and open_row("payload", operands.payload_type.raw, digits)
+        self.sorted_payload = self.payload and open_row("sorted_payload", self.payload.dtype, digits, is_dense)
 
     def set_inputs_aside(self, length: Value, longest: int) -> None:
-        self.keys = self.keys.local_copy(length, longest)
-        self.payload = self.payload and self.payload.local_copy(length, longest)
+        self.keys = _local_copy(self.keys, length, longest)
+        self.payload = self.payload and _local_copy(self.payload, length, longest)
 
-    def upcoming(self, rows_ahead: int) -> list[Line]:
+    def upcoming(self, rows_ahead: int) -> list[Row]:
         """What is accessed after this row is sorted: its results, and the keys of a later row."""
-        distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES, padded=True)
+        distance = rows_ahead * ir.parameter("keys_strides", S64, MAX_MODES)
         return [replace(self.keys, pointer=ir.advance(self.keys.pointer, distance, self.keys.dtype)), *self.results]
 
     @property
-    def results(self) -> list[Line]:
-        return [line for line in (self.values, self.indices, self.sorted_payload) if line]
+    def results(self) -> list[Row]:
+        return [array for array in (self.values, self.indices, self.sorted_payload) if array]
 
     def read(self, position: Value, width: int = 1) -> Key:
         return self.words.encode(self.keys.load(position, width), position)
@@ -153,46 +107,26 @@ class Row:
         return [index.to(S64) for index in self.words.position(key).elements()]
 
 
-def digits_of(row: Value) -> list[Value]:
-    """A row's number as one digit a mode. Most problems have one mode, and skip the divisions."""
-    digits = [ir.Variable(row), *(ir.Variable(ir.constant(0, S64)) for _ in range(MAX_MODES - 1))]
-    for mode in range(MAX_MODES - 1):
-        rest, extent = digits[mode].get(), ir.parameter("extents", S64, MAX_MODES, mode)
-        with ir.when(rest >= extent):
-            digits[mode].set(rest % extent)
-            digits[mode + 1].set(rest // extent)
-    return [digit.get() for digit in digits]
-
-
-def row_arguments(rows: Rows) -> Arguments:
-    return {"length": [rows.length], "rows": [rows.count], "extents": (*rows.extents, *[1] * MAX_MODES)[:MAX_MODES]}
+def _local_copy(row: Row, length: Value, longest: int) -> Row:
+    copy = Row(ir.shared_memory(longest * row.dtype.bytes), row.dtype)
+    sweep(length, 8, row.load, copy.store)
+    return copy
 
 
 def sort_arguments(problem: Sort, words: Words) -> Arguments:
-    """What `Row` and `digits_of` read."""
-    arguments = {**row_arguments(problem.rows), "flips": [words.flips(problem.descending)]}
-    arguments |= {"descending": [int(problem.descending)], "in_any_order": [0]}
-    for name in OPERANDS:
-        arguments |= strip_arguments(name, getattr(problem, name))
-    return arguments
+    """What `RowOperands` reads."""
+    direction = {"flips": [words.flips(problem.descending)], "descending": [int(problem.descending)]}
+    return CPU_READER.arguments(problem.rows, problem.operands) | direction
 
 
 def my_share(total: Value) -> tuple[Value, Value]:
-    """Where this group's part of `total` items starts and stops."""
+    """Where this task's part of `total` items starts and stops."""
     share = ir.parameter("share", S64)
     start = ir.block_index().to(S64) * share
     return start, ir.minimum(start + share, total)
 
 
 def shared_out(total: int, keys_each: int, traits: Traits) -> tuple[int, Arguments]:
-    """The groups of a launch over `total` items, and what `my_share` reads."""
-    share = max(ceil_divide(total, GROUPS_PER_PROCESSOR * traits.processors), ceil_divide(LEAST_GROUP_KEYS, keys_each))
+    """The tasks of a launch over `total` items, and what `my_share` reads."""
+    share = max(ceil_divide(total, TASKS_PER_PROCESSOR * traits.processors), ceil_divide(LEAST_TASK_KEYS, keys_each))
     return ceil_divide(total, share), {"share": [share]}
-
-
-def valid_length(lengths_type: DType | None, digits: Sequence[Value]) -> Value:
-    length = ir.parameter("length", S64)
-    if lengths_type is None:
-        return length
-    given = ir.load(Line.parameter("lengths", lengths_type, digits).pointer, 0, lengths_type)
-    return ir.minimum(ir.maximum(given.to(S64), 0), length)

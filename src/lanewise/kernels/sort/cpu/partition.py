@@ -9,10 +9,10 @@ from __future__ import annotations
 from functools import cache
 
 from lanewise import ir
+from lanewise.blocks.rows import Arguments
 from lanewise.core.dtypes import S64, U32, U64, DType
 from lanewise.ir import Value
 from lanewise.kernels.sort.cpu.loops import number
-from lanewise.kernels.sort.cpu.operands import Arguments
 from lanewise.kernels.sort.cpu.words import Buffer, Words, copy
 from lanewise.kernels.sort.keys import Key, is_less
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise import ir
+from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import BOOL, S32, S64, U64
 from lanewise.ir import Value
 from lanewise.kernels.sort.cpu.loops import folded, holds_throughout, number, sweep
-from lanewise.kernels.sort.cpu.operands import Line
 from lanewise.kernels.sort.cpu.slab import Slab, transpose
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.keys import Key, choose
@@ -36,8 +36,8 @@ class Piece:
         kind = _PackedPiece if buffer.words.planes == 2 else _DoublesPiece if buffer.words.lacks_minimum else Piece
         return kind(buffer, size, is_small)
 
-    def sorted(self, upcoming: Sequence[Line]) -> Buffer:
-        """In local memory. Meanwhile as many elements of each upcoming line are fetched."""
+    def sorted(self, upcoming: Sequence[Row]) -> Buffer:
+        """In the task's own memory. Meanwhile as many elements of each upcoming row are fetched."""
         return self._in_slab(self._buffer, self._buffer.words, upcoming)
 
     def _survey(self) -> Value:
@@ -49,10 +49,10 @@ class Piece:
     def _decode(self, key: Key) -> Key:
         return key
 
-    def _in_slab(self, source: Buffer, words: Words, upcoming: Sequence[Line]) -> Buffer:
+    def _in_slab(self, source: Buffer, words: Words, upcoming: Sequence[Row]) -> Buffer:
         lanes, size = words.lanes, self._size
         # A last square that reaches past the slab's height needs room to be read and written.
-        columns, line = (Buffer.local(words, slab_capacity(words) + lanes * lanes) for _ in range(2))
+        columns, ordered = (Buffer.local(words, slab_capacity(words) + lanes * lanes) for _ in range(2))
         slab = Slab.at_least(columns, size + lanes - 1 >> lanes.bit_length() - 1)
         whole = size & -lanes
         with ir.count(0, whole, lanes) as position:
@@ -69,8 +69,8 @@ class Piece:
         with ir.count(0, last_square + 1, lanes) as back:
             place = last_square - back
             for lane, key in enumerate(transpose([slab.load(place + row) for row in range(lanes)])):
-                line.store(slab.height * lane + place, self._decode(key))
-        return line
+                ordered.store(slab.height * lane + place, self._decode(key))
+        return ordered
 
 
 class _DoublesPiece(Piece):
@@ -85,7 +85,7 @@ class _DoublesPiece(Piece):
         self._centre = ir.Variable(number(0))
         super().__init__(buffer, size, is_small)
 
-    def sorted(self, upcoming: Sequence[Line]) -> Buffer:
+    def sorted(self, upcoming: Sequence[Row]) -> Buffer:
         return self._in_slab(self._buffer, self._buffer.words._replace(are_doubles=True), upcoming)
 
     def _survey(self) -> Value:
@@ -131,20 +131,22 @@ class _PackedPiece(Piece):
         self._index_bits = 64 - ir.leading_zeros(ir.parameter("length", S64).bits_as(U64))
         super().__init__(buffer, size, is_small)
 
-    def sorted(self, upcoming: Sequence[Line]) -> Buffer:
+    def sorted(self, upcoming: Sequence[Row]) -> Buffer:
         words, size = self._buffer.words, self._size
         doubles = words._replace(planes=1, are_doubles=True)
         packed, result = Buffer.local(doubles, slab_capacity(words)), Buffer.local(words, slab_capacity(words))
         sweep(size, words.lanes, self._first_digits, packed.store)
         with ir.repeat():
-            line = self._in_slab(packed, doubles, upcoming)
+            ordered = self._in_slab(packed, doubles, upcoming)
             is_final = holds_throughout(
-                size - 1, words.lanes, lambda at, n: self._digit(line, at, n).differs(self._digit(line, at + 1, n))
+                size - 1,
+                words.lanes,
+                lambda at, n: self._digit(ordered, at, n).differs(self._digit(ordered, at + 1, n)),
             )
             with ir.when(is_final), ir.count(0, size) as rank:
-                result.store(rank, self._buffer.load(self._place(line, rank)))
+                result.store(rank, self._buffer.load(self._place(ordered, rank)))
             ir.leave_if(is_final)
-            self._pack_rests(line, packed)
+            self._pack_rests(ordered, packed)
         return result
 
     def _survey(self) -> Value:
@@ -162,10 +164,10 @@ class _PackedPiece(Piece):
         leading = (key ^ 1 << 63) << 64 - key_bits | index << 63 - self._index_bits >> key_bits - 1
         return self._packed((leading >> 64 - self._DIGIT_BITS).bits_as(S64), position + ir.vector(range(width), S64))
 
-    def _pack_rests(self, line: Buffer, packed: Buffer) -> None:
+    def _pack_rests(self, ordered: Buffer, packed: Buffer) -> None:
         tie, previous = ir.Variable(number(0)), ir.Variable(number(-1))
         with ir.count(0, self._size) as rank:
-            digit, place = self._digit(line, rank, 1), self._place(line, rank)
+            digit, place = self._digit(ordered, rank, 1), self._place(ordered, rank)
             tie.set(tie.get() + digit.differs(previous.get()).to(S64))
             previous.set(digit)
             key, index = self._buffer.load(place)
@@ -175,8 +177,8 @@ class _PackedPiece(Piece):
     def _packed(self, digit: Value, place: Value) -> Key:
         return ((digit << self._PLACE_BITS | place) + _LEAST_NORMAL,)
 
-    def _digit(self, line: Buffer, rank: Value, width: int) -> Value:
-        return (line.load(rank, width)[0].bits_as(U64) >> self._PLACE_BITS).bits_as(S64)
+    def _digit(self, ordered: Buffer, rank: Value, width: int) -> Value:
+        return (ordered.load(rank, width)[0].bits_as(U64) >> self._PLACE_BITS).bits_as(S64)
 
-    def _place(self, line: Buffer, rank: Value) -> Value:
-        return line.load(rank)[0] & (1 << self._PLACE_BITS) - 1
+    def _place(self, ordered: Buffer, rank: Value) -> Value:
+        return ordered.load(rank)[0] & (1 << self._PLACE_BITS) - 1

@@ -4,56 +4,53 @@ from __future__ import annotations
 
 from math import isqrt
 
+from lanewise.blocks.rows import RowArray
+from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import S64
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule
 from lanewise.kernels.sort.cpu.counting import counted_length, counted_parts, launch_counting
-from lanewise.kernels.sort.cpu.grouping import (
-    launch_listing,
-    launch_marking_and_listing,
-    launch_search,
-    marking_arguments,
-)
+from lanewise.kernels.sort.cpu.filtering import suits_filter
 from lanewise.kernels.sort.cpu.long_rows import LongRows, suits_long_rows
 from lanewise.kernels.sort.cpu.operands import Operands
 from lanewise.kernels.sort.cpu.segments import counted_segment_length, launch_segments
 from lanewise.kernels.sort.cpu.short_rows import launch_short_rows, suits_short_rows
-from lanewise.kernels.sort.cpu.shortlist import Shortlist, block_lanes, launch_block_bests
-from lanewise.kernels.sort.cpu.sieve import suits_sieve
+from lanewise.kernels.sort.cpu.shortlist import Shortlist, cell_lanes, launch_cell_bests
 from lanewise.kernels.sort.cpu.slab import greatest_unit
 from lanewise.kernels.sort.cpu.whole_rows import launch_whole_rows
+from lanewise.kernels.sort.grouping import plan_offsets
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Sort, TopK
-from lanewise.kernels.sort.scratch import Scratch
 
 # By the keys' bits, how many threads of a sample sort one that counts is worth. Stable sorts of long rows of bytes take
 # 2 to 4 ns a key against 8 to 17, and plain ones gain more. With 16 bits the gain fades once they leave the cache.
 COUNTING_GAIN = {8: 8, 16: 1.5}
-SIEVED_LENGTH = 257  # the top 8 of 256 take 0.9 ns a key either way, and shorter rows are faster in the lanes
-SIEVED_BYTES = 1024  # of words: the same point for a k that the registers do not keep, measured for each width of word
+FILTERED_LENGTH = 257  # the top 8 of 256 take 0.9 ns a key either way, and shorter rows are faster in the lanes
+FILTERED_BYTES = (
+    1024  # of words: the same point for a k that the registers do not keep, measured for each width of word
+)
 SHORTLIST_RATIO = 40  # of the length to k. At 50, a shortlist takes 1 ns a key and partitions 2
 
 
 def plan_sort(problem: Sort, traits: Traits) -> Schedule:
     """A stable sort may be in place only in rows of up to CACHED_LENGTH, and not in segments."""
     scratch = Scratch()
-    return Schedule(tuple(_sort(problem, problem.rows.length, scratch, traits)), scratch.size)
+    return scratch.schedule(_sort(problem, problem.rows.length, scratch, traits))
 
 
 def plan_topk(problem: TopK, traits: Traits) -> Schedule:
     scratch = Scratch()
     *earlier, last = _topk(problem, scratch, traits)
     last = last._replace(arguments={**last.arguments, "in_any_order": [int(not problem.is_sorted)]})
-    return Schedule((*earlier, last), scratch.size)
+    return scratch.schedule([*earlier, last])
 
 
 def plan_grouping(problem: Grouping, traits: Traits) -> Schedule:
-    scratch = Scratch()
-    return Schedule(tuple(_grouping(problem, scratch, traits)), scratch.size)
+    return plan_sort(problem.sort, traits).then(plan_offsets(problem, traits))
 
 
 def _sort(problem: Sort, wanted: int, scratch: Scratch, traits: Traits) -> list[Launch]:
-    if _is_shared(problem, wanted, traits):
+    if suits_long_rows(problem, traits) and not _is_counted(problem, wanted, traits):
         plan = LongRows(problem, wanted, scratch, traits)
         short_segments = [launch_segments(problem, plan.arguments, scratch, traits)] if problem.segments else []
         return short_segments + plan.launches()
@@ -77,21 +74,6 @@ def _is_counted(problem: Sort, wanted: int, traits: Traits) -> bool:
     return COUNTING_GAIN[words.element.bits] * threads >= traits.processors or not suits_long_rows(problem, traits)
 
 
-def _is_shared(problem: Sort, wanted: int, traits: Traits) -> bool:
-    return suits_long_rows(problem, traits) and not _is_counted(problem, wanted, traits)
-
-
-def _grouping(problem: Grouping, scratch: Scratch, traits: Traits) -> list[Launch]:
-    sort, length = problem.sort, problem.sort.rows.length
-    if problem.group_count is not None:
-        return [*_sort(sort, length, scratch, traits), launch_search(problem, problem.group_count, traits)]
-    if not _is_shared(sort, length, traits):
-        return _sort(sort, length, scratch, traits) + launch_marking_and_listing(problem, scratch, traits)
-    plan = LongRows(sort, length, scratch, traits)
-    marking = marking_arguments(problem, plan.buckets, scratch)
-    return [*plan.launches(marking), launch_listing(problem, plan.buckets, marking)]
-
-
 def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
     rows, k = problem.rows, problem.k
     sort = Sort(rows, problem.keys, problem.descending, problem.values, problem.indices)
@@ -99,18 +81,20 @@ def _topk(problem: TopK, scratch: Scratch, traits: Traits) -> list[Launch]:
         launches, shortlist = _shortlist(problem, scratch, traits)
         return [*launches, launch_whole_rows(sort, k, problem.lengths, shortlist, scratch, traits)]
     words = Operands.of(sort, traits).words
-    least = SIEVED_LENGTH if k <= greatest_unit(words) else SIEVED_BYTES // words.bytes
-    if problem.lengths or (rows.length >= least and suits_sieve(rows.length, k)):
+    least = FILTERED_LENGTH if k <= greatest_unit(words) else FILTERED_BYTES // words.bytes
+    if problem.lengths or (rows.length >= least and suits_filter(rows.length, k)):
         return [launch_whole_rows(sort, k, problem.lengths, None, scratch, traits)]
     return _sort(sort, k, scratch, traits)
 
 
 def _shortlist(problem: TopK, scratch: Scratch, traits: Traits) -> tuple[list[Launch], Shortlist]:
     rows, k, element = problem.rows, problem.k, problem.keys.dtype
-    # Ranking a block costs about what reading eight listed keys does, and this size evens out the two.
-    block = max(floor_power_of_two(isqrt(8 * rows.length // k)), block_lanes(element))
-    blocks = rows._replace(length=ceil_divide(rows.length, block))
-    bests, listed = scratch.dense(element, blocks), rows._replace(length=k)
-    shortlist = Shortlist(block, scratch.dense(element, listed), scratch.dense(S64, listed))
-    ranking = TopK(blocks, bests, k, shortlist.bests, shortlist.numbers, problem.descending)
-    return [launch_block_bests(problem, block, bests, traits), *_topk(ranking, scratch, traits)], shortlist
+    # Ranking a cell costs about what reading eight listed keys does, and this size evens out the two.
+    cell = max(floor_power_of_two(isqrt(8 * rows.length // k)), cell_lanes(element))
+    cells = rows._replace(length=ceil_divide(rows.length, cell))
+    bests = RowArray.in_scratch(scratch, element, cells, f"the best of every {cell} keys")
+    listed = [RowArray.in_scratch(scratch, dtype, rows._replace(length=k)) for dtype in (element, S64)]
+    shortlist = Shortlist(cell, *listed)
+    scratch.count_pass((cells.size + rows.count * k * cell) * element.bytes, cells.size * element.bytes)
+    ranking = TopK(cells, bests, k, shortlist.bests, shortlist.numbers, problem.descending)
+    return [launch_cell_bests(problem, cell, bests, traits), *_topk(ranking, scratch, traits)], shortlist

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from lanewise import ir
+from lanewise.blocks.rows import Arguments, Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu.loops import number, sweep
-from lanewise.kernels.sort.cpu.operands import Arguments, Line
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
 from lanewise.kernels.sort.cpu.pieces import Piece, slab_capacity
-from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words
-from lanewise.kernels.sort.keys import Key, choose, is_less, order
+from lanewise.kernels.sort.cpu.words import Buffer, Words
+from lanewise.kernels.sort.keys import Key, Variables, choose, is_less, order
 
 Write: TypeAlias = Callable[[Value, Key], None]  # takes sorted words and the rank of the first
 
@@ -25,21 +25,13 @@ _SAMPLES = 9
 
 
 def quicksort_arguments(words: Words) -> Arguments:
-    return {**partition_arguments(words), "depth_limit": [DEPTH_LIMIT]}
+    return {**partition_arguments(words), "depth_limit": [DEPTH_LIMIT], "in_any_order": [0]}
 
 
-def quicksort(
-    work: Buffer,
-    count: Value,
-    wanted: Value,
-    write: Write,
-    upcoming: Sequence[Line],
-    on_progress: Callable[[Value], None] | None = None,
-) -> None:
+def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, upcoming: Sequence[Row]) -> None:
     """Write the least `wanted` of `count` words in order. `write` may overwrite `work` at the ranks that it gets.
 
-    While a piece is in the slab, the same positions of the `upcoming` lines are fetched. After each piece,
-    `on_progress` gets the number of words written.
+    While a piece is in the slab, the same positions of the `upcoming` rows are fetched.
     """
     lanes = work.words.lanes
     # Pieces are finished from left to right, so the stack holds just where each ends, and its depth.
@@ -67,21 +59,19 @@ def quicksort(
             top.set(top.get() + 1)
         with ir.when(~is_cut):
             with ir.when(small.fits_slab):
-                line = small.sorted([each.at(start) for each in upcoming])
-                sweep(needed, lanes, line.load, lambda rank, key: write(start + rank, key))
+                ordered = small.sorted([each.at(start) for each in upcoming])
+                sweep(needed, lanes, ordered.load, lambda rank, key: write(start + rank, key))
             with ir.when(~small.fits_slab):
                 with ir.when(~is_done):
                     heapsort(piece, size)
                 sweep(needed, lanes, piece.load, lambda rank, key: write(start + rank, key))
-            if on_progress:
-                on_progress(start + needed)
             done.set(start + size)
             top.set(top.get() - 1)
 
 
 def _cut(piece: Buffer, size: Value, needed: Value, seed: Value) -> Value:
     """Partition a piece whose words are not all equal. Gives the size of the left part, and neither part is empty."""
-    pivot, cut = KeyVariable(_pivot(piece, size, needed, seed)), ir.Variable(number(0))
+    pivot, cut = Variables(_pivot(piece, size, needed, seed)), ir.Variable(number(0))
     with ir.repeat():
         cut.set(partition(piece, size, pivot.get()))
         ir.leave_if(cut.get() > 0)
@@ -105,13 +95,13 @@ def scattered(seed: Value, count: Value) -> Value:
     return ir.multiply_high(seed.bits_as(U64) * 0x9E3779B97F4A7C15, count.bits_as(U64)).bits_as(S64)
 
 
-class Array(Protocol):
+class Sortable(Protocol):
     def load(self, position: Operand) -> Key: ...
 
     def store(self, position: Operand, key: Key) -> None: ...
 
 
-def heapsort(piece: Array, size: Value) -> None:
+def heapsort(piece: Sortable, size: Value) -> None:
     """The first `size // 2` rounds build the heap, and each later one moves its top behind it."""
     with ir.count(1, size + (size >> 1)) as round_number:
         countdown = size + (size >> 1) - round_number

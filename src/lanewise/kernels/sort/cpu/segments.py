@@ -1,6 +1,7 @@
-"""Ragged segments. A group takes those that start in its share of the keys, so that groups get about equal work.
+"""Ragged segments. A task takes those that start in its share of the keys, so that tasks get about equal work.
 
-Long ones are left to `long_rows`, where all threads share each.
+With shares of 100 keys and the offsets (0, 30, 140, 160, 200), task 0 sorts the first two segments and task 1 the
+others. Long ones are left to `long_rows`, where all threads share each.
 """
 
 from __future__ import annotations
@@ -8,25 +9,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
+from lanewise.blocks.rows import CPU_READER, Arguments, clamp, open_row
+from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Value
 from lanewise.kernels.sort.cpu.counting import count_and_write, counted_length
 from lanewise.kernels.sort.cpu.loops import first_where, number, sweep
-from lanewise.kernels.sort.cpu.operands import (
-    Arguments,
-    Line,
-    Operands,
-    Row,
-    my_share,
-    shared_out,
-    sort_arguments,
-)
+from lanewise.kernels.sort.cpu.operands import Operands, RowOperands, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.cpu.workspace import take_planes
-from lanewise.kernels.sort.problem import Segments, Sort, strip_arguments
-from lanewise.kernels.sort.scratch import Scratch
+from lanewise.kernels.sort.problem import Segments, Sort
 
 
 @dataclass(frozen=True)
@@ -36,7 +30,7 @@ class RaggedSegments:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("sort_segments", traits) as builder:
-            row, segments = Row(self.operands, ()), ir.parameter("segments", S64)
+            row, segments = RowOperands(self.operands, ()), ir.parameter("segments", S64)
             start, stop = my_share(ir.parameter("length", S64))
             with ir.count(number(0), 2) as side:  # the keys before all segments, and those after them
                 low = ir.select(side.equal(0), start, ir.maximum(start, self._offset(segments)))
@@ -47,15 +41,15 @@ class RaggedSegments:
                 self._sort(row, self._offset(segment), self._offset(segment + 1), self._offset(first))
         return builder.finish()
 
-    def _sort(self, row: Row, start: Value, stop: Value, first_start: Value) -> None:
+    def _sort(self, row: RowOperands, start: Value, stop: Value, first_start: Value) -> None:
         words, count = row.words, stop - start
         if limit := counted_segment_length(words):
             work, is_short = Buffer.local(words, limit), count < limit
             with ir.when(~is_short):
                 count_and_write(row, start, stop)
         else:
-            # All segments of a group use the start of its stretch of the scratch, which so stays in cache.
-            work = Buffer.parameter("chunked", words).at(ir.minimum(first_start, start))
+            # All segments of a task use the start of its stretch of the scratch, which so stays in cache.
+            work = Buffer.parameter("partitioned", words).at(ir.minimum(first_start, start))
             is_short = count < ir.parameter("long_length", S64)
         with ir.when(is_short):
             sweep(count, words.reading_width, lambda at, width: row.read(start + at, width), work.store)
@@ -68,14 +62,13 @@ class RaggedSegments:
         return _offset(self.offsets_type, segment)
 
 
-def _copy_through(row: Row, start: Value, stop: Value) -> None:
+def _copy_through(row: RowOperands, start: Value, stop: Value) -> None:
     words = row.words
     sweep(stop - start, words.lanes, lambda at, n: row.read(start + at, n), lambda at, key: row.write(start + at, key))
 
 
 def _offset(offsets_type: DType, segment: Operand) -> Value:
-    offset = Line.parameter("offsets", offsets_type, ()).load(ir.fit(segment, S64)).bits_as(offsets_type).to(S64)
-    return ir.minimum(ir.maximum(offset, 0), ir.parameter("length", S64))
+    return clamp(open_row("offsets", offsets_type, ()).load(segment), ir.parameter("length", S64))
 
 
 def counted_segment_length(words: Words) -> int | None:
@@ -97,7 +90,8 @@ def long_segment(offsets_type: DType, slot: Value) -> tuple[Value, Value]:
 
 
 def segment_arguments(segments: Segments, long_length: int) -> Arguments:
-    return {**strip_arguments("offsets", segments.offsets), "segments": [segments.count], "long_length": [long_length]}
+    offsets = CPU_READER.array_arguments("offsets", segments.offsets)
+    return {**offsets, "segments": [segments.count], "long_length": [long_length]}
 
 
 def launch_segments(problem: Sort, shared: Arguments | None, scratch: Scratch, traits: Traits) -> Launch:
@@ -105,12 +99,14 @@ def launch_segments(problem: Sort, shared: Arguments | None, scratch: Scratch, t
     assert problem.segments
     operands, length = Operands.of(problem, traits), problem.rows.length
     words = operands.words
-    groups, share = shared_out(length, 1, traits)
+    tasks, share = shared_out(length, 1, traits)
     arguments = shared or {
         **sort_arguments(problem, words),
         **quicksort_arguments(words),
         **segment_arguments(problem.segments, length + 1),
-        "chunked": take_planes(scratch, words, 0 if counted_segment_length(words) else length),
+        "partitioned": take_planes(
+            scratch, words, 0 if counted_segment_length(words) else length, "the keys being sorted"
+        ),
     }
     spec, work = RaggedSegments(operands, problem.segments.offsets.dtype), 8 * length * words.bytes
-    return Launch(spec, groups, arguments | share, work=work, detail="a thread a segment")
+    return Launch(spec, tasks, arguments | share, work=work, detail="a thread a segment")

@@ -12,14 +12,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lanewise import ir
+from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
 from lanewise.kernels.sort.cpu.loops import number
-from lanewise.kernels.sort.cpu.operands import Line
-from lanewise.kernels.sort.cpu.words import Buffer, KeyVariable, Words
-from lanewise.kernels.sort.keys import Key, is_less
+from lanewise.kernels.sort.cpu.words import Buffer, Words
+from lanewise.kernels.sort.keys import Key, Variables, is_less
 
 
 def greatest_unit(words: Words) -> int:
@@ -56,32 +56,32 @@ class Slab:
     def store(self, place: Value, key: Key) -> None:
         self.buffer.store(place * self.lanes, key)
 
-    def sort(self, across_lanes: bool, upcoming: Sequence[Line], upcoming_count: Value) -> None:
-        """Meanwhile, so many elements of each upcoming line are fetched."""
-        lane_stages = self.lanes.bit_length() - 1 if across_lanes else 0
+    def sort(self, across_lanes: bool, upcoming: Sequence[Row], upcoming_count: Value) -> None:
+        """Meanwhile, so many elements of each upcoming row are fetched."""
+        lane_steps = self.lanes.bit_length() - 1 if across_lanes else 0
         # Fewer than there are, so that the last lines arrive in time.
-        passes = 1 + self.doublings + lane_stages * 3 // 2
+        passes = 1 + self.doublings + lane_steps * 3 // 2
         self._lookahead = Lookahead(upcoming, upcoming_count, self.height * passes)
         self._in_units(networks.sorter)
-        with ir.count(1, self.doublings + 1 + lane_stages) as stage:
-            levels = ir.Variable(ir.minimum(stage, self.doublings))  # runs of `unit << levels` are left bitonic
-            with ir.when(stage <= self.doublings):
+        with ir.count(1, self.doublings + 1 + lane_steps) as step:
+            levels = ir.Variable(ir.minimum(step, self.doublings))  # runs of `unit << levels` are left bitonic
+            with ir.when(step <= self.doublings):
                 self._merge_levels(levels, is_flip=True)
-            for lane_stage in range(1, lane_stages + 1):
-                with ir.when(stage.equal(self.doublings + lane_stage)):
-                    self._merge_lanes(1 << lane_stage)
+            for lane_step in range(1, lane_steps + 1):
+                with ir.when(step.equal(self.doublings + lane_step)):
+                    self._merge_lanes(1 << lane_step)
             with ir.repeat():
                 ir.leave_if(levels.get().equal(0))
                 self._merge_levels(levels, is_flip=False)
             self._in_units(networks.cyclic_merger)
 
-    def keep_least(self, kept: int, upcoming: Sequence[Line], upcoming_count: Value) -> None:
+    def keep_least(self, kept: int, upcoming: Sequence[Row], upcoming_count: Value) -> None:
         """Sort just the least `kept` keys of each column into its top. That is a power of two, and divides the height.
 
         The flip of a merge leaves the lesser half in one run, so the other is never computed.
         """
         lookahead, order = Lookahead(upcoming, upcoming_count, self.height), self.buffer.words.order
-        least = [KeyVariable(self.buffer.words.greatest(self.lanes)) for _ in range(kept)]
+        least = [Variables(self.buffer.words.greatest(self.lanes)) for _ in range(kept)]
         step = max(kept, VECTORS_PER_TICK)
         with ir.count(0, self.height, step) as start:
             lookahead.tick(step)

@@ -1,15 +1,15 @@
-"""The first half of the sample sort in `long_rows`: splitters are drawn, and each chunk is partitioned by them."""
+"""The first half of the sample sort in `long_rows`: splitters are drawn, and each tile is partitioned by them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from lanewise import ir
+from lanewise.blocks.rows import CPU_READER, open_row
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort.cpu.loops import first_where, number, sweep
-from lanewise.kernels.sort.cpu.operands import Line, digits_of
 from lanewise.kernels.sort.cpu.partition import partition, shuffled
 from lanewise.kernels.sort.cpu.quicksort import scattered
 from lanewise.kernels.sort.cpu.segments import long_segment
@@ -22,49 +22,49 @@ SAMPLES_PER_BUCKET = 16  # buckets then vary by a quarter, which many buckets a 
 class Span:
     """A row, or a long segment, with its share of the scratch.
 
-    *Parts* number the chunks of all spans, with gaps between spans. A span has no more buckets than chunks, so parts
+    *Parts* number the tiles of all spans, with gaps between spans. A span has no more buckets than tiles, so parts
     number those too.
     """
 
     def __init__(self, words: Words, slot: Value) -> None:
-        self.digits = digits_of(slot)
+        self.digits = CPU_READER.digits(slot)
         self.start, self.length = ir.load(ir.parameter("spans", POINTER), 2 * slot, S64, 2).elements()
-        self.first_part, self.chunk_keys = _first_part(slot), ir.parameter("chunk_keys", S64)
-        self.chunks = (self.length + self.chunk_keys - 1) // self.chunk_keys
-        power = 1 << 63 - ir.leading_zeros(self.chunks.bits_as(U64) | 1).bits_as(S64)
-        self.buckets = ir.minimum(ir.minimum(power, self.chunks), ir.parameter("most_buckets", S64))
+        self.first_part, self.tile_keys = _first_part(slot), ir.parameter("tile_keys", S64)
+        self.tiles = (self.length + self.tile_keys - 1) // self.tile_keys
+        power = 1 << 63 - ir.leading_zeros(self.tiles.bits_as(U64) | 1).bits_as(S64)
+        self.buckets = ir.minimum(ir.minimum(power, self.tiles), ir.parameter("most_buckets", S64))
         self.samples = Buffer.parameter("samples", words).at(self.first_part * SAMPLES_PER_BUCKET)
-        # For each splitter, how many chunks put the words that equal it before it. That spreads a heap of equal keys.
+        # For each splitter, how many tiles put the words that equal it before it. That spreads a heap of equal keys.
         self.ties = ir.advance(ir.parameter("ties", POINTER), self.first_part, S64)
-        self._words = Buffer.parameter("chunked", words).at(slot * ir.parameter("slot_keys", S64) + self.start)
+        self._words = Buffer.parameter("partitioned", words).at(slot * ir.parameter("slot_keys", S64) + self.start)
 
     @classmethod
     def with_part(cls, words: Words, part: Value) -> tuple[Span, Value]:
-        """The span, and the part's number in it. That is past its chunks if the part lies in a gap."""
+        """The span, and the part's number in it. That is past its tiles if the part lies in a gap."""
         span = cls(words, first_where(1, ir.parameter("slots", S64), lambda slot: _first_part(slot) > part) - 1)
-        return span, ir.select(part < span.first_part, span.chunks, part - span.first_part)
+        return span, ir.select(part < span.first_part, span.tiles, part - span.first_part)
 
-    def bounds(self, chunk: Value) -> Value:
-        """Where each bucket's piece starts in a chunk, and then the chunk's size."""
-        entry = (self.first_part + chunk) * (ir.parameter("most_buckets", S64) + 1)
+    def bounds(self, tile: Value) -> Value:
+        """Where each bucket's piece starts in a tile, and then the tile's size."""
+        entry = (self.first_part + tile) * (ir.parameter("most_buckets", S64) + 1)
         return ir.advance(ir.parameter("bounds", POINTER), entry, S64)
 
-    def chunk(self, chunk: Value) -> Buffer:
-        return self._words.at(chunk * self.chunk_keys)
+    def tile(self, tile: Value) -> Buffer:
+        return self._words.at(tile * self.tile_keys)
 
-    def piece(self, chunk: Value, bucket: Value) -> tuple[Buffer, Value]:
-        start, stop = ir.load(self.bounds(chunk), bucket, S64, 2).elements()
-        return self.chunk(chunk).at(start), stop - start
+    def piece(self, tile: Value, bucket: Value) -> tuple[Buffer, Value]:
+        start, stop = ir.load(self.bounds(tile), bucket, S64, 2).elements()
+        return self.tile(tile).at(start), stop - start
 
 
 def _first_part(slot: Value) -> Value:
     start = ir.load(ir.parameter("spans", POINTER), 2 * slot, S64)
-    return slot * ir.parameter("slot_parts", S64) + start // ir.parameter("chunk_keys", S64)
+    return slot * ir.parameter("slot_parts", S64) + start // ir.parameter("tile_keys", S64)
 
 
 @dataclass(frozen=True)
 class DrawSplitters:
-    """A group for each slot finds its span, if it has one, and sorts a sample of it."""
+    """A task for each slot finds its span, if it has one, and sorts a sample of it."""
 
     words: Words
     offsets_type: DType | None
@@ -82,7 +82,7 @@ class DrawSplitters:
         return builder.finish()
 
     def _draw(self, span: Span) -> None:
-        keys, samples = Line.parameter("keys", self.words.element, span.digits), span.samples
+        keys, samples = open_row("keys", self.words.element.raw, span.digits), span.samples
         count = span.buckets * SAMPLES_PER_BUCKET
         stride = span.length // count
         with ir.count(0, count) as place:
@@ -94,7 +94,7 @@ class DrawSplitters:
             splitter = samples.load(place)
             first = first_where(0, place, lambda other: ~is_less(samples.load(other), splitter))
             end = first_where(place, count, lambda other: is_less(splitter, samples.load(other)))
-            ir.store(span.ties, bucket, span.chunks * (place - first) // (end - first))
+            ir.store(span.ties, bucket, span.tiles * (place - first) // (end - first))
 
 
 def _bitonic_sort(buffer: Buffer, count: Value) -> None:
@@ -122,42 +122,42 @@ def _order_pairs(buffer: Buffer, count: Value, mirror: Value) -> None:
 
 
 @dataclass(frozen=True)
-class SplitChunks:
+class SplitTiles:
     words: Words
     is_dense: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("split_chunks", traits) as builder:
-            span, chunk = Span.with_part(self.words, ir.block_index().to(S64))
-            with ir.when(chunk < span.chunks):
-                self._split(span, chunk)
+        with ir.building("split_tiles", traits) as builder:
+            span, tile = Span.with_part(self.words, ir.block_index().to(S64))
+            with ir.when(tile < span.tiles):
+                self._split(span, tile)
         return builder.finish()
 
-    def _split(self, span: Span, chunk: Value) -> None:
-        words, keys = self.words, Line.parameter("keys", self.words.element, span.digits, self.is_dense)
-        start = span.start + chunk * span.chunk_keys
-        size, store = ir.minimum(span.chunk_keys, span.start + span.length - start), span.chunk(chunk).store
+    def _split(self, span: Span, tile: Value) -> None:
+        words, keys = self.words, open_row("keys", self.words.element.raw, span.digits, self.is_dense)
+        start = span.start + tile * span.tile_keys
+        size, store = ir.minimum(span.tile_keys, span.start + span.length - start), span.tile(tile).store
         sweep(size, words.reading_width, lambda at, n: words.encode(keys.load(start + at, n), start + at), store)
-        ir.store(span.bounds(chunk), 0, number(0))
-        ir.store(span.bounds(chunk), span.buckets, size)
-        is_sorted = span.chunk(chunk).is_sorted(size)
+        ir.store(span.bounds(tile), 0, number(0))
+        ir.store(span.bounds(tile), span.buckets, size)
+        is_sorted = span.tile(tile).is_sorted(size)
         # Depth first: the ranges of buckets that start here, from the longest down.
         with ir.count(0, span.buckets, 2) as first:
             width = ir.Variable((first | span.buckets) & -(first | span.buckets))
             with ir.repeat():
-                _halve(span, chunk, first, width.get(), is_sorted)
+                _halve(span, tile, first, width.get(), is_sorted)
                 width.set(width.get() >> 1)
                 ir.leave_if(width.get().equal(1))
 
 
-def _halve(span: Span, chunk: Value, first: Value, width: Value, is_sorted: Value) -> None:
-    bounds, middle = span.bounds(chunk), first + (width >> 1)
+def _halve(span: Span, tile: Value, first: Value, width: Value, is_sorted: Value) -> None:
+    bounds, middle = span.bounds(tile), first + (width >> 1)
     start, stop = ir.load(bounds, first, S64), ir.load(bounds, first + width, S64)
     *high, low = span.samples.load(middle * SAMPLES_PER_BUCKET)
-    takes_ties = (chunk < ir.load(span.ties, middle, S64)) & (low < low.dtype.limits[1])
+    takes_ties = (tile < ir.load(span.ties, middle, S64)) & (low < low.dtype.limits[1])
     # Where only the least keys are wanted, the buckets that lie well past them stay as one.
     lesser, is_cut = ir.Variable(stop - start), middle <= ir.parameter("last_cut", S64)
-    piece, pivot = span.chunk(chunk).at(start), (*high, low + takes_ties.to(low.dtype))
+    piece, pivot = span.tile(tile).at(start), (*high, low + takes_ties.to(low.dtype))
     with ir.when(is_cut & is_sorted):  # it stays so, and then its buckets may need no sorting either
         lesser.set(first_where(0, stop - start, lambda position: ~is_less(piece.load(position), pivot)))
     with ir.when(is_cut & ~is_sorted):

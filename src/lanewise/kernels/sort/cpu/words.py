@@ -152,17 +152,5 @@ class Buffer(NamedTuple):
         visit_once(number(0), count >> 1, self.words.lanes, swap)
 
 
-class KeyVariable:
-    def __init__(self, first: Key) -> None:
-        self._words = [ir.Variable(word) for word in first]
-
-    def get(self) -> Key:
-        return tuple(word.get() for word in self._words)
-
-    def set(self, key: Key) -> None:
-        for variable, word in zip(self._words, key):
-            variable.set(word)
-
-
 def copy(source: Buffer, target: Buffer, count: Value) -> None:
     sweep(count, source.words.lanes, source.load, target.store)

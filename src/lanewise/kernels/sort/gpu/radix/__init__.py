@@ -1,0 +1,1 @@
+"""A GPU's radix sort, for rows that many thread blocks share."""
