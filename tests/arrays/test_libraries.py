@@ -91,6 +91,15 @@ def test_scratch_comes_from_the_library(library):
     assert_array_equal(library.get(lw.reorder(tensor, dtype="u8")), np.concatenate([odd, odd], 1))
 
 
+def test_a_list_joins_the_library_and_the_device_of_the_other_arrays(request, library):
+    if "dlpack" in request.node.callspec.id:
+        pytest.skip("DLPack cannot make an array")
+    x = library.put(np.int64([3, 1, 2, 0]))
+    assert library.get(lw.sort(x, offsets=[0, 2, 4])).tolist() == [1, 3, 0, 2]
+    joined = lw.concat([[7], x])
+    assert isinstance(joined, library.kind) and library.get(joined).tolist() == [7, 3, 1, 2, 0]
+
+
 def test_a_plan_takes_other_arrays(library):
     plan = lw.plan(lw.binary, "add", library.put(X), library.put(X))
     assert_array_equal(library.get(plan(library.put(2 * X))), 3 * X)

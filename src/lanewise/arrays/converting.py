@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.reading import READERS, Bundle, is_from, library_named, read_array_like
+from lanewise.arrays.reading import READERS, Bundle, framework_of, is_from, read_array_like
+from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import ArrayError
 
-Adopter = Callable[[Any], Any]  # from a NumPy array to an array of the library that a call needs
 
-
-def readable(operand: Any, adopt: Adopter | None = None) -> Any:
-    """`adopt` is given the arrays that are made of what belongs to no library, such as a list."""
+def readable(operand: Any, like: Any = None) -> Any:
+    """What belongs to no library, such as a list, joins the library and the device of the array `like`."""
     if operand is None or isinstance(operand, str):  # such as a post-op's name
         return operand
     if isinstance(operand, Bundle):
-        return operand._with_arrays(lambda part: readable(part, adopt))
-    if READERS[type(operand)] is read_array_like:
-        array = readable(_as_array(operand))
-        return adopt(array) if adopt else array
-    convert = _converter(type(operand))  # type: ignore[arg-type]
-    return convert(operand) if convert else operand
+        return operand._with_arrays(lambda part: readable(part, like))
+    kind: type = type(operand)
+    if READERS[kind] is not read_array_like:
+        return _converter(kind)(operand)
+    array = readable(_as_array(operand))
+    return array if like is None else framework_of(type(like)).adopt(array, like)
+
+
+def framework_arrays(operands: Sequence[Any]) -> Iterator[Any]:
+    """Those of the operands' arrays whose library has devices."""
+    for operand in operands:
+        if isinstance(operand, Bundle):
+            yield from framework_arrays(operand._parts)
+        elif framework_of(type(array := operand.buffer if isinstance(operand, Tensor) else operand)):
+            yield array
 
 
 def _as_array(value: Any) -> Any:
@@ -40,11 +48,11 @@ def _as_array(value: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _converter(kind: type) -> Callable[[Any], Any] | None:
+def _converter(kind: type) -> Callable[[Any], Any]:
     if issubclass(kind, np.ndarray):
         return numpy_arrays.LIBRARY.readable
-    if is_from(kind, "torch", "Tensor"):
-        return library_named("torch").readable  # type: ignore[no-any-return]
+    if library := framework_of(kind):
+        return library.readable  # type: ignore[no-any-return]
     if is_from(kind, "dask.array", "Array"):
         return lambda array: array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    return None
+    return lambda operand: operand

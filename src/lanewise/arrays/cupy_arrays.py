@@ -31,6 +31,10 @@ class CuPyLibrary(Library):
         strides = element_strides(dtype, shape, byte_strides, misalignment)
         return Description(self, f"cuda:{index}", dtype, shape, strides, misalignment, True)
 
+    def adopt(self, array: Any, like: Any) -> Any:
+        with like.device:
+            return cupy.asarray(array)
+
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         try:
             cupy.empty(0, to_numpy(dtype))

@@ -66,6 +66,11 @@ class JaxLibrary(Library):
     def integration(self, place: Any) -> str | None:
         return None if place == HOST else "jax"
 
+    def adopt(self, array: Any, like: Any) -> Any:
+        if array.dtype.kind in "mMSU":
+            raise DTypeError(f"JAX, the library of the call's arrays, has no type {array.dtype}")
+        return array if isinstance(like, jax.core.Tracer) else JaxLibrary.publish(array, like)
+
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return is_row_major and dtype.bits >= 8 and dtype.kind != "void"
 

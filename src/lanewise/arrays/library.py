@@ -95,6 +95,17 @@ class Library(ABC):
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         """The bytes of a contiguous array from `start` on, as a row-major array."""
 
+    def reader_for(self, kind: Any) -> Reader:
+        return self.read
+
+    def readable(self, array: Any) -> Any:
+        """The array itself, or a copy if `describe` finds it Unreadable and the library can safely make one."""
+        return array
+
+    def adopt(self, array: Any, like: Any) -> Any:
+        """A NumPy array as one of the library's own, on the device of `like`."""
+        return array
+
     def integration(self, place: Any) -> str | None:
         """The integration that must make every call on the library's arrays there, if they have no address for us."""
         return None

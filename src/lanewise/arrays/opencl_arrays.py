@@ -54,6 +54,9 @@ class OpenCLLibrary(Library):
             self, place, dtype, tuple(map(int, shape)), tuple(map(int, strides)), int(misalignment), True
         )
 
+    def adopt(self, array: Any, like: Any) -> Any:
+        return pyopencl.array.to_device(like.queue, array.copy())  # which takes only contiguous arrays
+
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return dtype.bits >= 8
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -134,8 +135,15 @@ def is_from(kind: type, module: str, name: str) -> bool:
 
 
 @delays_forks
-def library_named(name: str) -> Any:
+def _library(name: str) -> Any:
     return import_module(f"lanewise.arrays.{name}_arrays").LIBRARY
+
+
+@lru_cache(maxsize=256)
+def framework_of(kind: type) -> Any:
+    """The Library of arrays of this type, if it is that of a framework with devices."""
+    names = [name for name, module, base_name in _FRAMEWORKS if is_from(kind, module, base_name)]
+    return _library(names[0]) if names else None
 
 
 def _find_reader(kind: type) -> Reader:
@@ -153,14 +161,11 @@ def _find_reader(kind: type) -> Reader:
             return reader
     if is_from(kind, "dask.array", "Array"):
         return _read_lazy
-    if is_from(kind, "torch", "Tensor"):
-        return library_named("torch").reader_for(kind)  # type: ignore[no-any-return]
-    for name, module, base_name in _FRAMEWORKS:
-        if is_from(kind, module, base_name):
-            return library_named(name).read  # type: ignore[no-any-return]
+    if library := framework_of(kind):
+        return library.reader_for(kind)  # type: ignore[no-any-return]
     # Arrow's DLPack leaves out booleans, times and arrays with nulls, all of which it gives to NumPy.
     if hasattr(kind, "__dlpack__") and hasattr(kind, "__dlpack_device__") and not is_from(kind, "pyarrow", "Array"):
-        return library_named("dlpack").read  # type: ignore[no-any-return]
+        return _library("dlpack").read  # type: ignore[no-any-return]
     return read_array_like
 
 
@@ -175,6 +180,7 @@ _BY_BASE: tuple[tuple[type, Reader], ...] = (
     (Entries, read_all),
 )
 _FRAMEWORKS = (
+    ("torch", "torch", "Tensor"),
     ("cupy", "cupy", "ndarray"),
     ("jax", "jax.core", "Tracer"),
     ("jax", "jax", "Array"),

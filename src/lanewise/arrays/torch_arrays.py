@@ -125,6 +125,12 @@ class TorchLibrary(Library):
             pass
         return array
 
+    def adopt(self, array: Any, like: Any) -> Any:
+        try:
+            return torch.as_tensor(array.copy(), device=like.device)  # torch takes no read-only or reversed array
+        except TypeError:
+            raise DTypeError(f"torch, the library of the call's arrays, has no type {array.dtype}") from None
+
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return isinstance(to_torch(dtype), torch.dtype)
 

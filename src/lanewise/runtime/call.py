@@ -14,7 +14,7 @@ from lanewise.arrays.reading import READERS, SEQUENCE, read_all
 from lanewise.core.checks import check_count
 from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Operation
-from lanewise.runtime.operands import LISTS_OF_OPERANDS, operand_names, readable_operands
+from lanewise.runtime.operands import is_list_of_operands, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
 
@@ -114,7 +114,7 @@ def read_operands(
         for name, operand in zip(names, operands):
             if operand is None:
                 signature.append(None)
-            elif name in LISTS_OF_OPERANDS and isinstance(operand, (list, tuple)):
+            elif is_list_of_operands(name, operand):
                 check_count(len(operand), "it")
                 signature.append(read_all(operand, addresses, numbers))
             else:

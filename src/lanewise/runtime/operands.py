@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lanewise.arrays.converting import Adopter, readable
+from lanewise.arrays.converting import framework_arrays, readable
 from lanewise.arrays.library import HOST, Description, Foreign, Library, Signature
 from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR, Bundle, Entries, Static
 from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
@@ -22,7 +22,7 @@ from lanewise.ops.job import Operand, Operation, Scalar
 Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
 
 # The parameters whose list or tuple holds several operands. Anywhere else, one is read as an array.
-LISTS_OF_OPERANDS = frozenset(("args", "out", "parameters", "post", "scales", "xs"))
+_LISTS_OF_OPERANDS = frozenset(("args", "out", "parameters", "post", "scales", "xs"))
 
 
 class Argument(NamedTuple):
@@ -114,41 +114,45 @@ def operand_names(operation: Operation, count: int) -> tuple[str, ...]:
     return code.co_varnames[code.co_argcount - count : code.co_argcount]
 
 
-def _readable_operand(name: str, operand: Any, adopt: Adopter | None = None) -> Any:
-    """The operand, converted where kernels could not read it. Never `out`, since writes to a copy would be lost."""
-    if name == "out":
-        return operand
-    try:
-        if name in LISTS_OF_OPERANDS and isinstance(operand, (list, tuple)):
-            check_count(len(operand), "it")
-            return tuple([readable(entry, adopt) for entry in operand])
-        return readable(operand, adopt)
-    except LanewiseError as error:
-        raise type(error)(f"{name}: {error}") from None
+def is_list_of_operands(name: str, operand: Any) -> bool:
+    return name in _LISTS_OF_OPERANDS and isinstance(operand, (list, tuple))
 
 
-def readable_operands(operation: Operation, operands: Sequence[Any], adopt: Adopter | None = None) -> tuple[Any, ...]:
+def readable_operands(operation: Operation, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """The operands, converted where kernels could not read them. Never `out`, since writes to a copy would be lost."""
     names = operand_names(operation, len(operands))
-    return tuple([_readable_operand(name, operand, adopt) for name, operand in zip(names, operands)])
+    entries: list[Any] = []
+    for name, operand in zip(names, operands):
+        if is_list_of_operands(name, operand):
+            check_count(len(operand), name)
+        entries += operand if is_list_of_operands(name, operand) else [operand]
+    like = next(framework_arrays(entries), None)
+
+    def convert(name: str, operand: Any) -> Any:
+        try:
+            if is_list_of_operands(name, operand):
+                return tuple([readable(entry, like) for entry in operand])
+            return readable(operand, like)
+        except LanewiseError as error:
+            raise type(error)(f"{name}: {error}") from None
+
+    return tuple([operand if name == "out" else convert(name, operand) for name, operand in zip(names, operands)])
 
 
 def readable_arguments(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], adopt: Adopter | None = None
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`readable_operands`, for an integration that works on the arguments of a public function."""
-    if hasattr(function, "_unbind"):
-        _, given, keywords = function._unbind(args, kwargs)
-        converted = dict(zip(map(id, given), _readable_operand("args", given, adopt)))
-        named = {name: converted.get(id(value), value) for name, value in kwargs.items()}
-        return tuple([converted.get(id(value), value) for value in args]), {**named, **keywords}
     operation, _, operands = function._describe(*args, **kwargs)
-    names = operand_names(operation, len(operands))
-
-    def convert(name: str, value: Any) -> Any:
-        return _readable_operand(name, value, adopt) if name in names else value
-
-    positional = tuple(map(convert, signature_of(function).parameters, args))
-    return positional, {name: convert(name, value) for name, value in kwargs.items()}
+    converted = readable_operands(operation, operands)
+    if hasattr(function, "_unbind"):
+        by_identity = dict(zip(map(id, operands[0]), converted[0]))
+        named = {name: by_identity.get(id(value), value) for name, value in kwargs.items()}
+        keywords = function._unbind(args, kwargs)[2]
+        return tuple([by_identity.get(id(value), value) for value in args]), {**named, **keywords}
+    by_name = dict(zip(operand_names(operation, len(operands)), converted))
+    positional = tuple(map(by_name.get, signature_of(function).parameters, args))
+    return positional, {name: by_name.get(name, value) for name, value in kwargs.items()}
 
 
 def follow(operands: Any, path: Path) -> Any:

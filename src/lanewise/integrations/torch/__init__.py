@@ -30,7 +30,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             try:
                 prepared, numbers = _prepare((operation, options, operands))
             except Unreadable:
-                operands = readable_operands(operation, operands, _as_tensor)
+                operands = readable_operands(operation, operands)
                 prepared, numbers = _prepare((operation, options, operands))
     if prepared:
         request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
@@ -51,11 +51,3 @@ def _prepare(stated: Call) -> tuple[Prepared, list[Any]]:
     numbers: list[Any] = []
     with torch.no_grad():
         return prepare(operation, options, read_operands(operation, operands, [], numbers)), numbers
-
-
-def _as_tensor(array: Any) -> Any:
-    """Autograd saves only tensors. The copy is writable and has no negative stride, as torch requires."""
-    try:
-        return torch.from_numpy(array.copy())
-    except TypeError:  # torch has no such type, so the call refuses the array by its name
-        return array

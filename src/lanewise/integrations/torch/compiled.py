@@ -65,7 +65,7 @@ def _node(name: str, fused: str | None, arguments: Any) -> Any:
     earlier = _formats_in(out)
     formula, numbers = json.loads(fused) if fused else (None, ())
     function = fused_from(formula) if fused else getattr(lanewise, name)
-    results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs, torch.tensor))
+    results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
     if out is not None:
         results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if isinstance(results, tuple) else (results,)
