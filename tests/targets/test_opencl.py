@@ -75,6 +75,13 @@ def test_every_level_on_pocl(level, names):
 
 
 @pytest.mark.slow
+def test_pocls_own_method_does_not_repeat_a_load_after_a_barrier():
+    need(POCL.exists(), "PoCL 7")
+    settings = {"OCL_ICD_VENDORS": str(POCL), "LANEWISE_OPENCL_LEVEL": "portable", "POCL_WORK_GROUP_METHOD": "loopvec"}
+    assert "portable level" in child(sys.executable, "-m", "support.sample", "long_sort", **settings)
+
+
+@pytest.mark.slow
 def test_the_portable_level_has_no_race_and_stays_in_bounds(tmp_path):
     need(shutil.which("oclgrind"), "Oclgrind")
     log = tmp_path / "findings"

@@ -79,7 +79,8 @@ class Portable(Dialect):
         if uses_f64 and not self.traits.has_f64:
             raise DeviceError("this call computes in float64, which the OpenCL device lacks; use float32 or the cpu")
         buffers = "".join(f", __global uchar* {name}" for name in buffer_names(signature))
-        exchange = f"  __local u32 exchange[{self._exchange_used * signature.threads}];\n"
+        volatile = "volatile " * self.traits.needs_volatile_loads
+        exchange = f"  {volatile}__local u32 exchange[{self._exchange_used * signature.threads}];\n"
         return (
             f"{_PRELUDE}{_F64 * uses_f64}{_LONG_ATOMICS * ('atom_' in body)}{structure}\n\n"
             f"__kernel {self.attributes()}\n"
@@ -117,7 +118,8 @@ class Portable(Dialect):
         return super().divide_floats(dtype, a, b)
 
     def load(self, place: Place) -> list[str]:
-        loaded = f"{place.mask} ? {target(place)} : (bytes{place.size})0" if place.mask else target(place)
+        source = target(place, self.traits.needs_volatile_loads)
+        loaded = f"{place.mask} ? {source} : (bytes{place.size})0" if place.mask else source
         if place.size <= 4:
             return [self.code.fresh("u32", loaded)]
         vector = self.code.fresh(f"bytes{place.size}", loaded)
@@ -184,7 +186,9 @@ class Portable(Dialect):
         return dtype is F32 and not self.traits.rounds_division and self.traits.has_f64
 
 
-def target(place: Place) -> str:
+def target(place: Place, is_volatile: bool = False) -> str:
     """The place as something to read or assign."""
-    space = ("volatile " if place.access.coherent else "") + ("__local" if place.is_shared else "__global")
+    space = ("volatile " if is_volatile or place.access.coherent else "") + (
+        "__local" if place.is_shared else "__global"
+    )
     return f"*({space} bytes{place.size}*)({place.pointer} + {place.offset})"

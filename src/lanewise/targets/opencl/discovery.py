@@ -28,9 +28,7 @@ _INTEL_FAMILIES = (
 )
 _PROBE = "__kernel void probe(__global uint* p) { p[get_global_id(0)] = get_sub_group_size(); }"
 
-# PoCL 7 otherwise repeats a load of shared memory after the next barrier, when its value has been overwritten.
-os.environ.setdefault("POCL_PREGION_VALUE_REMAT", "0")
-# Its usual method takes minutes over the barriers in a sort's branches, and this one seconds.
+# PoCL's usual method takes minutes over the barriers in a sort's branches, and this one seconds.
 os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
 
 
@@ -128,5 +126,6 @@ def _traits(device: Any, level: Level, lanes: int) -> OpenCLTraits:
         can_fix_warp_size=_REQUIRED_SIZE in extensions,
         has_subgroup_accesses=level == "intel",
         subgroup_access_sizes=tuple(sizes) if level == "intel" else (),
+        needs_volatile_loads=device.platform.name == "Portable Computing Language",
         rounds_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
     )

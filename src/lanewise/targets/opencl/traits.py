@@ -20,6 +20,8 @@ class OpenCLTraits(Traits):
     can_fix_warp_size: bool = False  # a kernel can demand its sub-group size
     subgroup_access_sizes: tuple[int, ...] = ()  # the bytes a lane for which block reads and writes exist
     rounds_division: bool = True  # f32 division and square root can be rounded correctly
+    # PoCL 7 may save a register by repeating a load after the next barrier, when the value has been overwritten.
+    needs_volatile_loads: bool = False
     architecture: int = 0  # NVIDIA's compute capability
 
 
