@@ -103,7 +103,7 @@ def _read_numpy_scalar(number: Any, addresses: list[Any], numbers: list[Any]) ->
     if dtype.kind in ("complex", "void"):
         raise DTypeError(f"a number must be real, not {number.dtype}")
     if dtype.is_float:  # the launch converts it, since this thread may be flushing subnormals
-        return NUMBER, _read_float(number, addresses, numbers)[1], dtype.holds or dtype
+        return _read_float(number, addresses, numbers)
     value = bool(number) if dtype is BOOL else int(number)
     return READERS[type(value)](value, addresses, numbers)
 

@@ -34,7 +34,7 @@ from lanewise.runtime.operands import readable_operands, replace_arrays
 
 # Both have been renamed since JAX 0.6.2.
 _varying_axes = attrgetter("manual_axis_type.varying" if hasattr(jax.sharding, "ManualAxisType") else "vma")
-_mark_varying: Any = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else jax.lax.pvary
+_mark_varying = partial(jax.lax.pcast, to="varying") if hasattr(jax.lax, "pcast") else attrgetter("pvary")(jax.lax)
 
 
 class _Staged(NamedTuple):
