@@ -22,6 +22,11 @@ def _blocked(array, tag):
     return lw.Tensor(placed(pack(array, tag).data), array.shape, tag, array.dtype)
 
 
+def aligned_elementwise(call):
+    x, row = _numbers((3, 1000), "float32"), _numbers((1000,), "float16")
+    return call(lw.binary, "add", x, row), x + row
+
+
 def aligned_transposition(call):
     x = _numbers((2, 32, 48), "float32")
     return call(lw.permute, x, (0, 2, 1), dtype="f16"), x.transpose(0, 2, 1)
@@ -83,7 +88,7 @@ SAMPLE = {
     case.__name__: case
     for case in (
         *(aligned_transposition, odd_transposition, broadcast_division, fp8_clamp, seam, narrow_concat, quantisation),
-        *(slab_sort, long_sort, block_argsort, long_topk),
+        *(aligned_elementwise, slab_sort, long_sort, block_argsort, long_topk),
     )
 }
 

@@ -127,6 +127,12 @@ def test_the_intel_level_uses_blocks_and_shuffles_and_no_shared_memory():
         assert "barrier" not in source
 
 
+def test_the_intel_level_moves_aligned_elementwise_maps_by_block_reads_and_writes():
+    (kernel,) = kernels_of("aligned_elementwise", traits.XE_HPC)
+    source = levels.source(kernel, traits.XE_HPC)
+    assert all(f"intel_sub_group_block_{access}(" in source for access in ("read", "read_ul", "write_ul"))
+
+
 def test_a_device_without_f64_says_so(monkeypatch):
     lacking = replace(traits.PORTABLE, has_f64=False)
     monkeypatch.setitem(SAMPLE, "sum", lambda call: (call(lw.binary, "add", np.ones(3), np.ones(3)), None))

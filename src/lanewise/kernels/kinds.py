@@ -12,6 +12,6 @@ from lanewise.core.traits import Traits
 _imported = cache(import_module)  # which takes 4 us to find a module again
 
 
-def kernels_for(family: Literal["copy", "sort"], traits: Traits) -> ModuleType:
+def kernels_for(family: Literal["copy", "concat", "sort"], traits: Traits) -> ModuleType:
     """A process that uses one kind of device never imports the other's kernels."""
     return _imported(f"lanewise.kernels.{family}.{traits.kind}")

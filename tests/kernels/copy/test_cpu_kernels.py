@@ -1,9 +1,8 @@
-"""The CPU's map kernels. With the planners' thresholds lowered, small problems take the paths of large ones."""
+"""The CPU's copy kernel."""
 
 import ctypes
 import mmap
 import sys
-from contextlib import contextmanager
 from dataclasses import replace
 
 import ml_dtypes
@@ -11,17 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.layouts import pack
 from support.processors import PROCESSORS
-from support.schedules import Guarded, open_device, placed
-from support.views import check_random_concat, check_random_map
+from support.schedules import Guarded, open_device
+from support.thresholds import as_if_large_on_cpu
+from support.views import check_random_map
 
 import lanewise as lw
 from lanewise.core.dtypes import BF16, F32, U8
 from lanewise.core.view import strided
 from lanewise.formula.typed import move
-from lanewise.kernels.copy import cutting
-from lanewise.kernels.copy.cpu import covers, join_planner, lookup, plan, planner, tiling
+from lanewise.kernels.copy.cpu import covers, lookup, planner
 from lanewise.kernels.copy.planner import plan_map
 from lanewise.kernels.copy.problem import Problem
 from lanewise.targets.cpu.traits import host_traits, traits_of
@@ -29,35 +27,16 @@ from lanewise.targets.cpu.traits import host_traits, traits_of
 seeds = st.integers(0, 2**32)
 
 
-@contextmanager
-def as_if_large():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutting, "SPLIT_ELEMENTS", 5000)
-        for module in (planner, join_planner):
-            patch.setattr(module, "outgrows_cache", lambda *_: True)
-        for module in (plan, join_planner):
-            patch.setattr(module, "LONG_RUN_BYTES", 128)
-        for module in (tiling, join_planner):
-            patch.setattr(module, "TILE_BYTES", 1024)
-            patch.setattr(module, "READ_BYTES", 128)
-        patch.setattr(join_planner, "RANGE_BYTES", 256)
-        patch.setattr(tiling, "WRITTEN_BYTES", 128)
-        patch.setattr(planner, "_MANY_TILES", 2)
-        patch.setattr(planner, "shared_plan", planner.shared_plan.__wrapped__)  # its cache does not know of all this
-        yield
-
-
 def random_bits(shape, dtype, seed=0):
     return np.random.default_rng(seed).integers(0, 100, shape).astype(dtype)
 
 
-@pytest.mark.parametrize("check", [check_random_map, check_random_concat])
 @settings(max_examples=60)
 @given(seed=seeds)
-def test_any_layouts_give_the_right_elements(check, seed):
-    check(open_device("cpu"), seed, 100_000)
-    with as_if_large():
-        check(open_device("cpu"), seed, 100_000)
+def test_any_layouts_give_the_right_elements(seed):
+    check_random_map(open_device("cpu"), seed, 100_000)
+    with as_if_large_on_cpu():
+        check_random_map(open_device("cpu"), seed, 100_000)
 
 
 @pytest.mark.parametrize("misalignment", [0, 16, 60])
@@ -142,13 +121,13 @@ def test_results_that_are_looked_up_are_the_formulas_own_for_each_calls_numbers(
 @pytest.mark.parametrize(
     ("shape", "axes", "dtype", "way"),
     [
-        ((37, 3, 2, 5, 2), (4, 3, 2, 1, 0), "uint8", "transposed in blocks of 16x"),
+        ((37, 3, 2, 5, 2), (4, 3, 2, 1, 0), "uint8", "transposed in microtiles of 16x"),
         ((19, 21, 2), (1, 0, 2), "uint16", "units of 2"),
         ((19, 21, 5), (1, 0, 2), "uint8", "pieces of 4"),
         ((19, 21, 7), (1, 0, 2), "uint16", "pieces of 4"),
         ((41, 9, 2, 2), (1, 0, 3, 2), "float64", "2x2"),
-        ((3, 23, 37), (0, 2, 1), "float32", "transposed in blocks"),
-        ((3, 7, 37), (0, 2, 1), "float64", "transposed in blocks"),
+        ((3, 23, 37), (0, 2, 1), "float32", "transposed in microtiles"),
+        ((3, 7, 37), (0, 2, 1), "float64", "transposed in microtiles"),
     ],
 )
 @pytest.mark.parametrize("device", ["cpu", "interpreter:cpu"])
@@ -172,7 +151,7 @@ def test_short_axes_move_together(shape, axes, dtype, way, device):
     ],
 )
 def test_panels_step_back_at_ragged_ends(shape, axes, dtype, monkeypatch):
-    if host_traits().vector_bytes == 16 and dtype == "uint16":  # such blocks have too few rows to need panels
+    if host_traits().vector_bytes == 16 and dtype == "uint16":  # such microtiles have too few rows to need panels
         monkeypatch.setattr(covers, "CACHE_WAYS", 4)
     x = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, shape, dtype)
     y = Guarded(x.transpose(axes).shape, dtype, 8)
@@ -225,55 +204,12 @@ def test_a_thousand_sizes_share_a_few_kernels(dtype, is_transposed, name):
     assert len(specs) <= (6 if is_transposed else 1)
 
 
-@pytest.mark.parametrize("count", [2, 3, 4, 5, 9, 600])
-@pytest.mark.parametrize(("dtype", "width"), [("uint8", 1), ("uint16", 2), ("float32", 2), ("uint8", 7)])
-def test_narrow_pieces_join_and_split_in_one_launch_a_batch(count, dtype, width):
-    pieces = [placed(random_bits((131, width), dtype, seed), seed % 3 * 4) for seed in range(count)]
-    before = lw.stats().launches
-    whole = lw.concat(pieces, 1)
-    parts = lw.split(whole, [width] * count, 1)
-    assert lw.stats().launches - before == 2 * -(-count // join_planner.MOST_PIECES)
-    np.testing.assert_array_equal(whole, np.concatenate(pieces, 1))
-    np.testing.assert_array_equal(parts, pieces)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "widths"), [("uint8", [3, 1]), ("uint8", [2, 4, 2]), ("uint16", [1, 2]), ("float32", [2, 6])]
-)
-def test_narrow_pieces_of_unequal_widths_are_interleaved(dtype, widths):
-    pieces = [random_bits((4099, width), dtype, seed) for seed, width in enumerate(widths)]
-    whole, parts = Guarded((4099, sum(widths)), dtype, 4), [Guarded(piece.shape, dtype, 4) for piece in pieces]
-    assert "interleaved" in str(lw.plan(lw.concat, pieces, 1, out=whole.array))
-    lw.concat(pieces, 1, out=whole.array)
-    lw.split(whole.array, widths, 1, out=[part.array for part in parts])
-    np.testing.assert_array_equal(whole.checked(), np.concatenate(pieces, 1))
-    for part, piece in zip(parts, pieces):
-        np.testing.assert_array_equal(part.checked(), piece)
-
-
-def test_each_piece_keeps_its_own_scale_and_padding_stays_zero():
-    pieces = [random_bits((2, channels, 9, 31), np.float32, channels) for channels in (19, 3, 21)]
-    blocked = [lw.reorder(piece, "nChw16c") for piece in pieces]
-    expected = np.concatenate([piece * scale + 1 for piece, scale in zip(pieces, (2, 3, 5))], 1)
-    before = lw.stats().launches
-    joined = lw.concat(blocked, 1, layout="nChw16c", scales=(2.0, 3.0, 5.0), post=[lw.post.eltwise("linear", 1, 1)])
-    assert lw.stats().launches - before == 1
-    padded = np.pad(expected, ((0, 0), (0, 5), (0, 0), (0, 0))).reshape(2, 3, 16, 9, 31).transpose(0, 1, 3, 4, 2)
-    np.testing.assert_array_equal(joined.data.view(np.float32), padded.ravel())
-
-
-def test_long_pieces_keep_their_own_scales():
-    pieces = [random_bits((3, length), np.float32, length) for length in (9001, 5, 17, 12003)]
-    joined = lw.concat(pieces, 1, scales=(2.0, 3.0, 5.0, 7.0))
-    np.testing.assert_array_equal(joined, np.concatenate([x * scale for x, scale in zip(pieces, (2, 3, 5, 7))], 1))
-
-
 def test_offsets_beyond_32_bits_are_planned():
     shape = (1 << 17, (1 << 16) + 1)
     problem = Problem(move(U8, U8), (strided(U8, shape),), (strided(U8, shape, (1, shape[0]), slot=1),))
     (launch,) = plan_map(problem, host_traits()).launches
-    tiles, per_group = launch.arguments["tiles"]
-    assert tiles < 1 << 31 and launch.blocks * per_group >= tiles and launch.shared_bytes < 1 << 20
+    tiles, per_task = launch.arguments["tiles"]
+    assert tiles < 1 << 31 and launch.blocks * per_task >= tiles and launch.shared_bytes < 1 << 20
 
 
 @pytest.mark.parametrize("channels", [19, 125])
@@ -283,13 +219,3 @@ def test_ragged_blocks_reach_channels_last_by_plain_strides(channels):
         plan = lw.plan(lw.reorder, lw.reorder(x, "nChw16c"), "nhwc")
     assert "Fold" not in str(plan)
     np.testing.assert_array_equal(plan(), x)
-
-
-@pytest.mark.parametrize(("first", "block", "is_joined"), [(32, 8, False), (33, 4, False), (33, 8, True)])
-def test_large_pieces_in_short_blocks_are_plain_copies(first, block, is_joined):
-    pieces = [np.random.default_rng(count).integers(0, 255, (2, count, 30, 30), np.uint8) for count in (first, 10)]
-    tag = f"aBcd{block}b"
-    with lw.use("cpu"):
-        plan = lw.plan(lw.concat, [lw.reorder(piece, tag) for piece in pieces], 1, layout=tag)
-    assert ("2 pieces" in str(plan)) == is_joined
-    np.testing.assert_array_equal(plan().data, pack(np.concatenate(pieces, 1), tag).data)

@@ -1,1 +1,1 @@
-"""The map family: operands with their own layouts, a formula, and outputs with theirs."""
+"""Maps, in which no element depends on another: operands in their own layouts, a formula, and outputs in theirs."""

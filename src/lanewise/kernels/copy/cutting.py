@@ -1,4 +1,4 @@
-"""Cutting a map into parts that have one padding and whole blocks, which spares every kernel those cases."""
+"""Cutting a map into parts that have one padding and whole layout blocks, which spares every kernel those cases."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
     ]
     for axis, block in blocked if blocked and leader.size >= SPLIT_ELEMENTS else ():
         extent = leader.shape[axis]
-        seam = extent - extent % block
-        if leader.padded[axis] % block and 0 < seam < extent and not _is_cut_dear(leader, axis, seam, traits):
-            parts = [sliced(problem, axis, start, stop) for start, stop in ((0, seam), (seam, extent))]
+        cut = extent - extent % block
+        if leader.padded[axis] % block and 0 < cut < extent and not _is_cut_dear(leader, axis, cut, traits):
+            parts = [sliced(problem, axis, start, stop) for start, stop in ((0, cut), (cut, extent))]
             if leader.dtype.bits > 4 or all(map(writes_whole_bytes, parts)):
                 for part in parts:
                     yield from _with_whole_blocks(part, traits)
@@ -72,19 +72,19 @@ def sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
     return problem._replace(inputs=inputs, outputs=outputs)
 
 
-def _is_cut_dear(output: View, axis: int, seam: int, traits: Traits) -> bool:
-    """Whether two launches, one on each side of a seam, would lose more by sharing cache lines than they gain."""
+def _is_cut_dear(output: View, axis: int, cut: int, traits: Traits) -> bool:
+    """Whether two launches, one on each side of the cut, would lose more by sharing cache lines than they gain."""
     ((size, stride), *blocks), extent = output.digits[axis], output.shape[axis]
-    if len(blocks) == 1 and seam % size == 0:  # the seam lies between the output's own blocks
-        (_, stride), blocks, seam, extent = blocks[0], [], seam // size, ceil_divide(extent, size)
+    if len(blocks) == 1 and cut % size == 0:  # the cut lies between the output's own blocks
+        (_, stride), blocks, cut, extent = blocks[0], [], cut // size, ceil_divide(extent, size)
     if blocks:
         return abs(stride) == 1
     if traits.kind != "gpu":  # a CPU would find the elements one by one, in ten times as long
         return False
     if abs(stride) == 1:
         return extent < SPLIT_CHANNELS * output.dtype.bytes
-    seam_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (seam, extent))
-    return row_bits < SPLIT_ROW_BYTES * 8 and gcd(seam_bits, row_bits) % SECTOR_BITS != 0
+    cut_bits, row_bits = (abs(stride) * output.dtype.bits * index for index in (cut, extent))
+    return row_bits < SPLIT_ROW_BYTES * 8 and gcd(cut_bits, row_bits) % SECTOR_BITS != 0
 
 
 def writes_whole_bytes(problem: Problem) -> bool:

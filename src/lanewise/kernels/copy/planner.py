@@ -51,14 +51,14 @@ def plan_concat(pieces: Sequence[Problem], whole: View, axis: int, traits: Trait
         pieces = [piece._replace(outputs=tuple(in_scratch(view, shift) for view in piece.outputs)) for piece in pieces]
         joined = plan_concat(pieces, unpacked, axis, traits)
         return joined.then(Schedule(tuple(plan_packing(unpacked, whole, traits)), scratch))
-    launches = kernels_for("copy", traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    launches = kernels_for("concat", traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
     return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
 
 
 def plan_split(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Schedule:
     """Each piece's first input is a slice of `whole` along `axis`, in order, and its output is its own array."""
     pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]
-    launches = kernels_for("copy", traits).plan_part(pieces, whole, axis, traits) if len(pieces) > 1 else None
+    launches = kernels_for("concat", traits).plan_part(pieces, whole, axis, traits) if len(pieces) > 1 else None
     return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
 
 

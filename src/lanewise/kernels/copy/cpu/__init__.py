@@ -1,6 +1,5 @@
-"""The map family on a CPU."""
+"""Maps on a CPU. `kernel` says how they run."""
 
-from lanewise.kernels.copy.cpu.join_planner import plan_join, plan_part
 from lanewise.kernels.copy.cpu.planner import plan_launches
 
-__all__ = ["plan_join", "plan_launches", "plan_part"]
+__all__ = ["plan_launches"]

@@ -1,4 +1,4 @@
-"""A tile's local memory: a buffer for each staged operand, and the tables of its blocks and of the tile's rows."""
+"""A tile's workspace: a buffer for each staged operand, and the tables of its microtiles and of the tile's rows."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import NamedTuple
 from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Mode
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
-from lanewise.kernels.copy.cpu.blocks import Block
 from lanewise.kernels.copy.cpu.covers import Cover, cover_input, cover_output
 from lanewise.kernels.copy.cpu.elements import padded_pitch
+from lanewise.kernels.copy.cpu.loop import BUFFER_SLACK
+from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import words_of
 from lanewise.kernels.copy.cpu.spec import Operands, Staging
-from lanewise.kernels.copy.cpu.stream import BUFFER_SLACK
-from lanewise.kernels.copy.cpu.tables import Level, LocalMemory
+from lanewise.kernels.copy.cpu.tables import Level, Workspace
 from lanewise.kernels.copy.cpu.tiling import lies_along
 
-_AHEAD_BYTES = 4 << 10  # how far blocks and rows prefetch. 8 KB measured alike on a Zen 3, and 5 % slower on a Xeon
+_AHEAD_BYTES = 4 << 10  # how far microtiles and rows prefetch. 8 KB measured alike on a Zen 3, and 5 % slower on a Xeon
 
 
 class TileMode(NamedTuple):
@@ -28,13 +28,13 @@ class TileMode(NamedTuple):
     strides: tuple[int, ...]  # one for each of the kernel's columns
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     """Nothing here tells how many tiles there are, so arrays of many sizes share one layout."""
 
     modes: tuple[TileMode, ...]
     run: int  # the run's last mode
     run_bytes: int
-    operands: Operands  # whose blocks are yet to be chosen
+    operands: Operands  # whose microtiles are yet to be chosen
     even: tuple[int, ...]  # the 4-bit inputs of which a tile holds whole bytes
     is_unbuffered: bool
 
@@ -47,15 +47,15 @@ class Buffers(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def lay_buffers(tile: Tile, traits: Traits) -> Buffers:
-    memory, accesses, row_strides = LocalMemory(), list(tile.operands.accesses), []
+def lay_buffers(tile: TileShape, traits: Traits) -> Buffers:
+    memory, accesses, row_strides = Workspace(), list(tile.operands.accesses), []
     covers: dict[int, tuple[Cover, int]] = {}
     for column, access in enumerate(accesses):
         strides = [mode.strides[column] for mode in tile.modes]
-        if isinstance(access.way, Block):
+        if isinstance(access.way, Microtile):
             levels, strides, slots = _levels(tile, column)
             covers[column] = _cover(tile, column, levels, traits), slots
-            accesses[column] = access._replace(way=covers[column][0].block)
+            accesses[column] = access._replace(way=covers[column][0].micro)
         row_strides.append(strides)
     operands = tile.operands._replace(accesses=tuple(accesses))
     for column, (cover, slots) in covers.items():
@@ -67,11 +67,11 @@ def lay_buffers(tile: Tile, traits: Traits) -> Buffers:
     return Buffers(operands, memory.arguments, memory.size, any(cover.panel_rows for cover, _ in covers.values()))
 
 
-def _is_output_dense(tile: Tile) -> bool:
+def _is_output_dense(tile: TileShape) -> bool:
     return lies_along([Mode(mode.extent, mode.strides) for mode in tile.modes if mode.extent > 1], 0)
 
 
-def _levels(tile: Tile, column: int) -> tuple[list[Level], list[int], int]:
+def _levels(tile: TileShape, column: int) -> tuple[list[Level], list[int], int]:
     """An operand's elements as levels, each mode's stride in its buffer, and the buffer's slots."""
     operands, access = tile.operands, tile.operands.accesses[column]
     is_output, has_coordinates = column < operands.output_count, access.has_coordinates
@@ -102,28 +102,28 @@ def _append_level(levels: list[Level], level: Level) -> None:
         levels.append(level)
 
 
-def _cover(tile: Tile, column: int, levels: list[Level], traits: Traits) -> Cover:
+def _cover(tile: TileShape, column: int, levels: list[Level], traits: Traits) -> Cover:
     access = tile.operands.accesses[column]
     if access.has_coordinates:
-        return Cover(Block(), levels)
+        return Cover(Microtile(), levels)
     if column < tile.operands.output_count:
         return cover_output(levels, access.dtype)
     return cover_input(levels, access.dtype, column in tile.even, traits)
 
 
-def _reserve(memory: LocalMemory, operands: Operands, column: int, cover: Cover, slots: int) -> None:
-    block, size = cover.block, operands.accesses[column].dtype.bytes
-    count = memory.add_table(f"blocks{column}", cover.levels, operands.table_columns(column))
-    if any(block.listed):
+def _reserve(memory: Workspace, operands: Operands, column: int, cover: Cover, slots: int) -> None:
+    micro, size = cover.micro, operands.accesses[column].dtype.bytes
+    count = memory.add_table(f"microtiles{column}", cover.levels, operands.table_columns(column))
+    if any(micro.listed):
         memory.add_table(f"sources{column}", cover.sources)
         memory.add_table(f"destinations{column}", cover.destinations)
     buffer = memory.reserve((slots + BUFFER_SLACK) * size)
     if cover.panel_rows:
         lead = min(
-            ceil_divide(_AHEAD_BYTES, cover.panel_rows * block.unit * size), CPU_LINE_BYTES // (block.unit * size)
+            ceil_divide(_AHEAD_BYTES, cover.panel_rows * micro.unit * size), CPU_LINE_BYTES // (micro.unit * size)
         )
     else:
-        moved = block.size * block.repeats + cover.row_stride * block.is_row
+        moved = micro.size * micro.repeats + cover.row_stride * micro.is_row
         lead = min(ceil_divide(_AHEAD_BYTES, moved * size), count)
     array_repeat, buffer_repeat = cover.repeat_strides
     staging = Staging(

@@ -1,12 +1,19 @@
-"""The CPU's map kernel. It walks tiles of one shape: some *rows* by a *run* that is contiguous in the output.
+"""The CPU's copy kernel. A task walks tiles of one shape: some *rows* by a *run* that is contiguous in the output.
 
-For each tile, the inputs that do not lie along the run are *staged*: brought block by block into a buffer in the core's
-own caches, in the output's order. Then one loop applies the formula to each row. Outputs that do not lie along the run
-go through a buffer too. A plain move that stays in the caches needs no loop: its blocks go straight to the output.
+For each tile, the inputs that do not lie along the run are *staged*: brought into a buffer in the core's own caches,
+in the output's order. Then one loop applies the formula to each row. For `a + b.T`:
 
-No tile is ragged. The last along a mode steps back to overlap its neighbour, and skips what that one owns. To tell
-which rows those are, a row's digits are packed into one word, each field under a guard bit that survives the
-subtraction of the digit to skip to.
+    b             buffer            a             output
+    0 1 2   ->    0 3 6      +      . . .   ->    . . .      b is transposed in registers, a microtile at a time,
+    3 4 5         1 4 7             . . .         . . .      and a is read where it lies
+    6 7 8         2 5 8             . . .         . . .
+
+Outputs that do not lie along the run go through a buffer too. A plain move that stays in the caches needs no loop: its
+microtiles go straight to the output.
+
+No tile is ragged. The last along a mode steps back to overlap its neighbour, and skips what that one owns: 10 rows in
+tiles of 4 start at 0, 4 and 6, and the third skips two. To tell which rows those are, a row's digits are packed into
+one word, each field under a guard bit that survives the subtraction of the digit to skip to.
 """
 
 from __future__ import annotations
@@ -21,13 +28,13 @@ from lanewise.blocks.addresses import address_of
 from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.blocks import Block
 from lanewise.kernels.copy.cpu.elements import elements_to_line, read
 from lanewise.kernels.copy.cpu.lookup import LookedUp
+from lanewise.kernels.copy.cpu.loop import Run, VectorLoop, declare_numbers
+from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, RunShape, Windows
 from lanewise.kernels.copy.cpu.staging import InputStager, MaskStager, OutputStager, Stager, Target
-from lanewise.kernels.copy.cpu.stream import Run, Stream, declare_numbers
 from lanewise.kernels.copy.cpu.tables import Table, fill_tables, once_a_thread
 from lanewise.kernels.copy.problem import Computation
 
@@ -35,7 +42,7 @@ _MOST_MODES = 64  # each has an extent of 2 or more
 
 
 @dataclass(frozen=True)
-class TileSpec:
+class CopySpec:
     computation: Computation
     operands: Operands
 
@@ -55,14 +62,14 @@ class _Place(NamedTuple):
 
 
 class _Walker:
-    def __init__(self, spec: TileSpec) -> None:
+    def __init__(self, spec: CopySpec) -> None:
         self.computation, self.operands, self.accesses = spec.computation, spec.operands, spec.operands.accesses
         self.columns = len(self.accesses) + self.operands.coordinate_count
         self.pointers = ir.parameters("pointers", POINTER, len(self.accesses))
         self.run: RunShape[Value] = declare("run", RunShape)
         self.windows: Windows[Value] = declare("windows", Windows)
         self.rows = Table("rows", len(self.accesses) + 1)
-        staged = [column for column, access in enumerate(self.accesses) if isinstance(access.way, Block)]
+        staged = [column for column, access in enumerate(self.accesses) if isinstance(access.way, Microtile)]
         self.stagers = {column: self._stager(column) for column in staged}
 
     def _stager(self, column: int) -> Stager:
@@ -75,12 +82,12 @@ class _Walker:
             fill_tables([self.rows, *[table for stager in self.stagers.values() for table in stager.tables]])
             if isinstance(self.computation, LookedUp):
                 self.computation.fill(declare_numbers(self.computation))
-        tile_count, per_group = ir.parameters("tiles", U32, 2)
-        first, fields = ir.block_index() * per_group, len(_Place._fields)
+        tile_count, per_task = ir.parameters("tiles", U32, 2)
+        first, fields = ir.block_index() * per_task, len(_Place._fields)
         # Each tile is located one turn early, so that the one before it can prefetch for it.
         upcoming = [ir.Variable(ir.constant(0, S64)) for _ in range(fields + self.columns)]
         earlier = [ir.Variable(ir.constant(-1 << 63, S64)) for _ in range(self.columns)]
-        with ir.count(first, ir.minimum(first + per_group, tile_count) + 1) as tile:
+        with ir.count(first, ir.minimum(first + per_task, tile_count) + 1) as tile:
             located = [variable.get() for variable in upcoming]
             place, origins = _Place(*located[:fields]), located[fields:]
             next_place, next_origins = self._locate(tile)
@@ -165,8 +172,8 @@ class _Walker:
                 )
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
-        stream = Stream(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)
-        stream.apply(*self._share(place, outputs[0]))
+        loop = VectorLoop(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)
+        loop.apply(*self._share(place, outputs[0]))
 
     def _share(self, place: _Place, leader: Run) -> tuple[Value, Value]:
         """The elements of a row's window that this tile writes."""

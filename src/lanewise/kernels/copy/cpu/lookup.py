@@ -13,7 +13,7 @@ from lanewise.core.dtypes import S32, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.adapters import Adapter
-from lanewise.kernels.copy.cpu.tables import shared_bytes
+from lanewise.kernels.copy.cpu.tables import workspace_at
 from lanewise.kernels.copy.problem import Problem
 
 _LEAST_COST = 14  # that of an exponential
@@ -73,7 +73,7 @@ class LookedUp(Adapter):
 
 
 def _table() -> Value:
-    return shared_bytes(ir.parameter("lookup_table", S64))
+    return workspace_at(ir.parameter("lookup_table", S64))
 
 
 def looked_up_if_quicker(problem: Problem, traits: Traits) -> Problem:

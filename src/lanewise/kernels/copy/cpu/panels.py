@@ -1,9 +1,9 @@
 """Panels: a transposition in two steps, which reads every cache line once and writes every line whole.
 
-A block of bytes reads 16 lines and writes to 32, and comes back to each of them. Where strides are multiples of 1 KB
-they all fall into one or two sets of the cache, and are gone by then. A panel is a line's worth of columns. They are
-first zipped, four at a time and from end to end, into a scratch that stays in the first cache. Each row is then put
-together from there.
+A microtile of bytes reads 16 lines and writes to 32, and comes back to each of them. Where strides are multiples of
+1 KB they all fall into one or two sets of the cache, and are gone by then. A panel is a line's worth of columns. They
+are first zipped, four at a time and from end to end, into a buffer that stays in L1. Each row is then put together from
+there.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from lanewise.blocks.addresses import address_of
 from lanewise.core.dtypes import S64, UNSIGNED, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.blocks import zipped
 from lanewise.kernels.copy.cpu.elements import LANE_BYTES, line_elements
+from lanewise.kernels.copy.cpu.microtiles import zipped
 
-MOST_PANEL_ROWS = 256  # the scratch then takes half of the first cache
+MOST_PANEL_ROWS = 256  # the buffer then takes half of L1
 _ZIPPED_COLUMNS = 4
 
 
@@ -33,16 +33,16 @@ class Panel:
         self._pitch = (
             MOST_PANEL_ROWS + self._line // self._together
         )  # of a column; the padding spreads the cache's sets
-        self._scratch = ir.shared_memory(self._pitch * CPU_LINE_BYTES)
+        self._buffer = ir.shared_memory(self._pitch * CPU_LINE_BYTES)
 
     def read(self, source: Callable[[Value], Value], prefetched: Callable[[Value], Value]) -> None:
-        """Both give the address of a column. A line of rows becomes `together` lines of the scratch."""
+        """Both give the address of a column. A line of rows becomes `together` lines of the buffer."""
         dtype, line, together = self._dtype, self._line, self._together
         with ir.count(0, line, together, S64) as column:
             sources, later = ([find(column + place) for place in range(together)] for find in (source, prefetched))
             with ir.count(0, self._rows, line) as nominal:
                 row = ir.minimum(nominal, self._rows - line)
-                first = address_of(self._scratch, column * self._pitch + nominal * together, dtype)
+                first = address_of(self._buffer, column * self._pitch + nominal * together, dtype)
                 for pointer in later:
                     ir.prefetch(address_of(pointer, row, dtype))
                 for part in range(0, line, self._vector):
@@ -57,19 +57,19 @@ class Panel:
     def write(self, destination: Callable[[Value], Value]) -> None:
         """`destination` gives the address of a row."""
         line, lane, together = self._line, self._lane, self._together
-        sharing, columns = lane // together, range(0, line, self._vector)  # rows in a lane of the scratch
+        sharing, columns = lane // together, range(0, line, self._vector)  # rows in a lane of the buffer
         with ir.count(0, self._rows, line) as nominal, ir.count(0, line, together, S64) as within:
             row = ir.minimum(nominal, self._rows - line) + within
             start = nominal * together + (within & -lane) + (within & lane - 1) * (line // sharing)
             for place in range(together // sharing):
-                first = address_of(self._scratch, start, self._dtype)
+                first = address_of(self._buffer, start, self._dtype)
                 parts = [self._part_of_rows(first, place * line, column) for column in columns]
                 for number, vectors in enumerate(zip(*parts), place * sharing):
                     for column, vector in zip(columns, vectors):
                         ir.store(address_of(destination(row + number), column, self._dtype), 0, vector)
 
     def _part_of_rows(self, first: Value, offset: int, column: int) -> list[Value]:
-        """A vector for each of the rows that share a lane of the scratch. Loads put the lanes in their places."""
+        """A vector for each of the rows that share a lane of the buffer. Loads put the lanes in their places."""
         dtype, lane, together = self._dtype, self._lane, self._together
         unit, vectors = UNSIGNED[min(64, together * dtype.bits)], []
         for start in range(column, column + lane, together):

@@ -1,4 +1,4 @@
-"""Cutting a problem into parts that each suit one launch of the tile kernel."""
+"""Cutting a problem into parts that each suit one launch of the copy kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One launch of the tile kernel: how each operand is reached, the order of the tiles, and the arguments."""
+"""One launch of the copy kernel: how each operand is reached, the order of the tiles, and the arguments."""
 
 from __future__ import annotations
 
@@ -11,32 +11,26 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Space
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Entry, Launch
-from lanewise.kernels.copy.cpu.blocks import Block
-from lanewise.kernels.copy.cpu.buffers import Buffers, Tile, TileMode, lay_buffers
+from lanewise.kernels.copy.cpu.buffers import Buffers, TileMode, TileShape, lay_buffers
 from lanewise.kernels.copy.cpu.elements import CACHE_WAYS, CLASHING_BYTES, line_elements
-from lanewise.kernels.copy.cpu.kernel import TileSpec
+from lanewise.kernels.copy.cpu.kernel import CopySpec
 from lanewise.kernels.copy.cpu.lookup import LookedUp
+from lanewise.kernels.copy.cpu.loop import loop_arguments
+from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.pairs import in_pairs_if_quicker
 from lanewise.kernels.copy.cpu.parts import box_of_data
 from lanewise.kernels.copy.cpu.records import words_of
 from lanewise.kernels.copy.cpu.spec import Access, Operands, RunShape, Windows
-from lanewise.kernels.copy.cpu.stream import stream_arguments
-from lanewise.kernels.copy.cpu.tiling import (
-    LONG_RUN_BYTES,
-    SHORT_RUN_BYTES,
-    Tiling,
-    lies_along,
-    tiles_per_group,
-)
+from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, Tiling, lies_along, tiles_per_task
 from lanewise.kernels.copy.problem import Computation
 
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.
 _NEAR_BYTES = 2048
-_BLOCK_WORK = 16  # a copy moves this many bytes while the smallest block is staged
+_MICROTILE_WORK = 16  # a copy moves this many bytes while the smallest microtile is staged
 
 
-class Task(NamedTuple):
+class Request(NamedTuple):
     """All that a plan depends on, but for its space."""
 
     computation: Computation
@@ -49,12 +43,12 @@ class Task(NamedTuple):
     traits: Traits
 
 
-def _is_move(task: Task, space: Space) -> bool:
-    is_simple = not (task.computation.cost or space.bounds or space.folds)
-    return is_simple and (task.output_count, len(task.dtypes)) == (1, 2) and task.dtypes[0].bits > 4
+def _is_move(request: Request, space: Space) -> bool:
+    is_simple = not (request.computation.cost or space.bounds or space.folds)
+    return is_simple and (request.output_count, len(request.dtypes)) == (1, 2) and request.dtypes[0].bits > 4
 
 
-def fills_short_rows(task: Task, space: Space) -> bool:
+def fills_short_rows(request: Request, space: Space) -> bool:
     """Whether rows are copied to an output with gaps between them. Pieces then go straight there, as a plain move's do.
 
     On a Zen 3 that took 0.35 times as long for rows of 10 bytes, 0.8 times for 256 bytes, and longer from 400 on.
@@ -62,7 +56,7 @@ def fills_short_rows(task: Task, space: Space) -> bool:
     (extent, strides), *others = space.modes
     if not (others and strides == (1, 1) and others[0].strides[0] != extent):
         return False
-    return extent * task.dtypes[0].bytes <= SHORT_RUN_BYTES and _is_move(task, space)
+    return extent * request.dtypes[0].bytes <= SHORT_RUN_BYTES and _is_move(request, space)
 
 
 class _Detail(NamedTuple):
@@ -80,29 +74,29 @@ class _Detail(NamedTuple):
 class Plan:
     """The choices for one launch, each made from those before it."""
 
-    def __init__(self, task: Task, space: Space, tiling: Tiling) -> None:
-        self.task, self.space, self.dtypes, self.output_count = task, space, task.dtypes, task.output_count
+    def __init__(self, request: Request, space: Space, tiling: Tiling) -> None:
+        self.request, self.space, self.dtypes, self.output_count = request, space, request.dtypes, request.output_count
         self.extents, self.run, self.crossing = tiling
         self.box, self.folded = box_of_data(space), {fold.column for fold in space.folds}
         self.coordinates = sorted({b.coordinate for b in space.bounds} | {f.coordinate for f in space.folds})
         self.accesses = [self._access(column) for column in range(len(self.dtypes))]
         if space.bounds:
-            self.accesses.append(Access(U8, Block(), is_bounded=self.box is None))
-        if has_gaps := fills_short_rows(task, space):
-            self.accesses[1] = self.accesses[1]._replace(way=Block())
+            self.accesses.append(Access(U8, Microtile(), is_bounded=self.box is None))
+        if has_gaps := fills_short_rows(request, space):
+            self.accesses[1] = self.accesses[1]._replace(way=Microtile())
         may_align = self._may_align() and not has_gaps
-        self.is_streaming = task.is_large and may_align
+        self.is_streaming = request.is_large and may_align
         self.shape, self.overhang = self._shape_run()
         self.run_bytes = self.shape.window * self.shape.inner * self.dtypes[0].bytes
         is_aligned = self.is_streaming or (may_align and self.run_bytes >= _ALIGNED_RUN_BYTES)
-        self.arguments = stream_arguments(task.numbers, self.dtypes[0], is_aligned, self.is_streaming)
+        self.arguments = loop_arguments(request.numbers, self.dtypes[0], is_aligned, self.is_streaming)
         self.fields = self._pack_digits()
         operands, tables, self.shared_bytes, self.has_panels = self._buffers()
-        self.spec = TileSpec(in_pairs_if_quicker(task.computation, self.dtypes), operands)
+        self.spec = CopySpec(in_pairs_if_quicker(request.computation, self.dtypes), operands)
         self.element_work = self._element_work(operands)
         self.cuts = self._cuts(self._guide(operands.accesses[: len(self.dtypes)]))
         self.arguments.update(tables, lookup_table=(self.shared_bytes,), **self._operand_arguments())
-        self.shared_bytes += task.computation.table_bytes if isinstance(task.computation, LookedUp) else 0
+        self.shared_bytes += request.computation.table_bytes if isinstance(request.computation, LookedUp) else 0
 
     def launch(self, space: Space) -> Launch:
         """The space is the plan's own, or one that is longer in the outermost mode."""
@@ -119,16 +113,14 @@ class Plan:
                 grid += [count, step, extent - step, self.fields[place], *columns]
             tiles *= count
         work = space.size * self.element_work
-        per_group = tiles_per_group(tiles, work, self.task.traits)
-        arguments.update(grid=grid, grid_words=(len(grid),), tiles=(tiles, per_group))
-        return Launch(
-            self.spec, ceil_divide(tiles, per_group), arguments, self.shared_bytes, work, _Detail(self, space)
-        )
+        per_task = tiles_per_task(tiles, work, self.request.traits)
+        arguments.update(grid=grid, grid_words=(len(grid),), tiles=(tiles, per_task))
+        return Launch(self.spec, ceil_divide(tiles, per_task), arguments, self.shared_bytes, work, _Detail(self, space))
 
     def _operand_arguments(self) -> dict[str, Sequence[Entry]]:
         space, run = self.space, self.space.modes[self.run]
         arguments: dict[str, Sequence[Entry]] = {
-            "pointers": [Address(slot) for slot in self.task.slots] + [0] * bool(space.bounds),  # the mask has none
+            "pointers": [Address(slot) for slot in self.request.slots] + [0] * bool(space.bounds),  # the mask has none
             "limits": [bound.limit for bound in space.bounds],
             "bases": self._columns(space.bases),
             "run": words_of(self.shape),
@@ -142,22 +134,26 @@ class Plan:
         return arguments
 
     def _element_work(self, operands: Operands) -> int:
-        blocks = [access.way for access in operands.accesses if isinstance(access.way, Block)]
-        staging = [_BLOCK_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in blocks]
-        return sum([*[dtype.bytes for dtype in self.dtypes], *staging, self.task.computation.cost // 2])
+        microtiles = [access.way for access in operands.accesses if isinstance(access.way, Microtile)]
+        staging = [
+            _MICROTILE_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in microtiles
+        ]
+        return sum([*[dtype.bytes for dtype in self.dtypes], *staging, self.request.computation.cost // 2])
 
     def _access(self, column: int) -> Access:
-        """Blocks are chosen later, with the buffer."""
+        """Microtiles are chosen later, with the buffer."""
         dtype, is_input = self.dtypes[column], column >= self.output_count
         dtype, run = dtype if dtype.bits == 4 else dtype.raw, self.space.modes[: self.run + 1]
         if column in self.folded or (is_input and self._meets_padding(column)):
             folds = [fold for fold in self.space.folds if fold.column == column]
             coordinates = tuple([self.coordinates.index(fold.coordinate) for fold in folds])
             is_bounded = is_input and bool(self.space.bounds) and (self.box is None or bool(folds))
-            return Access(dtype, Block(), coordinates, is_bounded)
+            return Access(dtype, Microtile(), coordinates, is_bounded)
         if is_input and not any([mode.strides[column] for mode in run]):
             return Access(dtype, "constant")
-        return Access(dtype, "direct" if lies_along(run, column) and not (is_input and dtype.bits == 4) else Block())
+        return Access(
+            dtype, "direct" if lies_along(run, column) and not (is_input and dtype.bits == 4) else Microtile()
+        )
 
     def _meets_padding(self, column: int) -> bool:
         return self.box is None or any([self.space.modes[place].strides[column] for place in self.box])
@@ -166,7 +162,7 @@ class Plan:
         return (
             all(access.way == "direct" for access in self.accesses[: self.output_count])
             and all(dtype.bits > 4 for dtype in self.dtypes[1 : self.output_count])
-            and self.task.misalignment % self.dtypes[0].bytes == 0
+            and self.request.misalignment % self.dtypes[0].bytes == 0
         )
 
     def _shape_run(self) -> tuple[RunShape[int], int]:
@@ -181,7 +177,7 @@ class Plan:
             self.is_streaming &= size >= SHORT_RUN_BYTES
         elif run == 0 and step % line == 0 and not any([mode.strides[0] % line for mode in modes[1:]]):
             overhang = shape.shift_mask = line - 1
-        elif size < 4 * LONG_RUN_BYTES or not any([isinstance(access.way, Block) for access in self.accesses]):
+        elif size < 4 * LONG_RUN_BYTES or not any([isinstance(access.way, Microtile) for access in self.accesses]):
             halo = ceil_divide(line, inner)
             shape.window = self.extents[run] = min(step + halo, extent)
             overhang, shape.share_mask = -halo, line - 1
@@ -204,11 +200,11 @@ class Plan:
         return [*values[: len(self.dtypes)], *mask, *[values[column] for column in self.coordinates]]
 
     def _guide(self, accesses: Sequence[Access]) -> int:
-        """The column in whose order the tiles go: the input with the smallest blocks, which is then staged least."""
+        """The column in whose order tiles go: the input with the smallest microtiles, which is then staged least."""
         sizes = [
             (column not in self.crossing, access.way.size, column)
             for column, access in enumerate(accesses)
-            if isinstance(access.way, Block) and column >= self.output_count
+            if isinstance(access.way, Microtile) and column >= self.output_count
         ]
         return min(sizes)[-1] if sizes else 0
 
@@ -222,12 +218,12 @@ class Plan:
 
     def _buffers(self) -> Buffers:
         tile = self._tile()
-        buffers = lay_buffers(tile, self.task.traits)
+        buffers = lay_buffers(tile, self.request.traits)
         if tile.is_unbuffered and not buffers.has_panels and self._has_clashing_rows():
-            return lay_buffers(tile._replace(is_unbuffered=False), self.task.traits)
+            return lay_buffers(tile._replace(is_unbuffered=False), self.request.traits)
         return buffers
 
-    def _tile(self) -> Tile:
+    def _tile(self) -> TileShape:
         space, box, modes = self.space, self.box or {}, []
         for place, (mode, extent, field) in enumerate(zip(space.modes, self.extents, self.fields)):
             strides = self._columns(mode.strides)
@@ -240,15 +236,15 @@ class Plan:
             [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )
         is_unbuffered = operands.is_plain and not self.is_streaming
-        return Tile(tuple(modes), self.run, self.run_bytes, operands, even, is_unbuffered)
+        return TileShape(tuple(modes), self.run, self.run_bytes, operands, even, is_unbuffered)
 
     def _is_plain(self) -> bool:
         """Such a move takes about 0.7 times as long without the buffer, if it stays in the caches."""
         output, source = self.accesses[0], self.accesses[-1]
-        return _is_move(self.task, self.space) and output.way == "direct" and isinstance(source.way, Block)
+        return _is_move(self.request, self.space) and output.way == "direct" and isinstance(source.way, Microtile)
 
     def _has_clashing_rows(self) -> bool:
-        """Blocks that write to many rows in the same few sets of the cache were up to 4 times as slow."""
+        """Microtiles that write to many rows in the same few sets of the cache were up to 4 times as slow."""
         modes, size = self.space.modes, self.dtypes[0].bytes
         clashing = [
             extent
@@ -262,7 +258,7 @@ class Plan:
         if self.box or self.space.bases[column] % 2:
             return False
         odd = [place for place, mode in enumerate(self.space.modes) if mode.strides[column] % 2]
-        is_shifted_oddly = self.shape.shift_mask and self.task.misalignment // self.dtypes[0].bytes % 2
+        is_shifted_oddly = self.shape.shift_mask and self.request.misalignment // self.dtypes[0].bytes % 2
         if len(odd) != 1 or (odd[0] == self.run and (self.shape.step % 2 or is_shifted_oddly)):
             return False
         return self.space.modes[odd[0]].extent % 2 == self.extents[odd[0]] % 2 == 0

@@ -1,4 +1,4 @@
-"""From a problem to launches of the tile kernel."""
+"""From a problem to launches of the copy kernel."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Launch
 from lanewise.kernels.copy.cpu.elements import line_elements
 from lanewise.kernels.copy.cpu.lookup import looked_up_if_quicker
+from lanewise.kernels.copy.cpu.loop import outgrows_cache
 from lanewise.kernels.copy.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
-from lanewise.kernels.copy.cpu.plan import Plan, Task, fills_short_rows
-from lanewise.kernels.copy.cpu.stream import outgrows_cache
+from lanewise.kernels.copy.cpu.plan import Plan, Request, fills_short_rows
 from lanewise.kernels.copy.cpu.tiling import Tiling, choose_tiling
 from lanewise.kernels.copy.problem import Problem
 
@@ -24,30 +24,30 @@ def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
     for computation, inputs, outputs, numbers, _ in with_like_outputs(looked_up_if_quicker(problem, traits)):
         views, is_large = (*outputs, *inputs), outgrows_cache(inputs, outputs, traits)
         dtypes, slots = tuple([view.dtype for view in views]), tuple([view.slot for view in views])
-        task = Task(computation, dtypes, slots, len(outputs), numbers, views[0].misalignment, is_large, traits)
+        request = Request(computation, dtypes, slots, len(outputs), numbers, views[0].misalignment, is_large, traits)
         for space in interior_and_edges(normalise(views)):
-            launches.append(_plan_for(task, space).launch(space))
+            launches.append(_plan_for(request, space).launch(space))
     return launches
 
 
-def _plan_for(task: Task, space: Space) -> Plan:
+def _plan_for(request: Request, space: Space) -> Plan:
     """It is mostly the outermost extent that changes from call to call, so an octave of them shares a plan."""
     *inner, (extent, strides) = space.modes
     least = Mode(min(floor_power_of_two(extent) + extent % 2, extent), strides)  # 4-bit arrays need the parity
-    shared = shared_plan(task, Space((*inner, least), *space[1:]))
-    return shared or Plan(task, space, _tiling(task, space))
+    shared = shared_plan(request, Space((*inner, least), *space[1:]))
+    return shared or Plan(request, space, _tiling(request, space))
 
 
 @lru_cache(maxsize=1024)
-def shared_plan(task: Task, space: Space) -> Plan | None:
+def shared_plan(request: Request, space: Space) -> Plan | None:
     """None if the outermost mode has so few tiles that they should be fitted to its extent."""
-    tiling = _tiling(task, space)
-    reach = tiling.extents[-1] + line_elements(task.dtypes[0]) * (tiling.run == len(space.modes) - 1)
+    tiling = _tiling(request, space)
+    reach = tiling.extents[-1] + line_elements(request.dtypes[0]) * (tiling.run == len(space.modes) - 1)
     is_shared = reach == 1 or reach * _MANY_TILES <= space.modes[-1].extent
-    return Plan(task, space, tiling) if is_shared else None
+    return Plan(request, space, tiling) if is_shared else None
 
 
-def _tiling(task: Task, space: Space) -> Tiling:
+def _tiling(request: Request, space: Space) -> Tiling:
     folded = {fold.column for fold in space.folds}
-    tiling = choose_tiling(space.modes, task.dtypes, folded, box_of_data(space) or (), task.traits.processors)
-    return tiling._replace(run=0) if fills_short_rows(task, space) else tiling
+    tiling = choose_tiling(space.modes, request.dtypes, folded, box_of_data(space) or (), request.traits.processors)
+    return tiling._replace(run=0) if fills_short_rows(request, space) else tiling

@@ -1,4 +1,4 @@
-"""What the planner tells the tile kernel: the part that is compiled in, and the records that come at launch."""
+"""What the planner tells the copy kernel: the part that is compiled in, and the records that come at launch."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple
 
 from lanewise.core.dtypes import DType
-from lanewise.kernels.copy.cpu.blocks import Block
+from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import Word
 
 
 class Access(NamedTuple):
-    """How the kernel reaches an operand: "direct" along the run, "constant" along it, or staged by blocks."""
+    """How the kernel reaches an operand: "direct" along the run, "constant" along it, or staged by microtiles."""
 
     dtype: DType
-    way: Literal["direct", "constant"] | Block
+    way: Literal["direct", "constant"] | Microtile
     folds: tuple[int, ...] = ()  # the coordinate of each; such an operand goes element by element
     is_bounded: bool = False  # likewise, and each element is first checked against the bounds
 
@@ -38,12 +38,12 @@ class Operands(NamedTuple):
         return len(self.accesses) - 1 if self.bounds else None
 
     def table_columns(self, column: int) -> int:
-        """A block's entry holds offsets in the array and the buffer, and then those that apply of these:
+        """A microtile's entry holds offsets in the array and the buffer, and then those that apply of these:
 
         an output's digits; the coordinates; the number of its first listed source, and of its first listed destination.
         """
         access = self.accesses[column]
-        listed = 2 * (isinstance(access.way, Block) and any(access.way.listed))
+        listed = 2 * (isinstance(access.way, Microtile) and any(access.way.listed))
         return 2 + (column < self.output_count) + access.has_coordinates * self.coordinate_count + listed
 
 
@@ -68,11 +68,11 @@ class Windows(Generic[Word]):
 
 @dataclass
 class Staging(Generic[Word]):
-    buffer: Word  # its first local byte
+    buffer: Word  # its first byte in the workspace
     slots: Word
-    lead: Word  # how many blocks, or columns of a panel, ahead an input is prefetched
-    column_stride: Word  # in the array: from one of a block's sources to the next, or to its twin
+    lead: Word  # how many microtiles, or columns of a panel, ahead an input is prefetched
+    column_stride: Word  # in the array: from one of a microtile's sources to the next, or to its tail
     row_stride: Word  # likewise in the buffer; for an output, the stride of the packed digits from column to column
-    array_repeat: Word  # from one repeat of a block to the next
+    array_repeat: Word  # from one repeat of a microtile to the next
     buffer_repeat: Word
-    panel_rows: Word  # or 0 if the table's entries are blocks
+    panel_rows: Word  # or 0 if the table's entries are microtiles

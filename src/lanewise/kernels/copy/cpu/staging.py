@@ -13,32 +13,32 @@ from lanewise.blocks.packing import pack
 from lanewise.core.dtypes import BOOL, S64, U8, U64, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Operand, Value
-from lanewise.kernels.copy.cpu.blocks import Block, move_block, unit_type
 from lanewise.kernels.copy.cpu.elements import line_elements, spaced
+from lanewise.kernels.copy.cpu.microtiles import Microtile, move_microtile, unit_type
 from lanewise.kernels.copy.cpu.panels import Panel
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, Staging
-from lanewise.kernels.copy.cpu.tables import Table, shared_bytes
+from lanewise.kernels.copy.cpu.tables import Table, workspace_at
 
 
 class Stager:
-    """What inputs, outputs and the mask share: a buffer, and a table of the blocks that cover it."""
+    """What inputs, outputs and the mask share: a buffer, and a table of the microtiles that cover it."""
 
     def __init__(self, operands: Operands, column: int, array: Value) -> None:
         self._operands, self._column, self._array = operands, column, array
         self._access = access = operands.accesses[column]
-        assert isinstance(access.way, Block)
-        self._block, self._dtype = access.way, access.dtype
+        assert isinstance(access.way, Microtile)
+        self._micro, self._dtype = access.way, access.dtype
         self._staging: Staging[Value] = declare(f"staging{column}", Staging)
-        self._blocks = Table(f"blocks{column}", operands.table_columns(column))
-        self.tables = [self._blocks]
+        self._microtiles = Table(f"microtiles{column}", operands.table_columns(column))
+        self.tables = [self._microtiles]
 
     def buffer(self, slot: Value) -> Value:
-        return ir.advance(shared_bytes(self._staging.buffer), slot, self._dtype.raw)
+        return ir.advance(workspace_at(self._staging.buffer), slot, self._dtype.raw)
 
     def _pieces(self) -> AbstractContextManager[Operand]:
-        """Where a block's pieces lie in the buffer, the twin aside."""
-        return ir.count(0, self._staging.row_stride, self._block.size) if self._block.is_row else nullcontext(0)
+        """Where a microtile's pieces lie in the buffer, the tail aside."""
+        return ir.count(0, self._staging.row_stride, self._micro.size) if self._micro.is_row else nullcontext(0)
 
     def _coordinates(self, origins: Sequence[Value], within: Sequence[Value]) -> list[Value]:
         return [origin + part for origin, part in zip(origins[len(self._operands.accesses) :], within)]
@@ -82,26 +82,26 @@ class InputStager(Stager):
         super().__init__(operands, column, array)
         self._source_list, self._destination_list = (
             Table(f"{name}{column}") if is_listed else None
-            for name, is_listed in zip(("sources", "destinations"), self._block.listed)
+            for name, is_listed in zip(("sources", "destinations"), self._micro.listed)
         )
         self.tables += filter(None, (self._source_list, self._destination_list))
 
     def fill(self, origins: Sequence[Value], to_next_tile: Value, output: Target | None = None) -> None:
         """The tile goes to the buffer, unless the output takes it. There too a 4-bit element has a byte."""
-        buffer = shared_bytes(self._staging.buffer)
+        buffer = workspace_at(self._staging.buffer)
         targets = [output, Target(buffer, ~output.is_chosen)] if output else [Target(buffer, ir.constant(True, BOOL))]
-        in_blocks = self._staging.panel_rows.equal(0) if self._block.has_panels else None
+        in_microtiles = self._staging.panel_rows.equal(0) if self._micro.has_panels else None
         for target in targets:
-            with ir.when(ir.all_of([in_blocks, target.is_chosen])):
-                self._fill_by_blocks(origins, to_next_tile, target)
-        if in_blocks is not None:
-            with ir.when(~in_blocks):
+            with ir.when(ir.all_of([in_microtiles, target.is_chosen])):
+                self._fill_by_microtiles(origins, to_next_tile, target)
+        if in_microtiles is not None:
+            with ir.when(~in_microtiles):
                 self._fill_by_panels(address_of(self._array, origins[self._column], self._dtype), to_next_tile, targets)
 
-    def _fill_by_blocks(self, origins: Sequence[Value], to_next_tile: Value, target: Target) -> None:
-        block, staging, dtype, origin = self._block, self._staging, self._dtype, origins[self._column]
-        following = ir.Variable(target.following) if target.following is not None and block.destinations > 1 else None
-        with self._blocks.entries_with_later(staging.lead) as (entry, later, is_next_tile):
+    def _fill_by_microtiles(self, origins: Sequence[Value], to_next_tile: Value, target: Target) -> None:
+        micro, staging, dtype, origin = self._micro, self._staging, self._dtype, origins[self._column]
+        following = ir.Variable(target.following) if target.following is not None and micro.destinations > 1 else None
+        with self._microtiles.entries_with_later(staging.lead) as (entry, later, is_next_tile):
             coordinates = self._coordinates(origins, entry[2:])
             source = _Cursor(self._array, dtype).moved(self._folded(origin + entry[0], coordinates))
             ahead = later[0] + ir.select(is_next_tile, to_next_tile, 0) - entry[0]
@@ -109,36 +109,36 @@ class InputStager(Stager):
             if following:
                 self._prefetch_output(following)
             with ir.when(self._is_inside(coordinates)):
-                for _ in range(block.repeats):
+                for _ in range(micro.repeats):
                     with self._pieces() as slot:
-                        first = source.moved(ir.fit(slot, S64) * (block.step or 0)) if block.is_row else source
+                        first = source.moved(ir.fit(slot, S64) * (micro.step or 0)) if micro.is_row else source
                         destinations = self._destinations(address_of(buffer, slot, dtype.raw), entry)
                         self._move(self._sources(first, ahead, entry, later), destinations)
-                    if block.has_twin:
-                        twin = source.moved(staging.column_stride)
-                        if block.size * dtype.bytes >= CPU_LINE_BYTES // 2:  # the row may end in a line of its own
-                            self._prefetch(twin.moved(ahead + (block.size - 1) * (block.step or 0)))
-                        self._move([twin], [address_of(buffer, staging.row_stride, dtype.raw)])
+                    if micro.has_tail:
+                        tail = source.moved(staging.column_stride)
+                        if micro.size * dtype.bytes >= CPU_LINE_BYTES // 2:  # the row may end in a line of its own
+                            self._prefetch(tail.moved(ahead + (micro.size - 1) * (micro.step or 0)))
+                        self._move([tail], [address_of(buffer, staging.row_stride, dtype.raw)])
                     source, buffer = (
                         source.moved(staging.array_repeat),
                         address_of(buffer, staging.buffer_repeat, dtype.raw),
                     )
 
     def _prefetch_output(self, position: ir.Variable) -> None:
-        """A block's worth of the next tile, if that is one stretch. Scattered stores hide it from the prefetcher.
+        """A microtile's worth of the next tile, if that is one stretch. Scattered stores hide it from the prefetcher.
 
         On a Zen 3, NCHW to NHWC of 22 to 25 MB then took 0.7 to 0.9 times as long.
         """
-        size, start = self._block.size * self._block.repeats, position.get()
+        size, start = self._micro.size * self._micro.repeats, position.get()
         with ir.when(ir.parameter("is_output_dense", S64).differs(0)):
             for line in range(0, size, line_elements(self._dtype)):
                 ir.prefetch(address_of(start, line, self._dtype))
             position.set(address_of(start, size, self._dtype))
 
     def _fill_by_panels(self, origin: Value, to_next_tile: Value, targets: Sequence[Target]) -> None:
-        staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._block.unit)
+        staging, dtype, unit = self._staging, self._dtype, unit_type(self._dtype, self._micro.unit)
         panel, columns = Panel(unit, staging.panel_rows), line_elements(unit)
-        with self._blocks.entries_with_later(ir.constant(1, S64)) as (entry, later, is_next_tile):
+        with self._microtiles.entries_with_later(ir.constant(1, S64)) as (entry, later, is_next_tile):
             later[0] += ir.select(is_next_tile, to_next_tile, 0)
 
             def source(column: Value, panel: Sequence[Value] = entry) -> Value:
@@ -162,13 +162,13 @@ class InputStager(Stager):
 
     def _move(self, sources: Iterable[_Cursor], destinations: Iterable[Value]) -> None:
         places = ((source.pointer, source.offset) for source in sources)
-        move_block(self._block, unit_type(self._dtype, self._block.unit), places, destinations)
+        move_microtile(self._micro, unit_type(self._dtype, self._micro.unit), places, destinations)
 
     def _sources(
         self, first: _Cursor, ahead: Value, entry: Sequence[Value], later: Sequence[Value]
     ) -> Iterator[_Cursor]:
-        """Each is found, and the later block's is prefetched, just before it is read: there are few registers."""
-        count = self._block.sources
+        """Each is found, and the later microtile's is prefetched, just before it is read: there are few registers."""
+        count = self._micro.sources
         if self._source_list:
             there = first.moved(ahead)
             for gain, theirs in zip(*[self._source_list.following(each[2], count) for each in (entry, later)]):
@@ -181,14 +181,14 @@ class InputStager(Stager):
             first = first.moved(self._staging.column_stride)
 
     def _destinations(self, first: Value, entry: Sequence[Value]) -> Iterable[Value]:
-        dtype, count = self._dtype.raw, self._block.destinations
+        dtype, count = self._dtype.raw, self._micro.destinations
         if self._destination_list:
             return (address_of(first, gain, dtype) for gain in self._destination_list.following(entry[3], count))
         return spaced(first, self._staging.row_stride, dtype, count)
 
     def _prefetch(self, source: _Cursor) -> None:
-        block, dtype = self._block, self._dtype
-        for line in range(0, block.size // block.sources * max(block.step or 0, 1), line_elements(dtype)):
+        micro, dtype = self._micro, self._dtype
+        for line in range(0, micro.size // micro.sources * max(micro.step or 0, 1), line_elements(dtype)):
             ir.prefetch(address_of(source.pointer, source.offset + line, dtype))
 
 
@@ -196,20 +196,20 @@ class MaskStager(Stager):
     def fill(self, origins: Sequence[Value], to_next_tile: Value) -> None:
         with ir.count(0, self._staging.slots, CPU_LINE_BYTES) as slot:
             ir.store(self.buffer(slot), 0, ir.constant(0, U8, CPU_LINE_BYTES))
-        with self._blocks.entries() as (_, slot, *rest), ir.when(self._is_inside(self._coordinates(origins, rest))):
-            ones = ir.constant(255, U8, self._block.columns)
-            for repeat in range(self._block.repeats):
+        with self._microtiles.entries() as (_, slot, *rest), ir.when(self._is_inside(self._coordinates(origins, rest))):
+            ones = ir.constant(255, U8, self._micro.columns)
+            for repeat in range(self._micro.repeats):
                 first = self.buffer(slot + repeat * self._staging.buffer_repeat)
                 with self._pieces() as place:
                     ir.store(first, place, ones)
-                if self._block.has_twin:
+                if self._micro.has_tail:
                     ir.store(first, self._staging.row_stride, ones)
 
 
 class OutputStager(Stager):
     def empty(self, origins: Sequence[Value], to_next_tile: Value, is_owned: Callable[[Value], Value]) -> None:
-        dtype, block, staging = self._dtype, self._block, self._staging
-        with self._blocks.entries() as (offset, slot, digits, *within):
+        dtype, micro, staging = self._dtype, self._micro, self._staging
+        with self._microtiles.entries() as (offset, slot, digits, *within):
             offset = self._folded(origins[self._column] + offset, self._coordinates(origins, within))
 
             def write(place: Operand, length: int) -> None:
@@ -219,15 +219,15 @@ class OutputStager(Stager):
                 )
 
             with ir.when(is_owned(digits)):
-                for place in {0, (block.columns - 1) * (block.sources == 1)}:  # a vector may lie in two lines
+                for place in {0, (micro.columns - 1) * (micro.sources == 1)}:  # a vector may lie in two lines
                     ir.prefetch(address_of(self._array, offset + to_next_tile + place, dtype))
-                for place in range(block.sources):
-                    write(place, block.columns // block.sources)
-            if block.sources > 1:
-                # The tile's share may begin inside the block.
+                for place in range(micro.sources):
+                    write(place, micro.columns // micro.sources)
+            if micro.sources > 1:
+                # The tile's share may begin inside the microtile.
                 with (
                     ir.when(~is_owned(digits)),
-                    ir.count(1, block.columns, dtype=S64) as later,
+                    ir.count(1, micro.columns, dtype=S64) as later,
                     ir.when(is_owned(digits + later * staging.row_stride)),
                 ):
                     write(later, 1)

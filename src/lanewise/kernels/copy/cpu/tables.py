@@ -1,7 +1,7 @@
-"""Tables of offsets, which turn a loop nest of any depth into one flat loop.
+"""A thread's workspace, and the tables of offsets in it, which turn a loop nest of any depth into one flat loop.
 
 All tiles of a launch have one shape, so a thread fills its tables once. The planner describes each as levels, the
-innermost first. A level of extent 10 and block 4 visits 0, 4 and 6: the last block steps back instead of being ragged.
+innermost first. A level of extent 10 and step 4 visits 0, 4 and 6: the last step goes back instead of being ragged.
 Each column of a table is contiguous, so that it can be filled by vectors.
 """
 
@@ -25,12 +25,12 @@ _FILL_WIDTH = 4
 
 class Level(NamedTuple):
     extent: int
-    block: int
+    step: int
     strides: Sequence[int]  # one a column
 
 
-class LocalMemory:
-    """Hands out a launch's local bytes, and collects the arguments that describe its tables."""
+class Workspace:
+    """Hands out a launch's workspace, and collects the arguments that describe its tables."""
 
     def __init__(self) -> None:
         self.size = CPU_LINE_BYTES  # see `once_a_thread`
@@ -45,11 +45,11 @@ class LocalMemory:
     def add_table(self, name: str, levels: Sequence[Level], columns: int = 1) -> int:
         """Returns the number of entries."""
         first, entries = self.size // 8, 1
-        counts = [ceil_divide(extent, block) for extent, block, _ in levels]
+        counts = [ceil_divide(extent, step) for extent, step, _ in levels]
         pitch = prod(counts) + _FILL_WIDTH
-        for count, (extent, block, strides) in zip(counts, levels):
+        for count, (extent, step, strides) in zip(counts, levels):
             if count > 1:
-                self._levels += (first, pitch, columns, entries, count, block, extent - block, *strides)
+                self._levels += (first, pitch, columns, entries, count, step, extent - step, *strides)
                 entries *= count
         self.reserve(8 * pitch * columns)
         self.arguments[name] = (first, first + entries, pitch)
@@ -58,7 +58,7 @@ class LocalMemory:
 
 
 class Table:
-    """A table as a kernel sees it. An entry is known by its word in local memory, from `start` up to `stop`."""
+    """A table as a kernel sees it. An entry is known by its word in the workspace, from `start` up to `stop`."""
 
     def __init__(self, name: str, columns: int = 1) -> None:
         self.start, self.stop, self._pitch = ir.parameters(name, S64, 3)
@@ -96,13 +96,13 @@ class Table:
                 yield self.get(entry), self.get(entry + distance), wraps
 
 
-def shared_bytes(offset: Value) -> Value:
+def workspace_at(offset: Value) -> Value:
     return ir.advance(ir.dynamic_shared_memory(), offset, U8)
 
 
 @contextmanager
 def once_a_thread() -> Iterator[None]:
-    """A device may keep local memory from one of a thread's groups to its next. It then clears the first word."""
+    """A device may keep the workspace from one of a thread's tasks to its next. It then clears the first word."""
     is_kept = ir.parameter("keeps_shared_memory", S64).differs(0)
     with ir.when(ir.load(ir.dynamic_shared_memory(), 0, S64, mask=is_kept).equal(0)):
         ir.store(ir.dynamic_shared_memory(), 0, ir.constant(1, S64))
@@ -119,12 +119,12 @@ def fill_tables(tables: Sequence[Table]) -> None:
     with ir.repeat():
         level = position.get()
         ir.leave_if(level >= ir.parameter("level_words", S64))
-        first, pitch, columns, entries, count, block, last = (
+        first, pitch, columns, entries, count, step, last = (
             ir.parameter("levels", S64, capacity, level + field, padded=True) for field in range(_LEVEL_FIELDS)
         )
         with ir.count(0, columns) as column, ir.count(1, count) as repeat:
             stride = ir.parameter("levels", S64, capacity, level + _LEVEL_FIELDS + column, padded=True)
-            gain, start = ir.minimum(repeat * block, last) * stride, first + column * pitch
+            gain, start = ir.minimum(repeat * step, last) * stride, first + column * pitch
             with ir.count(start, start + entries, _FILL_WIDTH) as word:
                 ir.store(memory, word + repeat * entries, ir.load(memory, word, S64, _FILL_WIDTH) + gain)
         position.set(level + _LEVEL_FIELDS + columns)

@@ -15,7 +15,7 @@ from lanewise.kernels.copy.cpu.panels import MOST_PANEL_ROWS
 
 # Measured on a Zen 3. Where nothing asks for more, 8 KB tiles were 10 to 20 % quicker than 16 KB.
 TILE_BYTES = 8 << 10
-MOST_TILE_BYTES = 256 << 10  # half of the second cache
+MOST_TILE_BYTES = 256 << 10  # half of L2
 _SHARED_TILE_BYTES = 64 << 10  # tiles shrink this far to give each core one. 32 KB was 8 % slower on two cores
 # The least that a tile should read and write in one place. A transposition that read 256 bytes took 1.4 times as long
 # as one that read 1 KB, and one that wrote 512 bytes 1.1 times as long as one that wrote 1 KB. Where a tile of narrow
@@ -25,8 +25,8 @@ WRITTEN_BYTES = 1024
 _FEW_STREAMS = 128
 LONG_RUN_BYTES = 1024  # a run this long hides the cost of its two ends
 SHORT_RUN_BYTES = 256  # a shorter run of the output is staged, so that the formula still gets whole vectors
-_LEAST_GROUP_WORK = 64 << 10
-_GROUPS_PER_CORE = 16
+_LEAST_TASK_WORK = 64 << 10
+_TASKS_PER_CORE = 16
 
 
 class Tiling(NamedTuple):
@@ -51,8 +51,7 @@ def choose_tiling(
     """The modes listed in `whole` are not cut."""
     crossing = [column for column in range(1, len(dtypes)) if _crosses(modes, column, dtypes[column])]
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
-    gapped = sum([_has_gaps(modes, column, dtypes[column]) for column in range(1, len(dtypes))])
-    budget = TILE_BYTES // size // (2 if gapped > 1 else 1)
+    budget = TILE_BYTES // size
     each_core = prod([mode.extent for mode in modes]) * size // cores
     most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
     wanted = {column: _read_elements(modes, column, dtypes[column]) for column in crossing}
@@ -93,19 +92,10 @@ def _crosses(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
     return steps != sorted(steps)
 
 
-def _has_gaps(modes: Sequence[Mode], column: int, dtype: DType) -> bool:
-    """Whether the column's rows are short and apart. Two such inputs and their buffers fill the first cache.
-
-    On a Zen 3, tiles of half the size then took 0.8 to 0.95 times as long.
-    """
-    is_short = len(modes) > 1 and modes[0].extent * dtype.bytes < LONG_RUN_BYTES
-    return is_short and modes[0].strides[column] == 1 and modes[1].strides[column] > modes[0].extent
-
-
 def _read_elements(modes: Sequence[Mode], column: int, dtype: DType) -> int:
     """Where a tile reads only a few places, the next tile goes on in each, and short reads do no harm.
 
-    The tile then fits the first cache: with 80 channels of f16, NCHW to NHWC took 0.85 times as long.
+    The tile then fits L1: with 80 channels of f16, NCHW to NHWC took 0.85 times as long.
     """
     _, nearest = min([(abs(mode.strides[column]), place) for place, mode in enumerate(modes) if mode.strides[column]])
     if nearest == 0:
@@ -126,13 +116,13 @@ def _cover(extents: list[int], modes: Sequence[Mode], column: int, elements: int
 
 
 def _balanced(extent: int, tile: int, line: int) -> int:
-    """Tiles that overlap little, and are a whole number of blocks or lines where they are that long."""
+    """Tiles that overlap little, and are a whole number of microtiles or lines where they are that long."""
     if tile >= extent:
         return extent
     grain = min(floor_power_of_two(tile), line)
     return min(extent, round_up(ceil_divide(extent, ceil_divide(extent, tile)), grain))
 
 
-def tiles_per_group(tiles: int, work: int, traits: Traits) -> int:
-    """Enough groups to even out the threads' shares, and no more: each begins with nothing prefetched."""
-    return ceil_divide(tiles, max(1, min(work // _LEAST_GROUP_WORK, _GROUPS_PER_CORE * traits.processors)))
+def tiles_per_task(tiles: int, work: int, traits: Traits) -> int:
+    """Enough tasks to even out the threads' shares, and no more: each begins with nothing prefetched."""
+    return ceil_divide(tiles, max(1, min(work // _LEAST_TASK_WORK, _TASKS_PER_CORE * traits.processors)))

@@ -1,4 +1,4 @@
-"""How a thread finds, reads and writes the elements of one chunk."""
+"""How a thread finds, reads and writes the elements of one vector."""
 
 from __future__ import annotations
 
@@ -13,31 +13,31 @@ from lanewise.blocks.vectors import load_elements, load_vector, realign, store_v
 from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED
 from lanewise.ir import Value
 from lanewise.ir.division import divide_small, small_reciprocal
-from lanewise.kernels.copy.gpu.spec import Access, Stage, TileSpec
+from lanewise.kernels.copy.gpu.spec import Access, CopySpec, Staged
 
 
-def local_units(bits: int) -> int:
-    """How far apart neighbours are in a stage's column. Counting bytes saves a multiplication for each element."""
+def shared_units(bits: int) -> int:
+    """How far apart neighbours are in shared memory. Counting bytes saves a multiplication for each element."""
     return max(bits // 8, 1)
 
 
-def slip_entries(slips: Sequence[tuple[int, int]]) -> list[int]:
-    """What `Tile.slips` reads: the period after which they all repeat, and then each one."""
-    entries = [entry for place, slip in slips for entry in (*small_reciprocal(place), slip)]
-    return [*ir.pack_radices([slips[-1][0]]), *entries]
+def jump_entries(jumps: Sequence[tuple[int, int]]) -> list[int]:
+    """What `BlockTile.jumps` reads: the period after which they all repeat, and then each one."""
+    entries = [entry for place, jump in jumps for entry in (*small_reciprocal(place), jump)]
+    return [*ir.pack_radices([jumps[-1][0]]), *entries]
 
 
-class Tile:
-    """The tile of the current group. Every pointer is aligned to a chunk, so an index tells its own alignment."""
+class BlockTile:
+    """The thread block's tile. Every pointer is aligned to a vector, so an index tells its own alignment."""
 
-    def __init__(self, spec: TileSpec) -> None:
+    def __init__(self, spec: CopySpec) -> None:
         self.spec = spec
         self.table, self._number = find_piece(ir.block_index(), spec.capacity)
         self._outer = self.walk("outer", spec.outer_modes)._replace(is_small=False)
         self._stages = {
             access.stage.column: access.stage
-            for sweep in spec.sweeps
-            for access in sweep.reads + sweep.writes
+            for phase in spec.phases
+            for access in phase.reads + phase.writes
             if access.stage
         }
 
@@ -54,7 +54,7 @@ class Tile:
         """Where a coordinate's data or a position ends."""
         return self.table.get("limits", self.spec.index_type, self.spec.columns, column)
 
-    def line(self, stage: Stage) -> tuple[Value, Value]:
+    def line(self, stage: Staged) -> tuple[Value, Value]:
         """From a line's first element to its lowest, which differ if strides are negative; and the line's length."""
         lowest, length = (self.table.get(f"line{stage.view}", self.spec.index_type, 2, field) for field in range(2))
         return lowest, length
@@ -64,8 +64,8 @@ class Tile:
         base = self.table.get("bases", self.spec.index_type, self.spec.columns, column)
         if stage := self._stages.get(column):
             bits, (lowest, _) = self.spec.bits[stage.view], self.line(stage)
-            first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.slips else 0)
-            return base + (first & vector_elements(bits) - 1) * local_units(bits)
+            first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.jumps else 0)
+            return base + (first & vector_elements(bits) - 1) * shared_units(bits)
         return self._outer.offset(base, self._number, column)
 
     def folds(self, view: int, coordinate_at: Callable[[int], Value]) -> Value | int:
@@ -81,44 +81,44 @@ class Tile:
                 total = (quotient * stride).to(spec.index_type) + total
         return total
 
-    def slips(self, stage: Stage, position: Value, width: int = 1) -> Value | int:
-        """What the stage's slips add to its offsets at `width` positions of the tile's run, from `position` on."""
-        if not stage.slips:
+    def jumps(self, stage: Staged, position: Value, width: int = 1) -> Value | int:
+        """What a view's jumps add to its shared offsets at `width` positions of the tile's run, from `position` on."""
+        if not stage.jumps:
             return 0
-        count = 3 + 3 * stage.slips
-        period, *entries = (self.table.get(f"slips{stage.view}", U32, count, field) for field in range(count))
+        count = 3 + 3 * stage.jumps
+        period, *entries = (self.table.get(f"jumps{stage.view}", U32, count, field) for field in range(count))
         start = self.origin(self.spec.folds[0][1]).to(U32)
         phase, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
         total = ir.constant(0, U32)
-        for multiplier, shift, slip in zip(entries[2::3], entries[3::3], entries[4::3]):
-            total = total - divide_small(phase, multiplier, shift) * slip
-            total = total + ((phase + position) * multiplier + places * multiplier >> shift) * slip
+        for multiplier, shift, jump in zip(entries[2::3], entries[3::3], entries[4::3]):
+            total = total - divide_small(phase, multiplier, shift) * jump
+            total = total + ((phase + position) * multiplier + places * multiplier >> shift) * jump
         return total.to(self.spec.index_type)
 
-    def holds_chunk(self, view: int, index: Value) -> Value:
-        """Whether the aligned chunk of this index has any of the view's span."""
+    def holds_vector(self, view: int, index: Value) -> Value:
+        """Whether the aligned vector of this index has any of the view's span."""
         unsigned = UNSIGNED[self.spec.index_type.bits]
         start, length = (self.table.get("spans", unsigned, 2 * len(self.spec.bits), 2 * view + end) for end in range(2))
         return index.to(unsigned) - start < length
 
-    def local_byte(self, stage: Stage, offset: Value) -> Value:
-        """Where an offset of a stage lies. Chunks trade places within 128 bytes, so that lines start in other banks."""
+    def shared_byte(self, stage: Staged, offset: Value) -> Value:
+        """Where a staged view's offset lies in shared memory."""
         byte = offset.to(U32) >> (1 if self.spec.bits[stage.view] == 4 else 0)
         return swizzled(byte, self.table.get(f"swizzle{stage.view}", U32)) if stage.is_swizzled else byte
 
 
-class Chunk:
+class Vector:
     """`width` elements from a position in one row's run. `exists` is false beyond the end of the space."""
 
     def __init__(
-        self, tile: Tile, rows: Walk, run: Walk | Period, row: Value, position: Value, width: int, exists: Value
+        self, tile: BlockTile, rows: Walk, run: Walk | Period, row: Value, position: Value, width: int, exists: Value
     ):
         self._tile, self._rows, self._run, self._row = tile, rows, run, row
         self._position, self.width, self.exists = position, width, exists
 
-    def front(self, width: int) -> Chunk:
+    def front(self, width: int) -> Vector:
         """The first few elements."""
-        return Chunk(self._tile, self._rows, self._run, self._row, self._position, width, self.exists)
+        return Vector(self._tile, self._rows, self._run, self._row, self._position, width, self.exists)
 
     def is_data(self) -> Value | None:
         """False for the elements that are padding."""
@@ -128,14 +128,14 @@ class Chunk:
         )
 
     def read(self, access: Access, mask: Value | None) -> Value:
-        """The chunk's elements; of those that are the same, only the first."""
+        """The vector's elements; of those that are the same, only the first."""
         bits = self._tile.spec.bits[access.view]
-        if access.pattern in ("same", "scattered") or self.width == 1:
+        if access.pattern in ("broadcast", "scattered") or self.width == 1:
             return self._read_elements(access, bits, mask)
         index = self._index(access, 1, is_contiguous=True)
-        if access.pattern == "vector":
+        if access.pattern == "aligned":
             return unpack(self._read_aligned(access, index, mask), bits)
-        units = local_units(bits) if access.stage else 1
+        units = shared_units(bits) if access.stage else 1
         skipped = index & self.width * units - 1
         low = self._read_aligned(access, index - skipped, mask)
         is_needed = ir.all_of([mask, skipped.differs(0)])
@@ -145,24 +145,24 @@ class Chunk:
     def write(self, access: Access, value: Value) -> None:
         tile, bits = self._tile, self._tile.spec.bits[access.view]
         value = ir.fit(value, value.dtype, self.width)
-        is_vector = access.pattern == "vector"
-        index = self._index(access, 1 if is_vector else self.width, is_vector)
+        is_aligned = access.pattern == "aligned"
+        index = self._index(access, 1 if is_aligned else self.width, is_aligned)
         if access.stage:
-            parts = [value] if is_vector else value.elements()
-            for byte, part in zip(tile.local_byte(access.stage, index).elements(), parts):
+            parts = [value] if is_aligned else value.elements()
+            for byte, part in zip(tile.shared_byte(access.stage, index).elements(), parts):
                 store_vector(ir.advance(ir.dynamic_shared_memory(), byte, U8), 0, bits, part)
-        elif is_vector:
+        elif is_aligned:
             store_vector(tile.pointer(access.view), index, bits, value)
         else:
             ir.store(tile.pointer(access.view), index, value)
 
     def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
         width = self.width if access.pattern == "scattered" else 1
-        index = self._index(access, width, is_contiguous=access.pattern in ("vector", "shifted"))[:: access.repeat]
+        index = self._index(access, width, is_contiguous=access.pattern in ("aligned", "misaligned"))[:: access.repeat]
         if access.stage:
             pointers = [
                 ir.advance(ir.dynamic_shared_memory(), byte, U8)
-                for byte in self._tile.local_byte(access.stage, index).elements()
+                for byte in self._tile.shared_byte(access.stage, index).elements()
             ]
             value = ir.join([ir.load(pointer, 0, UNSIGNED[max(bits, 8)]) for pointer in pointers])
             return value if bits >= 8 else half_of(value, index)
@@ -174,13 +174,13 @@ class Chunk:
     def _read_aligned(self, access: Access, index: Value, mask: Value | None) -> Value:
         tile, bits = self._tile, self._tile.spec.bits[access.view]
         if access.stage:
-            pointer = ir.advance(ir.dynamic_shared_memory(), tile.local_byte(access.stage, index), U8)
+            pointer = ir.advance(ir.dynamic_shared_memory(), tile.shared_byte(access.stage, index), U8)
             return load_vector(pointer, self.width * bits // 8, mask)
-        # A chunk may be part data and part padding, which the input need not have.
+        # A vector may be part data and part padding, which the input need not have.
         is_padded = bool(tile.spec.bounds)
         if is_padded:
-            mask = ir.all_of([mask, tile.holds_chunk(access.view, index)])
-        covering = is_padded or access.pattern == "shifted"
+            mask = ir.all_of([mask, tile.holds_vector(access.view, index)])
+        covering = is_padded or access.pattern == "misaligned"
         return load_vector(tile.address(access.view, index), self.width * bits // 8, mask, covering)
 
     def _index(self, access: Access, width: int, is_contiguous: bool) -> Value:
@@ -191,10 +191,10 @@ class Chunk:
         else:
             index = self._rows.offset(tile.origin(column), self._row, column)
             if is_contiguous:
-                units = local_units(spec.bits[access.view]) if access.stage else 1
+                units = shared_units(spec.bits[access.view]) if access.stage else 1
                 index = index + self._position.to(spec.index_type) * units
         if access.stage:
-            return index + tile.slips(access.stage, self._position, width)
+            return index + tile.jumps(access.stage, self._position, width)
         return index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
 
     def _offset(self, column: int, width: int) -> Value:

@@ -1,4 +1,4 @@
-"""The order in which groups take tiles, so that what two tiles share is still in the cache for the second."""
+"""The order in which thread blocks take tiles, so that what two tiles share is still in L2 for the second."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def order_tiles(tiling: Tiling, bits: Sequence[int], traits: Traits) -> list[int
 
 
 def _largest_reused(space: Space, bits: Sequence[int], traits: Traits) -> int | None:
-    """The broadcast view that would leave the cache between its uses, if any: 80 MB read twice take 1.28, not 1.00."""
+    """The broadcast view that would leave L2 between its uses, if any: 80 MB read twice take 1.28, not 1.00."""
     largest, most_bits = None, traits.cache_bytes * 8 // 16
     for column in range(1, len(bits)):
         distinct = prod([mode.extent for mode in space.modes if mode.strides[column]])

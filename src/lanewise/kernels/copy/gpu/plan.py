@@ -1,4 +1,4 @@
-"""From a problem to the launch of a tile kernel."""
+"""From a problem to the launch of the copy kernel."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from lanewise.core.space import Space, normalise
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch, Number
-from lanewise.kernels.copy.gpu.access import local_units, slip_entries
+from lanewise.kernels.copy.gpu import tuning
+from lanewise.kernels.copy.gpu.access import jump_entries, shared_units
 from lanewise.kernels.copy.gpu.banks import choose_bands, choose_swizzle
-from lanewise.kernels.copy.gpu.lanes import plan_in_lanes
+from lanewise.kernels.copy.gpu.kernel import CopyKernel
 from lanewise.kernels.copy.gpu.order import order_tiles
 from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
 from lanewise.kernels.copy.gpu.shape import few_channels
-from lanewise.kernels.copy.gpu.spec import Access, Stage, Sweep, TileSpec
-from lanewise.kernels.copy.gpu.stage import StageLayout
+from lanewise.kernels.copy.gpu.spec import Access, Phase, Staged
+from lanewise.kernels.copy.gpu.staging import SharedLayout
+from lanewise.kernels.copy.gpu.subgroups import plan_by_subgroups
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
-from lanewise.kernels.copy.gpu.tuning import TUNING, Tuning
 from lanewise.kernels.copy.problem import Problem
 
 NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with room for a tile's overhang
@@ -35,14 +36,14 @@ NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with roo
 class Description(NamedTuple):
     space: Space
     tile: list[int]
-    sweep: Sweep
+    phase: Phase
 
     def __str__(self) -> str:
-        reads = ", ".join(("staged " if access.stage else "") + access.pattern for access in self.sweep.reads)
+        reads = ", ".join(("staged " if access.stage else "") + access.pattern for access in self.phase.reads)
         return (
             f"axes (extent:strides, outputs first) {self.space}\n"
-            f"tile {'x'.join(map(str, self.tile))}, chunks of {self.sweep.width}"
-            f"{' with edges' if self.sweep.has_edges else ''}, reads: {reads or 'none'}"
+            f"tile {'x'.join(map(str, self.tile))}, vectors of {self.phase.width}"
+            f"{' with edges' if self.phase.has_edges else ''}, reads: {reads or 'none'}"
         )
 
 
@@ -58,28 +59,28 @@ def from_aligned_address(view: View) -> View:
     return view._replace(offset=view.offset + view.misalignment * 8 // view.dtype.bits)
 
 
-def _span_in_chunks(view: View) -> tuple[int, int]:
-    """The first index of the aligned chunks that hold a view, and the elements in them."""
+def _span_in_vectors(view: View) -> tuple[int, int]:
+    """The first index of the aligned vectors that hold a view, and the elements in them."""
     start, stop = view.span()
     first, last = (start + view.misalignment) // ir.VECTOR_BYTES, ceil_divide(stop + view.misalignment, ir.VECTOR_BYTES)
-    per_chunk = vector_elements(view.dtype.bits)
-    return first * per_chunk, (last - first) * per_chunk
+    per_vector = vector_elements(view.dtype.bits)
+    return first * per_vector, (last - first) * per_vector
 
 
-def plan_launches(problem: Problem, traits: Traits, tuning: Tuning = TUNING) -> list[Launch]:
-    return [plan_in_lanes(problem, traits) or _Planner(problem, traits, tuning).launch()]
+def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
+    return [plan_by_subgroups(problem, traits) or _Planner(problem, traits).launch()]
 
 
 class _Planner:
     """Collects a kernel's columns and arguments. A column has a base, and a stride in each mode."""
 
-    def __init__(self, problem: Problem, traits: Traits, tuning: Tuning) -> None:
-        self.problem, self.traits, self.tuning = problem, traits, tuning
+    def __init__(self, problem: Problem, traits: Traits) -> None:
+        self.problem, self.traits = problem, traits
         self.views = (*problem.outputs, *problem.inputs)
         space = normalise([from_aligned_address(view) for view in self.views])
         self.bits = bits = tuple([view.dtype.bits for view in self.views])
         self.outputs = len(problem.outputs)
-        self.tiling = choose_tiling(space, bits, problem, traits, tuning)
+        self.tiling = choose_tiling(space, bits, problem, traits)
         self.space = space = self.tiling.space
         self.tile = self.tiling.tile
         self.strides = [list(mode.strides) for mode in space.modes]
@@ -98,12 +99,12 @@ class _Planner:
             Access(column, pattern_of(space, run, column, self.bits[column], column < self.outputs), stages.get(column))
             for column in range(len(views))
         ]
-        sweeps = [self._add_sweep(0, run, self.tiling.unroll, accesses[self.outputs :], accesses[: self.outputs])]
+        phases = [self._add_phase(0, run, self.tiling.unroll, accesses[self.outputs :], accesses[: self.outputs])]
         for column, stage in stages.items():
             if column < self.outputs:
-                sweeps.append(self._add_copy_out(len(sweeps), stage))
-        spans = [_span_in_chunks(view) for view in views]
-        groups, outer_modes = self._add_outer_walk()
+                phases.append(self._add_copy_out(len(phases), stage))
+        spans = [_span_in_vectors(view) for view in views]
+        blocks, outer_modes = self._add_outer_walk()
         for name, indices, extents in self.walks:
             strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
             self.arguments |= walk_arguments(name, [extents[index] for index in indices], strides)
@@ -120,7 +121,7 @@ class _Planner:
             ],
             **{f"number{index}": (Number(position),) for index, position in enumerate(self.problem.numbers)},
         }
-        spec = TileSpec(
+        spec = CopyKernel(
             self.problem.computation,
             self.bits,
             index_type,
@@ -129,10 +130,10 @@ class _Planner:
             outer_modes,
             tuple([(bound.coordinate, run.moves(space, bound.coordinate)) for bound in space.bounds]),
             tuple([(fold.column, fold.coordinate) for fold in space.folds]),
-            tuple(sweeps),
+            tuple(phases),
         )
         work = space.size * sum(self.bits) // 8
-        return Launch(spec, groups, self.arguments, self.shared_bytes, work, Description(space, self.tile, sweeps[0]))
+        return Launch(spec, blocks, self.arguments, self.shared_bytes, work, Description(space, self.tile, phases[0]))
 
     def _add_column(self, strides: Sequence[int], base: int = 0, limit: int = 0) -> int:
         for row, stride in zip(self.strides, strides):
@@ -147,28 +148,28 @@ class _Planner:
         strides[index] = stride
         return self._add_column(strides, limit=self.space.modes[index].extent * stride)
 
-    def _add_stage(self, view: int, layout: StageLayout) -> Stage:
+    def _add_stage(self, view: int, layout: SharedLayout) -> Staged:
         bits = self.bits[view]
-        base = self.shared_bytes * (2 if bits == 4 else 1) - layout.lowest * local_units(bits)
+        base = self.shared_bytes * (2 if bits == 4 else 1) - layout.lowest * shared_units(bits)
         shift = choose_swizzle(layout, self.tile, bits, self.tiling.run.width)
         self.shared_bytes += layout.size
         self.walks.append((f"lines{view}", layout.line_modes, self.tiling.touched))
         lines = prod([self.tiling.touched[index] for index in layout.line_modes])
-        # A thread that copies several chunks of a line finds the line only once.
-        chunks = layout.chunks_per_line
-        line_threads = self.tuning.narrowing_line_threads if bits > self.bits[0] else self.tuning.line_threads
-        turns = max(min(chunks // line_threads, lines * chunks // self.tiling.threads), 1)
-        self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(chunks, turns), 2), chunks))
-        self.arguments[f"line{view}"] = (layout.lowest, chunks * vector_elements(bits))
+        # A thread that copies several vectors of a line finds the line only once.
+        vectors = layout.vectors_per_line
+        line_threads = tuning.NARROWING_LINE_THREADS if bits > self.bits[0] else tuning.LINE_THREADS
+        turns = max(min(vectors // line_threads, lines * vectors // self.tiling.threads), 1)
+        self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(vectors, turns), 2), vectors))
+        self.arguments[f"line{view}"] = (layout.lowest, vectors * vector_elements(bits))
         self.arguments[f"swizzle{view}"] = (shift,)
-        if layout.slips:
-            self.arguments[f"slips{view}"] = slip_entries(layout.slips)
+        if layout.jumps:
+            self.arguments[f"jumps{view}"] = jump_entries(layout.jumps)
         column = self._add_column(layout.strides, base)
         # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
         is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
-        return Stage(view, column, max(len(layout.line_modes), 1), is_swizzled, len(layout.slips))
+        return Staged(view, column, max(len(layout.line_modes), 1), is_swizzled, len(layout.jumps))
 
-    def _add_sweep(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Sweep:
+    def _add_phase(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Phase:
         tile, last = self.tile, run.modes[-1]
         run_column = self._add_position(last, run.length // tile[last])
         # One column at least, so that a tile which happens to hold all rows takes the same kernel.
@@ -180,11 +181,11 @@ class _Planner:
         if is_periodic := run.is_periodic(tile):
             if not number and len(run.modes) == 1 and (few := few_channels(self.space)) and few < live:
                 live = few
-                reads = [read if read.pattern == "same" else read._replace(pattern="scattered") for read in reads]
+                reads = [read if read.pattern == "broadcast" else read._replace(pattern="scattered") for read in reads]
             reads = self._add_period(number, run, reads, writes)
         # A periodic run has no use for its walk, unless its launch is merged with one that has edges.
         self.walks.append((f"run{number}", run.modes[:1] if is_periodic else run.modes, tile))
-        self.arguments[f"chunks{number}"] = grid_entries(rows, run.chunks)
+        self.arguments[f"vectors{number}"] = grid_entries(rows, run.vectors)
         self.arguments[f"ends{number}"] = (run.length, run.alignment - 1, run.alignment - 1 if run.overhangs else 0)
         # The most edge elements in a row of a tile that holds neither end of the run, its start, its end, or both.
         edges = (0, run.alignment - 1, run.tail_elements, run.edge_elements) if run.edge_elements else (0,) * 4
@@ -197,16 +198,16 @@ class _Planner:
             self._add_bands(number, run, rows)
         run_modes = 0 if is_periodic else len(run.modes)
         shape = (run.width, live, unroll, run_modes, len(run.rows), run.edge_elements > 0, is_banded)
-        return Sweep(*shape, run_column, row_columns, tuple(reads), tuple(writes))
+        return Phase(*shape, run_column, row_columns, tuple(reads), tuple(writes))
 
     def _add_bands(self, number: int, run: Run, rows: int) -> None:
-        band, spacing = choose_bands(self.tiling, run, rows, self.bits, self.tuning)
+        band, spacing = choose_bands(self.tiling, run, rows, self.bits)
         self.arguments[f"bands{number}"] = (band.bit_length() - 1, spacing.bit_length() - 1, rows)
-        items, *division = grid_entries(round_up(ceil_divide(rows, band), spacing), run.chunks)
-        self.arguments[f"chunks{number}"] = (round_up(items, 8) * band, *division)
+        items, *division = grid_entries(round_up(ceil_divide(rows, band), spacing), run.vectors)
+        self.arguments[f"vectors{number}"] = (round_up(items, 8) * band, *division)
 
     def _add_period(self, number: int, run: Run, reads: list[Access], writes: list[Access]) -> list[Access]:
-        """Say where a chunk's elements lie in each column that is not contiguous. Gives the reads with repeats."""
+        """Say where a vector's elements lie in each column that is not contiguous. Gives the reads with repeats."""
         scattered = [access for access in reads + writes if access.pattern == "scattered"]
         columns = [access.stage.column if access.stage else access.view for access in scattered]
         extents = [self.tile[index] for index in run.modes]
@@ -218,12 +219,12 @@ class _Planner:
             for access in reads
         ]
 
-    def _add_copy_out(self, number: int, stage: Stage) -> Sweep:
+    def _add_copy_out(self, number: int, stage: Staged) -> Phase:
         space, view, bits = self.space, stage.view, self.bits[stage.view]
         width = choose_width(space, view, bits, bits)
-        run = choose_run(space, self.tile, view, width, 0, self.tuning)
+        run = choose_run(space, self.tile, view, width, 0)
         pattern = pattern_of(space, run, view, bits, is_written=True)
-        return self._add_sweep(number, run, 1, [Access(view, pattern, stage)], [Access(view, pattern)])
+        return self._add_phase(number, run, 1, [Access(view, pattern, stage)], [Access(view, pattern)])
 
     def _add_outer_walk(self) -> tuple[int, int]:
         """Gives the number of tiles, and of the modes that count them."""

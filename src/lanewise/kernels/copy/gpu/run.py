@@ -1,4 +1,4 @@
-"""How a sweep divides a tile into rows and a run, and how each view lies along that run."""
+"""How a phase divides a tile into rows and a run, and how each view lies along that run."""
 
 from __future__ import annotations
 
@@ -10,32 +10,32 @@ from typing import NamedTuple
 from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
+from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.shape import contiguous_elements, own_order
 from lanewise.kernels.copy.gpu.spec import Pattern
-from lanewise.kernels.copy.gpu.tuning import Tuning
 
-MAX_WIDTH = 16  # wider chunks of 4-bit elements would only cost registers
+MAX_WIDTH = 16  # wider vectors of 4-bit elements would only cost registers
 
 
 class Run(NamedTuple):
-    leader: int  # the column whose chunks are aligned
+    leader: int  # the column whose vectors are aligned
     modes: list[int]
     rows: list[int]  # the tile's other modes
     length: int  # in a whole tile
     width: int
-    edge_elements: int  # the most that a row can have outside its whole chunks
+    edge_elements: int  # the most that a row can have outside its whole vectors
     tail_elements: int  # the most of those that come after them
-    alignment: int  # each row's first chunk starts at a multiple of this many elements
-    # Whether a row goes on past the tile, up to the next tile's first chunk. Then only the run's own ends have edges.
+    alignment: int  # each row's first vector starts at a multiple of this many elements
+    # Whether a row goes on past the tile, up to the next tile's first vector. Then only the run's own ends have edges.
     overhangs: bool
 
     @property
-    def chunks(self) -> int:
-        """The most whole chunks in a row."""
+    def vectors(self) -> int:
+        """The most whole vectors in a row."""
         return (round_up(self.length, self.alignment) if self.overhangs else self.length) // self.width
 
     def is_periodic(self, tile: Sequence[int]) -> bool:
-        """Whether all chunks hold the same digits of all modes but the last."""
+        """Whether all vectors hold the same digits of all modes but the last."""
         return self.width > 1 and not self.edge_elements and self.width % (self.length // tile[self.modes[-1]]) == 0
 
     def moves(self, space: Space, column: int) -> bool:
@@ -43,7 +43,7 @@ class Run(NamedTuple):
 
 
 def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) -> int:
-    """The elements in a chunk: one access of the widest view, unless the leader's stretches are too short for it."""
+    """The elements in a vector: one access of the widest view, unless the leader's stretches are too short for it."""
     order = own_order(space, leader)
     length = contiguous_elements(space, leader, order)
     width = min(vector_elements(widest_bits), MAX_WIDTH)
@@ -55,12 +55,10 @@ def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) 
     return max(gcd(width, length, space.bases[leader], *starts), 8 // leader_bits)
 
 
-def choose_run(
-    space: Space, tile: Sequence[int], leader: int, width: int, sector: int, tuning: Tuning, is_single: bool = False
-) -> Run:
-    """Take the leader's contiguous modes until chunks fit evenly or the edges are a small part.
+def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, sector: int, is_single: bool = False) -> Run:
+    """Take the leader's contiguous modes until vectors fit evenly or the edges are a small part.
 
-    `sector` is how many elements no two tiles should share, or 0 if the sweep must keep to the tile. With
+    `sector` is how many elements no two tiles should share, or 0 if the phase must keep to the tile. With
     `is_single`, the run is the first mode alone.
     """
     order = own_order(space, leader) if leader else range(len(tile))
@@ -71,7 +69,7 @@ def choose_run(
         is_even = gcd(length, space.bases[leader], *steps) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length
         # Once elements are decoded one by one, another mode costs little.
-        is_long = length >= tuning.long_run_chunks * width * (4 if len(taken) > 1 else 1)
+        is_long = length >= tuning.LONG_RUN_VECTORS * width * (4 if len(taken) > 1 else 1)
         if is_even or is_long or not continues or tile[index] == 1:
             break
         taken.append(index)
@@ -93,7 +91,7 @@ def choose_run(
 
 
 def with_overhang(space: Space, tile: Sequence[int], run: Run) -> list[int]:
-    """The extents of all that a sweep of this tile may touch."""
+    """The extents of all that a phase of this tile may touch."""
     extents, last = list(tile), run.modes[-1]
     if run.overhangs:
         extra = ceil_divide(run.alignment - 1, run.length // tile[last])
@@ -106,7 +104,7 @@ def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool)
     if any(run.moves(space, fold.coordinate) for fold in folds):
         return "scattered"
     if not run.moves(space, column) and not is_written:
-        return "same"
+        return "broadcast"
     length = 1
     for index in run.modes:
         if space.modes[index].strides[column] != length:
@@ -117,8 +115,8 @@ def pattern_of(space: Space, run: Run, column: int, bits: int, is_written: bool)
     differences = [mode.strides[column] - mode.strides[run.leader] for mode in space.modes]
     differences += [space.bases[column] - space.bases[run.leader], *(fold.stride for fold in folds)]
     if gcd(*differences) % run.width == 0 and run.width * bits >= 8:
-        return "vector"
-    return "shifted" if run.width * bits >= 32 and not is_written else "scattered"
+        return "aligned"
+    return "misaligned" if run.width * bits >= 32 and not is_written else "scattered"
 
 
 def repeat_of(space: Space, run: Run, column: int) -> int:

@@ -2,7 +2,7 @@
 
 Memory is fastest in long contiguous stretches. Each view that sets its own order (the first output, and every staged
 one) pays an overhead for each stretch. A tile starts as one element and doubles along the next mode of whichever view
-pays most, until it fills its share of threads or local memory.
+pays most, until it fills its share of threads or shared memory.
 
 Dearest of all is an output row that ends inside a sector, since memory reads such a sector before it writes it. Short
 odd rows are therefore joined into long ones: by `flatten`, or else by a tile that holds several of them whole.
@@ -20,12 +20,12 @@ from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Fold, Mode, Space
 from lanewise.core.traits import SECTOR_BITS
-from lanewise.kernels.copy.gpu.tuning import Tuning
+from lanewise.kernels.copy.gpu import tuning
 
-CHUNK_BITS = ir.VECTOR_BYTES * 8
+VECTOR_BITS = ir.VECTOR_BYTES * 8
 _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to save a ragged tile
 
-# How a view is reached: as the output's chunks fall; a few elements a thread, from where they lie; or by local memory.
+# How a view is reached: as the output's vectors fall; in short vectors, from where it lies; or through shared memory.
 Route = Literal["plain", "gathered", "staged"]
 
 
@@ -53,44 +53,42 @@ def few_channels(space: Space) -> int | None:
     return limits[0] if limits and limits[0] <= 4 else None
 
 
-def choose_route(space: Space, column: int, bits: int, is_cached: bool, tuning: Tuning) -> Route:
+def choose_route(space: Space, column: int, bits: int, is_cached: bool) -> Route:
     order = own_order(space, column)
     modes = space.modes
     if not order or any(fold.column == 0 for fold in space.folds):
         return "plain"
     if folds := [fold for fold in space.folds if fold.column == column]:
-        # Ragged blocks along the run. With chunks shorter than a block, a set of lanes reads from fewer at once.
+        # Ragged layout blocks along the run. With vectors shorter than one, a warp reads from fewer at once.
         block = max(fold.divisor * (modes[0].strides[fold.coordinate] != 0) for fold in folds)
-        is_shared = modes[0].strides[column] == 1 and block > tuning.gather_width
-        return "gathered" if is_shared and bits == tuning.gathered_block_bits else "plain"
+        is_shared = modes[0].strides[column] == 1 and block > tuning.GATHER_WIDTH
+        return "gathered" if is_shared and bits == tuning.GATHERED_BLOCK_BITS else "plain"
     distinct = prod(modes[index].extent for index in order)
     is_reused = distinct * 8 <= space.size
-    if is_reused and (abs(modes[0].strides[column]) <= 1 or distinct * bits <= tuning.cached_bytes * 8):
+    if is_reused and (abs(modes[0].strides[column]) <= 1 or distinct * bits <= tuning.CACHED_BYTES * 8):
         return "plain"
     direct = contiguous_elements(space, column, range(len(modes)))
-    if direct * bits >= tuning.direct_bytes * 8:
+    if direct * bits >= tuning.DIRECT_BYTES * 8:
         return "plain"
     is_in_order = order == tuple(sorted(order)) and order[0] == 0
-    if is_in_order and direct > 1 and (direct == space.size or direct * bits % CHUNK_BITS == 0):
+    if is_in_order and direct > 1 and (direct == space.size or direct * bits % VECTOR_BITS == 0):
         return "plain"
     nearest, farthest = modes[order[0]], modes[order[-1]]
-    if is_cached and bits == 64 and prod(mode.extent for mode in modes[: order[0]]) <= tuning.gathered_rows:
-        return "gathered"
     if nearest.strides[column] == 1 and abs(farthest.strides[column]) * farthest.extent == distinct:
         return "staged"  # it is dense
-    least = fetched_bits(space, column, bits, space.size, tuning)
-    excess = tuning.cached_gather_excess if is_cached and bits >= 32 else tuning.gather_excess
-    is_near = fetched_bits(space, column, bits, tuning.threads, tuning) <= least * excess
-    return "gathered" if is_near and least >= tuning.gather_bits else "staged"
+    least = fetched_bits(space, column, bits, space.size)
+    excess = tuning.CACHED_GATHER_EXCESS if is_cached and bits >= 32 else tuning.GATHER_EXCESS
+    is_near = fetched_bits(space, column, bits, tuning.THREADS) <= least * excess
+    return "gathered" if is_near and least >= tuning.GATHER_BITS else "staged"
 
 
-def fetched_bits(space: Space, column: int, bits: int, count: int, tuning: Tuning) -> float:
+def fetched_bits(space: Space, column: int, bits: int, count: int) -> float:
     """How much memory fetches for each of a view's first `count` elements in the output's order, gaps included."""
     steps = []
     for mode in space.modes:
         steps.append((abs(mode.strides[column]) * bits, min(mode.extent, count)))
         count = ceil_divide(count, steps[-1][1])
-    span, elements = tuning.fetch_bytes * 8, 1
+    span, elements = tuning.FETCH_BYTES * 8, 1
     for step, extent in sorted(steps):
         if step >= span:
             break
@@ -98,24 +96,24 @@ def fetched_bits(space: Space, column: int, bits: int, count: int, tuning: Tunin
     return span / elements
 
 
-def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tuning) -> Space:
+def flatten(space: Space, staged: Sequence[int], bits: Sequence[int]) -> Space:
     """Fuse the output's inner modes if they end inside a sector, so that a tile may end anywhere in them.
 
-    The other views get folds for it, which suits a stage only where those modes take long steps. Steps that are no
-    whole chunks cost each element a division, so they are taken only to join rows that a tile could not hold whole.
+    The other views get folds for it, which suits staging only where those modes take long steps. Steps that are no
+    whole vectors cost each element a division, so they are taken only to join rows that a tile could not hold whole.
     """
     modes, lengths, aligned = space.modes, [1], 0
     for index, mode in enumerate(modes):
         steps, length = [abs(mode.strides[column]) * bits[column] for column in staged], lengths[-1]
-        is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.flat_bytes * 8
-        if is_enough or min(steps) < tuning.direct_bytes * 8 or mode.strides[0] != length:
+        is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.FLAT_BYTES * 8
+        if is_enough or min(steps) < tuning.DIRECT_BYTES * 8 or mode.strides[0] != length:
             break
         lengths.append(length * mode.extent)
-        aligned += aligned == index and gcd(*steps) % CHUNK_BITS == 0
+        aligned += aligned == index and gcd(*steps) % VECTOR_BITS == 0
     count, sizes = len(lengths) - 1, [length * bits[0] // 8 for length in lengths]
-    if sizes[count - 1] < tuning.slipping_bytes[0] or sizes[count] < tuning.slipping_bytes[1] or lengths[-1] >= 1 << 31:
+    if sizes[count - 1] < tuning.JUMPING_BYTES[0] or sizes[count] < tuning.JUMPING_BYTES[1] or lengths[-1] >= 1 << 31:
         count = aligned
-    if count - aligned > tuning.most_slipping_byte_modes and bits[0] == 8:
+    if count - aligned > tuning.MOST_JUMPING_BYTE_MODES and bits[0] == 8:
         count = aligned
     if count < 2 or space.folds or space.bounds:
         return space
@@ -129,7 +127,7 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int], tuning: Tu
 
 
 def choose_extents(
-    space: Space, columns: Sequence[int], bits: Sequence[int], capacity: int, least: Sequence[int], tuning: Tuning
+    space: Space, columns: Sequence[int], bits: Sequence[int], capacity: int, least: Sequence[int]
 ) -> list[int]:
     """The extents of a tile of about `capacity` elements, for the views in `columns`. It grows from `least`."""
     modes = space.modes
@@ -143,10 +141,10 @@ def choose_extents(
             while order and tile[order[0]] == modes[order[0]].extent:
                 lengths[number] *= tile[order.pop(0)]
             if order:
-                overhead = tuning.staged_overhead
+                overhead = tuning.STAGED_OVERHEAD
                 if not number:
-                    overhang = _overhang_cost(lengths[0], modes[order[0]].extent, bits[0], staged_bits, tuning)
-                    overhead = (tuning.packed_overhead if bits[0] == 4 else tuning.written_overhead) + overhang
+                    overhang = _overhang_cost(lengths[0], modes[order[0]].extent, bits[0], staged_bits)
+                    overhead = (tuning.PACKED_OVERHEAD if bits[0] == 4 else tuning.WRITTEN_OVERHEAD) + overhang
                 if (cost := overhead / (lengths[number] * tile[order[0]])) > highest:
                     worst, highest = number, cost
         if worst < 0:
@@ -175,13 +173,13 @@ def choose_extents(
     return [_balance(mode.extent, extent, granule) for mode, extent, granule in zip(modes, tile, granules)]
 
 
-def _overhang_cost(inner: int, extent: int, bits: int, staged_bits: int, tuning: Tuning) -> int:
+def _overhang_cost(inner: int, extent: int, bits: int, staged_bits: int) -> int:
     """What it costs that a written stretch ends inside a sector. It is some of `extent` times `inner` elements."""
     cost = min(inner * bits // 8, 96) if inner * bits % SECTOR_BITS else 0  # rows overhang by all of the inner modes
-    is_long_and_odd = inner == 1 and extent * bits % SECTOR_BITS and extent * bits >= tuning.short_row_bytes * 8
+    is_long_and_odd = inner == 1 and extent * bits % SECTOR_BITS and extent * bits >= tuning.SHORT_ROW_BYTES * 8
     if is_long_and_odd and staged_bits and (bits == 8 or bits < staged_bits):
         # A sector of narrow elements is many more lines to stage.
-        cost += tuning.overhang_overhead * max(staged_bits // bits, 1)
+        cost += tuning.OVERHANG_OVERHEAD * max(staged_bits // bits, 1)
     return cost
 
 

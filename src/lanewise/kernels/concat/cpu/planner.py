@@ -13,14 +13,14 @@ from lanewise.core.space import Mode
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Launch, Number
-from lanewise.kernels.copy.cpu.blocks import MOST_INTERLEAVED, Block
+from lanewise.kernels.concat.cpu.kernel import FEW_PIECES, MOST_OUTER_MODES, MOST_PIECES, ConcatSpec, Piece, Whole
+from lanewise.kernels.concat.cpu.planes import Planes
+from lanewise.kernels.concat.space import ConcatSpace, normalise_concat
 from lanewise.kernels.copy.cpu.elements import padded_pitch
-from lanewise.kernels.copy.cpu.join_kernel import FEW_PIECES, MOST_OUTER_MODES, MOST_PIECES, JoinSpec, Piece, Whole
-from lanewise.kernels.copy.cpu.planes import Planes
+from lanewise.kernels.copy.cpu.loop import BUFFER_SLACK, loop_arguments, outgrows_cache
+from lanewise.kernels.copy.cpu.microtiles import MOST_INTERLEAVED, Microtile
 from lanewise.kernels.copy.cpu.records import words_of
-from lanewise.kernels.copy.cpu.stream import BUFFER_SLACK, outgrows_cache, stream_arguments
-from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_group
-from lanewise.kernels.copy.joint import Joint, find_joint
+from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_task
 from lanewise.kernels.copy.problem import Problem
 
 RANGE_BYTES = 4096
@@ -50,20 +50,20 @@ class _Batch(NamedTuple):
 
 
 def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, traits: Traits) -> list[Launch] | None:
-    joint = find_joint(pieces, whole, axis, is_split)
-    if joint is None or len(joint.outer) > MOST_OUTER_MODES or (joint.block and len(pieces) > MOST_PIECES):
+    space = normalise_concat(pieces, whole, axis, is_split)
+    if space is None or len(space.outer) > MOST_OUTER_MODES or (space.block and len(pieces) > MOST_PIECES):
         return None
-    columns, single = whole.padded[axis] * joint.inner.extent, Mode(1, (0,) * len(joint.views))
+    columns, single = whole.padded[axis] * space.inner.extent, Mode(1, (0,) * len(space.views))
     # Tiles go from row to row first. Where pieces are long they should go along them, so each row stands alone.
-    is_long = columns * whole.dtype.bytes >= TILE_BYTES * len(pieces) and not joint.block
-    front = [single] if is_long and len(joint.outer) < MOST_OUTER_MODES else []
-    joint = joint._replace(outer=(*front, *joint.outer, *[single] * MOST_OUTER_MODES))
-    records = _records(joint)
+    is_long = columns * whole.dtype.bytes >= TILE_BYTES * len(pieces) and not space.block
+    front = [single] if is_long and len(space.outer) < MOST_OUTER_MODES else []
+    space = space._replace(outer=(*front, *space.outer, *[single] * MOST_OUTER_MODES))
+    records = _records(space)
     if records is None:
         return None
-    if whole.size >= _LARGE_PIECE * len(pieces) and _are_better_apart(joint, records, columns):
+    if whole.size >= _LARGE_PIECE * len(pieces) and _are_better_apart(space, records, columns):
         return None
-    addresses = list(map(Address.of, joint.views, joint.bases))[1:]
+    addresses = list(map(Address.of, space.views, space.bases))[1:]
     launches = []
     for first in range(0, len(pieces), MOST_PIECES):
         chosen, offset = slice(first, first + MOST_PIECES), records[first].start
@@ -72,68 +72,68 @@ def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, tra
             for each in records[chosen]
         ]
         width = columns - offset if chosen.stop >= len(pieces) else own[-1].stop
-        launches.append(_launch(joint, _Batch(pieces[chosen], own, addresses[chosen], offset, width), is_split, traits))
+        launches.append(_launch(space, _Batch(pieces[chosen], own, addresses[chosen], offset, width), is_split, traits))
     return launches
 
 
-def _are_better_apart(joint: Joint, records: Sequence[Piece[int]], columns: int) -> bool:
+def _are_better_apart(space: ConcatSpace, records: Sequence[Piece[int]], columns: int) -> bool:
     """Whether large pieces should get a launch each."""
-    if joint.block:
-        # Blocks are staged one by one: those of 16 bytes take 5 times a copy, and 1.2 as plain copies. But a map finds
-        # the elements after a seam inside a block one by one, which only the smallest blocks make up for.
-        are_whole = all(end % joint.block == 0 for end in joint.ends[:-1])
+    if space.block:
+        # Layout blocks are staged one by one: those of 16 bytes take 5 times a copy, and 1.2 as plain copies. But
+        # after a boundary inside one, a map finds the elements one by one, which only the smallest make up for.
+        are_whole = all(end % space.block == 0 for end in space.ends[:-1])
         is_short = (
-            joint.block * joint.views[0].dtype.bytes < CPU_LINE_BYTES if are_whole else joint.block <= _TINY_BLOCK
+            space.block * space.views[0].dtype.bytes < CPU_LINE_BYTES if are_whole else space.block <= _TINY_BLOCK
         )
-        return is_short and joint.own_block == joint.block
+        return is_short and space.own_block == space.block
     # Wide pieces that are not contiguous along the rows are better transposed than gathered.
     is_crossing = columns >= _WIDE_PIECE * len(records) and any(record.step != 1 for record in records)
-    return is_crossing or joint.outer[0].extent * columns < _LEAST_SEGMENT * len(records)
+    return is_crossing or space.outer[0].extent * columns < _LEAST_SEGMENT * len(records)
 
 
-def _records(joint: Joint) -> list[Piece[int]] | None:
+def _records(space: ConcatSpace) -> list[Piece[int]] | None:
     """None unless the columns of every piece lie one stride apart."""
-    inner, (rows, middle, outer, *_), start, records = joint.inner, joint.outer, 0, []
-    for column, end in enumerate(joint.ends, 1):
-        step = inner.strides[column] if inner.extent > 1 else joint.axis_strides[column]
-        if joint.axis_strides[column] != step * inner.extent and end - start > 1:
+    inner, (rows, middle, outer, *_), start, records = space.inner, space.outer, 0, []
+    for column, end in enumerate(space.ends, 1):
+        step = inner.strides[column] if inner.extent > 1 else space.axis_strides[column]
+        if space.axis_strides[column] != step * inner.extent and end - start > 1:
             return None
         step = 1 if (end - start) * inner.extent == 1 else step
-        strides = (joint.block_strides[column], rows.strides[column], middle.strides[column], outer.strides[column])
+        strides = (space.block_strides[column], rows.strides[column], middle.strides[column], outer.strides[column])
         records.append(Piece(start * inner.extent, end * inner.extent, step, *strides))
         start = end
     return records
 
 
-def _planes(joint: Joint, batch: _Batch, dtype: DType, is_split: bool, traits: Traits) -> Planes | None:
+def _planes(space: ConcatSpace, batch: _Batch, dtype: DType, is_split: bool, traits: Traits) -> Planes | None:
     lengths = [each.stop - each.start for each in batch.records]
     length = gcd(*lengths)
     unit, count = UNSIGNED.get(length * dtype.bits), batch.columns // length
-    if unit is None or joint.is_blocked or sum(lengths) != batch.columns or len(lengths) == 1:
+    if unit is None or space.is_blocked or sum(lengths) != batch.columns or len(lengths) == 1:
         return None
     rows, is_dense = traits.vector_bytes // unit.bytes, count <= MOST_INTERLEAVED
-    if joint.outer[0].extent < rows or not (is_dense or (unit.bytes <= 4 and count == len(lengths))):
+    if space.outer[0].extent < rows or not (is_dense or (unit.bytes <= 4 and count == len(lengths))):
         return None
     if any((each.step, each.row_stride) != (1, own) for each, own in zip(batch.records, lengths)):
         return None
     if is_dense:
-        return Planes(unit, Block(count, rows, 1, "buffer"), tuple([own // length for own in lengths]))
-    return Planes(unit, Block(MOST_INTERLEAVED, rows), (1,) * MOST_INTERLEAVED)
+        return Planes(unit, Microtile(count, rows, 1, "buffer"), tuple([own // length for own in lengths]))
+    return Planes(unit, Microtile(MOST_INTERLEAVED, rows), (1,) * MOST_INTERLEAVED)
 
 
-def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
+def _shape(space: ConcatSpace, batch: _Batch, spec: ConcatSpec) -> Whole[int]:
     """Tiles that read about `READ_BYTES` of each piece at a time."""
-    (rows, middle, outer, *_), inner, columns = joint.outer, joint.inner.extent, batch.columns
+    (rows, middle, outer, *_), inner, columns = space.outer, space.inner.extent, batch.columns
     size, mean_length = max(spec.whole_type.bytes, spec.piece_type.bytes), ceil_divide(columns, len(batch.records))
     tile_rows = min(rows.extent, ceil_divide(READ_BYTES, mean_length * size))
     width = max(RANGE_BYTES, TILE_BYTES // tile_rows) // size
-    if joint.block or spec.planes:
-        width = joint.block * inner or columns
+    if space.block or spec.planes:
+        width = space.block * inner or columns
     else:
         width = min(columns, round_up(ceil_divide(columns, ceil_divide(columns, width)), CPU_LINE_BYTES))
     tile_rows = max(min(tile_rows, _MOST_JOIN_TILE_BYTES // (width * size)), TILE_BYTES // (width * size), 1)
     tile_rows = ceil_divide(rows.extent, ceil_divide(rows.extent, tile_rows))
-    tile_rows = min(rows.extent, round_up(tile_rows, spec.planes.block.rows if spec.planes else 1))
+    tile_rows = min(rows.extent, round_up(tile_rows, spec.planes.micro.rows if spec.planes else 1))
     is_one_run = width == rows.strides[0] and columns % width == 0
     pitch = width if is_one_run or spec.planes else padded_pitch(width, spec.piece_type)
     return Whole(
@@ -142,7 +142,7 @@ def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
         data_columns=batch.records[-1].stop,
         width=width,
         ranges=ceil_divide(columns, width),
-        range_stride=joint.block_strides[0] if joint.block else width,
+        range_stride=space.block_strides[0] if space.block else width,
         rows=rows.extent,
         tile_rows=tile_rows,
         row_tiles=ceil_divide(rows.extent, tile_rows),
@@ -150,7 +150,7 @@ def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
         middle_extent=middle.extent,
         middle_stride=middle.strides[0],
         outer_stride=outer.strides[0],
-        own_block=joint.own_block * inner or _UNBLOCKED,
+        own_block=space.own_block * inner or _UNBLOCKED,
         pitch=pitch,
         runs=1 if is_one_run else tile_rows,
         buffer_slots=round_up(pitch * tile_rows + BUFFER_SLACK, CPU_LINE_BYTES),
@@ -159,35 +159,35 @@ def _shape(joint: Joint, batch: _Batch, spec: JoinSpec) -> Whole[int]:
     )
 
 
-def _launch(joint: Joint, batch: _Batch, is_split: bool, traits: Traits) -> Launch:
-    array, first, piece_type = joint.views[0], batch.problems[0], joint.views[1].dtype.raw
+def _launch(space: ConcatSpace, batch: _Batch, is_split: bool, traits: Traits) -> Launch:
+    array, first, piece_type = space.views[0], batch.problems[0], space.views[1].dtype.raw
     is_padded = not is_split and batch.columns > batch.records[-1].stop
     has_own_numbers = any(problem.numbers != first.numbers for problem in batch.problems)
-    planes = _planes(joint, batch, piece_type, is_split, traits)
+    planes = _planes(space, batch, piece_type, is_split, traits)
     capacity = FEW_PIECES if len(batch.records) <= FEW_PIECES else MOST_PIECES
-    spec = JoinSpec(
+    spec = ConcatSpec(
         first.computation, is_split, array.dtype.raw, piece_type, is_padded, has_own_numbers, planes, capacity
     )
-    whole, is_large = _shape(joint, batch, spec), outgrows_cache([array], [array], traits)
+    whole, is_large = _shape(space, batch, spec), outgrows_cache([array], [array], traits)
     is_plain = not (first.computation.cost or is_padded or has_own_numbers)
     if is_plain and not is_large and (not planes or whole.pitch == whole.row_stride):
         spec, whole.pitch = replace(spec, is_unbuffered=True), whole.row_stride
 
-    rows = prod([mode.extent for mode in joint.outer])
+    rows = prod([mode.extent for mode in space.outer])
     tiles = rows // whole.rows * whole.row_tiles * whole.ranges
     work = rows * whole.columns * (array.dtype.bytes + piece_type.bytes + first.computation.cost // 2)
     work += 0 if planes else rows * whole.pieces * _SEGMENT_WORK
-    per_group = tiles_per_group(tiles, work, traits)
+    per_task = tiles_per_task(tiles, work, traits)
     run_bytes = whole.width * whole.tile_rows // whole.runs * array.dtype.bytes
     is_streaming = not is_split and run_bytes >= LONG_RUN_BYTES and is_large
 
-    arguments = stream_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
-    arguments.update(whole=words_of(whole), tiles=(tiles, per_group), arrays=batch.addresses)
-    arguments["array"] = (Address.of(array, joint.bases[0] + batch.offset),)
+    arguments = loop_arguments(first.numbers, array.dtype, is_streaming, is_streaming)
+    arguments.update(whole=words_of(whole), tiles=(tiles, per_task), arrays=batch.addresses)
+    arguments["array"] = (Address.of(array, space.bases[0] + batch.offset),)
     arguments["pieces"] = [word for record in batch.records for word in words_of(record)]
     for place in range(len(first.numbers) * has_own_numbers):
         arguments[f"numbers{place}"] = [Number(problem.numbers[place]) for problem in batch.problems]
     shared_bytes = 0 if spec.is_unbuffered else whole.buffer_slots * sum([dtype.bytes for dtype in spec.buffer_types])
-    way = planes.block if planes else "copied by segments"
+    way = planes.micro if planes else "copied by segments"
     detail = f"{whole.pieces} pieces {way}; tile {whole.width}x{whole.tile_rows}{'; streaming stores' * is_streaming}"
-    return Launch(spec, ceil_divide(tiles, per_group), arguments, shared_bytes, work, detail)
+    return Launch(spec, ceil_divide(tiles, per_task), arguments, shared_bytes, work, detail)

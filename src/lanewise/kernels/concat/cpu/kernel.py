@@ -1,8 +1,14 @@
 """The CPU's concat and split, for any number of like pieces.
 
 The whole is rows of columns, and each piece has some of the columns. A tile is some rows of one *range* of columns,
-gathered in a buffer in the whole's order. Seams cut the range into *segments*. Each is copied for all its rows by
-a loop that suits its length, so the choice costs nothing per row. The formula is applied between buffer and whole.
+gathered in a buffer in the whole's order. The boundaries between pieces cut the range into *segments*:
+
+    pieces      | a a a a | b   b | c c c c |
+    ranges      |      0      |      1      |
+    segments    | a a a a | b | b | c c c c |
+
+Each is copied for all its rows by a loop that suits its length, so the choice costs nothing per row. The formula is
+applied between buffer and whole.
 """
 
 from __future__ import annotations
@@ -16,10 +22,10 @@ from lanewise import ir
 from lanewise.core.dtypes import POINTER, S64, U8, U32, DType
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Operand, Value
-from lanewise.kernels.copy.cpu.planes import Planes
+from lanewise.kernels.concat.cpu.planes import Planes
+from lanewise.kernels.copy.cpu.loop import Run, VectorLoop, declare_numbers
 from lanewise.kernels.copy.cpu.records import Word, declare
-from lanewise.kernels.copy.cpu.stream import Run, Stream, declare_numbers
-from lanewise.kernels.copy.cpu.tables import shared_bytes
+from lanewise.kernels.copy.cpu.tables import workspace_at
 from lanewise.kernels.copy.problem import Computation
 
 MOST_PIECES = 512  # in one launch
@@ -63,7 +69,7 @@ class Piece(Generic[Word]):
 
 
 @dataclass(frozen=True)
-class JoinSpec:
+class ConcatSpec:
     computation: Computation
     is_split: bool
     whole_type: DType
@@ -76,7 +82,7 @@ class JoinSpec:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("split" if self.is_split else "concat", traits) as builder:
-            _Joiner(self).walk()
+            _Walker(self).walk()
             return builder.finish()
 
     @property
@@ -86,7 +92,7 @@ class JoinSpec:
         return [self.piece_type, *numbers, *[U8] * self.is_padded]
 
 
-class _Tile(NamedTuple):
+class _Corner(NamedTuple):
     row: Value
     column: Value
     middle: Value
@@ -100,27 +106,27 @@ class _Segment(NamedTuple):
     length: Value
 
 
-class _Joiner:
-    def __init__(self, spec: JoinSpec) -> None:
+class _Walker:
+    def __init__(self, spec: ConcatSpec) -> None:
         self.spec = spec
         self.whole: Whole[Value] = declare("whole", Whole)
         self.buffers, start = [], ir.constant(0, S64)
         for dtype in spec.buffer_types:
-            self.buffers.append(Run(shared_bytes(start), dtype))
+            self.buffers.append(Run(workspace_at(start), dtype))
             start += self.whole.buffer_slots * dtype.bytes
 
     def walk(self) -> None:
         whole, spec = self.whole, self.spec
-        tile_count, per_group = ir.parameters("tiles", U32, 2)
-        first, earlier_column = ir.block_index() * per_group, ir.Variable(ir.constant(-1, S64))
-        with ir.count(first, ir.minimum(first + per_group, tile_count)) as number:
+        tile_count, per_task = ir.parameters("tiles", U32, 2)
+        first, earlier_column = ir.block_index() * per_task, ir.Variable(ir.constant(-1, S64))
+        with ir.count(first, ir.minimum(first + per_task, tile_count)) as number:
             digits = []
             for extent in (whole.row_tiles, whole.ranges, whole.middle_extent):
                 digits.append((number % extent.to(U32)).to(S64))
                 number //= extent.to(U32)
             # The last rows overlap those before them, and are written twice with the same values.
             row = ir.minimum(digits[0] * whole.tile_rows, whole.rows - whole.tile_rows)
-            tile = _Tile(row, digits[1] * whole.width, digits[2], number.to(S64))
+            tile = _Corner(row, digits[1] * whole.width, digits[2], number.to(S64))
             if len(self.buffers) > 1:
                 with ir.when(earlier_column.get().differs(tile.column)):
                     self._spread_numbers_and_mask(tile)
@@ -137,12 +143,12 @@ class _Joiner:
             if not (spec.is_split or spec.is_unbuffered):
                 self._apply(tile, digits[1])
 
-    def _row_of_whole(self, tile: _Tile, range_number: Value, row: Value) -> Value:
+    def _row_of_whole(self, tile: _Corner, range_number: Value, row: Value) -> Value:
         whole = self.whole
         origin = range_number * whole.range_stride + tile.middle * whole.middle_stride + tile.outer * whole.outer_stride
         return ir.advance(ir.parameter("array", POINTER), origin + row * whole.row_stride, self.spec.whole_type)
 
-    def _apply(self, tile: _Tile, range_number: Value) -> None:
+    def _apply(self, tile: _Corner, range_number: Value) -> None:
         whole, spec = self.whole, self.spec
         width = ir.minimum(whole.width, whole.columns - tile.column)
         length = ir.select(whole.runs.equal(1), width * whole.tile_rows, width)
@@ -153,10 +159,10 @@ class _Joiner:
             mask = others.pop() if spec.is_padded else None
             source, destination = (array, staged) if spec.is_split else (staged, array)
             numbers = others if spec.has_own_numbers else declare_numbers(spec.computation)
-            Stream(spec.computation, [source], numbers, [destination], mask).apply(ir.constant(0, S64), length)
+            VectorLoop(spec.computation, [source], numbers, [destination], mask).apply(ir.constant(0, S64), length)
 
     @contextmanager
-    def _segments(self, tile: _Tile) -> Iterator[_Segment]:
+    def _segments(self, tile: _Corner) -> Iterator[_Segment]:
         whole = self.whole
         low, high = ir.Variable(ir.constant(0, S64)), ir.Variable(whole.pieces - 1)
         with ir.repeat():
@@ -177,7 +183,7 @@ class _Joiner:
             position.set(end)
             low.set(number + end.equal(piece.stop).to(S64))
 
-    def _spread_numbers_and_mask(self, tile: _Tile) -> None:
+    def _spread_numbers_and_mask(self, tile: _Corner) -> None:
         whole, spec = self.whole, self.spec
 
         def spread(buffer: Run, start: Operand, stop: Value, value: Value) -> None:
@@ -199,14 +205,14 @@ class _Joiner:
             for buffer, value in zip(self.buffers[1:], [*values, ir.constant(255, U8)]):
                 spread(buffer, column - tile.column, column - tile.column + length, value)
 
-    def _first_row(self, tile: _Tile, number: Value, offset: Operand = 0) -> Value:
+    def _first_row(self, tile: _Corner, number: Value, offset: Operand = 0) -> Value:
         piece = self._piece(number)
         offset += tile.row * piece.row_stride + tile.middle * piece.middle_stride + tile.outer * piece.outer_stride
         return ir.advance(
             ir.parameter("arrays", POINTER, self.spec.capacity, number, padded=True), offset, self.spec.piece_type
         )
 
-    def _move_segment(self, tile: _Tile, segment: _Segment) -> None:
+    def _move_segment(self, tile: _Corner, segment: _Segment) -> None:
         whole, dtype, (number, piece, column, length) = self.whole, self.spec.piece_type, segment
         within = column - piece.start
         offset = within % whole.own_block * piece.step + within // whole.own_block * piece.block_stride
@@ -245,16 +251,16 @@ class _Joiner:
                 move(ends, 0, width)
                 move(ends, length - width, width)
 
-    def _move_planes(self, tile: _Tile, planes: Planes) -> None:
-        whole, (unit, block, widths) = self.whole, planes
-        pitch = block.columns if block.dense else whole.pieces
+    def _move_planes(self, tile: _Corner, planes: Planes) -> None:
+        whole, (unit, micro, widths) = self.whole, planes
+        pitch = micro.columns if micro.dense else whole.pieces
         with ir.count(0, whole.pieces, len(widths)) as nominal:
             first = ir.minimum(nominal, whole.pieces - len(widths))
             arrays = [self._first_row(tile, first + place) for place in range(len(widths))]
-            with ir.count(0, whole.tile_rows, block.rows) as nominal_row:
-                row = ir.minimum(nominal_row, whole.tile_rows - block.rows)
+            with ir.count(0, whole.tile_rows, micro.rows) as nominal_row:
+                row = ir.minimum(nominal_row, whole.tile_rows - micro.rows)
                 buffer = ir.advance(self.buffers[0].pointer, row * pitch + first, unit)
-                move = planes.part if self.spec.is_split else planes.join
+                move = planes.split if self.spec.is_split else planes.join
                 move(arrays, row, whole.tile_rows, buffer, whole.pieces)
 
     def _piece(self, number: Value) -> Piece[Value]:

@@ -56,7 +56,7 @@ def declare_numbers(computation: Computation) -> list[Value]:
     return [ir.parameter(f"number{place}", dtype) for place, dtype in enumerate(computation.number_types)]
 
 
-def stream_arguments(
+def loop_arguments(
     numbers: Sequence[int], leader: DType, is_aligned: bool, is_streaming: bool
 ) -> dict[str, Sequence[Entry]]:
     """Aligned steps start on the leader's cache lines, at the price of a partial step in front."""
@@ -65,7 +65,7 @@ def stream_arguments(
     return arguments
 
 
-class Stream:
+class VectorLoop:
     """An input or number that is a value is the same all along. The mask has a byte an element: 0 for padding."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""How a thread of the join kernel moves its chunk of each row, once it knows where the chunk's parts lie."""
+"""How a thread of the direct kernel moves its vector of each row, once it knows where the vector's parts lie."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.vectors import load_misaligned
-from lanewise.core.dtypes import S32, S64, U8, U32, UNSIGNED, DType
+from lanewise.core.dtypes import S32, S64, U8, U32, DType
 from lanewise.ir import Value
 from lanewise.kernels.copy.problem import Computation
 
@@ -25,17 +25,12 @@ class Cursor(NamedTuple):
         return self._replace(pointer=ir.advance(self.pointer, elements, self.dtype))
 
     def load(self, row: Value, width: int, mask: Value | None) -> Value:
-        return ir.load(self._at(row), 0, self.dtype, width, alignment=width * self.dtype.bytes, mask=mask)
-
-    def load_misaligned(
-        self, row: Value, width: int, first: Value | None, stop: Value | None, mask: Value | None
-    ) -> Value:
-        return load_misaligned(self._at(row), self.dtype, width, mask, first=first, stop=stop)
+        return ir.load(self.at(row), 0, self.dtype, width, alignment=width * self.dtype.bytes, mask=mask)
 
     def store(self, row: Value, value: Value, mask: Value | None) -> None:
-        ir.store(self._at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
+        ir.store(self.at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
 
-    def _at(self, row: Value) -> Value:
+    def at(self, row: Value) -> Value:
         return ir.advance(self.pointer, row.to(self.step.dtype).to(S64) * self.step.to(S64), U8)
 
 
@@ -47,7 +42,7 @@ class Unit(NamedTuple):
 
 
 class Units(NamedTuple):
-    """A chunk of aligned units, each of `size` elements of one piece."""
+    """A vector of aligned units, each of `size` elements of one piece."""
 
     computation: Computation
     is_split: bool
@@ -62,10 +57,10 @@ class Units(NamedTuple):
         """Load for all the rows, and then store."""
         size, units = self.size, self.units
         if self.is_split:
-            chunks = [whole.load(row, size * len(units), mask) for row, mask in rows]
-            for (row, mask), chunk in zip(rows, chunks):
+            vectors = [whole.load(row, size * len(units), mask) for row, mask in rows]
+            for (row, mask), vector in zip(rows, vectors):
                 for number, unit in enumerate(units):
-                    value = self._apply(unit, chunk[number * size : (number + 1) * size])
+                    value = self._apply(unit, vector[number * size : (number + 1) * size])
                     unit.cursor.store(row, value, ir.all_of([mask, unit.is_data]))
             return
         loaded = [
@@ -75,7 +70,7 @@ class Units(NamedTuple):
             whole.store(row, ir.join([self._apply(unit, value) for unit, value in zip(units, values)]), mask)
 
     def move_last(self, whole: Cursor, row: Value, rows_left: Value) -> None:
-        """The array may end inside this chunk of a long row, which has only so many rows."""
+        """The array may end inside this vector of a long row, which has only so many rows."""
         for number, unit in enumerate(self.units[:-1]):
             with ir.when(unit.row.to(S32) < rows_left.to(S32)):
                 self._replace(units=[unit]).move(whole.advanced(number * self.size), [(row, None)])
@@ -88,25 +83,23 @@ class Units(NamedTuple):
 
 
 class Splice(NamedTuple):
-    """A chunk whose elements before `seam` are one piece's and whose others, if any, are the next one's."""
+    """A vector whose elements before `boundary` are one piece's and whose others, if any, are the next one's."""
 
     computation: Computation
     width: int
     early: Cursor
-    late: Cursor  # where the chunk would start if it were all the later piece's
-    seam: Value
-    stop: Value | None  # where the whole's padding starts, if it can have any
+    late: Cursor  # where the vector would start if it were all the later piece's
+    boundary: Value
     row: Value  # within the long row, of its first element
     last_row: Value
 
     def move(self, whole: Cursor, rows: Rows) -> None:
-        width, seam, dtype = self.width, self.seam, self.early.dtype
-        is_early, stop = _ones_before(seam, dtype.bits, width), width if self.stop is None else self.stop
-        has_data = None if self.stop is None else self.stop > 0
+        width, boundary, dtype = self.width, self.boundary, self.early.dtype
+        is_early = ir.select(ir.vector(range(width), U32) < boundary, dtype.limits[1], 0, dtype).bits_as(U32)
         loaded = [
             (
-                self.early.load_misaligned(row, width, None, seam, ir.all_of([mask, has_data])),
-                self.late.load_misaligned(row, width, seam, self.stop, ir.all_of([mask, seam < stop])),
+                load_misaligned(self.early.at(row), dtype, width, mask, stop=boundary),
+                load_misaligned(self.late.at(row), dtype, width, ir.all_of([mask, boundary < width]), first=boundary),
             )
             for row, mask in rows
         ]
@@ -114,21 +107,12 @@ class Splice(NamedTuple):
             whole.store(row, self._apply(early & is_early | late & ~is_early), mask)
 
     def move_last(self, whole: Cursor, row: Value, rows_left: Value) -> None:
-        """The array may end at the seam, in a long row that has only so many rows."""
+        """The array may end at the boundary, in a long row that has only so many rows."""
         with ir.when(self.row.to(S32) < rows_left.to(S32)):
-            values = self._apply(self.early.load_misaligned(row, self.width, None, self.seam, None))
-            for place, value in enumerate(values.elements()[:-1]):
-                whole.advanced(place).store(row, value, self.seam > place)
+            words = load_misaligned(self.early.at(row), self.early.dtype, self.width, None, stop=self.boundary)
+            for place, value in enumerate(self._apply(words).elements()[:-1]):
+                whole.advanced(place).store(row, value, self.boundary > place)
 
     def _apply(self, words: Value) -> Value:
         (result,) = self.computation.apply([words.bits_as(self.early.dtype)], [])
-        result = ir.fit(result, result.dtype, self.width)
-        if self.stop is None:
-            return result
-        return (result.bits_as(U32) & _ones_before(self.stop, result.dtype.bits, self.width)).bits_as(result.dtype)
-
-
-def _ones_before(seam: Value, bits: int, width: int) -> Value:
-    """As words, a mask of the chunk's elements that come before a seam."""
-    dtype = UNSIGNED[bits]
-    return ir.select(ir.vector(range(width), U32) < seam, dtype.limits[1], 0, dtype).bits_as(U32)
+        return ir.fit(result, result.dtype, self.width)

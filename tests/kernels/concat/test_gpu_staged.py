@@ -1,4 +1,4 @@
-"""Concats and splits of dense, narrow pieces, which a GPU moves through local memory."""
+"""Concats and splits of dense, narrow pieces, which a GPU moves through shared memory."""
 
 import dataclasses
 from itertools import cycle
@@ -11,9 +11,8 @@ from support.views import pick
 import lanewise as lw
 from lanewise.formula.typed import move
 from lanewise.ir import Schedule
-from lanewise.kernels.copy.gpu.join_plan import plan_join
-from lanewise.kernels.copy.gpu.sheet import SheetSpec
-from lanewise.kernels.copy.gpu.tuning import TUNING
+from lanewise.kernels.concat.gpu.planner import plan_join
+from lanewise.kernels.concat.gpu.staged import StagedSpec
 from lanewise.kernels.copy.planner import plan_concat, plan_split
 from lanewise.kernels.copy.problem import Problem
 from lanewise.targets import interpreter
@@ -24,7 +23,7 @@ ONE_PROCESSOR = Interpreter("one processor", dataclasses.replace(H100, processor
 TYPES = ("uint8", "uint8", "uint16", "uint32", "uint64")
 
 
-def check(device, rows, lengths, is_split, types=("uint8",), gap=0, shift=0, batches=1, tuning=TUNING):
+def check(device, rows, lengths, is_split, types=("uint8",), gap=0, shift=0, batches=1):
     """The whole has the first type, and the pieces any others in turn. It has a gap after each row and batch."""
     whole_type, *piece_types = map(np.dtype, (*types, types[0])[: max(len(types), 2)])
     ends = np.cumsum(lengths).tolist()
@@ -43,7 +42,7 @@ def check(device, rows, lengths, is_split, types=("uint8",), gap=0, shift=0, bat
         own, part = view_of(array, slot), joined.slice(2, end - array.shape[2], end)
         source, target = (part, own) if is_split else (own, part)
         pieces.append(Problem(move(source.dtype, target.dtype), (source,), (target,)))
-    launches = plan_join(pieces, joined, 2, traits_of(device), tuning, is_split)
+    launches = plan_join(pieces, joined, 2, traits_of(device), is_split)
     launches = launches or (plan_split if is_split else plan_concat)(pieces, joined, 2, traits_of(device)).launches
     run_schedule(device, Schedule(tuple(launches)), *(([whole], arrays) if is_split else (arrays, [whole])))
     np.testing.assert_array_equal(np.concatenate([own.checked() for own in owns], 2), values)
@@ -74,7 +73,7 @@ def check_random(device, seed, elements):
 )
 def test_dense_pieces_of_any_type_and_alignment_join_and_split_rightly(device, seeds, elements):
     specs = [launch.spec for seed in range(seeds) for launch in check_random(device, seed, elements)]
-    assert sum(isinstance(spec, SheetSpec) for spec in specs) > 0.8 * seeds
+    assert sum(isinstance(spec, StagedSpec) for spec in specs) > 0.8 * seeds
 
 
 @pytest.mark.parametrize("is_split", [False, True])
@@ -85,18 +84,19 @@ def test_narrow_byte_pieces_move_each_sector_once(lengths, is_split):
     assert traffic.sectors_read == traffic.sectors_written == 256 * sum(lengths) // 32
 
 
-def test_a_split_takes_the_narrow_pieces_between_wide_ones_in_sheets():
-    lengths, tuning = [3, 1, 7, 2, 1500, 5, 1100, 1, 2, 3], TUNING._replace(launch_seams=150)
-    launches = check(ONE_PROCESSOR, 101, lengths, is_split=True, tuning=tuning)
-    assert sum(isinstance(launch.spec, SheetSpec) for launch in launches) == 2
+def test_a_split_takes_the_narrow_pieces_between_wide_ones_in_a_launch_of_their_own(monkeypatch):
+    monkeypatch.setattr("lanewise.kernels.concat.gpu.tuning.LAUNCH_BOUNDARIES", 150)
+    lengths = [3, 1, 7, 2, 1500, 5, 1100, 1, 2, 3]
+    launches = check(ONE_PROCESSOR, 101, lengths, is_split=True)
+    assert sum(isinstance(launch.spec, StagedSpec) for launch in launches) == 2
 
 
-def test_each_piece_in_a_sheet_has_its_own_scale():
+def test_each_staged_piece_has_its_own_scale():
     random, scales = np.random.default_rng(0), [0.5, None, 4.0]
     pieces = [placed(random.integers(-100, 100, (8000, n), np.int8)) for n in (3, 1, 5)]
     with lw.use("interpreter"):
         plan = lw.plan(lw.concat, pieces, 1, dtype="f32", scales=scales)
-    assert "sheets" in str(plan)
+    assert "staged" in str(plan)
     np.testing.assert_array_equal(
         plan(pieces), np.concatenate([x * (scale or 1) for x, scale in zip(pieces, scales)], 1)
     )

@@ -1,6 +1,7 @@
-"""The join kernel on pieces that sheets cannot take: broadcast, cropped or blocked ones."""
+"""The direct kernel on pieces that cannot be staged: broadcast, cropped or blocked ones."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,24 +16,25 @@ from lanewise.core.layout import dense_view
 from lanewise.core.view import strided
 from lanewise.formula.typed import move
 from lanewise.ir import Schedule
-from lanewise.kernels.copy.gpu.join_plan import plan_join
-from lanewise.kernels.copy.gpu.tuning import TUNING
+from lanewise.kernels.concat.gpu import tuning
+from lanewise.kernels.concat.gpu.planner import plan_join
 from lanewise.kernels.copy.planner import plan_concat
 from lanewise.kernels.copy.problem import Problem
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.opencl.traits import XE_HPG
 
-AS_IF_LARGE = TUNING._replace(tiny_join_elements=0, small_join_bytes=-1, few_sheet_rows=1 << 20, least_join_turns=0)
+AS_IF_LARGE = {"TINY_ELEMENTS": 0, "SMALL_BYTES": -1, "FEW_ROWS": 1 << 20, "LEAST_VECTORS": 0}
 on_devices = pytest.mark.parametrize("device", ["interpreter", "opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 seeds = st.integers(0, 2**32)
 
 
 def joined(device, whole, own, axis, is_split=False):
     """The spec of the one launch, once its result is checked."""
-    traits = replace(traits_of(device), has_subgroup_accesses=False)  # with them, two blocked pieces go by lane shifts
+    traits = replace(traits_of(device), has_subgroup_accesses=False)  # with them, two blocked pieces go by shuffles
 
     def plan(pieces):
-        return Schedule(tuple(plan_join(pieces, whole, axis, traits, AS_IF_LARGE, is_split)))
+        with mock.patch.multiple(tuning, **AS_IF_LARGE):
+            return Schedule(tuple(plan_join(pieces, whole, axis, traits, is_split)))
 
     (launch,) = check_join(device, whole, own, axis, is_split, plan).launches
     return launch.spec
@@ -41,7 +43,7 @@ def joined(device, whole, own, axis, is_split=False):
 @on_devices
 @settings(max_examples=25)
 @given(seeds)
-def test_few_rows_become_the_laps_of_one(device, seed):
+def test_few_rows_are_fused_into_one(device, seed):
     random = np.random.default_rng(seed)
     is_split, (piece_type, whole_type) = (
         random.random() < 0.25,
@@ -59,21 +61,21 @@ def test_few_rows_become_the_laps_of_one(device, seed):
     own = [piece(slot, length) for slot, length in enumerate(lengths, is_split)]
     whole = strided(whole_type, (tokens, heads, sum(lengths)), slot=0 if is_split else len(own))
     spec = joined(device, whole, own, 2, is_split)
-    assert spec.laps
-    assert (spec.reading == "spliced") == (piece_type is not U32 and not is_split and min(lengths) > 3)
+    assert spec.fused
+    assert spec.is_spliced == (piece_type is not U32 and not is_split and min(lengths) > 3)
 
 
 @on_devices
 @pytest.mark.parametrize("lengths", [(17, 50), (16, 32), (1, 2)])
 @pytest.mark.parametrize("is_split", [False, True])
-def test_laps_take_in_as_many_modes_as_it_needs(device, lengths, is_split):
+def test_a_row_takes_in_as_many_modes_as_it_needs(device, lengths, is_split):
     own = [
         strided(U8, (67, 3, 2, length), (12 * length, 3 * length, length, 1), slot)
         for slot, length in enumerate(lengths, is_split)
     ]
     own[1] = strided(U8, own[1].shape, (12 * lengths[1], lengths[1], 4 * lengths[1], 1), own[1].slot)
     whole = strided(U8, (67, 3, 2, sum(lengths)), slot=0 if is_split else 2)
-    assert joined(device, whole, own, 3, is_split).laps == 2
+    assert joined(device, whole, own, 3, is_split).fused == 2
 
 
 def blocked_join(device, channels, block, own_block, images=2, pixels=37, dtype=U8, is_split=False):
@@ -90,27 +92,8 @@ def blocked_join(device, channels, block, own_block, images=2, pixels=37, dtype=
 @on_devices
 @settings(max_examples=25)
 @given(st.integers(0, 20), st.integers(1, 70), st.sampled_from([16, 32]), st.sampled_from([0, 16, 24, 32]))
-def test_two_byte_pieces_are_spliced_into_blocks(device, half, second, block, own_block):
-    first = 2 * half + 1
-    has_two_seams = own_block == 24 and 24 < first < 32
-    spec = blocked_join(device, (first, second), block, own_block)
-    assert (spec.reading == "spliced") != has_two_seams
-
-
-@on_devices
-@pytest.mark.parametrize(
-    ("channels", "own_block", "reading"),
-    [
-        ((19, 16, 45), 16, "spliced"),
-        ((19, 13, 3, 2), 16, "spliced"),
-        ((19, 12, 45), 16, "direct"),  # the second piece starts and ends in one chunk
-        ((19, 18, 45), 16, "direct"),  # and here its last block does
-        ((19, 18, 45), 0, "spliced"),
-        ((19, 45), 8, "direct"),
-    ],
-)
-def test_a_chunk_with_two_seams_is_not_spliced(device, channels, own_block, reading):
-    assert blocked_join(device, channels, 16, own_block).reading == reading
+def test_two_byte_pieces_are_joined_into_layout_blocks(device, half, second, block, own_block):
+    assert blocked_join(device, (2 * half + 1, second), block, own_block).is_blocked
 
 
 @on_devices
@@ -123,20 +106,20 @@ def test_small_blocked_images_are_one_row_each(device, channels, block, seed):
     spec = blocked_join(
         device, channels, block, own_block, 35, pick(random, (2, 5, 9)), pick(random, (U8, U8, U16, U32)), is_split
     )
-    assert spec.laps == 1
+    assert spec.fused == 1
 
 
 @pytest.mark.parametrize("tag", ["aBcd8b", "acdb"])
 @pytest.mark.parametrize("is_cropped", [False, True])
-def test_many_small_images_fill_their_groups(tag, is_cropped):
+def test_many_small_images_fill_their_thread_blocks(tag, is_cropped):
     def view(channels, slot, height):
         return dense_view(lw.Layout(tag), U16, (40_000, channels, height, 2))._replace(slot=slot).slice(2, 0, 2)
 
     whole, own = view(190, 2, 2 + is_cropped), [view(150, 0, 3), view(40, 1, 2)]
     parts = [whole.slice(1, 0, 150), whole.slice(1, 150, 190)]
     pieces = [Problem(move(U16, U16), (piece,), (part,)) for piece, part in zip(own, parts)]
-    groups = sum(launch.blocks for launch in plan_concat(pieces, whole, 1, H100).launches)
-    assert whole.size / groups > 700
+    blocks = sum(launch.blocks for launch in plan_concat(pieces, whole, 1, H100).launches)
+    assert whole.size / blocks > 700
 
 
 @pytest.mark.parametrize(("traits", "count", "launches"), [(H100, 520, 2), (XE_HPG, 100, 6)])

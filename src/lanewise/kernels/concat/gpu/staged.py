@@ -1,9 +1,16 @@
-"""Concat and split of narrow pieces with dense rows, through local memory, so that both sides move in aligned chunks.
+"""Concat and split of narrow, dense pieces through shared memory, so that both sides move in 16-byte vectors.
 
-A group holds a *sheet* of the whole: some rows of some neighbouring pieces. There are so many rows that each piece's
-share is whole sectors of that piece. A thread takes a chunk of a share, and trades its units with the sheet one by one.
-The sheet itself moves as *lines*: one for each row, or one for all if they are contiguous. Like a stage's, they have
-the misalignment that they have in the whole.
+A thread block holds a tile of the whole: some rows of some neighbouring pieces. There are so many rows that each
+piece's *share* is whole sectors of that piece. For the concat of (N, 3) and (N, 2):
+
+    piece a, dense     a a a a a a a a a ...      a thread loads one vector of a share,
+    piece b, dense     b b b b b b ...
+    shared memory      a a a b b                  stores its units one by one into the tile,
+                       a a a b b
+    the whole          a a a b b a a a b b ...    and after a barrier the tile leaves in vectors
+
+A split runs the other way. The tile moves as *lines*: one for each row, or one for all if they are contiguous. In
+shared memory a line keeps its global address modulo 16 bytes, so that both ends of each move are aligned.
 """
 
 from __future__ import annotations
@@ -43,7 +50,7 @@ class Kind(NamedTuple):
     bits: int
 
 
-class SheetSpec(NamedTuple):
+class StagedSpec(NamedTuple):
     kinds: tuple[Kind, ...]
     is_split: bool
     whole_bits: int
@@ -52,32 +59,32 @@ class SheetSpec(NamedTuple):
     threads: int
     unit: int  # elements that no row of a piece ends among
     unroll: int
-    is_shifted: bool  # the shares may start inside a chunk
+    is_misaligned: bool  # the shares may start inside a vector
     is_swizzled: bool
-    is_rotated: bool  # every eighth lane starts a word later in its chunk, and so in another bank
+    is_rotated: bool  # every eighth lane starts a word later in its vector, and so in another bank
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("split" if self.is_split else "concat", traits, self.threads) as builder:
-            sheet = _Sheet(self)
+            tile = _SharedTile(self)
             if self.is_split:
-                sheet.move_lines()
+                tile.move_lines()
                 ir.await_copies()
                 ir.barrier()
             for number in range(len(self.kinds)):
-                _Trader(sheet, number).run()
+                _PieceMover(tile, number).run()
             if not self.is_split:
                 ir.barrier()
-                sheet.move_lines()
+                tile.move_lines()
         return builder.finish()
 
 
-class _Sheet:
-    """The sheet of the current group."""
+class _SharedTile:
+    """The tile of the current thread block."""
 
-    def __init__(self, spec: SheetSpec) -> None:
+    def __init__(self, spec: StagedSpec) -> None:
         self.spec, self.dtype = spec, UNSIGNED[spec.whole_bits]
         rows, height, self.pitch = ir.parameters("sizes", U32, 3)
-        across, down, *self._outer_digits = ir.digits(ir.block_index(), "groups", 2 + spec.outer_modes)
+        across, down, *self._outer_digits = ir.digits(ir.block_index(), "blocks", 2 + spec.outer_modes)
         self.first_column, stop = (
             ir.parameter("cuts", U32, spec.capacity + 1, across + end, padded=True) for end in range(2)
         )
@@ -89,14 +96,13 @@ class _Sheet:
         self.skipped = ir.address_bits(self._corner) & ir.VECTOR_BYTES - 1
 
     def start(self, table: Table, name: str, offset: Value, dtype: DType) -> Value:
-        """An array's element that is `offset` on from the start of the sheet's outer indices."""
+        """An array's element that is `offset` on from the start of the tile's outer indices."""
         modes = self.spec.outer_modes
         strides = (table.get(f"{name}_strides", S64, modes, mode) for mode in range(modes))
         offset = strided_offset(offset, self._outer_digits, strides)
         return ir.advance(table.get(name, POINTER), offset, dtype)
 
-    def local(self, byte: Value) -> Value:
-        """Chunks trade places within 128 bytes, so that the rows start in different banks."""
+    def address(self, byte: Value) -> Value:
         if self.spec.is_swizzled:
             byte = swizzled(byte, ir.parameter("swizzle", U32))
         return ir.advance(ir.dynamic_shared_memory(), byte, U8)
@@ -113,13 +119,15 @@ class _Sheet:
             pointer = ir.advance(self._corner, line.to(S64) * self._row_bytes + position.to(S64), U8)
             with ir.when(position < length.to(S32)):
                 if spec.is_split:
-                    ir.copy_async(self.local(byte), pointer)
+                    ir.copy_async(self.address(byte), pointer)
                 else:
-                    value = ir.load(self.local(byte), 0, self.dtype, ir.VECTOR_BYTES // size, alignment=ir.VECTOR_BYTES)
+                    value = ir.load(
+                        self.address(byte), 0, self.dtype, ir.VECTOR_BYTES // size, alignment=ir.VECTOR_BYTES
+                    )
                     store_within_row(pointer, value, position >> size.bit_length() - 1, length // size)
 
 
-class _Chunk(NamedTuple):
+class _Vector(NamedTuple):
     table: Table  # of its piece
     pointer: Value
     position: Value  # of its first element in the piece's share
@@ -130,79 +138,79 @@ class _Chunk(NamedTuple):
         return self.position < self.length
 
 
-class _Trader:
-    """Moves the shares of one kind of piece to or from the sheet."""
+class _PieceMover:
+    """Moves the shares of one kind of piece to or from the tile."""
 
-    def __init__(self, sheet: _Sheet, number: int) -> None:
-        self._sheet, self._spec, self._number = sheet, sheet.spec, number
-        self._computation, bits = sheet.spec.kinds[number]
+    def __init__(self, tile: _SharedTile, number: int) -> None:
+        self._tile, self._spec, self._number = tile, tile.spec, number
+        self._computation, bits = tile.spec.kinds[number]
         self._dtype, self._width, self._turn = UNSIGNED[bits], vector_elements(bits), ir.thread_index() >> 3
-        self._starts_early = sheet.spec.is_shifted and sheet.spec.is_split  # since stores must be aligned
+        self._starts_early = tile.spec.is_misaligned and tile.spec.is_split  # since stores must be aligned
 
     def run(self) -> None:
         spec, grid = self._spec, Grid(f"shares{self._number}")
-        count = self._sheet.columns * grid.per_row
+        count = self._tile.columns * grid.per_row
         with ir.count(ir.thread_index(), count, spec.threads * spec.unroll) as item:
-            chunks = [self._chunk(grid, item + turn * spec.threads, count) for turn in range(spec.unroll)]
-            loaded = [None if spec.is_split else self._load(chunk) for chunk in chunks]
-            for chunk, words in zip(chunks, loaded):
-                with ir.when(chunk.exists):
+            vectors = [self._vector(grid, item + turn * spec.threads, count) for turn in range(spec.unroll)]
+            loaded = [None if spec.is_split else self._load(vector) for vector in vectors]
+            for vector, words in zip(vectors, loaded):
+                with ir.when(vector.exists):
                     if words is None:
-                        self._gather(chunk)
+                        self._gather(vector)
                     else:
-                        self._scatter(chunk, words)
+                        self._scatter(vector, words)
 
-    def _chunk(self, grid: Grid, item: Value, count: Value) -> _Chunk:
-        """A share has as many chunks for each of its columns, so an item's number tells a column of its piece."""
-        sheet, (column, place) = self._sheet, grid.split(item)
-        table, column = find_piece(sheet.first_column + column, self._spec.capacity)
+    def _vector(self, grid: Grid, item: Value, count: Value) -> _Vector:
+        """A share has as many vectors for each of its columns, so an item's number tells a column of its piece."""
+        tile, (column, place) = self._tile, grid.split(item)
+        table, column = find_piece(tile.first_column + column, self._spec.capacity)
         position = ((column * grid.per_row + place) * self._width).to(S32)
         length, _, _ = _unpack_length(table)
-        start = sheet.start(table, "pointers", sheet.first_row.to(S64) * length.to(S64), self._dtype)
+        start = tile.start(table, "pointers", tile.first_row.to(S64) * length.to(S64), self._dtype)
         if self._starts_early:
             position = position - (ir.address_bits(start) % ir.VECTOR_BYTES // self._dtype.bytes).to(S32)
         is_item = item < count
         if len(self._spec.kinds) > 1:
             is_item = is_item & table.get("kinds", U32).equal(self._number)
-        length = ir.select(is_item, (sheet.rows * length).to(S32), -self._width)
-        return _Chunk(table, ir.advance(start, position, self._dtype), position, length)
+        length = ir.select(is_item, (tile.rows * length).to(S32), -self._width)
+        return _Vector(table, ir.advance(start, position, self._dtype), position, length)
 
-    def _load(self, chunk: _Chunk) -> Value:
-        if not self._spec.is_shifted:
-            return load_vector(chunk.pointer, ir.VECTOR_BYTES, chunk.exists, covering=True)
-        stop = ir.minimum(chunk.length - chunk.position, self._width)
-        return load_misaligned(chunk.pointer, self._dtype, self._width, chunk.exists, stop=stop)
+    def _load(self, vector: _Vector) -> Value:
+        if not self._spec.is_misaligned:
+            return load_vector(vector.pointer, ir.VECTOR_BYTES, vector.exists, covering=True)
+        stop = ir.minimum(vector.length - vector.position, self._width)
+        return load_misaligned(vector.pointer, self._dtype, self._width, vector.exists, stop=stop)
 
-    def _scatter(self, chunk: _Chunk, words: Value) -> None:
+    def _scatter(self, vector: _Vector, words: Value) -> None:
         if self._spec.is_rotated:
             words = _rotated(words, self._turn)
-        value, unit = self._apply(chunk, words.bits_as(self._dtype)), self._spec.unit
-        for number, pointer in enumerate(self._units(chunk)):
+        value, unit = self._apply(vector, words.bits_as(self._dtype)), self._spec.unit
+        for number, pointer in enumerate(self._units(vector)):
             ir.store(pointer, 0, value[number * unit : (number + 1) * unit], alignment=unit * value.dtype.bytes)
 
-    def _gather(self, chunk: _Chunk) -> None:
-        dtype, unit = self._sheet.dtype, self._spec.unit
-        units = [ir.load(pointer, 0, dtype, unit, alignment=unit * dtype.bytes) for pointer in self._units(chunk)]
-        value = self._apply(chunk, ir.join(units))
+    def _gather(self, vector: _Vector) -> None:
+        dtype, unit = self._tile.dtype, self._spec.unit
+        units = [ir.load(pointer, 0, dtype, unit, alignment=unit * dtype.bytes) for pointer in self._units(vector)]
+        value = self._apply(vector, ir.join(units))
         if self._spec.is_rotated:
             value = _rotated(value.bits_as(U32), -self._turn).bits_as(value.dtype)
-        store_within_row(chunk.pointer, value, chunk.position, chunk.length.to(U32))
+        store_within_row(vector.pointer, value, vector.position, vector.length.to(U32))
 
-    def _units(self, chunk: _Chunk) -> list[Value]:
-        """Where the chunk's units lie in the sheet."""
-        sheet, size, (length, multiplier, shift) = self._sheet, self._sheet.dtype.bytes, _unpack_length(chunk.table)
-        position, places = chunk.position.to(U32), ir.vector(range(0, self._width, self._spec.unit), U32)
+    def _units(self, vector: _Vector) -> list[Value]:
+        """Where the vector's units lie in the tile."""
+        tile, size, (length, multiplier, shift) = self._tile, self._tile.dtype.bytes, _unpack_length(vector.table)
+        position, places = vector.position.to(U32), ir.vector(range(0, self._width, self._spec.unit), U32)
         if self._spec.is_rotated:
             places = ir.join([(self._turn + word & 3) * 4 + place for word in range(4) for place in range(4)])
-        if self._starts_early:  # the chunk may hang out of the sheet at either end
-            places = ir.minimum(position + places, chunk.length.to(U32) - self._spec.unit)
+        if self._starts_early:  # the vector may hang out of the tile at either end
+            places = ir.minimum(position + places, vector.length.to(U32) - self._spec.unit)
             position = ir.constant(0, U32)
         rows = position * multiplier + places * multiplier >> shift
-        first = sheet.skipped + (chunk.table.get("piece_starts", U32) - sheet.first_column + position) * size
-        return [sheet.local(byte) for byte in (rows * (sheet.pitch - length * size) + first + places * size).elements()]
+        first = tile.skipped + (vector.table.get("piece_starts", U32) - tile.first_column + position) * size
+        return [tile.address(byte) for byte in (rows * (tile.pitch - length * size) + first + places * size).elements()]
 
-    def _apply(self, chunk: _Chunk, value: Value) -> Value:
-        numbers = chunk.table.numbers(self._computation.number_types, f"number{self._number}_")
+    def _apply(self, vector: _Vector, value: Value) -> Value:
+        numbers = vector.table.numbers(self._computation.number_types, f"number{self._number}_")
         (result,) = self._computation.apply([value], numbers)
         return ir.fit(result, result.dtype, value.width)
 

@@ -1,6 +1,12 @@
-"""Blocks: the few ways in which elements get from an array into a tile's buffer, where they lie in the output's order.
+"""Microtiles: the parts of a tile that go through the registers, from an array to a buffer in the output's order.
 
-A tile is covered by blocks of one kind. None touches a byte outside itself, on either side.
+A tile is covered by microtiles of one kind. None touches a byte outside itself, on either side. A transposition loads
+its columns and interleaves them in pairs, twice for four:
+
+    a0 a1 a2 a3        a0 b0 a1 b1        a0 b0 c0 d0
+    b0 b1 b2 b3   ->   a2 b2 a3 b3   ->   a1 b1 c1 d1
+    c0 c1 c2 c3        c0 d0 c1 d1        a2 b2 c2 d2
+    d0 d1 d2 d3        c2 d2 c3 d3        a3 b3 c3 d3
 """
 
 from __future__ import annotations
@@ -16,7 +22,7 @@ from lanewise.kernels.copy.cpu.elements import LANE_BYTES, read
 MOST_INTERLEAVED = 4
 
 
-class Block(NamedTuple):
+class Microtile(NamedTuple):
     """`columns` neighbours of the buffer by `rows` neighbours of the array, or with one row, a piece of both.
 
     Where the "buffer" is dense its rows follow each other, and where the "array" is its columns do: three channels are
@@ -30,10 +36,10 @@ class Block(NamedTuple):
     unit: int = 1  # elements that stay together, and so count as one wider element in all of the above
     # Whether a table says where its sources are, and where its destinations are. Otherwise they lie a stride apart.
     listed: tuple[bool, bool] = (False, False)
-    repeats: int = 1  # a small block is moved several times for each entry of the table, which is dearer than it
-    has_twin: bool = False  # a second piece, which overlaps this one, completes a row
-    has_panels: bool = False  # a launch may move panels in the place of these blocks
-    is_row: bool = False  # pieces follow each other up to the twin, which ends the row
+    repeats: int = 1  # a small microtile is moved several times for each entry of the table, which is dearer than it
+    has_tail: bool = False  # a second piece, which overlaps this one, completes a row
+    has_panels: bool = False  # a launch may move panels in the place of these microtiles
+    is_row: bool = False  # pieces follow each other up to the tail, which ends the row
 
     @property
     def size(self) -> int:
@@ -41,7 +47,7 @@ class Block(NamedTuple):
 
     @property
     def sources(self) -> int:
-        """In how many places of the array the block lies."""
+        """In how many places of the array the microtile lies."""
         return self.columns if self.step is None or (self.rows > 1 and self.dense != "array") else 1
 
     @property
@@ -52,7 +58,7 @@ class Block(NamedTuple):
     def __str__(self) -> str:
         units = f" units of {self.unit}" * (self.unit > 1)
         if self.rows > 1:
-            return f"{'interleaved' if self.dense else 'transposed'} in blocks of {self.columns}x{self.rows}{units}"
+            return f"{'interleaved' if self.dense else 'transposed'} in microtiles of {self.columns}x{self.rows}{units}"
         return "gathered" if self.columns == 1 or self.step is None else f"copied in pieces of {self.columns}{units}"
 
 
@@ -60,13 +66,13 @@ def unit_type(dtype: DType, unit: int) -> DType:
     return dtype if unit == 1 else UNSIGNED[dtype.bits * unit]
 
 
-def move_block(
-    block: Block, dtype: DType, sources: Iterable[tuple[Value, Operand]], destinations: Iterable[Value]
+def move_microtile(
+    micro: Microtile, dtype: DType, sources: Iterable[tuple[Value, Operand]], destinations: Iterable[Value]
 ) -> None:
     """Each source is a pointer and an offset. `dtype` is that of a unit."""
-    columns, rows, step, dense, *_ = block
+    columns, rows, step, dense, *_ = micro
     assert step is not None
-    if block.sources == 1:
+    if micro.sources == 1:
         (source,) = sources
         whole = read(*source, dtype, columns * rows, step)
         pieces = [whole[row::rows] for row in range(rows)]

@@ -1,0 +1,65 @@
+"""The layout of a view's part of a tile in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from lanewise.blocks.swizzle import BANK_BYTES
+from lanewise.blocks.vectors import vector_elements
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.space import Space
+from lanewise.kernels.copy.gpu.access import shared_units
+from lanewise.kernels.copy.gpu.shape import own_order
+
+
+class SharedLayout(NamedTuple):
+    strides: list[int]  # for each mode, in `shared_units`
+    line_modes: list[int]
+    lowest: int  # from a line's first element to its lowest, in elements: 0 or negative
+    vectors_per_line: int
+    size: int  # in bytes
+    jumps: list[tuple[int, int]]  # after every so many indices of mode 0, the lines lie this much further on
+
+
+def jumps_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
+    """A staged view's folds are all in mode 0: see `flatten`. A *jump* is what one jumps by, modulo a vector."""
+    folds = [fold for fold in space.folds if fold.column == column]
+    return [(fold.divisor, jump) for fold in folds if (jump := fold.stride % vector_elements(bits))]
+
+
+def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> SharedLayout:
+    """Modes that lie close together form a line, gaps and all: a line of its own would cost up to two vectors.
+
+    Lines are packed, each at its global misalignment.
+    """
+    per_vector, modes = vector_elements(bits), space.modes
+    strides = [0] * len(modes)
+    line_modes: list[int] = []
+    span, lowest, starts = 1, 0, space.bases[column]
+    is_folded, jumps = any(fold.column == column for fold in space.folds), jumps_of(space, column, bits)
+    for index in own_order(space, column):
+        stride, extent = modes[index].strides[column], touched[index]
+        if tile[index] < modes[index].extent:
+            starts |= stride * tile[index]
+        if extent == 1:
+            continue
+        if line_modes or abs(stride) >= span + 2 * per_vector or (is_folded and index == 0):
+            line_modes.append(index)
+            starts |= stride
+        else:
+            strides[index] = stride
+            span += (extent - 1) * abs(stride)
+            lowest += (extent - 1) * min(stride, 0)
+    worst_start = per_vector - gcd(per_vector, starts | lowest, *[jump for _, jump in jumps])
+    vectors = ceil_divide(worst_start + span, per_vector)
+    pitch = vectors * per_vector
+    for index in line_modes:
+        strides[index] = pitch + modes[index].strides[column] % per_vector
+        jumped = 0 if index else sum([ceil_divide(touched[0], place) * jump for place, jump in jumps])
+        pitch = round_up(strides[index] * touched[index] + jumped, per_vector)
+    size = round_up((pitch + per_vector) * bits // 8, BANK_BYTES)
+    units = shared_units(bits)
+    jumps = [(place, jump * units) for place, jump in jumps]
+    return SharedLayout([stride * units for stride in strides], line_modes, lowest, vectors, size, jumps)
