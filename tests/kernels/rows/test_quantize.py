@@ -12,6 +12,7 @@ from support.schedules import Guarded, placed
 
 import lanewise as lw
 from lanewise.ops.formats import SCALE_LAYOUTS
+from lanewise.targets.interpreter import counting
 
 PLANNERS = ["interpreter", "cpu", "interpreter:portable"]  # the H100's plans, a CPU's, and any OpenCL device's
 
@@ -137,6 +138,13 @@ def test_4_bit_rows_of_odd_length_share_bytes_and_end_in_a_zero(device, name, sh
 def test_few_or_very_long_rows_of_odd_length_get_tiles_of_one_row(shape, format):
     with lw.use("interpreter"):
         assert "in tiles of 1 x" in str(lw.plan(lw.quantize, np.empty(shape, "bfloat16"), format))
+
+
+def test_4_bit_rows_of_odd_length_are_written_once():
+    x = sample((16, 1027))
+    with lw.use("interpreter"), counting() as traffic:
+        lw.quantize(x, "mxfp4")
+    assert traffic.bytes_written < 0.7 * x.size
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((1030, 160), 0), ((2, 520, 32), 1), ((2, 70_001), 1)])

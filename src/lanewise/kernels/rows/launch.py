@@ -21,9 +21,10 @@ from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.problem import WHOLE, Statistic, Table
-from lanewise.kernels.rows.spec import GroupedAxis, Reduction, RowsSpec, TableAccess, Write
+from lanewise.kernels.rows.spec import Access, GroupedAxis, Reduction, RowsSpec, TableAccess, Write
 from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, reduced_axes, strides_of
 
+_SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge
 
 
@@ -99,6 +100,22 @@ class Candidate:
         self._mode, self._span = next(iter(self.looped.values()), (atomic.mode if atomic else 1, 1))
         self._reduces_tensor = any(statistic.is_of_tensor for statistic, _ in problem.reduced)
         self.has_conflict = len(set(self.looped.values())) + self._reduces_tensor > 1  # no one loop serves them all
+        self.split_bytes: dict[int, View] = {}  # the entries of each result that needs them, by its column
+
+    def may_split_bytes(self, access: Access) -> bool:
+        """Whether a 4-bit result whose lines share bytes can be written in place. See `split_bytes`."""
+        traits, extents, mode = self._traits, self._shape.extents, int(access.pattern == "columns")
+        staged = prod(extents) * sum(output.view.dtype.raw.bytes for output in self.problem.outputs)
+        can_stage = traits.kind == "gpu" and traits.has_shuffles and staged <= traits.shared_bytes // 2
+        is_long = access.pattern != "scattered" and min(self._extents[mode], extents[mode]) >= _SHORTEST_SPLIT_LINE
+        # The last byte's upper half is cleared, so it must not be an element of a larger array.
+        view = self._views[access.view]
+        start, stop = view.span()
+        return can_stage and is_long and view.offset % 2 == 0 and stop - start == ceil_divide(view.size, 2)
+
+    def lines(self, access: Access) -> int:
+        """Of all tiles together."""
+        return prod(self.grid.tiles) * self._shape.extents[access.pattern != "columns"]
 
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
@@ -249,6 +266,7 @@ class Candidate:
             "row_length_f32": [float(problem.shape[-1])],
             "row_length_f64": [float(problem.shape[-1])],
         }
+        arguments |= {f"split_bytes_{column}": [ir.Address.of(view)] for column, view in self.split_bytes.items()}
         if self._atomic:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(problem.numbers)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from lanewise.core.dtypes import F32, DType
+from lanewise.core.dtypes import F32, S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
@@ -12,7 +12,7 @@ from lanewise.formula.tracing import Formula, Step
 from lanewise.formula.typed import IDENTITY, TypedFormula
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy, plan_zeros
-from lanewise.kernels.rows import tiling
+from lanewise.kernels.rows import split_bytes, tiling
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.problem import GroupProblem, Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, reduced_axes, strides_of
@@ -60,12 +60,18 @@ class _Planner:
             # A CPU has no tile that turns rows into columns, but its copy kernel does.
             if access.pattern == "scattered" and candidate.is_crossed and not is_temporary(output.view):
                 return self._through_temporary(problem, output, known, "a result before it is transposed")
-            if not access.alignment:  # two threads would share a byte
+            if not (access.alignment or candidate.may_split_bytes(access)):
                 return self._through_temporary(problem, output, known, "a 4-bit result, a byte an element")
         self._launch(self._with_atomics(candidate, known) if candidate.suits_atomics else candidate)
 
     def _launch(self, candidate: Candidate) -> None:
-        schedule = Schedule((candidate.launch(),))
+        joins = []
+        for output, access in zip(candidate.problem.outputs, candidate.accesses.results()):
+            if not access.alignment:
+                entries = self._temporaries.array(S64, (candidate.lines(access),), "half bytes at the edges of tiles")
+                candidate.split_bytes[access.view] = entries
+                joins.append(split_bytes.join(entries, output.view))
+        schedule = Schedule((candidate.launch(), *joins))
         if again := candidate.inputs & self._already_read:
             schedule = schedule.with_pass(sum(map(_distinct_bytes, again)))
         self._already_read |= candidate.inputs

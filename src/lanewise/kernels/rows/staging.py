@@ -15,6 +15,7 @@ from lanewise.blocks.vectors import realign
 from lanewise.core.dtypes import S32, U8, U32
 from lanewise.core.integers import floor_power_of_two
 from lanewise.ir import VECTOR_BYTES, Value
+from lanewise.kernels.rows import split_bytes
 from lanewise.kernels.rows.spec import Access
 from lanewise.kernels.rows.tile import Tile
 
@@ -26,10 +27,15 @@ Count = TypeVar("Count", int, Value)
 
 
 class _Line(NamedTuple):
+    """Neighbouring elements of the view. Its bytes are counted from the first whole one that the tile has."""
+
+    number: Value
     exists: Value
-    shared: Value
+    local: Value
     pointer: Value
+    odd: Value | None  # 1 if half a byte comes first, and else 0; None if it never does
     head: Value  # the bytes before its first aligned unit
+    size: Value  # its whole bytes
 
 
 class StagedTile:
@@ -70,36 +76,62 @@ class StagedTile:
         with ir.when(self._has_slot(self.line_bytes // self._unit)):
             self._write_units()
         if not self._is_aligned or self._tile.spec.is_ragged[self._mode]:
-            has_tail = (self._size() & self._unit - 1).differs(0)
+            has_tail = (self._bytes(self._elements()) & self._unit - 1).differs(0)
             with ir.when(ir.all_of([has_tail if self._is_aligned else None, self._has_slot(2 * self._unit)])):
                 self._write_ends()
+        if not self._access.alignment:
+            with ir.when(self._has_slot(1)):
+                self._write_halves()
         if self._tile.spec.loop:
             ir.barrier()
 
-    def _size(self) -> Value:
-        """The bytes of each line that lie inside the edge."""
+    def _elements(self) -> Value:
+        """In each line."""
         tile, mode = self._tile, self._mode
-        return self._bytes(ir.minimum(tile.extents[mode] - tile.origin[mode], tile.spec.shape.extents[mode]).to(S32))
+        return ir.minimum(tile.extents[mode] - tile.origin[mode], tile.spec.shape.extents[mode]).to(S32)
 
     def _write_units(self) -> None:
         unit = self._unit
         for line, slot in self._slots(self.line_bytes // unit):
             byte = slot * unit + line.head
             if self._is_aligned:
-                words = ir.load(ir.advance(line.shared, byte, U8), 0, U32, unit // 4, alignment=unit)
+                words = ir.load(ir.advance(line.local, byte, U8), 0, U32, unit // 4, alignment=unit)
             else:
-                words = ir.load(ir.advance(line.shared, byte & -4, U8), 0, U32, unit // 4 + 1)
-                words = realign(words, 4, line.head, 8, 8)
-            is_whole = line.exists & (byte <= self._size() - unit)
+                words = ir.load(ir.advance(line.local, byte & -4, U8), 0, U32, unit // 4 + 1)
+                skipped, bits = (line.head, 8) if line.odd is None else (line.head * 2 + line.odd, 4)
+                words = realign(words, 4, skipped, bits, bits)
+            is_whole = line.exists & (byte <= line.size - unit)
             ir.store(ir.advance(line.pointer, byte, U8), 0, words, alignment=unit, mask=is_whole)
 
     def _write_ends(self) -> None:
-        unit, size = self._unit, self._size()
+        unit = self._unit
         for line, slot in self._slots(2 * unit):
-            tail = line.head + (ir.maximum(size - line.head, 0) & -unit)
+            tail = line.head + (ir.maximum(line.size - line.head, 0) & -unit)
             byte = slot + ir.select(slot < unit, 0, tail - unit)
-            is_wanted = line.exists & (byte < ir.select(slot < unit, ir.minimum(line.head, size), size))
-            ir.store(line.pointer, byte, ir.load(line.shared, byte, U8, mask=is_wanted), mask=is_wanted)
+            stop = ir.select(slot < unit, ir.minimum(line.head, line.size), line.size)
+            is_wanted = line.exists & (byte < stop)
+            data = ir.load(line.local, byte, U8, 1 if line.odd is None else 2, mask=is_wanted)
+            if line.odd is not None:
+                data = ir.select(line.odd.equal(0), data[0], data[0] >> 4 | data[1] << 4)
+            ir.store(line.pointer, byte, data, mask=is_wanted)
+
+    def _write_halves(self) -> None:
+        """A byte that two lines share is written by the first. The second leaves its half to a later launch."""
+        elements = self._elements()
+        for line, _ in self._slots(1):
+            assert line.odd is not None
+            with ir.when(line.exists & (elements > 0) & (elements - line.odd & 1).differs(0)):
+                last = ir.load(line.local, elements - 1 >> 1, U8)
+                ir.store(line.pointer, line.size, ir.select(line.odd.equal(0), last & 15, last >> 4))
+            place, is_split = self._place(line.number), line.exists & (elements > 0) & line.odd.differs(0)
+            index, code = self._tile.contiguous_index(self._access, *place), ir.load(line.local, 0, U8) & 15
+            split_bytes.record(self._access.view, self._tile.number, self._lines, line.number, index, code, is_split)
+
+    def _place(self, line: Value) -> list[Value]:
+        """The row and column of a line's first element."""
+        place = list(self._tile.origin)
+        place[1 - self._mode] += line.to(self._tile.spec.index_type)
+        return place
 
     def _has_slot(self, count: int) -> Value | None:
         """Whether the thread has any of `count` slots a line; None if all are."""
@@ -121,15 +153,19 @@ class StagedTile:
                 yield line, (thread % across + first).to(S32)
 
     def _line(self, own: Value, further: int) -> _Line:
-        tile, mode, first = self._tile, self._mode, list(self._tile.origin)
-        first[1 - mode] += own.to(tile.spec.index_type)
+        tile, mode, access, (row, column) = self._tile, self._mode, self._access, self._place(own)
 
         def place(lines: int) -> tuple[Value, Value]:
-            return first[0] + lines * mode, first[1] + lines * (1 - mode)
+            return row + lines * mode, column + lines * (1 - mode)
 
         exists = place(further)[1 - mode] < tile.extents[1 - mode]
-        shared = ir.advance(ir.advance(self._buffer, self._offset(own), U8), self._offset(further), U8)
-        pointer = tile.address(self._access, *place(further))
-        # Lines that are `unit` lines apart are misaligned alike, so most of the work is done once for all.
-        bits = ir.address_bits(tile.address(self._access, *place(further % self._unit))).to(S32)
-        return _Line(exists, shared, pointer, ir.constant(0, S32) if self._is_aligned else -bits & self._unit - 1)
+        local = ir.advance(ir.advance(self._buffer, self._offset(own), U8), self._offset(further), U8)
+        # Lines that are a period apart are misaligned alike, so that most of the work is done once for all.
+        alike = place(further % (self._unit * (1 if access.alignment else 2)))
+        pointer, bits = tile.address(access, *place(further)), ir.address_bits(tile.address(access, *alike)).to(S32)
+        odd, size = None, self._bytes(self._elements())
+        if not access.alignment:
+            odd = (tile.contiguous_index(access, *alike) & 1).to(S32)
+            pointer, bits, size = ir.advance(pointer, odd, U8), bits + odd, self._elements() - odd >> 1
+        head = ir.constant(0, S32) if self._is_aligned else -bits & self._unit - 1
+        return _Line(own + further, exists, local, pointer, odd, head, size)

@@ -128,13 +128,15 @@ class Tile:
             Value.__or__, [self.columns[vector].equal(last) for vector in sorted({vector for _, vector in cells})]
         )
 
-    def address(self, access: Access, row: Value, column: Value) -> Value:
+    def contiguous_index(self, access: Access, row: Value, column: Value) -> Value:
         """Of an element, in a view whose rows or columns are contiguous."""
         mode = int(access.pattern == "columns")
         along, across = (column, row) if mode else (row, column)
         index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
-        index = self._with_groups(access.view, index, row, column)
-        return address_of(pointer(self.spec, access.view), index, access.dtype)
+        return self._with_groups(access.view, index, row, column)
+
+    def address(self, access: Access, row: Value, column: Value) -> Value:
+        return address_of(pointer(self.spec, access.view), self.contiguous_index(access, row, column), access.dtype)
 
     def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> Run:
         """It starts `further` columns on."""

@@ -17,13 +17,13 @@ _STAGING_BYTES = 256  # of shared memory in all, for each thread; more would cos
 
 
 def _stage(tile: Tile, access: Access) -> StagedTile | None:
-    """If it is of use, and there is room."""
+    """If one is needed, or if it is of use and there is room."""
     stage, traits = StagedTile(tile, access), ir.traits()
     is_splintered = access.alignment < min(GOOD_ALIGNMENT, stage.run_bytes // 2)
     is_useful = access.pattern == "rows" or (access.pattern == "columns" and is_splintered)
     room = min(traits.shared_bytes, max(tile.spec.shape.threads, 256) * _STAGING_BYTES) - current_builder().shared_bytes
     is_possible = traits.kind == "gpu" and traits.has_shuffles and stage.line_bytes >= VECTOR_BYTES
-    if not (is_useful and is_possible and round_up(stage.size, 64) <= room):
+    if not (not access.alignment or (is_useful and is_possible and round_up(stage.size, 64) <= room)):
         return None
     stage.reserve()
     return stage
