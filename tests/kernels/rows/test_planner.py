@@ -8,11 +8,11 @@ from support.quantization import assert_quantized, sample, spread
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 
 import lanewise as lw
-from lanewise.core.dtypes import F32
+from lanewise.core.dtypes import F32, named
 from lanewise.formula.tracing import trace
-from lanewise.formula.typed import typed_formula
+from lanewise.formula.typed import IDENTITY, typed_formula
 from lanewise.kernels.rows.planner import plan_groups
-from lanewise.kernels.rows.problem import GroupProblem, Output
+from lanewise.kernels.rows.problem import GroupProblem, Output, Statistic, Table
 
 PLANNERS = ["interpreter", "cpu", "interpreter:portable"]
 
@@ -81,3 +81,21 @@ def test_grouped_inputs_are_read_in_place(where, order, sides):
     run_schedule(where, schedule, [x, scales], [out.array])
     scaled = x * spread(scales, sides, shape)
     np.testing.assert_array_equal(out.checked(), scaled - scaled.max(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("where", PLANNERS)
+def test_a_quantised_result_may_overwrite_the_input_of_later_launches(where):
+    x, e4m3 = sample((8, 8, 8), "float8_e4m3fn"), named("float8_e4m3fn")
+    values, formats = x.astype(np.float32), [lw.Format("fp8_row", axis=axis) for axis in range(3)]
+    results = [lw.quantize(np.zeros_like(x), format) for format in formats]
+    results[0] = lw.Quantized(x, results[0].scales, formats[0])
+    arrays = [array for q in results for array in (q.data, q.scales)]
+    outputs = []
+    for axis, q in enumerate(results):
+        amax = Statistic(0, "amax", tuple(int(other != axis) for other in range(3)))
+        scales = Table.of(view_of(q.scales, 2 * axis + 2), 3)
+        outputs.append(Output(0, view_of(q.data, 2 * axis + 1), q.format._recipe, (amax,), (scales,)))
+    problem = GroupProblem(typed_formula(IDENTITY, (e4m3,), (F32,)), (view_of(x, 0),), tuple(outputs))
+    run_schedule(where, plan_groups(problem, traits_of(where)), [x], arrays)
+    for q in results:
+        assert_quantized(q, values)
