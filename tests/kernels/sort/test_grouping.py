@@ -13,7 +13,9 @@ from support.sorting import DISTRIBUTIONS, INTEGERS, assert_same_bits, make_keys
 from lanewise.blocks.rows import RowArray, Rows
 from lanewise.core.dtypes import S32, S64, named
 from lanewise.ir import Address, Schedule
-from lanewise.kernels.sort import gpu
+from lanewise.kernels.sort import grouping
+from lanewise.kernels.sort.cpu import planner as cpu
+from lanewise.kernels.sort.gpu import planner as gpu
 from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, sort_rows
 from lanewise.kernels.sort.gpu.block.merges import plan_merges
@@ -95,3 +97,13 @@ def test_offsets_by_group_take_no_launch_of_their_own(length, has_indices):
     assert len(gpu.plan_grouping(Grouping(sort, 0, offsets, 256), H100).launches) == len(
         gpu.plan_sort(sort, H100).launches
     )
+
+
+@pytest.mark.parametrize("device", ["interpreter", "cpu", CUDA])
+@pytest.mark.parametrize("length", [2048, 2049, 4097])
+@pytest.mark.parametrize("shift", [0, 11, 15])
+def test_groups_may_start_on_either_side_of_a_span(monkeypatch, device, length, shift):
+    """The keys are all the numbers up to the length, so with a shift of 11 a group starts just where a span does."""
+    monkeypatch.setattr(grouping, "LEAST_SPAN", 2048)
+    keys = np.random.default_rng(0).permutation(length).astype("uint16")
+    check_grouping(device, (cpu if device == "cpu" else gpu).plan_grouping, keys, shift, None, has_indices=False)

@@ -31,7 +31,7 @@ class Gather:
             with ir.count(
                 start + ir.thread_index().to(S64), ir.minimum(start + BLOCK_ELEMENTS, count), threads
             ) as place:
-                # Offsets that were out of order may have left any number here.
+                # Offsets that changed during the sort may have left any number here.
                 index = ir.minimum(ir.maximum(ir.load(indices, place, S64), 0), length - 1)
                 origin = place + (index - place // step % length) * step
                 with ir.count(0, words) as word:

@@ -26,7 +26,8 @@ class Segments(NamedTuple):
     """`count` (at least 1) ragged segments of a single row: segment s is from `offsets[s]` up to `offsets[s + 1]`.
 
     Indices count from the row's start. Outside every segment keys and payloads are copied, and an index is its own
-    position. Offsets may be out of range or out of order: any result will do then, but no stray access.
+    position. Offsets are clamped to the row. On a GPU they may then decrease, which means no segment at all; a host's
+    have been checked.
     """
 
     offsets: RowArray  # S32 or S64

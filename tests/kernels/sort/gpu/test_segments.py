@@ -52,13 +52,6 @@ def test_long_segments_of_one_span_and_of_many(model):
     check_sort(model, plan_tiny_segments, keys, carry="int64", offsets=offsets)
 
 
-def test_long_segments_that_overflow_their_table_are_left_out():
-    """Offsets out of order name the same keys again and again. All are equal, so their writes agree."""
-    keys = np.ones(5000, "int8")
-    values, *_ = run_sort("interpreter", plan_tiny_segments, keys, offsets=np.array([0, 5000, 0, 300] * 12))
-    assert np.array_equal(values, keys)
-
-
 @pytest.mark.parametrize("traits", [H100, PORTABLE], ids=lambda traits: traits.name)
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32", "int64"])
 def test_segments_take_a_copy_of_the_keys_and_little_more(traits, dtype):
@@ -82,8 +75,10 @@ def test_offsets_out_of_range_are_clamped():
     assert np.array_equal(values, keys[sorting.segmented_order(keys, [0, 50, 200])])
 
 
-def test_overlapping_segments_overfill_no_list():
-    # Rival writes of equal keys are no race, which leaves the interpreter to look for stray accesses alone.
-    keys, offsets = make_keys(100, "int32", "equal"), np.tile([0, 100, 30, 37], 200)
-    values, *_ = run_sort("interpreter", plan_tiny_segments, keys, offsets=offsets)
-    assert np.array_equal(values, keys)
+@pytest.mark.parametrize("model", [*MODELS, CUDA], ids=["H100", "portable", "eight lanes", "cuda"])
+@pytest.mark.parametrize("layouts", [("rows",), ("rows", "stepped")], ids=["in place", "apart"])
+@pytest.mark.parametrize("offsets", [[0, 60, 20, 80], [90, 10], [0, 700, 0, 300] * 3, [*range(0, 690, 10), 679]])
+def test_offsets_that_decrease_sort_nothing_and_lose_nothing(model, layouts, offsets):
+    keys = make_keys(700, "int16")
+    values, carried, payload = run_sort(model, plan_tiny_segments, keys, False, "uint8", layouts, np.array(offsets))
+    assert np.array_equal(values, keys) and np.array_equal(carried, payload)

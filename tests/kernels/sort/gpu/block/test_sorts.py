@@ -27,11 +27,12 @@ from lanewise.ir import Address
 from lanewise.kernels.sort.gpu.block import planner, shapes
 from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
 from lanewise.kernels.sort.gpu.block.launches import BlockShape
-from lanewise.kernels.sort.gpu.block.merges import plan_merges
+from lanewise.kernels.sort.gpu.block.merges import plan_merges, plan_warp_merges
 from lanewise.kernels.sort.gpu.slabs import SlabLayout
 from lanewise.kernels.sort.problem import Sort
 from lanewise.targets.cuda.traits import H100
-from lanewise.targets.opencl.traits import PORTABLE
+from lanewise.targets.interpreter import Interpreter
+from lanewise.targets.opencl.traits import GEN9, PORTABLE
 
 
 @pytest.fixture(params=["interpreter", "opencl", CUDA])
@@ -144,6 +145,11 @@ def test_half_merges_join_in_at_long_spans(gpu, length):
     check_sort(
         gpu, in_shape(plan_merges, BlockShape(SlabLayout(2, 32), 32)), make_keys(length, "uint64"), layouts=["rows"]
     )
+
+
+@pytest.mark.parametrize(("shape", "layout"), [((3, 100), "rows"), ((2, 2100), "rows"), ((2049,), "misaligned")])
+def test_warps_sort_and_merge_with_sub_group_accesses(shape, layout):
+    check_sort(Interpreter("intel", GEN9), plan_warp_merges, make_keys(shape, "uint64"), True, None, ("rows", layout))
 
 
 @settings(max_examples=16)

@@ -23,7 +23,7 @@ from lanewise.kernels.sort.gpu.radix.look_back import add_up_spans, look_back, p
 from lanewise.kernels.sort.gpu.radix.ranking import Ranking, ranking_bytes
 from lanewise.kernels.sort.gpu.radix.spans import Span, locate_span, own_span
 from lanewise.kernels.sort.gpu.sweeps import prefetch
-from lanewise.kernels.sort.keys import word_for
+from lanewise.kernels.sort.keys import Variables, word_for
 
 
 @dataclass(frozen=True)
@@ -115,13 +115,13 @@ class _PassTile:
     def load(self) -> Columns:
         if not self.spec.is_paired:
             return self._load_columns()
-        cells = [[ir.Variable(ir.constant(0, U32)) for _ in self.exists] for _ in self.columns]
+        columns = [Variables(ir.constant(0, U32) for _ in self.exists) for _ in self.columns]
         is_first = self.route.source.equal(INPUT)
-        with ir.when(is_first):
-            _assign(cells, self._load_columns())
-        with ir.when(~is_first):
-            _assign(cells, _split(self._load("keys", U64)))
-        return [[cell.get() for cell in column] for column in cells]
+        for applies, load in ((is_first, self._load_columns), (~is_first, lambda: _split(self._load("keys", U64)))):
+            with ir.when(applies):
+                for column, words in zip(columns, load()):
+                    column.set(word.to(U32) for word in words)
+        return [list(column.get()) for column in columns]
 
     def prefetch(self, span: Span, start: Value) -> None:
         """Start a later tile on its way into the cache, which saves a tenth of the time."""
@@ -181,10 +181,10 @@ class _PassTile:
         if spec.indices is None or spec.payload is None:
             return [self._load(name, dtype) for name, dtype in self.columns.items()]
         keys, first = self._load("keys", self.radix.dtype.raw), (self.span.origin + self.first).to(spec.payload)
-        cells = [ir.Variable(first + offset) for offset in self._offsets()]
+        positions = Variables(first + offset for offset in self._offsets())
         with ir.when(self.route.source.differs(INPUT) | ir.parameter("has_positions", U32).differs(0)):
-            _assign([cells], [self._load("payload", spec.payload)])
-        return [keys, [cell.get() for cell in cells]]
+            positions.set(self._load("payload", spec.payload))
+        return [keys, list(positions.get())]
 
     def _stage(self, columns: Columns) -> None:
         # The same number under another name makes the compiler work each digit out again. Keeping them from the count
@@ -238,9 +238,3 @@ class _PassTile:
 
 def _split(pairs: Sequence[Value]) -> Columns:
     return [[pair.bits_as(U32)[half] for pair in pairs] for half in range(2)]
-
-
-def _assign(cells: Sequence[Sequence[ir.Variable]], columns: Columns) -> None:
-    for column_cells, column in zip(cells, columns):
-        for cell, value in zip(column_cells, column):
-            cell.set(value.to(cell.get().dtype))

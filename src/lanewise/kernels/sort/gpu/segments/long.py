@@ -34,7 +34,7 @@ PARTS, WHOLES, TICKETS, FINISHED = range(4)
 
 
 def list_spans(start: Value, length: Value, position: DType) -> None:
-    """Add a segment's spans to the cleared table. Only if offsets are out of order may it not fit, and be left out."""
+    """Add a segment's spans to the cleared table. It always fits, unless the offsets changed after their check."""
     start, length = start.to(position), length.to(position)
     shortest, fair, most = ir.parameters("span_limits", position, 3)
     most = ir.minimum(ir.maximum(length // fair, FEW_SPANS), most)

@@ -7,10 +7,10 @@ from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.ir import Launch, Schedule
+from lanewise.ir import VECTOR_BYTES, Launch, Schedule
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, scalar_sorting
 from lanewise.kernels.sort.gpu.block.shapes import BEST_CAPACITY, SHORT_LENGTH, BlockSizer
-from lanewise.kernels.sort.gpu.radix.counting import clear_scratch
+from lanewise.kernels.sort.gpu.segments.checking import launch_check
 from lanewise.kernels.sort.gpu.segments.long import plan_long_segments
 from lanewise.kernels.sort.gpu.segments.short import MOST_CLASSES, ListedSegments, ShortSegments
 from lanewise.kernels.sort.problem import Sort
@@ -36,7 +36,7 @@ def plan_in_shapes(sort: Sort, short: BlockShape, listed: BlockShape, traits: Tr
     share = min(ceil_divide(count, BINNING_BLOCKS * traits.processors), short.threads)
     blocks = max(ceil_divide(count, share), min(length // (16 * short.threads), COPYING_BLOCKS * traits.processors))
     scratch = Scratch()
-    counts = scratch.take(MOST_CLASSES * U32.bytes)
+    decreases, counts = scratch.take(U32.bytes * traits.warp_size), scratch.take(MOST_CLASSES * U32.bytes)
     long = plan_long_segments(sort, longest, scratch, traits) if length > longest else None
     cleared = long.cleared_bytes if long else scratch.size
     lists = Scratch()
@@ -44,7 +44,9 @@ def plan_in_shapes(sort: Sort, short: BlockShape, listed: BlockShape, traits: Tr
     given = {
         **(long.table if long else {}),
         **arguments({**sort.operands, "offsets": sort.segments.offsets}, sort.rows),
+        "decreases": (decreases,),
         "counts": (counts,),
+        "vectors": ((cleared - counts.offset) // VECTOR_BYTES,),
         "lists": (lists.take(2 * position.bytes * sum(rooms)),),
         "rooms": rooms,
         "list_starts": [sum(rooms[:exponent]) for exponent in range(MOST_CLASSES)],
@@ -53,15 +55,13 @@ def plan_in_shapes(sort: Sort, short: BlockShape, listed: BlockShape, traits: Tr
     }
     offsets, spans = sort.segments.offsets.dtype, long.position if long else None
     binning = ShortSegments(scalar_sorting(sort, short), offsets, position, spans, _copies(sort))
-    launches = [Launch(binning, blocks, given, detail=f"segments of up to {short.layout.capacity}")]
-    if length <= short.layout.capacity:
-        return Schedule(tuple(launches))
-    if classes:
+    launches = [launch_check(offsets, position, given, traits)]
+    launches.append(Launch(binning, blocks, given, detail=f"segments of up to {short.layout.capacity}"))
+    if classes and length > short.layout.capacity:
         spec = ListedSegments(scalar_sorting(sort, listed), classes, position, listed.resident_blocks)
         blocks = min(2 * length // (listed.threads * listed.layout.height) + len(classes), count)
         launches.append(Launch(spec, blocks, given, detail=f"segments of up to {longest}"))
-    clear = clear_scratch(0, cleared, short.threads)
-    schedule = scratch.schedule([clear, *launches, *(long.launches if long else ())])
+    schedule = scratch.schedule([*launches, *(long.launches if long else ())])
     return schedule._replace(scratch_bytes=max(scratch.size, lists.size))
 
 

@@ -19,13 +19,14 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.collectives import synchronise
-from lanewise.blocks.rows import Row, clamp, open_row
+from lanewise.blocks.rows import Row, open_row
 from lanewise.core.dtypes import POINTER, S64, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort.gpu.block.kernel import Sorting
 from lanewise.kernels.sort.gpu.block.sources import Pattern, Source
 from lanewise.kernels.sort.gpu.block.tile import RowTile
+from lanewise.kernels.sort.gpu.segments.checking import load_offset, offsets_decrease
 from lanewise.kernels.sort.gpu.segments.long import list_spans
 
 MOST_CLASSES = 16  # a class is named by its length's exponent
@@ -52,21 +53,19 @@ class ShortSegments:
             block, thread = ir.block_index().to(self.position), ir.thread_index().to(self.position)
             count, share, all_threads = ir.parameters("segments", self.position, 3)
             number = ir.select(thread < share, block * share + thread, count)
-            start, stop = self._offset(ir.minimum(number, count)), self._offset(ir.minimum(number + 1, count))
-            first = self._offset(ir.constant(0, self.position))
-            skipped = ir.maximum(self._offset(count), first) - first
+            numbers = ir.minimum(number, count), ir.minimum(number + 1, count), ir.constant(0, self.position), count
+            start, stop, first, last = (load_offset(self.offsets, each) for each in numbers)
+            is_refused = offsets_decrease()
+            skipped = ir.select(is_refused, 0, ir.maximum(last, first) - first)
             with ir.count(block * threads + thread, ir.parameter("length", self.position) - skipped, all_threads) as at:
                 self._copy(ir.select(at < first, at, at + skipped))
             entries = ir.shared_memory(len(self.exponents) * threads * 2 * self.position.bytes)
-            length = ir.maximum(stop, start) - start
+            length = ir.select(is_refused, 0, ir.maximum(stop, start) - start)
             if self.spans:
                 with ir.when(length > ir.parameter("longest", self.position)):
                     list_spans(start, length, self.spans)
             self._sort(entries, self._bin(start, length, entries))
         return builder.finish()
-
-    def _offset(self, number: Value) -> Value:
-        return clamp(open_row("offsets", self.offsets, ()).load(number), ir.parameter("length", self.position))
 
     def _bin(self, start: Value, length: Value, entries: Value) -> list[Value]:
         """Give the count of each short class. The block reserves room for a longer class with one global atomic."""
@@ -88,7 +87,7 @@ class ShortSegments:
         ir.barrier()
         with ir.when(is_listed & (exponent >= short.stop)):
             number = slot.get() + ir.load(counts, exponent, U32)
-            # Only segments that overlap can overfill a list.
+            # Only offsets that were changed after their check can overfill a list.
             has_room = number < ir.parameter("rooms", U32, MOST_CLASSES, exponent)
             pointer = _listed_entry(exponent, number, self.position)
             ir.store(pointer, 0, entry, alignment=2 * self.position.bytes, mask=has_room)
