@@ -19,6 +19,7 @@ from lanewise.core.forks import delays_forks
 from lanewise.core.layout import Layout
 from lanewise.runtime.operands import memory_of
 from lanewise.runtime.plan import Plan
+from lanewise.runtime.warmup import warm_up
 from lanewise.targets import registry
 
 
@@ -39,11 +40,10 @@ def warmup(
     other arrays that have the same extent in this call vary along. By default axis 0 takes every extent up to 1024, and
     sample extents up to 65536 or its own. Returns the number of kernels.
     """
-    from lanewise.runtime.warmup import warm_up
-
     return warm_up(_checked(function)._describe(*args, **kwargs), vary)
 
 
+@delays_forks
 def forbid_compiles() -> AbstractContextManager[Any]:
     """From now on, a call in any thread that would compile raises `CompileError`. Kernels on disk may still be loaded.
 
