@@ -57,7 +57,7 @@ def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
         extent = leader.shape[axis]
         cut = extent - extent % block
         if leader.padded[axis] % block and 0 < cut < extent and not _is_cut_dear(leader, axis, cut, traits):
-            parts = [sliced(problem, axis, start, stop) for start, stop in ((0, cut), (cut, extent))]
+            parts = [_sliced(problem, axis, start, stop) for start, stop in ((0, cut), (cut, extent))]
             if leader.dtype.bits > 4 or all(map(writes_whole_bytes, parts)):
                 for part in parts:
                     yield from _with_whole_blocks(part, traits)
@@ -65,7 +65,7 @@ def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
     yield problem
 
 
-def sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
+def _sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
     inputs, outputs = (
         tuple(view.slice(axis, start, stop) for view in views) for views in (problem.inputs, problem.outputs)
     )

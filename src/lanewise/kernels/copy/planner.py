@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.formula.typed import ZERO, compute, move
-from lanewise.ir import Launch, Schedule
+from lanewise.ir import Schedule
 from lanewise.kernels.copy.cutting import launches_of, writes_whole_bytes
-from lanewise.kernels.copy.half_bytes import in_place_and_mended, in_scratch, plan_packing, unpacked_twin
+from lanewise.kernels.copy.half_bytes import part_of_twin, plan_packing, unpacked_twin
 from lanewise.kernels.copy.problem import Problem
 from lanewise.kernels.kinds import kernels_for
+from lanewise.kernels.temporaries import Temporaries
 
 
 def plan_map(problem: Problem, traits: Traits) -> Schedule:
@@ -19,18 +20,10 @@ def plan_map(problem: Problem, traits: Traits) -> Schedule:
         return Schedule()
     if min([view.dtype.bits for view in problem.outputs]) > 4 or writes_whole_bytes(problem):
         return Schedule(tuple(launches_of(problem, traits)))
-    if traits.kind == "gpu" and (mended := in_place_and_mended(problem, traits)):
-        return mended
-    # Two threads would share a byte, so 4-bit outputs are first written an element to a byte.
-    packing: list[Launch] = []
-    outputs, scratch = [], 0
-    for view in problem.outputs:
-        if view.dtype.bits == 4:
-            unpacked, scratch = unpacked_twin(view, scratch)
-            packing += plan_packing(unpacked, view, traits)
-            view = unpacked
-        outputs.append(view)
-    return Schedule((*launches_of(problem._replace(outputs=tuple(outputs)), traits), *packing), scratch)
+    temporaries = Temporaries(plan_copy, traits)
+    outputs = tuple([unpacked_twin(view, temporaries) if view.dtype.bits == 4 else view for view in problem.outputs])
+    packing = [plan_packing(twin, view, traits) for twin, view in zip(outputs, problem.outputs) if twin is not view]
+    return temporaries.around(Schedule.chain([plan_map(problem._replace(outputs=outputs), traits), *packing]))
 
 
 def plan_copy(source: View, destination: View, traits: Traits) -> Schedule:
@@ -46,11 +39,10 @@ def plan_concat(pieces: Sequence[Problem], whole: View, axis: int, traits: Trait
     """Each piece's output is a slice of `whole` along `axis`, in order, and its first input is its own array."""
     pieces = [piece for piece in pieces if 0 not in piece.outputs[0].shape]
     if whole.dtype.bits == 4 and not all(map(writes_whole_bytes, pieces)):
-        unpacked, scratch = unpacked_twin(whole, 0)
-        shift = unpacked.offset - whole.offset
-        pieces = [piece._replace(outputs=tuple(in_scratch(view, shift) for view in piece.outputs)) for piece in pieces]
-        joined = plan_concat(pieces, unpacked, axis, traits)
-        return joined.then(Schedule(tuple(plan_packing(unpacked, whole, traits)), scratch))
+        temporaries = Temporaries(plan_copy, traits)
+        twin = unpacked_twin(whole, temporaries)
+        pieces = [piece._replace(outputs=(part_of_twin(piece.outputs[0], whole, twin),)) for piece in pieces]
+        return temporaries.around(plan_concat(pieces, twin, axis, traits).then(plan_packing(twin, whole, traits)))
     launches = kernels_for("concat", traits).plan_join(pieces, whole, axis, traits) if len(pieces) > 1 else None
     return _one_by_one(pieces, traits) if launches is None else Schedule(tuple(launches))
 
@@ -64,9 +56,7 @@ def plan_split(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits
 
 def _one_by_one(pieces: Sequence[Problem], traits: Traits) -> Schedule:
     among = sum(piece.outputs[0].size for piece in pieces) if len(pieces) > 1 else 0
-    schedules = [plan_map(piece._replace(among=among), traits) for piece in pieces]
-    launches = [launch for schedule in schedules for launch in schedule.launches]
-    scratch = max((schedule.scratch_bytes for schedule in schedules), default=0)
-    if traits.kind == "gpu" and not scratch:
-        launches = kernels_for("copy", traits).merge_launches(launches, traits)
-    return Schedule(tuple(launches), scratch)
+    schedule = Schedule.chain([plan_map(piece._replace(among=among), traits) for piece in pieces])
+    if traits.kind == "gpu" and not schedule.scratch_bytes:
+        return Schedule(tuple(kernels_for("copy", traits).merge_launches(schedule.launches, traits)))
+    return schedule
