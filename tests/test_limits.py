@@ -16,6 +16,10 @@ def negated(times):
     return lw.fuse(lambda x: reduce(lambda value, _: -value, range(times), x))
 
 
+def sines(times, sine=lw.math.sin):
+    return lambda x: reduce(lambda value, _: sine(value), range(times), x)
+
+
 def product(count):
     return lw.fuse(lambda x: reduce(lambda a, b: a * b, [x] * count))(np.ones(1, np.uint32))
 
@@ -31,6 +35,7 @@ AT_THE_LIMIT = {
     "pieces": lambda: (lw.concat(lw.split(np.arange(65536, dtype="i4"), [1] * 65536)) == np.arange(65536)).all(),
     "operands": lambda: (total(*[X + at for at in range(255)]) == 255 * (X + 127)).all(),
     "operations": lambda: (negated(1999)(X) == -X).all(),
+    "instructions": lambda: np.allclose(lw.fuse(sines(40))(X), sines(40, np.sin)(X), atol=1e-5),
     "exact bits": lambda: product(15) == 1,
     "formats": lambda: all((q.data[:, 2] == 127).all() for q in lw.quantize(X, ["int8_row"] * 16)),
 }
@@ -51,7 +56,11 @@ BEYOND = {
     "operations": lambda: negated(2000)(X),
     "exact bits": lambda: product(17),
     "bits of a dividend": lambda: lw.fuse(lambda x: x * x // 3)(np.ones(1, np.int64)),
-    "count of a shift": lambda: lw.fuse(lambda x: x << x)(np.ones(1, np.uint8)),
+    "bits left of a shift": lambda: lw.fuse(lambda x: x * x >> x)(np.ones(1, np.int64)),
+    "instructions": lambda: lw.fuse(sines(1990))(X),
+    "instructions of a row": lambda: lw.fuse(sines(50))(X, quantize="fp8_row"),
+    "integer instructions": lambda: lw.fuse(lambda n: sines(12, lambda power: power**n)(n))(np.ones(3, np.int64)),
+    "integer divisions": lambda: lw.fuse(lambda n: sines(130, lambda rest: n % rest)(n))(np.ones(3, np.int8)),
     "formats": lambda: lw.quantize(X, ["int8_row"] * 17),
     "shapes": lambda: lw.warmup(lw.reorder, X, vary={0: range(513), 1: range(512)}),
     "extents": lambda: lw.warmup(lw.reorder, X, vary={0: range(1 << 20)}),

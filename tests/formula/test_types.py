@@ -197,3 +197,72 @@ def test_a_scale_in_the_inputs_axes_is_refused():
     image, mean = np.zeros((6, 384, 3), np.uint8), np.ones((1, 1, 3), np.float32)
     with pytest.raises(lw.ShapeError, match=r"fits the axes of x.*\(3, 1, 1\)"):
         lw.permute(image, (2, 0, 1), src_zero_point=mean)
+
+
+@pytest.mark.parametrize("point", [1700000000, 1.7e9, np.float32(1.7e9)])
+def test_a_whole_zero_point_is_subtracted_exactly(point):
+    assert lw.reorder(T, src_zero_point=point, dtype="f32").tolist() == [1, 63]
+    assert lw.reorder(T, src_zero_point=point, scale=0.5, dtype="int8").tolist() == [2, 126]
+    assert lw.permute(np.int64([2**62 + 1]), [0], zero_point=point) == 2**62 + 1700000001
+
+
+def test_a_power_of_integers_is_exact_before_it_becomes_a_float(device):
+    pairs = list(itertools.product([-7, -1, 0, 1, 3, 10, 13], range(17)))
+    base, exponent = np.int8(pairs).T
+    assert (
+        lw.fuse(m.pow)(base, exponent, dtype="f32").tolist() == np.int64([a**b for a, b in pairs]).astype("f").tolist()
+    )
+
+
+def test_a_function_chooses_its_branch_in_the_type_that_it_works_in():
+    tiny = np.float32([1e-30])
+    found = lw.fuse(lambda x: (m.leaky_relu(x * x), m.elu(x * x, 2), m.sign(x * x)))(tiny, dtype="f64")
+    assert np.concatenate(found).tolist() == [float(tiny[0]) ** 2] * 2 + [1]
+
+
+def test_torchs_comparisons_with_rank_0():
+    torch = pytest.importorskip("torch")
+    tenths = [torch.full(shape, 0.1, dtype=dtype) for shape in ((), (1,)) for dtype in (torch.bfloat16, torch.float32)]
+    for a, b in itertools.product(tenths, [*tenths, 0.1]):
+        assert torch.equal(lw.binary("eq", a, b), a == b), (a, b)
+
+
+def test_the_results_library_says_whether_rank_0_is_weak():
+    torch = pytest.importorskip("torch")
+    assert lw.binary("mul", torch.ones(2, dtype=torch.float16), np.array(2.0)).dtype == torch.float16
+    assert lw.binary("mul", np.ones(2, np.float16), torch.tensor(2.0)).dtype == np.float32
+
+
+@pytest.mark.parametrize("where", ["cpu", "interpreter"])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_statistics_of_integers_are_exact_however_wide_their_terms(where, dtype):
+    limits = np.iinfo(dtype)
+    starts = [limits.min, limits.max - 9, 2**32 - 4, 0]
+    x = np.array([[start + step for step in (3, 9, 0, 5)] for start in starts], dtype)
+    whole = x.astype(object)
+
+    def formula(x, greatest, total):
+        square = x * x
+        return (
+            -x - greatest(-x),
+            (square - greatest(square)) >> 40,
+            (total(square) - 4 * square) >> 40,
+            total(-x) + 4 * x,
+        )
+
+    with lw.use(where):
+        found = lw.fuse(lambda x: formula(x, m.row_max, m.row_sum))(x, dtype="s64")
+    expected = formula(whole, lambda v: v.max(1, keepdims=True), lambda v: v.sum(1, keepdims=True))
+    assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+
+
+def test_a_sum_of_integers_is_exact_before_it_becomes_a_float():
+    assert lw.fuse(lambda x: m.row_sum(x + 1) * 0.5)(np.int64([[2**62, -(2**62)]])).tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("count", [0, 1, 63, 64, 65, 128, 190, 1000])
+def test_a_wide_integer_shifts_right_by_a_literal(count):
+    x = np.int64([-(2**63), 2**63 - 1, -3, 0, 12345678901234567])
+    with lw.use("interpreter"):
+        found = lw.fuse(lambda x: (x * x * x >> count) & (2**63 - 1))(x)
+    assert found.tolist() == [(n**3 >> count) & (2**63 - 1) for n in x.tolist()]

@@ -12,6 +12,7 @@ from lanewise.arrays.tensor import compensation_option
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
+from lanewise.formula.eltwise import whole_if_possible
 from lanewise.ops import joining, moving
 from lanewise.ops.post import PostOp
 from lanewise.runtime.call import Call
@@ -43,6 +44,8 @@ def reorder(
     The result is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
     """
     options = None, layout, dtype, () if compensation is None else compensation_option(compensation), saturate
+    if zero_point is not None or src_zero_point is not None:
+        zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
     return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
 
 
@@ -65,6 +68,8 @@ def permute(
     """A row-major copy of `x.transpose(axes)`. The keywords are `reorder`'s, and refer to the result's axes."""
     sums = () if compensation is None else compensation_option(compensation)
     options = integers(axes, "axes"), layout, dtype, sums, saturate
+    if zero_point is not None or src_zero_point is not None:
+        zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
     return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
+
 from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.formula import functions
 from lanewise.formula.functions import bound, fma, where
@@ -88,7 +90,7 @@ _NAMED = {**ALGORITHMS, **{alias: ALGORITHMS[name] for alias, name in ALIASES.it
 
 def whole_if_possible(number: object) -> object:
     """A whole float as an integer, with which steps on integers stay exact."""
-    is_whole = isinstance(number, float) and number.is_integer() and abs(number) < 2.0**63
+    is_whole = isinstance(number, (float, np.floating)) and float(number).is_integer() and abs(float(number)) < 2.0**63
     return int(number) if is_whole else number  # type: ignore[call-overload]
 
 

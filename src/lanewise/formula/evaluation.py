@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from lanewise import ir
 from lanewise.core.dtypes import BOOL, F16, F32, F64, U8, DType, named
-from lanewise.core.errors import DeviceError
-from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of
+from lanewise.core.errors import DeviceError, LimitError
+from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of_step
 from lanewise.formula.primitives import PRIMITIVES
-from lanewise.formula.promotion import COMPARISONS, ROUNDINGS, Scalar, element_type
+from lanewise.formula.promotion import ROUNDINGS, Scalar, element_type
 from lanewise.formula.tracing import Formula
 from lanewise.ir import Value, conversion, exact
 from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import divide_before_rounding
+from lanewise.ir.program import current_builder
+
+# At this limit, chains of sin, tanh, % and 450-bit products took 1 to 8 s of a Zen 3 to compile, with LLVM or NVRTC.
+MAX_INSTRUCTIONS = 8000
+# A GPU's compiler expands an integer division. 100 of int8 took NVRTC 11 s, as 8000 other instructions might.
+_DIVISION_INSTRUCTIONS = 60
 
 _LOGIC: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
@@ -58,18 +64,6 @@ class Typed(Protocol):
     def statistic_type(self, place: int) -> DType: ...
 
 
-def kind_at(formula: Formula, arguments: tuple[DType | Scalar, ...], place: int) -> str:
-    """The kind of a lowered step's value."""
-    operation, operands, attribute = formula.steps[place]
-    if operation == "argument":
-        return kind_of(element_type(arguments[int(attribute)]))
-    if operation == "truth" or operation in COMPARISONS:
-        return TRUTHS
-    if not operands:
-        return INTEGERS if operation == "integer" else FLOATS
-    return INTEGERS if attribute == INTEGERS else kind_of(named(str(attribute)))
-
-
 class Evaluation:
     """The values of a formula's steps in the current kernel, made when first asked for.
 
@@ -79,6 +73,7 @@ class Evaluation:
     def __init__(self, typed: Typed, given: Mapping[int, Value]) -> None:
         self._typed, self._steps, self._given = typed, typed.formula.steps, given
         self._values: dict[int, Value | Exact] = {}
+        self._instructions = 0
 
     def statistic_term(self, place: int) -> Value:
         """What a statistic accumulates, in its `statistic_type`."""
@@ -90,14 +85,28 @@ class Evaluation:
         self._values[place] = value if value.dtype.is_float else Exact((value,), *value.dtype.limits)
 
     def _kind(self, place: int) -> str:
-        return kind_at(self._typed.formula, self._typed.arguments, place)
+        return kind_of_step(self._steps[place], self._typed.arguments)
 
     def _computed(self, place: int) -> Value | Exact:
+        if place in self._values:
+            return self._values[place]
         # In order, and not by recursion: a formula can be deeper than Python's stack.
         for needed in self._typed.formula.needed_by([place], self._values):
             if self._steps[needed].operands:
+                before = current_builder().value_count
                 self._values[needed] = self._compute(needed)
+                self._count(needed, current_builder().value_count - before)
         return self._values[place]
+
+    def _count(self, place: int, instructions: int) -> None:
+        operation, _, works_in = self._steps[place]
+        is_division = works_in == INTEGERS and operation in ("floor_divide", "remainder")
+        self._instructions += instructions + _DIVISION_INSTRUCTIONS * is_division
+        if self._instructions > MAX_INSTRUCTIONS:
+            raise LimitError(
+                f"this formula takes over {MAX_INSTRUCTIONS} instructions for each element, which is the limit; "
+                "split the function in two"
+            )
 
     def _compute(self, place: int) -> Value | Exact:
         operation, operands, works_in = self._steps[place]
@@ -134,13 +143,20 @@ class Evaluation:
         outputs = [dtype for result, dtype in zip(typed.formula.results, typed.outputs) if result == place]
         if not all(dtype.is_integer or dtype is F16 or dtype.name.startswith(("f8", "f4")) for dtype in outputs):
             return False
-        users = [user for user, step in enumerate(self._steps) if place in step.operands]
-        return all(self._steps[user].operation == "add" and self._is_last(user) for user in users)
+        return all(self._steps[user].operation == "add" and self._is_last(user) for user in self._users[place])
 
     def _is_last(self, place: int) -> bool:
         typed = self._typed
         outputs = [dtype for result, dtype in zip(typed.formula.results, typed.outputs) if result == place]
-        return all(dtype.is_integer for dtype in outputs) and not any(place in step.operands for step in self._steps)
+        return all(dtype.is_integer for dtype in outputs) and not self._users[place]
+
+    @cached_property
+    def _users(self) -> list[list[int]]:
+        users: list[list[int]] = [[] for _ in self._steps]
+        for user, step in enumerate(self._steps):
+            for operand in step.operands:
+                users[operand].append(user)
+        return users
 
     def _argument(self, place: int) -> tuple[Value, DType | Scalar]:
         position = int(self._steps[place].attribute)

@@ -7,12 +7,17 @@ import operator
 from collections.abc import Callable
 
 from lanewise.core.errors import ArgumentError
-from lanewise.formula.tracing import Term, Traced, apply, as_traced
+from lanewise.formula.tracing import INNER, Term, Traced, apply, as_traced
 
 
 def bound(operation: str, x: Term, limit: Term, tie: str) -> Traced:
     """A minimum or maximum. `tie` names the operand that gets the whole gradient where they are equal, as in torch."""
     return Traced(operation, (as_traced(x), as_traced(limit)), tie)
+
+
+def _is_less(a: Term, b: Term) -> Traced:
+    """A comparison inside a function. It is made in the type that the function works in, not in that of its sides."""
+    return Traced("less", (as_traced(a), as_traced(b)), INNER)
 
 
 def where(condition: Term, a: Term, b: Term) -> Traced:
@@ -50,7 +55,7 @@ def fma(a: Term, b: Term, c: Term) -> Traced:
 def lerp(start: Term, end: Term, weight: Term) -> Traced:
     """`start + weight * (end - start)`, measured from the nearer end, so that a weight of 0 or 1 gives that end."""
     weight, distance = as_traced(weight) * 1.0, as_traced(end) - start
-    return where(abs(weight) < 0.5, fma(weight, distance, start), fma(weight - 1.0, distance, end))
+    return where(_is_less(abs(weight), 0.5), fma(weight, distance, start), fma(weight - 1.0, distance, end))
 
 
 def pow(base: Term, exponent: Term) -> Traced:
@@ -61,7 +66,7 @@ def pow(base: Term, exponent: Term) -> Traced:
 def sign(x: Term) -> Traced:
     """-1, 0 or 1; NaN of NaN."""
     x = as_traced(x)
-    return where(x > 0, 1, where(x < 0, -1, trunc(x)))
+    return where(_is_less(0, x), 1, where(_is_less(x, 0), -1, trunc(x)))
 
 
 def square(x: Term) -> Traced:
@@ -247,13 +252,13 @@ def hardtanh(x: Term, min_val: Term = -1, max_val: Term = 1) -> Traced:
 def leaky_relu(x: Term, negative_slope: Term = 0.01) -> Traced:
     """x, or `negative_slope * x` where x is negative."""
     x = as_traced(x)
-    return where(x > 0, x, x * negative_slope)
+    return where(_is_less(0, x), x, x * negative_slope)
 
 
 def elu(x: Term, alpha: Term = 1.0) -> Traced:
     """x, or `alpha * (exp(x) - 1)` where x is negative."""
     x = as_traced(x)
-    return where(x > 0.0, x, expm1(x) * alpha)
+    return where(_is_less(0, x), x, expm1(x) * alpha)
 
 
 def softplus(x: Term, beta: Term | None = None) -> Traced:
@@ -261,7 +266,7 @@ def softplus(x: Term, beta: Term | None = None) -> Traced:
     if beta is None:
         return apply("softplus", x)
     scaled = as_traced(x) * beta
-    return where(scaled > 40.0, x, softplus(scaled) * reciprocal(beta))
+    return where(_is_less(40, scaled), x, softplus(scaled) * reciprocal(beta))
 
 
 def gelu(x: Term, approximate: str = "none") -> Traced:

@@ -16,7 +16,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U64, DType
+from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U64, DType, named
 from lanewise.core.errors import DTypeError
 from lanewise.core.promotion import Promotion
 from lanewise.formula.activations import expanded
@@ -28,17 +28,21 @@ from lanewise.formula.promotion import (
     SHIFTS,
     ArgumentType,
     Scalar,
+    WeakArray,
     element_type,
     has_wide_integer,
     promote,
     reaches,
+    stored_type,
 )
-from lanewise.formula.tracing import Formula, Step
+from lanewise.formula.tracing import INNER, Formula, Step
+from lanewise.formula.widths import width
 from lanewise.ir.conversion import FLOAT_FORMATS
 
 TRUTHS, INTEGERS, FLOATS = "bool", "integer", "float"
 # Their value is one of their operands', or its negative.
 _CHOOSING = ("absolute", "negate", "minimum", "maximum", "where", "row_max")
+_WEAK = WeakArray(F64, False)  # the origin of what is computed from numbers and torch's tensors of rank 0
 
 
 class _Use(NamedTuple):
@@ -51,6 +55,18 @@ class _Use(NamedTuple):
 
 def kind_of(dtype: DType) -> str:
     return TRUTHS if dtype is BOOL else INTEGERS if dtype.is_integer else FLOATS
+
+
+def kind_of_step(step: Step, arguments: Sequence[ArgumentType]) -> str:
+    """The kind of a lowered step's value."""
+    operation, operands, attribute = step
+    if operation == "argument":
+        return kind_of(element_type(arguments[int(attribute)]))
+    if operation == "truth" or operation in COMPARISONS:
+        return TRUTHS
+    if not operands:
+        return INTEGERS if operation == "integer" else FLOATS
+    return INTEGERS if attribute == INTEGERS else kind_of(named(str(attribute)))
 
 
 def lower(
@@ -69,19 +85,19 @@ class _Lowering:
         self._formula, self._arguments, self._promotion = formula, arguments, promotion
         self._reaches = reaches(formula, arguments)
         self._kinds: list[str] = []
-        # The type of the array whose elements a step's values are, REAL if it is made of numbers alone, or None.
-        self._origins: list[DType | Scalar | None] = []
+        # The array whose elements a step's values are. Else REAL if it is made of numbers alone, _WEAK, or None.
+        self._origins: list[ArgumentType | None] = []
         for step in formula.steps:
             self._kinds.append(self._kind(step))
             self._origins.append(self._origin(step))
         self._steps: dict[Step, int] = {}
+        self._made: list[Step] = []
+        self._widths: list[int] = []  # of the steps made, with 0 for a float
 
     def _kind(self, step: Step) -> str:
-        operation, operands, attribute = step
-        if operation == "argument":
-            return kind_of(element_type(self._arguments[int(attribute)]))
+        operation, operands, _ = step
         if not operands:
-            return {"truth": TRUTHS, "integer": INTEGERS, "real": FLOATS}[operation]
+            return kind_of_step(step, self._arguments)
         given = {self._kinds[operand] for operand in operands[operation == "where" :]}
         if operation in (*LOGICAL, *SHIFTS) and FLOATS in given:
             raise DTypeError("`&`, `|`, `^`, `~` and shifts take no floats; write `x != 0` for a condition")
@@ -89,15 +105,16 @@ class _Lowering:
             return TRUTHS
         return INTEGERS if operation in CLOSED and FLOATS not in given else FLOATS
 
-    def _origin(self, step: Step) -> DType | Scalar | None:
+    def _origin(self, step: Step) -> ArgumentType | None:
         operation, operands, attribute = step
         if operation == "argument":
             argument = self._arguments[int(attribute)]
-            return argument if isinstance(argument, DType) else REAL
-        if all(self._origins[operand] == REAL for operand in operands):
-            return REAL
-        origins = {self._origins[operand] for operand in operands[operation == "where" :]} - {REAL}
-        return origins.pop() if operation in _CHOOSING and len(origins) == 1 else None
+            is_number = isinstance(argument, Scalar) or (isinstance(argument, WeakArray) and argument.is_number)
+            return REAL if is_number else argument
+        strength = max([_strength(self._origins[operand]) for operand in operands], default=0)
+        values = {self._origins[operand] for operand in operands[operation == "where" :]}
+        origins = [origin for origin in values if _strength(origin) == strength]
+        return origins[0] if operation in _CHOOSING and len(origins) == 1 else (REAL, _WEAK, None)[strength]
 
     def run(self, outputs: Sequence[DType], defaults: Sequence[DType]) -> Formula:
         """Uses spread from the results back to the arguments, and then each step is made for each of its uses."""
@@ -119,7 +136,7 @@ class _Lowering:
             results.append(
                 self._add("cast", [uses[result][use]], use.real.name) if is_bare_number else uses[result][use]
             )
-        return Formula(list(self._steps), results, formula.argument_count, formula.returns_tuple)
+        return Formula(self._made, results, formula.argument_count, formula.returns_tuple)
 
     def _stored(self, result: int, output: DType, default: DType) -> _Use:
         output = element_type(output)
@@ -130,19 +147,25 @@ class _Lowering:
         real = F64 if F64 in (output, default) or keeps_digits else F32
         return _Use(real, output if output.is_integer else None, output.is_float)
 
-    def _compared(self, places: Sequence[int], use: _Use) -> _Use:
-        reach = frozenset([REAL]).union(*[self._reaches[place] for place in places])
+    def _compared(self, places: Sequence[int], use: _Use, is_inner: bool) -> _Use:
         is_float = any(self._kinds[place] == FLOATS for place in places)
+        if is_inner:
+            return use._replace(is_as_float=is_float)
+        reach = frozenset([REAL]).union(*[self._reaches[place] for place in places])
         return _Use(F64 if promote(reach, self._promotion) is F64 else F32, use.stored, is_float)
 
     def _works_in(self, place: int, use: _Use) -> str:
-        operation, operands, _ = self._formula.steps[place]
+        operation, operands, attribute = self._formula.steps[place]
         if operation in COMPARISONS:
-            own = self._compared(operands, use)
+            own = self._compared(operands, use, attribute == INNER)
             return own.real.name if own.is_as_float else INTEGERS
-        # Exact ones stop at 64 bits, where a float goes on. A float is as good for what becomes one anyway.
-        is_bounded = operation in ("pow", "row_max") or (operation == "row_sum" and not self._array_type(operands[0]))
-        return use.real.name if self._kinds[place] == FLOATS or (is_bounded and use.is_as_float) else self._kinds[place]
+        # An exact power stops at 64 bits. A maximum or a count that becomes a float is as good, and cheaper, as one.
+        may_be_float = operation in ("pow", "row_max") or (
+            operation == "row_sum" and self._kinds[operands[0]] == TRUTHS
+        )
+        return (
+            use.real.name if self._kinds[place] == FLOATS or (may_be_float and use.is_as_float) else self._kinds[place]
+        )
 
     def _array_type(self, place: int) -> DType | None:
         """If the step is an array of integers."""
@@ -151,29 +174,50 @@ class _Lowering:
         return element_type(argument) if isinstance(argument, DType) and argument.is_integer else None
 
     def _operand_uses(self, place: int, use: _Use) -> list[tuple[int, _Use]]:
-        operation, operands, _ = self._formula.steps[place]
+        operation, operands, attribute = self._formula.steps[place]
         if operation in COMPARISONS:
-            own = self._compared(operands, use)
+            own = self._compared(operands, use, attribute == INNER)
         else:
             own = use._replace(is_as_float=self._works_in(place, use) == use.real.name)
-        condition = [self._compared(operands[:1], use)] if operation == "where" else []
-        return list(zip(operands, [*condition, *[own] * len(operands)]))
+        uses = [(operand, own) for operand in operands]
+        if operation == "where":
+            uses[0] = operands[0], self._compared(operands[:1], use, self._kinds[operands[0]] == TRUTHS)
+        return uses
 
     def _add(self, operation: str, operands: Sequence[int], attribute: int | str) -> int:
-        return self._steps.setdefault(Step(operation, tuple(operands), attribute), len(self._steps))
+        step = Step(operation, tuple(operands), attribute)
+        if step not in self._steps:
+            self._steps[step] = len(self._made)
+            is_float = kind_of_step(step, self._arguments) == FLOATS
+            self._widths.append(0 if is_float else width(step, self._made, self._widths, self._arguments))
+            self._made.append(step)
+        return self._steps[step]
 
     def _make(self, place: int, use: _Use, operands: list[int]) -> int:
         operation, given, attribute = self._formula.steps[place]
         if not given:
             return self._add(operation, (), attribute)
         works_in = self._works_in(place, use)
-        if operation in COMPARISONS:
+        if operation in COMPARISONS and attribute != INNER:
             operands = [self._rounded(side, other, made) for side, other, made in zip(given, given[::-1], operands)]
         elif works_in == INTEGERS and operation in ("row_sum", "row_max"):
             return self._integer_statistic(operation, given[0], operands[0])
         made = self._add(operation, operands, works_in)
+        if operation == "pow" and works_in != self._kinds[place] == INTEGERS:
+            return self._whole_power(made, operands, works_in)
         wraps = works_in == INTEGERS and (operation == "not" or (operation == "shift_left" and use.stored))
         return self._add("wrap", [made], self._wrapping_type(given[0], use).name) if wraps else made
+
+    def _whole_power(self, rounded: int, operands: list[int], works_in: str) -> int:
+        """A power of integers that becomes a float is the exact one, unless it is a fraction or too wide for that."""
+        if not all(self._widths[operand] for operand in operands):
+            return rounded
+        size = self._add("absolute", [rounded], works_in)
+        least, most = (self._add("real", (), bound.hex()) for bound in (0.75, 2.0**63))
+        is_exact = self._add(
+            "and", [self._add("less", pair, works_in) for pair in ((least, size), (size, most))], TRUTHS
+        )
+        return self._add("where", [is_exact, self._add("pow", operands, INTEGERS), rounded], works_in)
 
     def _wrapping_type(self, operand: int, use: _Use) -> DType:
         """The wider of the operand's type and the result's."""
@@ -185,8 +229,10 @@ class _Lowering:
 
     def _rounded(self, side: int, other: int, made: int) -> int:
         """A number that is compared with 16-bit floats is one of them first, so that bf16 0.1 equals 0.1."""
-        dtype = self._origins[other]
-        if self._origins[side] != REAL or not isinstance(dtype, DType) or dtype not in (F16, BF16):
+        origin = self._origins[other]
+        if origin is None or _strength(self._origins[side]) >= _strength(origin):
+            return made
+        if (dtype := stored_type(origin)) not in (F16, BF16):
             return made
         operation, operands, attribute = self._formula.steps[side]
         if operands or operation == "argument":
@@ -195,20 +241,32 @@ class _Lowering:
         return self._add("real", (), _nearest(number, dtype).hex())
 
     def _integer_statistic(self, operation: str, term: int, made: int) -> int:
-        """Accumulators have 64 bits. Terms that wide are summed in halves, so that the sum cannot wrap."""
-        dtype = self._array_type(term)
-        if self._kinds[term] == TRUTHS or (dtype and dtype.bits <= 32):
-            return self._add(operation, [made], INTEGERS)
-        is_unsigned = promote(self._reaches[term], self._promotion) is U64
-        made = self._add("cast", [made], (U64 if is_unsigned else S64).name)
-        if operation == "row_max":
-            return self._add(operation, [made], INTEGERS)
-        half, mask, unit = (self._add("integer", (), number) for number in (32, (1 << 32) - 1, 1 << 32))
-        high, low = (
-            self._add(operation, [self._add(name, [made, constant], INTEGERS)], INTEGERS)
-            for name, constant in (("shift_right", half), ("and", mask))
-        )
-        return self._add("fma", [high, unit, low], INTEGERS)
+        """An accumulator has 64 bits, so a wide term is reduced in parts, from the highest down."""
+        if operation == "row_max" and self._array_type(term) is U64:
+            return self._add(operation, [self._add("cast", [made], U64.name)], INTEGERS)
+        # The highest part has a sign bit too. A sum's parts leave room for 2^31 terms.
+        size = 32 if operation == "row_sum" else 63
+        count = max(-(-(self._widths[made] - 1) // size), 1)
+
+        def constant(number: int) -> int:
+            return self._add("integer", (), number)
+
+        def from_part(index: int) -> int:
+            return self._add("shift_right", [made, constant(index * size)], INTEGERS) if index else made
+
+        total = self._add(operation, [from_part(count - 1)], INTEGERS)
+        for index in reversed(range(count - 1)):
+            part = self._add("and", [from_part(index), constant((1 << size) - 1)], INTEGERS)
+            if operation == "row_max":
+                is_leading = self._add("equal", [from_part(index + 1), total], INTEGERS)
+                part = self._add("where", [is_leading, part, constant(0)], INTEGERS)
+            total = self._add("fma", [total, constant(1 << size), self._add(operation, [part], INTEGERS)], INTEGERS)
+        return total
+
+
+def _strength(origin: ArgumentType | None) -> int:
+    """A number gives way to a tensor of rank 0, and that to any other array."""
+    return 0 if isinstance(origin, Scalar) else 1 if isinstance(origin, WeakArray) else 2
 
 
 def _nearest(number: float, dtype: DType) -> float:

@@ -12,6 +12,7 @@ from lanewise.core.errors import ArgumentError, ArrayError, LimitError
 
 MAX_STEPS = 2000
 STATISTICS = ("row_sum", "row_mean", "row_max")  # operations whose value is shared by a whole row
+INNER = "inner"  # the attribute of a comparison that is part of a function, and not the user's own
 _LARGEST_UNROLLED_POWER = 8
 
 Term: TypeAlias = "Traced | float"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from lanewise.core.dtypes import F8_E4M3, F8_E5M2, F32, F64, S32, S64, U4, U64, DType, named
-from lanewise.core.errors import DTypeError, LimitError
+from lanewise.core.errors import DTypeError
 from lanewise.core.promotion import ONEDNN, Promotion
 from lanewise.formula.evaluation import Evaluation
 from lanewise.formula.lowering import INTEGERS, TRUTHS, lower
@@ -19,8 +19,6 @@ IDENTITY = trace(lambda x: x, 1)
 ZERO = trace(lambda: 0, 0)
 ONLY_MOVED = "complex arrays can be moved, but not converted or computed with; pass their real parts"
 _CONVERSION_COST = 2
-# Compilers take time that grows faster than a kernel does.
-MAX_INSTRUCTIONS = 8000
 
 
 class TypedFormula:
@@ -64,11 +62,6 @@ class TypedFormula:
     def _count_instructions(self) -> int:
         operations = [step.operation for step in self.formula.steps if step.operands]
         arithmetic = sum(PRIMITIVES[name].cost if name in PRIMITIVES else 1 for name in operations)
-        if arithmetic > MAX_INSTRUCTIONS:
-            raise LimitError(
-                f"this formula takes about {arithmetic} instructions for each element, and the limit is "
-                f"{MAX_INSTRUCTIONS}; split the function in two"
-            )
         return arithmetic + _CONVERSION_COST * (len(self.input_positions) + len(self.outputs))
 
     def statistic_type(self, place: int) -> DType:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from lanewise import ir
@@ -218,7 +219,17 @@ def shift_left(x: Exact, count: Exact) -> Exact:
     return multiply(x, Exact((is_held.to(register) << places,), 0, 1 << min(max(count.high, 0), 63)))
 
 
+def _shift_words_right(x: Exact, count: int) -> Exact:
+    low, high = x.low >> count, x.high >> count
+    (register, needed), (skipped, places) = _room(low, high), divmod(min(count, 64 * len(x.words)), 64)
+    words = _words(x, (U64, skipped + needed + 1))[skipped:]
+    shifted = [word >> places | following << 63 - places << 1 for word, following in pairwise(words)]
+    return Exact(tuple(word.to(register) for word in shifted), low, high)
+
+
 def shift_right(x: Exact, count: Exact) -> Exact:
+    if len(x.words) > 1 and count.low == count.high >= 0:
+        return _shift_words_right(x, count.low)
     word, least = _one_word(x, ">>"), min(max(count.low, 0), 64)
     word = word.to(S32) if word.dtype.bits < 32 else word
     places, is_held = _count(count, word.dtype)

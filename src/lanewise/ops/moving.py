@@ -51,9 +51,12 @@ def reorder(
                 )
 
     is_scaled = scale is not None or src_scale is not None
-    chain = Chain().add(to_real if is_scaled and not x.dtype.is_float else identity, x)
+    # A narrow integer is as exact in a float, where its zero point is cheaper to subtract.
+    chain = Chain().add(to_real if is_scaled and not x.dtype.is_float and x.dtype.bits < 32 else identity, x)
     if src_zero_point is not None:
         chain.add(operator.sub, _grouped(src_zero_point, x.shape, "src_zero_point"))
+    if is_scaled and x.dtype.is_integer and x.dtype.bits >= 32:
+        chain.add(to_real)
     if src_scale is not None:
         chain.add(operator.mul, real(_grouped(src_scale, x.shape, "src_scale")))
     add_post(job, chain, post, x.shape, out)

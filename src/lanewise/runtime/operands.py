@@ -71,7 +71,8 @@ class Operands:
         if geometry is None:
             check_shape(found.shape)
             view = strided(found.dtype, found.shape, found.strides, slot, found.misalignment)
-            if found.is_number or (not found.shape and found.library.has_weak_rank_0):
+            ruling = self.arguments[0].description if self.arguments else found
+            if found.is_number or (not found.shape and ruling.library.has_weak_rank_0):
                 self.weak[slot] = WeakArray(found.dtype, found.is_number)
         else:
             check_buffer(found, geometry)  # torch can resize a buffer after it was wrapped
