@@ -79,9 +79,9 @@ def _pairwise(operator: Operator, values: Sequence[Value]) -> Value:
     return operator.combine(_pairwise(operator, values[:half]), _pairwise(operator, values[half:]))
 
 
-def _within_vectors(operator: Operator, value: Value, count: int = 1) -> Value:
-    """The result of each of `count` vectors that lie end to end."""
-    while value.width > count:
+def _within_vectors(operator: Operator, value: Value, count: int = 1, keep: int = 1) -> Value:
+    """Each of `count` vectors that lie end to end, reduced to `keep` elements."""
+    while value.width > count * keep:
         half = value.width // count // 2
         lower = [place for place in range(value.width) if not place & half]
         value = operator.combine(ir.permute([value], lower), ir.permute([value], [place + half for place in lower]))
@@ -102,8 +102,11 @@ class Reducer:
         self._sharing = ceil_power_of_two(self._across) - 1 | (self._down - 1) * shape.threads_across
         # A CPU's vectors are cheap to combine and dear to take apart; a GPU's are only registers side by side.
         self._is_narrowed = self._is_across and (ir.traits().kind == "gpu" or reduction.source == "tile")
+        self._kept = 1 if self._is_narrowed else shape.width  # elements of each of a thread's results
+        if self._is_across and reduction.kind == "sum":  # compensating one register is cheaper than several
+            self._kept = min(self._kept, ir.traits().vector_bytes // reduction.dtype.bytes)
         self._leaders = list(dict.fromkeys(map(self._leader, shape.cells)))
-        self.width = len(self._leaders) * (1 if self._is_narrowed else shape.width)  # of a thread's results
+        self.width = len(self._leaders) * self._kept
         # Whether many threads would each turn the same many results into scales.
         self.is_worth_scattering = bool(self._sharing) and shape.vectors == 1 and self.width >= _LEAST_SCATTERED
 
@@ -149,7 +152,7 @@ class Reducer:
             inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
             groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
         joined = ir.join([_pairwise(self._operator, values) for values in groups.values()])
-        return _within_vectors(self._operator, joined, len(groups)) if self._is_narrowed else joined
+        return _within_vectors(self._operator, joined, len(groups), self._kept)
 
     def within_tile(self, own: Value) -> Fragment:
         """For each of the thread's cells, its group's result."""
