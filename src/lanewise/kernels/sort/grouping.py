@@ -21,8 +21,8 @@ from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
+from lanewise.kernels.sort.control import MASK_BITS, each_bit, first_where
 from lanewise.kernels.sort.keys import to_key, word_for
-from lanewise.kernels.sort.masks import MASK_BITS, each_bit
 from lanewise.kernels.sort.problem import Grouping
 
 GPU_THREADS = 256
@@ -43,7 +43,7 @@ def plan_offsets(problem: Grouping, traits: Traits) -> Schedule:
     width, scratch = GPU_WIDTH if traits.kind == "gpu" else MASK_BITS, Scratch()
     span = round_up(max(ceil_divide(length, SPANS_PER_PROCESSOR * traits.processors), LEAST_SPAN), threads * width)
     spans, size = ceil_divide(length, span), length * values.dtype.bytes
-    # No span needs the count of the last one, so a short row takes one launch.
+    # No span needs the count of the last one, so a short row takes one launch, which reads no count.
     counts = scratch.take((spans - 1) * U64.bytes) if spans > 1 else problem.offsets.address
     arguments |= {"span_length": (span,), "counts": (counts,)}
     spec = ListChanges(values.dtype.raw, threads, width, writes=True)
@@ -94,13 +94,19 @@ class SearchOffsets:
 
 def keys_before(group: Value, length: Value, key_at: Callable[[Value], Value], lanes: int = 1) -> Value:
     """How many sorted keys lie in earlier groups: by bisection, or with a whole warp, by probing a key a lane."""
+
+    def is_before(position: Value) -> Value:
+        return _high_bits(key_at(position)) < group + ir.parameter("zero_high_bits", U64)
+
+    if lanes == 1:
+        return first_where(0, length, lambda position: ~is_before(position))
     low, high = ir.Variable(ir.constant(0, length.dtype)), ir.Variable(length)
     with ir.repeat():
         ir.leave_if(low.get().equal(high.get()))
-        step = (high.get() - low.get()) // max(lanes, 2) + 1
+        step = (high.get() - low.get()) // lanes + 1
         probe = low.get() + (ir.thread_index() % lanes + 1).to(step.dtype) * step - 1
-        is_before = _high_bits(key_at(ir.minimum(probe, high.get() - 1))) < group + ir.parameter("zero_high_bits", U64)
-        steps = warp_reduce((is_before & (probe < high.get())).to(U32), SUM, lanes)
+        counts = is_before(ir.minimum(probe, high.get() - 1)) & (probe < high.get())
+        steps = warp_reduce(counts.to(U32), SUM, lanes)
         low.set(low.get() + steps.to(step.dtype) * step)
         high.set(ir.minimum(low.get() + step - 1, high.get()))
     return low.get()
@@ -127,11 +133,8 @@ class ListChanges:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("list_changes" if self.writes else "count_changes", traits, self.threads) as builder:
-            length, span, counts = (
-                ir.parameter("key_count", U64),
-                ir.parameter("span_length", U64),
-                ir.parameter("counts", POINTER),
-            )
+            length, span = ir.parameter("key_count", U64), ir.parameter("span_length", U64)
+            counts = ir.parameter("counts", POINTER)
             start, total = ir.block_index().to(U64) * span, ir.Variable(ir.constant(0, U64))
             stop = ir.minimum(start + span, length - 1)
             if self.writes:

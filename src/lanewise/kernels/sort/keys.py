@@ -7,7 +7,7 @@ descending sort is an ascending sort of complemented keys.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from lanewise import ir
@@ -117,20 +117,6 @@ def order(a: Key, b: Key) -> tuple[Key, Key]:
         return (ir.minimum(a[0], b[0]),), (ir.maximum(a[0], b[0]),)
     swaps = is_less(b, a)
     return choose(swaps, b, a), choose(swaps, a, b)
-
-
-class Variables:
-    """A key, or any other values, that outlast a branch or a loop."""
-
-    def __init__(self, first: Iterable[Value]) -> None:
-        self._variables = [ir.Variable(value) for value in first]
-
-    def get(self) -> tuple[Value, ...]:
-        return tuple(variable.get() for variable in self._variables)
-
-    def set(self, values: Iterable[Value]) -> None:
-        for variable, value in zip(self._variables, values):
-            variable.set(value)
 
 
 def pack_halves(halves: Sequence[Value]) -> Value:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from lanewise import ir
 from lanewise.core.dtypes import BOOL, S64
-from lanewise.ir import Operand, Value
+from lanewise.ir import Value
 
 Loaded = TypeVar("Loaded")
 
@@ -49,18 +49,6 @@ def holds_throughout(count: Value, width: int, holds: Callable[[Value, int], Val
             result.set(ir.mask_bits(~holds(ir.minimum(position, count - step), step)).equal(0))
             ir.leave_if(~result.get())
     return result.get()
-
-
-def first_where(start: Operand, stop: Value, holds: Callable[[Value], Value]) -> Value:
-    """The first position from which a condition holds, or `stop`, by bisection."""
-    low, high = ir.Variable(ir.fit(start, S64)), ir.Variable(stop)
-    with ir.repeat():
-        ir.leave_if(low.get() >= high.get())
-        middle = low.get() + high.get() >> 1
-        is_past = holds(middle)
-        low.set(ir.select(is_past, low.get(), middle + 1))
-        high.set(ir.select(is_past, middle, high.get()))
-    return low.get()
 
 
 def folded(combine: Callable[[Value, Value], Value], vector: Value) -> Value:

@@ -10,11 +10,12 @@ from lanewise.blocks.rows import Arguments, Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
 from lanewise.kernels.sort.cpu.pieces import Piece, slab_capacity
 from lanewise.kernels.sort.cpu.words import Buffer, Words
-from lanewise.kernels.sort.keys import Key, Variables, choose, is_less, order
+from lanewise.kernels.sort.keys import Key, choose, is_less, order
 
 Write: TypeAlias = Callable[[Value, Key], None]  # takes sorted words and the rank of the first
 

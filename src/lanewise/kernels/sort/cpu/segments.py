@@ -14,8 +14,9 @@ from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Value
+from lanewise.kernels.sort.control import first_where
 from lanewise.kernels.sort.cpu.counting import count_and_write, counted_length
-from lanewise.kernels.sort.cpu.loops import first_where, number, sweep
+from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.operands import Operands, RowOperands, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.words import Buffer, Words

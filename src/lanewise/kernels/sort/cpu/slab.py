@@ -16,10 +16,11 @@ from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
 from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.words import Buffer, Words
-from lanewise.kernels.sort.keys import Key, Variables, is_less
+from lanewise.kernels.sort.keys import Key, is_less
 
 
 def greatest_unit(words: Words) -> int:

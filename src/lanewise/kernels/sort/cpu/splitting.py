@@ -9,7 +9,8 @@ from lanewise.blocks.rows import CPU_READER, open_row
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.cpu.loops import first_where, number, sweep
+from lanewise.kernels.sort.control import first_where
+from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.partition import partition, shuffled
 from lanewise.kernels.sort.cpu.quicksort import scattered
 from lanewise.kernels.sort.cpu.segments import long_segment

@@ -30,7 +30,8 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.keys import Key, Variables, choose, is_less
+from lanewise.kernels.sort.control import Variables
+from lanewise.kernels.sort.keys import Key, choose, is_less
 
 # What a launch must add to its arguments if its layout has a `multiplied` share.
 MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}

@@ -30,10 +30,11 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Launch, Pass, Schedule, Value
 from lanewise.ir.transposition import transposed
 from lanewise.kernels.sort import networks
+from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, sort_pieces
 from lanewise.kernels.sort.gpu.block.sources import RowPiece
 from lanewise.kernels.sort.gpu.slabs import SlabLayout, Slabs
-from lanewise.kernels.sort.keys import Key, Variables, choose, from_key, is_less, last_bits, to_key, word_for
+from lanewise.kernels.sort.keys import Key, choose, from_key, is_less, last_bits, to_key, word_for
 from lanewise.kernels.sort.problem import Sort
 
 Kind = Literal["sort", "flip", "half", "clean"]

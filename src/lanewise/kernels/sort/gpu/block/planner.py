@@ -10,13 +10,13 @@ from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.ir import Schedule
+from lanewise.kernels.sort.control import MASK_BITS
 from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
 from lanewise.kernels.sort.gpu.block.launches import runs_across, sort_rows
 from lanewise.kernels.sort.gpu.block.merges import plan_merges
 from lanewise.kernels.sort.gpu.block.shapes import BEST_CAPACITY, SHORT_LENGTH, BlockSizer
 from lanewise.kernels.sort.gpu.block.topk import plan_row_topk
 from lanewise.kernels.sort.keys import word_for
-from lanewise.kernels.sort.masks import MASK_BITS
 from lanewise.kernels.sort.problem import Sort, TopK
 
 # Up to FEW_KEYS the time goes to launches and to one thread block's work, so runs are as short as their number allows,

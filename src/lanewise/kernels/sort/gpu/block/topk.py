@@ -22,6 +22,7 @@ from lanewise.core.dtypes import U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
+from lanewise.kernels.sort.control import each_bit
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, layout_for, pattern_for
 from lanewise.kernels.sort.gpu.block.selection import select_least
 from lanewise.kernels.sort.gpu.block.sources import Access, Pattern, WholeRows
@@ -29,7 +30,6 @@ from lanewise.kernels.sort.gpu.block.stable import stable_order
 from lanewise.kernels.sort.gpu.block.tile import RowTile
 from lanewise.kernels.sort.gpu.slabs import SharedBuffer, SlabLayout, Slabs
 from lanewise.kernels.sort.keys import Key, last_bits, to_stable_key, word_for, worst_bits
-from lanewise.kernels.sort.masks import each_bit
 from lanewise.kernels.sort.problem import TopK
 
 PLACE_MASK = 0xFFFF  # no buffer has more places in a row

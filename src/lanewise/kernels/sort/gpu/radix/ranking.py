@@ -13,8 +13,8 @@ from lanewise import ir
 from lanewise.core.dtypes import U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
+from lanewise.kernels.sort.control import MASK_BITS
 from lanewise.kernels.sort.gpu.sweeps import clear_shared, increment
-from lanewise.kernels.sort.masks import MASK_BITS
 
 
 def ranking_lanes(traits: Traits) -> int:

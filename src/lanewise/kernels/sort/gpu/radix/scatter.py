@@ -18,12 +18,13 @@ from lanewise.blocks.collectives import SUM, block_scan
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
+from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.radix.digits import INPUT, OUTPUT, Radix, Route, find_route
 from lanewise.kernels.sort.gpu.radix.look_back import add_up_spans, look_back, publish_count
 from lanewise.kernels.sort.gpu.radix.ranking import Ranking, ranking_bytes
 from lanewise.kernels.sort.gpu.radix.spans import Span, locate_span, own_span
 from lanewise.kernels.sort.gpu.sweeps import prefetch
-from lanewise.kernels.sort.keys import Variables, word_for
+from lanewise.kernels.sort.keys import word_for
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan
 from lanewise.core.dtypes import F32, U32
 from lanewise.ir import Value
+from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.sweeps import increment
 from lanewise.kernels.sort.gpu.topk.items import Item, Items, Order, Stored
-from lanewise.kernels.sort.keys import Variables
 
 SAMPLE_RUN = 8  # neighbours that are sampled together, since memory delivers them together
 SAMPLE_DEPTH = 4
