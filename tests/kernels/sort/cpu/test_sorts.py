@@ -58,7 +58,7 @@ def test_no_stray_access_with_either_vector_width(monkeypatch, vector_bytes, dty
 
 
 @pytest.mark.parametrize("distribution", ["random", "equal", "few"])
-def test_groups_that_share_a_row_do_not_race(monkeypatch, distribution):
+def test_tasks_that_share_a_row_do_not_race(monkeypatch, distribution):
     monkeypatch.setattr(long_rows, "SHARED_LENGTH", 300)
     monkeypatch.setattr(long_rows, "LEAST_BUCKET_KEYS", 80)
     kernels = check("interpreter:cpu", make_keys((1, 401), "int32", distribution), is_stable=False)
@@ -95,7 +95,7 @@ def test_counted_parts_do_not_race(monkeypatch, is_stable):
     assert check("interpreter:cpu", make_keys((1, 1101), "int8"), is_stable=is_stable) == ["CountingSort"] * 2
 
 
-def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
+def test_segments_filters_and_shortlists_stay_in_bounds(monkeypatch):
     monkeypatch.setattr(planner, "CACHED_LENGTH", 2000)
     check("interpreter:cpu", make_keys(300, "float32"), np.array([3, 3, 4, 30, 290]))
     with lw.use("interpreter:cpu"):
@@ -104,7 +104,7 @@ def test_segments_sieves_and_shortlists_stay_in_bounds(monkeypatch):
         check_topk(make_keys((5, 35), "float32"), 3)
 
 
-def test_rows_too_long_for_shared_memory_are_sorted_in_a_result_and_in_scratch(monkeypatch):
+def test_rows_too_long_for_a_task_are_sorted_in_a_result_and_in_scratch(monkeypatch):
     monkeypatch.setattr(whole_rows, "LOCAL_WORK_BYTES", 0)
     keys = make_keys((7, 4999), "int64")
     assert_same_bits(lw.argsort(keys), stable_order(keys))

@@ -25,7 +25,7 @@ WAITING = Interpreter("waiting", H100, waiting_blocks=3)
 
 
 def plan_tiny_segments(sort, traits):
-    """One processor gives a group several segments."""
+    """One processor gives a block several segments."""
     return plan_in_shapes(
         sort, BlockShape(SlabLayout(2, 8, 2), 64), BlockShape(SlabLayout(4, 64), 64), replace(traits, processors=1)
     )

@@ -27,7 +27,7 @@ from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import TASKS_PER_PROCESSOR, Operands, RowOperands, sort_arguments
 from lanewise.kernels.sort.cpu.quicksort import heapsort, quicksort, quicksort_arguments
 from lanewise.kernels.sort.cpu.segments import segment_arguments
-from lanewise.kernels.sort.cpu.splitting import SAMPLES_PER_BUCKET, DrawSplitters, Span, SplitTiles
+from lanewise.kernels.sort.cpu.splitting import SAMPLES_PER_BUCKET, DrawSplitters, SharedRow, SplitTiles
 from lanewise.kernels.sort.cpu.words import Buffer, copy
 from lanewise.kernels.sort.cpu.workspace import global_work, result_planes, scratch_budget, take_planes, work_arguments
 from lanewise.kernels.sort.keys import Key
@@ -47,7 +47,7 @@ PREFETCHED_PIECE_BYTES = 1024  # by then the hardware has noticed the stream
 class _Bucket:
     """Its words where they lie, as one array."""
 
-    def __init__(self, span: Span, bucket: Value) -> None:
+    def __init__(self, span: SharedRow, bucket: Value) -> None:
         self._span, self._bucket = span, bucket
         self._starts = ir.dynamic_shared_memory()  # of each tile's piece, in the bucket
         before, size = ir.Variable(span.start), ir.Variable(number(0))
@@ -89,12 +89,12 @@ class SortBuckets:
         with ir.building("sort_buckets", traits) as builder, ir.repeat():
             part = ir.atomic("add", ir.parameter("claimed_parts", POINTER), 0, number(1))
             ir.leave_if(part >= ir.parameter("parts", S64))
-            span, bucket = Span.with_part(self.operands.words, part)
+            span, bucket = SharedRow.with_part(self.operands.words, part)
             with ir.when(bucket < span.buckets):
                 self._sort(span, bucket)
         return builder.finish()
 
-    def _sort(self, span: Span, place: Value) -> None:
+    def _sort(self, span: SharedRow, place: Value) -> None:
         words, row, bucket = self.operands.words, RowOperands(self.operands, span.digits), _Bucket(span, place)
         rank, wanted = bucket.rank, ir.minimum(bucket.size, ir.parameter("wanted", S64) - bucket.rank)
         fits = bucket.size <= ir.parameter("capacity", S64)

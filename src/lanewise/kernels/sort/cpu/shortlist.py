@@ -32,7 +32,7 @@ PREFETCH_BYTES = 4096  # 33 MB take 3.0 ms on one Zen 3 core at 512, and 2.6 fro
 PREFETCH_CELLS = 4  # listed cells lie anywhere, so the hardware foresees none
 
 
-class Shortlist(NamedTuple):
+class ListedCells(NamedTuple):
     """The best cells of each row, in order."""
 
     cell: int  # keys

@@ -20,7 +20,7 @@ from lanewise.kernels.sort.keys import choose, is_less
 SAMPLES_PER_BUCKET = 16  # buckets then vary by a quarter, which many buckets a thread even out
 
 
-class Span:
+class SharedRow:
     """A row, or a long segment, with its share of the scratch.
 
     *Parts* number the tiles of all spans, with gaps between spans. A span has no more buckets than tiles, so parts
@@ -40,7 +40,7 @@ class Span:
         self._words = Buffer.parameter("partitioned", words).at(slot * ir.parameter("slot_keys", S64) + self.start)
 
     @classmethod
-    def with_part(cls, words: Words, part: Value) -> tuple[Span, Value]:
+    def with_part(cls, words: Words, part: Value) -> tuple[SharedRow, Value]:
         """The span, and the part's number in it. That is past its tiles if the part lies in a gap."""
         span = cls(words, first_where(1, ir.parameter("slots", S64), lambda slot: _first_part(slot) > part) - 1)
         return span, ir.select(part < span.first_part, span.tiles, part - span.first_part)
@@ -77,12 +77,12 @@ class DrawSplitters:
             ir.store(ir.parameter("spans", POINTER), 2 * slot, ir.join(extent))
             with ir.when(slot.equal(0)):
                 ir.store(ir.parameter("claimed_parts", POINTER), 0, number(0))
-            span = Span(self.words, slot)
+            span = SharedRow(self.words, slot)
             with ir.when(span.length > 0):
                 self._draw(span)
         return builder.finish()
 
-    def _draw(self, span: Span) -> None:
+    def _draw(self, span: SharedRow) -> None:
         keys, samples = open_row("keys", self.words.element.raw, span.digits), span.samples
         count = span.buckets * SAMPLES_PER_BUCKET
         stride = span.length // count
@@ -129,12 +129,12 @@ class SplitTiles:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("split_tiles", traits) as builder:
-            span, tile = Span.with_part(self.words, ir.block_index().to(S64))
+            span, tile = SharedRow.with_part(self.words, ir.block_index().to(S64))
             with ir.when(tile < span.tiles):
                 self._split(span, tile)
         return builder.finish()
 
-    def _split(self, span: Span, tile: Value) -> None:
+    def _split(self, span: SharedRow, tile: Value) -> None:
         words, keys = self.words, open_row("keys", self.words.element.raw, span.digits, self.is_dense)
         start = span.start + tile * span.tile_keys
         size, store = ir.minimum(span.tile_keys, span.start + span.length - start), span.tile(tile).store
@@ -151,7 +151,7 @@ class SplitTiles:
                 ir.leave_if(width.get().equal(1))
 
 
-def _halve(span: Span, tile: Value, first: Value, width: Value, is_sorted: Value) -> None:
+def _halve(span: SharedRow, tile: Value, first: Value, width: Value, is_sorted: Value) -> None:
     bounds, middle = span.bounds(tile), first + (width >> 1)
     start, stop = ir.load(bounds, first, S64), ir.load(bounds, first + width, S64)
     *high, low = span.samples.load(middle * SAMPLES_PER_BUCKET)

@@ -20,7 +20,7 @@ from lanewise.kernels.sort.cpu.filtering import filter_arguments, read_filtered,
 from lanewise.kernels.sort.cpu.loops import sweep
 from lanewise.kernels.sort.cpu.operands import Operands, RowOperands, my_share, shared_out, sort_arguments
 from lanewise.kernels.sort.cpu.quicksort import quicksort, quicksort_arguments
-from lanewise.kernels.sort.cpu.shortlist import Shortlist, read_shortlist
+from lanewise.kernels.sort.cpu.shortlist import ListedCells, read_shortlist
 from lanewise.kernels.sort.cpu.workspace import LOCAL_WORK_BYTES, global_work, local_work, result_planes, work_arguments
 from lanewise.kernels.sort.keys import worst_bits
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Sort
@@ -64,7 +64,12 @@ def _fill_empty_slots(row: RowOperands, start: Value, stop: Value) -> None:
 
 
 def launch_whole_rows(
-    problem: Sort, wanted: int, lengths: RowArray | None, shortlist: Shortlist | None, scratch: Scratch, traits: Traits
+    problem: Sort,
+    wanted: int,
+    lengths: RowArray | None,
+    shortlist: ListedCells | None,
+    scratch: Scratch,
+    traits: Traits,
 ) -> Launch:
     operands, rows = Operands.of(problem, traits), problem.rows
     words = operands.words

@@ -75,7 +75,7 @@ def test_narrow_keys_of_two_rows_share_a_word(slabs, dtype, data):
 @pytest.mark.parametrize(
     ("model", "slabs"),
     [("interpreter", SlabLayout(4, 8)), ("interpreter", SlabLayout(2, 64)), ("interpreter:portable", SlabLayout(4, 8))],
-    ids=["lanes", "block", "portable"],
+    ids=["warp", "block", "portable"],
 )
 @pytest.mark.parametrize("descending", [False, True])
 def test_small_integers_end_their_passes_early_unless_one_is_large(model, slabs, descending):

@@ -1,4 +1,4 @@
-"""The GPU's top-k of rows that a group holds."""
+"""The GPU's top-k of rows that a thread block holds."""
 
 import numpy as np
 import pytest
@@ -50,7 +50,7 @@ def test_topk_is_the_head_of_the_stable_order(model, length, rows, data):
 @pytest.mark.parametrize(
     ("length", "dtype", "k"), [(1025, "float32", 32), (5000, "int64", 5), (3000, "int8", 300), (4000, "uint64", 100)]
 )
-def test_topk_of_a_row_that_spans_several_sets_of_lanes(length, dtype, k):
+def test_topk_of_a_row_that_spans_several_warps(length, dtype, k):
     check_topk("interpreter", make_keys((3, length), dtype, "few"), k, lengths=np.array([length, 3, length - 900]))
 
 

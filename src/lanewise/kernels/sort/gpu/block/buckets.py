@@ -26,7 +26,7 @@ from lanewise.ir import Launch, Operand, Schedule, Value
 from lanewise.kernels.sort.gpu.block.hook import Stretch
 from lanewise.kernels.sort.gpu.block.kernel import Sorting
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, scalar_sorting, sort_pieces
-from lanewise.kernels.sort.gpu.block.sources import Access, Pattern, RowPiece, Source
+from lanewise.kernels.sort.gpu.block.sources import Pattern, RowPiece, Source, TileAccess
 from lanewise.kernels.sort.gpu.block.splitters import COUNT_BITS, FindSplitters, Sampling
 from lanewise.kernels.sort.gpu.block.tile import RowTile
 from lanewise.kernels.sort.keys import word_for
@@ -109,7 +109,7 @@ class _Bucket(Source):
         earlier = ir.load(self._splitters, 0, word_for(dtype))
         return Stretch(self._start.to(U64), self._length, earlier)
 
-    def element(self, name: str, pattern: Pattern, access: Access) -> tuple[Value, int]:
+    def element(self, name: str, pattern: Pattern, access: TileAccess) -> tuple[Value, int]:
         if name not in ("keys", "payload"):
             return super().element(name, pattern, access._replace(position=access.position + self._start))
         position, part, runs = access.position + access.further, self._parts, self._spec.sampling.runs

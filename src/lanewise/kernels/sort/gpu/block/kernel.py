@@ -20,7 +20,7 @@ from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort.gpu.block.hook import Hook
-from lanewise.kernels.sort.gpu.block.sources import Access, Pattern, RowPiece, Source, WholeRows
+from lanewise.kernels.sort.gpu.block.sources import BlockRows, Pattern, RowPiece, Source, TileAccess
 from lanewise.kernels.sort.gpu.block.stable import stable_order
 from lanewise.kernels.sort.gpu.block.tile import RowTile
 from lanewise.kernels.sort.gpu.slabs import SharedBuffer, SlabLayout, Slabs
@@ -117,15 +117,15 @@ class Sorting:
             self.hook.run(tile.source.stretch(self.keys.dtype), self.threads, key_at)
 
 
-def _shifted(shift: int, word: Value, access: Access) -> Value:
+def _shifted(shift: int, word: Value, access: TileAccess) -> Value:
     return word >> shift
 
 
-def _look_up(tile: RowTile, buffer: SharedBuffer, place: Value, access: Access) -> Value:
+def _look_up(tile: RowTile, buffer: SharedBuffer, place: Value, access: TileAccess) -> Value:
     return buffer.look_up(tile.row_place(access.row), place, access.later * tile.layout.row_pitch)
 
 
-def _index(tile: RowTile, place: Value, access: Access) -> Value:
+def _index(tile: RowTile, place: Value, access: TileAccess) -> Value:
     position, first = tile.layout.position_at(place), tile.source.first_index()
     return position if first is None else position.to(first.dtype) + first
 
@@ -152,7 +152,7 @@ class RowSort:
             if self.takes_pieces:
                 sources: list[Source] = [RowPiece(self.reader, layout.capacity)]
             else:
-                sources = [WholeRows(self.reader, ir.block_index() * parts + part, rows) for part in range(parts)]
+                sources = [BlockRows(self.reader, ir.block_index() * parts + part, rows) for part in range(parts)]
             tiles = [RowTile(layout, sorting.threads, source) for source in sources]
             sorting.run(tiles, [ir.shared_memory(size) for size in sorting.buffer_sizes])
         return builder.finish()

@@ -24,7 +24,7 @@ class Pattern:
     is_across: bool = False  # neighbouring threads take neighbouring rows
 
 
-class Access(NamedTuple):
+class TileAccess(NamedTuple):
     """One access: in row `row + later`, at `position + further`. Constant parts stay apart and cost nothing."""
 
     row: Value
@@ -44,7 +44,7 @@ class Source(ABC):
     def length(self, row: Value, later: int) -> Value:
         """The length of that row as u32, or 0 if there is no such row."""
 
-    def element(self, name: str, pattern: Pattern, access: Access) -> tuple[Value, int]:
+    def element(self, name: str, pattern: Pattern, access: TileAccess) -> tuple[Value, int]:
         """A pointer, and the index from it."""
         rest = self.open(name, pattern, access.row, access.later).at(access.position)
         if pattern.is_dense or not access.further:
@@ -61,7 +61,7 @@ class Source(ABC):
         return Stretch(zero.to(U64), self.length(zero, 0), zero.to(word_for(dtype)))
 
 
-class WholeRows(Source):
+class BlockRows(Source):
     """The `count` rows of the tile with this number."""
 
     def __init__(self, reader: RowReader, number: Value, count: int, length: Value | None = None) -> None:

@@ -17,7 +17,7 @@ from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.core.traits import GPU_LINE_BYTES
 from lanewise.ir import Value
-from lanewise.kernels.sort.gpu.block.sources import Access, Pattern, Source
+from lanewise.kernels.sort.gpu.block.sources import Pattern, Source, TileAccess
 from lanewise.kernels.sort.gpu.slabs import SharedBuffer, SlabLayout
 from lanewise.kernels.sort.keys import word_for
 
@@ -48,7 +48,7 @@ class RowTile:
         else:
             synchronise(max([self.row_threads, *[self._sharers(pattern) for pattern in patterns]]))
 
-    def fetch(self, name: str, pattern: Pattern, fill: int) -> list[tuple[Access, list[Value]]]:
+    def fetch(self, name: str, pattern: Pattern, fill: int) -> list[tuple[TileAccess, list[Value]]]:
         """Read an operand as words, with the bits `fill` beyond the end of each row."""
         fetched, raw, word = [], pattern.dtype.raw, word_for(pattern.dtype)
         for access in self._accesses(pattern):
@@ -77,7 +77,11 @@ class RowTile:
         return words
 
     def write(
-        self, name: str, pattern: Pattern, buffer: SharedBuffer, finish: Callable[[Value, Access], Value] | None = None
+        self,
+        name: str,
+        pattern: Pattern,
+        buffer: SharedBuffer,
+        finish: Callable[[Value, TileAccess], Value] | None = None,
     ) -> None:
         """Copy a shared buffer to an operand, each word as `finish` makes it."""
         for access in self._accesses(pattern):
@@ -104,31 +108,33 @@ class RowTile:
             return thread >> ir.popcount(sharers - 1), thread & sharers - 1
         return (ir.constant(0, U32), thread) if sharers == self.threads else (thread // sharers, thread & sharers - 1)
 
-    def _accesses(self, pattern: Pattern) -> Iterator[Access]:
+    def _accesses(self, pattern: Pattern) -> Iterator[TileAccess]:
         layout = self.layout
         if isinstance(self.row_threads, Value):
             row, member = self._split(self.row_threads)
-            yield from (Access(row, 0, member + self.row_threads * turn, 0) for turn in range(layout.height))
+            yield from (TileAccess(row, 0, member + self.row_threads * turn, 0) for turn in range(layout.height))
         elif pattern.is_across:
             member, row = self._split(self.threads // layout.row_threads)
-            yield from (Access(row, 0, member, further) for further in range(0, layout.capacity, layout.row_threads))
+            yield from (
+                TileAccess(row, 0, member, further) for further in range(0, layout.capacity, layout.row_threads)
+            )
         else:
             sharers = self._sharers(pattern)
             (number, member), rows = self._split(sharers), sharers // layout.row_threads
             for later in range(rows):
                 for further in range(0, layout.capacity, sharers * pattern.width):
-                    yield Access(number * rows, later, member * pattern.width, further)
+                    yield TileAccess(number * rows, later, member * pattern.width, further)
 
-    def _overhangs(self, pattern: Pattern, access: Access) -> bool:
+    def _overhangs(self, pattern: Pattern, access: TileAccess) -> bool:
         """Whether some threads of this access are beyond the row's places in a shared buffer."""
         if pattern.is_across or isinstance(self.row_threads, Value):
             return False
         return access.further + self._sharers(pattern) * pattern.width > self.layout.capacity
 
-    def _is_inside(self, access: Access) -> Value:
+    def _is_inside(self, access: TileAccess) -> Value:
         return access.position + access.further < self.source.length(access.row, access.later)
 
-    def _place(self, access: Access) -> tuple[Value, int]:
+    def _place(self, access: TileAccess) -> tuple[Value, int]:
         """An access's place in a shared buffer, and its constant part."""
         layout = self.layout
         threads, within = divmod(access.further, layout.height)

@@ -25,7 +25,7 @@ from lanewise.ir import Launch, Schedule, Value
 from lanewise.kernels.sort.control import each_bit
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, layout_for, pattern_for
 from lanewise.kernels.sort.gpu.block.selection import select_least
-from lanewise.kernels.sort.gpu.block.sources import Access, Pattern, WholeRows
+from lanewise.kernels.sort.gpu.block.sources import BlockRows, Pattern, TileAccess
 from lanewise.kernels.sort.gpu.block.stable import stable_order
 from lanewise.kernels.sort.gpu.block.tile import RowTile
 from lanewise.kernels.sort.gpu.slabs import SharedBuffer, SlabLayout, Slabs
@@ -53,8 +53,8 @@ class RowTopK:
         layout, threads, word = self.layout, self.threads, word_for(self.keys.dtype)
         rows = threads // layout.row_threads
         with ir.building("row_topk", traits, threads, self.resident_blocks) as builder:
-            tile = RowTile(layout, threads, WholeRows(self.reader, ir.block_index(), rows))
-            heads = RowTile(layout, threads, WholeRows(self.reader, ir.block_index(), rows, ir.parameter("k", U32)))
+            tile = RowTile(layout, threads, BlockRows(self.reader, ir.block_index(), rows))
+            heads = RowTile(layout, threads, BlockRows(self.reader, ir.block_index(), rows, ir.parameter("k", U32)))
             elements = SharedBuffer(layout, ir.shared_memory(layout.buffer_bytes(threads, word)), word)
             tile.stage(elements, "keys", self.keys, last_bits(self.keys.dtype, self.descending))
             tile.synchronise(self.keys)
@@ -84,7 +84,7 @@ class RowTopK:
         places.put(layout.own_place(), 0, [_unless_beyond(valid, first + at, place) for at, place in enumerate(order)])
         tile.synchronise(self.values, self.indices)
 
-        def value(place: Value, access: Access) -> Value:
+        def value(place: Value, access: TileAccess) -> Value:
             return self._value(elements, tile.row_place(access.row + access.later), place)
 
         heads.write("indices", self.indices, places, lambda place, _: self._index(place))
