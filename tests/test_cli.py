@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import lanewise as lw
 from lanewise.cli import main
 
 
@@ -93,3 +94,8 @@ def test_the_benchmark_prints_saves_and_shows_again(run, tmp_path):
     assert len(figures["costs"]) == 8
     assert run(f"bench --load {saved} --markdown {tmp_path / 'run.md'}")[0]
     assert (tmp_path / "run.md").read_text().strip() == printed.strip()
+
+
+def test_the_version_is_the_packages(run):
+    assert run("--version") == (True, f"lanewise {lw.__version__} 0")
+    assert re.fullmatch(r"\d+\.\d+\.\d+", lw.__version__)

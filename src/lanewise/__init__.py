@@ -28,6 +28,8 @@ from lanewise.runtime.choice import use
 from lanewise.runtime.plan import Plan
 from lanewise.targets.stats import stats
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ArgumentError",
     "ArrayError",

@@ -49,7 +49,7 @@ def test_arguments_may_come_by_name_or_by_default():
 
 def test_a_fused_function_keeps_its_name_and_can_be_pickled():
     assert (swiglu.__name__, swiglu.__doc__) == ("swiglu", "A gated activation.")
-    assert pickle.loads(pickle.dumps(swiglu)) is swiglu
+    assert all(pickle.loads(pickle.dumps(swiglu, protocol)) is swiglu for protocol in (2, 5))
 
 
 def test_numpys_scalars_are_constants_like_pythons():

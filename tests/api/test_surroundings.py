@@ -184,6 +184,12 @@ def test_a_result_is_the_same_whether_a_number_is_compiled_in_or_passed(formula,
                     assert repr(found.tolist()) == repr(expected.tolist()), RATE
 
 
+def test_an_integer_that_changes_never_makes_a_formula_too_wide():
+    fused, x = lw.fuse(lambda x: ((x << RATE) | 1, (x * RATE * RATE * RATE * RATE) >> 1)), np.arange(5, dtype=np.int32)
+    for THIS.RATE in (2, 3, 4):
+        assert_array_equal(fused(x), [(x << RATE) | 1, (x * RATE**4) >> 1])
+
+
 def test_nothing_is_traced_again_or_checked_without_need():
     counts, optimiser = [0], Optimiser()
     optimiser.rate = 1.0

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from numbers import Real
 from types import ModuleType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
 from lanewise.api.bytecode import summarise
 from lanewise.api.dispatch import call_integration
@@ -81,10 +81,13 @@ class Fused:
     def __repr__(self) -> str:
         return f"<fused function {self.__qualname__}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         if isinstance(self.__wrapped__, _Replay):
             return reduced("formula", to_text(self.__wrapped__.formula), self.__name__)
-        return reduced("fused", findable(self))
+        function = findable(self)
+        if int(protocol) < 4 and owner_of(function) is self:  # these follow a dotted name by pickling each part
+            return self.__qualname__
+        return reduced("fused", function)
 
     def __call__(
         self,

@@ -16,6 +16,7 @@ from lanewise.ops.chain import MAX_OPERANDS
 from lanewise.targets.isolation import isolated
 
 _MAX_STRUCTURES = 64
+_ON_WORDS = ("floor_divide", "remainder", "shift_left", "shift_right")
 _EXACT_IN_F64 = 1 << 53  # a larger integer is rounded twice as a constant, and may be rounded once as an argument
 
 
@@ -59,7 +60,16 @@ class Tracer:
         first, changing = self._structures.setdefault((steps, formula.results), (formula.steps, set()))
         changing.update([place for place, step in enumerate(formula.steps) if step != first[place]])
         room = MAX_OPERANDS - formula.argument_count - len(formula.results)
-        return sorted(changing)[: max(room, 0)]
+        return sorted(changing - _bounding(formula))[: max(room, 0)] if changing else []
+
+
+def _bounding(formula: Formula) -> set[int]:
+    """Integers that bound an operand which must fit in 64 bits. As arguments they could be of any size."""
+    steps, places = formula.steps, list[int]()
+    for operation, operands, _ in steps:
+        if operation in _ON_WORDS:
+            places += [operand for operand in operands if steps[operand].operands or operation == "shift_left"]
+    return {place for place in formula.needed_by(places) if steps[place].operation == "integer"}
 
 
 def _is_number(step: Step) -> bool:

@@ -15,6 +15,7 @@ from lanewise.core.dtypes import S8, S32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.integers import round_up
 from lanewise.core.layout import Layout, as_layout, dense_view, for_shape, is_blocked, row_major
+from lanewise.core.stored import reduced, restores
 from lanewise.core.view import View
 
 COMPENSATION_KINDS = ("s8s8", "zp")  # in the order in which their sums lie
@@ -106,7 +107,7 @@ class Tensor:
 
     @classmethod
     def _over(cls, buffer: Any, geometry: Geometry) -> Tensor:
-        """Without checks, for a buffer that was allocated to fit."""
+        """Without checks, for a buffer that was allocated to fit. Pickles of version 0 name this, Geometry and Sums."""
         tensor = object.__new__(cls)
         tensor.buffer, tensor._geometry = buffer, geometry
         return tensor
@@ -119,7 +120,10 @@ class Tensor:
     def __reduce__(self) -> tuple[object, ...]:
         """NumPy and CuPy pickle an array's values, which puts the bytes of a permuted buffer in another order."""
         is_row_major = getattr(getattr(self.buffer, "flags", None), "c_contiguous", True)
-        return Tensor._over, (self.buffer if is_row_major else self.data, self._geometry)
+        shape, layout, dtype, sums, _, buffer_rank = self._geometry
+        compensation = tuple([(each.kind, each.axes) for each in sums])
+        buffer = self.buffer if is_row_major else self.data
+        return reduced("Tensor", buffer, shape, layout.tag, dtype, compensation, buffer_rank if is_row_major else None)
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise ArrayError("an lw.Tensor is no ordinary array; lw.reorder(tensor) gives its values, .data its bytes")
@@ -165,6 +169,13 @@ class Tensor:
             _check_no_batch(self.buffer.shape, self._geometry)
             return jax_arrays.LIBRARY
         return describe_array(self.buffer, "a Tensor's buffer").library
+
+
+@restores("Tensor")
+def _restore(buffer: Any, shape: Any, tag: str, dtype: DType, compensation: Any, buffer_rank: int | None) -> Tensor:
+    """The buffer is checked when it is used, since `torch.load` may not have filled or placed it yet."""
+    restored = geometry(integers(shape, "shape"), tag, element_type(dtype), compensation_option(dict(compensation)))
+    return Tensor._over(buffer, restored._replace(buffer_rank=buffer_rank))
 
 
 def _check_no_batch(shape: Sequence[int], geometry: Geometry) -> None:

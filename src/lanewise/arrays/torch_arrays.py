@@ -29,6 +29,7 @@ from lanewise.arrays.library import (
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArrayError, DeviceError, DTypeError, LanewiseError, OutOfMemoryError
 from lanewise.core.promotion import Promotion
+from lanewise.core.stored import unpickle
 from lanewise.core.view import LOW_ADDRESSES
 
 TO_TORCH = {
@@ -225,3 +226,4 @@ def _hand_over(array: Any, addresses: list[Any], numbers: list[Any]) -> Signatur
 
 
 LIBRARY = TorchLibrary()
+torch.serialization.add_safe_globals([unpickle])  # for `torch.load` with its default, `weights_only`

@@ -10,6 +10,7 @@ import numpy as np
 from lanewise.arrays.library import NATIVE_OF_OPAQUE, Unreadable, opaque
 from lanewise.core.dtypes import ELEMENT_TYPES, UNPACKED, DType, named
 from lanewise.core.errors import DTypeError
+from lanewise.core.stored import reduced, restores
 
 BY_LONG_NAME = {dtype.long_name: dtype for dtype in ELEMENT_TYPES}
 
@@ -60,6 +61,7 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
+@restores("type name")
 class TypeName:
     """Prints as a type's short name, and equals its long name and the frameworks' dtypes too.
 
@@ -76,6 +78,9 @@ class TypeName:
 
     def __repr__(self) -> str:
         return repr(self._type.name)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return reduced("type name", self._type)
 
     def __hash__(self) -> int:
         return hash(self._type.name)

@@ -22,6 +22,19 @@ app = typer.Typer(
 )
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"lanewise {lw.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Those that come before a command."""
+
+
 @app.command()
 def devices() -> None:
     """List the devices that work here, and say what the others lack."""

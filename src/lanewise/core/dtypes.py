@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from lanewise.core.errors import DTypeError
+from lanewise.core.stored import reduced, restores
 
 Kind = Literal["float", "signed", "unsigned", "bool", "complex", "pointer", "void"]
 
@@ -25,8 +26,8 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        return _existing, (self.name,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return reduced("type", self.name)
 
     @cached_property
     def bytes(self) -> int:
@@ -100,7 +101,8 @@ _BY_NAME = {name: dtype for dtype in ELEMENT_TYPES for name in (dtype.name, dtyp
 _ALL = {dtype.name: dtype for dtype in (*ELEMENT_TYPES, *UNPACKED.values(), TIME, POINTER, SHARED_POINTER, VOID)}
 
 
-def _existing(name: str) -> DType:
+@restores("type")
+def _existing(name: str) -> DType:  # pickles of version 0 name this
     return _ALL[name]
 
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, LayoutError
 from lanewise.core.integers import ceil_divide
+from lanewise.core.stored import reduced, restores
 from lanewise.core.view import MAX_RANK, Digit, View
 
 MAX_BLOCKS = 12  # as in oneDNN
@@ -42,6 +43,7 @@ class _Parsed(NamedTuple):
     canonical: str
 
 
+@restores("Layout")
 class Layout:
     """A format tag such as "nhwc", "nChw16c" or "ABcd4b16a4b". Two spellings of one tag are equal."""
 
@@ -66,8 +68,8 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({self.tag!r})"
 
-    def __reduce__(self) -> tuple[type[Layout], tuple[str]]:
-        return Layout, (self.tag,)
+    def __reduce__(self) -> tuple[object, ...]:
+        return reduced("Layout", self.tag)
 
     def __hash__(self) -> int:
         return hash(self._canonical)

@@ -54,7 +54,7 @@ def element_type(argument: ArgumentType) -> DType:
     return dtype.holds or dtype
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
+def holds(wide: DType, narrow: DType) -> bool:
     """Whether every value of one type is a value of another."""
     if wide is narrow or narrow is BOOL:
         return True
@@ -88,7 +88,7 @@ def _common(types: Collection[DType], promotion: Promotion) -> DType:
     if promotion.wide_integer_bits is None:
         types = [dtype for dtype in types if dtype.is_float] or types
     candidates = (*types, U8, S8, U16, S16, U32, S32, U64, S64, F16, F32)
-    common = next((wide for wide in candidates if all(_holds(wide, dtype) for dtype in types)), None)
+    common = next((wide for wide in candidates if all(holds(wide, dtype) for dtype in types)), None)
     if common is None:
         return F64 if F64 in types else _real_type(types, promotion)
     return promotion.whole if common is S64 and all(dtype.bits < 64 for dtype in types) else common

@@ -8,10 +8,12 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from lanewise.arrays.reading import Bundle, Static
+from lanewise.arrays.strides import lost_strides
 from lanewise.arrays.types import element_type
 from lanewise.core.checks import integer, integers, normal_axis
 from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F32, S4, S8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
+from lanewise.core.stored import reduced, restores
 from lanewise.kernels.rows.problem import MAX_SPAN, WHOLE
 from lanewise.kernels.rows.recipes import RULES, Recipe
 
@@ -90,7 +92,11 @@ class Format:
         return isinstance(other, Format) and self._key == other._key
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (self._given,)
+        """Only the options that were stated, since the others may yet come from a call's `out`."""
+        stated = {key: getattr(self._recipe if key == "min_amax" else self, key) for key in self._given}
+        if "scale_type" in stated:  # the scales' layout may have chosen another
+            stated["scale_type"] = _type_among(self._given["scale_type"], RULES, "scale_type").name
+        return reduced("Format", stated)
 
     def __repr__(self) -> str:
         return (
@@ -143,7 +149,8 @@ class Format:
         return tuple(spans)
 
 
-def _restored(given: dict[str, Any]) -> Format:
+@restores("Format")
+def _restored(given: dict[str, Any]) -> Format:  # pickles of version 0 name this
     return Format(**given)
 
 
@@ -256,7 +263,10 @@ class Quantized(Bundle):
         return Quantized(data, scales, self.format, tensor_scale)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Quantized, (self.data, self.scales, self.format, self.tensor_scale)
+        """A GEMM reads the scales by their layout, so their strides are kept, and so is their padding."""
+        data, stored, tensor_scale, _ = self._parts
+        strides = lost_strides(data) if self.format.data_layout == "col_major" else None, lost_strides(stored)
+        return reduced("Quantized", data, stored, self.format, tensor_scale, *strides, stored is not self.scales)
 
     def __repr__(self) -> str:
         data, scales = (tuple(getattr(array, "shape", ())) for array in (self.data, self.scales))

@@ -8,6 +8,7 @@ from typing import Any
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
 from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.core.stored import reduced, restores
 from lanewise.formula.eltwise import ALGORITHMS, choose, whole_if_possible
 from lanewise.formula.functions import BINARY, leaky_relu, where
 from lanewise.formula.tracing import Traced
@@ -18,6 +19,7 @@ from lanewise.ops.job import Job, Operand, array, array_or_number
 _SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.items() if entry.from_destination}
 
 
+@restores("post-op")
 class PostOp(Bundle):
     """What the functions of `lw.post` give."""
 
@@ -38,8 +40,8 @@ class PostOp(Bundle):
             return self
         return PostOp(kind, *map(replace, arguments))
 
-    def __reduce__(self) -> tuple[type[PostOp], tuple[Any, ...]]:
-        return PostOp, self._recipe
+    def __reduce__(self) -> tuple[object, ...]:
+        return reduced("post-op", *self._recipe)
 
     def __repr__(self) -> str:
         name, *arguments = self._recipe
@@ -53,6 +55,8 @@ def _checked_parts(kind: str, *arguments: Any) -> tuple[Any, ...]:
         return Static(stage), *parameters
     if kind == "binary":
         return Static(binary_stage(arguments[0])), arguments[1]
+    if kind not in _STAGES:
+        raise ArgumentError(f"there is no post-op {kind!r:.40}; make one with a function of lw.post")
     return _STAGES[kind], *(map(whole_if_possible, arguments) if kind == "sum" else arguments)
 
 

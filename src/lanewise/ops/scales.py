@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+from lanewise.arrays.strides import with_strides
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.dtypes import S32, U8
 from lanewise.core.errors import DTypeError, LayoutError, ShapeError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.layout import Layout, plain_layout
+from lanewise.core.stored import restores
 from lanewise.core.view import View, row_major_strides
 from lanewise.kernels.rows.problem import Statistic, Table
-from lanewise.ops.formats import Format
+from lanewise.ops.formats import Format, Quantized
 
 _TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes
 _CUBLAS_COLUMNS = 4  # and so must a row of a matrix's block scales
@@ -124,3 +126,14 @@ def _merged_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | No
         return 0
     dense = row_major_strides([extent for extent, _ in moving])
     return moving[-1][1] if all(stride == step * moving[-1][1] for (_, stride), step in zip(moving, dense)) else None
+
+
+@restores("Quantized")
+def _restore(
+    data: Any, scales: Any, format: Format, tensor_scale: Any, data_strides: Any, scale_strides: Any, is_padded: bool
+) -> Quantized:
+    data, scales = with_strides(data, data_strides), with_strides(scales, scale_strides)
+    if not is_padded:
+        return Quantized(data, scales, format, tensor_scale)
+    visible = ScaleArray(format, tuple(data.shape)).visible(scales)
+    return Quantized._with_padding(data, visible, scales, format, tensor_scale)

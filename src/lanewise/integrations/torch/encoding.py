@@ -18,7 +18,7 @@ import torch
 from lanewise.arrays.tensor import Geometry, Sums, Tensor
 from lanewise.arrays.types import TypeName, element_type
 from lanewise.core.dtypes import DType, named
-from lanewise.core.errors import ArrayError
+from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.core.layout import Layout
 from lanewise.core.stored import VERSION, unpickle
 from lanewise.ops.formats import Format, Quantized
@@ -78,12 +78,14 @@ def rich(value: Any) -> Any:
     if kind == "dict":
         return dict(entries)
     if kind == "post":
-        return getattr(lanewise.post, entries[0])(*entries[1:])
+        return PostOp(*entries)
     if kind == "Tensor":
         buffer, shape, tag, dtype, sums, size = entries
         return Tensor._over(buffer, Geometry(shape, Layout(tag), named(dtype), tuple([Sums(*s) for s in sums]), size))
     if kind == "Format":
         return Format(**entries[0])
+    if kind != "Quantized":
+        raise ArgumentError(f"a stored call holds a {kind!r:.40}, which this Lanewise does not know")
     data, stored, visible, format, tensor_scale = entries
     scales = stored if visible is None else stored.as_strided(*visible)
     return Quantized._with_padding(data, scales, stored, format, tensor_scale)

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from lanewise.core.errors import ArgumentError
+from lanewise.core.stored import VERSION, check_version
 from lanewise.formula.text import to_text
-from lanewise.integrations.torch import gradients
+from lanewise.integrations.torch import gradients, version0
 from lanewise.integrations.torch.encoding import (
     decode,
     encode,
@@ -31,7 +32,6 @@ from lanewise.runtime.call import run
 FUSED = "fused"
 NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
-_parse = lru_cache(maxsize=4096)(json.loads)
 
 Tensors = Sequence[torch.Tensor]
 
@@ -47,7 +47,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     sizes: list[Any] = []
     out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
     arguments = encode(plain_arguments(function, args, others), tensors, sizes)
-    text = json.dumps([formula, arguments, encode(plain(out), outs, sizes)])
+    text = json.dumps({"version": VERSION, "call": [formula, arguments, encode(plain(out), outs, sizes)]})
     operator = getattr(torch.ops.lanewise, name)
     # torch wraps what a fake kernel raises. From here, errors reach the caller as they do in an eager call.
     request = outline(*_restore(name, text, tensors, sizes, outs))
@@ -64,13 +64,27 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
 
 
+@lru_cache(maxsize=4096)
+def _parse(text: str) -> tuple[int, Any, Any, Any]:
+    """The format version, the formula's text if there is one, the arguments and `out`."""
+    stored = json.loads(text)
+    if isinstance(stored, list):
+        return 0, *stored
+    check_version(stored.get("version"), "the exported program")
+    return stored["version"], *stored["call"]
+
+
 def _restore(
     name: str, text: str, tensors: Tensors, sizes: Sequence[Any], outs: Tensors = ()
 ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    formula, arguments, out = _parse(text)
+    version, formula, arguments, out = _parse(text)
     args, kwargs = rich(decode(arguments, tensors, sizes))
     if outs:
         kwargs["out"] = rich(decode(out, outs, sizes))
+    if version == 0 and name == FUSED:
+        formula, kwargs = version0.fused_call(formula, args, kwargs)
+    elif version == 0:
+        kwargs = version0.keywords(name, args, kwargs)
     return fused_from(formula) if name == FUSED else getattr(lanewise, name), args, kwargs
 
 
