@@ -2,7 +2,7 @@ site_name: Lanewise
 site_description: Memory-bound tensor kernels at the speed of a copy, on any shape
 exclude_docs: hooks.py
 hooks: [docs/hooks.py]
-watch: [README.md, CONTRIBUTING.md, src]
+watch: [README.md, CONTRIBUTING.md, CHANGELOG.md, src]
 validation:
   anchors: warn
 
@@ -10,7 +10,7 @@ nav:
   - index.md
   - Using it: [operations.md, layouts.md, fusion.md, quantisation.md, sorting.md, serving.md, command-line.md]
   - Frameworks: [torch.md, cupy.md, jax.md, dask.md, onednn.md]
-  - Facts: [reference.md, performance.md, accuracy.md, limits.md, devices.md, cpu.md]
+  - Facts: [reference.md, performance.md, accuracy.md, limits.md, devices.md, cpu.md, changelog.md]
   - Inside: [architecture.md, contributing.md]
 
 theme:

@@ -83,6 +83,7 @@ def test_what_cannot_be_traced_points_to_lw_math(function):
         lambda: swiglu(X, X, dtype=("f16", "f16")),
         lambda: lw.fuse(lambda x: (x, x))(X, out=X.copy()),
         lambda: lw.fuse(lambda x, out: x),
+        lambda: lw.fuse(lambda self, x, factor=2: x * factor)(X, 3),
         lambda: lw.fuse(3),
         lambda: lw.fuse(max),
         lambda: swiglu(X, X, quantize="fp8_row", saturate=False),

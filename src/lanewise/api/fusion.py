@@ -86,7 +86,7 @@ class Fused:
             return reduced("formula", to_text(self.__wrapped__.formula), self.__name__)
         function = findable(self)
         if int(protocol) < 4 and owner_of(function) is self:  # these follow a dotted name by pickling each part
-            return self.__qualname__
+            return str(self.__qualname__)
         return reduced("fused", function)
 
     def __call__(
@@ -167,7 +167,7 @@ class Fused:
         names = [name for name in self._parameters if name in kwargs]
         names += sorted([name for name in kwargs if name not in names and name not in keywords])
         operands: list[Any] = []
-        settings: list[tuple[int, str, Hashable]] = []
+        settings: list[tuple[int, str, Any]] = []
         # A number arrives as itself too, if the function asks for its type.
         tested = [at for at, name in enumerate(self._parameters[: len(args)]) if name in self._tested_for_numbers]
         tested += [len(args) + at for at, name in enumerate(names) if name in self._tested_for_numbers]
@@ -182,6 +182,8 @@ class Fused:
     def _tracer_for(self, form: Form) -> Tracer:
         if tracer := self._tracers.get(form):
             return tracer
+        if self._parameters[:1] == ("self",):
+            raise ArrayError("lw.fuse does not decorate a method; write `self.fused = lw.fuse(self.formula)`")
         count, names, settings = (form, (), ()) if isinstance(form, int) else form
 
         def arranged(operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -69,9 +69,11 @@ def _parse(text: str) -> tuple[int, Any, Any, Any]:
     """The format version, the formula's text if there is one, the arguments and `out`."""
     stored = json.loads(text)
     if isinstance(stored, list):
-        return 0, *stored
-    check_version(stored.get("version"), "the exported program")
-    return stored["version"], *stored["call"]
+        stored = {"version": 0, "call": stored}
+    else:
+        check_version(stored.get("version"), "the exported program")
+    formula, arguments, out = stored["call"]
+    return stored["version"], formula, arguments, out
 
 
 def _restore(

@@ -61,7 +61,8 @@ def keywords(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str
 
 def fused_call(text: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The formula and the keywords with which today's fused function means the same."""
-    text, defaults, returns_tuple = _restated(text, tuple(map(_type_of, args)))
+    arguments: Any = tuple(map(_type_of, args))
+    text, defaults, returns_tuple = _restated(text, arguments)
     formats = kwargs.get("quantize")
     if kwargs.get("out") is not None or not (formats is None or isinstance(formats, tuple)):
         return text, kwargs
@@ -81,7 +82,7 @@ def fused_call(text: str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[
 def _restated(text: str, arguments: tuple[_Type, ...]) -> tuple[str, tuple[DType, ...], bool]:
     formula, functions = from_text(text), {"shift_left": _saturating_shift}
     if {F16, BF16} & set(arguments):  # a number beside a product is not rounded to 16 bits
-        functions |= {name: lambda a, b, name=name: apply(name, a * 1, b * 1) for name in _COMPARISONS}  # type: ignore[misc]
+        functions |= {name: lambda a, b, name=name: apply(name, a * 1, b * 1) for name in _COMPARISONS}
 
     def replayed(*operands: Traced) -> Any:
         values = formula.replay(operands, functions)
