@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from lanewise.core.errors import ArgumentError
-from lanewise.formula.tracing import MAX_STEPS, Formula, Step
+from lanewise.formula.tracing import INNER, MAX_STEPS, Formula, Step
 
 _MAX_ARGUMENTS = 1 << 16  # far more than any call may have
 
@@ -20,7 +20,7 @@ _NAMES = {
     3: "fma hardsigmoid hardswish where",
 }
 OPERATIONS = {(name, count) for count, names in _NAMES.items() for name in names.split()}
-_ATTRIBUTES = dict.fromkeys(("maximum", "minimum"), ("", "first", "second"))
+_ATTRIBUTES = {**dict.fromkeys(("maximum", "minimum"), ("", "first", "second")), "less": ("", INNER)}
 
 
 def to_text(formula: Formula) -> str:
