@@ -1,6 +1,9 @@
 """What is decided for all targets before a map is tiled."""
 
+from functools import reduce
+
 import numpy as np
+import pytest
 
 import lanewise as lw
 
@@ -18,3 +21,13 @@ def test_a_large_four_bit_result_is_not_cut_where_its_bytes_would_be_shared(devi
 
 def test_a_four_bit_result_may_have_no_axes(device):
     np.testing.assert_array_equal(lw.reorder(np.array(3, np.float32), dtype="s4").data, [3])
+
+
+@pytest.mark.parametrize(("device", "count"), [("interpreter", 255), ("cpu", 20)], indirect=["device"])
+@pytest.mark.parametrize("dtype", ["u8", "u4"])
+def test_many_transposed_inputs_fit_one_launch(device, count, dtype):
+    """The interpreter refuses more arguments than an H100 takes."""
+    xs = np.random.default_rng(0).integers(0, 256, (count, 190, 181), np.uint8).swapaxes(1, 2)
+    mixed = lw.fuse(lambda *values: reduce(lambda a, b: a ^ b, values) & 15)
+    result = mixed(*xs, out=lw.empty((181, 190), "ab", dtype))
+    np.testing.assert_array_equal(lw.reorder(result, "ab", dtype="u8"), np.bitwise_xor.reduce(xs) & 15)

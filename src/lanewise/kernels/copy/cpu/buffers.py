@@ -10,7 +10,7 @@ from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Mode
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.kernels.copy.cpu.covers import Cover, cover_input, cover_output
-from lanewise.kernels.copy.cpu.elements import padded_pitch
+from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, padded_pitch
 from lanewise.kernels.copy.cpu.loop import BUFFER_SLACK
 from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import words_of
@@ -104,7 +104,8 @@ def _append_level(levels: list[Level], level: Level) -> None:
 
 def _cover(tile: TileShape, column: int, levels: list[Level], traits: Traits) -> Cover:
     access = tile.operands.accesses[column]
-    if access.has_coordinates:
+    staged_before = sum([isinstance(each.way, Microtile) for each in tile.operands.accesses[:column]])
+    if access.has_coordinates or (staged_before >= MANY_OPERANDS and column >= tile.operands.output_count):
         return Cover(Microtile(), levels)
     if column < tile.operands.output_count:
         return cover_output(levels, access.dtype)

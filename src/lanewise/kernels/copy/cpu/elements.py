@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from lanewise import ir
@@ -14,6 +14,8 @@ from lanewise.ir import Operand, Value
 
 LANE_BYTES = 16  # x86 shuffles are cheap only within this many bytes
 CLASHING_BYTES, CACHE_WAYS = 1024, 8  # rows a multiple of this far apart share a few sets, each of this many lines
+# Operands beyond this many are moved by the shortest code, not the quickest. Compile time grows faster than the code.
+MANY_OPERANDS = 16
 
 
 def spaced(first: Value, stride: Value, dtype: DType, count: int) -> Iterator[Value]:
@@ -42,14 +44,17 @@ def read(pointer: Value, offset: Operand, dtype: DType, length: int = 1, step: i
     return ir.permute(halves, [*range(0, half, step), *range(half + step - 1, 2 * half, step)])
 
 
-def copy_bytes(destination: Value, source: Value, count: Value) -> None:
-    """Exactly `count` bytes, by accesses that may overlap. A masked access of bytes would be a branch for each."""
+def copy_bytes(destination: Value, source: Value, count: Value, widths: Sequence[int]) -> None:
+    """Exactly `count` bytes, by accesses of these widths or of 1, which may overlap.
+
+    A masked access of bytes would be a branch for each.
+    """
 
     def move(offset: Operand, width: int) -> None:
         ir.store(destination, offset, ir.load(source, offset, U8, width))
 
     with ir.repeat():
-        for width in (16, 4):
+        for width in widths:
             with ir.when(count >= width):
                 with ir.count(0, count - width, width) as offset:
                     move(offset, width)

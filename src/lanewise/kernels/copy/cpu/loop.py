@@ -12,7 +12,7 @@ from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
-from lanewise.kernels.copy.cpu.elements import copy_bytes, elements_to_line, line_elements
+from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, copy_bytes, elements_to_line, line_elements
 from lanewise.kernels.copy.problem import Computation
 
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
@@ -149,6 +149,7 @@ class VectorLoop:
 
     def _part_of_step(self, position: Value, count: Value) -> None:
         """Arrays are read and written through a buffer, so that no byte beyond the `count` elements is touched."""
+        widths = (16, 4) if len(self._inputs) + len(self._outputs) <= MANY_OPERANDS else ()
 
         def source(run: Run) -> Value:
             if run.ahead is None:
@@ -156,7 +157,7 @@ class VectorLoop:
             buffer = ir.shared_memory(self._part_width * run.dtype.bytes)
             # Junk might be subnormal, which is slow to compute with.
             ir.store(buffer, 0, ir.constant(0, U8, self._part_width * run.dtype.bytes))
-            copy_bytes(buffer, run.address(position), count * run.dtype.bytes)
+            copy_bytes(buffer, run.address(position), count * run.dtype.bytes, widths)
             return buffer
 
         for run, result in zip(self._outputs, self._results(position, self._part_width, source)):
@@ -165,7 +166,7 @@ class VectorLoop:
             else:
                 buffer = ir.shared_memory(self._part_width * run.dtype.bytes)
                 ir.store(buffer, 0, result)
-                copy_bytes(run.address(position), buffer, count * run.dtype.bits >> 3)
+                copy_bytes(run.address(position), buffer, count * run.dtype.bits >> 3, widths)
 
 
 def _as_bits(operand: Run | Value) -> Run | Value:

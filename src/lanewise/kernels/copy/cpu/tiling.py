@@ -10,7 +10,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.space import Mode
 from lanewise.core.traits import Traits
-from lanewise.kernels.copy.cpu.elements import line_elements
+from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, line_elements
 from lanewise.kernels.copy.cpu.panels import MOST_PANEL_ROWS
 
 # Measured on a Zen 3. Where nothing asks for more, 8 KB tiles were 10 to 20 % quicker than 16 KB.
@@ -53,7 +53,7 @@ def choose_tiling(
     size = max([dtypes[column].bytes for column in crossing or range(len(dtypes))])
     budget = TILE_BYTES // size
     each_core = prod([mode.extent for mode in modes]) * size // cores
-    most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES)
+    most_bytes = min(max(each_core, _SHARED_TILE_BYTES), MOST_TILE_BYTES) // (1 + len(crossing) // MANY_OPERANDS)
     wanted = {column: _read_elements(modes, column, dtypes[column]) for column in crossing}
     along = [dtypes[column].bytes for column in range(1, len(dtypes)) if modes[0].strides[column] == 1]
     wanted[0] = max([WRITTEN_BYTES // dtypes[0].bytes, *[READ_BYTES // size for size in along]])

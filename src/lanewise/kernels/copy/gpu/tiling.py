@@ -20,6 +20,10 @@ from lanewise.kernels.copy.gpu.shape import choose_extents, choose_route, fetche
 from lanewise.kernels.copy.gpu.staging import SharedLayout, jumps_of, lay_out
 from lanewise.kernels.copy.problem import Problem
 
+# Each staged view has a step for every column among the launch arguments, and each staged or gathered one has a load
+# for every element in flight. Beyond this many such views times all views, a thread takes one element at a time.
+_MOST_STEPS = 512
+
 
 class Tiling(NamedTuple):
     space: Space
@@ -37,6 +41,9 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
     routes = {column: choose_route(space, column, bits[column], tiler.is_cached) for column in range(first, len(bits))}
     staged = [column for column, route in routes.items() if route == "staged"]
+    gathered = [column for column, route in routes.items() if route == "gathered"]
+    if (len(staged) + len(gathered)) * len(bits) > _MOST_STEPS:
+        return tiler.single()
     inner = space.modes[0]
     if staged and tiler.is_tiny and bits[0] > 4:
         return tiler.direct(width=1)
@@ -45,7 +52,6 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
     for count in range(len(staged), 0, -1):
         if tiling := tiler.staged(staged[:count]):
             return tiling
-    gathered = [column for column, route in routes.items() if route == "gathered"]
     return tiler.gathering(gathered) if gathered else tiler.direct()
 
 
@@ -73,9 +79,11 @@ class _Tiler:
         elif width > 1 and len(self._contiguous) > 1 and space.modes[0].extent >= tuning.LONG_RUN_VECTORS * width:
             # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
             unroll, turns = 1, 2
-        tiling = self._fit(space, (), threads * width * turns, width, threads, unroll)
-        assert tiling is not None
-        return tiling
+        return self._unstaged(width, unroll, turns)
+
+    def single(self) -> Tiling:
+        """The shortest code: a thread has one element, or the two of a byte."""
+        return self._unstaged(max(8 // self._bits[0], 1), 1, 1)
 
     def gathering(self, gathered: Sequence[int]) -> Tiling:
         """Vectors so short that neighbouring lanes still read neighbouring sectors."""
@@ -84,7 +92,11 @@ class _Tiler:
         fitting = floor_power_of_two(max(int(tuning.GATHER_SPAN_BYTES * 8 / step_bits), 8 // bits[0], 1))
         width = min(self._width(self._contiguous), tuning.GATHER_WIDTH, fitting)
         unroll = floor_power_of_two(max(min(self._scattered_share // threads, tuning.GATHER_ELEMENTS) // width, 1))
-        tiling = self._fit(space, (), threads * width * unroll, width, threads, unroll)
+        return self._unstaged(width, unroll, unroll)
+
+    def _unstaged(self, width: int, unroll: int, turns: int) -> Tiling:
+        capacity = self._threads * width * turns
+        tiling = self._fit(self._space, (), capacity, width, self._threads, unroll)
         assert tiling is not None
         return tiling
 
