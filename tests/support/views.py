@@ -9,8 +9,9 @@ from lanewise.core.view import View
 from lanewise.formula.functions import maximum
 from lanewise.formula.tracing import trace
 from lanewise.formula.typed import compute, move
-from lanewise.kernels.copy.planner import plan_concat, plan_map, plan_split
-from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.concat.planner import plan_concat, plan_split
+from lanewise.kernels.copy.planner import plan_map
+from lanewise.problem.maps import Map
 from support.schedules import Guarded, run_schedule
 
 TYPES = (U4, U8, U8, U16, U16, U32, U32, U64)
@@ -125,7 +126,7 @@ def check_random_map(device, seed, most):
     )
     for output, values in zip(outputs, formula(np.maximum, *(each.read() for each in inputs))):
         output.expect(values)
-    schedule = plan_map(Problem(computation, tuple(views[:count]), tuple(views[count:])), device.traits)
+    schedule = plan_map(Map(computation, tuple(views[:count]), tuple(views[count:])), device.traits)
     _run(device, schedule, inputs, outputs)
     return schedule
 
@@ -164,6 +165,6 @@ def check_join(device, whole_view, own_views, axis, is_split, plan):
             each.expect(values)
     else:
         whole.expect(np.concatenate([each.read() for each in own], axis))
-    schedule = plan([Problem(move(source.dtype, target.dtype), (source,), (target,)) for source, target in pairs])
+    schedule = plan([Map(move(source.dtype, target.dtype), (source,), (target,)) for source, target in pairs])
     _run(device, schedule, *(([whole], own) if is_split else (own, [whole])))
     return schedule

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lanewise.api.dispatch import operation
+from lanewise.api.quantization import formats_for
 from lanewise.core.errors import ArgumentError
 from lanewise.core.layout import Layout
 from lanewise.formula.eltwise import choose_backward
 from lanewise.ops import arithmetic
+from lanewise.ops.job import Call
 from lanewise.ops.post import PostOp, eltwise_stage, plain_name
-from lanewise.runtime.call import Call
 
 
 @operation
@@ -25,6 +26,7 @@ def binary(
     layout: Layout | str | None = None,
     dtype: Any = None,
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """`post(op(scales[0] * a, scales[1] * b))`, where `op` is one of: add sub mul div min max ge gt le lt eq ne.
@@ -32,7 +34,8 @@ def binary(
     `a`, `b` and the scales are arrays or numbers, and broadcast as in NumPy. By default the result has the layout of
     the first full-size operand, and the type of NumPy's promotion, with f32 for f64 unless an array has 64 bits.
     """
-    return arithmetic.binary, (op, layout, dtype, saturate), (a, b, scales, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return arithmetic.binary(op, layout, dtype, saturate, formats, a, b, scales, post, out)
 
 
 @operation
@@ -46,10 +49,12 @@ def where(
     layout: Layout | str | None = None,
     dtype: Any = None,
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """`a` where `cond` is not zero, else `b`. The keywords are `binary`'s, and the result follows `a` and `b`."""
-    return arithmetic.where, (layout, dtype, saturate), (a, b, cond, scales, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return arithmetic.where(layout, dtype, saturate, formats, a, b, cond, scales, post, out)
 
 
 @operation
@@ -63,6 +68,7 @@ def eltwise(
     layout: Layout | str | None = None,
     dtype: Any = None,
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """A named function of each element, in `x`'s type and layout by default. Default parameters give torch's function.
@@ -71,7 +77,8 @@ def eltwise(
     pow relu round soft_relu sqrt square swish tanh; and torch's sigmoid silu gelu softplus leaky_relu.
     """
     stage, parameters = eltwise_stage(name, alpha, beta)
-    return arithmetic.eltwise, (stage, layout, dtype, saturate), (x, parameters, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return arithmetic.eltwise(stage, layout, dtype, saturate, formats, x, parameters, post, out)
 
 
 @operation
@@ -94,4 +101,4 @@ def eltwise_backward(
     if dst is None and plain_name(name) is not name:
         raise ArgumentError(f"{name} needs dst=; with src=, call it {plain_name(name)}")
     derivative, parameters = choose_backward(plain_name(name), alpha, beta, src is None)
-    return arithmetic.eltwise_backward, (derivative, layout, dtype, saturate), (grad, src, dst, parameters, out)
+    return arithmetic.eltwise_backward(derivative, layout, dtype, saturate, grad, src, dst, parameters, out)

@@ -10,7 +10,8 @@ from typing import Any, ParamSpec
 from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import is_compiling
 from lanewise.core.forks import delays_forks
-from lanewise.runtime.call import Call, run
+from lanewise.ops.job import Call
+from lanewise.runtime.call import run
 
 Parameters = ParamSpec("Parameters")
 _import = delays_forks(import_module)

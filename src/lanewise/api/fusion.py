@@ -21,8 +21,9 @@ from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.core.stored import reduced, restores
 from lanewise.formula.text import from_text, to_text
 from lanewise.formula.tracing import Formula, Traced
-from lanewise.ops import arithmetic, quantizing
-from lanewise.runtime.call import Call, run
+from lanewise.ops import arithmetic
+from lanewise.ops.job import Call
+from lanewise.runtime.call import run
 
 _KEYWORDS = {"layout": None, "dtype": None, "saturate": True, "out": None, "quantize": None}
 _SETTINGS = (bool, type(None), str, Enum)  # arguments that arrive as themselves; all others are operands
@@ -144,9 +145,8 @@ class Fused:
             layout = tuple(layout)
         if type(dtype) is list:
             dtype = tuple(dtype)
-        if quantize is not None or formula.has_statistics:
-            return quantizing.fused, (formula, layout, dtype, saturate, formats_for(quantize, out)), (args, out)
-        return arithmetic.fused, (formula, layout, dtype, saturate), (args, out)
+        formats = None if quantize is None else formats_for(quantize, out)
+        return arithmetic.fused(formula, layout, dtype, saturate, formats, args, out)
 
     def _unbind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
         """A call's formula, all of its operands in order, and the keywords that concern the results."""

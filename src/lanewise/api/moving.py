@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from lanewise.api.dispatch import operation
+from lanewise.api.quantization import formats_for
 from lanewise.arrays.tensor import compensation_option
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArrayError
 from lanewise.core.layout import Layout
 from lanewise.formula.eltwise import whole_if_possible
 from lanewise.ops import joining, moving
+from lanewise.ops.job import Call
 from lanewise.ops.post import PostOp
-from lanewise.runtime.call import Call
 
 
 @operation
@@ -31,6 +32,7 @@ def reorder(
     post: Sequence[PostOp] = (),
     compensation: Mapping[str, Sequence[int]] | None = None,
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """Copy `x` into another layout (row-major by default) and type, in one pass.
@@ -39,14 +41,18 @@ def reorder(
 
     A scale or zero point is a number, or an array of `x`'s rank. There an extent of 1 broadcasts, and an extent that
     divides the axis shares each value among a group of neighbours. `compensation={"s8s8": axes, "zp": axes}` appends
-    oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow to FP8 gives NaN or infinity.
+    oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow to FP8 gives NaN or infinity. `quantize` takes
+    what `lw.quantize` takes as its format, and makes the result an `lw.Quantized`.
 
     The result is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
     """
-    options = None, layout, dtype, () if compensation is None else compensation_option(compensation), saturate
+    sums = () if compensation is None else compensation_option(compensation)
     if zero_point is not None or src_zero_point is not None:
         zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
-    return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return moving.reorder(
+        None, layout, dtype, sums, saturate, formats, x, scale, zero_point, src_scale, src_zero_point, post, out
+    )
 
 
 @operation
@@ -63,14 +69,18 @@ def permute(
     post: Sequence[PostOp] = (),
     compensation: Mapping[str, Sequence[int]] | None = None,
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """A row-major copy of `x.transpose(axes)`. The keywords are `reorder`'s, and refer to the result's axes."""
     sums = () if compensation is None else compensation_option(compensation)
-    options = integers(axes, "axes"), layout, dtype, sums, saturate
     if zero_point is not None or src_zero_point is not None:
         zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
-    return moving.reorder, options, (x, scale, zero_point, src_scale, src_zero_point, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    axes = integers(axes, "axes")
+    return moving.reorder(
+        axes, layout, dtype, sums, saturate, formats, x, scale, zero_point, src_scale, src_zero_point, post, out
+    )
 
 
 @operation
@@ -83,13 +93,15 @@ def concat(
     scales: Sequence[Any] | None = None,
     post: Sequence[PostOp] = (),
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """Join arrays of any layouts and types along an axis. The result is row-major, of their common type, by default.
 
     `scales` has an entry for each input, which multiplies it: a number, an array of one element, or None.
     """
-    return joining.concat, (False, integer(axis, "axis"), layout, dtype, saturate), (xs, scales, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return joining.concat(False, integer(axis, "axis"), layout, dtype, saturate, formats, xs, scales, post, out)
 
 
 @operation
@@ -102,10 +114,12 @@ def stack(
     scales: Sequence[Any] | None = None,
     post: Sequence[PostOp] = (),
     saturate: bool = True,
+    quantize: Any = None,
     out: Any = None,
 ) -> Call:
     """Join arrays of one shape along a new axis. The keywords are `concat`'s."""
-    return joining.concat, (True, integer(axis, "axis"), layout, dtype, saturate), (xs, scales, post, out)
+    formats = None if quantize is None else formats_for(quantize, out)
+    return joining.concat(True, integer(axis, "axis"), layout, dtype, saturate, formats, xs, scales, post, out)
 
 
 @operation
@@ -122,4 +136,4 @@ def split(
     """Undo `concat`: a tuple of dense pieces with these extents along the axis, as a rule from one launch."""
     if isinstance(sizes, (int, np.integer)):
         raise ArrayError("sizes must list the extent of each piece, as in split(x, [2, 3]), not be one number")
-    return joining.split, (integers(sizes, "sizes"), integer(axis, "axis"), layout, dtype, saturate), (x, out)
+    return joining.split(integers(sizes, "sizes"), integer(axis, "axis"), layout, dtype, saturate, x, out)

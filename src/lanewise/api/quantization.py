@@ -7,9 +7,10 @@ from typing import Any
 from lanewise.api.dispatch import operation
 from lanewise.core.checks import flag, integer
 from lanewise.core.errors import ArgumentError, LimitError
-from lanewise.ops import dequantizing, quantizing
+from lanewise.ops import quantizing
 from lanewise.ops.formats import Format, Quantized, as_format, merged
-from lanewise.runtime.call import Call
+from lanewise.ops.job import Call
+from lanewise.ops.results import ALWAYS_SATURATES
 
 MAX_COPIES = 16
 
@@ -40,19 +41,19 @@ def quantize(
     own if they are given. A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
     """
     if not flag(saturate, "saturate"):
-        raise ArgumentError(quantizing.ALWAYS_SATURATES)
+        raise ArgumentError(ALWAYS_SATURATES)
     options = None if axis is _LAST else integer(axis, "axis"), scale_layout, rule
     if isinstance(format, (tuple, list)):
         formats = formats_for([as_format(each, *options) for each in format], out)
     else:
         formats = _format_for(as_format(format, *options), out)
-    return quantizing.quantize, (formats,), (x, out)
+    return quantizing.quantize(formats, x, out)
 
 
 @operation
 def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: Any = None) -> Call:
     """`q.data * q.scales * q.tensor_scale`, row-major, as float32 unless `dtype` or `out` says otherwise."""
-    return dequantizing.dequantize, (dtype, saturate), (q, out)
+    return quantizing.dequantize(dtype, saturate, q, out)
 
 
 def formats_for(given: Any, out: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from lanewise.api.dispatch import operation
 from lanewise.core.checks import flag, integer
 from lanewise.ops import sorting
-from lanewise.runtime.call import Call
+from lanewise.ops.job import Call
 
 
 class _Default(str):
@@ -35,7 +35,7 @@ def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = Non
             which is sorted alone. Elements outside every segment stay where they are.
         out: Where to write. `out=x` sorts in place.
     """
-    return sorting.sort, (integer(axis, "axis"), flag(descending, "descending")), (x, offsets, out)
+    return sorting.sort(integer(axis, "axis"), flag(descending, "descending"), x, offsets, out)
 
 
 @operation
@@ -47,8 +47,7 @@ def argsort(
     Takes the arguments of `sort`. With `offsets`, indices count from the array's start. `index_dtype` is any integer
     type that holds the axis's last index.
     """
-    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
-    return sorting.argsort, options, (x, offsets, out)
+    return sorting.argsort(integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype), x, offsets, out)
 
 
 @operation
@@ -56,8 +55,9 @@ def sort_with_indices(
     x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
 ) -> Call:
     """`(values, indices)`: what `argsort` gives, and the elements of `x` at those indices. `out` is a pair."""
-    options = integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype)
-    return sorting.sort_with_indices, options, (x, offsets, out)
+    return sorting.sort_with_indices(
+        integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype), x, offsets, out
+    )
 
 
 @operation
@@ -69,7 +69,7 @@ def sort_pairs(
     Takes the arguments of `sort`. `values` has the shape of `keys` and any type of a fixed size. `out` is a pair, and
     `out=(keys, values)` sorts in place.
     """
-    return sorting.sort_pairs, (integer(axis, "axis"), flag(descending, "descending")), (keys, values, offsets, out)
+    return sorting.sort_pairs(integer(axis, "axis"), flag(descending, "descending"), keys, values, offsets, out)
 
 
 @operation
@@ -97,8 +97,16 @@ def topk(
         index_dtype: Any integer type that holds the axis's last index.
         out: A pair of arrays to write to.
     """
-    options = integer(k, "k"), integer(axis, "axis"), flag(largest, "largest"), flag(sorted, "sorted")
-    return sorting.topk, (*options, _named(index_dtype)), (x, lengths, out)
+    return sorting.topk(
+        integer(k, "k"),
+        integer(axis, "axis"),
+        flag(largest, "largest"),
+        flag(sorted, "sorted"),
+        _named(index_dtype),
+        x,
+        lengths,
+        out,
+    )
 
 
 @operation
@@ -114,4 +122,4 @@ def sort_and_group(keys: Any, *, shift: int = 0, num_groups: int | None = None, 
         indices: Whether to give the stable int64 indices of the sort.
     """
     count = None if num_groups is None else integer(num_groups, "num_groups")
-    return sorting.sort_and_group, (integer(shift, "shift"), count, flag(indices, "indices")), (keys,)
+    return sorting.sort_and_group(integer(shift, "shift"), count, flag(indices, "indices"), keys)

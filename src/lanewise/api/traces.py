@@ -12,7 +12,7 @@ from typing import Any
 
 from lanewise.api.surroundings import Surroundings
 from lanewise.formula.tracing import Formula, Step, trace
-from lanewise.ops.chain import MAX_OPERANDS
+from lanewise.problem.checks import MAX_OPERANDS
 from lanewise.targets.isolation import isolated
 
 _MAX_STRUCTURES = 64

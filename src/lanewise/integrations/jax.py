@@ -27,7 +27,6 @@ from lanewise.core.errors import ArgumentError, ArrayError, DeviceError
 from lanewise.core.view import APART, row_major_strides
 from lanewise.ops.formats import Quantized
 from lanewise.ops.job import Operation
-from lanewise.ops.sorting import sort_and_group
 from lanewise.runtime.call import prepare
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import readable_operands, replace_arrays
@@ -76,19 +75,20 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
     operation, options, operands = function._describe(*args, **kwargs)
     operands = readable_operands(operation, operands)
-    if operation is sort_and_group and kwargs.get("num_groups") is None and isinstance(operands[0], jax.core.Tracer):
-        raise ArgumentError("while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data")
     signatures = []
     for place in _places(operands):
         arrays: list[Any] = []
         numbers: list[Any] = []
         staged = replace_arrays(operands, lambda array: _Staged(array, place))  # noqa: B023  # used at once
         signatures.append((place, read_all(staged, arrays, numbers)))
+    prepared = prepare(operation, options, signatures[0][1])
+    if prepared.problem.counts_runs and isinstance(arrays[0], jax.core.Tracer):
+        raise ArgumentError("while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data")
     # The text tells apart numbers that are equal, as the two zeros are.
     launch = _launcher(operation, options, tuple(signatures), host_device_name(), tuple(numbers), repr(numbers))
     with enable_x64(True):  # or 64-bit results would get buffers of half the size
         results = launch(*arrays)
-    return prepare(operation, options, signatures[0][1]).results(results, None, None)
+    return prepared.results(results, None, None)
 
 
 def _places(operands: tuple[Any, ...]) -> list[str]:

@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeAlias
 
-from lanewise.core.checks import flag
-from lanewise.core.dtypes import C128, F64, U64, DType
-from lanewise.core.errors import DTypeError, LimitError, ShapeError
+from lanewise.core.dtypes import F64, DType
+from lanewise.core.errors import ShapeError
 from lanewise.core.view import View
 from lanewise.formula import promotion
 from lanewise.formula.tracing import Formula, Traced, trace
-from lanewise.formula.typed import ONLY_MOVED, compute
-from lanewise.kernels.copy.problem import Problem
-from lanewise.ops.job import Job, Scalar
+from lanewise.ops.job import Job
+from lanewise.problem import Input, Scalar, Term
 
-# Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
-MAX_OPERANDS = 256
-_TIMES_ONLY_MOVED = "times can be moved and sorted, but not computed with or converted; this call has {}"
-
-
-Term: TypeAlias = View | Scalar
 Stage: TypeAlias = Callable[..., Traced]  # defined once, not for each call: formulas are cached by their stages
 
 
@@ -30,24 +22,16 @@ class Chain:
 
     def __init__(self) -> None:
         self.stages: list[tuple[Stage, int]] = []
-        self.terms: list[Term] = []
+        self.inputs: list[Input] = []
 
-    def add(self, stage: Stage, *terms: Term) -> Chain:
-        self.stages.append((stage, len(terms)))
-        self.terms += terms
+    def add(self, stage: Stage, *inputs: Input) -> Chain:
+        self.stages.append((stage, len(inputs)))
+        self.inputs += inputs
         return self
-
-    @property
-    def views(self) -> list[View]:
-        return [term for term in self.terms if isinstance(term, View)]
 
     @property
     def formula(self) -> Formula:
         return _formula(tuple(self.stages))
-
-    def problem(self, job: Job, output: View, default: DType, saturate: bool) -> Problem:
-        job.maps.append((self.formula, self.terms))
-        return map_problem(job, self.formula, self.terms, (output,), (default,), saturate)
 
 
 @lru_cache(maxsize=1024)
@@ -74,61 +58,25 @@ def real(term: Term) -> Term:
     return term._replace(dtype=F64) if isinstance(term, Scalar) else term
 
 
-def check_operand_count(count: int) -> None:
-    if count > MAX_OPERANDS:
-        raise LimitError(f"a call has {count} operands and results; the limit is {MAX_OPERANDS}")
-
-
-def map_problem(
-    job: Job,
-    formula: Formula,
-    terms: Sequence[Term],
-    outputs: Sequence[View],
-    defaults: tuple[DType, ...],
-    saturate: bool,
-) -> Problem:
-    """`terms` are the formula's arguments. The views among them have the outputs' shape."""
-    check_operand_count(len(terms) + len(outputs))
-    saturate = flag(saturate, "saturate")
-    inputs = [term for term in terms if isinstance(term, View)]
-    types = tuple(map(job.type_of, terms))
-    stored = dict.fromkeys([view.dtype for view in (*inputs, *outputs)])
-    if any(dtype is C128 or dtype.is_time for dtype in stored):
-        is_move = len(inputs) == len(terms) and all(step.operation == "argument" for step in formula.steps)
-        if not is_move or len(stored) > 1:
-            raise DTypeError(ONLY_MOVED if C128 in stored else _TIMES_ONLY_MOVED.format(" and ".join(map(str, stored))))
-        inputs, types = [in_words(view) for view in inputs], (U64,) * len(inputs)
-        outputs = [in_words(view) for view in outputs]
-    computation = compute(formula, types, tuple([view.dtype for view in outputs]), saturate, job.promotion, defaults)
-    numbers = tuple([term.position for term in terms if isinstance(term, Scalar)])
-    return Problem(computation, tuple(inputs), tuple(outputs), numbers)
-
-
-def in_words(view: View) -> View:
-    """Times as u64, and complex128 as pairs of u64 along a new last axis, since a kernel's elements have 64 bits."""
-    if view.dtype.is_time:
-        return view._replace(dtype=U64)
-    return view.as_words() if view.dtype is C128 else view
-
-
-def common_type(job: Job, terms: Iterable[Term], *others: promotion.ArgumentType) -> DType:
+def common_type(job: Job, inputs: Sequence[Input], *others: promotion.ArgumentType) -> DType:
     """The promotion of these operands by the rules of the call's library."""
-    types = frozenset([*map(job.type_of, terms), *others])
-    if len(types) > 1 and len({promotion.stored_type(each) for each in types}) > 1:
-        _check_real(types)
-    return promotion.promote(types, job.promotion)
+    return _only_moved(inputs) or promotion.promote(
+        frozenset([*map(job.typing.of, inputs), *others]), job.typing.promotion
+    )
 
 
-def default_types(job: Job, formula: Formula, terms: Sequence[Term]) -> tuple[DType, ...]:
-    types = tuple(map(job.type_of, terms))
-    if any(term.dtype is not terms[0].dtype for term in terms):
-        _check_real(types)
-    return promotion.default_types(formula, types, job.promotion)
+def default_types(job: Job, formula: Formula, inputs: Sequence[Input]) -> tuple[DType, ...]:
+    if moved := _only_moved(inputs):
+        return (moved,) * len(formula.results)
+    return promotion.default_types(formula, tuple(map(job.typing.of, inputs)), job.typing.promotion)
 
 
-def _check_real(types: Iterable[promotion.ArgumentType]) -> None:
-    if any(promotion.stored_type(each).kind == "complex" for each in types):
-        raise DTypeError(ONLY_MOVED)
+def _only_moved(inputs: Sequence[Input]) -> DType | None:
+    """Complex numbers and times do not promote. The problem's checks refuse all but a move of one such type."""
+    for given in inputs:
+        if given.dtype.kind in ("complex", "void"):
+            return given.dtype
+    return None
 
 
 def broadcast_shape(terms: dict[str, Term]) -> tuple[int, ...]:

@@ -14,8 +14,8 @@ from lanewise.core.checks import integer, integers, normal_axis
 from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F32, S4, S8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.stored import reduced, restores
-from lanewise.kernels.rows.problem import MAX_SPAN, WHOLE
-from lanewise.kernels.rows.recipes import RULES, Recipe
+from lanewise.kernels.rows.recipes import RULES
+from lanewise.problem.scaling import MAX_SPAN, WHOLE, Recipe
 
 Group: TypeAlias = int | tuple[int, int] | str
 

@@ -1,45 +1,52 @@
-"""How an operation states its work. It runs once for each new signature, and sees views in place of arrays.
+"""How an operation states its problem. It runs once for each new signature, and sees views in place of arrays.
 
-    def negate(job: Job, dtype: object, x: Operand, out: Operand) -> Planner:    # the options, then the operands
+    @states
+    def negate(job: Job, dtype: object, x: Operand, out: Operand) -> Problem:    # the options, then the operands
         x = array(x, "x")
         result = job.result(out, x.shape, x.dtype, dtype=dtype)
-        return lambda traits: plan_map(Problem(..., (x,), (result,)), traits)
+        return Problem(x.shape, NEGATIVE, (x,), (Store(result, x.dtype),), job.typing)
 
 The operands' parameters have the names that the public function gives them: plans and errors use those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeAlias
 
 from lanewise.arrays.tensor import Compensation, Geometry, geometry
 from lanewise.arrays.types import element_type
 from lanewise.core.dtypes import ELEMENT_TYPES, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
 from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, row_major
-from lanewise.core.promotion import Promotion
-from lanewise.core.traits import Traits
-from lanewise.core.view import Aliases, View
-from lanewise.formula import promotion
-from lanewise.formula.promotion import ArgumentType, WeakArray
-from lanewise.formula.tracing import Formula
-from lanewise.ir import Schedule
+from lanewise.core.view import View
 from lanewise.ops.formats import Format
+from lanewise.problem import Problem, Scalar, Typing
 
-
-class Scalar(NamedTuple):
-    """A number operand. Its value comes at launch, as `ir.Number(position)`."""
-
-    position: int
-    dtype: DType  # f64, bool, or the first of s16, s32, s64 and u64 that holds it
-
-
-# A View, a Scalar, None, a Static's value, or a plain tuple of these for a list, a tuple or a Bundle.
+# The caller gives arrays, numbers, None, and lists, tuples and Bundles of these. For those an operation gets a View, a
+# Scalar, None, a Static's value, or a plain tuple of these.
 Operand: TypeAlias = Any
-Planner: TypeAlias = Callable[[Traits], Schedule]
-Operation: TypeAlias = Callable[..., Planner]
+Operation: TypeAlias = Callable[..., Problem]
+# An operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
+# Results follow the first array's library. `out`, if the operation takes it, is the last operand.
+Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Operand, ...]]
+Parameters = ParamSpec("Parameters")
+
+
+def states(operation: Callable[Concatenate[Job, Parameters], Problem]) -> Callable[Parameters, Call]:
+    """Calling the operation then only records its arguments, since a call that was made before needs no problem."""
+    kinds = {name: kind for name, kind in operation.__annotations__.items() if name not in ("job", "return")}
+    options, operands = (
+        "".join(f"{name}, " for name in kinds if (kinds[name] == "Operand") == is_operand)
+        for is_operand in (False, True)
+    )
+    # Written out, this takes a third of the time that packing and slicing `*arguments` would.
+    recorder: Callable[Parameters, Call] = eval(
+        f"lambda {options}{operands}: (_, ({options}), ({operands}))", {"_": operation}
+    )
+    return recorder
+
 
 _parsed = lru_cache(maxsize=1024)(Layout)  # not in `Layout` itself, where torch.compile would warn of the cache
 
@@ -51,21 +58,14 @@ class Result(NamedTuple):
 
 
 class Job:
-    """Collects an operation's results, in the order in which the caller gets them."""
+    """The arrays of a call. It collects the results, in the order in which the caller gets them."""
 
-    def __init__(self, geometries: Sequence[Geometry | None], weak: Mapping[int, WeakArray], rules: Promotion) -> None:
-        self._weak, self.promotion = weak, rules
+    def __init__(self, geometries: Sequence[Geometry | None], typing: Typing) -> None:
         self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
+        self.typing = typing
         self.results: list[Result] = []
-        self.maps: list[tuple[Formula, list[View | Scalar]]] = []  # that make the results, for their gradients
-        self.read_results: set[int] = set()  # slots of results whose earlier content is read
         # The format that an lw.Quantized in `out` is to have once it is written, by the slot of its data.
         self.new_formats: dict[int, Format] = {}
-        # Each is called with the elements of its view, as a NumPy array, before every launch on host arrays.
-        self.host_checks: list[tuple[View, Callable[[Any], None]]] = []
-        # For kernels that must know whether they run in place: the planner for a call in which, for each of these
-        # (output slot, input slot), the two are one view. Those outputs may then be read.
-        self.in_place_planner: Callable[[Aliases], Planner] | None = None
         # From the list of results to what the caller gets, unless all were given as `out`, which is then returned.
         # By default that is the only result, or a tuple.
         self.assemble: Callable[[list[Any]], Any] | None = None
@@ -108,12 +108,6 @@ class Job:
         self._check_compensation(view, compensation, name)
         self.results.append(Result(view, None, tuple(in_place)))
         return view
-
-    def type_of(self, term: View | Scalar) -> ArgumentType:
-        """What an operand brings to a promotion."""
-        if isinstance(term, Scalar):
-            return promotion.Scalar(term.dtype)
-        return self._weak.get(term.slot, term.dtype)
 
     def layout_of(self, view: View) -> Layout:
         """An lw.Tensor's layout, or the plain one in which the axes lie in the order of the view's strides."""

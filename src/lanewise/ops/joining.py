@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import operator
-from itertools import accumulate
-
-from lanewise.core.checks import check_count, normal_axis
+from lanewise.core.checks import check_count, flag, normal_axis
 from lanewise.core.errors import ArgumentError, ArrayError, ShapeError
 from lanewise.core.view import View
-from lanewise.kernels.copy.planner import plan_concat, plan_split
-from lanewise.ops.chain import Chain, Term, common_type, identity, in_words, real, to_real
-from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times, kind_of, several
-from lanewise.ops.post import post_stages
+from lanewise.formula.typed import IDENTITY
+from lanewise.ops.chain import Chain, common_type, identity, real
+from lanewise.ops.job import Job, Operand, array_or_number, array_with_times, kind_of, several, states
+from lanewise.ops.post import add_post
+from lanewise.ops.results import Ending, Formats, finish
+from lanewise.problem import Joined, Problem, Scalar, Split, Term
 
 
+@states
 def concat(
     job: Job,
     is_stack: bool,
@@ -21,38 +21,30 @@ def concat(
     layout: object,
     dtype: object,
     saturate: bool,
+    formats: Formats,
     xs: Operand,
     scales: Operand,
     post: Operand,
     out: Operand,
-) -> Planner:
+) -> Problem:
     views, axis = _inputs(xs, axis, is_stack)
-    stops = list(accumulate([view.shape[axis] for view in views]))
-    shape = (*views[0].shape[:axis], stops[-1], *views[0].shape[axis + 1 :])
-    stages = post_stages(job, post, shape, out)
-    whole_views = [
-        term for term in [*views, *(term for _, terms in stages for term in terms)] if isinstance(term, View)
+    shape = (*views[0].shape[:axis], sum([view.shape[axis] for view in views]), *views[0].shape[axis + 1 :])
+    factors = [
+        None if scale is None else _single(scale, view.shape, f"scales[{index}]")
+        for index, (view, scale) in enumerate(zip(views, several(scales, len(xs), "scales")))
     ]
-    # Beside times, a piece of any other type or unit is refused.
-    default = next((view.dtype for view in views if view.dtype.is_time), None) or common_type(job, views)
-    whole = job.result(out, shape, default, dtype=dtype, layout=layout, in_place=whole_views)
-
-    pieces = []
-    for index, (view, scale, start, stop) in enumerate(
-        zip(views, several(scales, len(xs), "scales"), [0, *stops], stops)
-    ):
-        chain = Chain().add(identity if scale is None or view.dtype.is_float else to_real, view)
-        if scale is not None:
-            chain.add(operator.mul, _single(scale, view.shape, f"scales[{index}]"))
-        for stage, terms in stages:
-            chain.add(stage, *[term.slice(axis, start, stop) if isinstance(term, View) else term for term in terms])
-        pieces.append(chain.problem(job, whole.slice(axis, start, stop), default, saturate))
-    return lambda traits: plan_concat(pieces, in_words(whole), axis, traits)
+    if isinstance(formats, tuple):
+        raise ArgumentError("concat and stack quantise to one format; for copies in several, call lw.quantize")
+    common = common_type(job, views)
+    chain = Chain().add(identity, Joined(tuple(views), tuple(factors), axis, is_stack, common))
+    add_post(chain, post, shape, out)
+    return finish(job, shape, chain.formula, chain.inputs, [common], Ending(layout, dtype, saturate, formats, out))
 
 
+@states
 def split(
     job: Job, sizes: tuple[int, ...], axis: int, layout: object, dtype: object, saturate: bool, x: Operand, out: Operand
-) -> Planner:
+) -> Problem:
     x = array_with_times(x, "x")
     axis = normal_axis(axis, len(x.shape))
     _check_count(len(sizes), "sizes")
@@ -61,14 +53,15 @@ def split(
             f"sizes {sizes!r:.80} must not be negative, and must add up to {x.shape[axis]}, "
             f"the extent of axis {axis} of shape {x.shape}"
         )
-    pieces, start = [], 0
-    for index, (size, given) in enumerate(zip(sizes, several(out, len(sizes), "out"))):
-        view = x.slice(axis, start, start + size)
-        result = job.result(given, view.shape, x.dtype, dtype=dtype, layout=layout, in_place=(x,), name=f"out[{index}]")
-        pieces.append(Chain().add(identity, view).problem(job, result, x.dtype, saturate))
-        start += size
+    shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sizes]
+    pieces = [
+        job.result(given, shape, x.dtype, dtype=dtype, layout=layout, in_place=(x,), name=f"out[{index}]")
+        for index, (shape, given) in enumerate(zip(shapes, several(out, len(sizes), "out")))
+    ]
     job.assemble = tuple
-    return lambda traits: plan_split(pieces, in_words(x), axis, traits)
+    return Problem(
+        x.shape, IDENTITY, (x,), (Split(tuple(pieces), axis, x.dtype),), job.typing, flag(saturate, "saturate")
+    )
 
 
 def _check_count(count: int, name: str) -> None:

@@ -5,29 +5,31 @@ from __future__ import annotations
 import operator
 from math import prod
 
-from lanewise.arrays.tensor import Compensation, Geometry
-from lanewise.core.checks import distinct_axes
-from lanewise.core.dtypes import S32, U8
-from lanewise.core.errors import ShapeError
-from lanewise.core.traits import Traits
+from lanewise.arrays import tensor
+from lanewise.arrays.tensor import Sums
+from lanewise.core.checks import distinct_axes, flag
+from lanewise.core.dtypes import S32
+from lanewise.core.errors import ArgumentError, ShapeError
 from lanewise.core.view import View, strided
 from lanewise.formula.promotion import REAL
-from lanewise.ir import Schedule
-from lanewise.kernels.copy.planner import plan_map, plan_zeros
-from lanewise.ops.chain import Chain, Term, common_type, identity, real, to_real
-from lanewise.ops.job import Job, Operand, Planner, Scalar, array_or_number, array_with_times
+from lanewise.ops.chain import Chain, common_type, identity, real, to_real
+from lanewise.ops.job import Job, Operand, array_or_number, array_with_times, states
 from lanewise.ops.post import add_post
+from lanewise.ops.results import Ending, Formats, finish
+from lanewise.problem import Compensation, Permuted, Problem, Scalar, Store, Term, views_of
 
 _COMPENSATION_FACTORS = {"s8s8": -128, "zp": -1}
 
 
+@states
 def reorder(
     job: Job,
     axes: tuple[int, ...] | None,
     layout: object,
     dtype: object,
-    compensation: Compensation,
+    compensation: tensor.Compensation,
     saturate: bool,
+    formats: Formats,
     x: Operand,
     scale: Operand,
     zero_point: Operand,
@@ -35,12 +37,13 @@ def reorder(
     src_zero_point: Operand,
     post: Operand,
     out: Operand,
-) -> Planner:
+) -> Problem:
     x = array_with_times(x, "x")
     if axes is not None:
         if len(axes) != len(x.shape):
             raise ShapeError(f"axes {axes!r:.80} must name each of the {len(x.shape)} axes of shape {x.shape} once")
-        source, x = x, x.permute(distinct_axes(axes, len(x.shape), "axes"))
+        axes = distinct_axes(axes, len(x.shape), "axes")
+        source, x = x, x.permute(axes)
         given = {"scale": scale, "zero_point": zero_point, "src_scale": src_scale, "src_zero_point": src_zero_point}
         for name, operand in given.items():
             if isinstance(operand, View) and _fits(operand, source.shape) and not _fits(operand, x.shape):
@@ -52,14 +55,15 @@ def reorder(
 
     is_scaled = scale is not None or src_scale is not None
     # A narrow integer is as exact in a float, where its zero point is cheaper to subtract.
-    chain = Chain().add(to_real if is_scaled and not x.dtype.is_float and x.dtype.bits < 32 else identity, x)
+    first = to_real if is_scaled and not x.dtype.is_float and x.dtype.bits < 32 else identity
+    chain = Chain().add(first, x if axes is None else Permuted(x, axes))
     if src_zero_point is not None:
         chain.add(operator.sub, _grouped(src_zero_point, x.shape, "src_zero_point"))
     if is_scaled and x.dtype.is_integer and x.dtype.bits >= 32:
         chain.add(to_real)
     if src_scale is not None:
         chain.add(operator.mul, real(_grouped(src_scale, x.shape, "src_scale")))
-    add_post(job, chain, post, x.shape, out)
+    add_post(chain, post, x.shape, out)
     if scale is not None:
         chain.add(operator.truediv, real(_grouped(scale, x.shape, "scale")))
     if zero_point is not None:
@@ -67,13 +71,17 @@ def reorder(
 
     is_decoded = src_scale is not None and scale is None and not x.dtype.is_float
     default = common_type(job, [x], REAL) if is_decoded else x.dtype
-    result = job.result(
-        out, x.shape, default, dtype=dtype, layout=layout, compensation=compensation, in_place=chain.views
-    )
-    problem, geometry = chain.problem(job, result, default, saturate), job.geometries[result.slot]
-    if geometry and geometry.sums:
-        return lambda traits: plan_map(problem, traits).then(_plan_sums(result, geometry, traits))
-    return lambda traits: plan_map(problem, traits)
+    if formats is not None:
+        if compensation:
+            raise ArgumentError("compensation sums go with a plain s8 result, not with quantize=")
+        return finish(
+            job, x.shape, chain.formula, chain.inputs, [default], Ending(layout, dtype, saturate, formats, out)
+        )
+    views = [view for given in chain.inputs for view in views_of(given)]
+    result = job.result(out, x.shape, default, dtype=dtype, layout=layout, compensation=compensation, in_place=views)
+    geometry = job.geometries[result.slot]
+    store = Store(result, default, tuple([_compensation(result, sums) for sums in geometry.sums]) if geometry else ())
+    return Problem(x.shape, chain.formula, tuple(chain.inputs), (store,), job.typing, flag(saturate, "saturate"))
 
 
 def _fits(operand: View, shape: tuple[int, ...]) -> bool:
@@ -98,14 +106,6 @@ def _grouped(operand: Operand, shape: tuple[int, ...], name: str) -> Term:
     return term.spread(shape)
 
 
-def _plan_sums(data: View, geometry: Geometry, traits: Traits) -> Schedule:
-    """The sums behind the data, and zeros in the gap that aligns them."""
-    from lanewise.kernels.copy.compensation import plan_compensation
-
-    end = prod(data.padded)
-    gap = strided(U8, (geometry.sums[0].start - end,), None, data.slot, data.misalignment, end)
-    schedule = plan_zeros(gap, traits)
-    for kind, axes, shape, start in geometry.sums:
-        sums = strided(S32, (prod(shape),), None, data.slot, data.misalignment, start // S32.bytes)
-        schedule = schedule.then(plan_compensation(data, axes, sums, _COMPENSATION_FACTORS[kind], traits))
-    return schedule
+def _compensation(data: View, sums: Sums) -> Compensation:
+    view = strided(S32, (prod(sums.shape),), None, data.slot, data.misalignment, sums.start // S32.bytes)
+    return Compensation(view, sums.axes, _COMPENSATION_FACTORS[sums.kind])

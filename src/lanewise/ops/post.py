@@ -12,8 +12,8 @@ from lanewise.core.stored import reduced, restores
 from lanewise.formula.eltwise import ALGORITHMS, choose, whole_if_possible
 from lanewise.formula.functions import BINARY, leaky_relu, where
 from lanewise.formula.tracing import Traced
-from lanewise.ops.chain import Chain, Stage, Term, spread
-from lanewise.ops.job import Job, Operand, array, array_or_number
+from lanewise.ops.chain import Chain, Stage, spread
+from lanewise.ops.job import Operand, array, array_or_number
 
 # oneDNN gives a function a second name where its gradient can be found from its result.
 _SECOND_NAMES = {f"{name}_use_dst_for_bwd": name for name, entry in ALGORITHMS.items() if entry.from_destination}
@@ -101,29 +101,21 @@ def binary_stage(op: object) -> Stage:
     return BINARY[op]
 
 
-def post_stages(job: Job, post: Operand, shape: tuple[int, ...], out: Operand) -> list[tuple[Stage, list[Term]]]:
-    """Each post-op's stage and operands, for a result of this shape."""
+def add_post(chain: Chain, post: Operand, shape: tuple[int, ...], out: Operand) -> None:
+    """Add each post-op's stage, for a result of this shape."""
     if post is None:
-        return []
+        return
     if _is_post_op(post):
         post = (post,)
     if type(post) is not tuple or not all(map(_is_post_op, post)):
         raise ArrayError("post must be a list of what lw.post.sum, eltwise, binary, where and prelu give")
-    stages = []
     for index, (stage, *operands) in enumerate(post):
         name = f"the operand of post[{index}]"
         terms = [spread(array_or_number(operand, name), shape, name) for operand in operands]
         if stage is accumulate:
             if out is None:
                 raise ArgumentError("post.sum adds what the output held before, so it needs out=")
-            job.read_results.add(array(out, "out").slot)
-            terms.append(out)
-        stages.append((stage, terms))
-    return stages
-
-
-def add_post(job: Job, chain: Chain, post: Operand, shape: tuple[int, ...], out: Operand) -> None:
-    for stage, terms in post_stages(job, post, shape, out):
+            terms.append(array(out, "with post.sum, out"))
         chain.add(stage, *terms)
 
 

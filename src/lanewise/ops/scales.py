@@ -14,8 +14,8 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.layout import Layout, plain_layout
 from lanewise.core.stored import restores
 from lanewise.core.view import View, row_major_strides
-from lanewise.kernels.rows.problem import Statistic, Table
 from lanewise.ops.formats import Format, Quantized
+from lanewise.problem.scaling import Table, grid_of
 
 _TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes
 _CUBLAS_COLUMNS = 4  # and so must a row of a matrix's block scales
@@ -31,7 +31,7 @@ class ScaleArray:
 
     def __init__(self, format: Format, shape: tuple[int, ...]) -> None:
         self.spans = format._spans(shape)
-        self.grid = grid = Statistic(0, "amax", self.spans).grid(shape)
+        self.grid = grid = grid_of(shape, self.spans)
         self._layout = format.scale_layout if shape else "row_major"
         self.hides_rows = self._layout in ("tma", "packed_e8m0")  # of padding, which `visible` leaves out
         self._scale_type = format._recipe.scale_type

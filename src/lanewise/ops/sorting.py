@@ -1,9 +1,8 @@
-"""Sort, argsort, top-k and grouping: the checks, the results, and the request to the sort family."""
+"""Sort, argsort, top-k and grouping: the checks, the results and the problem."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from lanewise.arrays.types import element_type
@@ -11,44 +10,53 @@ from lanewise.core.checks import MAX_ELEMENTS, normal_axis
 from lanewise.core.dtypes import S32, S64, TIME
 from lanewise.core.errors import ArgumentError, DTypeError, LayoutError, LimitError, ShapeError
 from lanewise.core.view import View
-from lanewise.kernels.sort.planner import GroupingRequest, SortRequest, TopKRequest, plan_grouping, plan_sort, plan_topk
-from lanewise.ops.job import Job, Operand, Planner, array, array_with_times, several
+from lanewise.formula.tracing import trace
+from lanewise.formula.typed import IDENTITY
+from lanewise.ops.job import Job, Operand, array, array_with_times, several, states
+from lanewise.problem import Problem, Runs, Selected
+
+_PAIR = trace(lambda keys, values: (keys, values), 2)
 
 
-def sort(job: Job, axis: int, descending: bool, x: Operand, offsets: Operand, out: Operand) -> Planner:
+@states
+def sort(job: Job, axis: int, descending: bool, x: Operand, offsets: Operand, out: Operand) -> Problem:
     x = _keys(x, "x")
-    return _sorted(job, axis, descending, offsets, x, values=_like(job, x, out, [x], "out"))
+    return _sorted(job, axis, descending, offsets, [x], keys=_like(job, x, out, [x], "out"))
 
 
+@states
 def argsort(
     job: Job, axis: int, descending: bool, index_dtype: object, x: Operand, offsets: Operand, out: Operand
-) -> Planner:
+) -> Problem:
     x = _keys(x, "x")
-    return _sorted(job, axis, descending, offsets, x, indices=_indices(job, x, axis, x.shape, index_dtype, out, "out"))
+    return _sorted(
+        job, axis, descending, offsets, [x], indices=_indices(job, x, axis, x.shape, index_dtype, out, "out")
+    )
 
 
+@states
 def sort_with_indices(
     job: Job, axis: int, descending: bool, index_dtype: object, x: Operand, offsets: Operand, out: Operand
-) -> Planner:
+) -> Problem:
     x, outs = _keys(x, "x"), several(out, 2, "out")
     values = _like(job, x, outs[0], [x], "out[0]")
     indices = _indices(job, x, axis, x.shape, index_dtype, outs[1], "out[1]")
-    return _sorted(job, axis, descending, offsets, x, values=values, indices=indices)
+    return _sorted(job, axis, descending, offsets, [x], keys=values, indices=indices)
 
 
+@states
 def sort_pairs(
     job: Job, axis: int, descending: bool, keys: Operand, values: Operand, offsets: Operand, out: Operand
-) -> Planner:
+) -> Problem:
     keys, values, outs = _keys(keys, "keys"), array(values, "values", any_type=True), several(out, 2, "out")
     if values.shape != keys.shape:
         raise ShapeError(f"values has shape {values.shape}, but keys has shape {keys.shape}")
     sorted_keys = _like(job, keys, outs[0], [keys, values], "out[0]")
     sorted_values = _like(job, values, outs[1], [keys, values], "out[1]")
-    return _sorted(
-        job, axis, descending, offsets, keys, values=sorted_keys, payload=values, sorted_payload=sorted_values
-    )
+    return _sorted(job, axis, descending, offsets, [keys, values], keys=sorted_keys, values=sorted_values)
 
 
+@states
 def topk(
     job: Job,
     k: int,
@@ -59,7 +67,7 @@ def topk(
     x: Operand,
     lengths: Operand,
     out: Operand,
-) -> Planner:
+) -> Problem:
     x, outs = _keys(x, "x"), several(out, 2, "out")
     axis, length = _axis(x, axis)
     if not 0 <= k <= length:
@@ -73,14 +81,13 @@ def topk(
         lengths = _positions(lengths, "lengths")
         if lengths.shape != (rows := (*x.shape[:axis], *x.shape[axis + 1 :])):
             raise ShapeError(f"lengths has shape {lengths.shape}, but x without axis {axis} has shape {rows}")
-        job.host_checks.append((lengths, partial(_check_lengths, length)))
         lengths = lengths.insert_axis(axis)
-    request = TopKRequest(axis, largest, is_sorted, _row(x), _row(values), _row(indices), lengths)
-    job.in_place_planner = lambda aliases: partial(plan_topk, request, aliases=aliases)
-    return partial(plan_topk, request)
+    selected = Selected(axis, largest, _row(values), _row(indices), is_top=True, is_sorted=is_sorted, lengths=lengths)
+    return _problem(job, [x], selected)
 
 
-def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bool, keys: Operand) -> Planner:
+@states
+def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bool, keys: Operand) -> Problem:
     keys = _keys(keys, "keys")
     if not keys.dtype.is_integer:
         raise DTypeError(f"keys must be integers to be grouped, not {keys.dtype.long_name}")
@@ -97,17 +104,12 @@ def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bo
     offsets = job.result(None, ((keys.size if num_groups is None else num_groups) + 1,), S64)
     run_count = job.result(None, (1,), S64) if num_groups is None else None
 
-    if run_count:
-        job.read_results.add(offsets.slot)  # it has room for a run at every key, and is only partly written
-
     def assemble(results: list[Any]) -> tuple[Any, Any, Any]:
         starts = results[-2][: _read_back(results[-1]) + 1] if run_count else results[-1]
         return results[0], results[1] if has_indices else None, starts
 
     job.assemble = assemble
-    return partial(
-        plan_grouping, GroupingRequest(SortRequest(0, False, keys, values, indices), shift, offsets, run_count)
-    )
+    return _problem(job, [keys], Selected(0, False, values, indices, runs=Runs(shift, offsets, run_count)))
 
 
 def _read_back(count: Any) -> int:
@@ -115,20 +117,30 @@ def _read_back(count: Any) -> int:
     return int((count.get() if hasattr(count, "get") else count)[0])
 
 
-def _sorted(job: Job, axis: int, descending: bool, offsets: Operand, keys: View, **others: View) -> Planner:
-    axis, length = _axis(keys, axis)
+def _sorted(
+    job: Job,
+    axis: int,
+    descending: bool,
+    offsets: Operand,
+    inputs: Sequence[View],
+    keys: View | None = None,
+    indices: View | None = None,
+    values: View | None = None,
+) -> Problem:
+    axis, shape = _axis(inputs[0], axis)[0], inputs[0].shape
     if offsets is not None:
         offsets = _positions(offsets, "offsets")
-        if len(keys.shape) != 1:
-            raise ShapeError(f"offsets cut an array of one axis into segments, not one of shape {keys.shape}")
+        if len(shape) != 1:
+            raise ShapeError(f"offsets cut an array of one axis into segments, not one of shape {shape}")
         if len(offsets.shape) != 1 or not offsets.size:
             raise ShapeError(f"offsets must hold n + 1 positions for n segments, but has shape {offsets.shape}")
-        job.host_checks.append((offsets, partial(_check_offsets, length)))
-    request = SortRequest(
-        axis, descending, _row(keys), offsets=offsets, **{name: _row(others[name]) for name in others}
-    )
-    job.in_place_planner = lambda aliases: partial(plan_sort, request, aliases=aliases)
-    return partial(plan_sort, request)
+    keys, indices, values = (view and _row(view) for view in (keys, indices, values))
+    return _problem(job, inputs, Selected(axis, descending, keys, indices, values, offsets))
+
+
+def _problem(job: Job, inputs: Sequence[View], selected: Selected) -> Problem:
+    rows = tuple(map(_row, inputs))
+    return Problem(rows[0].shape, IDENTITY if len(rows) == 1 else _PAIR, rows, (selected,), job.typing)
 
 
 def _keys(operand: Operand, name: str) -> View:
@@ -175,20 +187,3 @@ def _positions(operand: Operand, name: str) -> View:
     if view.strides is None:
         raise LayoutError(f"{name} must be an ordinary array, not one in a blocked layout")
     return view
-
-
-def _check_offsets(length: int, offsets: Any) -> None:
-    falls = offsets[1:] < offsets[:-1]
-    if falls.any():
-        at = int(falls.argmax())
-        raise ArgumentError(
-            f"offsets must not decrease, but offsets[{at}] is {offsets[at]} and the next {offsets[at + 1]}"
-        )
-    if offsets[0] < 0 or int(offsets[-1]) > length:
-        raise ArgumentError(f"offsets run from {offsets[0]} to {offsets[-1]}, but must lie from 0 to {length}")
-
-
-def _check_lengths(length: int, lengths: Any) -> None:
-    least, greatest = (int(lengths.min()), int(lengths.max())) if lengths.size else (0, 0)
-    if least < 0 or greatest > length:
-        raise ArgumentError(f"lengths run from {least} to {greatest}, but must lie from 0 to the axis's {length}")

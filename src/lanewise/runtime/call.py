@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,15 +13,10 @@ from lanewise.arrays.library import Foreign, Signature, Unreadable
 from lanewise.arrays.reading import READERS, SEQUENCE, read_all
 from lanewise.core.checks import check_count
 from lanewise.core.errors import ArrayError, LanewiseError
-from lanewise.ops.job import Operation
+from lanewise.ops.job import Call, Operation
 from lanewise.runtime.operands import is_list_of_operands, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
-
-# The operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
-# Operands are arrays, numbers, None, and lists, tuples and Bundles of these. Results follow the first array's library.
-# `out`, if the operation takes it, is the last.
-Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Any, ...]]
 
 # The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
 MAX_CACHED_ARRAYS = 1 << 14

@@ -17,7 +17,8 @@ from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
 from lanewise.core.promotion import ONEDNN, Promotion
 from lanewise.core.view import View, strided
 from lanewise.formula.promotion import WeakArray
-from lanewise.ops.job import Operand, Operation, Scalar
+from lanewise.ops.job import Operand, Operation
+from lanewise.problem import Scalar
 
 Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
 

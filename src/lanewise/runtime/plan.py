@@ -15,7 +15,8 @@ import numpy as np
 from lanewise.arrays.library import Foreign, Signature, Unreadable
 from lanewise.arrays.reading import NUMBER, SEQUENCE, read_all
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LanewiseError
-from lanewise.runtime.call import Call, prepare, read_operands
+from lanewise.ops.job import Call
+from lanewise.runtime.call import prepare, read_operands
 from lanewise.runtime.choice import use
 from lanewise.runtime.operands import Argument, Operands, Path, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared

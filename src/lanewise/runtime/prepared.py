@@ -17,7 +17,10 @@ from lanewise.core.errors import ArgumentError, DTypeError
 from lanewise.core.layout import is_blocked
 from lanewise.core.view import APART, Aliases, View, row_major_strides
 from lanewise.ir import Schedule
+from lanewise.kernels.plan import plan
 from lanewise.ops.job import Job, Operation, Result
+from lanewise.problem import Typing
+from lanewise.problem.checks import check, value_checks
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
 from lanewise.runtime.overlap import OverlapCheck, Pair
@@ -46,8 +49,11 @@ class Prepared:
     def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
         operands = Operands(signature, operand_names(operation, len(signature) - 1))
         self.signature, self.arguments = signature, operands.arguments
-        self.job = job = Job([argument.geometry for argument in self.arguments], operands.weak, operands.promotion)
-        self._planner = operation(job, *options, *operands.values)
+        self.job = job = Job(
+            [argument.geometry for argument in self.arguments], Typing(operands.promotion, operands.weak)
+        )
+        self.problem = operation(job, *options, *operands.values)
+        check(self.problem)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
         self.is_host = self._place == HOST
         self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
@@ -59,7 +65,7 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._host_checks = job.host_checks if self.is_host else []
+        self._value_checks = value_checks(self.problem) if self.is_host else []
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
         for out in self._given.values():
@@ -76,7 +82,7 @@ class Prepared:
     @property
     def pairs_to_check(self) -> Sequence[Pair] | None:
         """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
-        if self._host_checks:
+        if self._value_checks:
             return None
         return self._overlap.pairs if self._overlap else ()
 
@@ -86,15 +92,14 @@ class Prepared:
 
     def check(self, addresses: Sequence[Any]) -> Aliases:
         """Check what only a call's addresses can tell. Gives the outputs that are in place, if the kernels mind."""
-        for view, check in self._host_checks:
-            check(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
+        for view, check_values in self._value_checks:
+            check_values(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
         aliases = self._overlap.check(self.library.positions(addresses)) if self._overlap else APART
-        return aliases if self.job.in_place_planner else APART
+        return aliases if self.problem.selected else APART
 
     @isolated
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
-        planner = self.job.in_place_planner(aliases) if aliases and self.job.in_place_planner else self._planner
-        return planner(self._device(name).traits)
+        return plan(self.problem, self._device(name).traits, aliases)
 
     def bind(self, name: str | None, aliases: Aliases) -> Bound:
         """Plan and compile, unless that was done before."""
@@ -169,7 +174,7 @@ class Prepared:
 
     def footprints(self, aliases: Aliases = APART) -> list[Footprint]:
         written = {result.view.slot for result in self.job.results}
-        read = self.job.read_results | {slot for slot, _ in aliases}
+        read = self.problem.slots_read | {slot for slot, _ in aliases}
         footprints = []
         for view, geometry in zip(self.views(), self.job.geometries):
             start, stop = (0, geometry.size) if geometry else view.span()

@@ -15,7 +15,8 @@ from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
-from lanewise.runtime.call import Call, prepare, read_operands
+from lanewise.ops.job import Call
+from lanewise.runtime.call import prepare, read_operands
 from lanewise.runtime.operands import Argument, readable_operands
 from lanewise.runtime.prepared import Prepared
 

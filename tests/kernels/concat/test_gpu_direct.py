@@ -18,8 +18,8 @@ from lanewise.formula.typed import move
 from lanewise.ir import Schedule
 from lanewise.kernels.concat.gpu import tuning
 from lanewise.kernels.concat.gpu.planner import plan_join
-from lanewise.kernels.copy.planner import plan_concat
-from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.concat.planner import plan_concat
+from lanewise.problem.maps import Map
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.opencl.traits import XE_HPG
 
@@ -117,7 +117,7 @@ def test_many_small_images_fill_their_thread_blocks(tag, is_cropped):
 
     whole, own = view(190, 2, 2 + is_cropped), [view(150, 0, 3), view(40, 1, 2)]
     parts = [whole.slice(1, 0, 150), whole.slice(1, 150, 190)]
-    pieces = [Problem(move(U16, U16), (piece,), (part,)) for piece, part in zip(own, parts)]
+    pieces = [Map(move(U16, U16), (piece,), (part,)) for piece, part in zip(own, parts)]
     blocks = sum(launch.blocks for launch in plan_concat(pieces, whole, 1, H100).launches)
     assert whole.size / blocks > 700
 
@@ -126,5 +126,5 @@ def test_many_small_images_fill_their_thread_blocks(tag, is_cropped):
 def test_more_pieces_than_a_table_holds_are_joined_in_batches_however_few_their_rows(traits, count, launches):
     whole = strided(U32, (3000, 3, count * 3), slot=count)
     own = [strided(U32, (3000, 3, 3), (12, 3, 1), slot) for slot in range(count)]
-    pieces = [Problem(move(U32, U32), (view,), (whole.slice(2, 3 * view.slot, 3 * view.slot + 3),)) for view in own]
+    pieces = [Map(move(U32, U32), (view,), (whole.slice(2, 3 * view.slot, 3 * view.slot + 3),)) for view in own]
     assert len(plan_concat(pieces, whole, 2, traits).launches) == launches

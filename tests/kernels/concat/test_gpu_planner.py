@@ -11,8 +11,8 @@ from support.views import check_random_concat, pick
 
 from lanewise.formula.typed import move
 from lanewise.kernels.concat.gpu import tuning
-from lanewise.kernels.copy.planner import plan_concat
-from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.concat.planner import plan_concat
+from lanewise.problem.maps import Map
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter.device import Interpreter
 
@@ -32,7 +32,7 @@ def check_concat(arrays, dtype):
     result = Guarded(expected.shape, dtype)
     whole, ends = view_of(result.array, len(arrays)), np.cumsum([array.shape[1] for array in arrays]).tolist()
     pieces = [
-        Problem(move(view.dtype, whole.dtype), (view,), (whole.slice(1, end - view.shape[1], end),))
+        Map(move(view.dtype, whole.dtype), (view,), (whole.slice(1, end - view.shape[1], end),))
         for view, end in zip(map(view_of, arrays, range(len(arrays))), ends)
     ]
     schedule = plan_concat(pieces, whole, 1, ONE_PROCESSOR.traits)

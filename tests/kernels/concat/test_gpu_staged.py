@@ -13,8 +13,8 @@ from lanewise.formula.typed import move
 from lanewise.ir import Schedule
 from lanewise.kernels.concat.gpu.planner import plan_join
 from lanewise.kernels.concat.gpu.staged import StagedSpec
-from lanewise.kernels.copy.planner import plan_concat, plan_split
-from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.concat.planner import plan_concat, plan_split
+from lanewise.problem.maps import Map
 from lanewise.targets import interpreter
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter.device import Interpreter
@@ -41,7 +41,7 @@ def check(device, rows, lengths, is_split, types=("uint8",), gap=0, shift=0, bat
     for slot, (array, end) in enumerate(zip(arrays, ends), is_split):
         own, part = view_of(array, slot), joined.slice(2, end - array.shape[2], end)
         source, target = (part, own) if is_split else (own, part)
-        pieces.append(Problem(move(source.dtype, target.dtype), (source,), (target,)))
+        pieces.append(Map(move(source.dtype, target.dtype), (source,), (target,)))
     launches = plan_join(pieces, joined, 2, traits_of(device), is_split)
     launches = launches or (plan_split if is_split else plan_concat)(pieces, joined, 2, traits_of(device)).launches
     run_schedule(device, Schedule(tuple(launches)), *(([whole], arrays) if is_split else (arrays, [whole])))

@@ -21,7 +21,7 @@ from lanewise.core.view import strided
 from lanewise.formula.typed import move
 from lanewise.kernels.copy.cpu import covers, lookup, planner
 from lanewise.kernels.copy.planner import plan_map
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 from lanewise.targets.cpu.traits import host_traits, traits_of
 
 seeds = st.integers(0, 2**32)
@@ -199,14 +199,14 @@ def test_a_thousand_sizes_share_a_few_kernels(dtype, is_transposed, name):
     specs = set()
     for rows in range(1, 1001):
         result = strided(dtype, (rows, 4096), (1, rows) if is_transposed else None, slot=1)
-        problem = Problem(move(dtype, dtype), (strided(dtype, (rows, 4096)),), (result,))
+        problem = Map(move(dtype, dtype), (strided(dtype, (rows, 4096)),), (result,))
         specs |= {launch.spec for launch in plan_map(problem, traits_of(PROCESSORS[name])).launches}
     assert len(specs) <= (6 if is_transposed else 1)
 
 
 def test_offsets_beyond_32_bits_are_planned():
     shape = (1 << 17, (1 << 16) + 1)
-    problem = Problem(move(U8, U8), (strided(U8, shape),), (strided(U8, shape, (1, shape[0]), slot=1),))
+    problem = Map(move(U8, U8), (strided(U8, shape),), (strided(U8, shape, (1, shape[0]), slot=1),))
     (launch,) = plan_map(problem, host_traits()).launches
     tiles, per_task = launch.arguments["tiles"]
     assert tiles < 1 << 31 and launch.blocks * per_task >= tiles and launch.shared_bytes < 1 << 20

@@ -20,7 +20,7 @@ from lanewise.kernels.copy import cutting
 from lanewise.kernels.copy.gpu.order import order_tiles
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
 from lanewise.kernels.copy.planner import plan_map
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 from lanewise.targets import interpreter
 from lanewise.targets.cuda.traits import H100
 from lanewise.targets.interpreter.device import Interpreter
@@ -39,7 +39,7 @@ def test_any_layouts_move_rightly(seed):
 
 
 def copy_schedule(source, destination, traits=H100):
-    return plan_map(Problem(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
+    return plan_map(Map(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -155,7 +155,7 @@ def test_a_view_with_gaps_is_staged_only_if_the_results_order_would_waste_its_se
 def test_tiles_that_share_a_large_broadcast_input_run_together():
     shape = (3, 1 << 24)
     space = normalise([strided(F32, shape), strided(F32, shape[1:]).spread(shape)])
-    problem = Problem(move(F32, F32), (strided(F32, shape),), (strided(F32, shape),))
+    problem = Map(move(F32, F32), (strided(F32, shape),), (strided(F32, shape),))
     tiling = choose_tiling(space, (32, 32), problem, H100)
     assert [space.modes[index].extent for index in order_tiles(tiling, (32, 32), H100)] == [3, 1 << 24]
 

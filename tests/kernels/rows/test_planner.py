@@ -4,15 +4,16 @@ import re
 
 import numpy as np
 import pytest
+from support.problems import TYPING
 from support.quantization import assert_quantized, sample, spread
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 
 import lanewise as lw
 from lanewise.core.dtypes import F32, named
 from lanewise.formula.tracing import trace
-from lanewise.formula.typed import IDENTITY, typed_formula
-from lanewise.kernels.rows.planner import plan_groups
-from lanewise.kernels.rows.problem import GroupProblem, Output, Statistic, Table
+from lanewise.kernels.plan import plan
+from lanewise.problem import Problem, QuantisedStore, Store
+from lanewise.problem.scaling import Table
 
 PLANNERS = ["interpreter", "cpu", "interpreter:portable"]
 
@@ -73,10 +74,8 @@ def test_grouped_inputs_are_read_in_place(where, order, sides):
     scales = np.asarray(random.integers(1, 99, -(-np.array(shape) // sides)), np.float32, order)
     out = Guarded(shape, np.float32)
     formula = trace(lambda x, scale: x * scale - lw.math.row_max(x * scale), 2)
-    computation = typed_formula(formula, (F32, F32), (F32,))
     inputs = view_of(x, 0), view_of(scales, 1).spread(shape, sides)
-    output = Output(computation.formula.results[0], view_of(out.array, 2))
-    schedule = plan_groups(GroupProblem(computation, inputs, (output,)), traits_of(where))
+    schedule = plan(Problem(shape, formula, inputs, (Store(view_of(out.array, 2), F32),), TYPING), traits_of(where))
     assert not any("input" in temporary.purpose for temporary in schedule.temporaries)
     run_schedule(where, schedule, [x, scales], [out.array])
     scaled = x * spread(scales, sides, shape)
@@ -92,10 +91,10 @@ def test_a_quantised_result_may_overwrite_the_input_of_later_launches(where):
     arrays = [array for q in results for array in (q.data, q.scales)]
     outputs = []
     for axis, q in enumerate(results):
-        amax = Statistic(0, "amax", tuple(int(other != axis) for other in range(3)))
-        scales = Table.of(view_of(q.scales, 2 * axis + 2), 3)
-        outputs.append(Output(0, view_of(q.data, 2 * axis + 1), q.format._recipe, (amax,), (scales,)))
-    problem = GroupProblem(typed_formula(IDENTITY, (e4m3,), (F32,)), (view_of(x, 0),), tuple(outputs))
-    run_schedule(where, plan_groups(problem, traits_of(where)), [x], arrays)
+        data, scales = view_of(q.data, 2 * axis + 1), view_of(q.scales, 2 * axis + 2)
+        spans = tuple(int(other != axis) for other in range(3))
+        outputs.append(QuantisedStore(data, e4m3, q.format._recipe, spans, (Table.of(scales, 3),), (scales,)))
+    problem = Problem(x.shape, trace(lambda x: (x, x, x), 1), (view_of(x, 0),), tuple(outputs), TYPING)
+    run_schedule(where, plan(problem, traits_of(where)), [x], arrays)
     for q in results:
         assert_quantized(q, values)

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from support.problems import sorting
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 from support.sorting import assert_same_bits, make_keys, stable_order
 
+from lanewise.kernels.plan import plan
 from lanewise.kernels.sort.operands import in_parts
-from lanewise.kernels.sort.planner import SortRequest, plan_sort
 
 
 @pytest.mark.parametrize("shape", [(100, 70), (3, 100, 5)])
@@ -15,11 +16,11 @@ def test_rows_are_sorted_in_parts_that_keep_the_limit(shape):
     values, indices = Guarded(shape, "float32"), Guarded(shape, "int64")
     views = [view_of(array, slot) for slot, array in enumerate((keys, values.array, indices.array))]
 
-    def plan(*views):
-        return plan_sort(SortRequest(axis, False, *views), traits)
+    def plan_part(keys, values, indices):
+        return plan(sorting(axis, keys, keys=values, indices=indices), traits)
 
-    limit = plan(*views).scratch_bytes // 2
-    schedule = in_parts(plan, views, axis, limit)
+    limit = plan_part(*views).scratch_bytes // 2
+    schedule = in_parts(plan_part, views, axis, limit)
     assert 0 < schedule.scratch_bytes <= limit
     run_schedule("cpu", schedule, [keys], [values.array, indices.array])
     order = stable_order(keys, axis)

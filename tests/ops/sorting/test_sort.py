@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.problems import sorting
 from support.schedules import Guarded, placed, traits_of
 from support.sorting import (
     DISTRIBUTIONS,
@@ -25,7 +26,7 @@ from support.sorting import (
 import lanewise as lw
 from lanewise.core.dtypes import F32
 from lanewise.core.view import strided
-from lanewise.kernels.sort.planner import SortRequest, plan_sort
+from lanewise.kernels.plan import plan
 
 
 @pytest.mark.parametrize("length", [32, 33, 128, 129])
@@ -263,8 +264,8 @@ def test_row_counts_and_lengths_share_few_kernels(vector_bytes, classes):
     traits = replace(traits_of("cpu"), vector_bytes=vector_bytes)
 
     def kernels(rows, length):
-        request = SortRequest(1, False, strided(F32, (rows, length)), strided(F32, (rows, length), slot=1))
-        return {launch.spec for launch in plan_sort(request, traits).launches}
+        problem = sorting(1, strided(F32, (rows, length)), keys=strided(F32, (rows, length), slot=1))
+        return {launch.spec for launch in plan(problem, traits).launches}
 
     assert len(set().union(*(kernels(rows, 4096) for rows in range(1, 1001, 3)))) == 1
     assert len(set().union(*(kernels(100, length) for length in (*range(1, 600), *range(600, 5000, 7))))) <= classes

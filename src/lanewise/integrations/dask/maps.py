@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
 from typing import Any
 
 import dask.array as da
@@ -10,7 +9,6 @@ import dask.array as da
 from lanewise.integrations.dask.blocks import (
     Lazy,
     OnDevice,
-    Operand,
     as_scalar,
     broadcast,
     call_with,
@@ -22,24 +20,14 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
 )
 from lanewise.integrations.dask.outline import replace_in_arguments
+from lanewise.problem import Joined, Split
+from lanewise.problem.maps import bounds_of
 
 
-def _mapped(function: Any, whole: Any, template: dict[str, Any], operands: list[Operand]) -> Lazy:
-    meta = meta_of(whole, [operand.array for operand in operands])
-    task = OnDevice(call_with, function, (), template)
-    return each_chunk(function.__name__, task, operands, common_chunks(whole.shape, operands), meta)
-
-
-def broadcasting(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
-    template, arrays = without_arrays(arguments)
-    return _mapped(function, whole, template, [broadcast(array, whole.shape) for array in arrays])
-
-
-def reorder(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
-    """With `x` transposed first, which moves nothing, all operands are in the result's axes."""
-    if "axes" in arguments:
-        arguments |= {"x": arguments["x"].transpose(arguments["axes"]), "axes": tuple(range(whole.ndim))}
-    return broadcasting(function, whole, arguments)
+def broadcasting(function: Any, whole: Any, arguments: dict[str, Any], args: tuple[Any, ...] = ()) -> Lazy:
+    (args, template), arrays = without_arrays((args, arguments))
+    operands, task = [broadcast(array, whole.shape) for array in arrays], OnDevice(call_with, function, args, template)
+    return each_chunk(function.__name__, task, operands, common_chunks(whole.shape, operands), meta_of(whole, arrays))
 
 
 def _stretch(array: Any, axis: int, start: int, stop: int) -> Any:
@@ -49,33 +37,34 @@ def _stretch(array: Any, axis: int, start: int, stop: int) -> Any:
     return array[(..., slice(start, stop), *[slice(None)] * (-axis - 1))]
 
 
-def concat(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
+def concat(function: Any, joined: Joined, whole: Any, arguments: dict[str, Any]) -> Lazy:
     """Dask joins arrays without moving a byte, so Lanewise has work only where a piece must change."""
-    axis, is_stack = arguments.pop("axis", 0) % whole.ndim - whole.ndim, function.__name__ == "stack"
+    axis, is_stack = joined.axis - whole.ndim, joined.is_stack
+    arguments.pop("axis", None)
     xs = [x if isinstance(x, da.Array) else lazy(x, "auto") for x in arguments.pop("xs")]
     xs = [untyped.expand_dims(x, axis) for x in xs] if is_stack else xs
     meta_of(whole, xs)  # refuses what a chunk cannot hold
     scales, pieces = arguments.pop("scales", None) or [None] * len(xs), []
-    for x, scale, ends in zip(xs, scales, pairwise([0, *accumulate(x.shape[axis] for x in xs)])):
+    for x, scale, ends in zip(xs, scales, bounds_of(joined.pieces, joined.axis)):
         if scale is not None or x.dtype != whole.dtype or arguments.get("post") or arguments.get("layout"):
             own = replace_in_arguments(arguments, lambda array: _stretch(array, axis, *ends))  # noqa: B023
             own |= {"scales": [replace_in_arguments(scale, as_scalar)], "dtype": whole.dtype}
             piece = whole[(..., slice(*ends), *[slice(None)] * (-axis - 1))]
-            x = broadcasting(_converted, piece, {"join": function, "x": x, "axis": axis, **own})
+            x = broadcasting(_converted, piece, {"join": function, "x": x, "axis": axis, "is_stack": is_stack, **own})
         pieces.append(x)
     return untyped.concatenate(pieces, axis)
 
 
-def _converted(join: Any, x: Any, axis: int, **keywords: Any) -> Any:
-    return join([x.squeeze(axis) if join.__name__ == "stack" else x], axis, **keywords)
+def _converted(join: Any, x: Any, axis: int, is_stack: bool, **keywords: Any) -> Any:
+    return join([x.squeeze(axis) if is_stack else x], axis, **keywords)
 
 
-def split(function: Any, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
-    x, sizes, axis = arguments.pop("x"), arguments.pop("sizes"), arguments.pop("axis", 0)
-    before = [slice(None)] * (axis % x.ndim)
+def split(function: Any, output: Split, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
+    x, before = arguments["x"], [slice(None)] * output.axis
+    arguments = {name: value for name, value in arguments.items() if name not in ("x", "sizes", "axis")}
     return tuple(
         broadcasting(_dense, piece, {"split": function, "x": x[(*before, slice(*ends))], **arguments})
-        for piece, ends in zip(whole, pairwise([0, *accumulate(sizes)]))
+        for piece, ends in zip(whole, bounds_of(output.pieces, output.axis))
     )
 
 

@@ -18,6 +18,7 @@ from lanewise.core.errors import ArrayError, ShapeError
 from lanewise.core.view import row_major_strides
 from lanewise.ops.formats import Quantized
 from lanewise.ops.post import PostOp
+from lanewise.problem import Problem
 from lanewise.runtime.call import read_operands
 from lanewise.runtime.prepared import Prepared
 
@@ -65,10 +66,10 @@ def _outlined(array: Any) -> _Outline:
     return _repeated(array.shape, array.dtype)
 
 
-def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the call would return, with arrays of the right shapes and types."""
+def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Problem, Any]:
+    """The call's problem, and what it would return, with arrays of the right shapes and types."""
     operation, options, operands = function._describe(
         *replace_in_arguments(args, _outlined), **replace_in_arguments(kwargs, _outlined)
     )
     prepared = Prepared(operation, options, read_operands(operation, operands, [], []))
-    return prepared.unset_results(operands)
+    return prepared.problem, prepared.unset_results(operands)

@@ -26,8 +26,9 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
     without_elements,
 )
-from lanewise.kernels.rows.problem import WHOLE
 from lanewise.ops.formats import Format, Quantized
+from lanewise.problem import Problem
+from lanewise.problem.scaling import WHOLE
 
 _PAIR = 2  # 4-bit elements travel as bytes, two to a byte along the last axis
 
@@ -110,18 +111,19 @@ def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, has_statis
     return lazies if isinstance(whole, tuple) else lazies[0]
 
 
-def fused(function: Any, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
+def mapped(function: Any, problem: Problem, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
+        return _within_chunks(function, whole, args, kwargs, problem.formula.has_statistics)
+    if function.__name__ != "quantize":
         raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
-    return _within_chunks(function, whole, args, kwargs, function._unbind(args, kwargs)[0].has_statistics)
+    return _quantize(function, whole, kwargs["x"])
 
 
-def quantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
-    x = arguments["x"]
-    if not any(_needs_whole_amax(result.format) for result in _listed(whole)):
-        return _within_chunks(function, whole, (), arguments)
+def _quantize(function: Any, whole: Any, x: Lazy) -> Any:
     if isinstance(whole, tuple):
-        return tuple(quantize(function, each, {"x": x, "format": each.format}) for each in whole)
+        return tuple(_quantize(function, each, x) for each in whole)
+    if not _needs_whole_amax(whole.format):
+        return _within_chunks(function, whole, (x, whole.format), {})
     if not x.ndim:
         raise ShapeError("a Dask array of rank 0 has no chunks to share a scale; compute it first")
     format = whole.format

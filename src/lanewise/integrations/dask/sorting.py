@@ -33,6 +33,7 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
 )
 from lanewise.ops import sorting as operations
+from lanewise.problem import Selected
 from lanewise.runtime.call import run
 
 MAX_CHUNKS = 1024  # each chunk sends a piece to each, and a million tasks is about what Dask's scheduler bears
@@ -42,18 +43,18 @@ _OVERSAMPLING = 32  # samples of a chunk for each chunk; a chunk of the result s
 Columns = tuple[Any, ...]  # the keys, and perhaps what goes with them
 
 
-def sort(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
+def sort(function: Any, selected: Selected, whole: Any, arguments: dict[str, Any]) -> Any:
     template, arrays = without_arrays(arguments)
     results = whole if isinstance(whole, tuple) else (whole,)
     shape, metas = results[0].shape, [meta_of(result, arrays) for result in results]
     operands = [broadcast(array, shape) for array in arrays]
-    axis = arguments.get("axis", -1) % max(len(shape), 1)
+    axis = selected.axis
     chunks = common_chunks(shape, operands)
     arrays = [lazy(array, chunks) for array in arrays]
     if shape and len(chunks[axis]) > 1 and results[0].size:
         room = max(_chunk_bytes() // arrays[0].itemsize, np.prod(arrays[0].chunksize))
         if len(shape) == 1 or shape[axis] > room:
-            lazies = _across_chunks(function.__name__, arrays, axis, arguments.get("descending", False))
+            lazies = _across_chunks(selected, arrays, axis)
             lazies = [array.astype(meta.dtype) for array, meta in zip(lazies, metas)]
             return tuple(lazies) if isinstance(whole, tuple) else lazies[0]
         chunks = arrays[0].rechunk({each: -1 if each == axis else "auto" for each in range(len(shape))}).chunks
@@ -65,16 +66,16 @@ def sort(function: Any, whole: Any, arguments: dict[str, Any]) -> Any:
     )
 
 
-def _across_chunks(name: str, arrays: list[Lazy], axis: int, descending: bool) -> list[Lazy]:
+def _across_chunks(selected: Selected, arrays: list[Lazy], axis: int) -> list[Lazy]:
     """Rows that are each larger than a chunk may be, so there are few."""
     if arrays[0].ndim == 1:
-        (sizes,), has_indices = arrays[0].chunks, name in ("argsort", "sort_with_indices")
+        (sizes,), has_indices = arrays[0].chunks, selected.indices is not None
         joined = _joined(sizes, sum(array.itemsize for array in arrays) + 8 * has_indices)
-        columns = _sample_sort([array.rechunk((joined,)) for array in arrays], descending, has_indices)
-        return [column.rechunk((sizes,)) for column in columns[name == "argsort" :]]
+        columns = _sample_sort([array.rechunk((joined,)) for array in arrays], selected.descending, has_indices)
+        return [column.rechunk((sizes,)) for column in columns[selected.keys is None :]]
     other = int(axis == 0)
     rows = [
-        _across_chunks(name, [array[(*[slice(None)] * other, at)] for array in arrays], max(axis - 1, 0), descending)
+        _across_chunks(selected, [array[(*[slice(None)] * other, at)] for array in arrays], max(axis - 1, 0))
         for at in range(arrays[0].shape[other])
     ]
     return [untyped.stack(column, other) for column in zip(*rows)]
@@ -122,10 +123,10 @@ def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> lis
 def _sorted(descending: bool, first_index: int | None, keys: Any, *values: Any) -> Columns:
     """Stable, unless there are keys alone. With a first index, their indices go with them."""
     if values:
-        return tuple(run((operations.sort_pairs, (0, descending), (keys, *values, None, None))))
+        return tuple(run(operations.sort_pairs(0, descending, keys, values[0], None, None)))
     if first_index is None:
-        return (run((operations.sort, (0, descending), (keys, None, None))),)
-    keys, indices = run((operations.sort_with_indices, (0, descending, None), (keys, None, None)))
+        return (run(operations.sort(0, descending, keys, None, None)),)
+    keys, indices = run(operations.sort_with_indices(0, descending, None, keys, None, None))
     indices += first_index
     return keys, indices
 
@@ -164,7 +165,7 @@ def _merged(descending: bool, target: int, start: int, stop: int, cuts: Any, *pi
     kept = slice(start - before, stop - before)
     if len(pieces[0]) == 1:
         keys = np.concatenate([keys for (keys,) in pieces])
-        keys = run((operations.sort, (0, descending), (keys, None, keys)))[kept]
+        keys = run(operations.sort(0, descending, keys, None, keys))[kept]
         # Neighbours sort some keys twice, and must agree on the order of those that are equal but differ in their
         # bits. So a chunk that starts or ends among zeros or NaNs takes a stable sort, which costs twice as much.
         if keys.dtype.kind in "iubmM" or not any(end == 0 or end != end for end in (keys[0], keys[-1])):

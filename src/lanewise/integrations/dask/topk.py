@@ -9,20 +9,21 @@ import numpy as np
 from dask.tokenize import tokenize
 
 from lanewise.integrations.dask.blocks import Lazy, OnDevice, broadcast, common_chunks, from_tasks, lazy, meta_of, part
+from lanewise.problem import Selected
 
 _FAN_IN = 8
 
 Best = tuple[Any, Any]  # values and indices
 
 
-def topk(function: Any, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
+def topk(function: Any, selected: Selected, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
     x, lengths, k = arguments["x"], arguments.get("lengths"), arguments["k"]
     metas = [meta_of(result, [x, lengths]) for result in whole]
     x = x if x.ndim else x[None]
-    axis = arguments.get("axis", -1) % x.ndim
+    axis = selected.axis
     x = lazy(x, common_chunks(x.shape, [broadcast(x, x.shape)]))  # drops empty chunks
     rows = [] if lengths is None else [lazy(lengths, x.chunks[:axis] + x.chunks[axis + 1 :])]
-    choice = function, k, axis, arguments.get("largest", True)
+    choice = function, k, axis, selected.descending
     name = f"lanewise-topk-{tokenize(x, rows, OnDevice(*choice))}"
     tasks: dict[Any, Any] = {}
     for row in np.ndindex(x.numblocks[:axis] + x.numblocks[axis + 1 :]):

@@ -17,7 +17,8 @@ from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.encoding import tensors_in
-from lanewise.runtime.call import Call, prepare, read_operands, run
+from lanewise.ops.job import Call
+from lanewise.runtime.call import prepare, read_operands, run
 from lanewise.runtime.operands import readable_operands
 from lanewise.runtime.prepared import Prepared
 
@@ -33,7 +34,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 operands = readable_operands(operation, operands)
                 prepared, numbers = _prepare((operation, options, operands))
     if prepared:
-        request = gradients.Request(function, args, kwargs, operands, numbers, prepared)
+        request = gradients.Request(prepared, operands, numbers)
         return gradients.attach(request, lambda: run((operation, options, operands)))
     for tensor in tensors_in((args, kwargs)):
         if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):

@@ -52,7 +52,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # torch wraps what a fake kernel raises. From here, errors reach the caller as they do in an eager call.
     request = outline(*_restore(name, text, tensors, sizes, outs))
     if gradients.is_wanted([*tensors, *outs]):
-        gradients.check(request)
+        gradients.check(request.prepared)
     if outs:
         if any(result.geometry for result in request.prepared.job.results):
             raise ArgumentError("while torch traces a call, out= must give every result or none")

@@ -59,7 +59,7 @@ def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Req
     operation, options, operands = function._describe(*args, **kwargs)
     numbers: list[Any] = []
     prepared = Prepared(operation, options, read_all(replace_arrays(operands, _Outline), [], numbers))
-    return Request(function, args, kwargs, operands, numbers, prepared)
+    return Request(prepared, operands, numbers)
 
 
 def unset_results(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

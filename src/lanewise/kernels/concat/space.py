@@ -20,7 +20,7 @@ from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Mode, normalise
 from lanewise.core.view import View
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 
 class ConcatSpace(NamedTuple):
@@ -103,7 +103,7 @@ class ConcatSpace(NamedTuple):
                 yield self._replace(fused=self.outer[:count], outer=self.outer[count:])
 
 
-def normalise_concat(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool) -> ConcatSpace | None:
+def normalise_concat(pieces: Sequence[Map], whole: View, axis: int, is_split: bool) -> ConcatSpace | None:
     """None if the pieces are not alike, hold 4-bit elements, or do not lie in such rows."""
     computation = pieces[0].computation
     if any(len(piece.inputs) != 1 or piece.computation != computation for piece in pieces):

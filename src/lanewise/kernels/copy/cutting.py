@@ -11,8 +11,7 @@ from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
 from lanewise.formula.typed import ZERO, compute
 from lanewise.ir import Launch
-from lanewise.kernels.copy.problem import Problem
-from lanewise.kernels.kinds import kernels_for
+from lanewise.problem.maps import Map
 
 # Below this many elements, finding a ragged block's elements one by one costs less than a second launch.
 SPLIT_ELEMENTS = 1 << 18
@@ -24,14 +23,17 @@ SPLIT_ROW_BYTES = 2048
 SPLIT_CHANNELS = 200
 
 
-def launches_of(problem: Problem, traits: Traits) -> list[Launch]:
-    plan_launches = kernels_for("copy", traits).plan_launches
+def launches_of(problem: Map, traits: Traits) -> list[Launch]:
+    if traits.kind == "gpu":  # a process that uses one kind of device never imports the other's kernels
+        from lanewise.kernels.copy.gpu.plan import plan_launches
+    else:
+        from lanewise.kernels.copy.cpu.planner import plan_launches
     parts = _with_equal_padding(problem) if len(problem.outputs) > 1 else (problem,)
     pieces = [piece for part in parts for piece in _with_whole_blocks(part, traits)]
     return [launch for piece in pieces for launch in plan_launches(piece, traits)]
 
 
-def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
+def _with_equal_padding(problem: Map) -> Iterator[Map]:
     """One kernel walks one padded shape. Outputs that disagree on it get their zeros from launches of their own."""
     if all(view.padded == problem.outputs[0].padded for view in problem.outputs[1:]):
         yield problem
@@ -41,10 +43,10 @@ def _with_equal_padding(problem: Problem) -> Iterator[Problem]:
         full = view._replace(shape=view.padded)
         for axis, (extent, padded) in enumerate(zip(view.shape, view.padded)):
             if extent < padded:
-                yield Problem(compute(ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
+                yield Map(compute(ZERO, (), (view.dtype.raw,)), (), (full.slice(axis, extent, padded),))
 
 
-def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
+def _with_whole_blocks(problem: Map, traits: Traits) -> Iterator[Map]:
     """Cut off a ragged last block, so that the rest of its axis has plain strides and can be tiled."""
     leader = problem.outputs[0]
     blocked = [
@@ -65,7 +67,7 @@ def _with_whole_blocks(problem: Problem, traits: Traits) -> Iterator[Problem]:
     yield problem
 
 
-def _sliced(problem: Problem, axis: int, start: int, stop: int) -> Problem:
+def _sliced(problem: Map, axis: int, start: int, stop: int) -> Map:
     inputs, outputs = (
         tuple(view.slice(axis, start, stop) for view in views) for views in (problem.inputs, problem.outputs)
     )
@@ -87,7 +89,7 @@ def _is_cut_dear(output: View, axis: int, cut: int, traits: Traits) -> bool:
     return row_bits < SPLIT_ROW_BYTES * 8 and gcd(cut_bits, row_bits) % SECTOR_BITS != 0
 
 
-def writes_whole_bytes(problem: Problem) -> bool:
+def writes_whole_bytes(problem: Map) -> bool:
     """Whether all outputs have 4 bits and lie alike, with the two halves of each byte side by side in mode 0."""
     leader = problem.outputs[0]
     if any(view._replace(dtype=leader.dtype, slot=leader.slot) != leader for view in problem.outputs):

@@ -18,8 +18,8 @@ from lanewise.core.view import View, strided
 from lanewise.formula.typed import move
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.cutting import launches_of, writes_whole_bytes
-from lanewise.kernels.copy.problem import Problem
 from lanewise.kernels.temporaries import Temporaries
+from lanewise.problem.maps import Map
 
 
 def unpacked_twin(view: View, temporaries: Temporaries) -> View:
@@ -34,7 +34,7 @@ def part_of_twin(part: View, view: View, twin: View) -> View:
 
 
 def plan_packing(twin: View, view: View, traits: Traits) -> Schedule:
-    problem = Problem(move(U4, U4), (twin,), (view,))
+    problem = Map(move(U4, U4), (twin,), (view,))
     if not writes_whole_bytes(problem):
         # Only dense tensors have bytes that span two rows, and an odd count ends with half a byte of padding.
         count = prod(view.padded)

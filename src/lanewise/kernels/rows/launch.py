@@ -20,9 +20,10 @@ from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
-from lanewise.kernels.rows.problem import WHOLE, Statistic, Table
 from lanewise.kernels.rows.spec import Access, GroupedAxis, Reduction, RowsSpec, TableAccess, Write
+from lanewise.kernels.rows.statistics import Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, reduced_axes, strides_of
+from lanewise.problem.scaling import WHOLE, Table
 
 _SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
 _MARGIN = 1 << 20  # a tile's indices reach less than this beyond an edge

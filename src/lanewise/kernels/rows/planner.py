@@ -11,23 +11,39 @@ from lanewise.core.view import View, strided
 from lanewise.formula.tracing import Formula, Step
 from lanewise.formula.typed import IDENTITY, TypedFormula
 from lanewise.ir import Schedule
-from lanewise.kernels.copy.planner import plan_copy, plan_zeros
+from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.rows import split_bytes, tiling
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
-from lanewise.kernels.rows.problem import GroupProblem, Kind, Output, Statistic
+from lanewise.kernels.rows.recipes import EmptyScale
+from lanewise.kernels.rows.statistics import Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, reduced_axes, strides_of
 from lanewise.kernels.temporaries import Temporaries, is_temporary
+from lanewise.problem import Problem, QuantisedStore
+from lanewise.problem.maps import Map, stores_of, terms_of, typed
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
 
 _NAMES = {"sum": "sums", "max": "maxima", "amax": "largest magnitudes"}
 
 
-def plan_groups(problem: GroupProblem, traits: Traits) -> Schedule:
-    """The shape has no extent of 0. An output may be the very view that an input is."""
-    while len(problem.outputs[0].view.shape) < 2:  # so that a row is never the whole tensor
-        problem = problem.with_leading_axis()
-    return _Planner(traits).schedule(problem)
+def plan_rows(problem: Problem, traits: Traits) -> Schedule:
+    """Of a problem whose inputs are plain."""
+    stores = stores_of(problem)
+    if 0 in problem.shape:
+        return Schedule.chain([_plan_empty(store, traits) for store in stores if isinstance(store, QuantisedStore)])
+    computation, (inputs, numbers) = typed(problem), terms_of(problem)
+    outputs = tuple(map(Output.of, stores, computation.formula.results))
+    while len(outputs[0].view.shape) < 2:  # so that a row is never the whole tensor
+        inputs = tuple([view.insert_axis(0) for view in inputs])
+        outputs = tuple([output.with_leading_axis() for output in outputs])
+    return _Planner(traits).schedule(Subproblem(computation, inputs, numbers, outputs[0].view.shape, outputs))
+
+
+def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
+    """A row or a tensor without elements still has a scale."""
+    targets = [table.view if table.is_padded else view for view, table in zip(store.scale_arrays, store.tables)]
+    fills = [Map(EmptyScale(store.recipe, level > 0), (), (view,)) for level, view in enumerate(targets)]
+    return Schedule.chain([plan_map(fill, traits) for fill in fills])
 
 
 class _Planner:
@@ -36,9 +52,8 @@ class _Planner:
         self._schedules: list[Schedule] = []
         self._already_read: set[View] = set()
 
-    def schedule(self, problem: GroupProblem) -> Schedule:
-        inputs, shape = tuple(map(self._readable, problem.inputs)), problem.outputs[0].view.shape
-        self._plan(Subproblem(problem.computation, inputs, problem.numbers, shape, problem.outputs), {})
+    def schedule(self, problem: Subproblem) -> Schedule:
+        self._plan(problem._replace(inputs=tuple(map(self._readable, problem.inputs))), {})
         return self._temporaries.around(Schedule.chain(self._schedules))
 
     def _readable(self, view: View) -> View:

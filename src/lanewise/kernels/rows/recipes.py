@@ -13,24 +13,10 @@ from lanewise.ir import Value
 from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_magnitude, from_float, to_float
 from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum
 from lanewise.kernels.rows.codes import Codes
+from lanewise.problem.scaling import Recipe
 
 _MANTISSA = (1 << 23) - 1
 _LEAST_E4M3 = 2.0**-6  # the least normal one
-
-
-class Recipe(NamedTuple):
-    element: DType
-    scale_type: DType
-    rule: str
-    min_amax: float
-
-    @property
-    def largest(self) -> float:
-        return FLOAT_FORMATS[self.element].largest if self.element.is_float else float(self.element.limits[1])
-
-    @property
-    def has_tensor_scale(self) -> bool:
-        return self.rule == "two_level"
 
 
 class Scaling(NamedTuple):

@@ -19,8 +19,8 @@ from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
 from lanewise.ir.conversion import to_float
-from lanewise.kernels.rows.problem import Kind
 from lanewise.kernels.rows.spec import Cell, Reduction, TileShape
+from lanewise.kernels.rows.statistics import Kind
 from lanewise.kernels.rows.tile import Fragment, Tile
 
 # Results in a thread. The reduce-scatter took both ways of NVFP4 from 47 instructions an element to 33.

@@ -8,11 +8,12 @@ from lanewise import ir
 from lanewise.core.dtypes import F32
 from lanewise.ir import Value
 from lanewise.kernels.rows.evaluation import TileEvaluation
-from lanewise.kernels.rows.recipes import Recipe, Scaling, scaling, tensor_scale
+from lanewise.kernels.rows.recipes import Scaling, scaling, tensor_scale
 from lanewise.kernels.rows.reduction import Reducer
 from lanewise.kernels.rows.spec import Cell, RowsSpec, Write
 from lanewise.kernels.rows.tables import record, record_cells
 from lanewise.kernels.rows.tile import Fragment, Tile, pointer
+from lanewise.problem.scaling import Recipe
 
 
 class Scales:

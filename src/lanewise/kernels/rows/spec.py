@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from lanewise.core.dtypes import DType
 from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
-from lanewise.kernels.rows.problem import Kind
-from lanewise.kernels.rows.recipes import Recipe
+from lanewise.kernels.rows.statistics import Kind
+from lanewise.problem.scaling import Recipe
 
 Cell: TypeAlias = tuple[int, int]  # one of a thread's vectors: which of its rows, and which of its vectors in that row
 

@@ -10,7 +10,8 @@ from lanewise.core.space import Mode, fuse
 from lanewise.core.view import View
 from lanewise.formula.tracing import STATISTICS, Formula
 from lanewise.formula.typed import TypedFormula
-from lanewise.kernels.rows.problem import WHOLE, Kind, Output, Statistic, Table
+from lanewise.kernels.rows.statistics import Kind, Output, Statistic
+from lanewise.problem.scaling import WHOLE, Table
 
 
 def reduced_step(formula: Formula, step: int, kind: Kind) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from lanewise import ir
 from lanewise.core.dtypes import DType
 from lanewise.ir import Value
-from lanewise.kernels.rows.problem import WHOLE
 from lanewise.kernels.rows.spec import RowsSpec, TableAccess
 from lanewise.kernels.rows.tile import Fragment, Tile, pointer
+from lanewise.problem.scaling import WHOLE
 
 
 def _offset(spec: RowsSpec, table: TableAccess, indices: Sequence[Value]) -> Value:

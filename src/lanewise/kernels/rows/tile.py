@@ -13,8 +13,8 @@ from lanewise.blocks.addresses import Walk, address_of, strided_offset
 from lanewise.blocks.vectors import load_misaligned, load_row_end, store_row_end
 from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.rows.problem import WHOLE
 from lanewise.kernels.rows.spec import Access, Cell, RowsSpec
+from lanewise.problem.scaling import WHOLE
 
 # Misaligned runs are read 16 bytes at a time, which spares the cache: on an H100, RMSNorm to 1x128 took 1.06 times a
 # copy's time, and 1.31 in words. But tall tiles lack the registers: both ways of MXFP8 took 1.50, not 1.03.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import SECTOR_BYTES, Traits
-from lanewise.kernels.rows.problem import MAX_SPAN, WHOLE
 from lanewise.kernels.rows.spec import TileShape
+from lanewise.problem.scaling import MAX_SPAN, WHOLE
 
 MOST_PARTIALS = 4  # of a tensor's statistic, for each processor
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.

@@ -4,10 +4,12 @@ from dataclasses import replace
 from itertools import product
 
 import pytest
+from support.problems import sorting
 
 from lanewise.core.dtypes import BF16, F32, F64, S8, S32, S64, U8, U16, U32
 from lanewise.core.view import strided
-from lanewise.kernels.sort.planner import GroupingRequest, SortRequest, TopKRequest, plan_grouping, plan_sort, plan_topk
+from lanewise.kernels.plan import plan
+from lanewise.problem import Runs
 from lanewise.targets.cpu.traits import host_traits
 
 BLOCK = 1 << 15
@@ -33,52 +35,51 @@ def index_types(length):
     return {next(each for each in (U8, U16, U32, S64) if length - 1 <= each.limits[1]), S64}
 
 
-def sorts(dtype, shape):
-    """Each request, and the type of the indices that its limit allows for."""
-    keys, values = strided(dtype, shape), strided(dtype, shape, slot=1)
-    plain = SortRequest(len(shape) - 1, False, keys, values)
-    yield plain, None
-    yield plain._replace(values=strided(dtype, shape, [2 * stride for stride in keys.strides], slot=1)), None
-    for index_type, with_values in product(index_types(shape[-1]), (values, None)):
-        yield plain._replace(values=with_values, indices=strided(index_type, shape, slot=2)), index_type
-    for payload_type in (U8, S64):
-        source, target = (strided(payload_type, shape, slot=slot) for slot in (3, 4))
-        yield plain._replace(payload=source, sorted_payload=target), S64
+def sorts(dtype, shape, **segments):
+    """Each problem, and the type of the indices that its limit allows for."""
+    axis, keys, result = len(shape) - 1, strided(dtype, shape), strided(dtype, shape, slot=1)
+    for view in (result, strided(dtype, shape, [2 * stride for stride in keys.strides], slot=1)):
+        yield sorting(axis, keys, keys=view, **segments), None
+    for index_type, view in product(index_types(shape[-1]), (result, None)):
+        yield sorting(axis, keys, keys=view, indices=strided(index_type, shape, slot=2), **segments), index_type
+    for value_type in (U8, S64):
+        source, target = (strided(value_type, shape, slot=slot) for slot in (3, 4))
+        yield sorting(axis, keys, source, keys=result, values=target, **segments), S64
 
 
 def test_rows(dtype, traits):
     for shape in SHAPES:
-        for request, index_type in sorts(dtype, shape):
-            for aliases in (frozenset(), IN_PLACE)[: 1 + (request.values == request.keys._replace(slot=1))]:
-                assert_within(plan_sort(request, traits, aliases), request.keys, index_type)
+        for problem, index_type in sorts(dtype, shape):
+            keys = problem.inputs[0]
+            for aliases in (frozenset(), IN_PLACE)[: 1 + (problem.selected.keys == keys._replace(slot=1))]:
+                assert_within(plan(problem, traits, aliases), keys, index_type)
 
 
 def test_rows_along_an_outer_axis(dtype, traits):
     for shape in ((3000, 1 << 17), (1 << 22, 100)):
-        keys, values = strided(dtype, shape), strided(dtype, shape, slot=1)
+        keys, result = strided(dtype, shape), strided(dtype, shape, slot=1)
         for index_type in (None, U32):
-            request = SortRequest(0, False, keys, values, index_type and strided(index_type, shape, slot=2))
-            assert_within(plan_sort(request, traits), keys, index_type, may_copy=True)
+            problem = sorting(0, keys, keys=result, indices=index_type and strided(index_type, shape, slot=2))
+            assert_within(plan(problem, traits), keys, index_type, may_copy=True)
 
 
 def test_segments(dtype, traits):
     for length in LENGTHS[3:]:
-        for request, index_type in sorts(dtype, (length,)):
-            schedule = plan_sort(request._replace(offsets=strided(S32, (1000,), slot=5)), traits)
-            assert_within(schedule, request.keys, index_type, may_copy=True)
+        for problem, index_type in sorts(dtype, (length,), segments=strided(S32, (1000,), slot=5)):
+            assert_within(plan(problem, traits), problem.inputs[0], index_type, may_copy=True)
 
 
 def test_topk(dtype, traits):
     for (rows, length), share in product(SHAPES, (1000, 40, 3, 1)):
         keys, shape = strided(dtype, (rows, length)), (rows, length // share or 1)
         for index_type in index_types(length):
-            outputs = strided(dtype, shape, slot=1), strided(index_type, shape, slot=2)
-            assert_within(plan_topk(TopKRequest(1, True, True, keys, *outputs), traits), keys, index_type)
+            best, indices = strided(dtype, shape, slot=1), strided(index_type, shape, slot=2)
+            assert_within(plan(sorting(1, keys, keys=best, indices=indices, is_top=True), traits), keys, index_type)
 
 
 def test_groups(dtype, traits):
     for length, index_type in product(LENGTHS, (None, S64)):
         keys, indices = strided(dtype.raw, (length,)), index_type and strided(S64, (length,), slot=2)
-        sort = SortRequest(0, False, keys, keys._replace(slot=1), indices)
-        request = GroupingRequest(sort, 0, strided(S64, (length + 1,), slot=3), strided(S64, (1,), slot=4))
-        assert_within(plan_grouping(request, traits), keys, index_type, may_copy=True)
+        runs = Runs(0, strided(S64, (length + 1,), slot=3), strided(S64, (1,), slot=4))
+        problem = sorting(0, keys, keys=keys._replace(slot=1), indices=indices, runs=runs)
+        assert_within(plan(problem, traits), keys, index_type, may_copy=True)

@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from support.problems import sorting
 from support.processors import PROCESSORS
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 from support.sorting import (
@@ -21,9 +22,9 @@ from support.sorting import (
 import lanewise as lw
 from lanewise.core.dtypes import F32, F64, S64
 from lanewise.core.view import strided
+from lanewise.kernels.plan import plan
 from lanewise.kernels.sort.cpu import counting, long_rows, pieces, planner, quicksort, short_rows, whole_rows
 from lanewise.kernels.sort.cpu.words import Words
-from lanewise.kernels.sort.planner import SortRequest, plan_sort
 from lanewise.targets.cpu import traits as target_traits
 from lanewise.targets.cpu.compiler import compile_text
 from lanewise.targets.cpu.printer import print_kernel
@@ -35,8 +36,8 @@ def check(device, keys, offsets=None, is_stable=True):
     values, indices = Guarded(keys.shape, keys.dtype), Guarded(keys.shape, np.int64)
     inputs, outputs = [keys] if offsets is None else [keys, offsets], [values.array, indices.array][: 1 + is_stable]
     views = [view_of(array, slot) for slot, array in enumerate([*inputs, *outputs])]
-    request = SortRequest(keys.ndim - 1, False, views[0], *views[len(inputs) :])
-    schedule = plan_sort(request._replace(offsets=None if offsets is None else views[1]), traits_of(device))
+    results = dict(zip(("keys", "indices"), views[len(inputs) :]), segments=None if offsets is None else views[1])
+    schedule = plan(sorting(keys.ndim - 1, views[0], **results), traits_of(device))
     run_schedule(device, schedule, inputs, outputs)
     order = stable_order(keys) if offsets is None else segmented_order(keys, offsets)
     assert_sorted(values.checked(), np.take_along_axis(keys, order, -1))
@@ -175,6 +176,6 @@ def test_the_kernels_compile_for_other_processors(name):
     traits = target_traits.traits_of(processor)
     for shape, keys in (((64, 32), F32), ((1, 1 << 20), F64)):
         views = [strided(dtype, shape, slot=slot) for slot, dtype in enumerate((keys, keys, S64))]
-        for launch in plan_sort(SortRequest(1, False, *views), traits).launches:
+        for launch in plan(sorting(1, views[0], **dict(zip(("keys", "indices"), views[1:]))), traits).launches:
             text = compile_text(print_kernel(launch.spec.build(traits), processor), processor, as_assembly=True)
             assert not re.search(rb"^\s*(callq?|bl)\s", text, re.MULTILINE), "nothing would provide a library function"

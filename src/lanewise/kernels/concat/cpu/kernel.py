@@ -26,7 +26,7 @@ from lanewise.kernels.concat.cpu.planes import Planes
 from lanewise.kernels.copy.cpu.loop import Run, VectorLoop, declare_numbers
 from lanewise.kernels.copy.cpu.records import Word, declare
 from lanewise.kernels.copy.cpu.tables import workspace_at
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 MOST_PIECES = 512  # in one launch
 FEW_PIECES = 16  # a call copies all the arguments that its kernel could take, which for the most takes 0.7 us

@@ -21,7 +21,7 @@ from lanewise.kernels.copy.cpu.loop import BUFFER_SLACK, loop_arguments, outgrow
 from lanewise.kernels.copy.cpu.microtiles import MOST_INTERLEAVED, Microtile
 from lanewise.kernels.copy.cpu.records import words_of
 from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, READ_BYTES, TILE_BYTES, tiles_per_task
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 RANGE_BYTES = 4096
 _MOST_JOIN_TILE_BYTES = 64 << 10
@@ -31,25 +31,25 @@ _LEAST_SEGMENT = 64  # of each piece in a tile
 _SEGMENT_WORK = 16  # a copy moves this many bytes while one row of a short segment is staged
 
 
-def plan_join(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+def plan_join(pieces: Sequence[Map], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
     return _plan(pieces, whole, axis, False, traits)
 
 
-def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
+def plan_part(pieces: Sequence[Map], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
     return _plan(pieces, whole, axis, True, traits)
 
 
 class _Batch(NamedTuple):
     """Pieces that share a launch. Columns count from the first one's."""
 
-    problems: Sequence[Problem]
+    problems: Sequence[Map]
     records: Sequence[Piece[int]]
     addresses: Sequence[Address]
     offset: int  # of the first column in the whole
     columns: int
 
 
-def _plan(pieces: Sequence[Problem], whole: View, axis: int, is_split: bool, traits: Traits) -> list[Launch] | None:
+def _plan(pieces: Sequence[Map], whole: View, axis: int, is_split: bool, traits: Traits) -> list[Launch] | None:
     space = normalise_concat(pieces, whole, axis, is_split)
     if space is None or len(space.outer) > MOST_OUTER_MODES or (space.block and len(pieces) > MOST_PIECES):
         return None

@@ -24,7 +24,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.kernels.concat.gpu.direct_moves import Cursor, Splice, Unit, Units
 from lanewise.kernels.concat.gpu.direct_search import Axis, Place
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 
 class DirectSpec(NamedTuple):

@@ -9,7 +9,7 @@ from lanewise import ir
 from lanewise.blocks.vectors import load_misaligned
 from lanewise.core.dtypes import S32, S64, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 Rows = Sequence[tuple[Value, Value | None]]  # long rows, each with its mask
 

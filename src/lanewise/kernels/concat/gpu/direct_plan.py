@@ -18,7 +18,7 @@ from lanewise.kernels.concat.gpu import tuning
 from lanewise.kernels.concat.gpu.direct import DirectSpec
 from lanewise.kernels.concat.gpu.direct_search import axis_arguments, is_countable
 from lanewise.kernels.concat.space import ConcatSpace
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 NARROW_SPAN = 1 << 31
 
@@ -40,7 +40,7 @@ class _Moves(NamedTuple):
     is_spliced: bool = False
 
 
-def fit_table(pieces: Sequence[Problem], space: ConcatSpace, traits: Traits) -> tuple[ConcatSpace, PieceTable]:
+def fit_table(pieces: Sequence[Map], space: ConcatSpace, traits: Traits) -> tuple[ConcatSpace, PieceTable]:
     """The space with its best rows, and its table. Pieces beyond the capacity go in batches, which cannot be fused."""
     longer = _with_best_rows(space, traits)
     table = _table_of(longer, pieces, traits)
@@ -48,7 +48,7 @@ def fit_table(pieces: Sequence[Problem], space: ConcatSpace, traits: Traits) -> 
 
 
 def plan_direct(
-    pieces: Sequence[Problem], space: ConcatSpace, table: PieceTable, is_split: bool, is_batch: bool, traits: Traits
+    pieces: Sequence[Map], space: ConcatSpace, table: PieceTable, is_split: bool, is_batch: bool, traits: Traits
 ) -> Launch | None:
     """For like pieces that fit the table. In a batch, idle threads cost less than a map for each of its many pieces."""
     is_idle = len(space.outer) > 1 and _vectors_a_thread(space) < tuning.LEAST_VECTORS
@@ -134,7 +134,7 @@ def _can_splice(space: ConcatSpace) -> bool:
     return is_aligned and not space.is_blocked and min(space.lengths) >= width
 
 
-def _table_of(space: ConcatSpace, pieces: Sequence[Problem], traits: Traits) -> PieceTable:
+def _table_of(space: ConcatSpace, pieces: Sequence[Map], traits: Traits) -> PieceTable:
     long_row_step = 32 * max(map(abs, space.outer[0].strides))  # up to a sector's worth of rows
     reach = max(long_row_step, *(stop - start for start, stop in map(View.span, space.views)))
     stride_type = S32 if reach < NARROW_SPAN else S64

@@ -15,12 +15,13 @@ from lanewise.kernels.concat.gpu.staged import WIDEST
 from lanewise.kernels.concat.gpu.staged_plan import plan_staged, wants_staging
 from lanewise.kernels.concat.gpu.subgroups import plan_shuffled
 from lanewise.kernels.concat.space import ConcatSpace, normalise_concat
-from lanewise.kernels.copy.gpu import merge_launches, plan_launches
-from lanewise.kernels.copy.problem import Problem
+from lanewise.kernels.copy.gpu.merging import merge_launches
+from lanewise.kernels.copy.gpu.plan import plan_launches
+from lanewise.problem.maps import Map
 
 
 def plan_join(
-    pieces: Sequence[Problem], whole: View, axis: int, traits: Traits, is_split: bool = False, is_batch: bool = False
+    pieces: Sequence[Map], whole: View, axis: int, traits: Traits, is_split: bool = False, is_batch: bool = False
 ) -> list[Launch] | None:
     """None means that each piece is better planned as a map of its own. A batch is some of a call's many pieces."""
     if not is_split and (shuffled := plan_shuffled(pieces, whole, axis, traits)):
@@ -45,17 +46,13 @@ def plan_join(
     return [direct] if direct else None
 
 
-def plan_part(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
-    return plan_join(pieces, whole, axis, traits, is_split=True)
-
-
 def _part(space: ConcatSpace, axis: int, first: int, count: int) -> View:
     """The slice of the whole that these pieces make."""
     return space.views[0].slice(axis, space.ends[first - 1] if first else 0, space.ends[first + count - 1])
 
 
 def _in_batches(
-    pieces: Sequence[Problem], space: ConcatSpace, axis: int, traits: Traits, is_split: bool, capacity: int
+    pieces: Sequence[Map], space: ConcatSpace, axis: int, traits: Traits, is_split: bool, capacity: int
 ) -> list[Launch] | None:
     launches = []
     for first in range(0, len(pieces), capacity):
@@ -67,13 +64,13 @@ def _in_batches(
     return launches
 
 
-def _split_in_runs(pieces: Sequence[Problem], space: ConcatSpace, axis: int, traits: Traits) -> list[Launch]:
+def _split_in_runs(pieces: Sequence[Map], space: ConcatSpace, axis: int, traits: Traits) -> list[Launch]:
     """Pieces too wide to be staged are maps. So are the narrow ones between them, unless they are worth a launch."""
     joined, alone, first, size = [], [], 0, space.views[0].size
     for is_wide, run in groupby(space.lengths, WIDEST.__lt__):
         batch, planned = pieces[first : first + len(list(run))], None
         if not is_wide and (len(batch) - 1) * size // space.row_length >= tuning.LAUNCH_BOUNDARIES:
-            planned = plan_part(batch, _part(space, axis, first, len(batch)), axis, traits)
+            planned = plan_join(batch, _part(space, axis, first, len(batch)), axis, traits, is_split=True)
         joined += planned or []
         alone += [] if planned else [piece._replace(among=size) for piece in batch]
         first += len(batch)

@@ -26,7 +26,7 @@ from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.division import SMALL, small_reciprocal
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 WIDEST = SMALL // 32  # elements in a row of a piece, so that positions in 32 rows are small
 

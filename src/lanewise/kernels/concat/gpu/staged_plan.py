@@ -20,7 +20,7 @@ from lanewise.ir.division import SMALL
 from lanewise.kernels.concat.gpu import tuning
 from lanewise.kernels.concat.gpu.staged import WIDEST, Kind, StagedSpec, pack_length
 from lanewise.kernels.concat.space import ConcatSpace
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 _PIECE_BYTES = 24  # of the arguments: an address, a start, a cut, a kind, and a length with its reciprocal
 _MOST_KINDS = 4  # each searches all of a tile's columns
@@ -46,7 +46,7 @@ def wants_staging(space: ConcatSpace, is_alike: bool, traits: Traits) -> bool:
     return is_dense and (is_dear or not is_alike or space.unit < space.vector)
 
 
-def plan_staged(pieces: Sequence[Problem], space: ConcatSpace, is_split: bool, traits: Traits) -> Launch | None:
+def plan_staged(pieces: Sequence[Map], space: ConcatSpace, is_split: bool, traits: Traits) -> Launch | None:
     """For dense pieces. None if they are too many for a table, of too many kinds, or too wide for a tile."""
     lengths, (whole, *views), outer_modes = space.lengths, space.views, round_up(len(space.outer) - 1, 2)
     own_kinds = [Kind(piece.computation, view.dtype.bits) for piece, view in zip(pieces, views)]
@@ -152,7 +152,7 @@ def _locate(spec: StagedSpec, space: ConcatSpace, tiling: _Tiling) -> tuple[int,
 
 
 def _kind_arguments(
-    spec: StagedSpec, tiling: _Tiling, pieces: Sequence[Problem], own_kinds: Sequence[Kind]
+    spec: StagedSpec, tiling: _Tiling, pieces: Sequence[Map], own_kinds: Sequence[Kind]
 ) -> dict[str, Sequence[Entry]]:
     """Each piece's kind, and each kind's vectors and numbers."""
     owners = [spec.kinds.index(kind) for kind in own_kinds]

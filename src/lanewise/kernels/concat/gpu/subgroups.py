@@ -22,7 +22,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Kernel, Launch, Value
 from lanewise.kernels.copy.gpu.subgroups import WarpRows, are_aligned, tiled, warp_launch
-from lanewise.kernels.copy.problem import Computation, Problem
+from lanewise.problem.maps import Computation, Map
 
 _MOST_ROWS = 4  # that a warp has in flight
 
@@ -69,7 +69,7 @@ class ShuffledSpec(NamedTuple):
         return view._replace(start=ir.advance(view.start, offset, UNSIGNED[view.bits]))
 
 
-def plan_shuffled(pieces: Sequence[Problem], whole: View, axis: int, traits: Traits) -> Launch | None:
+def plan_shuffled(pieces: Sequence[Map], whole: View, axis: int, traits: Traits) -> Launch | None:
     """A concat of two pieces that are blocked as the whole is, with the boundary inside a layout block."""
     if not traits.has_subgroup_accesses or len(pieces) != 2 or pieces[0].computation != pieces[1].computation:
         return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise.core.dtypes import DType
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 
 @dataclass(frozen=True)

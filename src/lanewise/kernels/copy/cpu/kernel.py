@@ -36,7 +36,7 @@ from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, RunShape, Windows
 from lanewise.kernels.copy.cpu.staging import InputStager, MaskStager, OutputStager, Stager, Target
 from lanewise.kernels.copy.cpu.tables import Table, fill_tables, once_a_thread
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 _MOST_MODES = 64  # each has an extent of 2 or more
 

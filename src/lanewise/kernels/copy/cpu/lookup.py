@@ -14,7 +14,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.adapters import Adapter
 from lanewise.kernels.copy.cpu.tables import workspace_at
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 _LEAST_COST = 14  # that of an exponential
 _LEAST_USES = 3  # of each entry by each thread, on average
@@ -76,7 +76,7 @@ def _table() -> Value:
     return workspace_at(ir.parameter("lookup_table", S64))
 
 
-def looked_up_if_quicker(problem: Problem, traits: Traits) -> Problem:
+def looked_up_if_quicker(problem: Map, traits: Traits) -> Map:
     if problem.computation.cost < _LEAST_COST or not len(problem.inputs) == len(problem.outputs) == 1:
         return problem
     (source,), (result,) = problem.inputs, problem.outputs

@@ -13,7 +13,7 @@ from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
 from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, copy_bytes, elements_to_line, line_elements
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
 _LIGHT_COST = 12  # a heavier formula needs four vectors in flight: with two, GELU took 1.5 times as long on a Zen 3

@@ -10,7 +10,7 @@ from lanewise.core.dtypes import BF16, U16, U32, DType
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.adapters import Adapter
 from lanewise.kernels.copy.cpu.lookup import LookedUp
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from lanewise.core.space import Mode, Space
 from lanewise.core.view import View
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.adapters import Adapter
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 _LEAST_SPLIT_ELEMENTS = 1 << 11  # below this, a second launch costs more than checking every element
 _SHORT_MODE = 64  # such a mode stays whole, since two launches would share its cache lines
@@ -28,7 +28,7 @@ class _Chosen(Adapter):
         return [results[place] for place in self.places]
 
 
-def with_like_outputs(problem: Problem) -> list[Problem]:
+def with_like_outputs(problem: Map) -> list[Map]:
     """Outputs that lie differently would be scattered; unless they are small, a launch for each layout is quicker."""
     if len(problem.outputs) == 1 or problem.outputs[0].size < _LEAST_SPLIT_ELEMENTS:
         return [problem]

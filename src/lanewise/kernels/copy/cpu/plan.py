@@ -22,7 +22,7 @@ from lanewise.kernels.copy.cpu.parts import box_of_data
 from lanewise.kernels.copy.cpu.records import words_of
 from lanewise.kernels.copy.cpu.spec import Access, Operands, RunShape, Windows
 from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, Tiling, lies_along, tiles_per_task
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 _ALIGNED_RUN_BYTES = 4096  # from here on, accesses that never straddle a line are worth a partial step
 # How far a long run prefetches along itself. On a Zen 3, 1 KB slowed f32 to FP8 by 14 %, 16 KB a cached add by 15 %.

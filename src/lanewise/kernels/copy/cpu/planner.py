@@ -14,12 +14,12 @@ from lanewise.kernels.copy.cpu.loop import outgrows_cache
 from lanewise.kernels.copy.cpu.parts import box_of_data, interior_and_edges, with_like_outputs
 from lanewise.kernels.copy.cpu.plan import Plan, Request, fills_short_rows
 from lanewise.kernels.copy.cpu.tiling import Tiling, choose_tiling
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 _MANY_TILES = 16  # with this many along a mode, it hardly counts by how much the last two overlap
 
 
-def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
+def plan_launches(problem: Map, traits: Traits) -> list[Launch]:
     launches = []
     for computation, inputs, outputs, numbers, _ in with_like_outputs(looked_up_if_quicker(problem, traits)):
         views, is_large = (*outputs, *inputs), outgrows_cache(inputs, outputs, traits)

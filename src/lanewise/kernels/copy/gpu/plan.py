@@ -28,7 +28,7 @@ from lanewise.kernels.copy.gpu.spec import Access, Phase, Staged
 from lanewise.kernels.copy.gpu.staging import SharedLayout
 from lanewise.kernels.copy.gpu.subgroups import plan_by_subgroups
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 NARROW_REACH = (1 << 31) - (1 << 20)  # offsets below this fit 32 bits, with room for a tile's overhang
 
@@ -67,14 +67,14 @@ def _span_in_vectors(view: View) -> tuple[int, int]:
     return first * per_vector, (last - first) * per_vector
 
 
-def plan_launches(problem: Problem, traits: Traits) -> list[Launch]:
+def plan_launches(problem: Map, traits: Traits) -> list[Launch]:
     return [plan_by_subgroups(problem, traits) or _Planner(problem, traits).launch()]
 
 
 class _Planner:
     """Collects a kernel's columns and arguments. A column has a base, and a stride in each mode."""
 
-    def __init__(self, problem: Problem, traits: Traits) -> None:
+    def __init__(self, problem: Map, traits: Traits) -> None:
         self.problem, self.traits = problem, traits
         self.views = (*problem.outputs, *problem.inputs)
         space = normalise([from_aligned_address(view) for view in self.views])

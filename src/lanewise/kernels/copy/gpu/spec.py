@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from lanewise.core.dtypes import DType
-from lanewise.kernels.copy.problem import Computation
+from lanewise.problem.maps import Computation
 
 # How a vector's elements lie: aligned neighbours; neighbours at any address; one element for all; anyhow.
 Pattern = Literal["aligned", "misaligned", "broadcast", "scattered"]

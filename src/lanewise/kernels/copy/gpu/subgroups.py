@@ -26,7 +26,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
 from lanewise.ir import Address, Entry, Kernel, Launch, Value
 from lanewise.ir.transposition import transposed
-from lanewise.kernels.copy.problem import Computation, Problem
+from lanewise.problem.maps import Computation, Map
 
 Pattern = Literal["rows", "columns", "scattered"]  # which way a view is contiguous and aligned, if any
 _WORD_BITS, _ROWS, _WARPS = 64, 4, 8  # the widest word, rows in flight, and warps a thread block; none was timed
@@ -113,7 +113,7 @@ class ElementwiseSpec(NamedTuple):
                 ir.store(pointer, word, value, subgroup=is_block)
 
 
-def plan_by_subgroups(problem: Problem, traits: Traits) -> Launch | None:
+def plan_by_subgroups(problem: Map, traits: Traits) -> Launch | None:
     """None unless the device has sub-group block accesses, and the map suits them."""
     views = (*problem.outputs, *problem.inputs)
     if not traits.has_subgroup_accesses or any(view.dtype.bits < 8 for view in views):
@@ -124,7 +124,7 @@ def plan_by_subgroups(problem: Problem, traits: Traits) -> Launch | None:
     return _plan_transposition(problem, space, traits.warp_size) or _plan_elementwise(problem, space, traits.warp_size)
 
 
-def _plan_elementwise(problem: Problem, space: Space, lanes: int) -> Launch | None:
+def _plan_elementwise(problem: Map, space: Space, lanes: int) -> Launch | None:
     """Every array is aligned and contiguous along mode 0, or is an input that is broadcast along it."""
     views, outputs, (inner, *others) = (*problem.outputs, *problem.inputs), len(problem.outputs), space.modes
     bits = tuple([view.dtype.bits for view in views])
@@ -146,7 +146,7 @@ def _plan_elementwise(problem: Problem, space: Space, lanes: int) -> Launch | No
     return launch._replace(blocks=ceil_divide(warps, _WARPS))
 
 
-def _plan_transposition(problem: Problem, space: Space, lanes: int) -> Launch | None:
+def _plan_transposition(problem: Map, space: Space, lanes: int) -> Launch | None:
     """In whole, aligned squares."""
     views, outputs, (across, *others) = (*problem.outputs, *problem.inputs), len(problem.outputs), space.modes
     down = next((mode for mode in others if 1 in mode.strides[outputs:]), None)
@@ -183,7 +183,7 @@ def are_aligned(view: View, offsets: Sequence[int]) -> bool:
 
 def warp_launch(
     spec: ir.Spec,
-    problems: Sequence[Problem],
+    problems: Sequence[Map],
     views: Sequence[View],
     bases: Sequence[int],
     outer: Sequence[Mode],

@@ -18,7 +18,7 @@ from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.copy.gpu.shape import choose_extents, choose_route, fetched_bits, few_channels, flatten, own_order
 from lanewise.kernels.copy.gpu.staging import SharedLayout, jumps_of, lay_out
-from lanewise.kernels.copy.problem import Problem
+from lanewise.problem.maps import Map
 
 # Each staged view has a step for every column among the launch arguments, and each staged or gathered one has a load
 # for every element in flight. Beyond this many such views times all views, a thread takes one element at a time.
@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
     layouts: dict[int, SharedLayout]  # by the view that is staged
 
 
-def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: Traits) -> Tiling:
+def choose_tiling(space: Space, bits: Sequence[int], problem: Map, traits: Traits) -> Tiling:
     """Stage the views that want it, or as many of them as fit."""
     tiler = _Tiler(space, bits, problem, traits)
     first = len(problem.outputs) if bits[0] == 4 else 1  # 4-bit outputs all lie as the first does
@@ -56,7 +56,7 @@ def choose_tiling(space: Space, bits: Sequence[int], problem: Problem, traits: T
 
 
 class _Tiler:
-    def __init__(self, space: Space, bits: Sequence[int], problem: Problem, traits: Traits) -> None:
+    def __init__(self, space: Space, bits: Sequence[int], problem: Map, traits: Traits) -> None:
         self._space, self._bits, self._problem, self._traits = space, bits, problem, traits
         self._threads = min(tuning.THREADS, traits.block_threads)
         load = (problem.among or space.size) // traits.processors

@@ -1,0 +1,167 @@
+"""The backward pass of a problem. That of its formula is derived, and is one kernel too.
+
+Each kind of input adds its own part: `_value` makes what the formula saw from the saved tensors, and `_adjoint` takes
+the gradient of that back to them. All is done by public calls, so it can be traced and differentiated again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from lanewise.core.dtypes import F64
+from lanewise.core.view import View
+from lanewise.formula.gradient import gradient
+from lanewise.formula.tracing import Formula
+from lanewise.integrations.torch.encoding import lanewise
+from lanewise.problem import Input, Joined, Permuted, Problem, Scalar, Selected, Split, Term, views_of
+
+Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
+
+
+class Backward(NamedTuple):
+    """`run(saved, grads)` gets the tensors of the slots in `saved`, and a gradient or None for each result."""
+
+    saved: Sequence[int]
+    run: Callable[[Tensors, Sequence[Any]], Tensors]
+
+
+def backward_of(problem: Problem, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Backward:
+    output = problem.outputs[0]
+    if isinstance(output, Selected):
+        return _of_selection(output, tensors[0].shape)
+    if isinstance(output, Split):
+        return _of_split(output, tensors[0].dtype)
+    rule = _OfFormula(problem, tensors, numbers)
+    return Backward(rule.saved, rule.run)
+
+
+class _Derived(NamedTuple):
+    function: Any  # of the inputs and then the results' gradients; gives the gradients that need computing
+    passed: list[int | None]  # for each wanted input, the gradient that it simply gets
+    used: set[int | str]  # the inputs that the function reads
+
+
+@lru_cache(maxsize=1024)
+def _derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None) -> _Derived:
+    whole, count = gradient(formula, wanted, results), formula.argument_count
+    passed = [
+        int(step.attribute) - count if step.operation == "argument" and int(step.attribute) >= count else None
+        for step in [whole.steps[result] for result in whole.results]
+    ]
+    used = {step.attribute for step in whole.steps if step.operation == "argument"}
+    function = lanewise.fuse(lambda *given: [value for value, at in zip(whole(*given), passed) if at is None])
+    return _Derived(function, passed, used)
+
+
+class _OfFormula:
+    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+        self._problem, self._numbers = problem, numbers
+        self._targets = {slot: (x.shape, x.dtype) for slot, x in enumerate(tensors) if x.requires_grad}
+        slots = [[view.slot for view in views_of(given)] for given in problem.inputs]
+        self._wanted = tuple([at for at, own in enumerate(slots) if not self._targets.keys().isdisjoint(own)])
+        used = _derive(problem.formula, self._wanted, None).used
+        is_scaled = problem.joined and any(isinstance(scale, View) for scale in problem.joined.scales)
+        self.saved = [slot for at, own in enumerate(slots) if at in used or (is_scaled and at == 0) for slot in own]
+
+    def run(self, saved: Tensors, grads: Sequence[Any]) -> Tensors:
+        problem, results = self._problem, tuple([index for index, grad in enumerate(grads) if grad is not None])
+        derived = _derive(problem.formula, self._wanted, None if len(results) == len(grads) else results)
+        grads, wanted = [grads[index] for index in results], [problem.inputs[at] for at in self._wanted]
+        types = tuple([self._gradient_type(given) for given, at in zip(wanted, derived.passed) if at is None])
+        values = [self._value(given, saved) if at in derived.used else 0.0 for at, given in enumerate(problem.inputs)]
+        computed = iter(derived.function(*values, *grads, dtype=types) if types else ())
+        found: Tensors = {}
+        for given, at in zip(wanted, derived.passed):
+            found |= self._adjoint(given, next(computed) if at is None else grads[at], saved)
+        return found
+
+    def _gradient_type(self, given: Input) -> torch.dtype:
+        """A gradient that is yet to be summed or scaled keeps the precision in which it was computed."""
+        if isinstance(given, (View, Permuted)):
+            shape, dtype = self._targets[views_of(given)[0].slot]
+            if isinstance(given, Permuted) or shape == self._problem.shape:
+                return dtype
+        return torch.float64 if given.dtype is F64 else torch.float32
+
+    def _value(self, given: Input, saved: Tensors) -> Any:
+        if isinstance(given, Scalar):
+            return self._numbers[given.position]
+        if isinstance(given, Permuted):
+            return saved[given.view.slot].permute(given.axes)
+        if isinstance(given, Joined):
+            scales = [self._scale(scale, saved) for scale in given.scales]
+            dtype = self._gradient_type(given) if any(scale is not None for scale in scales) else None
+            join = lanewise.stack if given.is_stack else lanewise.concat
+            return join([saved[piece.slot] for piece in given.pieces], given.axis, scales=scales, dtype=dtype)
+        assert isinstance(given, View)
+        return _shared(saved[given.slot], given.shape)
+
+    def _scale(self, scale: Term | None, saved: Tensors) -> Any:
+        """Of a joined piece."""
+        return saved[scale.slot].reshape(()) if isinstance(scale, View) else scale and self._numbers[scale.position]
+
+    def _adjoint(self, given: Input, grad: torch.Tensor, saved: Tensors) -> Tensors:
+        if isinstance(given, Permuted):
+            return {given.view.slot: grad.permute([given.axes.index(axis) for axis in range(len(given.axes))])}
+        if isinstance(given, View):
+            return {given.slot: _summed(grad, self._targets[given.slot][0])}
+        assert isinstance(given, Joined)
+        axis, found = given.axis, {}
+        parts = grad.unbind(axis) if given.is_stack else torch.split(grad, [x.shape[axis] for x in given.pieces], axis)
+        for piece, scale, part in zip(given.pieces, given.scales, parts):
+            if isinstance(scale, View) and scale.slot in self._targets:
+                product = lanewise.binary("mul", part, saved[piece.slot], dtype=self._gradient_type(given))
+                found[scale.slot] = product.sum().reshape(self._targets[scale.slot][0])
+            if piece.slot in self._targets:
+                factor, dtype = self._scale(scale, saved), self._targets[piece.slot][1]
+                found[piece.slot] = part if factor is None else lanewise.binary("mul", part, factor, dtype=dtype)
+        return found
+
+
+def _shared(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor that broadcasts to the shape, from one whose values may be shared by groups."""
+    for axis in range(-tensor.dim(), 0):
+        if tensor.shape[axis] != 1 and tensor.shape[axis] != shape[axis]:
+            tensor = tensor.repeat_interleave(shape[axis] // tensor.shape[axis], axis)
+    return tensor
+
+
+def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The adjoint of `_shared` and of broadcasting."""
+    for axis in range(-len(shape), 0):
+        if shape[axis] != 1 and shape[axis] != grad.shape[axis]:
+            grad = torch.unflatten(grad, axis, (shape[axis], -1)).sum(axis)
+    return grad.sum_to_size(shape)
+
+
+def _of_split(split: Split, dtype: torch.dtype) -> Backward:
+    def run(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+        zero = next(grad for grad in grads if grad is not None).new_zeros(())
+        parts = [zero.expand(piece.shape) if grad is None else grad for grad, piece in zip(grads, split.pieces)]
+        return {0: lanewise.concat(parts, split.axis, dtype=dtype)}
+
+    return Backward((), run)
+
+
+def _of_selection(selected: Selected, shape: torch.Size) -> Backward:
+    axis, segments, kept = selected.axis, selected.segments, selected.indices
+
+    def by_sorting(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+        """The sorts that give no indices find them again."""
+        offsets = saved[segments.slot] if segments else None
+        indices = lanewise.argsort(saved[0].detach(), axis, descending=selected.descending, offsets=offsets)
+        return {slot: grad.scatter(axis, indices, grad) for slot, grad in enumerate(grads) if grad is not None}
+
+    def by_indices(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+        grad, (indices,) = grads[0], [each.long() for each in saved.values()]
+        if selected.lengths:  # a slot that a short row could not fill has index -1, and no source
+            return {0: grad.new_zeros(shape).scatter_add(axis, indices.clamp(min=0), grad.where(indices >= 0, 0))}
+        return {0: grad.new_zeros(shape).scatter(axis, indices, grad)}
+
+    return (
+        Backward((kept.slot,), by_indices) if kept else Backward((0, segments.slot) if segments else (0,), by_sorting)
+    )

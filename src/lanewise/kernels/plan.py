@@ -1,0 +1,115 @@
+"""The router: from any problem to a schedule.
+
+    the output is selected                    sort/
+    a result needs a statistic or a scale     rows/
+    the input is joined, or the output split  concat/, or where that declines, a copy for each piece
+    anything else                             copy/
+
+What no kernel fuses goes through a temporary, which the printed plan shows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from lanewise.core.dtypes import F32, F64, U8
+from lanewise.core.traits import Traits
+from lanewise.core.view import APART, Aliases, View, strided
+from lanewise.formula.typed import IDENTITY
+from lanewise.ir import Schedule
+from lanewise.kernels.concat.planner import plan_concat, plan_split
+from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
+from lanewise.kernels.temporaries import Temporaries
+from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
+from lanewise.problem.maps import as_map, bounds_of, in_words, joined_pieces, split_pieces, stores_of
+from lanewise.problem.scaling import grid_of
+
+_MOST_QUANTISED_PIECES = 8  # each is a launch
+
+
+def plan(problem: Problem, traits: Traits, aliases: Aliases = APART) -> Schedule:
+    """`aliases` names the outputs that are the very view that an input is. Only sorts need to know."""
+    output = problem.outputs[0]
+    if isinstance(output, Selected):
+        from lanewise.kernels.sort.planner import plan_selected
+
+        return plan_selected(problem, output, traits, aliases)
+    if isinstance(output, Split):
+        (whole,) = problem.inputs
+        assert isinstance(whole, View)
+        return plan_split(list(map(as_map, split_pieces(problem, whole, output))), in_words(whole), output.axis, traits)
+    if joined := problem.joined:
+        return _plan_joined(problem, joined, traits)
+    if Scales in map(type, problem.inputs):
+        temporaries = Temporaries(plan_copy, traits)
+        inputs = tuple([_as_view(given, problem.shape, temporaries) for given in problem.inputs])
+        return temporaries.around(plan(problem._replace(inputs=inputs), traits))
+    if problem.needs_groups:
+        from lanewise.kernels.rows.planner import plan_rows
+
+        return plan_rows(problem, traits)
+    schedule = plan_map(as_map(problem), traits)
+    if isinstance(output, Store) and output.compensation:
+        return schedule.then(_plan_compensation(output.view, output.compensation, traits))
+    return schedule
+
+
+def _plan_joined(problem: Problem, joined: Joined, traits: Traits) -> Schedule:
+    (store,), axis = stores_of(problem), joined.axis
+    if isinstance(store, Store):
+        return plan_concat(list(map(as_map, joined_pieces(problem, joined))), in_words(store.view), axis, traits)
+    bounds = bounds_of(joined.pieces, axis)
+    if stores := _quantised_pieces(store, axis, bounds):
+        pieces = zip(joined_pieces(problem, joined), stores)
+        return Schedule.chain([plan(piece._replace(outputs=(own,)), traits) for piece, own in pieces])
+    is_scaled = any(scale is not None for scale in joined.scales)
+    dtype = F32 if is_scaled and joined.dtype is not F64 else joined.dtype
+    temporaries = Temporaries(plan_copy, traits)
+    whole = temporaries.array(dtype, problem.shape, "the joined array, before it is quantised")
+    joining = problem._replace(formula=IDENTITY, inputs=(joined,), outputs=(Store(whole, joined.dtype),))
+    quantising = problem._replace(inputs=(whole, *problem.inputs[1:]))
+    return temporaries.around(plan(joining, traits).then(plan(quantising, traits)))
+
+
+def _quantised_pieces(store: QuantisedStore, axis: int, bounds: Sequence[tuple[int, int]]) -> list[QuantisedStore]:
+    """Each piece's part of the result, or none if pieces would share a group, a byte or a padded table of scales."""
+    (table, *others), span = store.tables, store.spans[axis]
+    unit = max(span, 8 // store.view.dtype.bits)
+    if others or table.is_padded or not span or len(bounds) > _MOST_QUANTISED_PIECES or not store.view.size:
+        return []
+    if any(start % unit for start, _ in bounds) or (store.view.dtype.bits < 8 and store.view.shape[-1] % 2):
+        return []
+    step = table.coordinates[0][axis]
+    return [
+        store._replace(
+            view=store.view.slice(axis, start, stop),
+            tables=(table._replace(view=table.view._replace(offset=table.view.offset + start // span * step)),),
+            scale_arrays=(),
+        )
+        for start, stop in bounds
+    ]
+
+
+def _as_view(given: Input, shape: tuple[int, ...], temporaries: Temporaries) -> Input:
+    if not isinstance(given, Scales):
+        return given
+    (view, coordinates), spans = given
+    if len(coordinates) == len(shape) == 2:
+        return view.permute((1, 0) if coordinates[1][0] else (0, 1)).spread(shape, spans)
+    if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
+        view = temporaries.copy_of(view, "the scales in row-major order")
+    assert view.strides is not None
+    strides = [sum(step * stride for step, stride in zip(steps, view.strides)) for steps in zip(*coordinates)]
+    grid = strided(view.dtype, grid_of(shape, spans), strides, view.slot, view.misalignment, view.offset)
+    return grid.spread(shape, spans)
+
+
+def _plan_compensation(data: View, sums: Sequence[Compensation], traits: Traits) -> Schedule:
+    """The sums behind the data, and zeros in the gap that aligns them."""
+    from lanewise.kernels.copy.compensation import plan_compensation
+
+    end, first = prod(data.padded), sums[0].view
+    gap = strided(U8, (first.offset * first.dtype.bytes - end,), None, data.slot, data.misalignment, end)
+    summing = [plan_compensation(data, axes, view, factor, traits) for view, axes, factor in sums]
+    return Schedule.chain([plan_zeros(gap, traits), *summing]).with_pass(len(sums) * end)

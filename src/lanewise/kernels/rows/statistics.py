@@ -1,0 +1,55 @@
+"""The statistics that a problem needs, and its outputs in terms of those."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from lanewise.core.view import View
+from lanewise.problem import QuantisedStore, Store
+from lanewise.problem.scaling import WHOLE, Recipe, Table, grid_of
+
+_LONGEST_LONE_ROW = 1 << 15
+Kind = Literal["sum", "max", "amax"]
+
+
+class Statistic(NamedTuple):
+    """A reduction of one of the formula's steps."""
+
+    step: int
+    kind: Kind
+    spans: tuple[int, ...]  # for each axis, how many neighbours a group takes: 1, a power of two, or WHOLE
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis, span in enumerate(self.spans) if span != 1]
+
+    @property
+    def is_of_tensor(self) -> bool:
+        return all(span == WHOLE for span in self.spans)
+
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return grid_of(shape, self.spans)
+
+
+class Output(NamedTuple):
+    """One of the formula's steps, converted to the view's type. With a recipe it is quantised."""
+
+    step: int
+    view: View
+    recipe: Recipe | None = None
+    statistics: tuple[Statistic, ...] = ()  # that the recipe takes: the group's, and perhaps the tensor's
+    scales: tuple[Table, ...] = ()  # one for each of those
+
+    @classmethod
+    def of(cls, store: Store | QuantisedStore, step: int) -> Output:
+        if isinstance(store, Store):
+            return cls(step, store.view)
+        statistics = Statistic(step, "amax", store.spans), Statistic(step, "amax", (WHOLE,) * len(store.spans))
+        return cls(step, store.view, store.recipe, statistics[: len(store.tables)], store.tables)
+
+    def with_leading_axis(self) -> Output:
+        # As a row, a vector takes one launch but a single thread block. A long one is better off as a tensor.
+        span = 1 if 1 < self.view.size <= _LONGEST_LONE_ROW else WHOLE
+        statistics = [each._replace(spans=(span if each.is_of_tensor else 1, *each.spans)) for each in self.statistics]
+        tables = [table._replace(coordinates=tuple((0, *each) for each in table.coordinates)) for table in self.scales]
+        return self._replace(view=self.view.insert_axis(0), statistics=tuple(statistics), scales=tuple(tables))

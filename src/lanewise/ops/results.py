@@ -1,0 +1,127 @@
+"""The end of every map: its results are stored or quantised, and its problem is complete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from lanewise.core.checks import flag
+from lanewise.core.dtypes import DType
+from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.core.layout import Layout
+from lanewise.core.view import View
+from lanewise.formula.tracing import Formula
+from lanewise.ops.formats import Format
+from lanewise.ops.job import Job, Operand, named_outs
+from lanewise.ops.quantized import quantised_store
+from lanewise.problem import Input, Output, Problem, Store, views_of
+
+ALWAYS_SATURATES = "quantised elements always saturate; for a cast that does not, use lw.reorder"
+
+Formats: TypeAlias = Format | tuple[Format | None, ...] | None
+
+
+class Ending(NamedTuple):
+    """The keywords that say what becomes of a map's values. All but `saturate` may have an entry for each result."""
+
+    layout: object
+    dtype: object
+    saturate: bool
+    formats: Formats
+    out: Operand
+
+
+def finish(
+    job: Job,
+    shape: tuple[int, ...],
+    formula: Formula,
+    inputs: Sequence[Input],
+    defaults: Sequence[DType],
+    ending: Ending,
+    layout_from: Sequence[Input] = (),
+) -> Problem:
+    """By default a result has the layout of the first full-size operand in `layout_from`, or else is row-major.
+
+    A formula with one result gives a copy of it for each of a tuple of formats.
+    """
+    layout, dtype, saturate, formats, out = ending
+    views, saturate = [view for given in inputs for view in views_of(given)], flag(saturate, "saturate")
+    usual = _first_layout(job, layout_from, shape) if out is None or formula.returns_tuple or formats else None
+    if formats is None and not formula.returns_tuple and tuple not in (type(layout), type(dtype)):  # as in most calls
+        view = job.result(out, shape, defaults[0], dtype=dtype, layout=layout, default_layout=usual, in_place=views)
+        return Problem(shape, formula, tuple(inputs), (Store(view, defaults[0]),), job.typing, saturate)
+
+    if isinstance(formats, tuple) and not formula.returns_tuple:
+        formula, defaults = _copies(formula, len(formats)), [*defaults] * len(formats)
+    count = len(formula.results)
+    if formats is not None and not views:
+        raise ArrayError("a fused function that quantises needs an array among its arguments")
+    if not saturate and None not in _for_each(formats, count, "quantize"):
+        raise ArgumentError(ALWAYS_SATURATES)
+    outputs: list[Output] = []
+    assemblers: list[Callable[[Sequence[Any]], Any]] = []  # from an output's arrays to what the caller gets
+    ends = [0]
+    for default, (name, given), format, asked, tag in zip(
+        defaults,
+        named_outs(out, count, formula.returns_tuple),
+        _for_each(formats, count, "quantize"),
+        _for_each(dtype, count, "dtype"),
+        _for_each(layout, count, "layout"),
+    ):
+        output: Output
+        if not isinstance(format, Format):
+            view = job.result(
+                given, shape, default, dtype=asked, layout=tag, default_layout=usual, in_place=views, name=name
+            )
+            output, assembler = Store(view, default), _FIRST
+        elif _is_misplaced(asked, dtype, formats) or _is_misplaced(tag, layout, formats):
+            raise ArgumentError(
+                "a quantised result takes its type and layout from its format, not from dtype or layout"
+            )
+        else:
+            output, assembler = quantised_store(job, format, shape, default, given, name)
+        outputs.append(output)
+        assemblers.append(assembler)
+        ends.append(len(job.results))
+    if formats is None:
+        job.assemble = tuple if formula.returns_tuple else None
+    elif formula.returns_tuple:
+        parts = list(zip(assemblers, pairwise(ends)))
+        job.assemble = lambda arrays: tuple([assemble(arrays[start:stop]) for assemble, (start, stop) in parts])
+    else:
+        job.assemble = assemblers[0]
+    return Problem(shape, formula, tuple(inputs), tuple(outputs), job.typing, saturate)
+
+
+_FIRST: Callable[[Sequence[Any]], Any] = itemgetter(0)
+
+
+@lru_cache(maxsize=256)
+def _copies(formula: Formula, count: int) -> Formula:
+    return Formula(formula.steps, formula.results * count, formula.argument_count, True)
+
+
+def _for_each(option: object, count: int, name: str) -> tuple[object, ...]:
+    """An option that is given once for all results, or as a tuple with an entry for each."""
+    if type(option) is not tuple:
+        return (option,) * count
+    if len(option) != count:
+        raise ArgumentError(f"{name} has {len(option)} entries, but the function returns {count}")
+    return option
+
+
+def _is_misplaced(entry: object, option: object, formats: Formats) -> bool:
+    """Whether an option reaches a quantised result. One that is given once is for the plain results, if any."""
+    return entry is not None and (type(option) is tuple or not (isinstance(formats, tuple) and None in formats))
+
+
+def _first_layout(job: Job, operands: Sequence[Input], shape: tuple[int, ...]) -> Layout | None:
+    """An operand that repeats its elements is not full-size, whatever its shape."""
+    for view in operands:
+        if isinstance(view, View) and view.shape == shape:  # noqa: SIM102
+            if all(digits[0][1] != 0 or extent == 1 for digits, extent in zip(view.digits, shape)):
+                return job.layout_of(view)
+    return None

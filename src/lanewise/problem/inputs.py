@@ -1,0 +1,63 @@
+"""The kinds of input. Each gives the formula one value at every index of the problem's shape."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from lanewise.core.dtypes import DType
+from lanewise.core.view import View
+from lanewise.problem.scaling import Table
+
+
+class Scalar(NamedTuple):
+    """A number. Its value comes at launch, as `ir.Number(position)`."""
+
+    position: int
+    dtype: DType  # f64, bool, or the first of s16, s32, s64 and u64 that holds it
+
+
+Term: TypeAlias = View | Scalar  # what a kernel can read as it is. A view is spread to the problem's shape
+
+
+class Permuted(NamedTuple):
+    """An array whose axes were put in another order."""
+
+    view: View
+    axes: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
+
+class Joined(NamedTuple):
+    """Arrays laid end to end along an axis, each times its scale if it has one. Only a first input is ever joined."""
+
+    pieces: tuple[View, ...]
+    scales: tuple[Term | None, ...]
+    axis: int
+    is_stack: bool  # the arrays themselves lack the axis
+    dtype: DType  # the pieces' common type
+
+
+class Scales(NamedTuple):
+    """The scales of a quantised array, each repeated over its group."""
+
+    table: Table
+    spans: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.table.view.dtype
+
+
+Input: TypeAlias = View | Scalar | Permuted | Joined | Scales
+
+
+def views_of(given: Input) -> list[View]:
+    """The arrays that an input reads."""
+    if isinstance(given, Joined):
+        return [*given.pieces, *[scale for scale in given.scales if isinstance(scale, View)]]
+    if isinstance(given, Scalar):
+        return []
+    return [given if isinstance(given, View) else given.table.view if isinstance(given, Scales) else given.view]

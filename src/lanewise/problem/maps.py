@@ -1,0 +1,128 @@
+"""The normal form that kernels are given: plain views and numbers, and a formula whose every step has its type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Protocol
+
+from lanewise.core.dtypes import C128, F32, U64, DType
+from lanewise.core.view import View
+from lanewise.formula.tracing import Formula, Traced, trace
+from lanewise.formula.typed import TypedFormula, compute, typed_formula
+from lanewise.ir import Value
+from lanewise.problem import Joined, Permuted, Problem, QuantisedStore, Scalar, Split, Store, Term
+
+
+class Computation(Protocol):
+    """A formula with its types: all that a kernel needs to know of it. Frozen and hashable, with a complete `repr`."""
+
+    @property
+    def number_types(self) -> tuple[DType, ...]:
+        """The register type in which each number is passed."""
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many instructions an element takes; 0 for a pure move."""
+
+    def __hash__(self) -> int: ...
+
+    def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+        """The raw bits (`DType.raw`) of each output, from those of each input.
+
+        An input that is the same for a whole vector has width 1, as numbers have, and so may an output. 4-bit elements
+        come and go in the low half of a `u8` whose high half is 0.
+        """
+
+
+class Map(NamedTuple):
+    """For every index, the outputs there are the computation of the inputs there; an output's padding is zeros.
+
+    All views have one shape (see `View.spread`), and elements of 64 bits at most. An output may be the very view that
+    an input is, and overlaps nothing otherwise.
+    """
+
+    computation: Computation
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    numbers: tuple[int, ...] = ()  # for each of the computation's numbers, its position among the call's
+    among: int = 0  # the elements of all the maps that share a launch with this one, if there are others
+
+
+def stores_of(problem: Problem) -> tuple[Store | QuantisedStore, ...]:
+    stores = tuple([output for output in problem.outputs if isinstance(output, (Store, QuantisedStore))])
+    assert len(stores) == len(problem.outputs)
+    return stores
+
+
+def terms_of(problem: Problem) -> tuple[tuple[View, ...], tuple[int, ...]]:
+    """The views of a problem whose inputs are plain, and the positions of its numbers."""
+    terms = [given.view if isinstance(given, Permuted) else given for given in problem.inputs]
+    views = tuple([term for term in terms if isinstance(term, View)])
+    numbers = tuple([term.position for term in terms if isinstance(term, Scalar)])
+    assert len(views) + len(numbers) == len(terms)
+    return views, numbers
+
+
+def typed(problem: Problem) -> TypedFormula:
+    """A quantised result counts as f32."""
+    stores, typing = stores_of(problem), problem.typing
+    return (typed_formula if problem.needs_groups else compute)(
+        problem.formula,
+        tuple(map(typing.of, problem.inputs)),
+        tuple([store.view.dtype if isinstance(store, Store) else F32 for store in stores]),
+        problem.saturate,
+        typing.promotion,
+        tuple([store.default for store in stores]),
+    )
+
+
+def as_map(problem: Problem) -> Map:
+    """Of a problem with plain inputs, plain stores and no statistics."""
+    (inputs, numbers), outputs = terms_of(problem), tuple([store.view for store in stores_of(problem)])
+    if outputs[0].dtype is not C128 and not outputs[0].dtype.is_time:
+        return Map(typed(problem), inputs, outputs, numbers)
+    moves = compute(problem.formula, (U64,) * len(inputs), (U64,) * len(outputs))
+    return Map(moves, tuple(map(in_words, inputs)), tuple(map(in_words, outputs)))
+
+
+def in_words(view: View) -> View:
+    """Kernels know no times, and no element of over 64 bits: complex128 is a pair of u64 along a new last axis."""
+    return view.as_words() if view.dtype is C128 else view._replace(dtype=U64) if view.dtype.is_time else view
+
+
+def bounds_of(pieces: Sequence[View], axis: int) -> list[tuple[int, int]]:
+    return list(pairwise(accumulate([piece.shape[axis] for piece in pieces], initial=0)))
+
+
+def joined_pieces(problem: Problem, joined: Joined) -> list[Problem]:
+    """A problem for each piece of the first input, with its part of every other input and of the one output."""
+    axis, (store,), problems = joined.axis, stores_of(problem), []
+    for piece, scale, bounds in zip(joined.pieces, joined.scales, bounds_of(joined.pieces, axis)):
+        others = [each.slice(axis, *bounds) if isinstance(each, View) else each for each in problem.inputs[1:]]
+        own: tuple[Term, ...] = (piece,) if scale is None else (piece, scale)
+        formula = problem.formula if scale is None else _scaled(problem.formula, piece.dtype.is_float)
+        stored = Store(store.view.slice(axis, *bounds), store.default)
+        problems.append(Problem(piece.shape, formula, (*own, *others), (stored,), problem.typing, problem.saturate))
+    return problems
+
+
+@lru_cache(maxsize=256)
+def _scaled(formula: Formula, is_float: bool) -> Formula:
+    """The formula with a scale after its first argument, which multiplies that."""
+
+    def scaled(x: Traced, scale: Traced, *others: Traced) -> Traced:
+        return formula((x if is_float else x * 1.0) * scale, *others)[0]
+
+    return trace(scaled, formula.argument_count + 1)
+
+
+def split_pieces(problem: Problem, whole: View, split: Split) -> list[Problem]:
+    """A problem for each piece of the output, with its part of the only input."""
+    return [
+        problem._replace(
+            shape=piece.shape, inputs=(whole.slice(split.axis, *bounds),), outputs=(Store(piece, split.default),)
+        )
+        for piece, bounds in zip(split.pieces, bounds_of(split.pieces, split.axis))
+    ]

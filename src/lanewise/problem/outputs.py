@@ -1,0 +1,74 @@
+"""The kinds of output: what becomes of a formula's results."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from lanewise.core.dtypes import DType
+from lanewise.core.view import View
+from lanewise.problem.scaling import Recipe, Table
+
+
+class Compensation(NamedTuple):
+    """oneDNN's sums of the stored values, times a factor: row-major over `axes`, and summed over the others."""
+
+    view: View
+    axes: tuple[int, ...]
+    factor: int
+
+
+class Store(NamedTuple):
+    """Each value is converted to the view's type. The view's padding gets zeros."""
+
+    view: View
+    default: DType  # the type that it would have had the caller asked for none, which has a say in the arithmetic
+    compensation: tuple[Compensation, ...] = ()
+
+
+class QuantisedStore(NamedTuple):
+    """Each group of values gets a scale, and its elements go to the view."""
+
+    view: View
+    default: DType
+    recipe: Recipe
+    spans: tuple[int, ...]
+    tables: tuple[Table, ...]  # for the groups' scales, and perhaps for the tensor's
+    scale_arrays: tuple[View, ...]  # those that hold the tables
+
+
+class Split(NamedTuple):
+    """The values are cut along an axis, and each piece is stored in an array of its own. It is the only output."""
+
+    pieces: tuple[View, ...]
+    axis: int
+    default: DType
+
+
+class Runs(NamedTuple):
+    """Where each run of equal `key >> shift` starts among sorted keys."""
+
+    shift: int
+    offsets: View
+    run_count: View | None  # None if the offsets are indexed by `key >> shift`
+
+
+class Selected(NamedTuple):
+    """The first input's elements in order along an axis, and with them the second's. It is the only output.
+
+    Values of a second input have any type, and indices any integer type that holds them.
+    """
+
+    axis: int
+    descending: bool
+    keys: View | None = None
+    indices: View | None = None
+    values: View | None = None
+    segments: View | None = None  # offsets that cut the only axis into segments, each sorted alone
+    runs: Runs | None = None
+    # Top-k keeps as many as the results have room for. Lengths, of extent 1 along the axis, say how many take part.
+    is_top: bool = False
+    is_sorted: bool = True
+    lengths: View | None = None
+
+
+Output: TypeAlias = Store | QuantisedStore | Split | Selected
