@@ -32,7 +32,7 @@ WIDEST = SMALL // 32  # elements in a row of a piece, so that positions in 32 ro
 
 
 def pack_length(length: int) -> int:
-    """A piece's row length with its reciprocal, in one word: lanes take turns to read different arguments."""
+    """A piece's row length with its reciprocal, in one word: a warp reads different arguments one by one."""
     multiplier, shift = small_reciprocal(length)
     return (multiplier << 5 | shift) * WIDEST + length - 1
 

@@ -1,4 +1,9 @@
-"""The one loop that applies a formula: along a run in which every operand is contiguous or constant."""
+"""The one loop that applies a formula: along a run in which every operand is contiguous or constant.
+
+A long run is a partial step up to the output's next cache line, whole steps, and a partial step for the rest:
+
+    | . . x x | x x x x | x x x x | x . . . |      only the whole steps may bypass the caches
+"""
 
 from __future__ import annotations
 

@@ -117,12 +117,12 @@ def zipped(columns: Sequence[Value]) -> list[tuple[Value, list[int]]]:
 def _zip_orders(width: int, unit: int, lane: int) -> list[list[int]]:
     """Units from two vectors in turn: of the lower and of the upper half of each lane, or of all of two short ones."""
     if width < lane:
-        groups = [list(range(0, width, unit))]
+        orders = [list(range(0, width, unit))]
     else:
         halves = (range(0, lane // 2, unit), range(lane // 2, lane, unit))
-        groups = [[base + start for base in range(0, width, lane) for start in half] for half in halves]
+        orders = [[base + start for base in range(0, width, lane) for start in half] for half in halves]
     return [
-        [side + start + index for start in starts for side in (0, width) for index in range(unit)] for starts in groups
+        [side + start + index for start in starts for side in (0, width) for index in range(unit)] for starts in orders
     ]
 
 

@@ -88,11 +88,11 @@ class Table:
     @contextmanager
     def entries_with_later(self, lead: Value) -> Iterator[tuple[list[Value], list[Value], Value]]:
         """Each entry, the one that comes `lead` turns later, and whether that is after the table has begun anew."""
-        seam = self.stop - lead
+        wrap = self.stop - lead
         with ir.count(0, 2) as part:
             wraps = part.differs(0)
-            distance = ir.select(wraps, self.start - seam, lead)
-            with ir.count(ir.select(wraps, seam, self.start), ir.select(wraps, self.stop, seam)) as entry:
+            distance = ir.select(wraps, self.start - wrap, lead)
+            with ir.count(ir.select(wraps, wrap, self.start), ir.select(wraps, self.stop, wrap)) as entry:
                 yield self.get(entry), self.get(entry + distance), wraps
 
 

@@ -88,11 +88,11 @@ class BlockTile:
         count = 3 + 3 * stage.jumps
         period, *entries = (self.table.get(f"jumps{stage.view}", U32, count, field) for field in range(count))
         start = self.origin(self.spec.folds[0][1]).to(U32)
-        phase, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
+        within, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
         total = ir.constant(0, U32)
         for multiplier, shift, jump in zip(entries[2::3], entries[3::3], entries[4::3]):
-            total = total - divide_small(phase, multiplier, shift) * jump
-            total = total + ((phase + position) * multiplier + places * multiplier >> shift) * jump
+            total = total - divide_small(within, multiplier, shift) * jump
+            total = total + ((within + position) * multiplier + places * multiplier >> shift) * jump
         return total.to(self.spec.index_type)
 
     def holds_vector(self, view: int, index: Value) -> Value:

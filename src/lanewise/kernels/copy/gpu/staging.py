@@ -1,4 +1,9 @@
-"""The layout of a view's part of a tile in shared memory."""
+"""The layout of a view's part of a tile in shared memory.
+
+Each line keeps its global address modulo 16 bytes. Lines of 5 f32, from rows that are 9 apart:
+
+    | a a a a | a . . . | . b b b | b b . . | . . c c | c c c . |
+"""
 
 from __future__ import annotations
 
@@ -24,7 +29,11 @@ class SharedLayout(NamedTuple):
 
 
 def jumps_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
-    """A staged view's folds are all in mode 0: see `flatten`. A *jump* is what one jumps by, modulo a vector."""
+    """Each fold's divisor, and its stride modulo 16 bytes unless that is 0. All are in mode 0: see `flatten`.
+
+    An asynchronous copy needs the shared and the global address to agree modulo 16 bytes. The global offset jumps by
+    `stride` every `divisor` elements, so the shared one must jump as far. For f32, 1001 every 38 gives (38, 1).
+    """
     folds = [fold for fold in space.folds if fold.column == column]
     return [(fold.divisor, jump) for fold in folds if (jump := fold.stride % vector_elements(bits))]
 
