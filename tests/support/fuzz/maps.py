@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import lanewise as lw
+from support.fuzz.trial import TorchArrays
 from support.layouts import NUMPY_TYPES, PACKED
 from support.sorting import assert_same_bits
 
@@ -13,6 +14,7 @@ FLOATS = ("f32", "f32", "f32", "f16", "f16", "bf16", "bf16", "f64", "f8_e4m3", "
 INTEGERS = ("s8", "s8", "u8", "u8", "s32", "s32", "u32", "s16", "u16", "s64", "u64", "s4", "u4")
 REALS = (*FLOATS, *FLOATS, *INTEGERS)
 MOVABLE = (*REALS, "bool", "e8m0", "complex64", "complex128")
+WIDE = ("s32", "u32", "s64", "u64")
 # Holds every 64-bit integer, on the machines that the tests run on.
 EXACT = np.longdouble
 
@@ -72,8 +74,17 @@ def broadcasting(trial, shape):
     return kept[trial.random.integers(len(shape) + 1) if trial.chance(0.3) else 0 :]
 
 
-def arithmetic_type(*dtypes):
-    return np.float64 if {"f64", "s64", "u64"} & set(dtypes) else np.float32
+def wide_integers(trial, first, dtypes=()):
+    """The types that make float arithmetic f64, by the rules of the library of the call's first array."""
+    if isinstance(first, lw.Tensor) or any(dtype.startswith(("f8", "f4")) for dtype in dtypes):
+        return WIDE[2:]
+    return () if isinstance(trial.arrays, TorchArrays) else WIDE
+
+
+def arithmetic_type(trial, first, dtypes, target=None):
+    """That of float steps whose default type is the promotion of `dtypes` and a float."""
+    is_wide = target == "f64" or {"f64", *wide_integers(trial, first, dtypes)} & set(dtypes)
+    return np.float64 if is_wide else np.float32
 
 
 def assert_converted(found, exact, dtype, tolerance=0.0):
@@ -89,24 +100,30 @@ def assert_converted(found, exact, dtype, tolerance=0.0):
         raise AssertionError(f"{(~is_right).sum()} wrong; at {first}, {exact[first]!r} became {got[first]!r}")
 
 
-def post_ops(trial, value):
-    """Some post-ops, and the value after them."""
-    chain = []
+def post_ops(trial, value, is_whole=False):
+    """Some post-ops, and the value after them: as a float, and as an integer result gets it.
+
+    Where `is_whole`, the value is an integer, which stays exact until it meets a float.
+    """
+    chain, whole = [], value.astype(EXACT)
     for _ in range(trial.pick((0, 0, 0, 1, 2, 3))):
         other = values_of(trial, broadcasting(trial, value.shape), trial.pick(("f32", "bf16", "f16")))
         kind, real = trial.pick(("eltwise", "binary", "prelu", "where")), other.astype(value.dtype)
         if kind == "eltwise":
             name = trial.pick(("relu", "abs", "square"))
-            chain, value = [*chain, lw.post.eltwise(name)], ELTWISE[name][0](value)
-        elif kind == "binary":
+            chain, whole = [*chain, lw.post.eltwise(name)], ELTWISE[name][0](whole)
+            value = np.where(is_whole, whole.astype(value.dtype), ELTWISE[name][0](value))
+            continue
+        is_whole = False
+        if kind == "binary":
             name = trial.pick(("add", "sub", "mul", "min", "max"))
             chain, value = [*chain, lw.post.binary(name, trial.input(other))], BINARY[name](value, real)
         elif kind == "prelu":
-            chain, value = [*chain, lw.post.prelu(trial.input(other))], np.where(value >= 0, value, real * value)
+            chain, value = [*chain, lw.post.prelu(trial.input(other))], np.where(value > 0, value, real * value)
         else:
             chain = [*chain, lw.post.where(trial.input(np.asarray(real > 0)), 0.5)]
             value = np.where(real > 0, value, value.dtype.type(0.5))
-    return chain, np.asarray(value)
+    return chain, np.asarray(value), np.where(is_whole, whole, value)
 
 
 def move(trial):
@@ -128,16 +145,23 @@ def conversion(trial):
     if source == target:  # a move, in which E5M2's infinities stay
         return assert_same_bits(result, values)
     is_exact = source in INTEGERS and target in INTEGERS
-    assert_converted(result, values.astype(EXACT if is_exact else arithmetic_type(source, target)), target)
+    real = np.float64 if "f64" in (source, target) else np.float32
+    assert_converted(result, values.astype(EXACT if is_exact else real), target)
 
 
 def scaled_reorder(trial):
     source, target, shape = trial.pick(REALS), trial.pick(REALS), trial.shape()
     values, keywords = values_of(trial, shape, source), {}
-    value = values.astype(arithmetic_type(source, target))
+    x, has_scale = trial.input(values), trial.chance(0.4)
+    if has_scale:  # the default type is the source's, and only between two wide integers do their digits count
+        wide = WIDE[2:] if isinstance(x, lw.Tensor) else WIDE
+        real = np.float64 if "f64" in (source, target) or (source in wide and target in wide) else np.float32
+    else:
+        real = arithmetic_type(trial, x, [source], target)
+    value = values.astype(real)
 
     def apply(name, function):
-        if name != "src_scale" and trial.chance(0.6):
+        if not {"src_scale": True, "scale": has_scale}.get(name, trial.chance(0.4)):
             return value
         if trial.chance(0.3):
             keywords[name] = trial.pick((0.25, 1.5, 3.0))
@@ -151,10 +175,12 @@ def scaled_reorder(trial):
         return function(value, factor.astype(value.dtype))
 
     value = apply("src_zero_point", np.subtract)
-    keywords["post"], value = post_ops(trial, apply("src_scale", np.multiply))
+    if source in INTEGERS and type(point := keywords.get("src_zero_point")) is float and point.is_integer():
+        value = (values.astype(EXACT) - point).astype(real)
+    keywords["post"], value, _ = post_ops(trial, apply("src_scale", np.multiply))
     value = apply("scale", np.divide)
     value = apply("zero_point", np.add)
-    result = trial.call(lw.reorder, trial.input(values), **keywords, **trial.destination(shape, target))
+    result = trial.call(lw.reorder, x, **keywords, **trial.destination(shape, target))
     assert_converted(result, np.asarray(value), target)
 
 
@@ -183,8 +209,11 @@ def concat(trial):
     target = trial.pick(REALS)
     pieces = [values_of(trial, shape, trial.pick(("f32", "f16", "bf16", "f8_e4m3", "s8"))) for shape in shapes]
     scales = [trial.pick((None, 0.375, 2.0)) for _ in pieces]
-    real = arithmetic_type(target)
-    post, value = post_ops(trial, reference([x.astype(real) * (scale or 1) for x, scale in zip(pieces, scales)], axis))
+    real = np.float64 if target == "f64" else np.float32
+    value = reference([x.astype(real) * (scale or 1) for x, scale in zip(pieces, scales)], axis)
+    is_whole = reference([np.full(x.shape, x.dtype == np.int8 and not scale) for x, scale in zip(pieces, scales)], axis)
+    post, value, exact = post_ops(trial, value, is_whole)
+    value = exact if target in INTEGERS else value
     keywords = {"scales": scales, "post": post, **trial.destination(value.shape, target)}
     assert_converted(trial.call(function, [*map(trial.input, pieces)], axis, **keywords), value, target)
 
@@ -202,6 +231,8 @@ def split(trial):
 def _operands(trial, dtypes, is_wild):
     shape = trial.shape()
     shapes = [broadcasting(trial, shape) if trial.chance(0.4) else shape for _ in dtypes]
+    if shape and isinstance(trial.arrays, TorchArrays):  # whose rank 0 has rules of its own, which OpInfo's samples try
+        shapes = [each or (1,) for each in shapes]
     return [values_of(trial, each, dtype, is_wild=is_wild) for each, dtype in zip(shapes, dtypes)]
 
 
@@ -211,11 +242,14 @@ def binary(trial):
     a, b = _operands(trial, (first, second), is_wild=trial.chance(0.4))
     is_in_place = a.shape == np.broadcast_shapes(a.shape, b.shape) and first not in PACKED and trial.chance(0.2)
     target = first if is_in_place else target
-    real = EXACT if is_whole and name != "div" else arithmetic_type(first, second, target)
+    given, is_comparison = trial.input(a, may_change=is_in_place), not isinstance(BINARY[name], np.ufunc)
+    real = arithmetic_type(trial, given, (first, second), None if is_comparison else target)
+    real = EXACT if is_whole and name != "div" else real
     scales = (None, None) if is_whole else (trial.pick((None, None, 0.75)), trial.pick((None, None, -3.0)))
     value = np.asarray(BINARY[name](a.astype(real) * (scales[0] or 1), b.astype(real) * (scales[1] or 1)), real)
-    post, value = ([], value) if is_whole else post_ops(trial, value)
-    given = trial.input(a, may_change=is_in_place)
+    if is_comparison:  # its sides have no say in what follows
+        value = value.astype(np.float64 if target == "f64" else np.float32)
+    post, value, _ = ([], value, None) if is_whole else post_ops(trial, value)
     keywords = {"out": given} if is_in_place else trial.destination(value.shape, target)
     result = trial.call(lw.binary, name, given, trial.input(b), scales=scales, post=post, **keywords)
     assert_converted(result, value, target)
@@ -225,7 +259,7 @@ def where(trial):
     dtypes, target = (trial.pick(("s8", "f32", "u8")), trial.pick(FLOATS), trial.pick(FLOATS)), trial.pick(REALS)
     condition, a, b = _operands(trial, dtypes, is_wild=False)
     condition = np.asarray(condition > 0).astype(trial.pick((bool, condition.dtype)))
-    real = arithmetic_type(*dtypes, target)
+    real = np.float64 if "f64" in (*dtypes[1:], target) else np.float32
     value = np.where(condition, a.astype(real), b.astype(real))
     result = trial.call(lw.where, *map(trial.input, (condition, a, b)), **trial.destination(value.shape, target))
     assert_converted(result, value, target)
@@ -244,12 +278,12 @@ def eltwise(trial):
 
 
 _STEPS = {
-    "add": lambda _, a, b: a + b,
-    "sub": lambda _, a, b: a - b,
-    "mul": lambda _, a, b: a * b,
-    "min": lambda math, a, b: math.minimum(a, b),
-    "max": lambda math, a, b: math.maximum(a, -b),
-    "where": lambda math, a, b: math.where(a < b, abs(a), b),
+    "add": lambda _, a, b, is_less: a + b,
+    "sub": lambda _, a, b, is_less: a - b,
+    "mul": lambda _, a, b, is_less: a * b,
+    "min": lambda math, a, b, is_less: math.minimum(a, b),
+    "max": lambda math, a, b, is_less: math.maximum(a, -b),
+    "where": lambda math, a, b, is_less: math.where(is_less, abs(a), b),
 }
 
 
@@ -263,16 +297,26 @@ def fuse(trial):
     others = [*range(count), *(int(trial.random.integers(count)) for _ in targets)]
     steps = [(trial.pick(list(_STEPS)), other) for other in others]
 
-    def formula(math, *values):
+    def formula(*values):
         chain = [values[-1]]
         for name, other in steps:
-            chain.append(_STEPS[name](math, chain[-1], values[other]))
+            chain.append(_STEPS[name](lw.math, chain[-1], values[other], chain[-1] < values[other]))
         return tuple(chain[-len(targets) :])
 
+    # The chain in each type of arithmetic. A comparison takes that of the operands that have reached its sides.
+    chains = {real: [operands[-1].astype(real)] for real in ([EXACT] if is_whole else [np.float32, np.float64])}
+    reached = {dtypes[-1]}
+    for name, other in steps:
+        reached.add(dtypes[other])
+        own = EXACT if is_whole else np.float64 if "f64" in reached else np.float32
+        is_less = chains[own][-1] < operands[other].astype(own)
+        for real, chain in chains.items():
+            chain.append(_STEPS[name](np, chain[-1], operands[other].astype(real), is_less))
+
     trial.log.append(f"steps: {steps}")
-    expected = formula(np, *(x.astype(EXACT if is_whole else arithmetic_type(*dtypes)) for x in operands))
+    expected = chains[own][-len(targets) :]
     out = tuple(trial.output(np.shape(value), target) for value, target in zip(expected, targets))
-    results = trial.call(lw.fuse(lambda *values: formula(lw.math, *values)), *map(trial.input, operands), out=out)
+    results = trial.call(lw.fuse(formula), *map(trial.input, operands), out=out)
     for result, value, target in zip(results, expected, targets, strict=True):
         assert_converted(result, np.asarray(value), target)
 
