@@ -2,7 +2,7 @@
 
     lw.binary("add", x, bias, post=[lw.post.eltwise("relu"), lw.post.binary("mul", gain)])
 
-Their operands are numbers, or arrays that broadcast to the result's shape.
+Their operands are numbers, or arrays that broadcast to the result's shape. They never change the result's default type.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ __all__ = ["PostOp", "binary", "eltwise", "prelu", "sum", "where"]
 
 
 def sum(scale: float = 1.0) -> PostOp:
-    """`v + scale * out`, with what `out=` held before the call."""
+    """`v + scale * out`, with what `out=` held before the call. Exact for integers and a whole scale."""
     return PostOp("sum", scale)
 
 
@@ -25,7 +25,7 @@ def eltwise(name: str, alpha: float | None = None, beta: float | None = None) ->
 
 
 def prelu(weights: Any) -> PostOp:
-    """`v` where it is not negative, else `weights * v`."""
+    """`v` where it is positive, else `weights * v`."""
     return PostOp("prelu", weights)
 
 

@@ -32,7 +32,7 @@ def binary(
     """`post(op(scales[0] * a, scales[1] * b))`, where `op` is one of: add sub mul div min max ge gt le lt eq ne.
 
     `a`, `b` and the scales are arrays or numbers, and broadcast as in NumPy. By default the result has the layout of
-    the first full-size operand, and the type of NumPy's promotion, with f32 for f64 unless an array has 64 bits.
+    the first full-size operand, and the type to which the operands' library promotes `a` and `b`.
     """
     formats = None if quantize is None else formats_for(quantize, out)
     return arithmetic.binary(op, layout, dtype, saturate, formats, a, b, scales, post, out)
@@ -71,7 +71,9 @@ def eltwise(
     quantize: Any = None,
     out: Any = None,
 ) -> Call:
-    """A named function of each element, in `x`'s type and layout by default. Default parameters give torch's function.
+    """A named function of each element. Default parameters give torch's function.
+
+    By default the result has `x`'s layout and type, but integers give floats where the function is not whole-valued.
 
     The names are oneDNN's: abs clip clip_v2 elu exp gelu_erf gelu_tanh hardsigmoid hardswish linear log logistic mish
     pow relu round soft_relu sqrt square swish tanh; and torch's sigmoid silu gelu softplus leaky_relu.

@@ -44,7 +44,8 @@ def reorder(
     oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow to FP8 gives NaN or infinity. `quantize` takes
     what `lw.quantize` takes as its format, and makes the result an `lw.Quantized`.
 
-    The result is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
+    By default the result has `x`'s type, but integers with a `src_scale` and no `scale` give floats.
+    It is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
     """
     sums = () if compensation is None else compensation_option(compensation)
     if zero_point is not None or src_zero_point is not None:
@@ -96,8 +97,9 @@ def concat(
     quantize: Any = None,
     out: Any = None,
 ) -> Call:
-    """Join arrays of any layouts and types along an axis. The result is row-major, of their common type, by default.
+    """Join arrays of any layouts and types along an axis. By default the result is row-major.
 
+    Its default type is the one to which their library promotes them.
     `scales` has an entry for each input, which multiplies it: a number, an array of one element, or None.
     """
     formats = None if quantize is None else formats_for(quantize, out)

@@ -1,0 +1,413 @@
+"""torch's own samples of its operators, fed to their twins here. Values, types and gradients must be torch's.
+
+An operation joins with a line in `TWINS`. It may differ only as `docs/coming-from-numpy.md` says.
+"""
+
+import importlib
+import itertools
+import operator
+import re
+from functools import cache, partial, reduce
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import lanewise as lw
+
+torch = pytest.importorskip("torch")
+m = lw.math
+QUICK_TYPES = (torch.float32, torch.bfloat16, torch.int16, torch.bool)
+ALL_TYPES = (*QUICK_TYPES, torch.float64, torch.float16, torch.uint8, torch.int8, torch.int32, torch.int64)
+# The relative error allowed in each float type.
+PRECISION = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def tensors_in(value):
+    if isinstance(value, (list, tuple)):
+        return [tensor for each in value for tensor in tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def with_tensors(change, value):
+    if isinstance(value, dict):
+        return {name: with_tensors(change, each) for name, each in value.items()}
+    if isinstance(value, (list, tuple)) and tensors_in(value):
+        return [with_tensors(change, each) for each in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def in_f64(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+# The differences that we mean. Each takes torch's operator, and gives one that behaves as ours should.
+
+
+def saturated(values, dtype, others):
+    """`others`, but the type's limits where `values` are beyond them."""
+    limits = torch.iinfo(dtype)
+    return others.masked_fill(values >= limits.max, limits.max).masked_fill(values <= limits.min, limits.min)
+
+
+def saturating(op):
+    def changed(*args, **kwargs):
+        result = op(*args, **kwargs)
+        if result.is_floating_point() or result.dtype is torch.bool:
+            return result
+        values = op(*with_tensors(torch.Tensor.double, args), **kwargs)
+        is_pole = values.isinf() & (args[0] == 0)  # 0 ** -1 is no overflow
+        return saturated(values.masked_fill(is_pole, 0), result.dtype, result)
+
+    return changed
+
+
+def rounding(op):
+    def changed(x, **kwargs):
+        whole = x.double().nan_to_num().round()
+        return saturated(whole, op(x).dtype, op(whole if x.is_floating_point() else x))
+
+    return changed
+
+
+def stable(op):
+    return lambda x, dim=-1, descending=False, stable=None: op(x, dim=dim, descending=descending, stable=True)
+
+
+def lowest_first(op):
+    def changed(x, k, dim=-1, largest=True, sorted=True):
+        return [each.narrow(dim, 0, k) for each in torch.sort(x, dim=dim, descending=largest, stable=True)]
+
+    return changed
+
+
+def passing_nan(op):
+    return lambda x: torch.where(x.isnan(), x.detach(), op(x))
+
+
+def with_limits(op):
+    return lambda x, **kwargs: torch.where(x.isinf(), x.relu(), op(x, **kwargs))
+
+
+def without_threshold(op):
+    return lambda x, beta=1, threshold=None: op(x, beta, 40)  # where f64 cannot tell
+
+
+def with_exact_sixth(op):
+    return lambda x: torch.nn.functional.relu6(x + 3) / 6
+
+
+def with_fractional_bounds(op):
+    return lambda x, **bounds: op(x * 1.0 if any(type(each) is float for each in bounds.values()) else x, **bounds)
+
+
+def bools_as(dtype, op):
+    return lambda x: op(x).to(dtype) if x.dtype is torch.bool else op(x)
+
+
+bools_stay, bools_count = partial(bools_as, torch.bool), partial(bools_as, torch.int64)
+
+DIFFERENCES = {
+    "Integer overflow": saturating,
+    "Float to integer": rounding,
+    "Ties in a sort": stable,
+    "Ties in `topk`": lowest_first,
+    "`hardtanh` of integers, with float bounds": with_fractional_bounds,
+    "The slope of `hardsigmoid` in f64": with_exact_sixth,
+    "`sign` of NaN": passing_nan,
+    "`square` of bools": bools_stay,
+    "`sign` of bools": bools_count,
+    "`gelu` of an infinity": with_limits,
+    "`softplus`'s threshold": without_threshold,
+    # These hold for all twins, and `check` allows for them.
+    "16-bit floats": None,
+    "A gradient that torch makes NaN": None,
+    "The gradient at NaN": None,
+}
+
+
+class Twin:
+    """`function` takes the arguments of torch's operator, and gives NotImplemented for a form that we do not offer."""
+
+    def __init__(self, name, function, *differences, label=""):
+        self.name, self.function, self.differences, self.label = name, function, differences, label
+
+
+def fused(function):
+    """Tensors and numbers are the kernel's arguments. None and strings are part of the function."""
+
+    @cache
+    def kernel(names, fixed):
+        def body(*values):
+            given = dict(zip(names, values)) | dict(fixed)
+            return function(*[given.pop(at) for at in sorted(name for name in given if isinstance(name, int))], **given)
+
+        return lw.fuse(body)
+
+    def call(*args, **kwargs):
+        given = dict(enumerate(args)) | kwargs
+        fixed = {name: value for name, value in given.items() if value is None or isinstance(value, str)}
+        passed = {name: value for name, value in given.items() if name not in fixed}
+        return kernel(tuple(passed), tuple(fixed.items()))(*passed.values())
+
+    return call
+
+
+def binary(name):
+    def call(a, b, alpha=None):
+        if alpha is None:
+            return lw.binary(name, a, b)
+        return lw.binary(name, a, b, scales=(None, alpha))
+
+    return call
+
+
+def eltwise(name, *parameters):
+    """`parameters` are torch's names for alpha and beta."""
+
+    def call(x, *args, **kwargs):
+        given = dict(zip(parameters, args)) | kwargs
+        assert set(given) <= set(parameters)
+        return lw.eltwise(name, x, **{ours: given.get(theirs) for ours, theirs in zip(("alpha", "beta"), parameters)})
+
+    return call
+
+
+def gelu(x, approximate="none"):
+    return lw.eltwise("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
+def prelu(x, weight):
+    weight = weight.reshape([-1 if axis == 1 else 1 for axis in range(x.ndim)])
+    return lw.reorder(x, post=[lw.post.prelu(weight)])
+
+
+def converter(dtype):
+    return lambda x, memory_format=None: lw.reorder(x, dtype=dtype)
+
+
+def along(function):
+    """A function of rows, along torch's `dim`."""
+    kernel = lw.fuse(function)
+    return lambda x, dim: kernel(x.movedim(dim, -1)).movedim(-1, dim) if x.ndim else NotImplemented
+
+
+def softmax(x):
+    weights = m.exp(x - m.row_max(x))
+    return weights / m.row_sum(weights)
+
+
+def log_softmax(x):
+    shifted = x - m.row_max(x)
+    return shifted - m.log(m.row_sum(m.exp(shifted)))
+
+
+@fused
+def normalised(x, weight, bias, eps, centred):
+    x = x - m.row_mean(x) if centred == "centred" else x
+    x = x * m.rsqrt(m.row_mean(x * x) + eps)
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def norm(centred, x, shape, weight=None, bias=None, eps=1e-5):
+    rows = with_tensors(lambda tensor: tensor.flatten(-len(shape)), dict(x=x, weight=weight, bias=bias))
+    return normalised(**rows, eps=eps, centred=centred).reshape(x.shape)
+
+
+def split(x, sizes, dim=0):
+    return lw.split(x, sizes, dim)
+
+
+def cat(xs, dim=0):
+    return lw.concat(xs, dim) if len({x.ndim for x in xs}) == 1 else NotImplemented  # torch skips those of shape (0,)
+
+
+def sorting(function):
+    def call(x, dim=-1, descending=False, stable=None):
+        return function(x, dim, descending=descending) if x.ndim else NotImplemented
+
+    return call
+
+
+def topk(x, k, dim=-1, largest=True, sorted=True):
+    return lw.topk(x, k, dim, largest=largest) if x.ndim else NotImplemented
+
+
+def in_math(names, *differences, prefix=""):
+    return [Twin(prefix + name, fused(getattr(m, name)), *differences, label="math") for name in names.split()]
+
+
+F = "nn.functional."
+TWINS = [
+    *[Twin(name, binary(name), saturating) for name in ("add", "sub", "mul")],
+    *[Twin(name, binary(name)) for name in ("ge", "gt", "le", "lt", "eq", "ne")],
+    Twin("true_divide", binary("div")),
+    Twin("minimum", binary("min")),
+    Twin("maximum", binary("max")),
+    Twin("where", lambda a, condition, b: lw.where(condition, a, b)),
+    Twin("abs", eltwise("abs"), saturating),
+    Twin("square", eltwise("square"), saturating, bools_stay),
+    *[Twin(name, eltwise(name)) for name in ("exp", "log", "round", "sigmoid", "sqrt", "tanh")],
+    *[Twin(F + name, eltwise(name)) for name in ("hardswish", "mish", "relu", "silu")],
+    Twin(F + "hardsigmoid", eltwise("hardsigmoid"), with_exact_sixth),
+    Twin(F + "elu", eltwise("elu", "alpha")),
+    Twin(F + "leaky_relu", eltwise("leaky_relu", "negative_slope")),
+    Twin(F + "softplus", lambda x, beta=1, threshold=None: lw.eltwise("softplus", x, alpha=beta), without_threshold),
+    Twin(F + "gelu", gelu, with_limits),
+    Twin(F + "relu6", lambda x: lw.eltwise("clip_v2", x, alpha=0, beta=6)),
+    Twin(F + "prelu", prelu),
+    Twin("neg", fused(operator.neg), saturating),
+    Twin("floor_divide", fused(operator.floordiv), saturating),
+    Twin("remainder", fused(operator.mod)),
+    Twin("bitwise_and", fused(operator.and_)),
+    Twin("bitwise_or", fused(operator.or_)),
+    Twin("bitwise_xor", fused(operator.xor)),
+    Twin("bitwise_not", fused(operator.invert)),
+    Twin("bitwise_left_shift", fused(operator.lshift)),
+    Twin("bitwise_right_shift", fused(operator.rshift)),
+    Twin("addcmul", fused(lambda x, a, b, value=1: m.fma(a * value, b, x)), saturating),
+    Twin("where", fused(lambda a, condition, b: m.where(condition, a, b)), label="math"),
+    Twin(
+        F + "softplus", fused(lambda x, beta=None, threshold=None: m.softplus(x, beta)), without_threshold, label="math"
+    ),
+    *in_math("abs pow", saturating),
+    *in_math("square", saturating, bools_stay),
+    *in_math("sign", passing_nan, bools_count),
+    *in_math("gelu", with_limits, prefix=F),
+    *in_math("maximum minimum round exp log sigmoid sqrt tanh"),
+    *in_math("ceil floor trunc clamp copysign lerp isfinite isinf isnan reciprocal rsqrt"),
+    *in_math("sin cos erf erfc exp2 expm1 log10 log1p log2"),
+    *in_math("hardsigmoid", with_exact_sixth, prefix=F),
+    *in_math("hardtanh", with_fractional_bounds, prefix=F),
+    *in_math("elu hardswish leaky_relu logsigmoid mish relu relu6 silu", prefix=F),
+    Twin("softmax", along(softmax)),
+    Twin("log_softmax", along(log_softmax)),
+    Twin(F + "layer_norm", partial(norm, "centred")),
+    Twin(F + "rms_norm", partial(norm, "as it is", eps=torch.finfo(torch.float64).eps)),
+    *[Twin(name, converter(dtype)) for name, dtype in {"bfloat16": "bf16", "double": "f64", "bool": "bool"}.items()],
+    *[Twin(name, converter(dtype), rounding) for name, dtype in {"byte": "u8", "int": "s32"}.items()],
+    Twin("permute", lw.permute),
+    Twin("cat", cat),
+    Twin("stack", lambda xs, dim=0: lw.stack(xs, dim)),
+    Twin("split_with_sizes", split),
+    Twin("sort", sorting(lw.sort_with_indices), stable),
+    Twin("msort", lambda x: lw.sort(x, 0) if x.ndim else NotImplemented),
+    Twin("argsort", sorting(lw.argsort), stable),
+    Twin("topk", topk, lowest_first),
+]
+each_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: f"{twin.name} {twin.label}".strip())
+
+
+@cache
+def torch_module(name):
+    """Importing torch's test suite freezes the flags of its backends and loads its own profile of Hypothesis."""
+    profile = settings.get_current_profile_name()
+    with torch.backends.__allow_nonbracketed_mutation():
+        module = importlib.import_module(f"torch.testing._internal.{name}")
+    settings.load_profile(profile)
+    return module
+
+
+def operator_info(name):
+    return next(info for info in torch_module("common_methods_invocations").op_db if info.full_name == name)
+
+
+def edge_samples(info, dtype):
+    """An elementwise operator's small, large and non-finite values, which one kernel serves."""
+    core = torch_module("opinfo.core")
+    arity = {core.UnaryUfuncInfo: "unary", core.BinaryUfuncInfo: "binary"}.get(type(info))
+    if arity is None or dtype is torch.bool:
+        return []
+    kinds = ["small", "large", "extremal"] if dtype.is_floating_point else ["small"] + ["large"] * (dtype.itemsize > 1)
+    makers = [getattr(core, f"generate_elementwise_{arity}_{kind}_value_tensors") for kind in kinds]
+    return [sample for make in makers for sample in make(info, device="cpu", dtype=dtype)]
+
+
+def assert_close(found, expected, dtype, scale=1.0):
+    assert found.dtype == dtype
+    precision = PRECISION.get(dtype, 0)
+    torch.testing.assert_close(
+        found, expected.to(dtype), rtol=precision, atol=min(precision, 1e-5) * scale, equal_nan=True
+    )
+
+
+def run(function, given, change):
+    """The results, and the tensors that they have gradients for."""
+    args, kwargs = with_tensors(lambda x: change(x).detach().requires_grad_(x.is_floating_point()), given)
+    results = function(*args, **kwargs)
+    leaves = [tensor for tensor in tensors_in([args, list(kwargs.values())]) if tensor.requires_grad]
+    return results if results is NotImplemented else tensors_in(results), leaves
+
+
+def check(twin, info, sample):
+    """Whether the sample could be compared. Floats are held to torch's answer in f64, which is rounded once."""
+    given = [[sample.input, *sample.args], sample.kwargs]
+    reference = reduce(lambda op, difference: difference(op), twin.differences, info.op)
+    found, leaves = run(twin.function, given, lambda x: x)
+    if found is NotImplemented:
+        return False
+    typed, _ = run(reference, given, lambda x: x)
+    precise, precise_leaves = run(reference, given, in_f64)
+    for result, own, wide in zip(found, typed, precise, strict=True):
+        assert_close(result.detach(), (wide if own.is_floating_point() else own).detach(), own.dtype)
+        assert result.requires_grad == own.requires_grad
+
+    pairs = [(result, wide) for result, wide in zip(found, precise) if result.requires_grad]
+    if pairs and info.supports_autograd:
+        results, wide_results = zip(*pairs)
+        grads = [torch.randn(result.shape).to(result.dtype) for result in results]
+        ours = torch.autograd.grad(results, leaves, grads, materialize_grads=True)
+        wide_grads = [grad.to(wide.dtype) for grad, wide in zip(grads, wide_results)]
+        theirs = torch.autograd.grad(wide_results, precise_leaves, wide_grads, materialize_grads=True)
+        for leaf, grad, wide in zip(leaves, ours, theirs):
+            # The terms of a broadcast operand's gradient may cancel.
+            terms = wide.nan_to_num(0, 0, 0).abs().sum().item() if leaf.numel() < results[0].numel() else 0
+            assert_close(grad, torch.where(wide.isnan() | leaf.isnan(), grad.double(), wide), leaf.dtype, 1 + terms)
+    return True
+
+
+def check_all(twin, info, samples):
+    compared = 0
+    for sample in samples:
+        try:
+            compared += check(twin, info, sample)
+        except Exception as error:
+            raise AssertionError(f"{twin.name} of {sample!r:.1500}\n{error}") from error
+    assert compared
+
+
+@each_twin
+def test_a_twin_agrees_on_torchs_samples(twin):
+    """Each form of sample is a kernel of its own, so the types take turns at those. All get the edges."""
+    info = operator_info(twin.name)
+    types = [dtype for dtype in QUICK_TYPES if info.supports_dtype(dtype, "cpu")]
+    samples = []
+    for turn, dtype in enumerate(types):
+        torch.manual_seed(0)
+        forms = list(info.sample_inputs("cpu", dtype))
+        samples += (forms[turn :: len(types)] or forms[:1]) + edge_samples(info, dtype)
+    check_all(twin, info, samples)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ALL_TYPES, ids=str)
+@each_twin
+def test_a_twin_agrees_on_all_of_torchs_samples(twin, dtype):
+    info = operator_info(twin.name)
+    if not info.supports_dtype(dtype, "cpu"):
+        pytest.skip("torch does not take this type")
+    torch.manual_seed(0)
+    check_all(twin, info, itertools.chain(info.sample_inputs("cpu", dtype), edge_samples(info, dtype)))
+
+
+def test_the_manual_lists_the_differences_that_are_allowed():
+    page = Path(__file__).parents[2].joinpath("docs", "coming-from-numpy.md").read_text()
+    table = page.partition("## Values")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| (.+?) \|", table, re.MULTILINE)[1:]) == set(DIFFERENCES)
+    assert {each for twin in TWINS for each in twin.differences} == set(DIFFERENCES.values()) - {None}
+
+
+def test_each_function_of_math_that_torch_has_samples_for_is_a_twin():
+    known = {info.full_name.removeprefix(F) for info in torch_module("common_methods_invocations").op_db}
+    assert known & set(m.__all__) <= {twin.name.removeprefix(F) for twin in TWINS if twin.label == "math"}
