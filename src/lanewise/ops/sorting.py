@@ -105,16 +105,17 @@ def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bo
     run_count = job.result(None, (1,), S64) if num_groups is None else None
 
     def assemble(results: list[Any]) -> tuple[Any, Any, Any]:
-        starts = results[-2][: _read_back(results[-1]) + 1] if run_count else results[-1]
+        starts = _written_part(results[-2], results[-1]) if run_count else results[-1]
         return results[0], results[1] if has_indices else None, starts
 
     job.assemble = assemble
     return _problem(job, [keys], Selected(0, False, values, indices, runs=Runs(shift, offsets, run_count)))
 
 
-def _read_back(count: Any) -> int:
-    """The only element of an array. pyopencl's must be fetched first."""
-    return int((count.get() if hasattr(count, "get") else count)[0])
+def _written_part(offsets: Any, count: Any) -> Any:
+    """A copy, since a view would carry the unwritten rest of its array along, into a saved file too."""
+    part = offsets[: int((count.get() if hasattr(count, "get") else count)[0]) + 1]  # pyopencl's must be fetched
+    return part.clone() if hasattr(part, "clone") else part.copy()
 
 
 def _sorted(

@@ -108,3 +108,10 @@ def test_groups_of_every_integer_type(fast_device, dtype):
     keys = make_keys(6002, dtype)[::-2]
     check_groups(keys, 8 * keys.itemsize - 1)
     check_groups(keys, 8 * keys.itemsize - 5, 300)
+
+
+def test_the_offsets_of_runs_carry_no_unwritten_memory():
+    torch = pytest.importorskip("torch")
+    offsets = lw.sort_and_group(torch.arange(1000) // 400)[2]
+    assert offsets.tolist() == [0, 400, 800, 1000] and offsets.untyped_storage().nbytes() == offsets.nbytes
+    assert lw.sort_and_group(np.arange(1000) // 400)[2].base is None
