@@ -19,20 +19,20 @@ ON_ALL = pytest.mark.parametrize("device", ["interpreter", "cpu", pytest.param("
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
 @pytest.mark.parametrize(("size", "vector_bytes"), [(8, 8), (16, 16), (32, 16), (32, 8)])
 def test_a_misaligned_load_touches_only_the_vectors_of_the_elements_that_exist(device, dtype, size, vector_bytes):
-    """Block b loads from element b - width + 1 on, so the first and last hang over the array's ends."""
+    """Block b loads from element b on, so the last ones hang over the array's end."""
     element, width = named(dtype), size // np.dtype(dtype).itemsize
     x = placed(np.arange(1, 40, dtype=dtype), 8)
-    y = Guarded((len(x) + width - 1, width), dtype)
+    y = Guarded((len(x), width), dtype)
 
     def body(source, target):
-        start = ir.block_index().to(S32) - (width - 1)
-        first, stop = ir.maximum(-start, 0), ir.minimum(len(x) - start, width)
+        start = ir.block_index().to(S32)
+        stop = ir.minimum(len(x) - start, width)
         pointer = ir.advance(source, start, element)
-        words = load_misaligned(pointer, element, width, None, first=first, stop=stop, vector_bytes=vector_bytes)
+        words = load_misaligned(pointer, element, width, None, stop=stop, vector_bytes=vector_bytes)
         ir.store(target, ir.block_index() * width, words.bits_as(element))
 
     run_kernel(device, body, [x], [y.array], blocks=len(y.array))
-    expected = np.lib.stride_tricks.sliding_window_view(np.pad(x, width - 1), width)
+    expected = np.lib.stride_tricks.sliding_window_view(np.pad(x, (0, width - 1)), width)
     np.testing.assert_array_equal(np.where(expected, y.checked(), 0), expected)
 
 

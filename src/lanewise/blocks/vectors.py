@@ -60,14 +60,13 @@ def load_misaligned(
     width: int,
     mask: Value | None,
     *,
-    first: Value | None = None,
     stop: Value | None = None,
     vector_bytes: int | None = None,
     alignment: int | None = None,
     distance: int = 0,
     streaming: bool = False,
 ) -> Value:
-    """As u32 words, `width` elements at any address. Only those from `first` up to `stop` need exist.
+    """As u32 words, `width` elements at any address. Only the first `stop` need exist.
 
     The others are any value. `stop` is at least 1 where the mask is true. The loads have `vector_bytes` each, by
     default as many as the elements. `alignment` is what the address is known to be a multiple of. The elements lie
@@ -84,8 +83,6 @@ def load_misaligned(
     load, vectors = partial(ir.load, alignment=vector_bytes, covering=True, streaming=streaming), []
     for byte in range(0, size + (not is_aligned), vector_bytes):
         is_needed = mask if byte < (size if stop is None else 1) else end > byte
-        if first is not None and byte < size:
-            is_needed = ir.all_of([is_needed, skipped + first.to(S32) * dtype.bytes < byte + vector_bytes])
         vectors.append(load(start, byte // 4, U32, vector_bytes // 4, mask=is_needed))
     words = ir.join(vectors)
     return words if is_aligned else realign(words, vector_bytes, skipped, 8, alignment * 8)

@@ -62,7 +62,6 @@ def test_few_rows_are_fused_into_one(device, seed):
     whole = strided(whole_type, (tokens, heads, sum(lengths)), slot=0 if is_split else len(own))
     spec = joined(device, whole, own, 2, is_split)
     assert spec.fused
-    assert spec.is_spliced == (piece_type is not U32 and not is_split and min(lengths) > 3)
 
 
 @on_devices

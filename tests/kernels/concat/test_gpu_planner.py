@@ -10,7 +10,6 @@ from support.schedules import Guarded, placed, run_schedule, view_of
 from support.views import check_random_concat, pick
 
 from lanewise.formula.typed import move
-from lanewise.kernels.concat.gpu import tuning
 from lanewise.kernels.concat.planner import plan_concat
 from lanewise.problem.maps import Map
 from lanewise.targets.cuda.traits import H100
@@ -52,7 +51,7 @@ def check_concat(arrays, dtype):
         (777, [31, 19, 70], 1),
         (3, [16, 1001, 17, 333], 1),
     ],
-    ids=["hundreds", "beyond the table", "long", "wide", "planes", "narrow", "spliced"],
+    ids=["hundreds", "beyond the table", "long", "wide", "planes", "narrow", "few rows"],
 )
 def test_like_inputs_share_a_launch(rows, lengths, launches):
     random = np.random.default_rng(rows)
@@ -62,22 +61,19 @@ def test_like_inputs_share_a_launch(rows, lengths, launches):
 
 @settings(max_examples=25)
 @given(seeds)
-def test_vectors_that_hold_a_boundary_are_spliced(seed):
+def test_a_few_rows_of_misaligned_pieces_share_a_launch(seed):
     random = np.random.default_rng(seed)
     source, target = (pick(random, ("uint8", "uint16", "uint32")) for _ in range(2))
     rows, lengths = pick(random, (1, 2, 7, 15)), [521, *random.integers(16, 90, random.integers(1, 12)).tolist()]
     arrays = [placed(random.integers(0, 255, (rows, n)).astype(source), n % 4 * 4) for n in lengths]
-    with pytest.MonkeyPatch.context() as patch:  # with so many rows, wide elements would rather go in units
-        patch.setattr(tuning, "FEW_COLUMN_BITS", 16 * 32)
-        (launch,) = check_concat(arrays, target).launches
-    assert launch.spec.is_spliced
+    assert len(check_concat(arrays, target).launches) == 1
 
 
-@pytest.mark.parametrize(("rows", "last", "is_spliced"), [(2, 70, True), (3, 70, False), (3, 71, True)])
-def test_a_few_rows_of_wide_elements_pay_for_a_search(rows, last, is_spliced):
-    arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 33, last)]
+@pytest.mark.parametrize(("rows", "last", "is_direct"), [(2, 670, False), (3, 670, True), (3, 671, False)])
+def test_wide_pieces_need_a_few_rows_to_pay_for_a_search(rows, last, is_direct):
+    arrays = [placed(np.arange(rows * n, dtype=np.uint32).reshape(rows, n)) for n in (521, 333, last)]
     (launch,) = check_concat(arrays, "uint32").launches
-    assert launch.spec.is_spliced == is_spliced
+    assert ("in units" in str(launch.detail)) == is_direct
 
 
 def test_wide_strides_give_the_same_results(monkeypatch):

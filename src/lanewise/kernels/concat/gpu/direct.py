@@ -8,21 +8,20 @@ for each. A unit is the widest access that no boundary cuts. For f32 pieces that
     row 0      a a | a b | b b | b b       thread 1 keeps a pointer into a, and one into b
     row 1      a a | a b | b b | b b
 
-Where units would be small but pieces are not, a vector is *spliced* from misaligned loads of two pieces instead.
 Where a row is no multiple of a vector, a few rows together are one *long row* that is. Where the rows are few and an
 outer mode has more, they are fused into one row, and the thread steps down that mode.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import Grid, strided_offset
-from lanewise.core.dtypes import POINTER, S32, U32, UNSIGNED, DType
+from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
-from lanewise.kernels.concat.gpu.direct_moves import Cursor, Splice, Unit, Units
 from lanewise.kernels.concat.gpu.direct_search import Axis, Place
 from lanewise.problem.maps import Computation
 
@@ -41,12 +40,38 @@ class DirectSpec(NamedTuple):
     width: int  # elements in a vector
     unit: int  # elements in a unit
     unroll: int
-    is_spliced: bool
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("split" if self.is_split else "concat", traits, self.threads) as builder:
             _Thread(self).run()
         return builder.finish()
+
+
+class _Cursor(NamedTuple):
+    """Where some neighbouring elements are in each long row."""
+
+    pointer: Value
+    step: Value  # in bytes
+    dtype: DType
+
+    def advanced(self, elements: Value | int) -> _Cursor:
+        return self._replace(pointer=ir.advance(self.pointer, elements, self.dtype))
+
+    def load(self, row: Value, width: int, mask: Value | None) -> Value:
+        return ir.load(self._at(row), 0, self.dtype, width, alignment=width * self.dtype.bytes, mask=mask)
+
+    def store(self, row: Value, value: Value, mask: Value | None) -> None:
+        ir.store(self._at(row), 0, value, alignment=value.width * self.dtype.bytes, mask=mask)
+
+    def _at(self, row: Value) -> Value:
+        return ir.advance(self.pointer, row.to(self.step.dtype).to(S64) * self.step.to(S64), U8)
+
+
+class _Unit(NamedTuple):
+    cursor: _Cursor
+    row: Value  # within the long row
+    numbers: list[Value]
+    is_data: Value | None  # false in the whole's padding
 
 
 class _Thread:
@@ -66,24 +91,45 @@ class _Thread:
         vector = self._column_tile * grid.per_row + place
         with ir.when((ir.thread_index() < grid.count) & (vector < self._vectors)):
             column = vector * spec.width
-            whole, parts = self._whole_cursor(column), self._parts(column)
-            full_rows = (self._rows - parts.last_row + (1 << self._long_shift) - 1) >> self._long_shift
+            whole = self._whole_cursor(column)
+            units = [self._unit(self._axis.place(column + offset)) for offset in range(0, spec.width, spec.unit)]
+            full_rows = (self._rows - units[-1].row + (1 << self._long_shift) - 1) >> self._long_shift
             start, step = self._start, ir.parameter("row_step", U32)
             stop = ir.minimum(start + self._rows_per_block, full_rows)
             with ir.count(start + first_row, stop, step * spec.unroll) as row:
                 rows = [row + step * turn if turn else row for turn in range(spec.unroll)]
-                parts.move(whole, [(each, None if each is row else each < stop) for each in rows])
+                self._move(whole, units, [(each, None if each is row else each < stop) for each in rows])
             with ir.when(first_row.equal(0) & (full_rows - start < self._rows_per_block)):
-                parts.move_last(whole, full_rows, self._rows - (full_rows << self._long_shift))
+                # The array may end inside this vector of the last long row.
+                rows_left = self._rows - (full_rows << self._long_shift)
+                for number, unit in enumerate(units[:-1]):
+                    with ir.when(unit.row.to(S32) < rows_left.to(S32)):
+                        self._move(whole.advanced(number * spec.unit), [unit], [(full_rows, None)])
 
-    def _parts(self, column: Value) -> Units | Splice:
-        spec = self._spec
-        if spec.is_spliced:
-            return self._splice(self._axis.place(column))
-        units = [self._unit(self._axis.place(column + offset)) for offset in range(0, spec.width, spec.unit)]
-        return Units(spec.computation, spec.is_split, spec.unit, units)
+    def _move(self, whole: _Cursor, units: Sequence[_Unit], rows: Sequence[tuple[Value, Value | None]]) -> None:
+        """Load for all the long rows, each of which has a mask, and then store."""
+        size = self._spec.unit
+        if self._spec.is_split:
+            vectors = [whole.load(row, size * len(units), mask) for row, mask in rows]
+            for (row, mask), vector in zip(rows, vectors):
+                for number, unit in enumerate(units):
+                    value = self._apply(unit, vector[number * size : (number + 1) * size])
+                    unit.cursor.store(row, value, ir.all_of([mask, unit.is_data]))
+            return
+        loaded = [
+            [unit.cursor.load(row, size, ir.all_of([mask, unit.is_data])) for unit in units] for row, mask in rows
+        ]
+        for (row, mask), values in zip(rows, loaded):
+            whole.store(row, ir.join([self._apply(unit, value) for unit, value in zip(units, values)]), mask)
 
-    def _whole_cursor(self, column: Value) -> Cursor:
+    def _apply(self, unit: _Unit, value: Value) -> Value:
+        computation = self._spec.computation
+        (result,) = computation.apply([value], unit.numbers)
+        result = ir.fit(result, result.dtype, value.width)
+        # A masked load gives zeros, which a pure move keeps.
+        return result if unit.is_data is None or not computation.cost else ir.select(unit.is_data, result, 0)
+
+    def _whole_cursor(self, column: Value) -> _Cursor:
         spec = self._spec
         dtype = UNSIGNED[spec.whole_bits]
         row_stride, block_stride, *outer = ir.parameters("whole_strides", spec.stride_type, 2 + spec.outer_modes)
@@ -92,19 +138,13 @@ class _Thread:
             offset = offset + self._layout_block.to(spec.stride_type) * block_stride
         return self._cursor(ir.parameter("whole", POINTER), offset, row_stride, dtype)
 
-    def _unit(self, place: Place) -> Unit:
+    def _unit(self, place: Place) -> _Unit:
         is_data = None if self._layout_block is None else self._axis.holds(place)
-        return Unit(
+        return _Unit(
             self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation.number_types), is_data
         )
 
-    def _splice(self, place: Place) -> Splice:
-        spec = self._spec
-        boundary, later = self._axis.boundary_after(place, spec.width)
-        early, late = self._piece_cursor(place), self._piece_cursor(later).advanced(-boundary.to(S32))
-        return Splice(spec.computation, spec.width, early, late, boundary, place.row, later.row)
-
-    def _piece_cursor(self, place: Place) -> Cursor:
+    def _piece_cursor(self, place: Place) -> _Cursor:
         spec, wide, index = self._spec, self._spec.stride_type, place.own_index
         count = 4 + spec.outer_modes + spec.fused
         row_stride, block_stride, *others = (
@@ -119,6 +159,6 @@ class _Thread:
         offset = strided_offset(offset + index.to(wide) * axis_stride, self._outer_digits, others)
         return self._cursor(place.table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
 
-    def _cursor(self, pointer: Value, offset: Value, row_stride: Value, dtype: DType) -> Cursor:
+    def _cursor(self, pointer: Value, offset: Value, row_stride: Value, dtype: DType) -> _Cursor:
         step = (row_stride << self._long_shift.to(row_stride.dtype)) * dtype.bytes
-        return Cursor(ir.advance(pointer, offset, dtype), step, dtype)
+        return _Cursor(ir.advance(pointer, offset, dtype), step, dtype)

@@ -37,7 +37,6 @@ class _Moves(NamedTuple):
     width: int
     unit: int
     unroll: int
-    is_spliced: bool = False
 
 
 def fit_table(pieces: Sequence[Map], space: ConcatSpace, traits: Traits) -> tuple[ConcatSpace, PieceTable]:
@@ -54,15 +53,14 @@ def plan_direct(
     is_idle = len(space.outer) > 1 and _vectors_a_thread(space) < tuning.LEAST_VECTORS
     if is_idle and not (is_batch or _is_tiny(space, traits)):
         return None
-    moves = _choose_moves(space, not (is_split or pieces[0].numbers), traits)
+    moves = _choose_moves(space, traits)
     if moves is None:
         return None
     bits, threads = [view.dtype.bits for view in space.views[:2]], min(tuning.THREADS, traits.block_threads)
     spec = DirectSpec(pieces[0].computation, is_split, bits[0], bits[1], threads, *table, *moves)
     blocks, arguments = _share_out(spec, space, traits)
     arguments |= _locate(spec, space) | number_arguments([piece.numbers for piece in pieces])
-    way = "spliced" if spec.is_spliced else f"in units of {spec.unit}"
-    detail = f"{len(pieces)} pieces in rows of {space.row_length}, vectors of {spec.width}, {way}"
+    detail = f"{len(pieces)} pieces in rows of {space.row_length}, vectors of {spec.width} in units of {spec.unit}"
     return Launch(spec, blocks, arguments, 0, space.views[0].size * sum(bits) // 8, detail)
 
 
@@ -102,7 +100,7 @@ def _whole_starts(space: ConcatSpace) -> int:
     return gcd(*starts)
 
 
-def _choose_moves(space: ConcatSpace, may_splice: bool, traits: Traits) -> _Moves | None:
+def _choose_moves(space: ConcatSpace, traits: Traits) -> _Moves | None:
     """Narrow pieces need this kernel, since each alone would write parts of sectors. Wide ones must gain by it."""
     if _is_tiny(space, traits):
         return _Moves(1, 1, tuning.SMALL_UNROLL)
@@ -118,20 +116,9 @@ def _choose_moves(space: ConcatSpace, may_splice: bool, traits: Traits) -> _Move
     has_few_rows = long_rows * bits < tuning.FEW_COLUMN_BITS
     piece_bytes = (space.block or space.ends[-1] // len(space.ends)) * space.inner.extent * bits // 8
     is_narrow = piece_bytes < (tuning.WIDE_PIECE_BYTES if is_contiguous else 32)
-    has_small_pieces = whole.size * bits < len(space.ends) * tuning.LARGE_PIECE_BYTES * 8
-    wants_splice = has_few_rows and has_small_pieces if is_small else is_narrow and unit * bits < 32
-    if wants_splice and may_splice and is_contiguous and _can_splice(space):
-        return _Moves(space.vector, 1, 1, is_spliced=True)
     if is_narrow or (is_small and is_contiguous and not has_few_rows):
         return _Moves(width, unit, tuning.SMALL_UNROLL if is_small else tuning.SEARCHING_UNROLL)
     return None
-
-
-def _can_splice(space: ConcatSpace) -> bool:
-    """Whether the whole lies in aligned vectors, none of which holds two boundaries."""
-    width = space.vector
-    is_aligned = width * space.views[1].dtype.bits >= 32 and _whole_starts(space) % width == 0
-    return is_aligned and not space.is_blocked and min(space.lengths) >= width
 
 
 def _table_of(space: ConcatSpace, pieces: Sequence[Map], traits: Traits) -> PieceTable:

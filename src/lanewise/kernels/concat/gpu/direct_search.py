@@ -45,8 +45,8 @@ class Axis:
 
     def __init__(self, capacity: int, fused: int, block: Value | None) -> None:
         self._capacity, self._block = capacity, block
-        # The unused word aligns the later arguments. Without it, an aligned concat has 168 instructions, not 144.
-        self._block_size, self._extent, self._inner, _, *self._fused_extents = ir.parameters("axis", U32, 4 + fused)
+        # The unused words align the later arguments. With one fewer, an aligned concat has 168 instructions, not 144.
+        self._block_size, self._extent, _, _, *self._fused_extents = ir.parameters("axis", U32, 4 + fused)
 
     def place(self, column: Value) -> Place:
         has_blocks = bool(self._fused_extents) and self._block is not None
@@ -57,16 +57,3 @@ class Axis:
 
     def holds(self, place: Place) -> Value:
         return place.whole_index < self._extent
-
-    def boundary_after(self, place: Place, width: int) -> tuple[Value, Place]:
-        """For a vector that starts at the place: how many of its elements are that piece's, and what follows them."""
-        is_last = ir.parameter("pieces", U32).equal(place.table.piece + 1)
-        following = Table(self._capacity, ir.select(is_last, 0, place.table.piece + 1))
-        rest = ir.select(is_last, self._extent, following.get("piece_starts", U32)) - place.whole_index
-        distance, zero = ir.minimum(rest * self._inner - place.inner, width), ir.constant(0, U32)
-        carry, fused = is_last & (distance < width), []
-        for digit, extent in zip(place.fused, self._fused_extents):
-            digit += carry.to(U32)
-            carry = digit.equal(extent)
-            fused.append(ir.select(carry, 0, digit))
-        return distance, Place(following, zero, zero, zero, fused, place.row + carry.to(U32))

@@ -11,10 +11,9 @@ LAUNCH_BOUNDARIES = 131072
 
 # The direct kernel.
 WIDE_PIECE_BYTES = 1024  # a piece this wide is moved alone: 1.10 at 2 KB, but 4.4 at 30 bytes
-# A column of fewer bits cannot pay for a search for each unit. In 6 MB, three rows of s32 take 0.9 of torch's time
-# in units and 1.3 spliced, but one row 2.2 and 1.15.
+# A column of fewer bits cannot pay for a search for each unit, so wide pieces are then maps. In 6 MB, three rows of s32
+# take 0.9 of torch's time here, but one row 2.2.
 FEW_COLUMN_BITS = 96
-LARGE_PIECE_BYTES = 655360  # repays a map of its own: four in 9 MB take 0.58 of torch's time, and 1.04 spliced
 ALIGNED_UNROLL = 2  # rows in flight; 256 KB take 1.12, and 1.62 with 8
 SMALL_UNROLL = 4
 SEARCHING_UNROLL = 8  # where the search is dear: 400 pieces take 1.04, 1.08 with 4 and 1.92 with 1
