@@ -21,6 +21,7 @@ MAX_RANK = 12
 ALIGNMENT = 16  # plans know an address modulo this many bytes; new arrays and scratch start on a multiple
 LOW_ADDRESSES = 1 << 40  # up to here, what is given as an address may be a view's offset from a null pointer
 SCRATCH = -1  # the slot of a schedule's scratch memory
+COORDINATE = 1 << 40  # the slot of a view without memory, each of whose elements is its own offset
 
 Digit = tuple[int, int]  # (size, stride in elements)
 Aliases = frozenset[tuple[int, int]]  # the slots of each output and input that are the very same view

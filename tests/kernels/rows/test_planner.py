@@ -9,7 +9,8 @@ from support.quantization import assert_quantized, sample, spread
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 
 import lanewise as lw
-from lanewise.core.dtypes import F32, named
+from lanewise.core.dtypes import F32, S64, U32, named
+from lanewise.core.view import COORDINATE, strided
 from lanewise.formula.tracing import trace
 from lanewise.kernels.plan import plan
 from lanewise.problem import Problem, QuantisedStore, Store
@@ -80,6 +81,21 @@ def test_grouped_inputs_are_read_in_place(where, order, sides):
     run_schedule(where, schedule, [x, scales], [out.array])
     scaled = x * spread(scales, sides, shape)
     np.testing.assert_array_equal(out.checked(), scaled - scaled.max(-1, keepdims=True))
+
+
+@pytest.mark.parametrize("where", PLANNERS)
+@pytest.mark.parametrize(
+    ("dtype", "strides", "offset"), [(U32, (0, 0, 1), 0), (U32, (5, 1, 0), 3), (S64, (1, 700, -3), 1 << 35)]
+)
+def test_a_coordinate_is_its_own_offset(where, dtype, strides, offset):
+    shape = (3, 5, 203)
+    x, out = np.random.default_rng(0).integers(-999, 999, shape, np.int32), Guarded(shape, np.int64)
+    inputs = view_of(x, 0), strided(dtype, shape, strides, COORDINATE, offset=offset)
+    formula = trace(lambda x, place: place + lw.math.row_max(x + place), 2)
+    problem = Problem(shape, formula, inputs, (Store(view_of(out.array, 1), S64),), TYPING)
+    run_schedule(where, plan(problem, traits_of(where)), [x], [out.array])
+    places = offset + np.tensordot(strides, np.indices(shape), 1)
+    np.testing.assert_array_equal(out.checked(), places + (x + places).max(-1, keepdims=True))
 
 
 @pytest.mark.parametrize("where", PLANNERS)

@@ -7,7 +7,7 @@ from math import gcd
 from typing import Literal
 
 from lanewise.core.traits import GPU_LINE_BYTES, SECTOR_BITS, Traits
-from lanewise.core.view import ALIGNMENT, Digit, View
+from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, View
 from lanewise.kernels.rows.spec import Access, GroupedAxis, TileShape
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
@@ -31,6 +31,9 @@ class Accesses:
 
     def of(self, column: int) -> Access:
         view, (rows, columns, *_) = self._views[column], self._matrices.modes
+        if view.slot == COORDINATE:
+            step = columns.strides[column] if columns.strides[column] in (0, 1) else None
+            return Access(column, view.dtype, "coordinate", view.dtype.bytes, is_late=True, step=step)
         pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
         is_output = 0 <= column - len(self._problem.inputs) < len(self._problem.outputs)
         grouped = {axis.coordinate: digits for axis, digits in self._grouped.items() if axis.view == column}
@@ -79,4 +82,4 @@ class Accesses:
         may_wait = (
             self._traits.kind == "gpu" and self._shape.rows == 1 and self._problem.computation.formula.has_statistics
         )
-        return access._replace(is_late=is_shared and may_wait)
+        return access._replace(is_late=access.is_late or (is_shared and may_wait))

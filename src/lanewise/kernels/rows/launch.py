@@ -15,7 +15,7 @@ from lanewise.core.dtypes import BF16, F16, F32, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
-from lanewise.core.view import Digit, View
+from lanewise.core.view import COORDINATE, Digit, View
 from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
@@ -73,17 +73,18 @@ class Candidate:
         self._extents = rows.extent, columns.extent
         spans = {each: matrices.spans(each) for each in self._statistics if not (each in known or each.is_of_tensor)}
         self.is_crossed = rows.extent > 1 < columns.extent and any(
-            down == 1 and across not in (0, 1) for down, across in zip(rows.strides[: len(arrays)], columns.strides)
+            down == 1 and across not in (0, 1) and view.slot != COORDINATE
+            for view, down, across in zip(arrays, rows.strides, columns.strides)
         )
         is_identity = problem.computation.formula == IDENTITY
         demand = tiling.Demand(
             self._extents,
             list(spans.values()),
             size=prod(problem.shape),
-            widest_bytes=max(view.dtype.bytes for view in arrays),
+            widest_bytes=max((view.dtype.bytes for view in arrays if view.slot != COORDINATE), default=4),
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
-            is_heavy=sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in problem.inputs) > 1,
+            is_heavy=sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in problem.arrays) > 1,
             reads_columns=any(matrices.spans(each) == (WHOLE, 1) for each in self._given),
             has_atomic_rows=bool(atomic and atomic.mode),
             has_nibbles=any(output.view.dtype.bits == 4 for output in problem.outputs),
@@ -141,7 +142,7 @@ class Candidate:
         if mode == 0 and any(map(self.accesses.cuts_sectors, self.accesses.results())):
             return False
         panels, length = prod(self.grid.tiles[1:]), self._extents[mode]
-        panel_bytes = length * self._shape.extents[1 - mode] * sum(view.dtype.bytes for view in problem.inputs)
+        panel_bytes = length * self._shape.extents[1 - mode] * sum(view.dtype.bytes for view in problem.arrays)
         return tiling.atomics_pay(mode, length, panels, panel_bytes, traits)
 
     @cached_property
@@ -257,7 +258,7 @@ class Candidate:
     def _arguments(self, views: list[View]) -> dict[str, Sequence[ir.Entry]]:
         problem, grid = self.problem, self.grid
         arguments: dict[str, Sequence[ir.Entry]] = {
-            "views": list(map(ir.Address.of, views)),
+            "views": [0 if view.slot == COORDINATE else ir.Address.of(view) for view in views],
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._matrices.modes],
             "extents": self._extents,
             "tiles": ir.pack_radices(grid.tiles[:-1]),
@@ -268,6 +269,7 @@ class Candidate:
             "row_length_f64": [float(problem.shape[-1])],
         }
         arguments |= {f"split_bytes_{column}": [ir.Address.of(view)] for column, view in self.split_bytes.items()}
+        arguments |= {f"origin_{column}": [view.offset] for column, view in enumerate(views) if view.slot == COORDINATE}
         if self._atomic:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(problem.numbers)}

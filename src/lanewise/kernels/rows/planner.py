@@ -154,7 +154,7 @@ class _Planner:
 
     def _through_temporary(self, problem: Subproblem, output: Output, known: Known, purpose: str) -> None:
         """The temporary's axes lie in the order of the largest input's."""
-        like = max(problem.inputs, key=lambda view: (sum(map(bool, strides_of(view))), view.dtype.bits), default=None)
+        like = max(problem.arrays, key=lambda view: (sum(map(bool, strides_of(view))), view.dtype.bits), default=None)
         order = like and sorted(range(len(problem.shape)), key=lambda axis: -abs(strides_of(like)[axis]))
         stand_in = output._replace(view=self._temporaries.stand_in_for(output.view, purpose, order))
         outputs = tuple(stand_in if each is output else each for each in problem.outputs)
@@ -168,7 +168,7 @@ class _Planner:
                 if statistic.kind != "amax" and statistic not in known:
                     self._make_known(problem, statistic, known)
             self._plan(problem, known)
-        elif any(_may_be_same(first.view, view) for view in problem.inputs):
+        elif any(_may_be_same(first.view, view) for view in problem.arrays):
             self._through_temporary(problem, first, known, "a result that may overwrite an input")
         else:
             self._plan(problem._replace(outputs=(first,)), known)

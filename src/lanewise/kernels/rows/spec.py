@@ -56,13 +56,17 @@ class TileShape(NamedTuple):
 
 
 class Access(NamedTuple):
-    """How a view's elements lie: side by side along the columns or the rows, one for a whole vector, or anyhow."""
+    """How a view's elements lie: side by side along the columns or the rows, one for a whole vector, or anyhow.
+
+    A coordinate's lie nowhere, and are computed.
+    """
 
     view: int
     dtype: DType
-    pattern: Literal["columns", "rows", "same", "scattered"]
+    pattern: Literal["columns", "rows", "same", "scattered", "coordinate"]
     alignment: int  # in bytes, of a thread's run; 0 if a run of 4-bit elements may start or end inside a byte
     is_late: bool = False  # it is read when it is first used, rather than at the start
+    step: int | None = None  # of a coordinate from column to column, if it is 0 or 1
 
 
 class GroupedAxis(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.space import Mode, fuse
-from lanewise.core.view import View
+from lanewise.core.view import COORDINATE, View
 from lanewise.formula.tracing import STATISTICS, Formula
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Kind, Output, Statistic
@@ -33,6 +33,11 @@ class Subproblem(NamedTuple):
     # Statistics that are themselves the results. The tensor's is left as a partial result for each block.
     reduced: tuple[tuple[Statistic, Table], ...] = ()
 
+    @property
+    def arrays(self) -> list[View]:
+        """The inputs that have memory."""
+        return [view for view in self.inputs if view.slot != COORDINATE]
+
     def reducing(self, arrays: Mapping[Statistic, View]) -> Subproblem:
         """The subproblem of leaving these statistics in these arrays."""
         tables = [Table.of(view, len(self.shape)) for view in arrays.values()]
@@ -57,7 +62,8 @@ class Subproblem(NamedTuple):
         positions = argument_positions(formula, places)
         return Needs(
             sorted(found, key=lambda each: (reduced_step(formula, each.step, each.kind), each.kind, each)),
-            {view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions},
+            {view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions}
+            & set(self.arrays),
         )
 
     def tables(self) -> list[Table]:
@@ -111,7 +117,8 @@ def as_matrices(problem: Subproblem, reduced: Sequence[int], strides: Sequence[S
 
     def weight(column: int) -> int:
         view = views[column]
-        return view.dtype.bits * all(stride or extent == 1 for stride, extent in zip(strides[column], problem.shape))
+        is_full = all(stride or extent == 1 for stride, extent in zip(strides[column], problem.shape))
+        return view.dtype.bits * (is_full and view.slot != COORDINATE)
 
     def pace(mode: Mode) -> tuple[bool, int]:
         return mode.extent == 1 or not mode.strides[leader], abs(mode.strides[leader])

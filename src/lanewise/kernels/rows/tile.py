@@ -176,7 +176,17 @@ class Tile:
         loaded = self.read(access, [cell for cell in self.cells if cell[0] < rows])
         return {(row, vector): loaded[row % rows, vector].bits_as(access.dtype) for row, vector in self.cells}
 
+    def _coordinate(self, access: Access, cell: Cell) -> Value:
+        first = self.index(access.view, self.rows[cell[0]], self.columns[cell[1]]).to(access.dtype)
+        first = first + ir.parameter(f"origin_{access.view}", access.dtype)
+        if access.step != 0:
+            places = ir.vector(range(self.spec.shape.width), access.dtype)
+            first = first + (places if access.step else places * self._stride(access.view, 1).to(access.dtype))
+        return first.bits_as(access.dtype.raw)
+
     def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
+        if access.pattern == "coordinate":
+            return {cell: self._coordinate(access, cell) for cell in wanted}
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
         if access.pattern == "columns":
             return {cell: self.row_run(access, cell).load(raw, piece) for cell in wanted}
