@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
 from lanewise.core.dtypes import C128, F32, U64, DType
-from lanewise.core.view import View
+from lanewise.core.view import COORDINATE, View
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.formula.typed import TypedFormula, compute, typed_formula
 from lanewise.ir import Value
@@ -48,6 +48,16 @@ class Map(NamedTuple):
     outputs: tuple[View, ...]
     numbers: tuple[int, ...] = ()  # for each of the computation's numbers, its position among the call's
     among: int = 0  # the elements of all the maps that share a launch with this one, if there are others
+
+    @property
+    def arrays(self) -> tuple[View, ...]:
+        """The views that have memory: the outputs, and then such inputs."""
+        return (*self.outputs, *[view for view in self.inputs if view.slot != COORDINATE])
+
+    @property
+    def coordinates(self) -> dict[int, View]:
+        """The inputs that have none, by their place among the inputs."""
+        return {place: view for place, view in enumerate(self.inputs) if view.slot == COORDINATE}
 
 
 def stores_of(problem: Problem) -> tuple[Store | QuantisedStore, ...]:

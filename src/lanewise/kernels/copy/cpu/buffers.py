@@ -60,8 +60,14 @@ def lay_buffers(tile: TileShape, traits: Traits) -> Buffers:
     operands = tile.operands._replace(accesses=tuple(accesses))
     for column, (cover, slots) in covers.items():
         _reserve(memory, operands, column, cover, slots)
+    for column, counter in enumerate(operands.counters, len(accesses)):
+        row_strides.append([mode.strides[column] for mode in tile.modes])
+        if counter.way == "listed":
+            run = [Level(mode.extent, 1, [mode.strides[column]]) for mode in tile.modes[: tile.run + 1]]
+            memory.add_table(f"counts{column}", run)
+            memory.reserve(8 * BUFFER_SLACK)
     rows = [Level(mode.extent, 1, [*strides, mode.field]) for mode, *strides in zip(tile.modes, *row_strides)]
-    row_count = memory.add_table("rows", rows[tile.run + 1 :], len(accesses) + 1)
+    row_count = memory.add_table("rows", rows[tile.run + 1 :], operands.row_columns)
     memory.arguments["rows_ahead"] = (min(ceil_divide(_AHEAD_BYTES, tile.run_bytes), row_count),)
     memory.arguments.update(is_unbuffered=(tile.is_unbuffered,), is_output_dense=(_is_output_dense(tile),))
     return Buffers(operands, memory.arguments, memory.size, any(cover.panel_rows for cover, _ in covers.values()))

@@ -30,7 +30,7 @@ from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.elements import elements_to_line, read
 from lanewise.kernels.copy.cpu.lookup import LookedUp
-from lanewise.kernels.copy.cpu.loop import Run, VectorLoop, declare_numbers
+from lanewise.kernels.copy.cpu.loop import Count, Run, VectorLoop, declare_numbers
 from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, RunShape, Windows
@@ -68,7 +68,9 @@ class _Walker:
         self.pointers = ir.parameters("pointers", POINTER, len(self.accesses))
         self.run: RunShape[Value] = declare("run", RunShape)
         self.windows: Windows[Value] = declare("windows", Windows)
-        self.rows = Table("rows", len(self.accesses) + 1)
+        self.rows = Table("rows", self.operands.row_columns)
+        self.counters = dict(enumerate(self.operands.counters, len(self.accesses)))
+        self.counts = {column: Table(f"counts{column}") for column, c in self.counters.items() if c.way == "listed"}
         staged = [column for column, access in enumerate(self.accesses) if isinstance(access.way, Microtile)]
         self.stagers = {column: self._stager(column) for column in staged}
 
@@ -79,7 +81,8 @@ class _Walker:
 
     def walk(self) -> None:
         with once_a_thread():
-            fill_tables([self.rows, *[table for stager in self.stagers.values() for table in stager.tables]])
+            staging = [table for stager in self.stagers.values() for table in stager.tables]
+            fill_tables([self.rows, *staging, *self.counts.values()])
             if isinstance(self.computation, LookedUp):
                 self.computation.fill(declare_numbers(self.computation))
         tile_count, per_task = ir.parameters("tiles", U32, 2)
@@ -172,7 +175,11 @@ class _Walker:
                 )
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
-        loop = VectorLoop(self.computation, runs[len(outputs) :], declare_numbers(self.computation), outputs, mask)
+        inputs: list[Run | Count | Value] = [*runs[len(outputs) :]]
+        for column, counter in self.counters.items():
+            first = (origins[column] + offsets[column]).to(counter.dtype)
+            inputs.insert(counter.place, first if counter.way == "constant" else Count(first, self.counts.get(column)))
+        loop = VectorLoop(self.computation, inputs, declare_numbers(self.computation), outputs, mask)
         loop.apply(*self._share(place, outputs[0]))
 
     def _share(self, place: _Place, leader: Run) -> tuple[Value, Value]:

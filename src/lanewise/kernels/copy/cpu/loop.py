@@ -18,6 +18,7 @@ from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.ir import Entry, Number, Value
 from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, copy_bytes, elements_to_line, line_elements
+from lanewise.kernels.copy.cpu.tables import Table
 from lanewise.problem.maps import Computation
 
 BUFFER_SLACK = 64  # elements by which a step may overrun a buffer
@@ -42,6 +43,19 @@ class Run(NamedTuple):
         if self.ahead is not None:
             for line in range(0, width, line_elements(self.dtype)):
                 ir.prefetch(address_of(address_of(self.pointer, self.ahead + line, self.dtype), position, self.dtype))
+
+
+class Count(NamedTuple):
+    """A coordinate along a run: it goes up by one from `first`, unless a table lists what each element adds to that."""
+
+    first: Value
+    gains: Table | None
+
+    def at(self, position: Value, width: int) -> Value:
+        dtype = self.first.dtype
+        if self.gains:
+            return self.first + ir.load(self.gains.address(self.gains.start), position, S64, width).to(dtype)
+        return self.first + position.to(dtype) + ir.vector(range(width), dtype)
 
 
 def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Traits) -> bool:
@@ -76,7 +90,7 @@ class VectorLoop:
     def __init__(
         self,
         computation: Computation,
-        inputs: Sequence[Run | Value],
+        inputs: Sequence[Run | Count | Value],
         numbers: Sequence[Run | Value],
         outputs: Sequence[Run],
         mask: Run | Value | None = None,
@@ -84,7 +98,8 @@ class VectorLoop:
         self._computation, self._inputs, self._numbers = computation, inputs, numbers
         self._outputs, self._mask = outputs, mask
         # A formula works on 32 bits or more. A light step makes a cache line if the registers allow.
-        lanes = ir.traits().vector_bytes // max(4, *[operand.dtype.bytes for operand in (*inputs, *outputs)])
+        sizes = [operand.dtype.bytes for operand in (*inputs, *outputs) if not isinstance(operand, Count)]
+        lanes = ir.traits().vector_bytes // max(4, *sizes)
         if computation.cost < _LIGHT_COST:
             self._width = min(4 * lanes if computation.cost else CPU_LINE_BYTES, line_elements(outputs[0].dtype))
             self._part_width = self._width
@@ -121,10 +136,12 @@ class VectorLoop:
         return is_streaming
 
     def _results(self, position: Value, width: int, source: Callable[[Run], Value]) -> list[Value]:
-        inputs, numbers = (
-            [each if isinstance(each, Value) else ir.load(source(each), 0, each.dtype, width) for each in operands]
-            for operands in ([_as_bits(each) for each in self._inputs], self._numbers)
-        )
+        def read(operand: Run | Count | Value) -> Value:
+            if isinstance(operand, Count):
+                return operand.at(position, width)
+            return operand if isinstance(operand, Value) else ir.load(source(operand), 0, operand.dtype, width)
+
+        inputs, numbers = [read(_as_bits(each)) for each in self._inputs], [read(each) for each in self._numbers]
         results = [ir.fit(result, result.dtype, width) for result in self._computation.apply(inputs, numbers)]
         if isinstance(self._mask, Run):
             keep = ir.load(self._mask.pointer, position, S8, width)
@@ -174,5 +191,5 @@ class VectorLoop:
                 copy_bytes(run.address(position), buffer, count * run.dtype.bits >> 3, widths)
 
 
-def _as_bits(operand: Run | Value) -> Run | Value:
+def _as_bits(operand: Run | Count | Value) -> Run | Count | Value:
     return operand._replace(dtype=operand.dtype.raw) if isinstance(operand, Run) else operand

@@ -20,7 +20,7 @@ from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.pairs import in_pairs_if_quicker
 from lanewise.kernels.copy.cpu.parts import box_of_data
 from lanewise.kernels.copy.cpu.records import words_of
-from lanewise.kernels.copy.cpu.spec import Access, Operands, RunShape, Windows
+from lanewise.kernels.copy.cpu.spec import Access, Counter, Operands, RunShape, Windows
 from lanewise.kernels.copy.cpu.tiling import LONG_RUN_BYTES, SHORT_RUN_BYTES, Tiling, lies_along, tiles_per_task
 from lanewise.problem.maps import Computation
 
@@ -34,17 +34,18 @@ class Request(NamedTuple):
     """All that a plan depends on, but for its space."""
 
     computation: Computation
-    dtypes: tuple[DType, ...]  # of the outputs, and then the inputs
+    dtypes: tuple[DType, ...]  # of the outputs, and then the inputs that have memory
     slots: tuple[int, ...]
     output_count: int
     numbers: tuple[int, ...]
     misalignment: int  # of the first output
     is_large: bool
     traits: Traits
+    counted: tuple[tuple[int, DType], ...]  # the inputs that are coordinates: each one's place among all, and its type
 
 
 def _is_move(request: Request, space: Space) -> bool:
-    is_simple = not (request.computation.cost or space.bounds or space.folds)
+    is_simple = not (request.computation.cost or request.counted or space.bounds or space.folds)
     return is_simple and (request.output_count, len(request.dtypes)) == (1, 2) and request.dtypes[0].bits > 4
 
 
@@ -78,7 +79,9 @@ class Plan:
         self.request, self.space, self.dtypes, self.output_count = request, space, request.dtypes, request.output_count
         self.extents, self.run, self.crossing = tiling
         self.box, self.folded = box_of_data(space), {fold.column for fold in space.folds}
-        self.coordinates = sorted({b.coordinate for b in space.bounds} | {f.coordinate for f in space.folds})
+        counted = range(len(self.dtypes), len(self.dtypes) + len(request.counted))
+        self.coordinates = sorted({*counted, *[each.coordinate for each in (*space.bounds, *space.folds)]})
+        self.counters = tuple([self._counter(column, *each) for column, each in zip(counted, request.counted)])
         self.accesses = [self._access(column) for column in range(len(self.dtypes))]
         if space.bounds:
             self.accesses.append(Access(U8, Microtile(), is_bounded=self.box is None))
@@ -92,7 +95,8 @@ class Plan:
         self.arguments = loop_arguments(request.numbers, self.dtypes[0], is_aligned, self.is_streaming)
         self.fields = self._pack_digits()
         operands, tables, self.shared_bytes, self.has_panels = self._buffers()
-        self.spec = CopySpec(in_pairs_if_quicker(request.computation, self.dtypes), operands)
+        types = (*self.dtypes, *[counter.dtype for counter in self.counters])
+        self.spec = CopySpec(in_pairs_if_quicker(request.computation, types), operands)
         self.element_work = self._element_work(operands)
         self.cuts = self._cuts(self._guide(operands.accesses[: len(self.dtypes)]))
         self.arguments.update(tables, lookup_table=(self.shared_bytes,), **self._operand_arguments())
@@ -154,6 +158,12 @@ class Plan:
         return Access(
             dtype, "direct" if lies_along(run, column) and not (is_input and dtype.bits == 4) else Microtile()
         )
+
+    def _counter(self, column: int, place: int, dtype: DType) -> Counter:
+        run = self.space.modes[: self.run + 1]
+        if not any([mode.strides[column] for mode in run]):
+            return Counter(place, dtype, "constant")
+        return Counter(place, dtype, "direct" if lies_along(run, column) else "listed")
 
     def _meets_padding(self, column: int) -> bool:
         return self.box is None or any([self.space.modes[place].strides[column] for place in self.box])
@@ -231,7 +241,9 @@ class Plan:
                 TileMode(extent, box.get(place, 0), field, tuple(strides if extent > 1 else [0] * len(strides)))
             )
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
-        operands = Operands(tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._is_plain())
+        operands = Operands(
+            tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._is_plain(), self.counters
+        )
         even = tuple(
             [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
         )

@@ -21,11 +21,15 @@ _MANY_TILES = 16  # with this many along a mode, it hardly counts by how much th
 
 def plan_launches(problem: Map, traits: Traits) -> list[Launch]:
     launches = []
-    for computation, inputs, outputs, numbers, _ in with_like_outputs(looked_up_if_quicker(problem, traits)):
-        views, is_large = (*outputs, *inputs), outgrows_cache(inputs, outputs, traits)
+    for part in with_like_outputs(looked_up_if_quicker(problem, traits)):
+        views, outputs, coordinates = part.arrays, len(part.outputs), part.coordinates
+        is_large = outgrows_cache(views[outputs:], part.outputs, traits)
         dtypes, slots = tuple([view.dtype for view in views]), tuple([view.slot for view in views])
-        request = Request(computation, dtypes, slots, len(outputs), numbers, views[0].misalignment, is_large, traits)
-        for space in interior_and_edges(normalise(views)):
+        counted = tuple([(place, view.dtype.raw) for place, view in coordinates.items()])
+        request = Request(
+            part.computation, dtypes, slots, outputs, part.numbers, views[0].misalignment, is_large, traits, counted
+        )
+        for space in interior_and_edges(normalise([*views, *coordinates.values()])):
             launches.append(_plan_for(request, space).launch(space))
     return launches
 

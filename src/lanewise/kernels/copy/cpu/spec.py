@@ -23,14 +23,28 @@ class Access(NamedTuple):
         return bool(self.folds) or self.is_bounded
 
 
+class Counter(NamedTuple):
+    """An input that is a coordinate. Along the run it counts up by one ("direct"), is "constant", or is "listed"."""
+
+    place: int  # among the formula's inputs
+    dtype: DType
+    way: Literal["direct", "constant", "listed"]
+
+
 class Operands(NamedTuple):
-    """The kernel's columns are the outputs, the inputs, a mask if there are bounds, and then the coordinates."""
+    """The kernel's columns are the outputs, the arrays read, a mask if there are bounds, and then the coordinates."""
 
     accesses: tuple[Access, ...]
     output_count: int
     coordinate_count: int
     bounds: tuple[int, ...]  # the coordinate of each
     is_plain: bool  # a move to a direct output, which a launch may put in the place of the input's buffer
+    counters: tuple[Counter, ...]  # they are the first of the coordinates
+
+    @property
+    def row_columns(self) -> int:
+        """A row's entry holds its offsets in the accesses and the counters, and then its packed digits."""
+        return len(self.accesses) + len(self.counters) + 1
 
     @property
     def mask(self) -> int | None:

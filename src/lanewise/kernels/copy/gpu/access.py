@@ -10,7 +10,7 @@ from lanewise.blocks.packing import half_of, unpack
 from lanewise.blocks.swizzle import swizzled
 from lanewise.blocks.tables import find_piece
 from lanewise.blocks.vectors import load_elements, load_vector, realign, store_vector, vector_elements
-from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED
+from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED, DType
 from lanewise.ir import Value
 from lanewise.ir.division import divide_small, small_reciprocal
 from lanewise.kernels.copy.gpu.spec import Access, CopySpec, Staged
@@ -129,6 +129,8 @@ class Vector:
 
     def read(self, access: Access, mask: Value | None) -> Value:
         """The vector's elements; of those that are the same, only the first."""
+        if access.coordinate_type:
+            return self._count(access, access.coordinate_type)
         bits = self._tile.spec.bits[access.view]
         if access.pattern in ("broadcast", "scattered") or self.width == 1:
             return self._read_elements(access, bits, mask)
@@ -155,6 +157,12 @@ class Vector:
             store_vector(tile.pointer(access.view), index, bits, value)
         else:
             ir.store(tile.pointer(access.view), index, value)
+
+    def _count(self, access: Access, dtype: DType) -> Value:
+        if access.pattern in ("broadcast", "scattered"):
+            width = self.width if access.pattern == "scattered" else 1
+            return self._index(access, width, is_contiguous=False)[:: access.repeat].to(dtype)
+        return self._index(access, 1, is_contiguous=True).to(dtype) + ir.vector(range(self.width), dtype)
 
     def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
         width = self.width if access.pattern == "scattered" else 1

@@ -76,8 +76,8 @@ class _Planner:
 
     def __init__(self, problem: Map, traits: Traits) -> None:
         self.problem, self.traits = problem, traits
-        self.views = (*problem.outputs, *problem.inputs)
-        space = normalise([from_aligned_address(view) for view in self.views])
+        self.views = problem.arrays
+        space = normalise([*map(from_aligned_address, self.views), *problem.coordinates.values()])
         self.bits = bits = tuple([view.dtype.bits for view in self.views])
         self.outputs = len(problem.outputs)
         self.tiling = choose_tiling(space, bits, problem, traits)
@@ -99,7 +99,11 @@ class _Planner:
             Access(column, pattern_of(space, run, column, self.bits[column], column < self.outputs), stages.get(column))
             for column in range(len(views))
         ]
-        phases = [self._add_phase(0, run, self.tiling.unroll, accesses[self.outputs :], accesses[: self.outputs])]
+        reads, coordinates = accesses[self.outputs :], self.problem.coordinates
+        for column, (place, view) in enumerate(coordinates.items(), len(views)):
+            pattern = pattern_of(space, run, column, 8, is_written=False)  # as bytes: no vector is too wide to count
+            reads.insert(place, Access(column, pattern, coordinate_type=view.dtype.raw))
+        phases = [self._add_phase(0, run, self.tiling.unroll, reads, accesses[: self.outputs])]
         for column, stage in stages.items():
             if column < self.outputs:
                 phases.append(self._add_copy_out(len(phases), stage))
@@ -108,7 +112,8 @@ class _Planner:
         for name, indices, extents in self.walks:
             strides = [self.strides[index] for index in indices] or [[0] * len(self.bases)]
             self.arguments |= walk_arguments(name, [extents[index] for index in indices], strides)
-        index_type = S32 if max([abs(start) + length for start, length in spans]) < NARROW_REACH else S64
+        reaches = [abs(start) + length for start, length in (*spans, *map(_span_in_vectors, coordinates.values()))]
+        index_type = S32 if max(reaches) < NARROW_REACH else S64
         self.arguments |= {
             "views": [Address(view.slot, -view.misalignment) for view in views],
             "bases": self.bases,

@@ -1,7 +1,8 @@
 """All that shapes the copy kernel's code. Extents, strides, the tile's size and the numbers are launch arguments.
 
-Columns are numbered: the outputs, the inputs, the space's coordinates, and then those that the planner adds, which are
-the offsets in shared memory and the positions by which a tile at the end of a mode knows where to stop.
+Columns are numbered: the outputs, the inputs that have memory, those that are coordinates, the space's own coordinates,
+and then those that the planner adds, which are the offsets in shared memory and the positions by which a tile at the
+end of a mode knows where to stop.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class Access(NamedTuple):
     pattern: Pattern
     stage: Staged | None = None
     repeat: int = 1  # scattered elements come in runs of this many that are the same
+    coordinate_type: DType | None = None  # of an input that has no memory, whose elements are their own offsets
 
 
 class Phase(NamedTuple):
@@ -48,7 +50,7 @@ class Phase(NamedTuple):
 
 class CopySpec(NamedTuple):
     computation: Computation
-    bits: tuple[int, ...]  # of each view's elements
+    bits: tuple[int, ...]  # of each array's elements
     index_type: DType  # 32 bits when offsets fit: GPUs emulate 64-bit arithmetic
     threads: int
     columns: int

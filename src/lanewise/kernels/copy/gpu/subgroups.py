@@ -116,7 +116,7 @@ class ElementwiseSpec(NamedTuple):
 def plan_by_subgroups(problem: Map, traits: Traits) -> Launch | None:
     """None unless the device has sub-group block accesses, and the map suits them."""
     views = (*problem.outputs, *problem.inputs)
-    if not traits.has_subgroup_accesses or any(view.dtype.bits < 8 for view in views):
+    if not traits.has_subgroup_accesses or problem.coordinates or any(view.dtype.bits < 8 for view in views):
         return None
     space = normalise(views)
     if space.bounds or space.folds or space.size > ir.MAX_BLOCKS * traits.warp_size:
