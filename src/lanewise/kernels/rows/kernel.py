@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from lanewise import ir
+from lanewise.blocks.accumulation import Accumulator
 from lanewise.blocks.collectives import DoubleBuffers, block_reduce
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.traits import Traits
@@ -29,7 +30,7 @@ from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.prefetching import prefetch
 from lanewise.kernels.rows.recipes import encode
-from lanewise.kernels.rows.reduction import OPERATORS, Accumulator, Reducer
+from lanewise.kernels.rows.reduction import OPERATORS, Reducer
 from lanewise.kernels.rows.scales import Scales
 from lanewise.kernels.rows.spec import RowsSpec
 from lanewise.kernels.rows.tables import clear_padding, record_cells
@@ -105,14 +106,15 @@ class _Body:
         spec = self._spec
         for index, reduction in enumerate(spec.reductions):
             if reduction.source == "partials" and reduction.access:
-                total = Accumulator(reduction)
+                total = Accumulator(OPERATORS[reduction.kind], reduction.dtype)
                 with ir.count(ir.thread_index(), ir.parameter(f"partials_{index}", U32), spec.shape.threads) as place:
                     total.add(ir.load(pointer(spec, reduction.access.view), place, reduction.dtype))
                 result = block_reduce(total.result(), OPERATORS[reduction.kind], spec.shape.threads, self._buffers)
                 self._held[index] = dict.fromkeys(spec.shape.cells, result)
 
     def _reduce_in_loop(self, index: int) -> None:
-        total = Accumulator(self._spec.reductions[index], self._reducers[index].width)
+        reduction = self._spec.reductions[index]
+        total = Accumulator(OPERATORS[reduction.kind], reduction.dtype, self._reducers[index].width)
 
         def reduce(tile: Tile) -> None:
             evaluation = TileEvaluation(tile, self._reducers, terms_of=[index])

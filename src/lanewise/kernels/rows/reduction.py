@@ -14,6 +14,7 @@ from functools import partial
 from typing import TypeAlias
 
 from lanewise import ir
+from lanewise.blocks.accumulation import pairwise_total
 from lanewise.blocks.collectives import MAXIMUM, SUM, Allocator, Operator, block_reduce, warp_reduce
 from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
 from lanewise.core.integers import ceil_power_of_two
@@ -39,44 +40,9 @@ def _larger_magnitude(a: Value, b: Value) -> Value:
 OPERATORS: dict[Kind, Operator] = {"sum": SUM, "max": MAXIMUM, "amax": Operator(_larger_magnitude, lambda dtype: 0)}
 
 
-class Accumulator:
-    """A reduction that a loop adds to.
-
-    Within a tile, terms are added pairwise. In a loop the rounding errors would grow with the number of trips, so a
-    float sum is compensated: a second register collects what each addition has rounded away. That register is kept out
-    of the running sum, which Kahan's is not, so that an infinite sum does not turn into NaN.
-    """
-
-    def __init__(self, reduction: Reduction, width: int = 1) -> None:
-        self._operator = OPERATORS[reduction.kind]
-        identity = ir.constant(self._operator.identity(reduction.dtype), reduction.dtype, width)
-        self._total = ir.Variable(identity)
-        self._lost = ir.Variable(identity) if reduction.kind == "sum" and reduction.dtype.is_float else None
-
-    def add(self, term: Value) -> None:
-        before = self._total.get()
-        after = self._operator.combine(before, term)
-        self._total.set(after)
-        if self._lost:
-            self._lost.set(self._lost.get() + (term - (after - before)))
-
-    def result(self) -> Value:
-        if not self._lost:
-            return self._total.get()
-        total, lost = self._total.get(), self._lost.get()
-        return ir.select(abs(lost) < math.inf, total + lost, total)
-
-
 def is_compared_as_bits(dtype: DType) -> bool:
     """Whether an array's amax is best taken of its elements as they are stored, in half the registers."""
     return dtype in (BF16, F16) and (ir.traits().kind == "cpu" or ir.traits().has_paired_minimum)
-
-
-def _pairwise(operator: Operator, values: Sequence[Value]) -> Value:
-    if len(values) == 1:
-        return values[0]
-    half = len(values) // 2
-    return operator.combine(_pairwise(operator, values[:half]), _pairwise(operator, values[half:]))
 
 
 def _within_vectors(operator: Operator, value: Value, count: int = 1, keep: int = 1) -> Value:
@@ -151,7 +117,7 @@ class Reducer:
         for cell, value in cells.items():
             inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
             groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
-        joined = ir.join([_pairwise(self._operator, values) for values in groups.values()])
+        joined = ir.join([pairwise_total(self._operator, values) for values in groups.values()])
         return _within_vectors(self._operator, joined, len(groups), self._kept)
 
     def within_tile(self, own: Value) -> Fragment:
@@ -193,7 +159,7 @@ class Reducer:
                 group, element = (thread + first) // width, (thread + first) % width
                 owner = _spread_bits(group, threads - 1 & ~sharing)
                 own = ir.advance(shared, owner * width + element, dtype)
-                total = _pairwise(self._operator, [ir.load(own, other, dtype) for other in sharers])
+                total = pairwise_total(self._operator, [ir.load(own, other, dtype) for other in sharers])
                 results = finish(total, owner, element)
                 for other, result in zip(sharers, results):
                     ir.store(own, other, result)

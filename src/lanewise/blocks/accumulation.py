@@ -1,0 +1,46 @@
+"""Combining the terms that one thread holds, with little rounding error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from lanewise import ir
+from lanewise.blocks.collectives import SUM, Operator
+from lanewise.core.dtypes import DType
+from lanewise.ir import Value
+
+
+class Accumulator:
+    """A reduction that a loop adds to.
+
+    Within a tile, terms are added pairwise. In a loop the rounding errors would grow with the number of trips, so a
+    float sum is compensated: a second register collects what each addition has rounded away. That register is kept out
+    of the running sum, which Kahan's is not, so that an infinite sum does not turn into NaN.
+    """
+
+    def __init__(self, operator: Operator, dtype: DType, width: int = 1) -> None:
+        self._operator = operator
+        identity = ir.constant(operator.identity(dtype), dtype, width)
+        self._total = ir.Variable(identity)
+        self._lost = ir.Variable(identity) if operator is SUM and dtype.is_float else None
+
+    def add(self, term: Value) -> None:
+        before = self._total.get()
+        after = self._operator.combine(before, term)
+        self._total.set(after)
+        if self._lost:
+            self._lost.set(self._lost.get() + (term - (after - before)))
+
+    def result(self) -> Value:
+        if not self._lost:
+            return self._total.get()
+        total, lost = self._total.get(), self._lost.get()
+        return ir.select(abs(lost) < math.inf, total + lost, total)
+
+
+def pairwise_total(operator: Operator, values: Sequence[Value]) -> Value:
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return operator.combine(pairwise_total(operator, values[:half]), pairwise_total(operator, values[half:]))
