@@ -42,5 +42,5 @@ def _plan_pieces(pieces: Sequence[Map], whole: View, axis: int, traits: Traits, 
     else:
         from lanewise.kernels.concat.cpu import planner as cpu
 
-        launches = (cpu.plan_part if is_split else cpu.plan_join)(pieces, whole, axis, traits)
+        launches = cpu.plan_join(pieces, whole, axis, traits, is_split)
     return plan_maps(pieces, traits) if launches is None else Schedule(tuple(launches))

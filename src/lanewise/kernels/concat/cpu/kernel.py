@@ -16,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Generic, NamedTuple
 
 from lanewise import ir
@@ -208,9 +209,8 @@ class _Walker:
     def _first_row(self, tile: _Corner, number: Value, offset: Operand = 0) -> Value:
         piece = self._piece(number)
         offset += tile.row * piece.row_stride + tile.middle * piece.middle_stride + tile.outer * piece.outer_stride
-        return ir.advance(
-            ir.parameter("arrays", POINTER, self.spec.capacity, number, padded=True), offset, self.spec.piece_type
-        )
+        array = ir.parameter("arrays", POINTER, self.spec.capacity, number, padded=True)
+        return ir.advance(array, offset, self.spec.piece_type)
 
     def _move_segment(self, tile: _Corner, segment: _Segment) -> None:
         whole, dtype, (number, piece, column, length) = self.whole, self.spec.piece_type, segment
@@ -265,9 +265,5 @@ class _Walker:
 
     def _piece(self, number: Value) -> Piece[Value]:
         count, capacity = len(fields(Piece)), self.spec.capacity
-        return Piece(
-            *[
-                ir.parameter("pieces", S64, count * capacity, number * count + field, padded=True)
-                for field in range(count)
-            ]
-        )
+        entry = partial(ir.parameter, "pieces", S64, count * capacity, padded=True)
+        return Piece(*[entry(number * count + field) for field in range(count)])

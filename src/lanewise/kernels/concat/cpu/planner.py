@@ -31,14 +31,6 @@ _LEAST_SEGMENT = 64  # of each piece in a tile
 _SEGMENT_WORK = 16  # a copy moves this many bytes while one row of a short segment is staged
 
 
-def plan_join(pieces: Sequence[Map], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
-    return _plan(pieces, whole, axis, False, traits)
-
-
-def plan_part(pieces: Sequence[Map], whole: View, axis: int, traits: Traits) -> list[Launch] | None:
-    return _plan(pieces, whole, axis, True, traits)
-
-
 class _Batch(NamedTuple):
     """Pieces that share a launch. Columns count from the first one's."""
 
@@ -49,7 +41,8 @@ class _Batch(NamedTuple):
     columns: int
 
 
-def _plan(pieces: Sequence[Map], whole: View, axis: int, is_split: bool, traits: Traits) -> list[Launch] | None:
+def plan_join(pieces: Sequence[Map], whole: View, axis: int, traits: Traits, is_split: bool) -> list[Launch] | None:
+    """None means that each piece is better planned as a map of its own."""
     space = normalise_concat(pieces, whole, axis, is_split)
     if space is None or len(space.outer) > MOST_OUTER_MODES or (space.block and len(pieces) > MOST_PIECES):
         return None
@@ -82,9 +75,8 @@ def _are_better_apart(space: ConcatSpace, records: Sequence[Piece[int]], columns
         # Layout blocks are staged one by one: those of 16 bytes take 5 times a copy, and 1.2 as plain copies. But
         # after a boundary inside one, a map finds the elements one by one, which only the smallest make up for.
         are_whole = all(end % space.block == 0 for end in space.ends[:-1])
-        is_short = (
-            space.block * space.views[0].dtype.bytes < CPU_LINE_BYTES if are_whole else space.block <= _TINY_BLOCK
-        )
+        block_bytes = space.block * space.views[0].dtype.bytes
+        is_short = block_bytes < CPU_LINE_BYTES if are_whole else space.block <= _TINY_BLOCK
         return is_short and space.own_block == space.block
     # Wide pieces that are not contiguous along the rows are better transposed than gathered.
     is_crossing = columns >= _WIDE_PIECE * len(records) and any(record.step != 1 for record in records)

@@ -19,10 +19,10 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import Grid, strided_offset
+from lanewise.blocks.tables import find_piece
 from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, UNSIGNED, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
-from lanewise.kernels.concat.gpu.direct_search import Axis, Place
 from lanewise.problem.maps import Computation
 
 
@@ -82,7 +82,8 @@ class _Thread:
         digits = ir.digits(ir.block_index(), "blocks", spec.is_blocked + 3 + spec.outer_modes)
         self._layout_block = digits.pop(0) if spec.is_blocked else None
         self._column_tile, row_tile, *self._outer_digits, _ = digits
-        self._axis = Axis(spec.capacity, spec.fused, self._layout_block)
+        # The unused words align the later arguments. With one fewer, an aligned concat has 168 instructions, not 144.
+        self._block_size, self._extent, *_ = ir.parameters("axis", U32, 4 + spec.fused)
         self._start = row_tile * self._rows_per_block
 
     def run(self) -> None:
@@ -92,7 +93,7 @@ class _Thread:
         with ir.when((ir.thread_index() < grid.count) & (vector < self._vectors)):
             column = vector * spec.width
             whole = self._whole_cursor(column)
-            units = [self._unit(self._axis.place(column + offset)) for offset in range(0, spec.width, spec.unit)]
+            units = [self._unit(column + offset) for offset in range(0, spec.width, spec.unit)]
             full_rows = (self._rows - units[-1].row + (1 << self._long_shift) - 1) >> self._long_shift
             start, step = self._start, ir.parameter("row_step", U32)
             stop = ir.minimum(start + self._rows_per_block, full_rows)
@@ -138,26 +139,25 @@ class _Thread:
             offset = offset + self._layout_block.to(spec.stride_type) * block_stride
         return self._cursor(ir.parameter("whole", POINTER), offset, row_stride, dtype)
 
-    def _unit(self, place: Place) -> _Unit:
-        is_data = None if self._layout_block is None else self._axis.holds(place)
-        return _Unit(
-            self._piece_cursor(place), place.row, place.table.numbers(self._spec.computation.number_types), is_data
-        )
-
-    def _piece_cursor(self, place: Place) -> _Cursor:
-        spec, wide, index = self._spec, self._spec.stride_type, place.own_index
+    def _unit(self, column: Value) -> _Unit:
+        """The unit at a column of the long row. A fused row goes through all the layout blocks."""
+        spec, wide = self._spec, self._spec.stride_type
+        has_blocks = spec.is_blocked and spec.fused > 0
+        inner, index, *fused, row = ir.digits(column, "row", 3 + spec.fused + has_blocks)
+        if self._layout_block is not None:
+            index = index + (fused.pop() if has_blocks else self._layout_block) * self._block_size
+        table, own_index = find_piece(index, spec.capacity)
+        is_data = index < self._extent if spec.is_blocked else None
         count = 4 + spec.outer_modes + spec.fused
-        row_stride, block_stride, *others = (
-            place.table.get("piece_strides", wide, count, field) for field in range(count)
-        )
+        row_stride, block_stride, *others = (table.get("piece_strides", wide, count, field) for field in range(count))
         inner_stride, axis_stride, *fused_strides = others[spec.outer_modes :]
-        offset = place.row.to(wide) * row_stride + place.inner.to(wide) * inner_stride
-        offset = strided_offset(offset, place.fused, fused_strides)
+        offset = strided_offset(row.to(wide) * row_stride, [inner, *fused], [inner_stride, *fused_strides])
         if spec.is_blocked:
-            index, own_block = ir.digits(index, "own_block")
+            own_index, own_block = ir.digits(own_index, "own_block")
             offset = offset + own_block.to(wide) * block_stride
-        offset = strided_offset(offset + index.to(wide) * axis_stride, self._outer_digits, others)
-        return self._cursor(place.table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
+        offset = strided_offset(offset, [own_index, *self._outer_digits], [axis_stride, *others])
+        cursor = self._cursor(table.get("pointers", POINTER), offset, row_stride, UNSIGNED[spec.piece_bits])
+        return _Unit(cursor, row, table.numbers(spec.computation.number_types), is_data)
 
     def _cursor(self, pointer: Value, offset: Value, row_stride: Value, dtype: DType) -> _Cursor:
         step = (row_stride << self._long_shift.to(row_stride.dtype)) * dtype.bytes

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import grid_entries
-from lanewise.blocks.tables import number_arguments, table_capacity
+from lanewise.blocks.tables import number_arguments, search_arguments, table_capacity
 from lanewise.core.dtypes import S32, S64, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import SECTOR_BITS, Traits
@@ -16,11 +16,11 @@ from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.concat.gpu import tuning
 from lanewise.kernels.concat.gpu.direct import DirectSpec
-from lanewise.kernels.concat.gpu.direct_search import axis_arguments, is_countable
 from lanewise.kernels.concat.space import ConcatSpace
 from lanewise.problem.maps import Map
 
 NARROW_SPAN = 1 << 31
+_LIMIT = 1 << 30  # rows, and the elements in a long row, are counted in 32 bits
 
 
 class PieceTable(NamedTuple):
@@ -37,6 +37,11 @@ class _Moves(NamedTuple):
     width: int
     unit: int
     unroll: int
+
+
+def is_countable(space: ConcatSpace) -> bool:
+    """A long row has up to a sector's worth of rows."""
+    return max(space.row_length * 32, space.outer[0].extent) < _LIMIT
 
 
 def fit_table(pieces: Sequence[Map], space: ConcatSpace, traits: Traits) -> tuple[ConcatSpace, PieceTable]:
@@ -127,9 +132,8 @@ def _table_of(space: ConcatSpace, pieces: Sequence[Map], traits: Traits) -> Piec
     stride_type = S32 if reach < NARROW_SPAN else S64
     outer_modes, fused = round_up(len(space.outer) - 1, 2), len(space.fused)
     piece_bytes = 16 + (4 + outer_modes + fused) * stride_type.bytes + 8 * len(pieces[0].numbers)
-    return PieceTable(
-        stride_type, outer_modes, space.is_blocked, fused, table_capacity(len(pieces), piece_bytes, traits)
-    )
+    capacity = table_capacity(len(pieces), piece_bytes, traits)
+    return PieceTable(stride_type, outer_modes, space.is_blocked, fused, capacity)
 
 
 def _share_out(spec: DirectSpec, space: ConcatSpace, traits: Traits) -> tuple[int, dict[str, Sequence[Entry]]]:
@@ -172,10 +176,15 @@ def _locate(spec: DirectSpec, space: ConcatSpace) -> dict[str, Sequence[Entry]]:
     own = [space.inner.strides, space.axis_strides, *(mode.strides for mode in space.fused)]
     fields = list(zip(rows.strides, space.block_strides, *outer, *own))
     addresses = list(map(Address.of, space.views, space.bases))
+    inner, fused, own_block = space.inner.extent, [mode.extent for mode in space.fused], space.own_block or _LIMIT
+    layout_blocks = [space.blocks] if fused and space.is_blocked else []
     return {
         "whole": addresses[:1],
         "whole_strides": fields[0][: -len(own)],
         "pointers": addresses[1:],
         "piece_strides": [stride for piece in fields[1:] for stride in piece],
-        **axis_arguments(space),
+        "axis": (space.block, space.ends[-1], inner, own_block, *fused),
+        "row": ir.pack_radices([inner, space.block or space.ends[-1], *fused, *layout_blocks]),
+        "own_block": ir.pack_radices([own_block]),
+        **search_arguments((0, *space.ends[:-1])),
     }

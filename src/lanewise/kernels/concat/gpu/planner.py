@@ -9,8 +9,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Launch
 from lanewise.kernels.concat.gpu import tuning
-from lanewise.kernels.concat.gpu.direct_plan import fit_table, plan_direct
-from lanewise.kernels.concat.gpu.direct_search import is_countable
+from lanewise.kernels.concat.gpu.direct_plan import fit_table, is_countable, plan_direct
 from lanewise.kernels.concat.gpu.staged import WIDEST
 from lanewise.kernels.concat.gpu.staged_plan import plan_staged, wants_staging
 from lanewise.kernels.concat.gpu.subgroups import plan_shuffled

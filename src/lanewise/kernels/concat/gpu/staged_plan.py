@@ -106,9 +106,8 @@ def _choose_tiling(
     is_one_line = len(cuts) == 2 and pitch == row_bytes
     if not is_one_line:  # no two lines may share a vector
         pitch += VECTOR_BYTES + (row_bytes - pitch) % VECTOR_BYTES
-    most = min(
-        room // pitch, round_up(rows.extent, granule), SMALL // max(stop - start for start, stop in pairwise(starts))
-    )
+    widest = max(stop - start for start, stop in pairwise(starts))
+    most = min(room // pitch, round_up(rows.extent, granule), SMALL // widest)
     height = min(max(wanted, tuning.TILE_BYTES // pitch), max(load // pitch, granule), most)
     return _Tiling(cuts, columns, height - height % granule, is_one_line, pitch)
 

@@ -92,12 +92,9 @@ def plan_shuffled(pieces: Sequence[Map], whole: View, axis: int, traits: Traits)
     arguments["ends"] = (boundary, whole.shape[axis])
     outer = [Mode(extent, (*strides, 0)) for extent, strides in (tiled(outer[0], rows), *outer[1:])]
     outer.append(Mode(whole.padded[axis] // width, (0, 0, 0, width)))
-    spec = ShuffledSpec(
-        pieces[0].computation, tuple([view.dtype.bits for view in views]), block, width, rows, len(outer)
-    )
-    return warp_launch(
-        spec, pieces, views, space.bases, outer, arguments, f"a boundary at {boundary}, joined by shuffles"
-    )
+    bits, detail = tuple([view.dtype.bits for view in views]), f"a boundary at {boundary}, joined by shuffles"
+    spec = ShuffledSpec(pieces[0].computation, bits, block, width, rows, len(outer))
+    return warp_launch(spec, pieces, views, space.bases, outer, arguments, detail)
 
 
 def _is_blocked(view: View, axis: int, block: int) -> bool:

@@ -126,14 +126,12 @@ def _reserve(memory: Workspace, operands: Operands, column: int, cover: Cover, s
         memory.add_table(f"destinations{column}", cover.destinations)
     buffer = memory.reserve((slots + BUFFER_SLACK) * size)
     if cover.panel_rows:
-        lead = min(
-            ceil_divide(_AHEAD_BYTES, cover.panel_rows * micro.unit * size), CPU_LINE_BYTES // (micro.unit * size)
-        )
+        unit_bytes = micro.unit * size
+        lead = min(ceil_divide(_AHEAD_BYTES, cover.panel_rows * unit_bytes), CPU_LINE_BYTES // unit_bytes)
     else:
         moved = micro.size * micro.repeats + cover.row_stride * micro.is_row
         lead = min(ceil_divide(_AHEAD_BYTES, moved * size), count)
     array_repeat, buffer_repeat = cover.repeat_strides
-    staging = Staging(
-        buffer, slots, lead, cover.column_stride, cover.row_stride, array_repeat, buffer_repeat, cover.panel_rows
-    )
+    strides = cover.column_stride, cover.row_stride, array_repeat, buffer_repeat
+    staging = Staging(buffer, slots, lead, *strides, cover.panel_rows)
     memory.arguments[f"staging{column}"] = words_of(staging)

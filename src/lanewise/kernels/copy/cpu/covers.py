@@ -117,11 +117,8 @@ def _chain(first: Level, levels: Sequence[Level], enough: int) -> list[Level]:
 def _in_pieces(across: Sequence[Level], dtype: DType, step: int | None) -> _Choice:
     """Vectors if there is a step, else single elements."""
     size = _size(across)
-    micro = (
-        Microtile()
-        if step is None
-        else Microtile(floor_power_of_two(min(size, CPU_LINE_BYTES // dtype.bytes)), 1, step)
-    )
+    columns = floor_power_of_two(min(size, CPU_LINE_BYTES // dtype.bytes))
+    micro = Microtile() if step is None else Microtile(columns, 1, step)
     if step is not None and size > micro.columns:
         micro = micro._replace(has_tail=True, is_row=size > 2 * micro.columns)
     moves = 1 + (max(step or 0, 1) ** 2 - 1) * max(micro.size * dtype.bytes / CPU_LINE_BYTES, 0.25)
@@ -147,9 +144,8 @@ def _repeated(cover: Cover, dtype: DType) -> Cover:
     place = merits.index(max(merits))
     extent, step, strides = levels[place]
     levels[place] = Level(extent, step * repeats, strides)
-    return cover._replace(
-        micro=cover.micro._replace(repeats=repeats), levels=levels, repeat_strides=[each * step for each in strides]
-    )
+    micro = cover.micro._replace(repeats=repeats)
+    return cover._replace(micro=micro, levels=levels, repeat_strides=[each * step for each in strides])
 
 
 def _transposition(across: Sequence[Level], along: Sequence[Level], dtype: DType, step: int, traits: Traits) -> _Choice:

@@ -170,9 +170,8 @@ class _Walker:
             elif access.way == "constant":
                 runs.append(read(pointer, origins[column] + offset, access.dtype))
             else:
-                runs.append(
-                    Run(address_of(pointer, origins[column] + offset, access.dtype), access.dtype, ahead[column])
-                )
+                start = address_of(pointer, origins[column] + offset, access.dtype)
+                runs.append(Run(start, access.dtype, ahead[column]))
         mask = runs.pop() if self.operands.bounds else None
         outputs = [run for run in runs[: self.operands.output_count] if isinstance(run, Run)]
         inputs: list[Run | Count | Value] = [*runs[len(outputs) :]]
@@ -193,9 +192,8 @@ class _Walker:
             return position + (elements_to_line(leader.address(position), leader.dtype) & run.share_mask)
 
         end = (windows.extent - place.start) * run.inner
-        stop = ir.select(
-            (place.window + 1).equal(windows.count), end, ir.minimum(boundary(place.nominal + run.step), end)
-        )
+        is_last = (place.window + 1).equal(windows.count)
+        stop = ir.select(is_last, end, ir.minimum(boundary(place.nominal + run.step), end))
         return ir.select(place.window.equal(0), 0, boundary(place.nominal)), stop
 
 

@@ -80,9 +80,8 @@ def looked_up_if_quicker(problem: Map, traits: Traits) -> Map:
     if problem.computation.cost < _LEAST_COST or not len(problem.inputs) == len(problem.outputs) == 1:
         return problem
     (source,), (result,) = problem.inputs, problem.outputs
-    if source.dtype.bits not in (8, 16) or result.size < max(
-        _LEAST_USES * traits.processors << source.dtype.bits, _LEAST_SIZE
-    ):
+    least_size = max(_LEAST_USES * traits.processors << source.dtype.bits, _LEAST_SIZE)
+    if source.dtype.bits not in (8, 16) or result.size < least_size:
         return problem
     is_gathered = traits.has_fast_gathers and result.dtype.bits <= 16
     return problem._replace(computation=LookedUp(problem.computation, source.dtype.raw, result.dtype.raw, is_gathered))

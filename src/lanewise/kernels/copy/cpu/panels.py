@@ -30,9 +30,8 @@ class Panel:
         self._line, self._lane = line_elements(dtype), LANE_BYTES // dtype.bytes
         self._vector = ir.traits().vector_bytes // dtype.bytes
         self._together = min(_ZIPPED_COLUMNS, self._lane)
-        self._pitch = (
-            MOST_PANEL_ROWS + self._line // self._together
-        )  # of a column; the padding spreads the cache's sets
+        # Of a column. The padding spreads the cache's sets.
+        self._pitch = MOST_PANEL_ROWS + self._line // self._together
         self._buffer = ir.shared_memory(self._pitch * CPU_LINE_BYTES)
 
     def read(self, source: Callable[[Value], Value], prefetched: Callable[[Value], Value]) -> None:
@@ -46,9 +45,7 @@ class Panel:
                 for pointer in later:
                     ir.prefetch(address_of(pointer, row, dtype))
                 for part in range(0, line, self._vector):
-                    vectors = [
-                        ir.load(address_of(pointer, row, dtype), part, dtype, self._vector) for pointer in sources
-                    ]
+                    vectors = [ir.load(address_of(start, row, dtype), part, dtype, self._vector) for start in sources]
                     for vector, rows in zipped(vectors):
                         ir.store(first, rows[0] * together // self._lane * line + part, vector)
             for pointer in later:  # a column that is misaligned ends in one more line

@@ -138,10 +138,8 @@ class Plan:
         return arguments
 
     def _element_work(self, operands: Operands) -> int:
-        microtiles = [access.way for access in operands.accesses if isinstance(access.way, Microtile)]
-        staging = [
-            _MICROTILE_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in microtiles
-        ]
+        staged = [access.way for access in operands.accesses if isinstance(access.way, Microtile)]
+        staging = [_MICROTILE_WORK // (2 if each.step is None else each.size * min(each.repeats, 2)) for each in staged]
         return sum([*[dtype.bytes for dtype in self.dtypes], *staging, self.request.computation.cost // 2])
 
     def _access(self, column: int) -> Access:
@@ -155,9 +153,8 @@ class Plan:
             return Access(dtype, Microtile(), coordinates, is_bounded)
         if is_input and not any([mode.strides[column] for mode in run]):
             return Access(dtype, "constant")
-        return Access(
-            dtype, "direct" if lies_along(run, column) and not (is_input and dtype.bits == 4) else Microtile()
-        )
+        is_direct = lies_along(run, column) and not (is_input and dtype.bits == 4)
+        return Access(dtype, "direct" if is_direct else Microtile())
 
     def _counter(self, column: int, place: int, dtype: DType) -> Counter:
         run = self.space.modes[: self.run + 1]
@@ -236,19 +233,15 @@ class Plan:
     def _tile(self) -> TileShape:
         space, box, modes = self.space, self.box or {}, []
         for place, (mode, extent, field) in enumerate(zip(space.modes, self.extents, self.fields)):
-            strides = self._columns(mode.strides)
-            modes.append(
-                TileMode(extent, box.get(place, 0), field, tuple(strides if extent > 1 else [0] * len(strides)))
-            )
+            strides = self._columns(mode.strides if extent > 1 else [0] * len(mode.strides))
+            modes.append(TileMode(extent, box.get(place, 0), field, tuple(strides)))
         bounds = tuple([self.coordinates.index(bound.coordinate) for bound in space.bounds])
         operands = Operands(
             tuple(self.accesses), self.output_count, len(self.coordinates), bounds, self._is_plain(), self.counters
         )
-        even = tuple(
-            [column for column, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(column)]
-        )
+        even = [at for at, dtype in enumerate(self.dtypes) if dtype.bits == 4 and self._holds_whole_bytes(at)]
         is_unbuffered = operands.is_plain and not self.is_streaming
-        return TileShape(tuple(modes), self.run, self.run_bytes, operands, even, is_unbuffered)
+        return TileShape(tuple(modes), self.run, self.run_bytes, operands, tuple(even), is_unbuffered)
 
     def _is_plain(self) -> bool:
         """Such a move takes about 0.7 times as long without the buffer, if it stays in the caches."""

@@ -119,10 +119,8 @@ class InputStager(Stager):
                         if micro.size * dtype.bytes >= CPU_LINE_BYTES // 2:  # the row may end in a line of its own
                             self._prefetch(tail.moved(ahead + (micro.size - 1) * (micro.step or 0)))
                         self._move([tail], [address_of(buffer, staging.row_stride, dtype.raw)])
-                    source, buffer = (
-                        source.moved(staging.array_repeat),
-                        address_of(buffer, staging.buffer_repeat, dtype.raw),
-                    )
+                    source = source.moved(staging.array_repeat)
+                    buffer = address_of(buffer, staging.buffer_repeat, dtype.raw)
 
     def _prefetch_output(self, position: ir.Variable) -> None:
         """A microtile's worth of the next tile, if that is one stretch. Scattered stores hide it from the prefetcher.
@@ -214,9 +212,8 @@ class OutputStager(Stager):
 
             def write(place: Operand, length: int) -> None:
                 piece = ir.load(self.buffer(slot), place, dtype.raw, length)
-                ir.store(
-                    address_of(self._array, offset + staging.column_stride * place, dtype), 0, pack(piece, dtype.bits)
-                )
+                target = address_of(self._array, offset + staging.column_stride * place, dtype)
+                ir.store(target, 0, pack(piece, dtype.bits))
 
             with ir.when(is_owned(digits)):
                 for place in {0, (micro.columns - 1) * (micro.sources == 1)}:  # a vector may lie in two lines

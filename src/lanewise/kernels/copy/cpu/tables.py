@@ -65,9 +65,8 @@ class Table:
         self.columns = columns
 
     def address(self, entry: Operand, column: int = 0) -> Value:
-        return ir.advance(
-            ir.advance(ir.dynamic_shared_memory(), self._pitch * column if column else 0, S64), entry, S64
-        )
+        first = ir.advance(ir.dynamic_shared_memory(), self._pitch * column if column else 0, S64)
+        return ir.advance(first, entry, S64)
 
     def get(self, entry: Value) -> list[Value]:
         return [ir.load(self.address(entry, column), 0, S64) for column in range(self.columns)]

@@ -71,13 +71,10 @@ def choose_tiling(
         extents = [extent + (extent % 2 > mode.extent % 2 and extent > 1) for mode, extent in zip(modes, extents)]
 
     dense = 0 if 0 in folded else sum(lies_along(modes[: place + 1], 0) for place in range(len(modes)))
-    is_direct = (
-        dense == len(modes) or prod([mode.extent for mode in modes[:dense]]) * dtypes[0].bytes >= SHORT_RUN_BYTES
-    )
+    dense_bytes = prod([mode.extent for mode in modes[:dense]]) * dtypes[0].bytes
+    most_modes = dense if dense_bytes >= SHORT_RUN_BYTES else len(modes)
     run, length = 0, extents[0] * dtypes[0].bytes
-    while (
-        run + 1 < (dense if is_direct else len(modes)) and extents[run] == modes[run].extent and length < LONG_RUN_BYTES
-    ):
+    while run + 1 < most_modes and extents[run] == modes[run].extent and length < LONG_RUN_BYTES:
         run += 1
         length *= extents[run]
     return Tiling(extents, run, crossing)

@@ -168,9 +168,8 @@ def _plan_transposition(problem: Map, space: Space, lanes: int) -> Launch | None
     bits = tuple([view.dtype.bits for view in views])
     spec = TransposeSpec(problem.computation, bits, tuple(patterns[outputs:]), len(outer))
     arguments = dict(zip(("lane_steps", "row_steps"), zip(*steps)))
-    return warp_launch(
-        spec, [problem], views, space.bases, outer, arguments, f"axes {space}\nsquares transposed in registers"
-    )
+    detail = f"axes {space}\nsquares transposed in registers"
+    return warp_launch(spec, [problem], views, space.bases, outer, arguments, detail)
 
 
 def tiled(mode: Mode, extent: int) -> Mode:
