@@ -4,6 +4,7 @@ from functools import reduce
 
 import numpy as np
 import pytest
+from support.schedules import Guarded, placed
 
 import lanewise as lw
 
@@ -31,3 +32,15 @@ def test_many_transposed_inputs_fit_one_launch(device, count, dtype):
     mixed = lw.fuse(lambda *values: reduce(lambda a, b: a ^ b, values) & 15)
     result = mixed(*xs, out=lw.empty((181, 190), "ab", dtype))
     np.testing.assert_array_equal(lw.reorder(result, "ab", dtype="u8"), np.bitwise_xor.reduce(xs) & 15)
+
+
+@pytest.mark.parametrize(
+    ("shape", "other", "dtype"),
+    [((5000,), (5000,), "uint8"), ((3, 1000), (1000,), "float32"), ((7, 1104), (7, 1), "int16")],
+)
+def test_long_aligned_rows_that_end_anywhere_are_added(device, shape, other, dtype):
+    """At OpenCL's intel level these take sub-group block accesses, up to each row's last few elements."""
+    a, b = (placed(np.random.default_rng(len(each)).integers(0, 50, each).astype(dtype)) for each in (shape, other))
+    y = Guarded(shape, dtype)
+    lw.binary("add", a, b, out=y.array)
+    np.testing.assert_array_equal(y.checked(), a + b)
