@@ -90,3 +90,24 @@ def test_a_row_that_is_not_chosen_has_no_gradient_whatever_it_holds():
     x, keep = torch.tensor([[3.0, 4.0], [np.nan, np.inf]]), torch.tensor([[True], [False]])
     length = lw.fuse(lambda x, keep: m.where(keep, m.sqrt(m.row_sum(x * x)), 0))
     torch.testing.assert_close(gradients(lambda x: length(x, keep), x)[0], torch.tensor([[1.2, 1.6], [0, 0]]))
+
+
+def test_a_long_chain_of_choices_has_a_gradient_of_its_own_size():
+    def chain(math, x, weight):
+        for _ in range(100):
+            x = math.relu(x * weight)
+        return x
+
+    x, weight = torch.tensor([2.0, -1, 3]), torch.tensor([1.01, 1, -1])
+    found = gradients(lw.fuse(lambda *given: chain(m, *given)), x, weight)
+    torch.testing.assert_close(found, gradients(lambda *given: chain(torch, *given), x, weight), rtol=1e-4, atol=0)
+
+
+def test_a_branch_under_many_choices_adds_nothing():
+    def nested(x):
+        value = m.sqrt(x)
+        for bound in range(5, 10):
+            value = m.where(x < bound, value, x * bound)
+        return m.where(x > 0, value, x)
+
+    assert gradients(lw.fuse(nested), torch.tensor([-9.0, 0, 4, 5, 7.5, 20]))[0].tolist() == [1, 1, 0.25, 5, 7, 9]

@@ -233,9 +233,8 @@ def test_the_results_library_says_whether_rank_0_is_weak():
     assert lw.binary("mul", np.ones(2, np.float16), torch.tensor(2.0)).dtype == np.float32
 
 
-@pytest.mark.parametrize("where", ["cpu", "interpreter"])
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
-def test_statistics_of_integers_are_exact_however_wide_their_terms(where, dtype):
+def test_statistics_of_integers_are_exact_however_wide_their_terms(device, dtype):
     limits = np.iinfo(dtype)
     starts = [limits.min, limits.max - 9, 2**32 - 4, 0]
     x = np.array([[start + step for step in (3, 9, 0, 5)] for start in starts], dtype)
@@ -250,8 +249,7 @@ def test_statistics_of_integers_are_exact_however_wide_their_terms(where, dtype)
             total(-x) + 4 * x,
         )
 
-    with lw.use(where):
-        found = lw.fuse(lambda x: formula(x, m.row_max, m.row_sum))(x, dtype="s64")
+    found = lw.fuse(lambda x: formula(x, m.row_max, m.row_sum))(x, dtype="s64")
     expected = formula(whole, lambda v: v.max(1, keepdims=True), lambda v: v.sum(1, keepdims=True))
     assert [each.tolist() for each in found] == [each.tolist() for each in expected]
 

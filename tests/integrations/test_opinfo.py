@@ -292,7 +292,12 @@ TWINS = [
     Twin("stack", lambda xs, dim=0: lw.stack(xs, dim)),
     Twin("split_with_sizes", split),
     Twin("sort", sorting(lw.sort_with_indices), stable),
-    Twin("msort", lambda x: lw.sort(x, 0) if x.ndim else NotImplemented),
+    Twin(
+        "sort",
+        sorting(lambda *args, **kwargs: [f(*args, **kwargs) for f in (lw.sort, lw.argsort)]),
+        stable,
+        label="apart",
+    ),
     Twin("argsort", sorting(lw.argsort), stable),
     Twin("topk", topk, lowest_first),
 ]

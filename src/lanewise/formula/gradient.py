@@ -62,6 +62,8 @@ _SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
     ],
 }
 _FLAT = (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide")
+_JOINED = "joined"  # marks an `and` that is known to be of conditions, and not of integers
+_MOST_CHOICES = 2  # that a gradient carries apart
 
 
 class _Share(NamedTuple):
@@ -73,6 +75,10 @@ class _Share(NamedTuple):
     def chosen(self, condition: Traced, truth: bool = True) -> _Share:
         return _Share(self.value, (*self.choices, (condition, truth)))
 
+    def folded(self) -> _Share:
+        """With many choices made into one: each meeting goes through them all, which is quadratic in a chain."""
+        return self if len(self.choices) <= _MOST_CHOICES else _Share(self.value, ((self.counts(), True),))
+
     def after(self, count: int) -> Traced:
         """The value, or 0 where one of the choices after the first few went the other way."""
         value = self.value
@@ -82,16 +88,18 @@ class _Share(NamedTuple):
 
     def counts(self, count: int = 0) -> Traced:
         """Where all the choices after the first few went its way."""
-        return reduce(operator.and_, [_truth(condition, truth) for condition, truth in self.choices[count:]])
+        truths = [_truth(condition, truth) for condition, truth in self.choices[count:]]
+        return reduce(lambda a, b: Traced("and", (a, b), _JOINED), truths)
 
 
 def _truth(condition: Traced, truth: bool) -> Traced:
-    if condition.operation not in COMPARISONS:
+    if condition.operation not in COMPARISONS and condition.attribute != _JOINED:
         condition, truth = condition == 0, not truth
     return condition if truth else ~condition
 
 
-def _added(a: _Share, b: _Share) -> _Share:
+def _added(a: _Share, b: _Share, goes_on: bool) -> _Share:
+    """A sum that goes on to earlier steps must know where neither share counts."""
     count = 0
     while count < min(len(a.choices), len(b.choices)) and all(map(operator.is_, a.choices[count], b.choices[count])):
         count += 1
@@ -99,7 +107,7 @@ def _added(a: _Share, b: _Share) -> _Share:
     if len(own) == len(other) == 1 and own[0][0] is other[0][0]:
         return _Share(where(own[0][0], *((a.value, b.value) if own[0][1] else (b.value, a.value))), common)
     total = _Share(a.after(count) + b.after(count), common)
-    return total.chosen(a.counts(count) | b.counts(count)) if own and other else total
+    return total.chosen(a.counts(count) | b.counts(count)) if own and other and goes_on else total
 
 
 def _bound_shares(y: Traced, grad: _Share) -> list[_Share | None]:
@@ -158,13 +166,14 @@ def gradient(formula: Formula, wanted: tuple[int, ...], used: tuple[int, ...] | 
         grads: dict[int, _Share] = {}
 
         def accumulate(place: int, share: _Share) -> None:
-            grads[place] = _added(grads[place], share) if place in grads else share
+            goes_on = bool(formula.steps[place].operands)
+            grads[place] = _added(grads[place], share, goes_on) if place in grads else share
 
         for result, grad in zip(results, arguments[formula.argument_count :]):
             accumulate(result, _Share(grad))
         for place, step in reversed(list(enumerate(formula.steps))):
             if place in grads and step.operands:
-                for operand, share in zip(step.operands, _shares(values[place], grads[place])):
+                for operand, share in zip(step.operands, _shares(values[place], grads[place].folded())):
                     if share is not None:
                         accumulate(operand, share)
         found = {formula.steps[at].attribute: grads[at] for at in grads if formula.steps[at].operation == "argument"}
