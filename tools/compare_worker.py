@@ -215,7 +215,7 @@ def plan(device, seed, id):
     (planned, scratch_bytes), launches = schedule_of(device, seed, id), []
     for spec, blocks, given, dynamic_bytes, work, *_ in planned:
         kernel, source = built(device, spec)
-        name, threads, _, static_bytes = kernel.signature
+        name, threads, _, static_bytes, *_ = kernel.signature
         figures = {"blocks": blocks, "threads": threads, "shared bytes": static_bytes + dynamic_bytes}
         figures |= {"work": work} if device == "cpu" else {}  # it decides how many threads start
         values = digest(argument_values(kernel.signature, given))

@@ -78,17 +78,18 @@ class FunctionSpec:
     body: Callable
     pointers: int
     threads: int = 1
+    cluster_blocks: int = 1
     identity: str = field(default_factory=lambda: uuid4().hex)
 
     def build(self, traits):
-        with ir.building("test", traits, self.threads) as builder:
+        with ir.building("test", traits, self.threads, cluster_blocks=self.cluster_blocks) as builder:
             self.body(*ir.parameters("pointers", POINTER, self.pointers))
         return builder.finish()
 
 
-def run_kernel(device, body, inputs, outputs, *, blocks=1, threads=1, filled=True, shared_bytes=0):
+def run_kernel(device, body, inputs, outputs, *, blocks=1, threads=1, filled=True, shared_bytes=0, cluster_blocks=1):
     """Launch `body`, which takes a pointer to each input and output. It may declare a padded "table", of zeros."""
     count = len(inputs) + len(outputs)
     arguments = {"pointers": [ir.Address(slot) for slot in range(count)], "table": []}
-    launch = ir.Launch(FunctionSpec(body, count, threads), blocks, arguments, shared_bytes)
+    launch = ir.Launch(FunctionSpec(body, count, threads, cluster_blocks), blocks, arguments, shared_bytes)
     run_schedule(device, ir.Schedule((launch,)), inputs, outputs, filled=filled)

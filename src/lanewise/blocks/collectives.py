@@ -1,4 +1,4 @@
-"""Reductions and scans among the lanes of a warp and the threads of a thread block.
+"""Reductions and scans among the lanes of a warp and the threads of a thread block or a cluster.
 
 Within a warp both are a butterfly: lanes 1 apart combine their values, then lanes 2 apart, and so on. A scan also keeps
 what came from below. For a sum over four lanes, as (before, total):
@@ -9,7 +9,7 @@ what came from below. For a sum over four lanes, as (before, total):
     2 apart       0, abcd  a, abcd  ab, abcd  abc, abcd
 
 Across warps, each warp leaves its total (a *partial*) in shared memory. After a barrier every warp fetches the
-partials, one to a lane, and runs the same butterfly on them.
+partials, one to a lane, and runs the same butterfly on them. In a cluster, each warp sends its partial to every block.
 
 The order of combining depends only on the number of threads and the warp size. So a float sum has the same bits in
 every thread and on every run. Values may be vectors, whose elements are treated separately, and have 32 or 64 bits.
@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
@@ -88,6 +89,28 @@ def block_reduce(value: Value, operator: Operator, threads: int, allocate: Alloc
     for _, other in others:
         total = operator.combine(total, other)
     return warp_reduce(total, operator, partials.at_once)
+
+
+def cluster_reduce(value: Value, operator: Operator) -> Value:
+    """The total of all the cluster's threads, in each of them. They all call this, outside any branch or loop."""
+    lanes = ir.traits().warp_size
+    partials = cluster_partials(warp_reduce(value, operator, lanes), operator.identity(value.dtype))
+    return warp_reduce(reduce(operator.combine, partials), operator, lanes)
+
+
+def cluster_partials(total: Value, filler: ir.Operand) -> list[Value]:
+    """The totals of all the cluster's warps, spread over the lanes of each. Lanes that are left over get the filler."""
+    builder, lanes, lane = current_builder(), ir.traits().warp_size, ir.lane_index()
+    warps, blocks, size = builder.threads // lanes, builder.cluster_blocks, total.width * total.dtype.bytes
+    box, count = ir.mailbox(blocks * warps * size), blocks * warps
+    ir.send(box, (ir.cluster_rank() * warps + ir.thread_index() // lanes) * total.width, total, lane, lane < blocks)
+    ir.receive(box)
+    partials = []
+    for first in range(0, count, lanes):
+        exists = lane < count - first if count - first < lanes else None
+        fetched = ir.load(box, (lane + first) * total.width, total.dtype, total.width, alignment=size, mask=exists)
+        partials.append(fetched if exists is None else ir.select(exists, fetched, filler))
+    return partials
 
 
 def block_scan(value: Value, operator: Operator, threads: int, allocate: Allocator = ir.shared_memory) -> Scan:

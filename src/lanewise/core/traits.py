@@ -38,6 +38,8 @@ class Traits:
     fast_match: bool = False
     # Blocks start in the order of their index and keep running, so a block may wait for an earlier one.
     forward_progress: bool = False
+    # The most thread blocks in a cluster, a power of two. See `lanewise.ir.clusters`.
+    cluster_blocks: int = 1
     has_f64: bool = True
     # Integer multiply-adds run beside minima and maxima, at the same rate.
     has_spare_multiplier: bool = False

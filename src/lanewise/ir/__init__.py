@@ -1,5 +1,6 @@
 """A small typed lane program. Kernels write `from lanewise import ir` and call what is gathered here."""
 
+from lanewise.ir.clusters import cluster_index, cluster_rank, mailbox, receive, send
 from lanewise.ir.control import Variable, count, leave_if, repeat, when
 from lanewise.ir.division import digits, divide, pack_radices, reciprocal
 from lanewise.ir.memory import (
@@ -80,6 +81,8 @@ __all__ = [
     "barrier",
     "block_index",
     "building",
+    "cluster_index",
+    "cluster_rank",
     "constant",
     "copy_async",
     "count",
@@ -97,6 +100,7 @@ __all__ = [
     "leave_if",
     "load",
     "lookup",
+    "mailbox",
     "mask_bits",
     "match",
     "maximum",
@@ -111,10 +115,12 @@ __all__ = [
     "popcount",
     "prefetch",
     "prefetch_vector",
+    "receive",
     "reciprocal",
     "repeat",
     "round_even",
     "select",
+    "send",
     "shared_memory",
     "shuffle",
     "shuffle_xor",

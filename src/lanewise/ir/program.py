@@ -39,6 +39,7 @@ class Signature(NamedTuple):
     threads: int
     parameters: tuple[Parameter, ...]
     shared_bytes: int  # reserved by `shared_memory`; a launch's own shared bytes follow them
+    cluster_blocks: int = 1  # a launch's blocks are a multiple of these
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,15 @@ class Builder:
     name: str
     threads: int
     resident_blocks: int = 0
+    cluster_blocks: int = 1
     scopes: list[Scope] = field(default_factory=lambda: [Scope()])
     parameters: dict[str, Parameter] = field(default_factory=dict)
     shared_bytes: int = 0
     value_count: int = 0
 
     def finish(self) -> Kernel:
-        signature = Signature(self.name, self.threads, tuple(self.parameters.values()), self.shared_bytes)
+        parameters = tuple(self.parameters.values())
+        signature = Signature(self.name, self.threads, parameters, self.shared_bytes, self.cluster_blocks)
         return Kernel(signature, self.scopes[0].instructions, self.resident_blocks)
 
 
@@ -78,9 +81,11 @@ current_builder = _current.get
 
 
 @contextmanager
-def building(name: str, traits: Traits, threads: int = 1, resident_blocks: int = 0) -> Iterator[Builder]:
+def building(
+    name: str, traits: Traits, threads: int = 1, resident_blocks: int = 0, cluster_blocks: int = 1
+) -> Iterator[Builder]:
     """Collect the operations called inside into a kernel, which the builder's `finish` gives."""
-    builder = Builder(traits, name, threads, resident_blocks)
+    builder = Builder(traits, name, threads, resident_blocks, cluster_blocks)
     token = _current.set(builder)
     try:
         yield builder

@@ -43,6 +43,11 @@ class Memory:
     def copy_async(self, value: Value, operands: Sequence[list[Element]]) -> None:
         self._dialect.copy_async(operands[0][0], operands[1][0])
 
+    def send(self, value: Value, operands: Sequence[list[Element]]) -> None:
+        dtype = value.operands[2].dtype
+        place, words = self._element_pointer(value, operands, dtype.bytes), self._packing.to_words(operands[2], dtype)
+        self._dialect.send(operands[0][0], place, words, operands[3][0])
+
     def _element_pointer(self, value: Value, operands: Sequence[list[Element]], size: int) -> str:
         pointer, index = value.operands[:2]
         return self._dialect.advance(operands[0][0], pointer.dtype, operands[1][0], index.dtype, size)

@@ -20,7 +20,13 @@ from lanewise.targets.c.dialect import entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.cuda import compiler, dialect, driver, streams
 from lanewise.targets.cuda.driver import call
-from lanewise.targets.cuda.traits import OLDEST_ARCHITECTURE, NvidiaTraits, nvidia_traits
+from lanewise.targets.cuda.traits import (
+    OLDEST_ARCHITECTURE,
+    PORTABLE_CLUSTER,
+    NvidiaTraits,
+    largest_cluster,
+    nvidia_traits,
+)
 from lanewise.targets.device import Device, Footprint, OtherStreams, Runner
 from lanewise.targets.isolation import isolated
 from lanewise.targets.staging import regions
@@ -58,11 +64,15 @@ class CudaDevice(Device):
         major, minor = (driver.attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if 10 * major + minor < OLDEST_ARCHITECTURE:
             raise DeviceError(f"{model} has compute capability {major}.{minor}; Lanewise needs 7.5 or newer")
+        processors, has_clusters = (
+            driver.attribute(handle, name) for name in ("MULTIPROCESSOR_COUNT", "CLUSTER_LAUNCH")
+        )
         self.traits = nvidia_traits(
             10 * major + minor,
-            processors=driver.attribute(handle, "MULTIPROCESSOR_COUNT"),
+            processors=processors,
             shared_bytes=driver.attribute(handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             cache_bytes=driver.attribute(handle, "L2_CACHE_SIZE"),
+            cluster_blocks=largest_cluster(10 * major + minor, processors) if has_clusters else 1,
         )
         self.description = f"{model}, {self.traits.name}, {self.traits.processors} multiprocessors"
         is_early = self.traits.architecture >= dialect.EARLY_LAUNCH_SINCE
@@ -94,6 +104,9 @@ class CudaDevice(Device):
             kernel = call("cuLibraryGetKernel", _library(cubin), entry_name(signature).encode())
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuKernelSetAttribute", limit, self.traits.shared_bytes, kernel, self._handle)
+            if signature.cluster_blocks > PORTABLE_CLUSTER:
+                allowed = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                call("cuKernelSetAttribute", allowed, 1, kernel, self._handle)
             function = call("cuKernelGetFunction", kernel)
         return _Loaded(signature, ArgumentLayout(signature), int(function), int(kernel))
 

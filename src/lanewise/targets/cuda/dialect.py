@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from lanewise.core.dtypes import DType
@@ -9,6 +10,7 @@ from lanewise.ir import Kernel, Value
 from lanewise.targets.c.dialect import Side, entry_name
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
+from lanewise.targets.cuda import clusters
 from lanewise.targets.cuda.traits import NvidiaTraits
 from lanewise.targets.cuda.waiting import find_waits
 
@@ -58,10 +60,21 @@ class _Cuda(Ptx):
         super().__init__(kernel, traits)
         self.architecture = traits.architecture
         self._waits = set(find_waits(kernel.body) if self.architecture >= EARLY_LAUNCH_SINCE else ())
+        self._mailboxes = [value for value in kernel.body if value.operation == "mailbox"]
+        if self._mailboxes:
+            self.code.statement(clusters.opening(self._mailboxes))
 
     def beside(self, side: Side, value: Value) -> None:
         if (side, value) in self._waits:
             self.code.statement(_WAIT)
+        if side == "before" and self._mailboxes and value is self._mailboxes[0]:
+            self.code.statement(clusters.AWAIT_CLUSTER)
+
+    def send(self, box: str, place: str, words: Sequence[str], rank: str) -> None:
+        self.code.statement(clusters.send(box, place, words, rank))
+
+    def receive(self, box: str) -> None:
+        self.code.statement(clusters.receive(box))
 
     def parameter(self, name: str, dtype: DType, index: str) -> str:
         return self.code.value(self.c_type(dtype), f"arguments.{name}_[{index}]")
@@ -73,10 +86,12 @@ class _Cuda(Ptx):
     def source(self) -> str:
         signature, resident = self.kernel.signature, self.kernel.resident_blocks
         bounds = f"{signature.threads}, {resident}" if resident else signature.threads
+        # As the kernel's own attribute, the size needs nothing of a launch or of a graph that captures one.
+        cluster = f" __cluster_dims__({signature.cluster_blocks})" if signature.cluster_blocks > 1 else ""
         return (
             f"{_TYPES}\n{self.argument_structure()}\n"
             "extern __shared__ __attribute__((aligned(128))) char shared_memory[];\n\n"
-            f'extern "C" __global__ void __launch_bounds__({bounds})\n'
+            f'extern "C" __global__ void __launch_bounds__({bounds}){cluster}\n'
             f"{entry_name(signature)}(const __grid_constant__ Arguments arguments, const u32 releases_early) {{\n"
             f"{self.code.text()}\n}}\n"
         )

@@ -8,6 +8,10 @@ from lanewise.core.traits import Traits
 from lanewise.targets.c.ptx import PAIRS_SINCE, native_conversions
 
 OLDEST_ARCHITECTURE = 75  # NVRTC 13 compiles for nothing older
+PORTABLE_CLUSTER = 8  # blocks. A kernel must ask for more, and not every GPU has room for them.
+
+# Multiprocessors. A data-centre GPU with this many, from an H100 PCIe up, has room for clusters of 16 full blocks.
+_LARGE_GPU = 114
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +19,14 @@ class NvidiaTraits(Traits):
     architecture: int = OLDEST_ARCHITECTURE  # the compute capability: 90 for 9.0
 
 
-def nvidia_traits(architecture: int, processors: int, shared_bytes: int, cache_bytes: int) -> NvidiaTraits:
+def largest_cluster(architecture: int, processors: int) -> int:
+    """Of a GPU that launches clusters. A slice of one, or a consumer's, keeps to the size that all of them promise."""
+    return 2 * PORTABLE_CLUSTER if architecture < 110 and processors >= _LARGE_GPU else PORTABLE_CLUSTER
+
+
+def nvidia_traits(
+    architecture: int, processors: int, shared_bytes: int, cache_bytes: int, cluster_blocks: int = 1
+) -> NvidiaTraits:
     return NvidiaTraits(
         name=f"sm_{architecture}",
         kind="gpu",
@@ -30,6 +41,7 @@ def nvidia_traits(architecture: int, processors: int, shared_bytes: int, cache_b
         native_conversions=native_conversions(architecture),
         fast_functions=True,
         forward_progress=True,
+        cluster_blocks=cluster_blocks,
         fast_match=True,
         has_spare_multiplier=True,
         has_paired_minimum=architecture >= PAIRS_SINCE,
@@ -37,4 +49,4 @@ def nvidia_traits(architecture: int, processors: int, shared_bytes: int, cache_b
     )
 
 
-H100 = nvidia_traits(90, processors=132, shared_bytes=227 << 10, cache_bytes=50 << 20)
+H100 = nvidia_traits(90, processors=132, shared_bytes=227 << 10, cache_bytes=50 << 20, cluster_blocks=16)

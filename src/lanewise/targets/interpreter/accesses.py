@@ -10,6 +10,7 @@ from lanewise.core.dtypes import POINTER, SHARED_POINTER, DType
 from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.memory import Access
 from lanewise.targets.interpreter.arithmetic import Array, Function, numpy_type
+from lanewise.targets.interpreter.clusters import Mailboxes
 from lanewise.targets.interpreter.faults import Violation
 from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory, pieces
 from lanewise.targets.interpreter.races import Kind, Shadow
@@ -61,9 +62,15 @@ def _flat(array: Array, shape: tuple[int, ...], chosen: Array | None) -> Array:
 
 class Accesses:
     def __init__(
-        self, memory: GlobalMemory, shared: SharedMemory, shadows: dict[DType, Shadow], threads: Array
+        self,
+        memory: GlobalMemory,
+        shared: SharedMemory,
+        mailboxes: Mailboxes,
+        shadows: dict[DType, Shadow],
+        threads: Array,
     ) -> None:
         self._global, self._shared, self._shadows, self._threads = memory, shared, shadows, threads
+        self.mailboxes = mailboxes
         self._data = {POINTER: memory.data, SHARED_POINTER: shared.data}
         self._order = shadows[POINTER].order
         self._traffic = current_traffic.get()
@@ -176,6 +183,7 @@ class Accesses:
         if space is POINTER:
             starts, may_race = self._global.locate(pointers, size, threads, is_write, is_covering)
         else:
+            self.mailboxes.check_access(pointers, size, threads)
             starts, may_race = self._shared.locate(pointers, size, threads), True
         site = Site(space, shape, chosen, starts, threads, size, alignment, may_race)
         if self._traffic is not None:

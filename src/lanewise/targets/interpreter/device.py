@@ -10,6 +10,7 @@ import numpy as np
 
 from lanewise.core.dtypes import POINTER, SHARED_POINTER
 from lanewise.core.errors import DeviceError
+from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import MAX_BLOCKS, Address, Launch, Number, Schedule, Spec
 from lanewise.ir.program import Parameter
@@ -17,6 +18,7 @@ from lanewise.targets.cache import count_compile
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.interpreter.accesses import Accesses
 from lanewise.targets.interpreter.arithmetic import Array, numpy_type
+from lanewise.targets.interpreter.clusters import Mailboxes
 from lanewise.targets.interpreter.faults import KernelError
 from lanewise.targets.interpreter.machine import Machine
 from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory
@@ -69,7 +71,7 @@ class Interpreter(Device):
         return prepare(spec.build(self.traits))
 
     def _check_limits(self, launch: Launch, program: Program) -> None:
-        name, threads, parameters, shared_bytes = program.signature
+        name, threads, parameters, shared_bytes, cluster_blocks = program.signature
         argument_bytes = sum(each.dtype.bytes * each.count for each in parameters)
         for each in parameters:
             if each.name not in launch.arguments:
@@ -78,6 +80,8 @@ class Interpreter(Device):
         for what, number, least, most in (
             ("blocks", launch.blocks, 1, MAX_BLOCKS),
             ("threads", threads, 1, self.traits.block_threads),
+            ("blocks in a cluster", cluster_blocks, 1, self.traits.cluster_blocks),
+            ("blocks beyond its last cluster", launch.blocks % cluster_blocks, 0, 0),
             ("shared bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
             ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
             *(
@@ -92,20 +96,23 @@ class Interpreter(Device):
         # Unlike a CPU's thread, each block here starts with fresh shared memory.
         launch = launch._replace(arguments={**launch.arguments, "keeps_shared_memory": (0,)})
         self._check_limits(launch, program)
-        _, threads, parameters, shared_bytes = program.signature
+        name, threads, parameters, shared_bytes, cluster_blocks = program.signature
         shared_bytes += launch.shared_bytes
         arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
         order = Order(launch.blocks, threads, self.traits.warp_size)
         shadows = {POINTER: Shadow(memory.data.size, program.granules[POINTER], order)}
         at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _SHARED_BYTES_AT_ONCE // (shared_bytes + 1))
-        at_once = self._waiting_blocks if program.is_coherent else max(at_once, 1)
+        at_once = round_up(self._waiting_blocks if program.is_coherent else max(at_once, 1), cluster_blocks)
         for first in range(0, launch.blocks, at_once):
             blocks = min(at_once, launch.blocks - first)
             numbered = np.arange(first * threads, (first + blocks) * threads).reshape(blocks, threads, 1)
             shared = SharedMemory(shared_bytes, first, blocks, threads)
             shadows[SHARED_POINTER] = Shadow(shared.data.size, program.granules[SHARED_POINTER], order)
-            accesses = Accesses(memory, shared, shadows, numbered)
+            mailboxes = Mailboxes(shared, numbered, cluster_blocks)
+            accesses = Accesses(memory, shared, mailboxes, shadows, numbered)
             Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
+            if not mailboxes.are_received:
+                raise KernelError(f"kernel {name} ends while other blocks may still send to its mailbox")
 
 
 def _argument(parameter: Parameter, launch: Launch, memory: GlobalMemory, numbers: Sequence[float]) -> Array:

@@ -16,6 +16,7 @@ from lanewise.targets.interpreter.races import Order
 
 MAX_ITERATIONS = 1 << 20
 _ACCESSES = ("load", "store", "atomic", "copy_async", "await_copies")
+_MAIL = ("mailbox", "send", "receive")
 
 
 class Machine:
@@ -59,6 +60,8 @@ class Machine:
             if operation in _ACCESSES:
                 self._changes += operation != "load"
                 return getattr(self._accesses, operation)(step.value, self._active, *operands)
+            if operation in _MAIL:
+                return getattr(self._accesses.mailboxes, operation)(step.value, self._active, *operands)
             return getattr(self, f"_run_{operation}")(step, *operands)
         except Violation as violation:
             name, threads = self._program.signature[:2]

@@ -93,7 +93,8 @@ def listing(kernel: Kernel) -> str:
             if value.operation in NESTING:
                 yield from lines(value.attribute, depth + 1)
 
-    name, threads, parameters, shared_bytes = kernel.signature
+    name, threads, parameters, shared_bytes, cluster_blocks = kernel.signature
     declared = ", ".join(f"{each.name}: {each.dtype}[{each.count}]" for each in parameters)
     head = f"kernel {name}({declared}), {threads} threads, {shared_bytes} shared bytes"
+    head += f", clusters of {cluster_blocks} blocks" if cluster_blocks > 1 else ""
     return "\n".join([head, *lines(kernel.body, 1), ""])
