@@ -10,8 +10,9 @@ import lanewise as lw
 from lanewise.cli import app
 
 _RESULT = "layout dtype saturate out"
-_REORDER = "dtype scale zero_point src_scale src_zero_point post compensation saturate out"
-_JOIN = "xs axis * layout dtype scales post saturate out"
+_QUANTISED = "layout dtype saturate quantize out"
+_REORDER = "dtype scale zero_point src_scale src_zero_point post compensation saturate quantize out"
+_JOIN = "xs axis * layout dtype scales post saturate quantize out"
 _ARGSORT = "x axis * descending offsets index_dtype out"
 # Those after the star are given by name only.
 PARAMETERS = {
@@ -20,11 +21,13 @@ PARAMETERS = {
     "concat": _JOIN,
     "stack": _JOIN,
     "split": f"x sizes axis * {_RESULT}",
-    "binary": f"op a b * scales post {_RESULT}",
-    "where": f"cond a b * scales post {_RESULT}",
-    "eltwise": f"name x * alpha beta post {_RESULT}",
+    "binary": f"op a b * scales post {_QUANTISED}",
+    "where": f"cond a b * scales post {_QUANTISED}",
+    "eltwise": f"name x * alpha beta post {_QUANTISED}",
     "eltwise_backward": f"name grad * src dst alpha beta {_RESULT}",
     "fuse": "function",
+    **dict.fromkeys(("sum", "mean", "max", "min", "argmax", "argmin"), "x axis * keepdims dtype out"),
+    "cumsum": "x axis * dtype out",
     "sort": "x axis * descending offsets out",
     "argsort": _ARGSORT,
     "sort_with_indices": _ARGSORT,
@@ -51,7 +54,8 @@ ERRORS = "Lanewise Argument Shape Layout Overlap Limit DType Array Device Compil
 POST = {"sum": "scale", "eltwise": "name alpha beta", "prelu": "weights", "binary": "op other", "where": "cond other"}
 MATH = """abs ceil clamp copysign cos elu erf erfc exp exp2 expm1 floor fma gelu hardsigmoid hardswish hardtanh isfinite
 isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish pow reciprocal relu relu6 round row_max
-row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where"""
+row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where
+argmax argmin cast cumsum detach index logsumexp max mean min sum uniform"""
 FLAGS = {
     "devices": "",
     "cache": "--clear",

@@ -5,6 +5,7 @@ from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
 from lanewise.api.fusion import fuse
 from lanewise.api.moving import concat, permute, reorder, split, stack
 from lanewise.api.quantization import dequantize, quantize
+from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
 from lanewise.api.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
 from lanewise.api.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.arrays.tensor import Tensor
@@ -47,9 +48,12 @@ __all__ = [
     "Quantized",
     "ShapeError",
     "Tensor",
+    "argmax",
+    "argmin",
     "argsort",
     "binary",
     "concat",
+    "cumsum",
     "dequantize",
     "devices",
     "eltwise",
@@ -58,6 +62,9 @@ __all__ = [
     "forbid_compiles",
     "fuse",
     "math",
+    "max",
+    "mean",
+    "min",
     "permute",
     "plan",
     "post",
@@ -71,6 +78,7 @@ __all__ = [
     "split",
     "stack",
     "stats",
+    "sum",
     "topk",
     "unpickle",
     "use",

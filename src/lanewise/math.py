@@ -1,11 +1,14 @@
 """The functions that an `@lw.fuse` function may call, under torch's names. They take traced values and numbers."""
 
+from lanewise.arrays.types import element_type
+from lanewise.core.errors import DTypeError
 from lanewise.formula.functions import (
     abs,
     ceil,
     clamp,
     copysign,
     cos,
+    detach,
     elu,
     erf,
     erfc,
@@ -36,9 +39,6 @@ from lanewise.formula.functions import (
     relu,
     relu6,
     round,
-    row_max,
-    row_mean,
-    row_sum,
     rsqrt,
     sigmoid,
     sign,
@@ -51,13 +51,34 @@ from lanewise.formula.functions import (
     trunc,
     where,
 )
+from lanewise.formula.reductions import (
+    argmax,
+    argmin,
+    cumsum,
+    index,
+    logsumexp,
+    max,
+    mean,
+    min,
+    row_max,
+    row_mean,
+    row_sum,
+    sum,
+    uniform,
+)
+from lanewise.formula.tracing import Term, Traced, as_traced
 
 __all__ = [
     "abs",
+    "argmax",
+    "argmin",
+    "cast",
     "ceil",
     "clamp",
     "copysign",
     "cos",
+    "cumsum",
+    "detach",
     "elu",
     "erf",
     "erfc",
@@ -70,6 +91,7 @@ __all__ = [
     "hardsigmoid",
     "hardswish",
     "hardtanh",
+    "index",
     "isfinite",
     "isinf",
     "isnan",
@@ -80,7 +102,11 @@ __all__ = [
     "log2",
     "log10",
     "logsigmoid",
+    "logsumexp",
+    "max",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "mish",
     "pow",
@@ -99,7 +125,21 @@ __all__ = [
     "softplus",
     "sqrt",
     "square",
+    "sum",
     "tanh",
     "trunc",
+    "uniform",
     "where",
 ]  # fmt: skip
+
+
+def cast(x: Term, dtype: object) -> Traced:
+    """x, rounded and saturated as a store to that type would. The formula goes on, and counts it as of that type."""
+    wanted = element_type(dtype)
+    if wanted.kind in ("complex", "void"):
+        raise DTypeError(f"lw.math.cast takes a real type, not {wanted}")
+    return Traced("cast", (as_traced(x),), (wanted.holds or wanted).name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -23,7 +23,13 @@ def calls_in(section):
 
 
 def check_product(row, m, k, place):
-    x, w = (torch.from_numpy(sample((rows, k), "float32", rows)).to(place, torch.bfloat16) for rows in (m, 400))
+    # Magnitudes differ from group to group, so that a misread scale shows, but not by more than int8 can hold.
+    generator = torch.Generator().manual_seed(k)
+    x, w = (torch.randn(rows, k, generator=generator) for rows in (m, 400))
+    for values in (x, w):
+        sizes = 2 ** (3 * torch.rand(-(-len(values) // 64), -(-k // 128), generator=generator))
+        values *= sizes.repeat_interleave(64, 0).repeat_interleave(128, 1)[: len(values), :k]
+    x, w = x.to(place, torch.bfloat16), w.to(place, torch.bfloat16)
     names, (a, b, product) = {"lw": lw, "x": x, "w": w}, calls_in(HOPPER)[row]
     exec(re.search(r"```py\n(.*?)```", HOPPER, re.DOTALL)[1], names)
     exec(f"a, b = {a}, {b}\nproduct = {product}", names)

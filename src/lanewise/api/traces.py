@@ -66,7 +66,7 @@ class Tracer:
 def _bounding(formula: Formula) -> set[int]:
     """Integers that bound an operand which must fit in 64 bits. As arguments they could be of any size."""
     steps, places = formula.steps, list[int]()
-    for operation, operands, _ in steps:
+    for operation, operands, _, _ in steps:
         if operation in _ON_WORDS:
             places += [operand for operand in operands if steps[operand].operands or operation == "shift_left"]
     return {place for place in formula.needed_by(places) if steps[place].operation == "integer"}

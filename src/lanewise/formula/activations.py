@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 from lanewise.formula.functions import clamp, fma, sigmoid, where
-from lanewise.formula.tracing import Formula, Term, Traced, apply, trace
+from lanewise.formula.tracing import Term, Traced, apply
 
 _GELU_TANH_TERMS = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # of x and x^3
 
@@ -77,16 +76,3 @@ ACTIVATIONS = {
         lambda x, *line: x * _hardsigmoid(x, *line), _hardswish_slope, lambda *given: ~(_line(*given) <= 0.0)
     ),
 }
-
-
-@lru_cache(maxsize=1024)
-def expanded(formula: Formula) -> Formula:
-    """The same formula in primitives alone."""
-    if not any(step.operation in ACTIVATIONS for step in formula.steps):
-        return formula
-
-    def primitives(*arguments: Traced) -> list[Traced]:
-        values = formula.replay(arguments, {name: activation.value for name, activation in ACTIVATIONS.items()})
-        return [values[result] for result in formula.results]
-
-    return trace(primitives, formula.argument_count, is_limited=False)

@@ -8,13 +8,13 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, F16, F32, F64, U8, DType, named
+from lanewise.core.dtypes import BOOL, F16, F32, F64, S32, U8, U32, DType, named
 from lanewise.core.errors import DeviceError, LimitError
 from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of_step
 from lanewise.formula.primitives import PRIMITIVES
 from lanewise.formula.promotion import ROUNDINGS, Scalar, element_type
 from lanewise.formula.tracing import Formula
-from lanewise.ir import Value, conversion, exact
+from lanewise.ir import Value, conversion, exact, philox
 from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import divide_before_rounding
 from lanewise.ir.program import current_builder
@@ -52,6 +52,12 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "equal": exact.equal,
     **dict.fromkeys(ROUNDINGS, lambda x: x),
 }
+
+
+def _ordered(x: Value) -> Exact:
+    """Integers in the order of these f32, with the two zeros equal, and every NaN greatest."""
+    bits = (x + 0.0).bits_as(S32)
+    return exact.from_bits(ir.select(x.equal(x), bits ^ (bits >> 31 | -(1 << 31)), -1).bits_as(U32), U32)
 
 
 class Typed(Protocol):
@@ -99,7 +105,7 @@ class Evaluation:
         return self._values[place]
 
     def _count(self, place: int, instructions: int) -> None:
-        operation, _, works_in = self._steps[place]
+        operation, _, works_in, _ = self._steps[place]
         is_division = works_in == INTEGERS and operation in ("floor_divide", "remainder")
         self._instructions += instructions + _DIVISION_INSTRUCTIONS * is_division
         if self._instructions > MAX_INSTRUCTIONS:
@@ -109,11 +115,15 @@ class Evaluation:
             )
 
     def _compute(self, place: int) -> Value | Exact:
-        operation, operands, works_in = self._steps[place]
+        operation, operands, works_in, _ = self._steps[place]
         if operation == "wrap":
             return exact.wrapped(self._integer(operands[0]), named(str(works_in)))
         if operation == "cast":
             return self._cast(operands[0], named(str(works_in)))
+        if operation == "uniform":
+            return philox.uniform(*[self._integer(operand).words[0] for operand in operands])
+        if operation == "ordered":
+            return _ordered(self.real(operands[0], F32))
         if works_in == TRUTHS:
             return _LOGIC[operation](*map(self._truth, operands))
         if works_in == INTEGERS:
@@ -180,7 +190,7 @@ class Evaluation:
 
     def _own_real(self, place: int) -> Value:
         """A step as a float that loses nothing of a float's value."""
-        operation, operands, attribute = self._steps[place]
+        operation, operands, attribute, _ = self._steps[place]
         is_wide = attribute == F64.name if operands else operation == "argument" and self._is_f64(place)
         return self.real(place, F64 if is_wide else F32)
 
@@ -220,7 +230,7 @@ class Evaluation:
 
     def bits(self, place: int, dtype: DType) -> Value:
         """A step as the raw bits of an output."""
-        operation, operands, _ = self._steps[place]
+        operation, operands, _, _ = self._steps[place]
         if (kept := self._kept_bits(place, dtype)) is not None:
             return kept
         if operation == "where":

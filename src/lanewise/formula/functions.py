@@ -229,19 +229,9 @@ def hardswish(x: Term) -> Traced:
     return apply("hardswish", x, 1 / 6, 0.5)
 
 
-def row_sum(x: Term) -> Traced:
-    """The sum over the last axis, the same for every element of a row."""
-    return apply("row_sum", x)
-
-
-def row_mean(x: Term) -> Traced:
-    """The mean over the last axis, the same for every element of a row."""
-    return apply("row_mean", x)
-
-
-def row_max(x: Term) -> Traced:
-    """The greatest value along the last axis, the same for every element of a row; NaN if any is."""
-    return apply("row_max", x)
+def detach(x: Term) -> Traced:
+    """x itself, but no gradient passes through it."""
+    return apply("detach", x)
 
 
 def hardtanh(x: Term, min_val: Term = -1, max_val: Term = 1) -> Traced:

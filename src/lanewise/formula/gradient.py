@@ -14,11 +14,23 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
+from lanewise.core.dtypes import named
 from lanewise.formula import functions
 from lanewise.formula.activations import ACTIVATIONS
 from lanewise.formula.functions import where
 from lanewise.formula.promotion import COMPARISONS, LOGICAL, ROUNDINGS, SHIFTS
-from lanewise.formula.tracing import STATISTICS, Formula, Term, Traced, apply, trace
+from lanewise.formula.shapes import Axes, Broadcast, Shapes, along, resolved_values
+from lanewise.formula.tracing import (
+    ALL,
+    REDUCTIONS,
+    SCANS,
+    Formula,
+    Traced,
+    apply,
+    as_traced,
+    in_order,
+    trace,
+)
 
 # The derivative of each function of one operand, from the operand and the result.
 _SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
@@ -61,7 +73,7 @@ _SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
         g * where((a == 0.0) & (b >= 0.0), 0.0, y * functions.log(a)),
     ],
 }
-_FLAT = (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide")
+_FLAT = (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide", "argmax", "argmin", "uniform", "detach")
 _JOINED = "joined"  # marks an `and` that is known to be of conditions, and not of integers
 _MOST_CHOICES = 2  # that a gradient carries apart
 
@@ -70,14 +82,15 @@ class _Share(NamedTuple):
     """A part of a gradient, which counts only where each condition has the truth that goes with it."""
 
     value: Traced
+    axes: Axes  # those that it has. It is summed along any that its step lacks, but only once that must be
     choices: tuple[tuple[Traced, bool], ...] = ()
 
     def chosen(self, condition: Traced, truth: bool = True) -> _Share:
-        return _Share(self.value, (*self.choices, (condition, truth)))
+        return self._replace(choices=(*self.choices, (condition, truth)))
 
     def folded(self) -> _Share:
         """With many choices made into one: each meeting goes through them all, which is quadratic in a chain."""
-        return self if len(self.choices) <= _MOST_CHOICES else _Share(self.value, ((self.counts(), True),))
+        return self if len(self.choices) <= _MOST_CHOICES else self._replace(choices=((self.counts(), True),))
 
     def after(self, count: int) -> Traced:
         """The value, or 0 where one of the choices after the first few went the other way."""
@@ -105,8 +118,8 @@ def _added(a: _Share, b: _Share, goes_on: bool) -> _Share:
         count += 1
     common, own, other = a.choices[:count], a.choices[count:], b.choices[count:]
     if len(own) == len(other) == 1 and own[0][0] is other[0][0]:
-        return _Share(where(own[0][0], *((a.value, b.value) if own[0][1] else (b.value, a.value))), common)
-    total = _Share(a.after(count) + b.after(count), common)
+        return _Share(where(own[0][0], *((a.value, b.value) if own[0][1] else (b.value, a.value))), a.axes, common)
+    total = _Share(a.after(count) + b.after(count), a.axes, common)
     return total.chosen(a.counts(count) | b.counts(count)) if own and other and goes_on else total
 
 
@@ -121,18 +134,52 @@ def _bound_shares(y: Traced, grad: _Share) -> list[_Share | None]:
     return [halved.chosen(high < low, False), halved.chosen(high > low, False)]
 
 
-def _row_share(y: Traced, grad: _Share) -> _Share:
-    """A statistic stands at every index of its row, and each of them brings a gradient."""
-    share = _Share(apply("row_mean" if y.operation == "row_mean" else "row_sum", grad.after(0)))
-    if grad.choices:
-        share = share.chosen(functions.row_max(grad.counts() * 1.0) > 0.0)
-    if y.operation != "row_max":
+def _spread(value: Traced, axes: Axes) -> Traced:
+    return along("spread", axes, value) if axes else value
+
+
+def _summed(share: _Share, kept: Axes, shapes: Shapes, operation: str = "sum", notes_choices: bool = True) -> _Share:
+    """Along its axes other than those kept. Choices that differ along them are made first."""
+    axes = share.axes - kept
+    if not axes:
         return share
-    is_greatest = y.operands[0] == y
-    return share._replace(value=share.value / functions.row_sum(is_greatest)).chosen(is_greatest)
+    made = share._replace(choices=tuple([each for each in share.choices if shapes.own(each[0]) & axes]))
+    left = tuple([each for each in share.choices if not shapes.own(each[0]) & axes])
+    total = _Share(along(operation, axes, _spread(made.after(0), axes)), share.axes - axes, left)
+    return total.chosen(along("max", axes, made.counts() * 1.0) > 0.0) if made.choices and notes_choices else total
 
 
-def _shares(y: Traced, grad: _Share) -> Sequence[_Share | None]:
+def _reduction_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+    """Every index at which a reduced value was used brings a gradient."""
+    x, axes, kept = y.operands[0], frozenset(y.axes), shapes.whole(y)
+    is_mean = y.operation == "mean" and grad.axes - kept == axes
+    share = _summed(grad, kept, shapes, "mean" if is_mean else "sum")._replace(axes=shapes.whole(x))
+    if y.operation == "sum" or is_mean or not axes:
+        return share
+    if y.operation == "mean":
+        return share._replace(value=share.value / along("count", axes))
+    if y.operation == "logsumexp":
+        return share._replace(value=share.value * functions.exp(x - y))
+    is_chosen = x == y  # ties share it evenly
+    return share._replace(value=share.value / along("sum", axes, is_chosen)).chosen(is_chosen)
+
+
+def _scan_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+    grad, axes = _summed(grad, shapes.whole(y), shapes), frozenset(y.axes)
+    backwards = SCANS[1 - SCANS.index(y.operation)]
+    share = _Share(along(backwards, axes, _spread(grad.after(0), grad.axes)), grad.axes)
+    return (
+        share.chosen(along(backwards, axes, _spread(grad.counts() * 1.0, grad.axes)) > 0.0) if grad.choices else share
+    )
+
+
+def _narrowing_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+    """One of the copies that were left out gets it all."""
+    grad, copies = _summed(grad, shapes.own(y), shapes), shapes.own(y.operands[0]) & frozenset(y.axes)
+    return grad._replace(axes=grad.axes | copies).chosen(along("position", copies) == 0) if copies else grad
+
+
+def _shares(y: Traced, grad: _Share, shapes: Shapes) -> Sequence[_Share | None]:
     operation, operands = y.operation, y.operands
     if operation in _FLAT:
         return []
@@ -140,8 +187,11 @@ def _shares(y: Traced, grad: _Share) -> Sequence[_Share | None]:
         return [None, grad.chosen(operands[0]), grad.chosen(operands[0], False)]
     if operation in ("minimum", "maximum"):
         return _bound_shares(y, grad)
-    if operation in STATISTICS:
-        return [_row_share(y, grad)]
+    if operation in ("spread", "cast"):
+        return [grad] if operation == "spread" or named(y.attribute).is_float else []
+    if operation in (*REDUCTIONS, *SCANS, "narrow"):
+        rule = _narrowing_share if operation == "narrow" else _scan_share if operation in SCANS else _reduction_share
+        return [rule(y, grad, shapes)]
     if operation in ACTIVATIONS:
         _, slope, is_sloped = ACTIVATIONS[operation]
         share = grad._replace(value=grad.value * slope(*operands))
@@ -154,29 +204,44 @@ def _shares(y: Traced, grad: _Share) -> Sequence[_Share | None]:
 
 
 @lru_cache(maxsize=1024)
-def gradient(formula: Formula, wanted: tuple[int, ...], used: tuple[int, ...] | None = None) -> Formula:
+def gradient(
+    formula: Formula, wanted: tuple[int, ...], used: tuple[int, ...] | None = None, broadcast: Broadcast | None = None
+) -> Formula:
     """A formula of the same arguments and then a gradient for each used result, which gives the wanted arguments'.
 
-    They have the results' full shape: the caller sums the gradient of an argument that was broadcast.
+    The gradients that it takes are spread to the call's shape. Those that it gives have their arguments' shapes, with
+    the call's rank. Without `broadcast`, every argument is full-size and only the last axis may be reduced.
     """
     results = formula.results if used is None else [formula.results[index] for index in used]
+    known = broadcast or Broadcast(1, (frozenset([-1]),) * formula.argument_count)
 
-    def backward(*arguments: Traced) -> list[Term]:
-        values = formula.replay(arguments)
-        grads: dict[int, _Share] = {}
+    def backward(*arguments: Traced) -> list[Traced]:
+        shapes = Shapes(known._replace(arguments=(*known.arguments, *[known.all] * len(results))), arguments)
+        values = resolved_values(formula, arguments, shapes)
+        outputs = [values[result] for result in results]
+        grads: dict[int, _Share] = {}  # by the identity of the value
 
-        def accumulate(place: int, share: _Share) -> None:
-            goes_on = bool(formula.steps[place].operands)
-            grads[place] = _added(grads[place], share, goes_on) if place in grads else share
+        def accumulate(value: Traced, share: _Share) -> None:
+            if earlier := grads.get(id(value)):
+                common = earlier.axes & share.axes
+                share = _added(_summed(earlier, common, shapes), _summed(share, common, shapes), bool(value.operands))
+            grads[id(value)] = share
 
-        for result, grad in zip(results, arguments[formula.argument_count :]):
-            accumulate(result, _Share(grad))
-        for place, step in reversed(list(enumerate(formula.steps))):
-            if place in grads and step.operands:
-                for operand, share in zip(step.operands, _shares(values[place], grads[place].folded())):
+        for output, grad in zip(outputs, arguments[formula.argument_count :]):
+            lacking = shapes.all - shapes.whole(output)
+            accumulate(output, _Share(along("narrow", lacking, grad) if lacking else grad, shapes.whole(output)))
+        for value in reversed(in_order(outputs)):
+            if id(value) in grads and value.operands:
+                for operand, share in zip(value.operands, _shares(value, grads[id(value)].folded(), shapes)):
                     if share is not None:
                         accumulate(operand, share)
-        found = {formula.steps[at].attribute: grads[at] for at in grads if formula.steps[at].operation == "argument"}
-        return [found[position].after(0) if position in found else 0.0 for position in wanted]
+        return [_of_argument(grads.get(id(arguments[at])), known.arguments[at], shapes) for at in wanted]
 
     return trace(backward, formula.argument_count + len(results))
+
+
+def _of_argument(share: _Share | None, axes: Axes, shapes: Shapes) -> Traced:
+    value = as_traced(0.0) if share is None else _summed(share, axes, shapes, notes_choices=False).after(0)
+    if axes != shapes.all:
+        return along("narrow", shapes.all - axes, _spread(value, axes))
+    return Traced("spread", (value,), ALL) if shapes.is_reduced(value) else value

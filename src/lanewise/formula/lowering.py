@@ -14,12 +14,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S64, U64, DType, named
 from lanewise.core.errors import DTypeError
 from lanewise.core.promotion import Promotion
-from lanewise.formula.activations import expanded
+from lanewise.formula import functions
+from lanewise.formula.activations import ACTIVATIONS
 from lanewise.formula.promotion import (
     CLOSED,
     COMPARISONS,
@@ -35,13 +37,13 @@ from lanewise.formula.promotion import (
     reaches,
     stored_type,
 )
-from lanewise.formula.tracing import INNER, Formula, Step
+from lanewise.formula.tracing import COORDINATES, INNER, REDUCTIONS, SCANS, Formula, Step, Traced, trace
 from lanewise.formula.widths import width
 from lanewise.ir.conversion import FLOAT_FORMATS
 
 TRUTHS, INTEGERS, FLOATS = "bool", "integer", "float"
 # Their value is one of their operands', or its negative.
-_CHOOSING = ("absolute", "negate", "minimum", "maximum", "where", "row_max")
+_CHOOSING = ("absolute", "negate", "minimum", "maximum", "where", "max", "min")
 _WEAK = WeakArray(F64, False)  # the origin of what is computed from numbers and torch's tensors of rank 0
 
 
@@ -59,7 +61,7 @@ def kind_of(dtype: DType) -> str:
 
 def kind_of_step(step: Step, arguments: Sequence[ArgumentType]) -> str:
     """The kind of a lowered step's value."""
-    operation, operands, attribute = step
+    operation, operands, attribute, _ = step
     if operation == "argument":
         return kind_of(element_type(arguments[int(attribute)]))
     if operation == "truth" or operation in COMPARISONS:
@@ -76,12 +78,46 @@ def lower(
     defaults: Sequence[DType],
     promotion: Promotion,
 ) -> Formula:
-    """`defaults` are the types that the results would have, had the caller asked for none."""
-    return _Lowering(expanded(formula), arguments, promotion).run(outputs, defaults)
+    """Of a resolved formula, whose coordinates become further arguments.
+
+    `defaults` are the types that the results would have, had the caller asked for none.
+    """
+    return _Lowering(_expanded(formula), arguments, promotion, formula.coordinates).run(outputs, defaults)
+
+
+def _simplified(value: Traced) -> Traced:
+    operation, operands, axes = value.operation, value.operands, value.axes
+    if operation in ("spread", "narrow", "detach"):
+        return operands[0]
+    if operation in (*REDUCTIONS, *SCANS) and not axes:  # of one element. An argmax's last operand is its position, 0
+        return operands[0] * 1.0 if operation in ("mean", "logsumexp") else operands[-1]
+    if operation == "argmin":
+        return Traced("argmax", (-operands[0], operands[1]), "", axes)
+    if operation == "logsumexp":
+        x = operands[0] * 1.0
+        greatest = Traced("max", (x,), "", axes)
+        total = Traced("sum", (functions.exp(x - greatest),), "", axes)
+        is_infinite = Traced("equal", (abs(greatest), Traced("real", (), math.inf.hex())), INNER)
+        return functions.where(is_infinite, greatest, greatest + functions.log(total))
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _expanded(formula: Formula) -> Formula:
+    """The same formula in fewer kinds of step."""
+
+    def expanded(*arguments: Traced) -> list[Traced]:
+        values = formula.replay(arguments, {name: each.value for name, each in ACTIVATIONS.items()}, _simplified)
+        return [values[result] for result in formula.results]
+
+    return trace(expanded, formula.argument_count, is_limited=False)
 
 
 class _Lowering:
-    def __init__(self, formula: Formula, arguments: Sequence[ArgumentType], promotion: Promotion) -> None:
+    def __init__(
+        self, formula: Formula, arguments: Sequence[ArgumentType], promotion: Promotion, coordinates: Sequence[Step]
+    ) -> None:
+        self._coordinates = coordinates
         self._formula, self._arguments, self._promotion = formula, arguments, promotion
         self._reaches = reaches(formula, arguments)
         self._kinds: list[str] = []
@@ -95,22 +131,28 @@ class _Lowering:
         self._widths: list[int] = []  # of the steps made, with 0 for a float
 
     def _kind(self, step: Step) -> str:
-        operation, operands, _ = step
-        if not operands:
+        operation, operands, _, _ = step
+        if operation in (*COORDINATES, "argmax"):
+            return INTEGERS
+        if not operands or operation == "cast":
             return kind_of_step(step, self._arguments)
         given = {self._kinds[operand] for operand in operands[operation == "where" :]}
         if operation in (*LOGICAL, *SHIFTS) and FLOATS in given:
             raise DTypeError("`&`, `|`, `^`, `~` and shifts take no floats; write `x != 0` for a condition")
+        if operation == "uniform" and FLOATS in given:
+            raise DTypeError("the seed and the stream of lw.math.uniform must be integers")
         if operation in COMPARISONS or (operation in (*LOGICAL, "where") and given == {TRUTHS}):
             return TRUTHS
         return INTEGERS if operation in CLOSED and FLOATS not in given else FLOATS
 
     def _origin(self, step: Step) -> ArgumentType | None:
-        operation, operands, attribute = step
+        operation, operands, attribute, _ = step
         if operation == "argument":
             argument = self._arguments[int(attribute)]
             is_number = isinstance(argument, Scalar) or (isinstance(argument, WeakArray) and argument.is_number)
             return REAL if is_number else argument
+        if operation in (*COORDINATES, "uniform", "cast"):
+            return named(str(attribute)) if operation == "cast" else None
         strength = max([_strength(self._origins[operand]) for operand in operands], default=0)
         values = {self._origins[operand] for operand in operands[operation == "where" :]}
         origins = [origin for origin in values if _strength(origin) == strength]
@@ -136,7 +178,7 @@ class _Lowering:
             results.append(
                 self._add("cast", [uses[result][use]], use.real.name) if is_bare_number else uses[result][use]
             )
-        return Formula(self._made, results, formula.argument_count, formula.returns_tuple)
+        return Formula(self._made, results, len(self._arguments), True)
 
     def _stored(self, result: int, output: DType, default: DType) -> _Use:
         output = element_type(output)
@@ -155,28 +197,33 @@ class _Lowering:
         return _Use(F64 if promote(reach, self._promotion) is F64 else F32, use.stored, is_float)
 
     def _works_in(self, place: int, use: _Use) -> str:
-        operation, operands, attribute = self._formula.steps[place]
+        operation, operands, attribute, _ = self._formula.steps[place]
         if operation in COMPARISONS:
             own = self._compared(operands, use, attribute == INNER)
             return own.real.name if own.is_as_float else INTEGERS
+        if operation in ("cast", "uniform"):
+            return str(attribute) or F32.name
         # An exact power stops at 64 bits. A maximum or a count that becomes a float is as good, and cheaper, as one.
-        may_be_float = operation in ("pow", "row_max") or (
-            operation == "row_sum" and self._kinds[operands[0]] == TRUTHS
-        )
+        may_be_float = operation in ("pow", "max", "min") or (operation == "sum" and self._kinds[operands[0]] == TRUTHS)
         return (
             use.real.name if self._kinds[place] == FLOATS or (may_be_float and use.is_as_float) else self._kinds[place]
         )
 
     def _array_type(self, place: int) -> DType | None:
         """If the step is an array of integers."""
-        operation, _, attribute = self._formula.steps[place]
+        operation, _, attribute, _ = self._formula.steps[place]
         argument = self._arguments[int(attribute)] if operation == "argument" else None
         return element_type(argument) if isinstance(argument, DType) and argument.is_integer else None
 
     def _operand_uses(self, place: int, use: _Use) -> list[tuple[int, _Use]]:
-        operation, operands, attribute = self._formula.steps[place]
+        operation, operands, attribute, _ = self._formula.steps[place]
         if operation in COMPARISONS:
             own = self._compared(operands, use, attribute == INNER)
+        elif operation in ("argmax", "uniform"):
+            own = self._compared(operands[:1], use._replace(stored=None), False)
+        elif operation == "cast":
+            default = promote(self._reaches[operands[0]], self._promotion)
+            own = self._stored(operands[0], named(str(attribute)), default)
         else:
             own = use._replace(is_as_float=self._works_in(place, use) == use.real.name)
         uses = [(operand, own) for operand in operands]
@@ -184,8 +231,8 @@ class _Lowering:
             uses[0] = operands[0], self._compared(operands[:1], use, self._kinds[operands[0]] == TRUTHS)
         return uses
 
-    def _add(self, operation: str, operands: Sequence[int], attribute: int | str) -> int:
-        step = Step(operation, tuple(operands), attribute)
+    def _add(self, operation: str, operands: Sequence[int], attribute: int | str, axes: tuple[int, ...] = ()) -> int:
+        step = Step(operation, tuple(operands), attribute, axes)
         if step not in self._steps:
             self._steps[step] = len(self._made)
             is_float = kind_of_step(step, self._arguments) == FLOATS
@@ -194,15 +241,19 @@ class _Lowering:
         return self._steps[step]
 
     def _make(self, place: int, use: _Use, operands: list[int]) -> int:
-        operation, given, attribute = self._formula.steps[place]
+        operation, given, attribute, axes = step = self._formula.steps[place]
+        if operation in COORDINATES:
+            return self._add("argument", (), self._formula.argument_count + self._coordinates.index(step))
+        if operation == "argmax":
+            return self._position_of_greatest(given[0], operands, self._operand_uses(place, use)[0][1], axes)
         if not given:
             return self._add(operation, (), attribute)
         works_in = self._works_in(place, use)
         if operation in COMPARISONS and attribute != INNER:
             operands = [self._rounded(side, other, made) for side, other, made in zip(given, given[::-1], operands)]
-        elif works_in == INTEGERS and operation in ("row_sum", "row_max"):
-            return self._integer_statistic(operation, given[0], operands[0])
-        made = self._add(operation, operands, works_in)
+        elif works_in == INTEGERS and axes:
+            return self._integer_statistic(operation, given[0], operands[0], axes)
+        made = self._add(operation, operands, works_in, axes)
         if operation == "pow" and works_in != self._kinds[place] == INTEGERS:
             return self._whole_power(made, operands, works_in)
         wraps = works_in == INTEGERS and (operation == "not" or (operation == "shift_left" and use.stored))
@@ -234,34 +285,59 @@ class _Lowering:
             return made
         if (dtype := stored_type(origin)) not in (F16, BF16):
             return made
-        operation, operands, attribute = self._formula.steps[side]
+        operation, operands, attribute, _ = self._formula.steps[side]
         if operands or operation == "argument":
             return self._add("cast", [made], dtype.name)
         number = float.fromhex(attribute) if isinstance(attribute, str) else float(attribute)
         return self._add("real", (), _nearest(number, dtype).hex())
 
-    def _integer_statistic(self, operation: str, term: int, made: int) -> int:
-        """An accumulator has 64 bits, so a wide term is reduced in parts, from the highest down."""
-        if operation == "row_max" and self._array_type(term) is U64:
-            return self._add(operation, [self._add("cast", [made], U64.name)], INTEGERS)
-        # The highest part has a sign bit too. A sum's parts leave room for 2^31 terms.
-        size = 32 if operation == "row_sum" else 63
-        count = max(-(-(self._widths[made] - 1) // size), 1)
+    def _constant(self, number: int) -> int:
+        return self._add("integer", (), number)
 
-        def constant(number: int) -> int:
-            return self._add("integer", (), number)
+    def _exact(self, operation: str, *operands: int) -> int:
+        return self._add(operation, operands, INTEGERS)
+
+    def _integer_statistic(self, operation: str, term: int, made: int, axes: tuple[int, ...]) -> int:
+        """An accumulator has 64 bits, so a wide term is reduced in parts, from the highest down. A scan's wraps."""
+        if operation != "sum" and self._array_type(term) is U64:
+            return self._add(operation, [self._add("cast", [made], U64.name)], INTEGERS, axes)
+        # The highest part has a sign bit too. A sum's parts leave room for 2^31 terms.
+        size = 32 if operation == "sum" else 63
+        count = max(-(-(self._widths[made] - 1) // size), 1)
+        if operation in SCANS:
+            return self._add(operation, [self._add("cast", [made], S64.name) if count > 1 else made], INTEGERS, axes)
+        if operation == "min" and count > 1:
+            return self._exact("not", self._integer_statistic("max", term, self._exact("not", made), axes))
 
         def from_part(index: int) -> int:
-            return self._add("shift_right", [made, constant(index * size)], INTEGERS) if index else made
+            return self._exact("shift_right", made, self._constant(index * size)) if index else made
 
-        total = self._add(operation, [from_part(count - 1)], INTEGERS)
+        total = self._add(operation, [from_part(count - 1)], INTEGERS, axes)
         for index in reversed(range(count - 1)):
-            part = self._add("and", [from_part(index), constant((1 << size) - 1)], INTEGERS)
-            if operation == "row_max":
-                is_leading = self._add("equal", [from_part(index + 1), total], INTEGERS)
-                part = self._add("where", [is_leading, part, constant(0)], INTEGERS)
-            total = self._add("fma", [total, constant(1 << size), self._add(operation, [part], INTEGERS)], INTEGERS)
+            part = self._exact("and", from_part(index), self._constant((1 << size) - 1))
+            if operation == "max":
+                part = self._exact("where", self._exact("equal", from_part(index + 1), total), part, self._constant(0))
+            total = self._exact("fma", total, self._constant(1 << size), self._add(operation, [part], INTEGERS, axes))
         return total
+
+    def _position_of_greatest(self, term: int, operands: list[int], use: _Use, axes: tuple[int, ...]) -> int:
+        """One maximum, of a key with the value above the position, if they fit 64 bits. Else two reductions."""
+        value, position = operands
+        works_in = use.real.name if use.is_as_float else INTEGERS
+        is_narrow = use.real is F32 if use.is_as_float else self._widths[value] <= 32
+        if is_narrow and self._widths[position] <= 33:
+            half, most = self._constant(1 << 31), self._constant((1 << 32) - 1)
+            order = self._exact("ordered", value) if use.is_as_float else self._exact("add", value, half)
+            key = self._exact("fma", order, self._constant(1 << 32), self._exact("subtract", most, position))
+            greatest = self._add("max", [self._add("cast", [key], U64.name)], INTEGERS, axes)
+            return self._exact("subtract", most, self._exact("and", greatest, most))
+        if use.is_as_float:
+            is_nan = self._add("not", [self._add("equal", [value, value], works_in)], TRUTHS)
+            is_equal = self._add("equal", [value, self._add("max", [value], works_in, axes)], works_in)
+            is_greatest = self._add("or", [is_equal, is_nan], TRUTHS)
+        else:
+            is_greatest = self._exact("equal", value, self._integer_statistic("max", term, value, axes))
+        return self._add("min", [self._exact("where", is_greatest, position, self._constant(1 << 62))], INTEGERS, axes)
 
 
 def _strength(origin: ArgumentType | None) -> int:

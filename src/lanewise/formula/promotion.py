@@ -9,19 +9,21 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from lanewise.core.dtypes import BOOL, E8M0, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64, DType
+from lanewise.core.dtypes import BOOL, E8M0, F16, F32, F64, S8, S16, S32, S64, U8, U16, U32, U64, DType, named
 from lanewise.core.promotion import ONEDNN, Promotion
-from lanewise.formula.tracing import Formula
+from lanewise.formula.tracing import SCANS, Formula
 from lanewise.ir.conversion import FLOAT_FORMATS
 
 COMPARISONS = ("less", "less_equal", "equal")
 LOGICAL = ("and", "or", "xor", "not")
 SHIFTS = ("shift_left", "shift_right")
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
+SUMS = ("sum", "row_sum", *SCANS)
+_KEEPING = ("max", "min", "row_max", "spread", "narrow", "detach")
 # Of bools these give a bool by default, as in NumPy.
-_CLOSED_ON_BOOLS = (*LOGICAL, *ROUNDINGS, "add", "multiply", "absolute", "minimum", "maximum", "where", "row_max")
+_CLOSED_ON_BOOLS = (*LOGICAL, *ROUNDINGS, "add", "multiply", "absolute", "minimum", "maximum", "where", *_KEEPING)
 # Of integers these give an integer, exactly.
-CLOSED = (*_CLOSED_ON_BOOLS, *SHIFTS, "subtract", "negate", "floor_divide", "remainder", "fma", "pow", "row_sum")
+CLOSED = (*_CLOSED_ON_BOOLS, *SHIFTS, "subtract", "negate", "floor_divide", "remainder", "fma", "pow", *SUMS)
 
 
 class Scalar(NamedTuple):
@@ -42,7 +44,9 @@ Reach: TypeAlias = frozenset[ArgumentType]
 
 TRUTH, WHOLE, REAL = Scalar(BOOL), Scalar(S64), Scalar(F64)
 _SUMMED = Scalar(S8)  # no number has this class: it marks integers that were added up, and so need room
-_CONSTANTS = {"truth": TRUTH, "integer": WHOLE, "real": REAL}
+_CONSTANTS = {"truth": TRUTH, "integer": WHOLE, "real": REAL, "position": WHOLE, "count": WHOLE}
+# What these are made of does not reach their value.
+_OPAQUE = {**dict.fromkeys(COMPARISONS, TRUTH), "argmax": WHOLE, "argmin": WHOLE, "uniform": REAL}
 
 
 def stored_type(argument: ArgumentType) -> DType:
@@ -113,14 +117,14 @@ def promote(reach: Reach, promotion: Promotion) -> DType:
 def reaches(formula: Formula, arguments: Sequence[ArgumentType]) -> list[Reach]:
     """For each step, what its default type is the promotion of. A float function counts as a float number."""
     found: list[Reach] = []
-    for operation, operands, attribute in formula.steps:
+    for operation, operands, attribute, _ in formula.steps:
         if not operands:
             found.append(frozenset([arguments[int(attribute)] if operation == "argument" else _CONSTANTS[operation]]))
-        elif operation in COMPARISONS:
-            found.append(frozenset([TRUTH]))
+        elif operation == "cast" or operation in _OPAQUE:
+            found.append(frozenset([_OPAQUE.get(operation) or named(str(attribute))]))
         else:
             least = TRUTH if operation in _CLOSED_ON_BOOLS else WHOLE if operation in CLOSED else REAL
-            own = frozenset([_SUMMED if operation == "row_sum" else least])
+            own = frozenset([_SUMMED if operation in SUMS else least])
             found.append(own.union(*[found[operand] for operand in operands[operation == "where" :]]))
     return found
 

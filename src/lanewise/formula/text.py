@@ -5,32 +5,41 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from lanewise.core.dtypes import ELEMENT_TYPES
 from lanewise.core.errors import ArgumentError
-from lanewise.formula.tracing import INNER, MAX_STEPS, Formula, Step
+from lanewise.formula.tracing import ALL, COORDINATES, INNER, MAX_STEPS, REDUCTIONS, SCANS, Formula, Step
 
 _MAX_ARGUMENTS = 1 << 16  # far more than any call may have
 
 # Every operation that stored text may name, by its number of operands. A name stays here for good, with its meaning.
 _NAMES = {
-    1: """absolute ceil cos erf erfc exp exp2 expm1 floor gelu gelu_slope gelu_tanh log log10 log1p log2 mish mish_gate
+    0: "count position",
+    1: """argmax argmin cast cumsum cumsum_from_end detach logsumexp max mean min narrow spread sum
+        absolute ceil cos erf erfc exp exp2 expm1 floor gelu gelu_slope gelu_tanh log log10 log1p log2 mish mish_gate
         mish_gate_slope negate normal_density not round row_max row_mean row_sum rsqrt sigmoid sigmoid_slope sin
         softplus sqrt swish tanh trunc""",
-    2: """add and copysign divide equal floor_divide less less_equal maximum minimum multiply or pow remainder
+    2: """argmax argmin uniform
+        add and copysign divide equal floor_divide less less_equal maximum minimum multiply or pow remainder
         shift_left shift_right subtract swish xor""",
-    3: "fma hardsigmoid hardswish where",
+    3: "fma hardsigmoid hardswish uniform where",
 }
 OPERATIONS = {(name, count) for count, names in _NAMES.items() for name in names.split()}
 _ATTRIBUTES = {**dict.fromkeys(("maximum", "minimum"), ("", "first", "second")), "less": ("", INNER)}
+_ATTRIBUTES |= {**dict.fromkeys((*REDUCTIONS, "spread"), ("", ALL)), "cast": tuple(each.name for each in ELEMENT_TYPES)}
+_WITH_AXES = (*REDUCTIONS, *SCANS, *COORDINATES, "narrow", "spread")
 
 
 def to_text(formula: Formula) -> str:
-    return json.dumps([formula.steps, formula.results, formula.argument_count, formula.returns_tuple])
+    steps = [step if step.axes else step[:3] for step in formula.steps]
+    return json.dumps([steps, formula.results, formula.argument_count, formula.returns_tuple])
 
 
 def from_text(text: str) -> Formula:
     try:
         listed, results, count, returns_tuple = json.loads(text)
-        steps = [Step(operation, tuple(operands), attribute) for operation, operands, attribute in listed]
+        steps = [
+            Step(name, tuple(operands), attribute, *map(tuple, axes)) for name, operands, attribute, *axes in listed
+        ]
         _require(_is_below(count, _MAX_ARGUMENTS) and len(steps) <= MAX_STEPS, "it is too large")
         for place, step in enumerate(steps):
             _require(_is_valid(step, place, count), f"step {place}, {step!s:.60}, is none that this Lanewise knows")
@@ -42,7 +51,9 @@ def from_text(text: str) -> Formula:
 
 
 def _is_valid(step: Step, place: int, argument_count: int) -> bool:
-    operation, operands, attribute = step
+    operation, operands, attribute, axes = step
+    if not all(type(axis) is int for axis in axes) or (axes and operation not in _WITH_AXES):
+        return False
     if operation == "argument":
         return not operands and _is_below(attribute, argument_count)
     if operation == "truth":

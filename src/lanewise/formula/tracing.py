@@ -11,7 +11,13 @@ import numpy as np
 from lanewise.core.errors import ArgumentError, ArrayError, LimitError
 
 MAX_STEPS = 2000
-STATISTICS = ("row_sum", "row_mean", "row_max")  # operations whose value is shared by a whole row
+STATISTICS = ("sum", "mean", "max", "min")  # the reductions that kernels know
+REDUCTIONS = (*STATISTICS, "argmax", "argmin", "logsumexp")
+ROW_STATISTICS = ("row_sum", "row_mean", "row_max")  # along the last axis, and spread back over it
+SCANS = ("cumsum", "cumsum_from_end")
+# Leaves that kernels compute: the row-major position among some axes, and the number of such positions.
+COORDINATES = ("position", "count")
+ALL = "all"  # the attribute of a step that goes along every axis
 INNER = "inner"  # the attribute of a comparison that is part of a function, and not the user's own
 _LARGEST_UNROLLED_POWER = 8
 
@@ -24,20 +30,38 @@ class Step(NamedTuple):
     operation: str
     operands: tuple[int, ...] = ()
     attribute: int | str = ""
+    axes: tuple[int, ...] = ()  # of a reduction, a scan or a coordinate
 
     def __str__(self) -> str:
-        return f"{self.operation}({','.join(map(str, self.operands))}{self.attribute})"
+        return f"{self.operation}({','.join(map(str, self.operands))}{self.attribute}){self.axes or ''}"
 
 
 class Formula:
     """Steps in order, each used and none twice, and which of them are the results."""
 
-    __slots__ = ("_text", "argument_count", "has_statistics", "results", "returns_tuple", "steps")
+    __slots__ = (
+        "_text",
+        "argument_count",
+        "coordinates",
+        "has_scans",
+        "has_statistics",
+        "is_elementwise",
+        "results",
+        "returns_tuple",
+        "steps",
+    )
 
     def __init__(self, steps: Sequence[Step], results: Sequence[int], argument_count: int, returns_tuple: bool) -> None:
         self.steps, self.results = tuple(steps), tuple(results)
         self.argument_count, self.returns_tuple = argument_count, returns_tuple
-        self.has_statistics = any(step.operation in STATISTICS for step in steps)
+        self.is_elementwise = not any(
+            step.axes or step.attribute == ALL or step.operation in (*REDUCTIONS, *ROW_STATISTICS, "uniform")
+            for step in steps
+        )
+        # The rest hold once it is resolved.
+        self.has_statistics = any(step.axes and step.operation in REDUCTIONS for step in steps)
+        self.has_scans = any(step.axes and step.operation in SCANS for step in steps)
+        self.coordinates = [step for step in steps if step.operation in COORDINATES]
         returned = self.results if returns_tuple else self.results[0]
         self._text = f"Formula({argument_count}: {' '.join(map(str, steps))} -> {returned})"
 
@@ -51,27 +75,30 @@ class Formula:
         return isinstance(other, Formula) and self._text == other._text
 
     def needed_by(self, places: Iterable[int], known: Container[int] = ()) -> list[int]:
-        """These steps and all that they are made of, in order. Known steps and statistics are not looked into."""
+        """These steps and all that they are made of, in order. It stops at known steps, statistics and scans."""
         needed, pending = set(), list(places)
         while pending:
             place = pending.pop()
             if place not in needed and place not in known:
                 needed.add(place)
-                pending += () if self.steps[place].operation in STATISTICS else self.steps[place].operands
+                pending += () if self.steps[place].axes else self.steps[place].operands
         return sorted(needed)
 
     def replay(
-        self, arguments: Sequence[Term], functions: Mapping[str, Callable[..., Traced]] | None = None
+        self,
+        arguments: Sequence[Term],
+        functions: Mapping[str, Callable[..., Traced]] | None = None,
+        finish: Callable[[Traced], Traced] = lambda value: value,
     ) -> list[Traced]:
-        """Every step as part of a new trace, with these arguments, and these functions in place of operations."""
+        """Every step as part of a new trace. `functions` stand in for operations, and `finish` may replace the rest."""
         values: list[Traced] = []
-        for operation, operands, attribute in self.steps:
+        for operation, operands, attribute, axes in self.steps:
             if operation == "argument":
                 values.append(as_traced(arguments[int(attribute)]))
             elif functions and operation in functions:
                 values.append(functions[operation](*[values[operand] for operand in operands]))
             else:
-                values.append(Traced(operation, tuple(values[operand] for operand in operands), attribute))
+                values.append(finish(Traced(operation, tuple(values[at] for at in operands), attribute, axes)))
         return values
 
     def __call__(self, *arguments: Term) -> tuple[Traced, ...]:
@@ -94,11 +121,13 @@ def _operator(operation: str, swapped: bool = False) -> Callable[[Traced, Term],
 class Traced:
     """Stands for an element of an argument, or a value computed from such, while a function is traced."""
 
-    __slots__ = ("attribute", "operands", "operation")
+    __slots__ = ("attribute", "axes", "operands", "operation")
     __array_priority__ = 1000  # so that `numpy_scalar * traced` comes to `__rmul__`
 
-    def __init__(self, operation: str, operands: tuple[Traced, ...] = (), attribute: Any = "") -> None:
-        self.operation, self.operands, self.attribute = operation, operands, attribute
+    def __init__(
+        self, operation: str, operands: tuple[Traced, ...] = (), attribute: Any = "", axes: tuple[int, ...] = ()
+    ) -> None:
+        self.operation, self.operands, self.attribute, self.axes = operation, operands, attribute, axes
 
     def __repr__(self) -> str:
         return f"<traced {self.operation}>"
@@ -220,18 +249,26 @@ def trace(function: Callable[..., Any], count: int, is_limited: bool = True) -> 
     results = [as_traced(result) for result in (returned if returns_tuple else [returned])]
 
     steps: dict[Step, int] = {}
-    places: dict[int, int] = {}  # by identity, because `==` is traced
-    pending = results[::-1]
-    while pending:
-        value = pending[-1]
-        missing = [operand for operand in value.operands if id(operand) not in places]
-        if missing:
-            pending += missing[::-1]
-            continue
+    places: dict[int, int] = {}
+    for value in in_order(results):
         if value.operation == "argument" and not any(value is argument for argument in arguments):
             raise ArgumentError("a traced value was kept from the tracing of another function; pass it as an argument")
-        step = Step(value.operation, tuple([places[id(operand)] for operand in value.operands]), value.attribute)
-        places[id(pending.pop())] = steps.setdefault(step, len(steps))
+        operands = tuple([places[id(operand)] for operand in value.operands])
+        places[id(value)] = steps.setdefault(Step(value.operation, operands, value.attribute, value.axes), len(steps))
         if is_limited and len(steps) > MAX_STEPS:
             raise LimitError(f"a formula may have at most {MAX_STEPS} operations; split the function in two")
     return Formula(list(steps), [places[id(result)] for result in results], count, returns_tuple)
+
+
+def in_order(values: Sequence[Traced], known: Container[int] = ()) -> list[Traced]:
+    """These values and all that they are made of, each after its operands. `known` has the identities to leave out."""
+    found: dict[int, Traced] = {}  # by identity, because `==` is traced
+    pending = [value for value in reversed(values) if id(value) not in known]
+    while pending:  # a formula can be deeper than Python's stack
+        missing = [each for each in pending[-1].operands if id(each) not in found and id(each) not in known]
+        if missing:
+            pending += missing[::-1]
+        else:
+            value = pending.pop()
+            found[id(value)] = value
+    return list(found.values())

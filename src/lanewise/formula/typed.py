@@ -51,9 +51,10 @@ class TypedFormula:
         steps = self.formula.steps
         uses: list[set[int | str]] = [set() for _ in range(self.formula.argument_count)]
         taken: list[tuple[int, int | str]] = [(result, INTEGERS) for result in self.formula.results]
-        for operation, operands, attribute in steps:
+        for operation, operands, attribute, _ in steps:
             taken += [(place, attribute) for place in operands]
             taken += [(operands[0], INTEGERS)] if operation in ("where", "cast") else []
+            taken += [(place, INTEGERS) for place in operands if operation == "uniform"]
         for place, use in taken:
             if steps[place].operation == "argument":
                 uses[int(steps[place].attribute)].add(use)
@@ -66,7 +67,7 @@ class TypedFormula:
 
     def statistic_type(self, place: int) -> DType:
         """The type in which a statistic is accumulated."""
-        _, (term,), works_in = self.formula.steps[place]
+        _, (term,), works_in, _ = self.formula.steps[place]
         if works_in != INTEGERS:
             return named(str(works_in))
         return U64 if self.formula.steps[term].attribute == U64.name else S64
@@ -111,8 +112,10 @@ def typed_formula(
     promotion: Promotion = ONEDNN,
     defaults: tuple[DType, ...] | None = None,
 ) -> TypedFormula:
-    """The formula for arguments and outputs of these types. `defaults` overrule the results' default types."""
-    assert len(arguments) == formula.argument_count and len(outputs) == len(formula.results)
+    """A resolved formula for arguments, coordinates and outputs of these types.
+
+    `defaults` overrule the results' default types."""
+    assert len(arguments) == formula.argument_count + len(formula.coordinates) and len(outputs) == len(formula.results)
     if any(element_type(dtype).kind == "complex" for dtype in (*arguments, *outputs)):
         raise DTypeError(ONLY_MOVED)
     lowered = lower(formula, arguments, outputs, defaults or default_types(formula, arguments, promotion), promotion)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from lanewise.core.dtypes import BOOL, named
 from lanewise.formula.promotion import COMPARISONS, ArgumentType, element_type
-from lanewise.formula.tracing import Step
+from lanewise.formula.tracing import SCANS, Step
 from lanewise.ir.exact import MAX_WORDS
 
 _ROW_BITS = 48  # of the longest row's length
@@ -21,10 +21,14 @@ def _bits(*numbers: int) -> int:
 
 def width(step: Step, steps: Sequence[Step], widths: Sequence[int], arguments: Sequence[ArgumentType]) -> int:
     """That of a lowered step on integers or conditions, given those of the steps before it."""
-    operation, operands, attribute = step
+    operation, operands, attribute, _ = step
     if operation in ("argument", "wrap", "cast"):
         dtype = element_type(arguments[int(attribute)]) if operation == "argument" else named(str(attribute))
         return _bits(1) if dtype is BOOL else _bits(*dtype.limits)
+    if operation == "ordered":
+        return 33
+    if operation in SCANS:
+        return 65
     if not operands:
         return _bits(int(attribute))
     if operation in COMPARISONS:
@@ -46,7 +50,7 @@ def width(step: Step, steps: Sequence[Step], widths: Sequence[int], arguments: S
             found = given[1]
         case "and" if literal is not None:
             found = given[1]
-        case "row_sum":
+        case "sum":
             found = given[0] + _ROW_BITS
         case _:
             found = max(given)

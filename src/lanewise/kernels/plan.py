@@ -23,6 +23,7 @@ from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
 from lanewise.problem.maps import as_map, bounds_of, in_words, joined_pieces, split_pieces, stores_of
+from lanewise.problem.parts import narrowed, of_nothing, separated, with_results
 from lanewise.problem.scaling import grid_of
 
 _MOST_QUANTISED_PIECES = 8  # each is a launch
@@ -45,6 +46,8 @@ def plan(problem: Problem, traits: Traits, aliases: Aliases = APART) -> Schedule
         temporaries = Temporaries(plan_copy, traits)
         inputs = tuple([_as_view(given, problem.shape, temporaries) for given in problem.inputs])
         return temporaries.around(plan(problem._replace(inputs=inputs), traits))
+    if problem.has_reduced_results and (parts := _parts_of(problem)) != [problem]:
+        return Schedule.chain([plan(part, traits) for part in parts])
     if problem.needs_groups:
         from lanewise.kernels.rows.planner import plan_rows
 
@@ -53,6 +56,14 @@ def plan(problem: Problem, traits: Traits, aliases: Aliases = APART) -> Schedule
     if isinstance(output, Store) and output.compensation:
         return schedule.then(_plan_compensation(output.view, output.compensation, traits))
     return schedule
+
+
+def _parts_of(problem: Problem) -> list[Problem]:
+    """Problems in which every reduced result needs a statistic of some elements."""
+    if 0 not in problem.shape:
+        return list(map(narrowed, separated(problem)))
+    full = [at for at, output in enumerate(problem.outputs) if isinstance(output, QuantisedStore)]
+    return [*map(narrowed, of_nothing(problem)), *([with_results(problem, full)] if full else [])]
 
 
 def _plan_joined(problem: Problem, joined: Joined, traits: Traits) -> Schedule:

@@ -7,6 +7,7 @@ from functools import cache
 from lanewise.core.dtypes import DType
 from lanewise.formula import functions
 from lanewise.formula.promotion import REAL
+from lanewise.formula.shapes import Broadcast, resolve
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.ops.chain import Chain, Stage, broadcast_shape, common_type, default_types, real, spread
 from lanewise.ops.job import Job, Operand, array, array_or_number, several, states
@@ -113,7 +114,12 @@ def fused(
     named = {f"argument {index}": array_or_number(term, f"argument {index}") for index, term in enumerate(args)}
     shape = broadcast_shape(named)
     inputs, defaults = [spread(term, shape, name) for name, term in named.items()], default_types(job, formula, args)
-    problem = finish(job, shape, formula, inputs, defaults, Ending(layout, dtype, saturate, formats, out), args)
+    reduced: tuple[tuple[int, ...], ...] = ()
+    if not formula.is_elementwise:
+        formula, reduced = resolve(formula, Broadcast.of(shape, [getattr(term, "shape", ()) for term in args]))
+    problem = finish(
+        job, shape, formula, inputs, defaults, Ending(layout, dtype, saturate, formats, out), args, reduced
+    )
     if all(default.kind != "complex" for default in defaults):
         typed(problem)  # a user's formula may not suit these types, and must fail even where nothing is planned
     return problem

@@ -42,20 +42,24 @@ def finish(
     defaults: Sequence[DType],
     ending: Ending,
     layout_from: Sequence[Input] = (),
+    reduced: Sequence[tuple[int, ...]] = (),
 ) -> Problem:
     """By default a result has the layout of the first full-size operand in `layout_from`, or else is row-major.
 
-    A formula with one result gives a copy of it for each of a tuple of formats.
+    A formula with one result gives a copy of it for each of a tuple of formats. If any result is reduced, `reduced` has
+    the axes that each one lacks.
     """
     layout, dtype, saturate, formats, out = ending
     views, saturate = [view for given in inputs for view in views_of(given)], flag(saturate, "saturate")
     usual = _first_layout(job, layout_from, shape) if out is None or formula.returns_tuple or formats else None
-    if formats is None and not formula.returns_tuple and tuple not in (type(layout), type(dtype)):  # as in most calls
+    is_single = not formula.returns_tuple and tuple not in (type(layout), type(dtype))
+    if formats is None and is_single and not reduced:  # as in most calls
         view = job.result(out, shape, defaults[0], dtype=dtype, layout=layout, default_layout=usual, in_place=views)
         return Problem(shape, formula, tuple(inputs), (Store(view, defaults[0]),), job.typing, saturate)
 
     if isinstance(formats, tuple) and not formula.returns_tuple:
         formula, defaults = _copies(formula, len(formats)), [*defaults] * len(formats)
+        reduced = [*reduced] * len(formats)
     count = len(formula.results)
     if formats is not None and not views:
         raise ArrayError("a fused function that quantises needs an array among its arguments")
@@ -64,15 +68,22 @@ def finish(
     outputs: list[Output] = []
     assemblers: list[Callable[[Sequence[Any]], Any]] = []  # from an output's arrays to what the caller gets
     ends = [0]
-    for default, (name, given), format, asked, tag in zip(
+    for default, (name, given), format, asked, tag, axes in zip(
         defaults,
         named_outs(out, count, formula.returns_tuple),
         _for_each(formats, count, "quantize"),
         _for_each(dtype, count, "dtype"),
         _for_each(layout, count, "layout"),
+        reduced or [()] * count,
     ):
         output: Output
-        if not isinstance(format, Format):
+        if axes:
+            if format:
+                raise ArgumentError("a reduced result cannot be quantised in the same call; call lw.quantize on it")
+            own = [1 if axis in axes else shape[axis] for axis in range(-len(shape), 0)]
+            view = job.result(given, own, default, dtype=asked, layout=tag, name=name)
+            output, assembler = Store(view, default, axes=axes), _FIRST
+        elif not isinstance(format, Format):
             view = job.result(
                 given, shape, default, dtype=asked, layout=tag, default_layout=usual, in_place=views, name=name
             )

@@ -56,6 +56,7 @@ class Typing(NamedTuple):
 class Problem(NamedTuple):
     """At every index of the shape, the formula takes a value from each input and gives one to each output.
 
+    The formula is a resolved one: see `formula.shapes`.
     An output may be the very view that an input is, and overlaps nothing otherwise.
     """
 
@@ -79,9 +80,13 @@ class Problem(NamedTuple):
         return QuantisedStore in map(type, self.outputs)
 
     @property
+    def has_reduced_results(self) -> bool:
+        return any([isinstance(output, Store) and output.axes for output in self.outputs])
+
+    @property
     def needs_groups(self) -> bool:
-        """Whether an element's result depends on other elements, by a statistic or a scale."""
-        return self.formula.has_statistics or self.is_quantised
+        """Whether an element's result depends on other elements, by a statistic, a scan or a scale."""
+        return self.formula.has_statistics or self.formula.has_scans or self.is_quantised
 
     @property
     def counts_runs(self) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lanewise.core.errors import ArgumentError, DTypeError, LimitError
+from lanewise.core.errors import ArgumentError, DTypeError, LimitError, ShapeError
 from lanewise.core.view import View
+from lanewise.formula.tracing import REDUCTIONS
 from lanewise.formula.typed import ONLY_MOVED
 from lanewise.problem import Problem, Selected, Split, Store, views_of
+from lanewise.problem.parts import of_nothing
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
@@ -27,6 +29,8 @@ def check(problem: Problem) -> None:
         if isinstance(output, Selected):
             return
         views += output.pieces if isinstance(output, Split) else [output.view]
+    if 0 in problem.shape and problem.has_reduced_results:
+        _check_reductions_of_nothing(problem)
     types = dict.fromkeys([view.dtype for view in views])
     if any([dtype.kind in ("complex", "void") for dtype in types]) and not (len(types) == 1 and _is_move(problem)):
         if any(dtype.is_time for dtype in types):
@@ -35,6 +39,13 @@ def check(problem: Problem) -> None:
                 f"times can be moved and sorted, but not computed with or converted; this call has {listed}"
             )
         raise DTypeError(ONLY_MOVED)
+
+
+def _check_reductions_of_nothing(problem: Problem) -> None:
+    for part in of_nothing(problem):
+        for operation, _, _, axes in part.formula.steps:
+            if operation in REDUCTIONS and any(problem.shape[axis] == 0 for axis in axes):
+                raise ShapeError(f"{operation} of nothing has no value: it reduces an empty axis of {problem.shape}")
 
 
 def _is_move(problem: Problem) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
+from math import prod
 from typing import NamedTuple, Protocol
 
-from lanewise.core.dtypes import C128, F32, U64, DType
-from lanewise.core.view import COORDINATE, View
+from lanewise.core.dtypes import C128, F32, S64, U32, U64, DType
+from lanewise.core.view import COORDINATE, View, row_major_strides, strided
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.formula.typed import TypedFormula, compute, typed_formula
 from lanewise.ir import Value
@@ -67,12 +68,23 @@ def stores_of(problem: Problem) -> tuple[Store | QuantisedStore, ...]:
 
 
 def terms_of(problem: Problem) -> tuple[tuple[View, ...], tuple[int, ...]]:
-    """The views of a problem whose inputs are plain, and the positions of its numbers."""
+    """The views of a problem whose inputs are plain, then its coordinates; and the positions of its numbers."""
     terms = [given.view if isinstance(given, Permuted) else given for given in problem.inputs]
     views = tuple([term for term in terms if isinstance(term, View)])
     numbers = tuple([term.position for term in terms if isinstance(term, Scalar)])
     assert len(views) + len(numbers) == len(terms)
-    return views, numbers
+    return (*views, *_coordinates(problem)) if problem.formula.coordinates else views, numbers
+
+
+def _coordinates(problem: Problem) -> list[View]:
+    """Views without memory, whose elements are their own offsets."""
+    shape, views = problem.shape, []
+    for operation, _, _, axes in problem.formula.coordinates:
+        extents = [shape[axis] for axis in axes]
+        steps = dict(zip(axes, row_major_strides(extents))) if operation == "position" else {}
+        strides, offset = [steps.get(axis, 0) for axis in range(-len(shape), 0)], 0 if steps else prod(extents)
+        views.append(strided(U32 if prod(extents) < 1 << 32 else S64, shape, strides, COORDINATE, offset=offset))
+    return views
 
 
 def typed(problem: Problem) -> TypedFormula:
@@ -80,7 +92,7 @@ def typed(problem: Problem) -> TypedFormula:
     stores, typing = stores_of(problem), problem.typing
     return (typed_formula if problem.needs_groups else compute)(
         problem.formula,
-        tuple(map(typing.of, problem.inputs)),
+        (*map(typing.of, problem.inputs), *[view.dtype for view in _coordinates(problem)]),
         tuple([store.view.dtype if isinstance(store, Store) else F32 for store in stores]),
         problem.saturate,
         typing.promotion,

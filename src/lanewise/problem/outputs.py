@@ -23,6 +23,7 @@ class Store(NamedTuple):
     view: View
     default: DType  # the type that it would have had the caller asked for none, which has a say in the arithmetic
     compensation: tuple[Compensation, ...] = ()
+    axes: tuple[int, ...] = ()  # of a reduced result: counted from the end, those along which the view has extent 1
 
 
 class QuantisedStore(NamedTuple):

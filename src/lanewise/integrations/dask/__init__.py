@@ -39,6 +39,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if problem.is_quantised:
             raise ArgumentError("Dask joins arrays without moving a byte, so call lw.quantize on the result")
         return maps.concat(function, problem.joined, whole, kwargs)
+    if problem.has_reduced_results or problem.formula.coordinates:
+        raise ArgumentError(
+            "reduced results, lw.math.index and lw.math.uniform take no Dask arrays; use Dask's own reductions, or "
+            "map_blocks to work within each chunk"
+        )
     for given in problem.inputs:
         if isinstance(given, Scales):
             return quantizing.dequantize(function, whole, kwargs)

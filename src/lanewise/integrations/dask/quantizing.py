@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,12 +98,14 @@ def _spans(results: Sequence[Any], shape: tuple[int, ...]) -> list[tuple[int, ..
     ]
 
 
-def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, has_statistics: bool = False) -> Any:
+def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, axes: Container[int] = ()) -> Any:
     results, ((args, kwargs), arrays) = _listed(whole), without_arrays((args, kwargs))
     shape = _data(results[0]).shape
     operands = [broadcast(array, shape) for array in arrays]
     chunks = common_chunks(
-        shape, operands, _spans(results, shape) + [(1,) * (len(shape) - 1) + (WHOLE,)] * has_statistics
+        shape,
+        operands,
+        [*_spans(results, shape), tuple(WHOLE if axis in axes else 1 for axis in range(-len(shape), 0))],
     )
     task = OnDevice(_flattened, function, args, kwargs)
     tuples = each_chunk(function.__name__, task, operands, chunks, meta_of(np.empty(()), arrays))
@@ -112,8 +114,9 @@ def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, has_statis
 
 
 def mapped(function: Any, problem: Problem, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    axes = {axis for step in problem.formula.steps for axis in step.axes}  # that no chunk may cut
     if not any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
-        return _within_chunks(function, whole, args, kwargs, problem.formula.has_statistics)
+        return _within_chunks(function, whole, args, kwargs, axes)
     if function.__name__ != "quantize":
         raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
     return _quantize(function, whole, kwargs["x"])

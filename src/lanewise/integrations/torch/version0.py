@@ -100,7 +100,7 @@ def _saturating_shift(x: Traced, count: Traced) -> Traced:
 
 def _result_types(formula: Formula, arguments: Sequence[_Type]) -> tuple[DType, ...]:
     widest, types = _widest(arguments), list[_Type]()
-    for operation, operands, attribute in formula.steps:
+    for operation, operands, attribute, _ in formula.steps:
         given = [types[operand] for operand in operands[operation == "where" :]]
         if operation == "argument":
             types.append(arguments[int(attribute)])

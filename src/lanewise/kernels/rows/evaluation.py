@@ -70,7 +70,7 @@ class TileEvaluation:
             return reducer.within_thread(
                 self.tile, {cell: each.statistic_term(step) for cell, each in self.cells.items()}
             )
-        operation, _, attribute = spec.computation.formula.steps[step]
+        operation, _, attribute, _ = spec.computation.formula.steps[step]
         if operation == "argument" and attribute in self._arrays:
             dtype = dict(spec.reads)[int(attribute)].dtype
             if is_compared_as_bits(dtype):
@@ -91,7 +91,7 @@ class TileEvaluation:
         return results
 
     def _supply(self, place: int, results: Fragment) -> None:
-        if self._spec.computation.formula.steps[place].operation == "row_mean":
+        if self._spec.computation.formula.steps[place].operation == "mean":
             dtype = self._spec.computation.statistic_type(place)
             results = {cell: total / ir.parameter(f"row_length_{dtype}", dtype) for cell, total in results.items()}
         for cell, value in results.items():

@@ -177,7 +177,7 @@ class _Planner:
 
 def _combining(kind: Kind, dtype: DType) -> TypedFormula:
     """The formula whose result names the reduction of partial results, in their own type."""
-    steps = [Step("argument", (), 0), Step(f"row_{kind}", (0,), dtype.name)]
+    steps = [Step("argument", (), 0), Step(kind, (0,), dtype.name, (-1,))]
     return TypedFormula(IDENTITY if kind == "amax" else Formula(steps, [1], 1, False), (dtype,), (dtype,), True)
 
 

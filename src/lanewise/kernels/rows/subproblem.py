@@ -54,9 +54,9 @@ class Subproblem(NamedTuple):
         found.update(statistic for statistic, _ in self.reduced)
         terms = [reduced_step(formula, each.step, each.kind) for each in found]
         places = set(formula.needed_by([output.step for output in self.outputs] + terms))
-        for place, (operation, operands, _) in reversed(list(enumerate(formula.steps))):
+        for place, (operation, operands, _, _) in reversed(list(enumerate(formula.steps))):
             if operation in STATISTICS and place in places:
-                statistic = Statistic(place, "max" if operation == "row_max" else "sum", row)
+                statistic = Statistic(place, "max" if operation == "max" else "sum", row)
                 found.add(statistic)
                 places.update(() if statistic in known else formula.needed_by(operands))
         positions = argument_positions(formula, places)
