@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.ir import Value
-from lanewise.ir.maths import arithmetic, exponential, logarithm, normal, remainder, trigonometric
+from lanewise.ir.maths import (
+    arithmetic,
+    exponential,
+    inverse_trigonometric,
+    logarithm,
+    normal,
+    remainder,
+    trigonometric,
+)
 
 
 class Primitive(NamedTuple):
@@ -38,9 +46,12 @@ PRIMITIVES = {
     "rsqrt": Primitive(lambda x: 1.0 / ir.sqrt(x), 14),
     "fma": Primitive(ir.fma),
     "copysign": Primitive(arithmetic.copy_sign),
+    "hypot": Primitive(arithmetic.hypot, 22),
     "exp": Primitive(exponential.exp, 10),
     "exp2": Primitive(exponential.exp2, 20),
     "expm1": Primitive(exponential.expm1, 14),
+    "sinh": Primitive(exponential.sinh, 22),
+    "cosh": Primitive(exponential.cosh, 14),
     "tanh": Primitive(exponential.tanh, 20),
     "sigmoid": Primitive(exponential.sigmoid, 10),
     "sigmoid_slope": Primitive(exponential.sigmoid_slope, 10),
@@ -51,12 +62,19 @@ PRIMITIVES = {
     "log10": Primitive(logarithm.log10, 20),
     "log1p": Primitive(logarithm.log1p, 28),
     "softplus": Primitive(logarithm.softplus, 18),
+    "logaddexp": Primitive(logarithm.logaddexp, 26),
     "pow": Primitive(logarithm.power, 60),
     "erf": Primitive(normal.erf, 25),
     "erfc": Primitive(normal.erfc, 35),
+    "erfinv": Primitive(normal.erfinv, 30),
     "normal_density": Primitive(normal.normal_density, 6),
     "gelu": Primitive(normal.gelu, 14),
     "gelu_slope": Primitive(normal.gelu_slope, 22),
     "sin": Primitive(trigonometric.sin, 25),
     "cos": Primitive(trigonometric.cos, 25),
+    "tan": Primitive(trigonometric.tan, 30),
+    "asin": Primitive(inverse_trigonometric.asin, 22),
+    "acos": Primitive(inverse_trigonometric.acos, 24),
+    "atan": Primitive(inverse_trigonometric.atan, 18),
+    "atan2": Primitive(inverse_trigonometric.atan2, 28),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -49,6 +50,25 @@ def anywhere(conditions: Value) -> Value:
 def copy_sign(magnitude: Value, sign: Value) -> Value:
     raw, bit = magnitude.dtype.raw, 1 << magnitude.dtype.bits - 1
     return (magnitude.bits_as(raw) & bit - 1 | sign.bits_as(raw) & bit).bits_as(magnitude.dtype)
+
+
+def flip_sign(x: Value, sign: Value) -> Value:
+    """-x where the sign bit of the other is set."""
+    raw = x.dtype.raw
+    return (x.bits_as(raw) ^ sign.bits_as(raw) & 1 << x.dtype.bits - 1).bits_as(x.dtype)
+
+
+def hypot(a: Value, b: Value) -> Value:
+    """Both sides are scaled by a power of two where their squares would overflow or lose digits."""
+    large, small = ir.maximum(abs(a), abs(b)), ir.minimum(abs(a), abs(b))
+    limit = by_precision(a, 2.0**50, 2.0**400)
+    scale, inverse = (
+        ir.select(large > limit, factor, ir.select(large < 1 / limit, 1 / factor, 1.0, a.dtype))
+        for factor in (limit**-2, limit**2)
+    )
+    is_infinite = abs(a).equal(math.inf) | abs(b).equal(math.inf)  # which C ranks above NaN
+    large, small = large * scale, small * scale
+    return ir.select(is_infinite, math.inf, ir.sqrt(ir.fma(large, large, small * small)) * inverse)
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:

@@ -1,4 +1,4 @@
-"""Exponentials, and the sigmoids built on them."""
+"""Exponentials, and the hyperbolic functions and sigmoids built on them."""
 
 from __future__ import annotations
 
@@ -58,18 +58,20 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     return shifted, ir.fma(whole, -rest, ir.fma(whole, -head, x))
 
 
-def exp(x: Value, correction: Value | None = None) -> Value:
-    """e to the power of `x + correction`. The correction is finite, and far smaller than 1."""
-    x = clamp(x, *by_precision(x, (-105.0, 89.0), (-746.0, 710.0)))
+def exp(x: Value, correction: Value | None = None, is_halved: bool = False) -> Value:
+    """e to the power of `x + correction`, or half of that. The correction is finite, and far smaller than 1."""
+    x = clamp(x, by_precision(x, -105.0, -746.0), by_precision(x, 89.0, 710.0) + is_halved)
     if is_fast(x):
         # The instruction flushes subnormals, so it gives the square root. The product's rounding is made up for after.
         half = x * (LOG2_E / 2)
         head, rest = split_constant(x, *LN2)
         error = ir.fma(half, -2 * rest, ir.fma(half, -2 * head, x))
         root = ir.approximate("exp2", half)
-        return ir.fma(root, error if correction is None else error + correction, root) * root
+        corrected = ir.fma(root, error if correction is None else error + correction, root)
+        return corrected * (root * 0.5 if is_halved else root)
     shifted, r = _reduce(x)
-    return _scale(_small_expm1(r if correction is None else r + correction) + 1.0, shifted)
+    mantissa = _small_expm1(r if correction is None else r + correction) + 1.0
+    return _scale(mantissa, shifted - 1.0 if is_halved else shifted)
 
 
 def exp2(x: Value) -> Value:
@@ -108,6 +110,18 @@ def expm1(x: Value, is_negative: bool = False) -> Value:
 def tanh(x: Value) -> Value:
     below = expm1(abs(x) * -2.0, is_negative=True)
     return copy_sign(minimum(abs(quotient(below, below + 2.0)), 1.0), x)
+
+
+def sinh(x: Value) -> Value:
+    half, square = exp(abs(x), is_halved=True), x * x
+    terms = [1 / math.factorial(power) for power in range(3, by_precision(x, 11, 19), 2)]
+    near = ir.fma(x * square, polynomial(square, terms), x)
+    return ir.select(abs(x) < 1.0, near, copy_sign(half - quotient(0.25, half), x))
+
+
+def cosh(x: Value) -> Value:
+    half = exp(abs(x), is_halved=True)
+    return maximum(half + quotient(0.25, half), 1.0)
 
 
 def _sigmoid_parts(x: Value) -> tuple[Value, Value]:

@@ -92,6 +92,12 @@ def softplus(x: Value) -> Value:
     return maximum(x, 0.0) + _small_log1p(quick_exp(abs(x), -1.0), by_precision(x, 6, 16))
 
 
+def logaddexp(a: Value, b: Value) -> Value:
+    """ln(exp(a) + exp(b))."""
+    distance = ir.select(a.equal(b), 0.0, abs(a - b))  # of equal infinities too
+    return ir.maximum(a, b) + _small_log1p(exp(-distance), by_precision(a, 6, 16))
+
+
 def _long_log(x: Value) -> tuple[Value, Value]:
     """ln(x) as the sum of two floats, with about seven more bits than one holds."""
     whole, f = _split(x)

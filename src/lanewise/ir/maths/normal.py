@@ -8,8 +8,15 @@ from lanewise import ir
 from lanewise.core.dtypes import F32
 from lanewise.ir import Value
 from lanewise.ir.maths.arithmetic import by_precision, copy_sign, is_fast, maximum, minimum, polynomial, quotient
-from lanewise.ir.maths.coefficients import LOG_NORMAL_TAIL, SCALED_COMPLEMENT_F32, SCALED_COMPLEMENT_F64
+from lanewise.ir.maths.coefficients import (
+    INVERSE_ERF_F32,
+    INVERSE_ERF_F64,
+    LOG_NORMAL_TAIL,
+    SCALED_COMPLEMENT_F32,
+    SCALED_COMPLEMENT_F64,
+)
 from lanewise.ir.maths.exponential import exp, quick_exp, quick_exp2
+from lanewise.ir.maths.logarithm import log2
 
 
 def _gaussian(t: Value, factor: float) -> Value:
@@ -64,3 +71,12 @@ def erf(x: Value) -> Value:
     terms = [2 / math.sqrt(math.pi) * (-1) ** power / math.factorial(power) / (2 * power + 1) for power in range(count)]
     far = ir.fma(_tail(_distance(x * math.sqrt(2))), -2.0, 1.0) if x.dtype is F32 else 1.0 - erfc(abs(x))
     return ir.select(abs(x) < 0.7, x * polynomial(x * x, terms), copy_sign(far, x))
+
+
+def erfinv(x: Value) -> Value:
+    """It is x times a smooth function of w = -log2(1 - x^2), which needs w only to an absolute error."""
+    rest = ir.fma(-x, x, 1.0)
+    w = -(ir.approximate("log2", rest) if is_fast(x) else log2(rest))
+    centre, terms = by_precision(x, (6.0, INVERSE_ERF_F32), (10.0, INVERSE_ERF_F64))
+    ratio = ir.fma(w, polynomial(quotient(w - centre, w + 16.0), terms), math.sqrt(math.pi) / 2)
+    return x * ir.select(rest.equal(0.0), math.inf, ratio)

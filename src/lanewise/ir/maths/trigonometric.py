@@ -1,4 +1,4 @@
-"""Sine and cosine. An angle is first reduced to a number of quarter turns and a rest of at most an eighth."""
+"""Sine, cosine and tangent. An angle is first reduced to a number of quarter turns and a rest of at most an eighth."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ from lanewise import ir
 from lanewise.core.dtypes import SIGNED
 from lanewise.ir import Value
 from lanewise.ir.conversion import FLOAT_FORMATS
-from lanewise.ir.maths.arithmetic import anywhere, by_precision, polynomial, split_constant, whole_number_shifter
+from lanewise.ir.maths.arithmetic import (
+    anywhere,
+    by_precision,
+    flip_sign,
+    polynomial,
+    quotient,
+    split_constant,
+    whole_number_shifter,
+)
 from lanewise.ir.maths.coefficients import TURNS_PER_RADIAN
 
 _QUARTER_TURN_F32 = (1.5707963705062866, -4.371138828673793e-08, -1.7151245100058819e-15)
@@ -63,11 +71,15 @@ def _window(start: Value, latest: int) -> list[Value]:
     return [word << shift | following >> 1 >> size - 1 - shift for word, following in pairwise(words)]
 
 
+def _small_sine_and_cosine(r: Value) -> tuple[Value, Value]:
+    terms = [(-1) ** (power // 2) / math.factorial(power) for power in range(by_precision(r, 12, 20))]
+    return ir.fma(r * r * r, polynomial(r * r, terms[3::2]), r), polynomial(r * r, terms[::2])
+
+
 def _sine(x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns * pi / 2)."""
     quarters, r = _reduce(x)
-    terms = [(-1) ** (power // 2) / math.factorial(power) for power in range(by_precision(x, 12, 20))]
-    sine, cosine = ir.fma(r * r * r, polynomial(r * r, terms[3::2]), r), polynomial(r * r, terms[::2])
+    sine, cosine = _small_sine_and_cosine(r)
     quadrant = quarters + quarter_turns
     value = ir.select((quadrant & 1).equal(0), sine, cosine)
     return (value.bits_as(x.dtype.raw) ^ (quadrant & 2) << x.dtype.bits - 2).bits_as(x.dtype)
@@ -79,3 +91,9 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine(x, 1)
+
+
+def tan(x: Value) -> Value:
+    quarters, r = _reduce(abs(x))
+    (sine, cosine), is_even = _small_sine_and_cosine(r), (quarters & 1).equal(0)
+    return flip_sign(quotient(ir.select(is_even, sine, -cosine), ir.select(is_even, cosine, sine)), x)

@@ -80,7 +80,9 @@ class Plan:
         self.extents, self.run, self.crossing = tiling
         self.box, self.folded = box_of_data(space), {fold.column for fold in space.folds}
         counted = range(len(self.dtypes), len(self.dtypes) + len(request.counted))
-        self.coordinates = sorted({*counted, *[each.coordinate for each in (*space.bounds, *space.folds)]})
+        self.coordinates = sorted(
+            {*counted, *[bound.coordinate for bound in space.bounds], *[fold.coordinate for fold in space.folds]}
+        )
         self.counters = tuple([self._counter(column, *each) for column, each in zip(counted, request.counted)])
         self.accesses = [self._access(column) for column in range(len(self.dtypes))]
         if space.bounds:
