@@ -55,7 +55,8 @@ POST = {"sum": "scale", "eltwise": "name alpha beta", "prelu": "weights", "binar
 MATH = """abs ceil clamp copysign cos elu erf erfc exp exp2 expm1 floor fma gelu hardsigmoid hardswish hardtanh isfinite
 isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish pow reciprocal relu relu6 round row_max
 row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where
-argmax argmin cast cumsum detach index logsumexp max mean min sum uniform"""
+argmax argmin cast cumsum detach index logsumexp max mean min sum uniform
+acos asin atan atan2 cosh erfinv hypot logaddexp sinh tan"""
 FLAGS = {
     "devices": "",
     "cache": "--clear",

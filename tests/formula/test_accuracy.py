@@ -53,6 +53,42 @@ def test_pow_has_the_edge_cases_of_c(device, dtype):
     assert np.array_equal(np.signbit(found[~np.isnan(found)]), np.signbit(expected[~np.isnan(found)]))
 
 
+def check_edges(found, expected, cancelled=0):
+    """`cancelled` is the size of a term that the result may be much smaller than."""
+    limits = np.finfo(found.dtype)
+    allowed = limits.smallest_subnormal + 4 * limits.eps * cancelled
+    is_close = np.isclose(found, expected, 16 * limits.eps, allowed, equal_nan=True)
+    assert is_close.all(), (found[~is_close], expected[~is_close])
+    assert np.array_equal(np.signbit(found[~np.isnan(found)]), np.signbit(expected[~np.isnan(found)]))
+
+
+def edges(dtype):
+    """Among them the last number below 1, and those on either side of where `cosh` overflows."""
+    limits = np.finfo(dtype)
+    top = np.log(limits.max)
+    tiny = [0, limits.smallest_subnormal, limits.tiny / 3, limits.tiny, 1e-30]
+    values = [*tiny, 0.5, 1 - limits.epsneg, 1, 3, top + 0.69, top + 0.7, 1e30, limits.max / 2, np.inf, np.nan]
+    return np.array([*values, *np.negative(values)], dtype)
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_angles_and_hyperbolas_have_the_edge_cases_of_c(device, dtype):
+    names, x = ("tan", "asin", "acos", "atan", "sinh", "cosh", "erfinv"), edges(dtype)
+    for name, found in zip(names, lw.fuse(lambda x: tuple(getattr(lw.math, name)(x) for name in names))(x)):
+        check_edges(found, FUNCTIONS[name].exact(x.astype(np.longdouble)).astype(dtype))
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_of_pairs_have_the_edge_cases_of_c(device, dtype):
+    a, b = np.meshgrid(edges(dtype), edges(dtype))
+    results = lw.fuse(lambda a, b: (lw.math.atan2(a, b), lw.math.hypot(a, b), lw.math.logaddexp(a, b)))(a, b)
+    negative = np.nan_to_num(np.clip(-np.maximum(a, b), 0, 1))  # to which `logaddexp` adds a positive logarithm
+    for exact, found, cancelled in zip((np.arctan2, np.hypot, np.logaddexp), results, (0, 0, negative)):
+        check_edges(found, exact(a.astype(np.longdouble), b.astype(np.longdouble)).astype(dtype), cancelled)
+
+
 @pytest.mark.parametrize(
     ("dtype", "hardest"), [("float32", 16367173 * 2.0**72), ("float64", 6381956970095103 * 2.0**797)]
 )

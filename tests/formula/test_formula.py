@@ -155,10 +155,12 @@ def test_integers_beyond_the_widest_room_are_refused():
 
 
 UNARY = """abs reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tanh erf erfc sigmoid logsigmoid silu
-mish relu relu6 hardsigmoid hardswish hardtanh leaky_relu elu softplus gelu sign square round floor ceil trunc"""
+mish relu relu6 hardsigmoid hardswish hardtanh leaky_relu elu softplus gelu sign square round floor ceil trunc
+tan asin acos atan sinh cosh erfinv"""
+BINARY = "maximum minimum copysign pow atan2 hypot logaddexp"
 CASES = {
     **{name: lambda f, x, y, name=name: getattr(f, name)(x) for name in UNARY.split()},
-    **{name: lambda f, x, y, name=name: getattr(f, name)(x, y) for name in ("maximum", "minimum", "copysign", "pow")},
+    **{name: lambda f, x, y, name=name: getattr(f, name)(x, y) for name in BINARY.split()},
     "gelu_tanh": lambda f, x, y: f.gelu(x, approximate="tanh"),
     "clamp": lambda f, x, y: f.clamp(x, -1.0, 2.0),
     "lerp": lambda f, x, y: f.lerp(x, y, x),

@@ -111,3 +111,21 @@ def test_a_branch_under_many_choices_adds_nothing():
         return m.where(x > 0, value, x)
 
     assert gradients(lw.fuse(nested), torch.tensor([-9.0, 0, 4, 5, 7.5, 20]))[0].tolist() == [1, 1, 0.25, 5, 7, 9]
+
+
+@pytest.mark.parametrize("name", "tan asin acos atan sinh cosh erfinv atan2 hypot logaddexp".split())  # noqa: SIM905
+def test_second_derivatives_of_angles_and_lengths_are_torchs(name):
+    x, y = torch.tensor([[-0.9, -0.2, 0, 0.3, 0.75], [0.4, -3, -1, 0.3, 0]], dtype=torch.float64)
+    given = (x, y) if name in ("atan2", "hypot", "logaddexp") else (x,)
+
+    def hessian(function):
+        return torch.autograd.functional.hessian(lambda *leaves: function(*leaves).sum(), given)
+
+    with lw.use("interpreter:cpu"):
+        torch.testing.assert_close(hessian(lw.fuse(getattr(m, name))), hessian(getattr(torch, name)))
+
+
+@pytest.mark.parametrize(("name", "point", "slope"), [("hypot", 0, 0), ("atan2", 0, 0), ("logaddexp", -np.inf, 0.5)])
+def test_slopes_where_a_quotient_would_be_nan(name, point, slope):
+    x = torch.tensor([point]).float()
+    assert [each.item() for each in gradients(lw.fuse(getattr(m, name)), x, x)] == [slope, slope]

@@ -278,6 +278,7 @@ TWINS = [
     *in_math("maximum minimum round exp log sigmoid sqrt tanh"),
     *in_math("ceil floor trunc clamp copysign lerp isfinite isinf isnan reciprocal rsqrt"),
     *in_math("sin cos erf erfc exp2 expm1 log10 log1p log2"),
+    *in_math("tan asin acos atan atan2 sinh cosh hypot erfinv logaddexp"),
     *in_math("hardsigmoid", with_exact_sixth, prefix=F),
     *in_math("hardtanh", with_fractional_bounds, prefix=F),
     *in_math("elu hardswish leaky_relu logsigmoid mish relu relu6 silu", prefix=F),

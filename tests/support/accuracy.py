@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from statistics import NormalDist
 from typing import NamedTuple
 
 import ml_dtypes
@@ -30,6 +31,16 @@ def _erfc(x):
     near = x.astype(np.float64)
     slope = -2 / np.sqrt(PI) * np.exp(-x * x)
     return np.vectorize(math.erfc, [WIDE])(near) + np.where(np.isfinite(near), slope * (x - near), 0)
+
+
+def _erfinv(x):
+    """From the standard library's normal quantile, by a step of Newton's method on the C library's `erf` or `erfc`."""
+    size = np.where(abs(x) < 1, abs(x), 0)
+    quantile = np.vectorize(NormalDist().inv_cdf, [WIDE])(((1 - size) / 2).astype(np.float64))
+    guess = np.where(size < 1e-5, size * np.sqrt(PI) / 2, -quantile / np.sqrt(WIDE(2))).astype(np.float64)
+    error = np.where(size < 0.5, np.vectorize(math.erf, [WIDE])(guess) - size, 1 - size - _erfc(guess.astype(WIDE)))
+    root = guess - error * np.sqrt(PI) / 2 * np.exp(guess * guess)
+    return np.where(abs(x) < 1, np.copysign(root, x), np.where(abs(x) == 1, x * np.inf, np.nan))
 
 
 def _sigmoid(x):
@@ -73,6 +84,12 @@ def _fused(name):
     return lw.fuse(getattr(lw.math, name))
 
 
+def _of_pairs(name, exact, *bounds):
+    """Each input is paired with one a little before it."""
+    function = _fused(name)
+    return Function(lambda x: function(x, np.roll(x, 101)), lambda x: exact(x, np.roll(x, 101)), *bounds)
+
+
 FUNCTIONS = {
     "exp": Function(_forward("exp"), np.exp, 8),
     "exp2": Function(_fused("exp2"), np.exp2),
@@ -87,9 +104,19 @@ FUNCTIONS = {
     "pow, beta = -1.25": Function(_forward("pow", beta=-1.25), lambda x: x ** WIDE(-1.25), 8),
     "sin": Function(_fused("sin"), np.sin),
     "cos": Function(_fused("cos"), np.cos),
+    "tan": Function(_fused("tan"), np.tan, 8),
+    "asin": Function(_fused("asin"), np.arcsin),
+    "acos": Function(_fused("acos"), np.arccos),
+    "atan": Function(_fused("atan"), np.arctan),
+    "atan2": _of_pairs("atan2", np.arctan2),
+    "hypot": _of_pairs("hypot", np.hypot, 1.5),
+    "sinh": Function(_fused("sinh"), np.sinh, 14),
+    "cosh": Function(_fused("cosh"), np.cosh, 8),
     "tanh": Function(_forward("tanh"), np.tanh, 12),
     "erf": Function(_fused("erf"), lambda x: np.vectorize(math.erf, [WIDE])(x.astype(np.float64)), 16),
     "erfc": Function(_fused("erfc"), _erfc, 16),
+    "erfinv": Function(_fused("erfinv"), _erfinv),
+    "logaddexp": _of_pairs("logaddexp", np.logaddexp, 4, 1),
     "elu": Function(_forward("elu"), lambda x: np.where(x > 0, x, np.expm1(x)), 8),
     "logistic": Function(_forward("logistic"), _sigmoid, 6, decays=True),
     "soft_relu": Function(_forward("soft_relu"), _softplus, 6, decays=True),

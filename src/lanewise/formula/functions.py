@@ -164,6 +164,11 @@ def log1p(x: Term) -> Traced:
     return apply("log1p", x)
 
 
+def logaddexp(a: Term, b: Term) -> Traced:
+    """`log(exp(a) + exp(b))`, which does not overflow on the way."""
+    return apply("logaddexp", a, b)
+
+
 def sin(x: Term) -> Traced:
     """The sine of an angle in radians."""
     return apply("sin", x)
@@ -172,6 +177,46 @@ def sin(x: Term) -> Traced:
 def cos(x: Term) -> Traced:
     """The cosine of an angle in radians."""
     return apply("cos", x)
+
+
+def tan(x: Term) -> Traced:
+    """The tangent of an angle in radians."""
+    return apply("tan", x)
+
+
+def asin(x: Term) -> Traced:
+    """The angle from -pi / 2 to pi / 2 whose sine is x."""
+    return apply("asin", x)
+
+
+def acos(x: Term) -> Traced:
+    """The angle from 0 to pi whose cosine is x."""
+    return apply("acos", x)
+
+
+def atan(x: Term) -> Traced:
+    """The angle from -pi / 2 to pi / 2 whose tangent is x."""
+    return apply("atan", x)
+
+
+def atan2(y: Term, x: Term) -> Traced:
+    """The angle of the point (x, y), from -pi to pi."""
+    return apply("atan2", y, x)
+
+
+def hypot(a: Term, b: Term) -> Traced:
+    """`sqrt(a * a + b * b)`, which does not overflow or underflow on the way."""
+    return apply("hypot", a, b)
+
+
+def sinh(x: Term) -> Traced:
+    """The hyperbolic sine."""
+    return apply("sinh", x)
+
+
+def cosh(x: Term) -> Traced:
+    """The hyperbolic cosine."""
+    return apply("cosh", x)
 
 
 def tanh(x: Term) -> Traced:
@@ -187,6 +232,11 @@ def erf(x: Term) -> Traced:
 def erfc(x: Term) -> Traced:
     """`1 - erf(x)`, accurate where it is small."""
     return apply("erfc", x)
+
+
+def erfinv(x: Term) -> Traced:
+    """The inverse of `erf`."""
+    return apply("erfinv", x)
 
 
 def sigmoid(x: Term) -> Traced:

@@ -46,6 +46,12 @@ _SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
     "log1p": lambda x, y: 1.0 / (x + 1.0),
     "sin": lambda x, y: functions.cos(x),
     "cos": lambda x, y: -functions.sin(x),
+    "tan": lambda x, y: y * y + 1.0,
+    "asin": lambda x, y: functions.rsqrt(functions.fma(-x, x, 1.0)),
+    "acos": lambda x, y: -functions.rsqrt(functions.fma(-x, x, 1.0)),
+    "atan": lambda x, y: 1.0 / (x * x + 1.0),
+    "sinh": lambda x, y: functions.cosh(x),
+    "cosh": lambda x, y: functions.sinh(x),
     "tanh": lambda x, y: apply("sigmoid_slope", x * 2.0) * 4.0,
     "sigmoid": lambda x, y: apply("sigmoid_slope", x),
     "sigmoid_slope": lambda x, y: y * functions.tanh(x * -0.5),
@@ -54,6 +60,7 @@ _SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
     "mish_gate_slope": lambda x, y: y * (1.0 - functions.sigmoid(x) * (apply("mish_gate", x) * 2.0 + 1.0)),
     "erf": lambda x, y: functions.exp(-x * x) * (2 / math.sqrt(math.pi)),
     "erfc": lambda x, y: functions.exp(-x * x) * (-2 / math.sqrt(math.pi)),
+    "erfinv": lambda x, y: functions.exp(y * y) * (math.sqrt(math.pi) / 2),
     "normal_density": lambda x, y: -x * y,
     "gelu": lambda x, y: apply("gelu_slope", x),
     "gelu_slope": lambda x, y: apply("normal_density", x) * (2.0 - x * x),
@@ -68,6 +75,9 @@ _SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
     "negate": lambda g, y, x: [-g],
     "fma": lambda g, y, a, b, c: [g * b, g * a, g],
     "copysign": lambda g, y, a, b: [g * functions.sign(a) * functions.sign(y), None],
+    "hypot": lambda g, y, a, b: [g * _over_length(a, y), g * _over_length(b, y)],
+    "atan2": lambda g, y, a, b: [g * _over_squared_length(b, a), -g * _over_squared_length(a, b)],
+    "logaddexp": lambda g, y, a, b: [g * _weight(a, b), g * _weight(b, a)],
     "pow": lambda g, y, a, b: [
         g * where(b == 0.0, 0.0, b * a ** (b - 1.0)),
         g * where((a == 0.0) & (b >= 0.0), 0.0, y * functions.log(a)),
@@ -76,6 +86,21 @@ _SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
 _FLAT = (*COMPARISONS, *LOGICAL, *ROUNDINGS, *SHIFTS, "floor_divide", "argmax", "argmin", "uniform", "detach")
 _JOINED = "joined"  # marks an `and` that is known to be of conditions, and not of integers
 _MOST_CHOICES = 2  # that a gradient carries apart
+
+
+def _over_length(x: Traced, length: Traced) -> Traced:
+    """0 at the origin."""
+    return where(length == 0.0, 0.0, x / length)
+
+
+def _over_squared_length(x: Traced, other: Traced) -> Traced:
+    length = functions.hypot(x, other)
+    return _over_length(_over_length(x, length), length)
+
+
+def _weight(a: Traced, b: Traced) -> Traced:
+    """`exp(a) / (exp(a) + exp(b))`. Equal infinities have half each."""
+    return where((a == b) & functions.isinf(a), 0.5, functions.sigmoid(a - b))
 
 
 class _Share(NamedTuple):

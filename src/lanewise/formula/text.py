@@ -14,13 +14,12 @@ _MAX_ARGUMENTS = 1 << 16  # far more than any call may have
 # Every operation that stored text may name, by its number of operands. A name stays here for good, with its meaning.
 _NAMES = {
     0: "count position",
-    1: """argmax argmin cast cumsum cumsum_from_end detach logsumexp max mean min narrow spread sum
-        absolute ceil cos erf erfc exp exp2 expm1 floor gelu gelu_slope gelu_tanh log log10 log1p log2 mish mish_gate
-        mish_gate_slope negate normal_density not round row_max row_mean row_sum rsqrt sigmoid sigmoid_slope sin
-        softplus sqrt swish tanh trunc""",
-    2: """argmax argmin uniform
-        add and copysign divide equal floor_divide less less_equal maximum minimum multiply or pow remainder
-        shift_left shift_right subtract swish xor""",
+    1: """absolute acos argmax argmin asin atan cast ceil cos cosh cumsum cumsum_from_end detach erf erfc erfinv exp
+        exp2 expm1 floor gelu gelu_slope gelu_tanh log log10 log1p log2 logsumexp max mean min mish mish_gate
+        mish_gate_slope narrow negate normal_density not round row_max row_mean row_sum rsqrt sigmoid sigmoid_slope sin
+        sinh softplus spread sqrt sum swish tan tanh trunc""",
+    2: """add and argmax argmin atan2 copysign divide equal floor_divide hypot less less_equal logaddexp maximum minimum
+        multiply or pow remainder shift_left shift_right subtract swish uniform xor""",
     3: "fma hardsigmoid hardswish uniform where",
 }
 OPERATIONS = {(name, count) for count, names in _NAMES.items() for name in names.split()}
