@@ -99,7 +99,8 @@ def test_the_functions_have_these_parameters():
         (lambda: lw.post.sum(), ""),
         (lambda: lw.plan(lw.reorder, X), "source"),
         (lambda: lw.reorder, ""),
-        (lambda: lw.fuse(lambda x: x), ""),
+        (lambda: lw.fuse(lambda x: x), "foreach"),
+        (lambda: lw.fuse(lambda x: x).foreach, ""),
         (lw.stats, "compiles disk_hits launches count index"),  # a named tuple
     ],
 )

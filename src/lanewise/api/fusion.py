@@ -12,6 +12,7 @@ from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
 from lanewise.api.bytecode import summarise
 from lanewise.api.dispatch import call_integration
+from lanewise.api.lists import Foreach
 from lanewise.api.pickling import findable, owner_of
 from lanewise.api.quantization import formats_for
 from lanewise.api.traces import Tracer
@@ -35,7 +36,7 @@ _operand_types: set[type] = set()  # those met so far, since a set answers faste
 Form: TypeAlias = int | tuple[int, tuple[str, ...], tuple[tuple[int, str, Hashable], ...]]
 
 
-def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(function: Callable[..., Any]) -> Fused:
     """Make one kernel of a function of Python's operators and `lw.math`.
 
         @lw.fuse
@@ -45,7 +46,7 @@ def fuse(function: Callable[..., Any]) -> Callable[..., Any]:
     The result takes arrays, which broadcast, and numbers, which may change from call to call with no compile. `True`,
     `False`, `None` and strings arrive as themselves. It also takes the keywords `layout`, `dtype`, `saturate`, `out`
     and `quantize`. If the function returns several values, each keyword but `saturate` may be a tuple with an entry
-    for each.
+    for each. Its `foreach` does the same over lists of arrays.
 
     The function is traced at its first call, and again after a change in a global, a closure's variable or an
     attribute that it reads.
@@ -112,7 +113,15 @@ class Fused:
         # An integration may look at the call again, or make it later, so it gets a function that cannot change.
         formula, operands, _ = self._unbind(args, named)
         keywords = _given(layout, dtype, saturate, out, quantize)
-        return call_integration(integration, of_formula(formula, self.__name__), operands, keywords)
+        return call_integration(integration, self._frozen(formula), operands, keywords)
+
+    @property
+    def foreach(self) -> Foreach:
+        """The function over lists of arrays of any shapes, in a few launches: `f.foreach(xs, ys, 0.5, out=xs)`."""
+        return Foreach(self)
+
+    def _frozen(self, formula: Formula) -> Fused:
+        return of_formula(formula, self.__name__)
 
     def _describe(self, /, *args: Any, **kwargs: Any) -> Call:
         keywords = [kwargs.pop(name, default) for name, default in _KEYWORDS.items()]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.arrays import numpy_arrays
-from lanewise.arrays.reading import READERS, Bundle, framework_of, is_from, read_array_like
+from lanewise.arrays.reading import READERS, Bundle, Entries, framework_of, is_from, read_array_like
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import ArrayError
 
@@ -20,6 +20,8 @@ def readable(operand: Any, like: Any = None) -> Any:
         return operand
     if isinstance(operand, Bundle):
         return operand._with_arrays(lambda part: readable(part, like))
+    if isinstance(operand, Entries):
+        return Entries([readable(entry, like) for entry in operand])
     kind: type = type(operand)
     if READERS[kind] is not read_array_like:
         return _converter(kind)(operand)
@@ -32,6 +34,8 @@ def framework_arrays(operands: Sequence[Any]) -> Iterator[Any]:
     for operand in operands:
         if isinstance(operand, Bundle):
             yield from framework_arrays(operand._parts)
+        elif isinstance(operand, Entries):
+            yield from framework_arrays(operand)
         elif framework_of(type(array := operand.buffer if isinstance(operand, Tensor) else operand)):
             yield array
 

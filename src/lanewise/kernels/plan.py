@@ -1,5 +1,6 @@
 """The router: from any problem to a schedule.
 
+    there is a batch of problems              batch/, or where that declines, each as below
     the output is selected                    sort/
     a result needs a statistic or a scale     rows/
     the input is joined, or the output split  concat/, or where that declines, a copy for each piece
@@ -22,6 +23,7 @@ from lanewise.kernels.concat.planner import plan_concat, plan_split
 from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
+from lanewise.problem.batch import Batch
 from lanewise.problem.maps import as_map, bounds_of, in_words, joined_pieces, split_pieces, stores_of
 from lanewise.problem.parts import narrowed, of_nothing, separated, with_results
 from lanewise.problem.scaling import grid_of
@@ -29,8 +31,12 @@ from lanewise.problem.scaling import grid_of
 _MOST_QUANTISED_PIECES = 8  # each is a launch
 
 
-def plan(problem: Problem, traits: Traits, aliases: Aliases = APART) -> Schedule:
+def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> Schedule:
     """`aliases` names the outputs that are the very view that an input is. Only sorts need to know."""
+    if isinstance(problem, Batch):
+        from lanewise.kernels.batch.planner import plan_batch
+
+        return plan_batch(problem, traits, plan)
     output = problem.outputs[0]
     if isinstance(output, Selected):
         from lanewise.kernels.sort.planner import plan_selected

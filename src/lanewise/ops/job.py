@@ -23,18 +23,19 @@ from lanewise.core.layout import Layout, as_layout, dense_view, plain_layout, ro
 from lanewise.core.view import View
 from lanewise.ops.formats import Format
 from lanewise.problem import Problem, Scalar, Typing
+from lanewise.problem.batch import Batch
 
 # The caller gives arrays, numbers, None, and lists, tuples and Bundles of these. For those an operation gets a View, a
 # Scalar, None, a Static's value, or a plain tuple of these.
 Operand: TypeAlias = Any
-Operation: TypeAlias = Callable[..., Problem]
+Operation: TypeAlias = Callable[..., Problem | Batch]
 # An operation, its options and its operands. Options shape the plan: they are hashable, and compared at each call.
 # Results follow the first array's library. `out`, if the operation takes it, is the last operand.
 Call: TypeAlias = tuple[Operation, tuple[Hashable, ...], tuple[Operand, ...]]
 Parameters = ParamSpec("Parameters")
 
 
-def states(operation: Callable[Concatenate[Job, Parameters], Problem]) -> Callable[Parameters, Call]:
+def states(operation: Callable[Concatenate[Job, Parameters], Problem | Batch]) -> Callable[Parameters, Call]:
     """Calling the operation then only records its arguments, since a call that was made before needs no problem."""
     kinds = {name: kind for name, kind in operation.__annotations__.items() if name not in ("job", "return")}
     options, operands = (

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lanewise.arrays.library import Foreign, Signature, Unreadable
-from lanewise.arrays.reading import READERS, SEQUENCE, read_all
+from lanewise.arrays.reading import READERS, SEQUENCE, Entries, read_all
 from lanewise.core.checks import check_count
 from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Call, Operation
@@ -20,7 +20,9 @@ from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
 
 # The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
 MAX_CACHED_ARRAYS = 1 << 14
-# Writing a shortcut takes about as long as it saves in ten calls.
+# A batch counts as this many at most. Else an optimiser's calls would push each other out, to be planned at each step.
+_MOST_ARRAYS_OF_BATCH = MAX_CACHED_ARRAYS // 16
+# Writing a shortcut takes about as long as it saves in ten calls. That of a batch pays at once.
 SHORTCUT_FROM_CALL = 8
 SHORTCUTS_PER_HINT = 4
 _SEQUENCES = frozenset((tuple, list))
@@ -40,12 +42,12 @@ class _Cache(dict[Hashable, Prepared]):
         with suppress(IndexError):  # another thread took the last
             while self.arrays > MAX_CACHED_ARRAYS:
                 evicted = self.pop(self._order.popleft())
-                self._count(-len(evicted.job.geometries))
+                self._count(-_weight(evicted))
                 self.shortcuts.pop(evicted.hint, None)
         kept = self.setdefault(key, prepared)
         if kept is prepared:
             self._order.append(key)
-            self._count(len(prepared.job.geometries))
+            self._count(_weight(prepared))
         return kept
 
     def clear(self) -> None:
@@ -58,6 +60,11 @@ class _Cache(dict[Hashable, Prepared]):
         self.arrays += change
 
 
+def _weight(prepared: Prepared) -> int:
+    arrays = len(prepared.job.geometries)
+    return min(arrays, _MOST_ARRAYS_OF_BATCH) if prepared.is_batch else arrays
+
+
 _cache = _Cache()
 
 
@@ -66,6 +73,8 @@ def run(call: Call, is_converted: bool = False) -> Any:
     first = operands[0]
     if type(first) in _SEQUENCES and first:
         first = first[0]
+        if type(first) is Entries and first:
+            first = first[0]
     try:
         hint: Hashable = operation, options, getattr(first, "shape", None)
         shortcuts = _cache.shortcuts.get(hint, ())
@@ -93,7 +102,7 @@ def run(call: Call, is_converted: bool = False) -> Any:
     results = prepared.run(name, aliases, operands, addresses, numbers)
     # Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out.
     prepared.calls = calls = prepared.calls + 1
-    if calls >= SHORTCUT_FROM_CALL and calls.bit_count() == 1 and has_shortcut(prepared):
+    if (calls >= SHORTCUT_FROM_CALL or prepared.is_batch) and calls.bit_count() == 1 and has_shortcut(prepared):
         shortcut, prepared.hint = call_shortcut(prepared, name, aliases, operands), hint
         _cache.shortcuts[hint] = shortcut, *shortcuts[: SHORTCUTS_PER_HINT - 1]
     return results

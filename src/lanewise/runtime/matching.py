@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import is_, itemgetter
 from typing import Any
 
-from lanewise.arrays.library import Recogniser
+import numpy as np
+
+from lanewise.arrays.library import Library, Recogniser, Signature
+from lanewise.arrays.reading import READERS
 from lanewise.core.view import MAX_RANK
 from lanewise.runtime.operands import Argument
 from lanewise.runtime.overlap import Pair
@@ -34,6 +39,65 @@ def address_reader(
         words += _padded(expected, _EXPECTED_WORDS)
     readers = (known.address_of, known.low_address_of) if known else (None, None)
     return native.builtin("addresses", native.table(words), *readers, named)
+
+
+def list_reader(
+    examples: Sequence[Any], signatures: Sequence[Signature], arguments: Sequence[Argument], library: Library
+) -> Callable[[list[Any]], list[Any] | None]:
+    """A function from a list of many arrays to their addresses, or to None unless they are like the examples.
+
+    An array that was given twice must be so again, and is read once. No loop in Python sees the usual array.
+    """
+    firsts: dict[int, int] = {}
+    origins = [firsts.setdefault(id(example), slot) for slot, example in enumerate(examples)]
+    repeated = [slot for slot, origin in enumerate(origins) if origin != slot]
+    usual = [
+        slot
+        for slot in firsts.values()
+        if arguments[slot].description.library is library and 0 not in arguments[slot].description.shape
+    ]
+    known = library.recogniser([examples[slot] for slot in usual]) if usual else None
+    if not known and not all(isinstance(examples[slot], np.ndarray) for slot in usual):
+        usual = []
+    read_usual = _reader_of_usual([examples[slot] for slot in usual], [arguments[slot] for slot in usual], known)
+    others = [(slot, type(examples[slot]), signatures[slot]) for slot in sorted({*firsts.values()} - {*usual})]
+    places = {slot: place for place, slot in enumerate([*usual, *[slot for slot, _, _ in others]])}
+    pick_usual, in_order = picker(usual), picker([places[origin] for origin in origins])
+    pick_repeated, pick_origins = picker(repeated), picker([origins[slot] for slot in repeated])
+
+    def read(arrays: list[Any]) -> list[Any] | None:
+        if not all(map(is_, pick_repeated(arrays), pick_origins(arrays))):
+            return None
+        if (addresses := read_usual(*pick_usual(arrays))) is None:
+            return None
+        for slot, kind, signature in others:
+            if type(arrays[slot]) is not kind or READERS[kind](arrays[slot], addresses, []) != signature:
+                return None
+        return list(in_order(addresses))
+
+    return read
+
+
+def _reader_of_usual(
+    examples: Sequence[Any], arguments: Sequence[Argument], known: Recogniser | None
+) -> Callable[..., list[Any] | None]:
+    if known is None:
+        return address_reader(examples, arguments, None)
+    read = address_reader(examples, arguments, known) if known.address_of else lambda *arrays: list(arrays)
+
+    def read_if_alike(*arrays: Any) -> list[Any] | None:
+        if known.is_plain and not known.is_plain():
+            return None
+        if known.unfit_flag and any(map(getattr, arrays, repeat(known.unfit_flag), repeat(True))):
+            return None
+        return read(*arrays) if known.are_alike(*arrays) else None
+
+    return read_if_alike
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that gives the entries at these places, however few they are."""
+    return itemgetter(*places) if len(places) > 1 else lambda entries: [entries[place] for place in places]
 
 
 def span_test(pairs: Sequence[Pair]) -> Callable[[Sequence[int]], bool]:

@@ -11,12 +11,14 @@ from lanewise.arrays.numpy_arrays import array_at
 from lanewise.core.errors import OverlapError
 from lanewise.core.view import APART, Aliases, View
 from lanewise.ops.job import Result, placement
+from lanewise.runtime.separation import Separation
 
 # Whether two strided views meet is NP-hard in general. Slices of real arrays take a few steps; this many take 10 ms.
 MAX_WORK = 100_000
 # Up to this many pairs of an output and another array are each tested. Beyond, sorting the spans is cheaper.
 PAIRS_PER_ARRAY = 4
 REMEMBERED_PAIRS = 4096
+MANY_PAIRS = 64  # with more, a call is first compared with the last that was checked
 _ORIGIN = 1 << 60  # where the stand-ins of `_stand_in` pretend to lie
 
 # An output's slot, another slot, and between which distances of the second address from the first their spans meet.
@@ -38,17 +40,22 @@ class OverlapCheck:
             if _meets_itself(views[slot]):
                 raise OverlapError(f"elements of {names[slot]} share memory with each other, as a broadcast view's do")
         self.pairs = None
+        self._separation: Separation | None = None
         if len(written) <= PAIRS_PER_ARRAY:
             self.pairs = [self._pair(slot, other) for slot in written for other in self._slots if other != slot]
 
     def check(self, addresses: Sequence[int]) -> Aliases:
         """Each (output slot, input slot) that are one view."""
+        if (separation := self._separation) and separation.holds(addresses):
+            return separation.aliases
         aliases = APART
         for slot, other, low, high in self._neighbours(addresses) if self.pairs is None else self.pairs:
             if low < addresses[other] - addresses[slot] < high:
                 case = slot, other, addresses[other] - addresses[slot]
                 found = self._cleared.get(case)
                 aliases |= self._clear(*case) if found is None else found
+        if self.pairs is None or len(self.pairs) > MANY_PAIRS:
+            self._separation = Separation(addresses, self._spans, self._outputs, aliases)
         return aliases
 
     def _pair(self, slot: int, other: int) -> Pair:

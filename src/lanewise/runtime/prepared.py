@@ -20,6 +20,7 @@ from lanewise.ir import Schedule
 from lanewise.kernels.plan import plan
 from lanewise.ops.job import Job, Operation, Result
 from lanewise.problem import Typing
+from lanewise.problem.batch import Batch
 from lanewise.problem.checks import check, value_checks
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
@@ -52,8 +53,12 @@ class Prepared:
         self.job = job = Job(
             [argument.geometry for argument in self.arguments], Typing(operands.promotion, operands.weak)
         )
-        self.problem = operation(job, *options, *operands.values)
-        check(self.problem)
+        self._stated = stated = operation(job, *options, *operands.values)
+        self.is_batch = isinstance(stated, Batch)
+        self._problems = stated.problems if isinstance(stated, Batch) else (stated,)
+        self.problem = self._problems[0]
+        for problem in self._problems:
+            check(problem)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
         self.is_host = self._place == HOST
         self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
@@ -65,7 +70,7 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._value_checks = value_checks(self.problem) if self.is_host else []
+        self._value_checks = [each for one in self._problems for each in value_checks(one)] if self.is_host else []
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
         for out in self._given.values():
@@ -99,7 +104,7 @@ class Prepared:
 
     @isolated
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
-        return plan(self.problem, self._device(name).traits, aliases)
+        return plan(self._stated, self._device(name).traits, aliases)
 
     def bind(self, name: str | None, aliases: Aliases) -> Bound:
         """Plan and compile, unless that was done before."""
@@ -174,7 +179,7 @@ class Prepared:
 
     def footprints(self, aliases: Aliases = APART) -> list[Footprint]:
         written = {result.view.slot for result in self.job.results}
-        read = self.problem.slots_read | {slot for slot, _ in aliases}
+        read = {slot for slot, _ in aliases}.union(*[problem.slots_read for problem in self._problems])
         footprints = []
         for view, geometry in zip(self.views(), self.job.geometries):
             start, stop = (0, geometry.size) if geometry else view.span()

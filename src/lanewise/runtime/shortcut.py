@@ -12,6 +12,7 @@ For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
         return out
 
 The text holds only names of our own. Shapes and all else are variables of the closure, so few texts are ever compiled.
+The lists of a batch are not unpacked: their arrays are gathered in one list, and matched all at once.
 """
 
 from __future__ import annotations
@@ -22,12 +23,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from lanewise.arrays.library import Signature
-from lanewise.arrays.reading import NUMBER, READERS, SEQUENCE, STATIC, TENSOR, Bundle, Static, is_compiling
+from lanewise.arrays.library import Library, Signature
+from lanewise.arrays.reading import (
+    NUMBER,
+    READERS,
+    SEQUENCE,
+    STATIC,
+    TENSOR,
+    Bundle,
+    Entries,
+    Static,
+    is_compiling,
+    read_all,
+)
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.view import Aliases
 from lanewise.runtime.choice import host_device_name
-from lanewise.runtime.matching import address_reader, span_test
+from lanewise.runtime.matching import address_reader, list_reader, picker, span_test
 from lanewise.runtime.operands import Path
 from lanewise.runtime.prepared import Prepared
 
@@ -36,10 +48,11 @@ MAX_ARRAYS = 4096  # compiling the text takes about 50 us for each
 Shortcut: TypeAlias = Callable[..., Any]
 _ABSENT = object()
 _EMPTY = ()
+_LISTS = frozenset((list, tuple, Entries))
 
 
 def has_shortcut(prepared: Prepared) -> bool:
-    return not prepared.integration and len(prepared.arguments) <= MAX_ARRAYS
+    return not prepared.integration and (prepared.is_batch or len(prepared.arguments) <= MAX_ARRAYS)
 
 
 def call_shortcut(prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any]) -> Shortcut:
@@ -97,6 +110,7 @@ class _Text:
         self.settled: set[Path] = set()  # operands that are the example's unless a parameter replaces them
         self._names: dict[int, str] = {}
         self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
+        self._gathered: list[str] = []  # the same, as the entries of a list display
 
     def name(self, value: object) -> str:
         name = self._names.setdefault(id(value), f"fixed{len(self._names)}")
@@ -110,9 +124,13 @@ class _Text:
         self, parameters: str, operands: str, device_name: str | None, aliases: Aliases, example: Sequence[Any]
     ) -> Shortcut:
         self._unpack(operands, (), example, self._prepared.signature)
-        self._read_arrays()
+        if self._prepared.is_batch:
+            self._read_lists()
+        else:
+            self._read_arrays()
         self._check(aliases)
-        self._launch(self._prepared.bind(device_name, aliases).run, _variable((len(example) - 1,)))
+        launch = self._launch_batch if self._prepared.is_batch else self._launch
+        launch(self._prepared.bind(device_name, aliases).run, _variable((len(example) - 1,)))
         variables, body = _listed(list(self.variables)), "\n  ".join(self._lines)
         make = _compiled(f"def make({variables}):\n def call({parameters}):\n  {body}\n return call")
         return make(*self.variables.values())
@@ -140,9 +158,11 @@ class _Text:
         elif signature[0] is TENSOR:
             self.require(f"type({variable}) is {self.name(Tensor)}")
             self.require(f"{variable}._geometry == {self.name(signature[2])}")
-            self._arrays.append((f"{variable}.buffer", example.buffer, signature[1]))
+            self._add_array(f"{variable}.buffer", example.buffer, signature[1])
         elif signature[0] is not SEQUENCE:
-            self._arrays.append((variable, example, signature))
+            self._add_array(variable, example, signature)
+        elif self._prepared.is_batch and isinstance(example, (list, tuple)):
+            self._match_list(variable, path, example, signature)
         else:
             self.require(f"type({variable}) is {self.name(type(example))}")
             if isinstance(example, Bundle):
@@ -150,6 +170,34 @@ class _Text:
                 variable, example = "parts", example._parts
             self.require(f"len({variable}) == {len(example)}")
             self._unpack(variable, path, example, signature)
+
+    def _add_array(self, variable: str, example: Any, signature: Signature) -> None:
+        self._arrays.append((variable, example, signature))
+        self._gathered.append(variable)
+
+    def _match_list(self, variable: str, path: Path, examples: Sequence[Any], signature: Signature) -> None:
+        """A plan is given the caller's own list, where the example has `Entries`."""
+        self.require(f"type({variable}) in {self.name(_LISTS)} and len({variable}) == {len(examples)}")
+        heads = [part and part[0] for part in signature[1:]]
+        if all(isinstance(head, Library) for head in heads):
+            self._arrays += [(f"{variable}[{at}]", *pair) for at, pair in enumerate(zip(examples, signature[1:]))]
+            self._gathered.append(f"*{variable}")
+        elif all(head is NUMBER for head in heads):
+            kinds = list(map(type, examples))
+            self.require(f"list(map(type, {variable})) == {self.name(kinds)}")
+            if set(kinds) == {float}:
+                self._lines.append(f"numbers += {variable}")
+            else:
+                self.require(f"{self.name(read_all)}({variable}, None, numbers) == {self.name(signature)}")
+        else:
+            self._unpack(variable, path, examples, signature)
+
+    def _read_lists(self) -> None:
+        """Leaves the lists `arrays` and `addresses`."""
+        _, examples, signatures = zip(*self._arrays)
+        read = list_reader(examples, signatures, self._prepared.arguments, self._prepared.library)
+        self._lines.append(f"arrays = [{_listed(self._gathered)}]")
+        self.require(f"addresses := {self.name(read)}(arrays)")
 
     def _read(self, variable: str, example: Any, signature: Signature, addresses: str) -> None:
         kind, read, expected = map(self.name, (type(example), READERS[type(example)], signature))
@@ -217,6 +265,14 @@ class _Text:
             lines.append(f"return {self.name(prepared.assemble)}([{_listed(results)}])")
         else:
             lines.append(f"return {self.name(prepared.results)}([{_listed(results)}], {like}, {out})")
+
+    def _launch_batch(self, launch: object, out: str) -> None:
+        prepared, lines = self._prepared, self._lines
+        lines.append(f"results = {self.name(prepared.allocate)}(arrays[0], addresses)")
+        stream = f"{self.name(prepared.find_stream)}(arrays[0])" if prepared.find_stream else "None"
+        lines.append(f"{self.name(launch)}(addresses, numbers, {stream})")
+        lines += [f"{self.name(mark)}({self.name(picker(slots))}(arrays))" for mark, slots in prepared.marks.items()]
+        lines.append(f"return {self.name(prepared.results)}(results, arrays[0], {out}) if results else {out}")
 
 
 def _variable(path: Path) -> str:

@@ -15,6 +15,7 @@ from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
+from lanewise.kernels.batch.planner import suits_any_size
 from lanewise.ops.job import Call
 from lanewise.runtime.call import prepare, read_operands
 from lanewise.runtime.operands import Argument, readable_operands
@@ -46,6 +47,8 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     name = example.device_name
     aliases = example.check(addresses)
     kernels = {launch.spec for launch in example.bind(name, aliases).schedule.launches}
+    if example.is_batch and suits_any_size(example.bind(name, aliases).schedule):
+        return len(kernels)
 
     def compile_for(arguments: Sequence[Argument]) -> frozenset[Spec]:
         with suppress(ArgumentError, DTypeError):  # no call has these extents: they are below a top-k's k, say

@@ -33,6 +33,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             except Unreadable:
                 operands = readable_operands(operation, operands)
                 prepared, numbers = _prepare((operation, options, operands))
+    if prepared and prepared.is_batch and gradients.check(prepared):
+        return function._by_position(args, kwargs)  # so that each result depends on its own position alone
     if prepared:
         request = gradients.Request(prepared, operands, numbers)
         return gradients.attach(request, lambda: run((operation, options, operands)))

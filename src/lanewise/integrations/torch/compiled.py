@@ -12,8 +12,6 @@ from lanewise.integrations.torch import guards, operators
 from lanewise.integrations.torch.encoding import (
     decode,
     encode,
-    fused_from,
-    lanewise,
     leaves,
     plain,
     plain_arguments,
@@ -37,6 +35,17 @@ def call_fused(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if _holds_numpy(arguments) or not attribute:
         return _call_outside(function, args, kwargs)
     return _unpacked(_node(operators.FUSED, getattr(function._guarded, attribute), arguments), kwargs)
+
+
+def call_foreach(foreach: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    function = foreach._fused
+    form, operands, keywords = function._take_apart(args, kwargs)
+    arguments, attribute = plain((operands, keywords)), guards.attribute_for(function._guarded, form)
+    has_positions = any(isinstance(each, (list, tuple)) and len(each) > 0 for each in operands)
+    if _holds_numpy(arguments) or not attribute or not has_positions:
+        return _call_outside(foreach, args, kwargs)
+    results = _unpacked(_node(operators.FOREACH, getattr(function._guarded, attribute), arguments), kwargs)
+    return results if kwargs.get("out") is not None else operators.as_lists(results)
 
 
 def _holds_numpy(arguments: Any) -> bool:
@@ -64,7 +73,7 @@ def _node(name: str, fused: str | None, arguments: Any) -> Any:
     out = kwargs.get("out")
     earlier = _formats_in(out)
     formula, numbers = json.loads(fused) if fused else (None, ())
-    function = fused_from(formula) if fused else getattr(lanewise, name)
+    function = operators.function_named(name, formula)
     results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
     if out is not None:
         results = () if _formats_in(out) == earlier else _formats_in(out)

@@ -29,8 +29,8 @@ from lanewise.integrations.torch.encoding import (
 from lanewise.integrations.torch.outline import outline, unset_results
 from lanewise.runtime.call import run
 
-FUSED = "fused"
-NAMES = [FUSED, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
+FUSED, FOREACH = "fused", "foreach"
+NAMES = [FUSED, FOREACH, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Tensors = Sequence[torch.Tensor]
@@ -41,7 +41,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, formula = function.__name__, None
     if hasattr(function, "_unbind"):
         formula, args, kwargs = function._unbind(args, kwargs)
-        name, formula = FUSED, to_text(formula)
+        name, formula = FOREACH if hasattr(function, "_by_position") else FUSED, to_text(formula)
     tensors: list[torch.Tensor] = []
     outs: list[torch.Tensor] = []
     sizes: list[Any] = []
@@ -61,7 +61,19 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return out
     form_sizes: list[Any] = []
     form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes)
-    return rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
+    results = rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
+    return as_lists(results) if name == FOREACH else results
+
+
+def as_lists(results: Any) -> Any:
+    """The results of `foreach`, whose lists have become tuples in a graph."""
+    return tuple([list(each) for each in results]) if isinstance(results[0], tuple) else list(results)
+
+
+def function_named(name: str, formula: Any) -> Any:
+    if name == FOREACH:
+        return fused_from(formula).foreach
+    return fused_from(formula) if name == FUSED else getattr(lanewise, name)
 
 
 @lru_cache(maxsize=4096)
@@ -87,7 +99,7 @@ def _restore(
         formula, kwargs = version0.fused_call(formula, args, kwargs)
     elif version == 0:
         kwargs = version0.keywords(name, args, kwargs)
-    return fused_from(formula) if name == FUSED else getattr(lanewise, name), args, kwargs
+    return function_named(name, formula), args, kwargs
 
 
 def _run(name: str, text: str, tensors: Tensors, sizes: Sequence[int]) -> list[torch.Tensor]:
@@ -126,6 +138,9 @@ def _with_gradient(name: str, text: str, tensors: Tensors, sizes: Sequence[Any])
 
     if not gradients.is_wanted(tensors):
         return list(compute())
+    if name == FOREACH:
+        function, args, kwargs = _restore(name, text, tensors, sizes)
+        return tensors_in(function._by_position(args, kwargs))
     return tensors_in(gradients.attach(outline(*_restore(name, text, tensors, sizes)), compute))
 
 

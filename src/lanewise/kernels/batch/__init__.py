@@ -1,0 +1,1 @@
+"""One formula over many arrays, in a few launches."""
