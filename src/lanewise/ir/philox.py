@@ -1,41 +1,93 @@
-"""Random numbers by Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), a function of a counter and a key."""
+"""Random numbers by Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), a function of a counter and a key.
+
+Position i takes word `i % 4` of the Philox block whose counter is `i // 4`. A vector of neighbours shares its blocks,
+and needs one more if it starts inside one:
+
+    blocks        | 0 1 2 3 | 4 5 6 7 | 8 9 10 11 |
+    a vector          1 2 3   4 5 6 7   8
+
+Whether a vector holds neighbours is asked of its values, so every kernel shares blocks without knowing of them. Where
+the kernel counted the positions up from the first, the compiler knows the answer and drops the other branch.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from lanewise import ir
-from lanewise.core.dtypes import F32, U32, U64
+from lanewise.core.dtypes import F32, U32, U64, UNSIGNED
 from lanewise.ir import Value
+from lanewise.ir.maths.arithmetic import anywhere
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
+_WORDS = 4  # in a block
 
 
-def philox(counter: Sequence[Value], key: Sequence[Value]) -> Sequence[Value]:
+def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
     """Four u32 words from a counter of four and a key of two."""
+    # A CPU's vectors multiply the low halves of 64-bit lanes. Words that stay in those need no shuffles.
+    register = U64 if ir.traits().kind == "cpu" else U32
+    words = [word.to(register) for word in counter]
     for _ in range(_ROUNDS):
-        first, second = (word.to(U64) * multiplier for word, multiplier in zip(counter[::2], _MULTIPLIERS))
-        counter = (
-            (second >> 32).to(U32) ^ counter[1] ^ key[0],
-            second.to(U32),
-            (first >> 32).to(U32) ^ counter[3] ^ key[1],
-            first.to(U32),
-        )
+        first, second = ((word.to(U64) & 0xFFFFFFFF) * factor for word, factor in zip(words[::2], _MULTIPLIERS))
+        words = [
+            (second >> 32).to(register) ^ (words[1] ^ key[0].to(register)),
+            second.to(register),
+            (first >> 32).to(register) ^ (words[3] ^ key[1].to(register)),
+            first.to(register),
+        ]
         key = [word + step for word, step in zip(key, _KEY_STEPS)]
-    return counter
+    return [word.to(U32) for word in words]
+
+
+def uniform(seed: Value, position: Value, stream: Value) -> Value:
+    """An f32 strictly between 0 and 1. All three operands are integers."""
+    position = position.to(UNSIGNED[max(position.dtype.bits, 32)])
+    word = _own_words(seed, position, stream) if position.width % _WORDS else _vector_words(seed, position, stream)
+    # The top 23 bits, as the mantissa of a number from 1 to 2. The subtraction is exact.
+    return (word >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
 
 
 def _halves(number: Value) -> tuple[Value, Value]:
     return number.to(U32), (number.to(U64) >> 32).to(U32)
 
 
-def uniform(seed: Value, position: Value, stream: Value) -> Value:
-    """An f32 strictly between 0 and 1, from word `position % 4` of block `position // 4`. All three are integers."""
-    position = position if position.dtype.bits >= 32 else position.to(U32)
-    words = philox((*_halves(position >> 2), stream.to(U32), ir.constant(0, U32)), _halves(seed))
-    is_odd, is_upper = ((position & bit).differs(0) for bit in (1, 2))
-    word = ir.select(is_upper, ir.select(is_odd, words[3], words[2]), ir.select(is_odd, words[1], words[0]))
-    # The top 23 bits, as the mantissa of a number from 1 to 2. The subtraction is exact.
-    return (word >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
+def _blocks(seed: Value, position: Value, stream: Value) -> list[Value]:
+    """The four words of the block that holds each position."""
+    return philox((*_halves(position >> 2), stream.to(U32), ir.constant(0, U32)), _halves(seed))
+
+
+def _own_words(seed: Value, position: Value, stream: Value) -> Value:
+    """From a block for each element."""
+    words = _blocks(seed, position, stream)
+    is_odd, is_upper = ((position.to(U32) & bit).differs(0) for bit in (1, 2))
+    return ir.select(is_upper, ir.select(is_odd, words[3], words[2]), ir.select(is_odd, words[1], words[0]))
+
+
+def _vector_words(seed: Value, position: Value, stream: Value) -> Value:
+    width, first = position.width, position[0]
+    is_apart = position.differs(first + ir.vector(range(width), first.dtype))
+    for operand in (seed, stream):
+        is_apart = is_apart | operand.differs(operand[0]) if operand.width > 1 else is_apart
+    words = ir.Variable(ir.constant(0, U32, width))
+    with ir.when(anywhere(is_apart)):
+        words.set(_own_words(seed, position, stream))
+    with ir.when(~anywhere(is_apart)):
+        words.set(_shared_words(seed[0], first, stream[0], width))
+    return words.get()
+
+
+def _shared_words(seed: Value, first: Value, stream: Value, width: int) -> Value:
+    """Of `width` positions from `first` on."""
+    count = width // _WORDS
+    blocks = _blocks(seed, first + ir.vector(range(0, width, _WORDS), first.dtype), stream)
+    aligned = ir.permute([ir.join(blocks)], [word * count + block for block in range(count) for word in range(_WORDS)])
+    words = ir.Variable(aligned)
+    with ir.when((first & _WORDS - 1).differs(0)):
+        covering = ir.join([aligned, *_blocks(seed, first + width, stream)])
+        # By two and then by one, which takes two choices for each word rather than three.
+        shifted = ir.select((first & 2).differs(0), covering[2:-1], covering[:-3])
+        words.set(ir.select((first & 1).differs(0), shifted[1:], shifted[:-1]))
+    return words.get()
