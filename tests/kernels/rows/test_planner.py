@@ -11,6 +11,7 @@ from support.schedules import Guarded, run_schedule, traits_of, view_of
 import lanewise as lw
 from lanewise.core.dtypes import F32, S64, U32, named
 from lanewise.core.view import COORDINATE, strided
+from lanewise.formula.shapes import along
 from lanewise.formula.tracing import trace
 from lanewise.kernels.plan import plan
 from lanewise.problem import Problem, QuantisedStore, Store
@@ -74,7 +75,7 @@ def test_grouped_inputs_are_read_in_place(where, order, sides):
     x = np.asarray(random.integers(-3, 4, shape), np.float32, order)
     scales = np.asarray(random.integers(1, 99, -(-np.array(shape) // sides)), np.float32, order)
     out = Guarded(shape, np.float32)
-    formula = trace(lambda x, scale: x * scale - lw.math.row_max(x * scale), 2)
+    formula = trace(lambda x, scale: x * scale - along("max", [-1], x * scale), 2)
     inputs = view_of(x, 0), view_of(scales, 1).spread(shape, sides)
     schedule = plan(Problem(shape, formula, inputs, (Store(view_of(out.array, 2), F32),), TYPING), traits_of(where))
     assert not any("input" in temporary.purpose for temporary in schedule.temporaries)
@@ -91,7 +92,7 @@ def test_a_coordinate_is_its_own_offset(where, dtype, strides, offset):
     shape = (3, 5, 203)
     x, out = np.random.default_rng(0).integers(-999, 999, shape, np.int32), Guarded(shape, np.int64)
     inputs = view_of(x, 0), strided(dtype, shape, strides, COORDINATE, offset=offset)
-    formula = trace(lambda x, place: place + lw.math.row_max(x + place), 2)
+    formula = trace(lambda x, place: place + along("max", [-1], x + place), 2)
     problem = Problem(shape, formula, inputs, (Store(view_of(out.array, 1), S64),), TYPING)
     run_schedule(where, plan(problem, traits_of(where)), [x], [out.array])
     places = offset + np.tensordot(strides, np.indices(shape), 1)

@@ -93,6 +93,6 @@ class TileEvaluation:
     def _supply(self, place: int, results: Fragment) -> None:
         if self._spec.computation.formula.steps[place].operation == "mean":
             dtype = self._spec.computation.statistic_type(place)
-            results = {cell: total / ir.parameter(f"row_length_{dtype}", dtype) for cell, total in results.items()}
+            results = {cell: total / ir.parameter(f"count_{place}", dtype) for cell, total in results.items()}
         for cell, value in results.items():
             self.cells[cell].supply(place, value)

@@ -30,9 +30,10 @@ from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.prefetching import prefetch
 from lanewise.kernels.rows.recipes import encode
+from lanewise.kernels.rows.reduced import write_reduced
 from lanewise.kernels.rows.reduction import OPERATORS, Reducer
 from lanewise.kernels.rows.scales import Scales
-from lanewise.kernels.rows.spec import RowsSpec
+from lanewise.kernels.rows.spec import ReducedWrite, RowsSpec
 from lanewise.kernels.rows.tables import clear_padding, record_cells
 from lanewise.kernels.rows.tile import Fragment, Tile, pointer
 from lanewise.kernels.rows.writing import writer
@@ -44,11 +45,11 @@ class RowsKernel:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("rows", traits, self.spec.shape.threads, self.spec.shape.min_blocks) as builder:
-            _Body(self.spec).emit()
+            Body(self.spec).emit()
         return builder.finish()
 
 
-class _Body:
+class Body:
     def __init__(self, spec: RowsSpec) -> None:
         self._spec, self._buffers = spec, DoubleBuffers()
         self._reducers = [Reducer(reduction, spec.shape, self._buffers) for reduction in spec.reductions]
@@ -56,8 +57,13 @@ class _Body:
         stride, offset, self._reach, self._tiles, self._step = ir.parameters("grid", U32, 5)
         self._first = ir.block_index() * stride + offset
         self._atomic = [index for index, reduction in enumerate(spec.reductions) if reduction.source == "atomic"]
+        self._running = [index for index, reduction in enumerate(spec.reductions) if reduction.source == "running"]
 
     def emit(self) -> None:
+        self._reduce_and_write()
+        self._clear_padding()
+
+    def _reduce_and_write(self) -> None:
         spec = self._spec
         if spec.loop:
             self._combine_partials()
@@ -70,9 +76,29 @@ class _Body:
             self._reduce_one_tile_and_write_another(*self._atomic)
         else:
             self._write()
-        for write in spec.writes:
+        if writes := self._reduced_writes("loop"):
+            ir.barrier()  # a result may be an input that other threads were still reading
+            evaluation = TileEvaluation(Tile(spec, self._first), self._reducers, steps=[each.step for each in writes])
+            evaluation.reduce(self._held)
+            for write in writes:
+                write_reduced(evaluation, write)
+
+    def _clear_padding(self) -> None:
+        for write in self._spec.writes:
             if write.recipe and write.tables[0].is_padded:
-                clear_padding(spec, write.tables[0], write.recipe.scale_type)
+                clear_padding(self._spec, write.tables[0], write.recipe.scale_type)
+
+    def _reduced_writes(self, source: str) -> list[ReducedWrite]:
+        """Those whose last reduction comes from this source."""
+
+        def last(write: ReducedWrite) -> str:
+            sources = {self._spec.reductions[index].source for index in write.reductions}
+            return next((each for each in ("running", "loop") if each in sources), "tile")
+
+        return [write for write in self._spec.reduced_writes if last(write) == source]
+
+    def _add_to_totals(self, evaluation: TileEvaluation) -> None:
+        """Only persistent blocks have running totals."""
 
     def _reduce_one_tile_and_write_another(self, index: int) -> None:
         """The first blocks have no earlier tile to write, and the last have none to reduce."""
@@ -91,7 +117,7 @@ class _Body:
         stop = ir.minimum(self._first + self._reach, self._tiles)
         with ir.count(self._first, stop, self._step) as number:
             tile = Tile(self._spec, self._first + stop - 1 - number if is_reversed else number, is_streamed=is_streamed)
-            if ir.traits().kind == "cpu" and any(self._spec.is_ragged):
+            if ir.traits().kind == "cpu" and (any(self._spec.is_ragged) or self._spec.shape.rows > 1):
                 # The branches round each access would slow every tile: RMSNorm took 1.6 times as long on a Zen 3.
                 with ir.when(~tile.crosses_edge()):
                     visit(tile.without_edges())
@@ -145,7 +171,9 @@ class _Body:
                 record_cells(Tile(spec, self._first), table, spec.reductions[index].spans, self._held[index])
 
     def _write(self) -> None:
-        spec = self._spec
+        spec, reduced_writes = self._spec, self._reduced_writes("tile")
+        if not (spec.writes or reduced_writes or self._running):
+            return
         scales = {
             write: Scales(spec, write, write.recipe, self._reducers[write.reductions[0]])
             for write in spec.writes
@@ -155,9 +183,9 @@ class _Body:
             each.before_tiles(self._held)
 
         def write_tile(tile: Tile) -> None:
-            steps = [write.step for write in spec.writes]
+            steps = [write.step for write in spec.writes] + [write.step for write in reduced_writes]
             needs = [index for each in scales.values() for index in each.needs]
-            evaluation = TileEvaluation(tile, self._reducers, steps=steps, results_of=needs)
+            evaluation = TileEvaluation(tile, self._reducers, steps=steps, terms_of=self._running, results_of=needs)
             prefetch(tile, self._tiles)
             if not spec.loop:
                 self._combine_partials()  # while the tile's loads are in flight
@@ -174,6 +202,9 @@ class _Body:
                     store(cell, Codes(values.bits(write.step, write.access.dtype)))
             for each in scales.values():
                 each.after_tile(tile, results)
+            for reduced_write in reduced_writes:
+                write_reduced(evaluation, reduced_write)
+            self._add_to_totals(evaluation)
 
         # A second reading starts from the end, which is likeliest to be in L2. A CPU's cache holds it all.
         self._each_tile(write_tile, is_reversed=ir.traits().kind == "gpu", is_streamed=bool(self._atomic))

@@ -20,9 +20,18 @@ from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
-from lanewise.kernels.rows.spec import Access, GroupedAxis, Reduction, RowsSpec, TableAccess, Write
-from lanewise.kernels.rows.statistics import Statistic
-from lanewise.kernels.rows.subproblem import Subproblem, as_matrices, reduced_axes, strides_of
+from lanewise.kernels.rows.spec import (
+    Access,
+    GroupedAxis,
+    ReducedWrite,
+    Reduction,
+    RowsSpec,
+    TableAccess,
+    TileShape,
+    Write,
+)
+from lanewise.kernels.rows.statistics import Output, Statistic
+from lanewise.kernels.rows.subproblem import Matrices, Subproblem, as_matrices, reduced_axes, strides_of
 from lanewise.problem.scaling import WHOLE, Table
 
 _SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
@@ -68,12 +77,14 @@ class Candidate:
                 if len(digits) > 1:
                     self._grouped[GroupedAxis(column, len(strides))] = digits
                     strides.append(tuple(int(other == axis) for other in range(len(problem.shape))))
-        self._matrices = matrices = as_matrices(problem, reduced_axes(self._statistics, known), strides)
+        self._matrices = matrices = self._as_matrices(strides)
         rows, columns, *_ = matrices.modes
         self._extents = rows.extent, columns.extent
-        spans = {each: matrices.spans(each) for each in self._statistics if not (each in known or each.is_of_tensor)}
+        own = [each for each in self._statistics if not (each in known or each.is_of_tensor or self._is_running(each))]
+        spans = {each: matrices.spans(each) for each in own}
+        reduced = [output.view for output in problem.outputs if output.axes]
         self.is_crossed = rows.extent > 1 < columns.extent and any(
-            down == 1 and across not in (0, 1) and view.slot != COORDINATE
+            down == 1 and across not in (0, 1) and view.slot != COORDINATE and view not in reduced
             for view, down, across in zip(arrays, rows.strides, columns.strides)
         )
         is_identity = problem.computation.formula == IDENTITY
@@ -81,7 +92,9 @@ class Candidate:
             self._extents,
             list(spans.values()),
             size=prod(problem.shape),
-            widest_bytes=max((view.dtype.bytes for view in arrays if view.slot != COORDINATE), default=4),
+            widest_bytes=max(
+                (view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in reduced), default=4
+            ),
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
             is_heavy=sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in problem.arrays) > 1,
@@ -89,7 +102,7 @@ class Candidate:
             has_atomic_rows=bool(atomic and atomic.mode),
             has_nibbles=any(output.view.dtype.bits == 4 for output in problem.outputs),
         )
-        self._shape = tiling.choose_shape(demand, traits)
+        self._shape = self._choose_shape(demand)
         self.accesses = Accesses(problem, self._views, self._grouped, matrices, self._shape, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.looped = {
@@ -103,6 +116,18 @@ class Candidate:
         self._reduces_tensor = any(statistic.is_of_tensor for statistic, _ in problem.reduced)
         self.has_conflict = len(set(self.looped.values())) + self._reduces_tensor > 1  # no one loop serves them all
         self.split_bytes: dict[int, View] = {}  # the entries of each result that needs them, by its column
+
+    def _as_matrices(self, strides: Sequence[Sequence[int]]) -> Matrices:
+        return as_matrices(self.problem, reduced_axes(self._statistics, self._known), strides)
+
+    def _is_running(self, statistic: Statistic) -> bool:
+        return False
+
+    def _choose_shape(self, demand: tiling.Demand) -> TileShape:
+        return tiling.choose_shape(demand, self._traits)
+
+    def _kernel(self, spec: RowsSpec) -> ir.Spec:
+        return RowsKernel(spec)
 
     def may_split_bytes(self, access: Access) -> bool:
         """Whether a 4-bit result whose lines share bytes can be written in place. See `split_bytes`."""
@@ -128,7 +153,7 @@ class Candidate:
         """Whether a looped statistic is better reduced by a launch of its own."""
         mode, span = self.looped[statistic]
         # In the tiles that columns call for, too few blocks would loop over whole rows.
-        is_tall = mode == 1 and self._shape.rows > 1 and bool(self.problem.outputs)
+        is_tall = mode == 1 and self._shape.rows > 1 and bool(self.problem.full_outputs)
         return span == WHOLE and (self.is_too_long(statistic) or self.has_conflict or is_tall)
 
     @property
@@ -157,8 +182,7 @@ class Candidate:
         total = prod(tiles)
         # A margin of 16 tiles took 1.28 times a copy's time, of 132 1.23, and of 400, which outran L2, 1.64.
         lag = min(tiles[0] + self._traits.processors, total) if self._atomic else 0
-        if total + lag >= ir.MAX_BLOCKS - _MARGIN:
-            raise LimitError(f"shape {self.problem.shape} is too large for one call with groups; split its first axis")
+        self._check_count(total + lag)
         if self._atomic:
             return Grid(tiles, total + lag, offset=-lag)
         if self._reduces_tensor:
@@ -171,13 +195,20 @@ class Candidate:
             return Grid(tiles, blocks, stride=-trips, offset=(blocks - 1) * trips, reach=trips)
         return Grid(tiles, blocks, stride=trips, reach=trips)
 
+    def _check_count(self, tiles: int) -> None:
+        if tiles >= ir.MAX_BLOCKS - _MARGIN:
+            raise LimitError(f"shape {self.problem.shape} is too large for one call with groups; split its first axis")
+
     def launch(self) -> ir.Launch:
         problem, (rows, columns) = self.problem, self._shape.extents
         views = self._views + [table.view for table in problem.tables() for _ in table.coordinates]
         views += [views[axis.view] for axis in self._grouped]
-        moved = sum(view.dtype.byte_count(view.size) for view in views[: len(problem.inputs) + len(problem.outputs)])
+        moved = sum(
+            view.dtype.byte_count(view.size)
+            for view in (*problem.inputs, *(each.view for each in problem.full_outputs))
+        )
         detail = f"{' x '.join(str(mode.extent) for mode in self._matrices.modes)} in tiles of {rows} x {columns}"
-        kernel = RowsKernel(self._spec(len(views)))
+        kernel = self._kernel(self._spec(len(views)))
         return ir.Launch(kernel, self.grid.blocks, self._arguments(views), work=2 * moved, detail=detail)
 
     def _spec(self, columns: int) -> RowsSpec:
@@ -186,10 +217,11 @@ class Candidate:
         tables = starmap(self._table_access, self._tables().items())
         writes = [
             Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
-            for (step, _, recipe, statistics, _), access in zip(problem.outputs, results)
+            for (step, _, recipe, statistics, _, axes), access in zip(problem.outputs, results)
+            if not axes
         ]
         reach = self.grid.tiles[self._loop() == "rows"] * self._shape.extents[1]
-        has_row_runs = any(access.pattern == "rows" for access in reads + results)
+        has_row_runs = any(access.pattern == "rows" for access in [*reads, *(write.access for write in writes)])
         return RowsSpec(
             problem.computation,
             self._shape,
@@ -197,6 +229,7 @@ class Candidate:
             grouped=tuple(self._grouped),
             reductions=tuple(map(self._reduction, self._statistics)),
             writes=tuple(writes),
+            reduced_writes=tuple(self._reduced_write(*each) for each in zip(problem.outputs, results) if each[0].axes),
             reduced=tuple((place(statistic), next(tables)) for statistic, _ in problem.reduced),
             columns=columns,
             batch_modes=len(self._matrices.modes) - 2,
@@ -207,6 +240,12 @@ class Candidate:
             loop=self._loop(),
             is_column_major=self._mode == 0,
         )
+
+    def _reduced_write(self, output: Output, access: Access) -> ReducedWrite:
+        rank, needed = len(self.problem.shape), self.problem.computation.formula.needed_by([output.step])
+        down, across = (axis is not None and axis - rank in output.axes for axis in self._matrices.axes)
+        reductions = [at for at, each in enumerate(self._statistics) if each.kind != "amax" and each.step in needed]
+        return ReducedWrite(output.step, access, (down, across), tuple(reductions))
 
     def _reduction(self, statistic: Statistic) -> Reduction:
         spans = self._matrices.spans(statistic)
@@ -265,9 +304,8 @@ class Candidate:
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
             "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
-            "row_length_f32": [float(problem.shape[-1])],
-            "row_length_f64": [float(problem.shape[-1])],
         }
+        arguments |= {f"count_{step}": [float(count)] for step, count in problem.counts}
         arguments |= {f"split_bytes_{column}": [ir.Address.of(view)] for column, view in self.split_bytes.items()}
         arguments |= {f"origin_{column}": [view.offset] for column, view in enumerate(views) if view.slot == COORDINATE}
         if self._atomic:

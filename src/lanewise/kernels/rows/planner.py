@@ -13,17 +13,19 @@ from lanewise.formula.typed import IDENTITY, TypedFormula
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.rows import split_bytes, tiling
+from lanewise.kernels.rows.axes import AxesPlanner
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.recipes import EmptyScale
+from lanewise.kernels.rows.rewriting import restricted, simplified
 from lanewise.kernels.rows.statistics import Kind, Output, Statistic
-from lanewise.kernels.rows.subproblem import Subproblem, is_readable, reduced_axes, strides_of
+from lanewise.kernels.rows.subproblem import Subproblem, is_readable, may_be_same, reduced_axes
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem import Problem, QuantisedStore
 from lanewise.problem.maps import Map, stores_of, terms_of, typed
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
 
-_NAMES = {"sum": "sums", "max": "maxima", "amax": "largest magnitudes"}
+_NAMES = {"sum": "sums", "max": "maxima", "min": "minima", "amax": "largest magnitudes"}
 
 
 def plan_rows(problem: Problem, traits: Traits) -> Schedule:
@@ -33,10 +35,13 @@ def plan_rows(problem: Problem, traits: Traits) -> Schedule:
         return Schedule.chain([_plan_empty(store, traits) for store in stores if isinstance(store, QuantisedStore)])
     computation, (inputs, numbers) = typed(problem), terms_of(problem)
     outputs = tuple(map(Output.of, stores, computation.formula.results))
-    while len(outputs[0].view.shape) < 2:  # so that a row is never the whole tensor
+    shape, steps = problem.shape, enumerate(computation.formula.steps)
+    counts = [(place, prod(shape[axis] for axis in step.axes)) for place, step in steps if step.operation == "mean"]
+    while len(shape) < 2:  # so that a row is never the whole tensor
+        shape = (1, *shape)
         inputs = tuple([view.insert_axis(0) for view in inputs])
         outputs = tuple([output.with_leading_axis() for output in outputs])
-    return _Planner(traits).schedule(Subproblem(computation, inputs, numbers, outputs[0].view.shape, outputs))
+    return _Planner(traits).schedule(Subproblem(computation, inputs, numbers, shape, outputs, counts=tuple(counts)))
 
 
 def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
@@ -53,11 +58,32 @@ class _Planner:
         self._already_read: set[View] = set()
 
     def schedule(self, problem: Subproblem) -> Schedule:
-        self._plan(problem._replace(inputs=tuple(map(self._readable, problem.inputs))), {})
+        outputs = [self._spread(output, problem.shape) if output.axes else output for output in problem.outputs]
+        problem = problem._replace(inputs=tuple(map(self._readable, problem.inputs)), outputs=tuple(outputs))
+        if problem.computation.formula.has_statistics or len(problem.full_outputs) < len(outputs):
+            AxesPlanner(self, self._temporaries, self._traits).plan(problem)
+        else:
+            self.plan_held(problem)
         return self._temporaries.around(Schedule.chain(self._schedules))
 
     def _readable(self, view: View) -> View:
         return view if is_readable(view) else self._temporaries.copy_of(view, "a copy of a blocked or 4-bit input")
+
+    def _spread(self, output: Output, shape: tuple[int, ...]) -> Output:
+        view = output.view
+        if view.strides is None or view.padded != view.shape or view.dtype.bits < 8:
+            view = self._temporaries.stand_in_for(view, "a reduced result before it is blocked or packed")
+        return output._replace(view=view.spread(shape))
+
+    def plan_held(self, problem: Subproblem) -> None:
+        self._plan(problem, {})
+
+    def plan_maps(self, problem: Subproblem) -> None:
+        """The largest results first, since a smaller one may overwrite an input of theirs."""
+        for axes in sorted(dict.fromkeys(output.axes for output in problem.outputs), key=len):
+            own = simplified(restricted(problem, [output for output in problem.outputs if output.axes == axes]))
+            views = tuple([output.view for output in own.outputs])
+            self._schedules.append(plan_map(Map(own.computation, own.inputs, views, own.numbers), self._traits))
 
     def _plan(self, problem: Subproblem, known: Known) -> None:
         for statistic in problem.needs(known).statistics:
@@ -71,15 +97,30 @@ class _Planner:
         candidate = self._feasible(problem, known)
         if candidate.has_conflict:
             return self._split(problem, known)
+        if len(problem.full_outputs) < len(problem.outputs) and any(each.kind != "amax" for each in known):
+            return self._finish_apart(problem, known)
         for output, access in zip(problem.outputs, candidate.accesses.results()):
+            if output.axes:
+                continue
             # A CPU has no tile that turns rows into columns, but its copy kernel does.
             if access.pattern == "scattered" and candidate.is_crossed and not is_temporary(output.view):
                 return self._through_temporary(problem, output, known, "a result before it is transposed")
             if not (access.alignment or candidate.may_split_bytes(access)):
                 return self._through_temporary(problem, output, known, "a 4-bit result, a byte an element")
-        self._launch(self._with_atomics(candidate, known) if candidate.suits_atomics else candidate)
+        self.launch(self._with_atomics(candidate, known) if candidate.suits_atomics else candidate)
 
-    def _launch(self, candidate: Candidate) -> None:
+    def _finish_apart(self, problem: Subproblem, known: Known) -> None:
+        """Reduced results of statistics that earlier launches have found need no pass over the inputs."""
+        reduced = tuple([output for output in problem.outputs if output.axes])
+        for statistic in problem._replace(outputs=reduced).needs(known).statistics:
+            if statistic not in known:
+                self._make_known(problem, statistic, known)
+        if problem.full_outputs:
+            self._plan(problem._replace(outputs=tuple(problem.full_outputs)), known)
+        given = {statistic.step: view for statistic, view in known.items() if statistic.kind != "amax"}
+        self.plan_maps(restricted(problem, reduced, given))
+
+    def launch(self, candidate: Candidate) -> None:
         joins = []
         for output, access in zip(candidate.problem.outputs, candidate.accesses.results()):
             if not access.alignment:
@@ -128,7 +169,7 @@ class _Planner:
             most, purpose = tiling.MOST_PARTIALS * self._traits.processors, f"the {_NAMES[statistic.kind]} of parts"
             partials = self._temporaries.array(problem.type_of(statistic), (most,), purpose)
             candidate = self._feasible(problem.reducing({statistic: partials}), known)
-            self._launch(candidate)
+            self.launch(candidate)
             known[statistic] = partials.slice(0, 0, candidate.grid.blocks)
         else:
             result = self._array_of(problem, statistic)
@@ -141,7 +182,7 @@ class _Planner:
             mode, _ = candidate.looped[statistic]
             self._reduce_in_parts(problem, {statistic: result}, tiling.PART_SPANS[mode], known)
         else:
-            self._launch(candidate)
+            self.launch(candidate)
 
     def _reduce_in_parts(self, problem: Subproblem, results: Known, span: int, known: Known) -> None:
         """One launch reduces parts of this length, and later ones finish each statistic."""
@@ -149,13 +190,13 @@ class _Planner:
         partials = {part: self._array_of(problem, part, "parts of rows or columns") for part in parts}
         self._plan(problem.reducing(partials), known)
         for (whole, result), view in zip(results.items(), partials.values()):
-            rest = Subproblem(_combining(whole.kind, view.dtype), (view,), (), view.shape)
+            axes = tuple([axis - len(view.shape) for axis in whole.axes])
+            rest = Subproblem(_combining(whole.kind, view.dtype, axes), (view,), (), view.shape)
             self._reduce_axis(rest, whole._replace(step=rest.computation.formula.results[0]), result, {})
 
     def _through_temporary(self, problem: Subproblem, output: Output, known: Known, purpose: str) -> None:
         """The temporary's axes lie in the order of the largest input's."""
-        like = max(problem.arrays, key=lambda view: (sum(map(bool, strides_of(view))), view.dtype.bits), default=None)
-        order = like and sorted(range(len(problem.shape)), key=lambda axis: -abs(strides_of(like)[axis]))
+        order = [axis + len(problem.shape) for axis in problem.order()]
         stand_in = output._replace(view=self._temporaries.stand_in_for(output.view, purpose, order))
         outputs = tuple(stand_in if each is output else each for each in problem.outputs)
         self._plan(problem._replace(outputs=outputs), known)
@@ -168,23 +209,17 @@ class _Planner:
                 if statistic.kind != "amax" and statistic not in known:
                     self._make_known(problem, statistic, known)
             self._plan(problem, known)
-        elif any(_may_be_same(first.view, view) for view in problem.arrays):
+        elif any(may_be_same(first.view, view) for view in problem.arrays):
             self._through_temporary(problem, first, known, "a result that may overwrite an input")
         else:
             self._plan(problem._replace(outputs=(first,)), known)
             self._plan(problem._replace(outputs=tuple(others)), known)
 
 
-def _combining(kind: Kind, dtype: DType) -> TypedFormula:
+def _combining(kind: Kind, dtype: DType, axes: tuple[int, ...]) -> TypedFormula:
     """The formula whose result names the reduction of partial results, in their own type."""
-    steps = [Step("argument", (), 0), Step(kind, (0,), dtype.name, (-1,))]
+    steps = [Step("argument", (), 0), Step(kind, (0,), dtype.name, axes)]
     return TypedFormula(IDENTITY if kind == "amax" else Formula(steps, [1], 1, False), (dtype,), (dtype,), True)
-
-
-def _may_be_same(output: View, input: View) -> bool:
-    """A plan knows no addresses, so any input whose elements lie as the output's do may be that output."""
-    lie_alike = output.dtype.bits == input.dtype.bits and output.varying_digits == input.varying_digits
-    return lie_alike and not (is_temporary(output) or is_temporary(input))
 
 
 def _distinct_bytes(view: View) -> int:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from lanewise import ir
 from lanewise.blocks.accumulation import pairwise_total
-from lanewise.blocks.collectives import MAXIMUM, SUM, Allocator, Operator, block_reduce, warp_reduce
+from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, Allocator, Operator, block_reduce, warp_reduce
 from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
@@ -37,7 +37,12 @@ def _larger_magnitude(a: Value, b: Value) -> Value:
     return ir.maximum(a, b)
 
 
-OPERATORS: dict[Kind, Operator] = {"sum": SUM, "max": MAXIMUM, "amax": Operator(_larger_magnitude, lambda dtype: 0)}
+OPERATORS: dict[Kind, Operator] = {
+    "sum": SUM,
+    "max": MAXIMUM,
+    "min": MINIMUM,
+    "amax": Operator(_larger_magnitude, lambda dtype: 0),
+}
 
 
 def is_compared_as_bits(dtype: DType) -> bool:

@@ -81,6 +81,7 @@ class Reduction(NamedTuple):
 
     tile      each tile has whole groups
     loop      the tiles of one block have whole groups
+    running   a persistent block adds to it tile by tile, and no tile waits for it
     atomic    earlier blocks of this launch leave it in `access`
     given     an earlier launch has left it in `access`
     partials  it is the tensor's, and each block of an earlier launch has left a partial result in `access`
@@ -91,7 +92,7 @@ class Reduction(NamedTuple):
     dtype: DType
     spans: tuple[int, int]  # of a group, in rows and columns
     is_cut: tuple[bool, bool]  # whether an edge may pass through a group, whose part beyond it is then left out
-    source: Literal["tile", "loop", "atomic", "given", "partials"]
+    source: Literal["tile", "loop", "running", "atomic", "given", "partials"]
     access: Access | None = None
 
 
@@ -111,6 +112,13 @@ class Write(NamedTuple):
     tables: tuple[TableAccess, ...]  # for the scale that it makes of each
 
 
+class ReducedWrite(NamedTuple):
+    step: int
+    access: Access
+    is_reduced: tuple[bool, bool]  # whether one element stands for all rows, and for all columns
+    reductions: tuple[int, ...]  # that the step is made of
+
+
 @dataclass(frozen=True)
 class RowsSpec:
     computation: TypedFormula
@@ -119,7 +127,8 @@ class RowsSpec:
     grouped: tuple[GroupedAxis, ...]
     reductions: tuple[Reduction, ...]  # each after those that it needs
     writes: tuple[Write, ...]
-    reduced: tuple[tuple[int, TableAccess], ...]  # reductions that are the results, in a launch without writes
+    reduced_writes: tuple[ReducedWrite, ...]
+    reduced: tuple[tuple[int, TableAccess], ...]  # reductions that are left for later launches, by one without writes
     columns: int  # of strides: one for each view, each further coordinate of a table, and each grouped axis
     batch_modes: int
     index_type: DType

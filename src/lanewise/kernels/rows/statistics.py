@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from lanewise.core.view import View
 from lanewise.problem import QuantisedStore, Store
 from lanewise.problem.scaling import WHOLE, Recipe, Table, grid_of
 
-_LONGEST_LONE_ROW = 1 << 15
-Kind = Literal["sum", "max", "amax"]
+LONGEST_LONE_ROW = 1 << 15
+Kind = Literal["sum", "max", "min", "amax"]
+Axes: TypeAlias = frozenset[int]  # counted from the end
 
 
 class Statistic(NamedTuple):
@@ -25,7 +26,8 @@ class Statistic(NamedTuple):
 
     @property
     def is_of_tensor(self) -> bool:
-        return all(span == WHOLE for span in self.spans)
+        """Whether it is the amax of a whole tensor."""
+        return self.kind == "amax" and all(span == WHOLE for span in self.spans)
 
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return grid_of(shape, self.spans)
@@ -39,17 +41,21 @@ class Output(NamedTuple):
     recipe: Recipe | None = None
     statistics: tuple[Statistic, ...] = ()  # that the recipe takes: the group's, and perhaps the tensor's
     scales: tuple[Table, ...] = ()  # one for each of those
+    axes: Axes = frozenset()  # of a reduced result. Its view is spread over them.
 
     @classmethod
     def of(cls, store: Store | QuantisedStore, step: int) -> Output:
         if isinstance(store, Store):
-            return cls(step, store.view)
+            return cls(step, store.view, axes=frozenset(store.axes))
         statistics = Statistic(step, "amax", store.spans), Statistic(step, "amax", (WHOLE,) * len(store.spans))
         return cls(step, store.view, store.recipe, statistics[: len(store.tables)], store.tables)
 
+    def of_step(self, step: int) -> Output:
+        return self._replace(step=step, statistics=tuple([each._replace(step=step) for each in self.statistics]))
+
     def with_leading_axis(self) -> Output:
         # As a row, a vector takes one launch but a single thread block. A long one is better off as a tensor.
-        span = 1 if 1 < self.view.size <= _LONGEST_LONE_ROW else WHOLE
+        span = 1 if 1 < self.view.size <= LONGEST_LONE_ROW else WHOLE
         statistics = [each._replace(spans=(span if each.is_of_tensor else 1, *each.spans)) for each in self.statistics]
         tables = [table._replace(coordinates=tuple((0, *each) for each in table.coordinates)) for table in self.scales]
         return self._replace(view=self.view.insert_axis(0), statistics=tuple(statistics), scales=tuple(tables))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
+from math import prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
@@ -10,8 +11,11 @@ from lanewise.core.space import Mode, fuse
 from lanewise.core.view import COORDINATE, View
 from lanewise.formula.tracing import STATISTICS, Formula
 from lanewise.formula.typed import TypedFormula
-from lanewise.kernels.rows.statistics import Kind, Output, Statistic
+from lanewise.kernels.rows.statistics import Axes, Kind, Output, Statistic
+from lanewise.kernels.temporaries import is_temporary
 from lanewise.problem.scaling import WHOLE, Table
+
+_KINDS: dict[str, Kind] = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
 
 
 def reduced_step(formula: Formula, step: int, kind: Kind) -> int:
@@ -30,13 +34,28 @@ class Subproblem(NamedTuple):
     numbers: tuple[int, ...]
     shape: tuple[int, ...]
     outputs: tuple[Output, ...] = ()
-    # Statistics that are themselves the results. The tensor's is left as a partial result for each block.
+    # Statistics that are left for later launches. The tensor's is left as a partial result for each block.
     reduced: tuple[tuple[Statistic, Table], ...] = ()
+    counts: tuple[tuple[int, int], ...] = ()  # the step of each mean, and the number of its terms
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def full_outputs(self) -> list[Output]:
+        return [output for output in self.outputs if not output.axes]
 
     @property
     def arrays(self) -> list[View]:
         """The inputs that have memory."""
         return [view for view in self.inputs if view.slot != COORDINATE]
+
+    def order(self) -> list[int]:
+        """The axes, counted from the end, as they lie in the largest input: the outermost first."""
+        like = max(self.arrays, key=lambda view: (len(varying_axes(view)), view.dtype.bits), default=None)
+        paces = [abs(stride) for stride in strides_of(like)] if like else [0] * len(self.shape)
+        return sorted(range(-len(self.shape), 0), key=lambda axis: (paces[axis] > 0, -paces[axis]))
 
     def reducing(self, arrays: Mapping[Statistic, View]) -> Subproblem:
         """The subproblem of leaving these statistics in these arrays."""
@@ -49,14 +68,15 @@ class Subproblem(NamedTuple):
 
     def needs(self, known: Container[Statistic]) -> Needs:
         """What the results are made of, if the known statistics are read rather than computed."""
-        formula, row = self.computation.formula, (*[1] * (len(self.shape) - 1), WHOLE)
+        formula, shape = self.computation.formula, self.shape
         found = {statistic for output in self.outputs for statistic in output.statistics}
         found.update(statistic for statistic, _ in self.reduced)
         terms = [reduced_step(formula, each.step, each.kind) for each in found]
         places = set(formula.needed_by([output.step for output in self.outputs] + terms))
-        for place, (operation, operands, _, _) in reversed(list(enumerate(formula.steps))):
+        for place, (operation, operands, _, axes) in reversed(list(enumerate(formula.steps))):
             if operation in STATISTICS and place in places:
-                statistic = Statistic(place, "max" if operation == "max" else "sum", row)
+                spans = [WHOLE if axis in axes and shape[axis] > 1 else 1 for axis in range(-len(shape), 0)]
+                statistic = Statistic(place, _KINDS[operation], tuple(spans))
                 found.add(statistic)
                 places.update(() if statistic in known else formula.needed_by(operands))
         positions = argument_positions(formula, places)
@@ -102,6 +122,17 @@ class Matrices(NamedTuple):
 def strides_of(view: View) -> tuple[int, ...]:
     """Along a grouped axis it is 0, and the kernel adds the group's offset."""
     return tuple([digits[0][1] for digits in view.digits])
+
+
+def varying_axes(view: View) -> Axes:
+    axes = range(-len(view.shape), 0)
+    return frozenset(axis for axis in axes if view.shape[axis] > 1 and any(stride for _, stride in view.digits[axis]))
+
+
+def may_be_same(output: View, input: View) -> bool:
+    """A plan knows no addresses, so any input whose elements lie as the output's do may be that output."""
+    lie_alike = output.dtype.bits == input.dtype.bits and output.varying_digits == input.varying_digits
+    return lie_alike and not (is_temporary(output) or is_temporary(input))
 
 
 def is_readable(view: View) -> bool:

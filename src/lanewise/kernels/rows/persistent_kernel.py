@@ -1,0 +1,131 @@
+"""The kernel of persistent blocks, each of which goes down many tiles and keeps running totals as it goes.
+
+For each tile a block does all that the plain kernel does. So a norm's backward pass writes dx, and adds to the weight's
+gradient, from one reading. The tiles of a *panel* lie below each other, and its blocks take them in turn:
+
+    tiles of panel 0     0  3  6  9 ...    block 0, which leaves partial row 0
+                         1  4  7 10 ...    block 1, which leaves partial row 1
+                         2  5  8 11 ...    block 2, which leaves partial row 2
+
+A later launch adds up the partial rows, unless there is only one. Nothing is left to the order in which blocks run.
+On a CPU a panel is many tiles wide, so that memory is read in long runs, and the totals of its columns are in a buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from lanewise import ir
+from lanewise.blocks.accumulation import Accumulator
+from lanewise.core.dtypes import U32
+from lanewise.core.traits import CPU_LINE_BYTES, Traits
+from lanewise.ir import Value
+from lanewise.kernels.rows.evaluation import TileEvaluation
+from lanewise.kernels.rows.kernel import Body
+from lanewise.kernels.rows.reduced import write_reduced
+from lanewise.kernels.rows.reduction import OPERATORS
+from lanewise.kernels.rows.running import CARRY_PERIOD, InMemory, RunningTotal
+from lanewise.kernels.rows.spec import RowsSpec
+from lanewise.kernels.rows.tile import Tile
+
+WIDEST_CPU_PANEL = 1 << 14  # columns
+
+
+@dataclass(frozen=True)
+class PersistentKernel:
+    spec: RowsSpec
+
+    def build(self, traits: Traits) -> ir.Kernel:
+        with ir.building("totals", traits, self.spec.shape.threads, self.spec.shape.min_blocks) as builder:
+            _PersistentBody(self.spec).emit()
+        return builder.finish()
+
+
+class _PersistentBody(Body):
+    def __init__(self, spec: RowsSpec) -> None:
+        super().__init__(spec)
+        self._of_panels: dict[int, Accumulator] = {}  # one total for all of a panel's columns
+        self._of_columns: dict[int, RunningTotal] = {}  # a GPU's totals of columns
+        self._rows_of_totals: dict[int, list[Value]] = {}  # and the buffers of a CPU's
+        for index in self._running:
+            reduction, width = spec.reductions[index], self._reducers[index].width
+            dtype, is_compensated = reduction.dtype, reduction.kind == "sum" and reduction.dtype.is_float
+            if reduction.spans[1] != 1:
+                self._of_panels[index] = Accumulator(OPERATORS[reduction.kind], dtype, width)
+            elif ir.traits().kind == "cpu":
+                size = WIDEST_CPU_PANEL * dtype.bytes + 5 * CPU_LINE_BYTES  # so that they fall in different cache sets
+                self._rows_of_totals[index] = [ir.shared_memory(size) for _ in range(1 + is_compensated)]
+            else:
+                earlier = InMemory.of_thread(dtype, width, spec.shape.threads) if is_compensated else None
+                self._of_columns[index] = RunningTotal(reduction, ir.Variable(self._identity(index)), earlier)
+
+    def emit(self) -> None:
+        panel, part, batch = ir.digits(ir.block_index(), "blocks", 3)
+        across, down, stride, reach, step = ir.parameters("trips", U32, 5)
+        self._first = top = panel * self._reach + batch * down * across
+        self._each_tile_of_totals(self._clear)
+        trips = ir.Variable(ir.constant(0, U32))
+        with ir.count(part * stride, ir.minimum(part * stride + reach, down), step) as row:
+            self._first = top + row * across
+            trips.set(trips.get() + 1)
+            self._carries = (trips.get() % CARRY_PERIOD).equal(0)
+            self._reduce_and_write()
+            if any(reduction.source == "tile" for reduction in self._spec.reductions):
+                ir.barrier()  # the next tile's reductions use the same shared memory
+        self._first, self._held = top, {}
+        ir.barrier()  # a result may be an input that other threads were still reading
+        place = part.to(self._spec.index_type), panel.to(self._spec.index_type)
+        if self._of_columns or self._rows_of_totals:
+            self._each_tile_of_totals(lambda tile: self._store_columns(tile, place))
+        if self._of_panels:
+            totals = {index: total.result() for index, total in self._of_panels.items()}
+            self._store_totals(Tile(self._spec, top), totals, place)
+        self._clear_padding()
+
+    def _each_tile_of_totals(self, visit: Callable[[Tile], None]) -> None:
+        if self._rows_of_totals:
+            self._each_tile(visit)
+        else:
+            visit(Tile(self._spec, self._first))
+
+    def _identity(self, index: int) -> Value:
+        reduction = self._spec.reductions[index]
+        identity = OPERATORS[reduction.kind].identity(reduction.dtype)
+        return ir.constant(identity, reduction.dtype, self._reducers[index].width)
+
+    def _column_totals(self, tile: Tile) -> dict[int, RunningTotal]:
+        totals = dict(self._of_columns)
+        for index, buffers in self._rows_of_totals.items():
+            reduction, width = self._spec.reductions[index], self._reducers[index].width
+            start = (tile.number - self._first) * width
+            totals[index] = RunningTotal(
+                reduction, *[InMemory(each, start, reduction.dtype, width) for each in buffers]
+            )
+        return totals
+
+    def _clear(self, tile: Tile) -> None:
+        for index, total in self._column_totals(tile).items():
+            total.clear(self._identity(index))
+
+    def _add_to_totals(self, evaluation: TileEvaluation) -> None:
+        for index, accumulator in self._of_panels.items():
+            accumulator.add(evaluation.within_thread(index))
+        totals = self._column_totals(evaluation.tile)
+        for index, total in totals.items():
+            total.add(evaluation.within_thread(index))
+        with ir.when(self._carries):
+            for total in totals.values():
+                total.carry()
+
+    def _store_columns(self, tile: Tile, place: tuple[Value, Value]) -> None:
+        self._store_totals(tile, {index: total.result() for index, total in self._column_totals(tile).items()}, place)
+
+    def _store_totals(self, tile: Tile, own: Mapping[int, Value], place: tuple[Value, Value]) -> None:
+        """`own` has the thread's share of each."""
+        results = {index: self._reducers[index].within_tile(value) for index, value in own.items()}
+        writes = [write for write in self._spec.reduced_writes if results.keys() & write.reductions]
+        evaluation = TileEvaluation(tile, self._reducers, steps=[write.step for write in writes])
+        evaluation.reduce(results)
+        for write in writes:
+            write_reduced(evaluation, write, place)
