@@ -28,6 +28,10 @@ PARAMETERS = {
     "fuse": "function",
     **dict.fromkeys(("sum", "mean", "max", "min", "argmax", "argmin"), "x axis * keepdims dtype out"),
     "cumsum": "x axis * dtype out",
+    "at": "x indices axis * masked fill",
+    "take": "x indices axis * masked fill dtype saturate quantize out",
+    "take_along_axis": "x indices axis * dtype saturate out",
+    "put": "target indices values axis * masked reduce saturate",
     "sort": "x axis * descending offsets out",
     "argsort": _ARGSORT,
     "sort_with_indices": _ARGSORT,
@@ -50,7 +54,7 @@ PARAMETERS = {
     "stats": "",
     "set_num_threads": "count",
 }
-ERRORS = "Lanewise Argument Shape Layout Overlap Limit DType Array Device Compile OutOfMemory"
+ERRORS = "Lanewise Argument Shape Layout Overlap IndexRange Limit DType Array Device Compile OutOfMemory"
 POST = {"sum": "scale", "eltwise": "name alpha beta", "prelu": "weights", "binary": "op other", "where": "cond other"}
 MATH = """abs ceil clamp copysign cos elu erf erfc exp exp2 expm1 floor fma gelu hardsigmoid hardswish hardtanh isfinite
 isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish pow reciprocal relu relu6 round row_max
@@ -97,6 +101,7 @@ def test_the_functions_have_these_parameters():
         (lambda: lw.Format("mxfp8"), "element group scale_type rule axis scale_layout data_layout"),
         (lambda: lw.Quantized(X, X, "mxfp8"), "data scales format tensor_scale"),
         (lambda: lw.post.sum(), ""),
+        (lambda: lw.at(X, [0]), ""),
         (lambda: lw.plan(lw.reorder, X), "source"),
         (lambda: lw.reorder, ""),
         (lambda: lw.fuse(lambda x: x), "foreach"),

@@ -3,6 +3,7 @@
 from lanewise import math, post
 from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
 from lanewise.api.fusion import fuse
+from lanewise.api.indexing import at, put, take, take_along_axis
 from lanewise.api.moving import concat, permute, reorder, split, stack
 from lanewise.api.quantization import dequantize, quantize
 from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
@@ -15,6 +16,7 @@ from lanewise.core.errors import (
     CompileError,
     DeviceError,
     DTypeError,
+    IndexRangeError,
     LanewiseError,
     LayoutError,
     LimitError,
@@ -38,6 +40,7 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "Format",
+    "IndexRangeError",
     "LanewiseError",
     "Layout",
     "LayoutError",
@@ -51,6 +54,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "at",
     "binary",
     "concat",
     "cumsum",
@@ -68,6 +72,7 @@ __all__ = [
     "permute",
     "plan",
     "post",
+    "put",
     "quantize",
     "reorder",
     "set_num_threads",
@@ -79,6 +84,8 @@ __all__ = [
     "stack",
     "stats",
     "sum",
+    "take",
+    "take_along_axis",
     "topk",
     "unpickle",
     "use",

@@ -270,3 +270,10 @@ def test_a_lone_scale_may_have_empty_chunks():
     x = cut(np.arange(8, dtype=np.float32), 4)
     joined = lw.concat([x, x], scales=[x[x > 6].compute_chunk_sizes(), None])
     np.testing.assert_array_equal(computed(joined), np.concatenate([np.arange(8) * 7, np.arange(8)]))
+
+
+def test_indexing_is_refused():
+    x, i = da.ones((4, 4), chunks=2), np.array([1])
+    for call in (lambda: lw.take(x, i), lambda: lw.binary("add", lw.at(x, i), 1), lambda: lw.put(x, i, 0)):
+        with pytest.raises(lw.ArgumentError, match="Dask's own indexing"):
+            call()

@@ -151,3 +151,17 @@ def test_a_capsule_that_cannot_say_whether_it_is_read_only_is_not_written():
         with pytest.raises(lw.ArgumentError, match="read-only"):
             lw.reorder(np.ones(4, "f"), out=out)
         assert_array_equal(lw.reorder(out), np.zeros(4))
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_indices_read_and_put_gives_a_new_array(x, transform):
+    def function(x, i):
+        return lw.binary("add", lw.at(x, i), 1), lw.take_along_axis(x, i[None], 1), lw.put(x, i, x[0] * 2)
+
+    i = np.array([4, -1])
+    added, along, changed = transform(function)(x, jax.device_put(i.astype(np.int32), x.device))
+    assert_array_equal(added, X[i] + 1)
+    assert_array_equal(along, X[:, i])
+    assert_array_equal(changed, np.concatenate([X[:4], X[[0, 0]] * 2]))
+    assert isinstance(changed, jax.Array)
+    assert_array_equal(x, X)

@@ -52,6 +52,15 @@ def writes(x):
     return y + 1, indices
 
 
+def indexes(x):
+    x, order = x.detach(), torch.arange(x.shape[0], device=x.device).flip(0)
+    cache, q = x.new_zeros((2, *x.shape)), lw.quantize(x, "fp8_row")
+    lw.binary("add", lw.at(x, order - 1), 1, out=lw.at(cache, order * 2 - 2, (0, 1), masked=True))
+    lw.quantize(x * 2, "fp8_row", out=lw.Quantized(lw.at(q.data, order), lw.at(q.scales, order), q.format))
+    padded = lw.take(x, order - 1, masked=True, fill=-0.5), lw.take(x, [-1]), lw.take_along_axis(x, x.argsort(1))
+    return lw.put(cache, order[-1:] + 1, x[0]) + 1, lw.dequantize(q), *padded
+
+
 def sample(place, rows, columns=32):
     return torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)).to(place).requires_grad_()
 
@@ -65,7 +74,7 @@ def assert_same_results_and_gradients(function, reference, x):
         torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
-@pytest.mark.parametrize("function", [maps, sorts, tensors, writes])
+@pytest.mark.parametrize("function", [maps, sorts, tensors, writes, indexes])
 def test_one_graph_serves_every_shape(place, function):
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -75,7 +84,7 @@ def test_one_graph_serves_every_shape(place, function):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("function", [maps, sorts, tensors, writes])
+@pytest.mark.parametrize("function", [maps, sorts, tensors, writes, indexes])
 def test_inductor_gives_the_same(place, function):
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True)

@@ -35,6 +35,7 @@ _WITH_X64, _WITHOUT_X64 = Promotion(real=F64, whole=S64), Promotion(real=F32, wh
 
 class JaxLibrary(Library):
     name = "JAX"
+    is_immutable = True
     memory_errors = (MemoryError, jax.errors.JaxRuntimeError)
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:

@@ -68,6 +68,7 @@ class Library(ABC):
     name: str
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     has_weak_rank_0 = False  # an array of rank 0 widens no other of its kind
+    is_immutable = False  # none of its arrays can be written to
     notices_tracing = False  # its recogniser's `is_plain` is false while torch.compile traces
     hides_stream = False  # on a GPU, its arrays are worked on in a stream that we cannot name
     # Called with the arrays that were given as `out=`, after the launch.

@@ -118,14 +118,21 @@ def load_row_end(pointer: Value, dtype: DType, width: int, mask: Value, remainin
 
 
 def store_row_end(
-    pointer: Value, elements: Value, mask: Value, remaining: Value, alignment: int, streaming: bool = False
+    pointer: Value,
+    elements: Value,
+    mask: Value,
+    remaining: Value,
+    alignment: int,
+    streaming: bool = False,
+    contested: bool = False,
 ) -> None:
     """Store the first `remaining` (an s32) of the elements: with one store if that is all of them."""
     is_whole = mask & (remaining >= elements.width)
-    ir.store(pointer, 0, elements, alignment=alignment, mask=is_whole, streaming=streaming)
+    ir.store(pointer, 0, elements, alignment=alignment, mask=is_whole, streaming=streaming, contested=contested)
     with ir.when(mask & ~is_whole):
         if ir.traits().kind == "gpu":
-            ir.store(pointer, 0, elements, mask=mask & (ir.vector(range(elements.width), S32) < remaining))
+            is_inside = mask & (ir.vector(range(elements.width), S32) < remaining)
+            ir.store(pointer, 0, elements, mask=is_inside, contested=contested)
         else:
             buffer = ir.shared_memory(elements.width * elements.dtype.bytes)
             ir.store(buffer, 0, elements)

@@ -21,6 +21,10 @@ class OverlapError(ArgumentError):
     """An output shares memory with itself or another array in a way that has no single meaning."""
 
 
+class IndexRangeError(ArgumentError, IndexError):
+    """An index in a host array is out of range."""
+
+
 class LimitError(ArgumentError):
     """A request is beyond one of the documented limits."""
 

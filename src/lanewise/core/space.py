@@ -60,6 +60,7 @@ class Space(NamedTuple):
 
 def normalise(views: Sequence[View]) -> Space:
     """The space that covers the first view, which is not empty, with its padding."""
+    assert not any([view.lookup for view in views])
     leader = views[0]
     bases = [view.offset for view in views]
     pieces: list[tuple[int, list[int], int, int]] = []  # extent, the views' strides, coordinate column, its stride

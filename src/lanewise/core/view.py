@@ -7,11 +7,17 @@ an axis. `nChw16c` has two for its channels, and a scale shared by groups of 128
     a scale per 128         (128, 0), (K / 128, 1)
 
 Nothing ties the order of the strides to the order of the digits, so swizzled scales are views too.
+
+A view may also have a *lookup*, which adds an offset that an array of indices chooses. For x of shape (N, K), and T
+indices, `x[indices]` is
+
+    the view       shape (T, K), strides (0, 1)
+    its lookup     indices of shape (T, K) with strides (1, 0); each counts along the digit (N, K)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -28,6 +34,36 @@ Aliases = frozenset[tuple[int, int]]  # the slots of each output and input that 
 APART: Aliases = frozenset()
 
 
+class Indexing(NamedTuple):
+    """How the caller has indexed an array."""
+
+    axes: tuple[int, ...] | None  # neighbours, which count as one; None for all
+    masked: bool = False
+    fill: int | str = 0  # any but a whole number as its text, since -0.0 equals 0 and NaN equals nothing
+    is_along: bool = False  # the indices have the array's rank, as in take_along_axis
+
+
+class Lookup(NamedTuple):
+    """An index that is out of range names no element. A negative one counts from the end, unless it is masked."""
+
+    indices: View  # of the shape of the view that they index
+    digits: tuple[Digit, ...]  # into which an index is split, the lowest first
+    indexing: Indexing
+    missing: int = 0  # the bits that are read where there is no element
+    may_repeat: bool = True  # whether two indices may name one element
+
+    @property
+    def extent(self) -> int:
+        return prod([size for size, _ in self.digits])
+
+    def following(self, change: Callable[[View], View]) -> Lookup:
+        return self._replace(indices=change(self.indices))
+
+    def in_parts(self, count: int) -> Lookup:
+        """For a view in which each element has become `count` narrower ones."""
+        return self._replace(digits=tuple([(size, stride * count) for size, stride in self.digits]))
+
+
 class View(NamedTuple):
     """An array without its address, which comes at launch in the numbered `slot`."""
 
@@ -39,6 +75,7 @@ class View(NamedTuple):
     slot: int = 0
     misalignment: int = 0  # the slot's address modulo ALIGNMENT
     offset: int = 0  # elements from the slot's address to the one whose digits are all 0
+    lookup: Lookup | None = None
 
     @property
     def size(self) -> int:
@@ -61,6 +98,7 @@ class View(NamedTuple):
             digits=tuple([self.digits[axis] for axis in axes]),
             padded=tuple([self.padded[axis] for axis in axes]),
             starts=tuple([self.starts[axis] for axis in axes]),
+            lookup=self.lookup and self.lookup.following(lambda indices: indices.permute(axes)),
         )
 
     def slice(self, axis: int, start: int, stop: int) -> View:
@@ -71,7 +109,8 @@ class View(NamedTuple):
         index, block = self.starts[axis] + start, prod([size for size, _ in inner])
         blocks, within = index // block, index % block  # torch's symbolic extents have no divmod
         starts, offset = _with(self.starts, axis, within), self.offset + blocks * outer_stride
-        return View(self.dtype, shape, self.digits, padded, starts, self.slot, self.misalignment, offset)
+        lookup = self.lookup and self.lookup.following(lambda indices: indices.slice(axis, start, stop))
+        return View(self.dtype, shape, self.digits, padded, starts, self.slot, self.misalignment, offset, lookup)
 
     def insert_axis(self, axis: int) -> View:
         """The same elements with an axis of extent 1 in front of `axis`."""
@@ -80,7 +119,13 @@ class View(NamedTuple):
             digits=(*self.digits[:axis], ((1, 0),), *self.digits[axis:]),
             padded=(*self.padded[:axis], 1, *self.padded[axis:]),
             starts=(*self.starts[:axis], 0, *self.starts[axis:]),
+            lookup=self.lookup and self.lookup.following(lambda indices: indices.insert_axis(axis)),
         )
+
+    def without_axes(self) -> View:
+        """The only element, with rank 0."""
+        lookup = self.lookup and self.lookup.following(View.without_axes)
+        return self._replace(shape=(), digits=(), padded=(), starts=(), lookup=lookup)
 
     def spread(self, shape: Sequence[int], groups: Sequence[int] | None = None) -> View:
         """Repeat elements to fill `shape`: new leading axes and extents of 1 broadcast, others are shared by groups.
@@ -100,7 +145,21 @@ class View(NamedTuple):
                 group = groups[axis] if groups else want // have
                 digits[axis] = ((group, 0), *digits[axis])
                 starts[axis] *= group
-        return view._replace(shape=tuple(shape), digits=tuple(digits), padded=tuple(shape), starts=tuple(starts))
+        return view._replace(
+            shape=tuple(shape),
+            digits=tuple(digits),
+            padded=tuple(shape),
+            starts=tuple(starts),
+            lookup=view.lookup and view.lookup.following(lambda indices: _spread_indices(indices, shape, groups)),
+        )
+
+    def along(self, axis: int, indices: View, indexing: Indexing) -> View:
+        """Of a strided view: `np.take_along_axis`, for indices that broadcast with its other axes."""
+        others = [own if own != 1 else theirs for own, theirs in zip(self.shape, indices.shape)]
+        shape = _with(tuple(others), axis, indices.shape[axis])
+        first = self.slice(axis, 0, 1)._replace(digits=(*self.digits[:axis], ((1, 0),), *self.digits[axis + 1 :]))
+        lookup = Lookup(indices.spread(shape), ((self.shape[axis], self.digits[axis][0][1]),), indexing)
+        return first.spread(shape)._replace(lookup=lookup)
 
     def as_words(self) -> View:
         """The same bytes as the widest unsigned words that they are aligned to, along a new last axis."""
@@ -108,6 +167,9 @@ class View(NamedTuple):
         word = UNSIGNED[8 * min(size & -size, 8)]
         count = size // word.bytes
         digits = [tuple([(extent, stride * count) for extent, stride in axis]) for axis in self.digits]
+        lookup = self.lookup and self.lookup.in_parts(count).following(
+            lambda indices: indices.insert_axis(len(self.shape)).spread((*self.shape, count))
+        )
         return self._replace(
             dtype=word,
             shape=(*self.shape, count),
@@ -115,6 +177,7 @@ class View(NamedTuple):
             padded=(*self.padded, count),
             starts=(*self.starts, 0),
             offset=self.offset * count,
+            lookup=lookup,
         )
 
     def span(self) -> tuple[int, int]:
@@ -130,7 +193,17 @@ class View(NamedTuple):
                 last //= size or 1
             reach = last * digits[-1][1]
             low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+        for size, stride in self.lookup.digits if self.lookup else ():
+            reach = max(size - 1, 0) * stride
+            low, high = (low + reach, high) if reach < 0 else (low, high + reach)
         return low * self.dtype.bits // 8, self.dtype.byte_count(high + 1)
+
+
+def _spread_indices(indices: View, shape: Sequence[int], groups: Sequence[int] | None) -> View:
+    """An axis along which they do not change needs no groups."""
+    spread = indices.spread(shape, groups)
+    digits = [axis if axis[-1][1] else ((extent, 0),) for axis, extent in zip(spread.digits, shape)]
+    return spread._replace(digits=tuple(digits))
 
 
 def _with(values: tuple[int, ...], axis: int, value: int) -> tuple[int, ...]:

@@ -27,6 +27,8 @@ class Access(NamedTuple):
     # A promise that allows Intel's sub-group block reads and writes: all lanes of a warp make this unmasked global
     # access of one element together, each to the element after its lower neighbour's, and lane 0's is 16-byte aligned.
     subgroup: bool = False
+    # A store that others may make to the same elements, each of which then keeps one of the values.
+    contested: bool = False
 
 
 def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0, *, padded: bool = False) -> Value:
@@ -107,10 +109,11 @@ def store(
     streaming: bool = False,
     coherent: bool = False,
     subgroup: bool = False,
+    contested: bool = False,
 ) -> None:
     """The inverse of `load`. Operands: pointer, index, value and perhaps mask."""
     position = _as_index(index)
-    access = Access(alignment or value.dtype.bytes, streaming, coherent, subgroup=subgroup)
+    access = Access(alignment or value.dtype.bytes, streaming, coherent, subgroup=subgroup, contested=contested)
     operands = (pointer, position, value, *_checked(position, value.dtype, value.width, mask))
     effect("store", operands=operands, attribute=access)
 

@@ -2,6 +2,7 @@
 
     there is a batch of problems              batch/, or where that declines, each as below
     the output is selected                    sort/
+    a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
     a result needs a statistic or a scale     rows/
     the input is joined, or the output split  concat/, or where that declines, a copy for each piece
     anything else                             copy/
@@ -21,10 +22,11 @@ from lanewise.formula.typed import IDENTITY
 from lanewise.ir import Schedule
 from lanewise.kernels.concat.planner import plan_concat, plan_split
 from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
+from lanewise.kernels.indexed.planner import plan_beforehand, plan_indexed
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
 from lanewise.problem.batch import Batch
-from lanewise.problem.maps import as_map, bounds_of, in_words, joined_pieces, split_pieces, stores_of
+from lanewise.problem.maps import as_map, bounds_of, copying, in_words, joined_pieces, split_pieces, stores_of
 from lanewise.problem.parts import narrowed, of_nothing, separated, with_results
 from lanewise.problem.scaling import grid_of
 
@@ -42,23 +44,30 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         from lanewise.kernels.sort.planner import plan_selected
 
         return plan_selected(problem, output, traits, aliases)
-    if isinstance(output, Split):
-        (whole,) = problem.inputs
-        assert isinstance(whole, View)
-        return plan_split(list(map(as_map, split_pieces(problem, whole, output))), in_words(whole), output.axis, traits)
-    if joined := problem.joined:
-        return _plan_joined(problem, joined, traits)
+    if problem.copies:
+        copies = [plan(copying(source, result), traits) for source, result in problem.copies]
+        return Schedule.chain([*copies, plan(problem._replace(copies=()), traits)])
     if Scales in map(type, problem.inputs):
         temporaries = Temporaries(plan_copy, traits)
         inputs = tuple([_as_view(given, problem.shape, temporaries) for given in problem.inputs])
         return temporaries.around(plan(problem._replace(inputs=inputs), traits))
+    is_indexed = problem.is_indexed
+    if is_indexed and (beforehand := plan_beforehand(problem, traits, plan)):
+        return beforehand
+    if isinstance(output, Split):
+        return _plan_split(problem, output, traits)
+    if joined := problem.joined:
+        return _plan_joined(problem, joined, traits)
     if problem.has_reduced_results and (parts := _parts_of(problem)) != [problem]:
         return Schedule.chain([plan(part, traits) for part in parts])
-    if problem.needs_groups:
+    if is_indexed:
+        schedule = plan_indexed(problem, traits)
+    elif problem.needs_groups:
         from lanewise.kernels.rows.planner import plan_rows
 
         return plan_rows(problem, traits)
-    schedule = plan_map(as_map(problem), traits)
+    else:
+        schedule = plan_map(as_map(problem), traits)
     if isinstance(output, Store) and output.compensation:
         return schedule.then(_plan_compensation(output.view, output.compensation, traits))
     return schedule
@@ -72,8 +81,19 @@ def _parts_of(problem: Problem) -> list[Problem]:
     return [*map(narrowed, of_nothing(problem)), *([with_results(problem, full)] if full else [])]
 
 
+def _plan_split(problem: Problem, split: Split, traits: Traits) -> Schedule:
+    (whole,) = problem.inputs
+    assert isinstance(whole, View)
+    pieces = split_pieces(problem, whole, split)
+    if problem.is_indexed:
+        return Schedule.chain([plan(piece, traits) for piece in pieces])
+    return plan_split(list(map(as_map, pieces)), in_words(whole), split.axis, traits)
+
+
 def _plan_joined(problem: Problem, joined: Joined, traits: Traits) -> Schedule:
     (store,), axis = stores_of(problem), joined.axis
+    if isinstance(store, Store) and problem.is_indexed:
+        return Schedule.chain([plan(piece, traits) for piece in joined_pieces(problem, joined)])
     if isinstance(store, Store):
         return plan_concat(list(map(as_map, joined_pieces(problem, joined))), in_words(store.view), axis, traits)
     bounds = bounds_of(joined.pieces, axis)
@@ -93,6 +113,8 @@ def _quantised_pieces(store: QuantisedStore, axis: int, bounds: Sequence[tuple[i
     """Each piece's part of the result, or none if pieces would share a group, a byte or a padded table of scales."""
     (table, *others), span = store.tables, store.spans[axis]
     unit = max(span, 8 // store.view.dtype.bits)
+    if table.view.lookup:
+        return []
     if others or table.is_padded or not span or len(bounds) > _MOST_QUANTISED_PIECES or not store.view.size:
         return []
     if any(start % unit for start, _ in bounds) or (store.view.dtype.bits < 8 and store.view.shape[-1] % 2):
@@ -112,6 +134,8 @@ def _as_view(given: Input, shape: tuple[int, ...], temporaries: Temporaries) -> 
     if not isinstance(given, Scales):
         return given
     (view, coordinates), spans = given
+    if view.lookup:
+        return given.table.indexed.spread(shape, spans)
     if len(coordinates) == len(shape) == 2:
         return view.permute((1, 0) if coordinates[1][0] else (0, 1)).spread(shape, spans)
     if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes

@@ -50,9 +50,9 @@ class Temporaries:
         self._made.append(Temporary(purpose, view.size * view.dtype.bytes))
         return view
 
-    def copy_of(self, view: View, purpose: str, order: Sequence[int] | None = None) -> View:
+    def copy_of(self, view: View, purpose: str, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
         """A temporary that is filled from `view` beforehand."""
-        copy = self.array(view.dtype, view.shape, purpose, order)
+        copy = self.array(dtype or view.dtype, view.shape, purpose, order)
         self._before.append(self._plan_copy(view, copy, self._traits))
         return copy
 

@@ -100,7 +100,7 @@ class Job:
             self.geometries.append(new)
             return self.results[-1].view
         view = array(out, name, any_type=asked is not None or default_type.is_time)
-        if view.shape != shape:
+        if not takes_values(view, shape):
             raise ShapeError(f"{name} has shape {view.shape}, but the result has shape {shape}")
         if asked and (asked.holds or asked) is not (view.dtype.holds or view.dtype):
             raise DTypeError(f"{name} has type {view.dtype}, but the result has type {asked}")
@@ -113,6 +113,8 @@ class Job:
     def layout_of(self, view: View) -> Layout:
         """An lw.Tensor's layout, or the plain one in which the axes lie in the order of the view's strides."""
         known = self.geometries[view.slot]
+        if view.lookup:
+            return row_major(len(view.shape))
         if known is not None:
             return known.layout
         if (strides := view.strides) and min(strides) > 0 and list(strides) == sorted(strides, reverse=True):
@@ -130,6 +132,8 @@ class Job:
     def _check_compensation(self, view: View, compensation: Compensation | None, name: str) -> None:
         known = self.geometries[view.slot]
         sums = known.sums if known else ()
+        if view.lookup and (sums or compensation):
+            raise ArgumentError(f"{name} is indexed, so it cannot have compensation, which sums all of its elements")
         if sums and compensation is None:
             raise ArgumentError(f"{name} carries compensation, which only reorder and permute can write")
         if compensation and (not known or geometry(view.shape, known.layout, view.dtype, compensation).sums != sums):
@@ -138,7 +142,15 @@ class Job:
 
 def placement(view: View) -> object:
     """Equal for two views whose elements lie in the same places."""
-    return view.shape, view.padded, view.starts, view.offset, view.varying_digits
+    return view.shape, view.padded, view.starts, view.offset, view.varying_digits, view.lookup
+
+
+def takes_values(out: View, shape: tuple[int, ...]) -> bool:
+    """Whether values of this shape can be written to `out`. They broadcast against an indexed one."""
+    if not out.lookup:
+        return out.shape == shape
+    trailing = zip(reversed(shape), reversed(out.shape))
+    return len(shape) <= len(out.shape) and all(have == want or have == 1 for have, want in trailing)
 
 
 def array(operand: Operand, name: str, *, any_type: bool = False) -> View:

@@ -92,4 +92,4 @@ def _single(operand: Operand, shape: tuple[int, ...], name: str) -> Term:
         return real(term)
     if term.size != 1:
         raise ShapeError(f"{name} has shape {term.shape}; it must be a number, an array of one element or None")
-    return term._replace(shape=(), digits=(), padded=(), starts=()).spread(shape)
+    return term.without_axes().spread(shape)

@@ -55,7 +55,7 @@ def foreach(
 
 def _check_out(given: Operand, count: int, name: str) -> None:
     if isinstance(given, View):
-        if given.shape != (count,) or given.strides is None:
+        if given.shape != (count,) or given.strides is None or given.lookup:
             raise ShapeError(
                 f"{name} must be a list of {count} arrays, or one array of shape ({count},) for a result that is "
                 f"reduced over all axes, but it is an array of shape {given.shape}"

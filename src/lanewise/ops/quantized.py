@@ -10,7 +10,8 @@ from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeErr
 from lanewise.core.layout import plain_layout
 from lanewise.core.view import View, strided
 from lanewise.ops.formats import Format, Quantized, merged
-from lanewise.ops.job import Job, Operand, array, is_quantized, kind_of
+from lanewise.ops.job import Job, Operand, array, is_quantized, kind_of, takes_values
+from lanewise.ops.lookups import retyped
 from lanewise.ops.scales import ScaleArray
 from lanewise.problem import QuantisedStore
 from lanewise.problem.scaling import Table
@@ -34,21 +35,27 @@ def as_elements(data: View, element: DType, name: str) -> View:
     if (data.dtype.holds or data.dtype) is element:
         return data
     if data.dtype is U8 and element.bits == 8:
-        return data._replace(dtype=element)
+        return retyped(data, element)
     if data.dtype is not U8 or not data.strides:
         raise DTypeError(f"{name} has type {data.dtype}, but the format's elements are {element}")
     *leading, last = data.shape
     if last > 1 and data.size and data.strides[-1] != 1:
         raise ArgumentError(f"{name} holds pairs of {element}, so its last axis must be contiguous")
     strides = [*(2 * stride for stride in data.strides[:-1]), 1]
-    return strided(element, (*leading, 2 * last), strides, data.slot, data.misalignment, 2 * data.offset)
+    elements = strided(element, (*leading, 2 * last), strides, data.slot, data.misalignment, 2 * data.offset)
+    lookup = data.lookup and data.lookup.in_parts(2).following(lambda indices: indices.spread(elements.shape))
+    return retyped(elements._replace(lookup=lookup), element)
 
 
 def quantised_store(
     job: Job, format: Format, shape: tuple[int, ...], default: DType, out: Operand, name: str
 ) -> tuple[QuantisedStore, Callable[[Sequence[Any]], Quantized]]:
     """The output, and a function from its arrays to what the caller gets."""
-    recipe, scales, rank = format._recipe, ScaleArray(format, shape), len(shape)
+    recipe = format._recipe
+    if is_quantized(out) and isinstance(out[0], View) and out[0].lookup:
+        indexed = as_elements(out[0], recipe.element, f"{name}.data")
+        shape = indexed.shape if takes_values(indexed, shape) else shape
+    scales, rank = ScaleArray(format, shape), len(shape)
     if out is None:
         is_swapped = format.data_layout == "col_major" and rank > 1
         layout = plain_layout((*range(rank - 2), rank - 1, rank - 2)) if is_swapped else None

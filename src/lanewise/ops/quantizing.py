@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from lanewise.core.checks import flag
 from lanewise.core.dtypes import F32
-from lanewise.core.view import View, strided
+from lanewise.core.view import View
 from lanewise.formula.tracing import trace
 from lanewise.formula.typed import IDENTITY
 from lanewise.ops.job import Job, Operand, array, array_or_number, states
@@ -31,7 +31,7 @@ def dequantize(job: Job, dtype: object, saturate: bool, q: Operand, out: Operand
     scales.check(stored_scales, "q.scales")
     inputs: list[Input] = [data, Scales(scales.table(stored_scales), scales.spans)]
     if isinstance(tensor_scale, View):
-        inputs.append(strided(F32, shape, (0,) * len(shape), tensor_scale.slot, tensor_scale.misalignment))
+        inputs.append(tensor_scale.without_axes().spread(shape))
     elif tensor_scale is not None:
         inputs.append(array_or_number(tensor_scale, "q.tensor_scale"))
     formula, result = _SCALED if tensor_scale is None else _TWICE_SCALED, job.result(out, shape, F32, dtype=dtype)

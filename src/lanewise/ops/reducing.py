@@ -21,8 +21,9 @@ def reduce(
     (default,), rank = default_types(job, formula, [x]), len(x.shape)
     shape = [1 if axis in reduced else x.shape[axis] for axis in range(-rank, 0) if keepdims or axis not in reduced]
     view = job.result(out, shape, default, dtype=dtype, in_place=() if reduced else [x])
+    leading = len(view.shape) - len(shape)  # that the values broadcast against
     for axis in () if keepdims else reduced:
-        view = view.insert_axis(axis + rank)
+        view = view.insert_axis(leading + axis + rank)
     return Problem(x.shape, formula, (x,), (Store(view, default, axes=reduced),), job.typing)
 
 

@@ -15,6 +15,7 @@ from lanewise.core.layout import Layout, plain_layout
 from lanewise.core.stored import restores
 from lanewise.core.view import View, row_major_strides
 from lanewise.ops.formats import Format, Quantized
+from lanewise.ops.lookups import retyped
 from lanewise.problem.scaling import Table, grid_of
 
 _TMA_ROWS = 4  # a column of f32 must start on a multiple of 16 bytes
@@ -76,6 +77,8 @@ class ScaleArray:
             raise DTypeError(f"{name} has type {view.dtype}, but the format's scales are stored as {self.dtype}")
         if view.strides is None:
             raise LayoutError(f"{name} must be a strided array, not a blocked one")
+        if view.lookup and self._layout not in ("row_major", "col_major"):
+            raise LayoutError(f"{name} is indexed, which needs row_major or col_major scales, not {self._layout}")
         shapes = [self.storage[0], self.grid]
         if self._layout == "packed_e8m0":
             shapes[1:] = [(self._rows, self._stored_columns), (*self._leading, self._stored_columns)]
@@ -93,7 +96,7 @@ class ScaleArray:
             raise LayoutError(f"the rows of {name} must be evenly spaced to hold cublas scales")
 
     def table(self, view: View) -> Table:
-        view = view._replace(dtype=self._scale_type)
+        view = retyped(view, self._scale_type)
         assert view.strides is not None
         if self._layout in ("row_major", "col_major") or (self._layout == "tma" and view.shape != self.storage[0]):
             return Table.of(view, len(self.grid))

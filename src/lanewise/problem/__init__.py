@@ -19,7 +19,7 @@ from lanewise.formula import promotion
 from lanewise.formula.promotion import ArgumentType, WeakArray
 from lanewise.formula.tracing import Formula
 from lanewise.problem.inputs import Input, Joined, Permuted, Scalar, Scales, Term, views_of
-from lanewise.problem.outputs import Compensation, Output, QuantisedStore, Runs, Selected, Split, Store
+from lanewise.problem.outputs import Compensation, Output, QuantisedStore, Runs, Selected, Split, Store, views_written
 
 __all__ = [
     "Compensation",
@@ -38,6 +38,7 @@ __all__ = [
     "Term",
     "Typing",
     "views_of",
+    "views_written",
 ]
 
 
@@ -66,6 +67,8 @@ class Problem(NamedTuple):
     outputs: tuple[Output, ...]
     typing: Typing
     saturate: bool = True
+    # A source and a result that is first made a copy of it, so that a write to some of its elements gives a new array.
+    copies: tuple[tuple[View, View], ...] = ()
 
     @property
     def selected(self) -> Selected | None:
@@ -89,6 +92,27 @@ class Problem(NamedTuple):
         return self.formula.has_statistics or self.formula.has_scans or self.is_quantised
 
     @property
+    def axes_of_steps(self) -> set[int]:
+        """Those along which the formula reduces, scans or counts, from the end."""
+        return {axis for step in self.formula.steps for axis in step.axes}
+
+    @property
+    def indexed_inputs(self) -> list[View]:
+        return [view for given in self.inputs for view in views_of(given) if view.lookup]
+
+    @property
+    def indexed_outputs(self) -> list[View]:
+        return [view for output in self.outputs for view in views_written(output) if view.lookup]
+
+    @property
+    def indexed_slots(self) -> set[int]:
+        return {view.slot for view in self.indexed_inputs + self.indexed_outputs}
+
+    @property
+    def is_indexed(self) -> bool:
+        return bool(self.indexed_inputs or self.indexed_outputs)
+
+    @property
     def counts_runs(self) -> bool:
         """Whether the extent of the last result depends on the data."""
         return bool(self.selected and self.selected.runs and self.selected.runs.run_count)
@@ -97,6 +121,7 @@ class Problem(NamedTuple):
     def slots_read(self) -> set[int]:
         """Those of the inputs, and of any result whose earlier content matters."""
         slots = {view.slot for given in self.inputs for view in views_of(given)}
+        slots.update([view.slot for view in self.indexed_outputs])
         if self.selected and (runs := self.selected.runs) and runs.run_count:
             slots.add(runs.offsets.slot)  # it has room for a run at every key, and is only partly written
         return slots

@@ -6,8 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lanewise.core.errors import ArgumentError, DTypeError, LimitError, ShapeError
-from lanewise.core.view import View
+from lanewise.core.errors import (
+    ArgumentError,
+    ArrayError,
+    DTypeError,
+    IndexRangeError,
+    LayoutError,
+    LimitError,
+    ShapeError,
+)
+from lanewise.core.view import View, strided
 from lanewise.formula.tracing import REDUCTIONS
 from lanewise.formula.typed import ONLY_MOVED
 from lanewise.problem import Problem, Selected, Split, Store, views_of
@@ -15,6 +23,7 @@ from lanewise.problem.parts import of_nothing
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
+_FEW_INDICES = 48  # Python finds the extremes of so many sooner than NumPy starts
 
 
 def check_operand_count(count: int) -> None:
@@ -27,10 +36,18 @@ def check(problem: Problem) -> None:
     views = [view for given in problem.inputs for view in views_of(given)]
     for output in problem.outputs:
         if isinstance(output, Selected):
+            if problem.is_indexed or any(view and view.lookup for view in (output.segments, output.lengths)):
+                raise ArrayError("sorts and topk take no lw.at; call lw.take before them, or lw.put after")
             return
         views += output.pieces if isinstance(output, Split) else [output.view]
     if 0 in problem.shape and problem.has_reduced_results:
         _check_reductions_of_nothing(problem)
+    for view in problem.indexed_outputs:
+        if view.dtype.bits == 4 and view.size and not _has_whole_bytes(view):
+            raise LayoutError(
+                "indexed 4-bit elements can only be written in whole bytes; "
+                "leave their contiguous axis unindexed, and make its extent even"
+            )
     types = dict.fromkeys([view.dtype for view in views])
     if any([dtype.kind in ("complex", "void") for dtype in types]) and not (len(types) == 1 and _is_move(problem)):
         if any(dtype.is_time for dtype in types):
@@ -48,6 +65,13 @@ def _check_reductions_of_nothing(problem: Problem) -> None:
                 raise ShapeError(f"{operation} of nothing has no value: it reduces an empty axis of {problem.shape}")
 
 
+def _has_whole_bytes(view: View) -> bool:
+    assert view.lookup
+    digits = [digit for axis in (*view.digits, view.lookup.digits) for digit in axis if digit[0] > 1]
+    odd = [digit for digit in digits if digit[1] % 2]
+    return len(odd) == 1 and odd[0][1] == 1 and odd[0][0] % 2 == 0 and odd[0] not in view.lookup.digits
+
+
 def _is_move(problem: Problem) -> bool:
     return (
         all(step.operation == "argument" for step in problem.formula.steps)
@@ -61,10 +85,33 @@ def value_checks(problem: Problem) -> list[tuple[View, Callable[[Any], None]]]:
     """For arrays on the host, where it costs no wait: each is called with its view's elements before every launch."""
     selected, keys = problem.selected, problem.inputs[0] if problem.inputs else None
     if selected is None or not isinstance(keys, View):
-        return []
+        lookups = [view.lookup for view in problem.indexed_inputs + problem.indexed_outputs if view.lookup]
+        unmasked = [lookup for lookup in lookups if lookup.indices.size and not lookup.indexing.masked]
+        return [(_each_once(lookup.indices), partial(_check_indices, lookup.extent)) for lookup in unmasked]
     length = keys.shape[selected.axis]
     found = (selected.segments, _check_offsets), (selected.lengths, _check_lengths)
     return [(view, partial(check, length)) for view, check in found if view is not None]
+
+
+def _each_once(view: View) -> View:
+    """The elements of a spread view, without the repeats."""
+    shape, strides = zip(*[digit for axis in view.digits for digit in axis if digit[0] > 1 and digit[1]] or [(1, 1)])
+    return strided(view.dtype, shape, strides, view.slot)
+
+
+def _check_indices(extent: int, indices: Any) -> None:
+    if indices.ndim == 1 and indices.size <= _FEW_INDICES:
+        listed = indices.tolist()
+        least, greatest = min(listed), max(listed)
+    elif extent <= 1 << 8 * indices.itemsize - 1 and int(indices.view(f"u{indices.itemsize}").max()) < extent:
+        return  # after one pass, since a negative index is a large unsigned one
+    else:
+        least, greatest = int(indices.min()), int(indices.max())
+    if least < -extent or greatest >= extent:
+        raise IndexRangeError(
+            f"index {greatest if greatest >= extent else least} is out of range for an extent of {extent}; "
+            "with masked=True, such an index is skipped"
+        )
 
 
 def _check_offsets(length: int, offsets: Any) -> None:

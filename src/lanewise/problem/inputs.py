@@ -60,4 +60,6 @@ def views_of(given: Input) -> list[View]:
         return [*given.pieces, *[scale for scale in given.scales if isinstance(scale, View)]]
     if isinstance(given, Scalar):
         return []
-    return [given if isinstance(given, View) else given.table.view if isinstance(given, Scales) else given.view]
+    if isinstance(given, Scales):
+        return [given.table.indexed if given.table.view.lookup else given.table.view]
+    return [given if isinstance(given, View) else given.view]

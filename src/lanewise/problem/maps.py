@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple, Protocol
 
-from lanewise.core.dtypes import C128, F32, S64, U32, U64, DType
+from lanewise.core.dtypes import C128, F32, S64, U4, U32, U64, DType
+from lanewise.core.promotion import ONEDNN
 from lanewise.core.view import COORDINATE, View, row_major_strides, strided
 from lanewise.formula.tracing import Formula, Traced, trace
-from lanewise.formula.typed import TypedFormula, compute, typed_formula
+from lanewise.formula.typed import IDENTITY, TypedFormula, compute, typed_formula
 from lanewise.ir import Value
-from lanewise.problem import Joined, Permuted, Problem, QuantisedStore, Scalar, Split, Store, Term
+from lanewise.problem import (
+    Input,
+    Joined,
+    Output,
+    Permuted,
+    Problem,
+    QuantisedStore,
+    Scalar,
+    Scales,
+    Split,
+    Store,
+    Term,
+    Typing,
+)
 
 
 class Computation(Protocol):
@@ -87,6 +101,38 @@ def _coordinates(problem: Problem) -> list[View]:
     return views
 
 
+def copying(source: View, target: View) -> Problem:
+    return Problem(target.shape, IDENTITY, (source,), (Store(target, source.dtype),), Typing(ONEDNN, {}))
+
+
+def with_views(
+    problem: Problem,
+    read: Callable[[View], View] = lambda view: view,
+    written: Callable[[View], View] = lambda view: view,
+) -> Problem:
+    """A map with another view in place of each that it reads, and of each of its results' that is not a plain table."""
+
+    def of_input(given: Input) -> Input:
+        if isinstance(given, Joined):
+            scales = [read(scale) if isinstance(scale, View) else scale for scale in given.scales]
+            return given._replace(pieces=tuple(map(read, given.pieces)), scales=tuple(scales))
+        if isinstance(given, Permuted):
+            return given._replace(view=read(given.view))
+        assert not isinstance(given, Scales)
+        return read(given) if isinstance(given, View) else given
+
+    def of_output(output: Output) -> Output:
+        if isinstance(output, Split):
+            return output._replace(pieces=tuple(map(written, output.pieces)))
+        if isinstance(output, QuantisedStore):
+            tables = [table.with_indexed(written) for table in output.tables]
+            return output._replace(view=written(output.view), tables=tuple(tables))
+        assert isinstance(output, Store)
+        return output._replace(view=written(output.view))
+
+    return problem._replace(inputs=tuple(map(of_input, problem.inputs)), outputs=tuple(map(of_output, problem.outputs)))
+
+
 def typed(problem: Problem) -> TypedFormula:
     """A quantised result counts as f32."""
     stores, typing = stores_of(problem), problem.typing
@@ -112,6 +158,13 @@ def as_map(problem: Problem) -> Map:
 def in_words(view: View) -> View:
     """Kernels know no times, and no element of over 64 bits: complex128 is a pair of u64 along a new last axis."""
     return view.as_words() if view.dtype is C128 else view._replace(dtype=U64) if view.dtype.is_time else view
+
+
+def as_bits(view: View) -> View:
+    """In unsigned words, as an array is moved."""
+    if view.dtype is C128:
+        return view.as_words()
+    return view._replace(dtype=U4 if view.dtype.bits == 4 else view.dtype.raw)
 
 
 def bounds_of(pieces: Sequence[View], axis: int) -> list[tuple[int, int]]:

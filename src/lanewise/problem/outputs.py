@@ -73,3 +73,12 @@ class Selected(NamedTuple):
 
 
 Output: TypeAlias = Store | QuantisedStore | Split | Selected
+
+
+def views_written(output: Output) -> list[View]:
+    if isinstance(output, Selected):
+        runs = (output.runs.offsets, output.runs.run_count) if output.runs else ()
+        return [view for view in (output.keys, output.indices, output.values, *runs) if view is not None]
+    if isinstance(output, QuantisedStore):
+        return [output.view, *[table.indexed if table.view.lookup else table.view for table in output.tables]]
+    return list(output.pieces) if isinstance(output, Split) else [output.view]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.integers import ceil_divide
-from lanewise.core.view import View
+from lanewise.core.view import View, strided
 from lanewise.ir.conversion import FLOAT_FORMATS
 
 # A group has a *span* for each axis: how many neighbours it takes there. That is 1, a power of two, or WHOLE.
@@ -47,9 +47,25 @@ class Table(NamedTuple):
         """Whether the layout has padding at all, so that sizes which need none share the kernel."""
         return len(self.coordinates) > 1
 
+    @property
+    def indexed(self) -> View:
+        """Of a table that has a lookup: the array in the shape of the grid."""
+        view, (strides,) = self.view, self.coordinates
+        assert view.lookup
+        grid = strided(view.dtype, view.lookup.indices.shape, strides, view.slot, view.misalignment, view.offset)
+        return grid._replace(lookup=view.lookup)
+
+    def with_indexed(self, change: Callable[[View], View]) -> Table:
+        return Table.of(change(self.indexed), len(self.coordinates[0])) if self.view.lookup else self
+
     @classmethod
     def of(cls, view: View, rank: int) -> Table:
-        """An ordinary array whose shape is the grid of groups, or that has one element."""
-        strides = view.strides if len(view.shape) == rank else (0,) * rank
+        """An ordinary array whose shape is the grid of groups, or that has one element.
+
+        If it has a lookup, the indices keep the shape of the grid.
+        """
+        if len(view.shape) != rank:
+            view = view.without_axes().spread((1,) * rank)
+        strides = view.strides
         assert strides is not None
         return cls(view._replace(shape=(1,), digits=(((1, 1),),), padded=(1,), starts=(0,)), (strides,))

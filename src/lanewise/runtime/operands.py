@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from inspect import signature as signature_of
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +16,18 @@ from lanewise.arrays.tensor import Geometry, Tensor, check_buffer
 from lanewise.core.checks import check_count, check_shape
 from lanewise.core.errors import ArrayError, DeviceError, LanewiseError
 from lanewise.core.promotion import ONEDNN, Promotion
-from lanewise.core.view import View, strided
+from lanewise.core.view import Indexing, View, strided
 from lanewise.formula.promotion import WeakArray
+from lanewise.ops.formats import Quantized
 from lanewise.ops.job import Operand, Operation
+from lanewise.ops.lookups import At, as_indices, indexed
 from lanewise.problem import Scalar
 
 Path = tuple[int, ...]  # the indices that lead from a call's operands to one array
 
 # The parameters whose list or tuple holds several operands. Anywhere else, one is read as an array.
 _LISTS_OF_OPERANDS = frozenset(("args", "out", "parameters", "post", "scales", "xs"))
+_WRITTEN = ("out", "target")
 
 
 class Argument(NamedTuple):
@@ -52,6 +56,10 @@ class Operands:
             return None
         kind = signature[0]
         if kind is SEQUENCE:
+            if is_indexed(signature):
+                x = self._convert(signature[1], name, (*path, 0))
+                indices = self._convert(signature[2], f"{name}.indices", (*path, 1))
+                return indexed(x, indices, signature[3][1], name, f"{name}.indices")
             parts = enumerate(signature[1:])
             return tuple([self._convert(part, f"{name}[{index}]", (*path, index)) for index, part in parts])
         if kind is STATIC:
@@ -103,6 +111,12 @@ class Operands:
         return first.description.place
 
 
+def is_indexed(sequence: Signature) -> bool:
+    """Whether the signature of a sequence is that of an `lw.at`."""
+    last = sequence[-1]
+    return len(sequence) == 4 and last is not None and last[0] is STATIC and type(last[1]) is Indexing
+
+
 def _place_name(argument: Argument) -> str:
     place = argument.description.place
     if isinstance(place, tuple):
@@ -138,7 +152,26 @@ def readable_operands(operation: Operation, operands: Sequence[Any]) -> tuple[An
         except LanewiseError as error:
             raise type(error)(f"{name}: {error}") from None
 
-    return tuple([operand if name == "out" else convert(name, operand) for name, operand in zip(names, operands)])
+    pairs = zip(names, operands)
+    return tuple([_with_readable_indices(x, like) if name in _WRITTEN else convert(name, x) for name, x in pairs])
+
+
+def _with_readable_indices(out: Any, like: Any) -> Any:
+    """`out` itself, unless it holds indices that must be converted."""
+    if isinstance(out, At):
+        indices = readable(as_indices(out._indices), like)
+        return out if indices is out._indices else At(out._x, indices, *out._options)
+    if not isinstance(out, (tuple, list, Quantized)):
+        return out
+    entries = (out.data, out.scales) if isinstance(out, Quantized) else out
+    converted = [_with_readable_indices(entry, like) for entry in entries]
+    if all(map(is_, converted, entries)):
+        return out
+    return (
+        Quantized(converted[0], converted[1], out.format, out.tensor_scale)
+        if isinstance(out, Quantized)
+        else tuple(converted)
+    )
 
 
 def readable_arguments(

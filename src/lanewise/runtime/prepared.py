@@ -140,7 +140,8 @@ class Prepared:
     def relabel(self, out: Any) -> None:
         """Only once it is written, so that a call that fails leaves `out` as it was."""
         for slot, format in self.job.new_formats.items():
-            follow(out, self.arguments[slot].path[1:-1]).format = format
+            is_indexed = any(view.slot == slot for view in self.problem.indexed_outputs)
+            follow(out, self.arguments[slot].path[1 : -2 if is_indexed else -1]).format = format
 
     def unset_results(self, operands: Sequence[Any]) -> Any:
         """What `run` would return, with nothing run."""
@@ -169,7 +170,8 @@ class Prepared:
             array = publish(array, like) if publish else array
             results.append(wrap(array) if wrap else array)
         for position, given in self._given.items():
-            results.insert(position, follow(out, given.path[1:]))
+            is_indexed = self.job.results[position].view.lookup
+            results.insert(position, follow(out, given.path[1 : -1 if is_indexed else None]))
         return self.assemble(results)
 
     def views(self) -> list[View]:

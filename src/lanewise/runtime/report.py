@@ -22,8 +22,11 @@ def report(name: str, prepared: Prepared, bound: Bound) -> str:
     # Equal temporaries, as of a call that is made for some of the rows at a time, are listed once.
     temporaries = dict.fromkeys(bound.schedule.temporaries)
     lines += _shortened([f"  temporary of {size} bytes: {purpose}" for purpose, size in temporaries])
-    read = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_read)
-    written = sum(_distinct_bytes(view) for view, footprint in zip(views, footprints) if footprint.is_written)
+    plain = [each for each in zip(views, footprints) if each[0].slot not in prepared.problem.indexed_slots]
+    read = sum(_distinct_bytes(view) for view, footprint in plain if footprint.is_read)
+    written = sum(_distinct_bytes(view) for view, footprint in plain if footprint.is_written)
+    read += sum(map(_distinct_bytes, prepared.problem.indexed_inputs))
+    written += sum(map(_distinct_bytes, prepared.problem.indexed_outputs))
     read += sum(each.read for each in bound.schedule.passes)
     written += sum(each.written for each in bound.schedule.passes)
     moved = f"  bytes moved: {read + written} ({read} read, {written} written); scratch: {bound.schedule.scratch_bytes}"
@@ -36,7 +39,10 @@ def view_text(view: View) -> str:
 
 
 def _distinct_bytes(view: View) -> int:
-    return view.dtype.byte_count(prod(n if axis[0][1] else min(n, 1) for n, axis in zip(view.padded, view.digits)))
+    """Each index counts as naming another element."""
+    indices = view.lookup.indices if view.lookup else view
+    moves = [own[0][1] or other[0][1] for own, other in zip(view.digits, indices.digits)]
+    return view.dtype.byte_count(prod(n if is_moving else min(n, 1) for n, is_moving in zip(view.padded, moves)))
 
 
 def _shortened(lines: list[str], most: int = 12) -> list[str]:

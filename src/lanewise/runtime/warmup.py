@@ -17,6 +17,7 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
 from lanewise.kernels.batch.planner import suits_any_size
 from lanewise.ops.job import Call
+from lanewise.problem import Problem
 from lanewise.runtime.call import prepare, read_operands
 from lanewise.runtime.operands import Argument, readable_operands
 from lanewise.runtime.prepared import Prepared
@@ -60,16 +61,27 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
             return specs
         return frozenset()
 
-    first, kinds = example.arguments[0], set()
+    tables = _tables(example.problem)
+    first, kinds = example.arguments[tables.get(0, 0)], set()
+    by_indices = range(len(example.arguments)) if 0 in tables else tables.values()
     for extents in _combinations(first.view.shape, vary):
         with suppress(ArgumentError):
-            resized = [_resized(argument, first, extents) for argument in example.arguments]
+            resized = [
+                _resized(each, first, {} if each.view.slot in tables else extents, each.view.slot in by_indices)
+                for each in example.arguments
+            ]
             # Other alignments are tried once for each choice of kernels, order of size and power of two in the extents.
             kind = compile_for(resized), *[(n.bit_length(), min(n & -n, ALIGNMENT)) for n in extents.values()]
             for arguments in () if kind in kinds else _misaligned(resized):
                 compile_for(arguments)
             kinds.add(kind)
     return len(kernels)
+
+
+def _tables(problem: Problem) -> dict[int, int]:
+    """The slot of each indexed array that keeps its shape whatever the number of indices, with the slot of those."""
+    views = problem.indexed_inputs + problem.indexed_outputs
+    return {view.slot: view.lookup.indices.slot for view in views if view.lookup and not view.lookup.indexing.is_along}
 
 
 def _combinations(shape: tuple[int, ...], vary: Mapping[int, Iterable[int]] | None) -> list[dict[int, int]]:
@@ -103,10 +115,10 @@ def _usual_extents(example: int) -> Iterator[int]:
         octave *= 2
 
 
-def _resized(argument: Argument, first: Argument, extents: Mapping[int, int]) -> Argument:
+def _resized(argument: Argument, first: Argument, extents: Mapping[int, int], by_indices: bool) -> Argument:
     old, shape = argument.view.shape, list(argument.view.shape)
     for axis, extent in extents.items():
-        if (tied := _tied_axis(argument, first, axis)) is not None:
+        if (tied := _tied_axis(argument, first, axis, by_indices)) is not None:
             shape[tied] = extent
     if argument.geometry:
         sums = tuple((each.kind, each.axes) for each in argument.geometry.sums)
@@ -122,9 +134,13 @@ def _resized(argument: Argument, first: Argument, extents: Mapping[int, int]) ->
     return argument._replace(description=argument.description._replace(shape=tuple(shape), strides=tuple(strides)))
 
 
-def _tied_axis(argument: Argument, first: Argument, axis: int) -> int | None:
+def _tied_axis(argument: Argument, first: Argument, axis: int, by_indices: bool) -> int | None:
     """The axis that grows with one of the first array's: one of the same extent, in the same place if possible."""
     shape, extent = argument.view.shape, first.view.shape[axis]
+    if argument is first:
+        return axis
+    if by_indices:  # which stand for leading axes as a rule, and so do not line up from the end
+        return shape.index(extent) if extent in shape else None
     from_end = axis + len(shape) - len(first.view.shape)
     if extent == 1 and shape != first.view.shape and not argument.name.startswith(("out", "xs", "lengths")):
         return None  # it broadcasts

@@ -13,10 +13,13 @@ from lanewise.problem import Permuted, Scales, Selected, Split
 from lanewise.runtime.operands import readable_arguments
 
 _OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
+_NO_INDICES = "an index may name any chunk, so lw.at, take and put take no Dask arrays; use Dask's own indexing"
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's problem says how it is cut into chunks. `whole` has the shapes and types of its results."""
+    if function.__name__ == "put" and not hasattr(function, "_unbind"):
+        raise ArgumentError(_NO_INDICES)
     if kwargs.get("out") is not None:
         raise ArgumentError("Dask arrays are lazy and cannot be written to; leave out= out")
     args, kwargs = readable_arguments(function, args, kwargs)
@@ -25,6 +28,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # These may be given as arrays, but are no operands.
         kwargs |= {name: read(kwargs[name], name) for name, read in _OPTIONS.items() if name in kwargs}
     problem, whole = outline(function, args, kwargs)
+    if problem.is_indexed:
+        raise ArgumentError(_NO_INDICES)
     output = problem.outputs[0]
     if isinstance(output, Selected):
         if output.segments or output.runs:

@@ -17,6 +17,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, ShapeError
 from lanewise.core.view import row_major_strides
 from lanewise.ops.formats import Quantized
+from lanewise.ops.lookups import At
 from lanewise.ops.post import PostOp
 from lanewise.problem import Problem
 from lanewise.runtime.call import read_operands
@@ -31,6 +32,8 @@ def replace_in_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
         return {name: replace_in_arguments(part, replace) for name, part in value.items()}
     if isinstance(value, PostOp):
         return PostOp(*replace_in_arguments(value._recipe, replace))
+    if isinstance(value, At):
+        return value._with_arrays(lambda part: replace_in_arguments(part, replace))
     if isinstance(value, Quantized):
         data, scales, tensor_scale = replace_in_arguments((value.data, value.scales, value.tensor_scale), replace)
         return Quantized(data, scales, value.format, tensor_scale)

@@ -25,7 +25,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = plain_arguments(function, args, kwargs)
     if _holds_numpy(arguments):
         return _call_outside(function, args, kwargs)
-    return _unpacked(_node(function.__name__, None, arguments), kwargs)
+    results = _node(function.__name__, None, arguments)
+    if function.__name__ == operators.PUT:
+        return args[0] if args else kwargs["target"]
+    return _unpacked(results, kwargs)
 
 
 def call_fused(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -75,7 +78,7 @@ def _node(name: str, fused: str | None, arguments: Any) -> Any:
     formula, numbers = json.loads(fused) if fused else (None, ())
     function = operators.function_named(name, formula)
     results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
-    if out is not None:
+    if out is not None or name == operators.PUT:
         results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if isinstance(results, tuple) else (results,)
     return results if all(isinstance(entry, torch.Tensor) for entry in entries) else [_without_text(plain(results))]

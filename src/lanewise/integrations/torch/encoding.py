@@ -22,6 +22,7 @@ from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.core.layout import Layout
 from lanewise.core.stored import VERSION, unpickle
 from lanewise.ops.formats import Format, Quantized
+from lanewise.ops.lookups import At
 from lanewise.ops.post import PostOp
 
 # A graph names public functions and classes, which lie above this package.
@@ -50,6 +51,8 @@ def plain(value: Any) -> Any:
         return value._type.name
     if isinstance(value, PostOp):
         return ("post", *[plain(_real(x) if value._recipe[0] == "eltwise" else x) for x in value._recipe])
+    if isinstance(value, At):
+        return ("at", *[plain(part) for part in (value._x, value._indices, *value._options)])
     if isinstance(value, Tensor):
         shape, layout, dtype, sums, size, _ = value._geometry
         return "Tensor", value.buffer, plain(shape), layout.tag, dtype.name, plain(sums), size
@@ -79,6 +82,8 @@ def rich(value: Any) -> Any:
         return dict(entries)
     if kind == "post":
         return PostOp(*entries)
+    if kind == "at":
+        return At(*entries)
     if kind == "Tensor":
         buffer, shape, tag, dtype, sums, size = entries
         return Tensor._over(buffer, Geometry(shape, Layout(tag), named(dtype), tuple([Sums(*s) for s in sums]), size))
@@ -103,10 +108,17 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(plain(value)) if isinstance(leaf, torch.Tensor)]
 
 
-def encode(value: Any, tensors: list[torch.Tensor], sizes: list[Any]) -> Any:
-    """A plain value as JSON can hold it. Its tensors and symbolic integers are appended to the lists."""
+def encode(value: Any, tensors: list[torch.Tensor], sizes: list[Any], read: list[torch.Tensor] | None = None) -> Any:
+    """A plain value as JSON can hold it. Its tensors and symbolic integers are appended to the lists.
+
+    In what a call writes to, indices are only read, and so go to the list `read`.
+    """
     if isinstance(value, tuple):
-        return [encode(entry, tensors, sizes) for entry in value]
+        if read is not None and value and isinstance(value[0], str) and value[0] == "at":
+            target, indices, *options = value[1:]
+            found = encode(target, tensors, sizes), {"read": encode(indices, read, sizes)}
+            return ["at", *found, *encode(tuple(options), tensors, sizes)]
+        return [encode(entry, tensors, sizes, read) for entry in value]
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return {"tensor": len(tensors) - 1}
@@ -124,10 +136,12 @@ def encode(value: Any, tensors: list[torch.Tensor], sizes: list[Any]) -> Any:
     raise ArrayError(f"while torch traces a call, its arrays must be torch tensors, not {type(value).__name__}")
 
 
-def decode(value: Any, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> Any:
+def decode(value: Any, tensors: Sequence[torch.Tensor], sizes: Sequence[Any], read: Sequence[torch.Tensor] = ()) -> Any:
     """The inverse of `encode`."""
     if isinstance(value, list):
-        return tuple([decode(entry, tensors, sizes) for entry in value])
+        return tuple([decode(entry, tensors, sizes, read) for entry in value])
+    if isinstance(value, dict) and "read" in value:
+        return decode(value["read"], read, sizes)
     if isinstance(value, dict):
         return tensors[value["tensor"]] if "tensor" in value else sizes[value["size"]]
     return value

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from inspect import signature
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from lanewise.integrations.torch.outline import outline, unset_results
 from lanewise.runtime.call import run
 
 FUSED, FOREACH = "fused", "foreach"
+PUT = "put"
 NAMES = [FUSED, FOREACH, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
 
@@ -45,9 +47,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors: list[torch.Tensor] = []
     outs: list[torch.Tensor] = []
     sizes: list[Any] = []
-    out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
+    if name == PUT:
+        args, kwargs = (), dict(signature(function).bind(*args, **kwargs).arguments)
+    out, others = kwargs.get(_written(name)), {key: value for key, value in kwargs.items() if key != _written(name)}
     arguments = encode(plain_arguments(function, args, others), tensors, sizes)
-    text = json.dumps({"version": VERSION, "call": [formula, arguments, encode(plain(out), outs, sizes)]})
+    text = json.dumps({"version": VERSION, "call": [formula, arguments, encode(plain(out), outs, sizes, tensors)]})
     operator = getattr(torch.ops.lanewise, name)
     # torch wraps what a fake kernel raises. From here, errors reach the caller as they do in an eager call.
     request = outline(*_restore(name, text, tensors, sizes, outs))
@@ -63,6 +67,11 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     form = encode(plain(_unset_results(name, text, tensors, sizes)), [], form_sizes)
     results = rich(decode(form, operator.default(text, tensors, sizes), form_sizes))
     return as_lists(results) if name == FOREACH else results
+
+
+def _written(name: str) -> str:
+    """The parameter that an operation writes to."""
+    return "target" if name == PUT else "out"
 
 
 def as_lists(results: Any) -> Any:
@@ -94,7 +103,7 @@ def _restore(
     version, formula, arguments, out = _parse(text)
     args, kwargs = rich(decode(arguments, tensors, sizes))
     if outs:
-        kwargs["out"] = rich(decode(out, outs, sizes))
+        kwargs[_written(name)] = rich(decode(out, outs, sizes, tensors))
     if version == 0 and name == FUSED:
         formula, kwargs = version0.fused_call(formula, args, kwargs)
     elif version == 0:

@@ -72,9 +72,8 @@ def suits_any_size(schedule: Schedule) -> bool:
 
 
 def _is_plain(problem: Problem) -> bool:
-    return all(type(given) in (View, Scalar) for given in problem.inputs) and all(
-        type(output) is Store for output in problem.outputs
-    )
+    are_terms = all(type(given) in (View, Scalar) for given in problem.inputs)
+    return are_terms and all(type(output) is Store for output in problem.outputs) and not problem.is_indexed
 
 
 def _as_piece(problem: Problem, shared: frozenset[int]) -> tuple[Form, _Piece] | None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from lanewise.core.traits import GPU_LINE_BYTES, SECTOR_BITS, Traits
 from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, View
-from lanewise.kernels.rows.spec import Access, GroupedAxis, TileShape
+from lanewise.kernels.rows.spec import Access, GroupedAxis, Indexed, TileShape
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
 LONGEST_RUN = 32  # along the rows: 16 bytes of 4-bit elements
@@ -37,18 +37,21 @@ class Accesses:
         pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
         is_output = 0 <= column - len(self._problem.inputs) < len(self._problem.outputs)
         grouped = {axis.coordinate: digits for axis, digits in self._grouped.items() if axis.view == column}
+        if view.lookup and self._varies(view.lookup.indices)[1]:
+            return Access(column, view.dtype, "scattered", view.dtype.bytes if view.dtype.bits > 4 else 0)
         if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
             pattern, along, length = "columns", columns, self._shape.width
         elif columns.strides[column] == 0:
             sizes = [digits[0][0] for coordinate, digits in grouped.items() if columns.strides[coordinate]]
             is_same = all(size % self._shape.width == 0 for size in sizes)  # no vector lies in two groups
             return Access(column, view.dtype, "same" if is_same else "scattered", view.dtype.bytes)
-        elif rows.strides[column] == 1 and self._shape.is_tall:
+        elif rows.strides[column] == 1 and self._shape.is_tall and not view.lookup:
             pattern, along, length = "rows", rows, LONGEST_RUN
         else:
             return Access(column, view.dtype, pattern, view.dtype.bytes if view.dtype.bits > 4 else 0)
         others = [mode.strides[column] for mode in self._matrices.modes if mode is not along and mode.extent > 1]
         others += [digits[1][1] for digits in grouped.values()]
+        others += [stride for _, stride in view.lookup.digits] if view.lookup else []
         bits = gcd(
             8 * ALIGNMENT, 8 * view.misalignment + view.offset * view.dtype.bits, view.dtype.bits * gcd(length, *others)
         )
@@ -58,6 +61,18 @@ class Accesses:
         return Access(
             column, view.dtype, pattern, min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
         )
+
+    def indexed(self, column: int, view: View, indices: View) -> Indexed:
+        assert view.lookup
+        access = self.of(self._problem.inputs.index(indices))
+        return Indexed(column, access, len(view.lookup.digits), self._varies(indices))
+
+    def _varies(self, indices: View) -> tuple[bool, bool]:
+        """Along the rows, and along the columns."""
+        column = self._problem.inputs.index(indices)
+        own = [column, *(axis.coordinate for axis in self._grouped if axis.view == column)]
+        down, across = (any(mode.strides[each] for each in own) for mode in self._matrices.modes[:2])
+        return down, across
 
     def results(self) -> list[Access]:
         return [self.of(column) for column, _ in enumerate(self._problem.outputs, len(self._problem.inputs))]

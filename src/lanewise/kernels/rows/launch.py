@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import walk_arguments
+from lanewise.blocks.lookups import lookup_arguments, lookup_reach
 from lanewise.core.dtypes import BF16, F16, F32, S32, S64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
@@ -20,6 +21,7 @@ from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.kernel import RowsKernel
+from lanewise.kernels.rows.lookups import indices_by_column, with_indices
 from lanewise.kernels.rows.spec import (
     Access,
     GroupedAxis,
@@ -63,11 +65,13 @@ class Candidate:
     def __init__(
         self, problem: Subproblem, known: Mapping[Statistic, View], traits: Traits, atomic: AtomicAmax | None = None
     ) -> None:
+        problem = with_indices(problem)
         self.problem, self._known, self._traits, self._atomic = problem, known, traits, atomic
         self._statistics, self.inputs = problem.needs(known)
         self._given = [statistic for statistic in self._statistics if statistic in known]
         arrays = [*problem.inputs, *(output.view for output in problem.outputs)]
         self._views = arrays + [known[each] for each in self._given]
+        self._indexed = list(indices_by_column(problem, len(self._views)))
         strides = [strides_of(view) for view in arrays]
         strides += [(0,) * len(problem.shape) if each.is_of_tensor else strides_of(known[each]) for each in self._given]
         strides += [coordinate for table in problem.tables() for coordinate in table.coordinates]
@@ -87,13 +91,15 @@ class Candidate:
             down == 1 and across not in (0, 1) and view.slot != COORDINATE and view not in reduced
             for view, down, across in zip(arrays, rows.strides, columns.strides)
         )
+        # An index for a whole row takes no room in a vector.
+        unread = reduced + [indices for _, _, indices in self._indexed if not columns.strides[arrays.index(indices)]]
         is_identity = problem.computation.formula == IDENTITY
         demand = tiling.Demand(
             self._extents,
             list(spans.values()),
             size=prod(problem.shape),
             widest_bytes=max(
-                (view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in reduced), default=4
+                (view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in unread), default=4
             ),
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
@@ -138,7 +144,13 @@ class Candidate:
         # The last byte's upper half is cleared, so it must not be an element of a larger array.
         view = self._views[access.view]
         start, stop = view.span()
-        return can_stage and is_long and view.offset % 2 == 0 and stop - start == ceil_divide(view.size, 2)
+        return (
+            not view.lookup
+            and can_stage
+            and is_long
+            and view.offset % 2 == 0
+            and stop - start == ceil_divide(view.size, 2)
+        )
 
     def lines(self, access: Access) -> int:
         """Of all tiles together."""
@@ -190,6 +202,8 @@ class Candidate:
             if not is_cpu:
                 return Grid(tiles, blocks, reach=total, step=blocks)
             trips = ceil_divide(total, blocks)
+        if is_cpu and any(output.view.lookup and output.view.lookup.may_repeat for output in self.problem.outputs):
+            trips = trips if self._statistics else total  # so that the last of equal indices wins
         blocks = ceil_divide(total, trips)
         if self._given:  # a second reading starts from the end, which the first has left in the cache
             return Grid(tiles, blocks, stride=-trips, offset=(blocks - 1) * trips, reach=trips)
@@ -227,6 +241,7 @@ class Candidate:
             self._shape,
             reads=tuple(zip(problem.computation.input_positions, reads)),
             grouped=tuple(self._grouped),
+            indexed=tuple(starmap(self.accesses.indexed, self._indexed)),
             reductions=tuple(map(self._reduction, self._statistics)),
             writes=tuple(writes),
             reduced_writes=tuple(self._reduced_write(*each) for each in zip(problem.outputs, results) if each[0].axes),
@@ -279,6 +294,8 @@ class Candidate:
         ]
         for axis, (_, (groups, stride)) in self._grouped.items():
             reaches[axis.view] += groups * abs(stride)
+        for column, view, _ in self._indexed:
+            reaches[column] += lookup_reach(view)
         # The loop that clears padding steps by all the launch's threads, and must not wrap.
         limit = 1 << 30 if any(table.is_padded for table in tables) else (1 << 31) - _MARGIN
         return S32 if max(reaches) < limit else S64
@@ -312,6 +329,11 @@ class Candidate:
             arguments |= {"arrivals": [ir.Address.of(self._atomic.arrivals)], "panel": ir.pack_radices(grid.tiles[:1])}
         arguments |= {f"number_{place}": [ir.Number(position)] for place, position in enumerate(problem.numbers)}
         arguments |= {f"partials_{self._statistics.index(each)}": [self._known[each].size] for each in self._given}
+        for column, view, _ in self._indexed:
+            arguments |= lookup_arguments(f"lookup_{column}", view, self._index_type(len(views)))
+            arguments["tiles_ahead"] = [
+                max(tiling.CPU_AHEAD // self._shape.extents[1], grid.reach if self.looped else 1)
+            ]
         for axis, digits in self._grouped.items():
             sizes, strides = [size for size, _ in digits], [[stride] for _, stride in digits]
             arguments |= walk_arguments(f"grouped_{axis.coordinate}", sizes, strides, is_small=False)

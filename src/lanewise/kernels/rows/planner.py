@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from lanewise.core.dtypes import F32, S64, DType
+from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
@@ -21,7 +22,7 @@ from lanewise.kernels.rows.statistics import Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, may_be_same, reduced_axes
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem import Problem, QuantisedStore
-from lanewise.problem.maps import Map, stores_of, terms_of, typed
+from lanewise.problem.maps import Map, as_bits, copying, stores_of, terms_of, typed
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
 
@@ -44,16 +45,26 @@ def plan_rows(problem: Problem, traits: Traits) -> Schedule:
     return _Planner(traits).schedule(Subproblem(computation, inputs, numbers, shape, outputs, counts=tuple(counts)))
 
 
+def _plan_any_copy(source: View, target: View, traits: Traits) -> Schedule:
+    if source.lookup or target.lookup:
+        return plan_rows(copying(source, target), traits)
+    return plan_copy(source, target, traits)
+
+
 def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
     """A row or a tensor without elements still has a scale."""
     targets = [table.view if table.is_padded else view for view, table in zip(store.scale_arrays, store.tables)]
+    temporaries = Temporaries(_plan_any_copy, traits)
+    for level, table in enumerate(store.tables):
+        if table.view.lookup:
+            targets[level] = temporaries.stand_in_for(as_bits(table.indexed), "scales")._replace(dtype=table.view.dtype)
     fills = [Map(EmptyScale(store.recipe, level > 0), (), (view,)) for level, view in enumerate(targets)]
-    return Schedule.chain([plan_map(fill, traits) for fill in fills])
+    return temporaries.around(Schedule.chain([plan_map(fill, traits) for fill in fills]))
 
 
 class _Planner:
     def __init__(self, traits: Traits) -> None:
-        self._traits, self._temporaries = traits, Temporaries(plan_copy, traits)
+        self._traits, self._temporaries = traits, Temporaries(_plan_any_copy, traits)
         self._schedules: list[Schedule] = []
         self._already_read: set[View] = set()
 
@@ -67,6 +78,8 @@ class _Planner:
         return self._temporaries.around(Schedule.chain(self._schedules))
 
     def _readable(self, view: View) -> View:
+        if view.lookup and not (is_readable(view) and is_readable(view.lookup.indices)):
+            raise LimitError("an indexed scale can be shared by groups only along axes of less than 2^31 elements")
         return view if is_readable(view) else self._temporaries.copy_of(view, "a copy of a blocked or 4-bit input")
 
     def _spread(self, output: Output, shape: tuple[int, ...]) -> Output:
@@ -83,7 +96,10 @@ class _Planner:
         for axes in sorted(dict.fromkeys(output.axes for output in problem.outputs), key=len):
             own = simplified(restricted(problem, [output for output in problem.outputs if output.axes == axes]))
             views = tuple([output.view for output in own.outputs])
-            self._schedules.append(plan_map(Map(own.computation, own.inputs, views, own.numbers), self._traits))
+            if any(view.lookup for view in (*own.inputs, *views)):
+                self.plan_held(own)
+            else:
+                self._schedules.append(plan_map(Map(own.computation, own.inputs, views, own.numbers), self._traits))
 
     def _plan(self, problem: Subproblem, known: Known) -> None:
         for statistic in problem.needs(known).statistics:
@@ -103,7 +119,8 @@ class _Planner:
             if output.axes:
                 continue
             # A CPU has no tile that turns rows into columns, but its copy kernel does.
-            if access.pattern == "scattered" and candidate.is_crossed and not is_temporary(output.view):
+            is_direct = is_temporary(output.view) or output.view.lookup
+            if access.pattern == "scattered" and candidate.is_crossed and not is_direct:
                 return self._through_temporary(problem, output, known, "a result before it is transposed")
             if not (access.alignment or candidate.may_split_bytes(access)):
                 return self._through_temporary(problem, output, known, "a 4-bit result, a byte an element")

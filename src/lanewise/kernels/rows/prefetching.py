@@ -17,7 +17,7 @@ def prefetch(tile: Tile, tiles: Value) -> None:
     reads, writes = [access for _, access in spec.reads], [write.access for write in spec.writes]
     if ir.traits().kind == "cpu":
         for access in reads + writes:
-            _further_along(tile, access)
+            _further_along(tile, access, tiles)
     elif spec.shape.prefetches:
         later = tile.number + ir.parameter("lead", U32)
         with ir.when(later < tiles):
@@ -26,11 +26,15 @@ def prefetch(tile: Tile, tiles: Value) -> None:
                     _whole_tile(Tile(spec, later), access)
 
 
-def _further_along(tile: Tile, access: Access) -> None:
+def _further_along(tile: Tile, access: Access, tiles: Value) -> None:
     """The lines of a tile that is soon to come. A CPU would not ask for them while it computes on cached ones."""
     if access.pattern == "columns":
-        ahead = ir.parameter("ahead", S64, tile.spec.columns, access.view)
-        start = ir.advance(tile.row_run(access, (0, 0)).pointer, ahead, U8)
+        if access.view in tile.indexed:  # the next row is anywhere
+            later = Tile(tile.spec, ir.minimum(tile.number + ir.parameter("tiles_ahead", U32), tiles - 1))
+            start = later.address(access, later.rows[0], later.columns[0])
+        else:
+            ahead = ir.parameter("ahead", S64, tile.spec.columns, access.view)
+            start = ir.advance(tile.row_run(access, (0, 0)).pointer, ahead, U8)
         for byte in range(0, access.dtype.byte_count(tile.spec.shape.extents[1]), CPU_LINE_BYTES):
             ir.prefetch(ir.advance(start, byte, U8))
 

@@ -80,7 +80,7 @@ def resized(problem: Subproblem, shape: tuple[int, ...]) -> Subproblem:
         for axis, extent in enumerate(shape):
             if view.shape[axis] != extent:
                 view = with_axis(view, axis, extent, 0)
-        return view
+        return view._replace(lookup=view.lookup and view.lookup.following(fitted))
 
     outputs = tuple([output._replace(view=fitted(output.view)) for output in problem.outputs])
     return problem._replace(shape=shape, inputs=tuple(map(fitted, problem.inputs)), outputs=outputs)
@@ -110,9 +110,11 @@ def _may_merge(problem: Subproblem, reduced: Sequence[Sequence[int]], outer: int
     if 1 in counts or 2 not in counts or 1 in (problem.shape[outer], problem.shape[inner]):
         return False
     views = [*problem.inputs, *(output.view for output in problem.outputs)]
+    views += [view.lookup.indices for view in views if view.lookup]
     groups = [each for output in problem.outputs for each in output.statistics if not each.is_of_tensor]
     return (
         all(is_plain(view) and continues(strides_of(view)) for view in views)
+        and not any(table.view.lookup for table in problem.tables())
         and all(each.spans[outer] == each.spans[inner] == 1 for each in groups)
         and all(continues(coordinate) for table in problem.tables() for coordinate in table.coordinates)
     )
@@ -123,6 +125,7 @@ def _merged(problem: Subproblem, outer: int, inner: int) -> Subproblem:
     shape[outer], shape[inner] = 1, shape[outer] * shape[inner]
 
     def merged(view: View) -> View:
+        view = view._replace(lookup=view.lookup and view.lookup.following(merged))
         return with_axis(with_axis(view, outer, 1, 0), inner, shape[inner], strides_of(view)[inner])
 
     outputs = tuple([output._replace(view=merged(output.view)) for output in problem.outputs])

@@ -76,6 +76,15 @@ class GroupedAxis(NamedTuple):
     coordinate: int  # the column of strides that gives the index along the axis
 
 
+class Indexed(NamedTuple):
+    """A view, or a table of scales, that has a lookup."""
+
+    view: int
+    indices: Access
+    digits: int
+    varies: tuple[bool, bool]  # whether its index may change from row to row, and from column to column
+
+
 class Reduction(NamedTuple):
     """`source` says where its result comes from.
 
@@ -125,6 +134,7 @@ class RowsSpec:
     shape: TileShape
     reads: tuple[tuple[int, Access], ...]  # with the position of each among the formula's arguments
     grouped: tuple[GroupedAxis, ...]
+    indexed: tuple[Indexed, ...]
     reductions: tuple[Reduction, ...]  # each after those that it needs
     writes: tuple[Write, ...]
     reduced_writes: tuple[ReducedWrite, ...]

@@ -48,7 +48,7 @@ class StagedTile:
         self.run_bytes = self._bytes(shape.width if self._mode else shape.rows)
         is_short = access.alignment < VECTOR_BYTES and self.line_bytes < _LONG_LINE
         self._unit = GOOD_ALIGNMENT if is_short else VECTOR_BYTES
-        self._is_aligned = access.alignment >= self._unit
+        self._is_aligned, self._is_indexed = access.alignment >= self._unit, access.view in tile.indexed
         self.size = self._offset(self._lines) + VECTOR_BYTES
 
     def reserve(self) -> None:
@@ -101,7 +101,8 @@ class StagedTile:
                 skipped, bits = (line.head, 8) if line.odd is None else (line.head * 2 + line.odd, 4)
                 words = realign(words, 4, skipped, bits, bits)
             is_whole = line.exists & (byte <= line.size - unit)
-            ir.store(ir.advance(line.pointer, byte, U8), 0, words, alignment=unit, mask=is_whole)
+            target = ir.advance(line.pointer, byte, U8)
+            ir.store(target, 0, words, alignment=unit, mask=is_whole, contested=self._is_indexed)
 
     def _write_ends(self) -> None:
         unit = self._unit
@@ -110,10 +111,20 @@ class StagedTile:
             byte = slot + ir.select(slot < unit, 0, tail - unit)
             stop = ir.select(slot < unit, ir.minimum(line.head, line.size), line.size)
             is_wanted = line.exists & (byte < stop)
+            if self._is_indexed:
+                self._write_element(line, byte, is_wanted)
+                continue
             data = ir.load(line.local, byte, U8, 1 if line.odd is None else 2, mask=is_wanted)
             if line.odd is not None:
                 data = ir.select(line.odd.equal(0), data[0], data[0] >> 4 | data[1] << 4)
             ir.store(line.pointer, byte, data, mask=is_wanted)
+
+    def _write_element(self, line: _Line, byte: Value, is_wanted: Value) -> None:
+        """The one that starts at this byte, if any. Lines that share an index would mix their single bytes."""
+        raw = self._access.dtype.raw
+        is_wanted &= (byte & raw.bytes - 1).equal(0)
+        element = ir.load(ir.advance(line.local, byte, U8), 0, raw, mask=is_wanted)
+        ir.store(ir.advance(line.pointer, byte, U8), 0, element, mask=is_wanted, contested=True)
 
     def _write_halves(self) -> None:
         """A byte that two lines share is written by the first. The second leaves its half to a later launch."""
@@ -158,10 +169,10 @@ class StagedTile:
         def place(lines: int) -> tuple[Value, Value]:
             return row + lines * mode, column + lines * (1 - mode)
 
-        exists = place(further)[1 - mode] < tile.extents[1 - mode]
+        exists = tile.where_found(access.view, *place(further), place(further)[1 - mode] < tile.extents[1 - mode])
         local = ir.advance(ir.advance(self._buffer, self._offset(own), U8), self._offset(further), U8)
         # Lines that are a period apart are misaligned alike, so that most of the work is done once for all.
-        alike = place(further % (self._unit * (1 if access.alignment else 2)))
+        alike = place(further if self._is_indexed else further % (self._unit * (1 if access.alignment else 2)))
         pointer, bits = tile.address(access, *place(further)), ir.address_bits(tile.address(access, *alike)).to(S32)
         odd, size = None, self._bytes(self._elements())
         if not access.alignment:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.space import Mode, fuse
-from lanewise.core.view import COORDINATE, View
+from lanewise.core.view import COORDINATE, Lookup, View
 from lanewise.formula.tracing import STATISTICS, Formula
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Axes, Kind, Output, Statistic
@@ -54,7 +54,7 @@ class Subproblem(NamedTuple):
     def order(self) -> list[int]:
         """The axes, counted from the end, as they lie in the largest input: the outermost first."""
         like = max(self.arrays, key=lambda view: (len(varying_axes(view)), view.dtype.bits), default=None)
-        paces = [abs(stride) for stride in strides_of(like)] if like else [0] * len(self.shape)
+        paces = [abs(stride) for stride in paces_of(like)] if like else [0] * len(self.shape)
         return sorted(range(-len(self.shape), 0), key=lambda axis: (paces[axis] > 0, -paces[axis]))
 
     def reducing(self, arrays: Mapping[Statistic, View]) -> Subproblem:
@@ -126,18 +126,31 @@ def strides_of(view: View) -> tuple[int, ...]:
 
 def varying_axes(view: View) -> Axes:
     axes = range(-len(view.shape), 0)
-    return frozenset(axis for axis in axes if view.shape[axis] > 1 and any(stride for _, stride in view.digits[axis]))
+    own = frozenset(axis for axis in axes if view.shape[axis] > 1 and any(stride for _, stride in view.digits[axis]))
+    return own | varying_axes(view.lookup.indices) if view.lookup else own
 
 
 def may_be_same(output: View, input: View) -> bool:
     """A plan knows no addresses, so any input whose elements lie as the output's do may be that output."""
     lie_alike = output.dtype.bits == input.dtype.bits and output.varying_digits == input.varying_digits
-    return lie_alike and not (is_temporary(output) or is_temporary(input))
+    return lie_alike and not (is_temporary(output) or is_temporary(input) or output.lookup or input.lookup)
+
+
+def paces_of(view: View) -> tuple[int, ...]:
+    """Its strides, and along indexed axes what they would be if each index were its own offset among the indices."""
+    if not view.lookup:
+        return strides_of(view)
+    steps = [digits[-1][1] for digits in view.lookup.indices.digits]
+    return tuple([own or _index_pace(view.lookup, step) for own, step in zip(strides_of(view), steps)])
+
+
+def _index_pace(lookup: Lookup, step: int) -> int:
+    return step * (lookup.digits[0][1] or 1)
 
 
 def is_readable(view: View) -> bool:
     """Whether the kernel can read a view in place: its elements are whole bytes, and each axis strided or grouped."""
-    return view.dtype.bits > 4 and all(
+    return (view.dtype.bits > 4 or bool(view.lookup)) and all(
         len(digits) == 1 or (len(digits) == 2 and not digits[0][1] and not start and extent < 1 << 31)
         for digits, start, extent in zip(view.digits, view.starts, view.shape)
     )
@@ -148,16 +161,22 @@ def as_matrices(problem: Subproblem, reduced: Sequence[int], strides: Sequence[S
 
     def weight(column: int) -> int:
         view = views[column]
-        is_full = all(stride or extent == 1 for stride, extent in zip(strides[column], problem.shape))
+        is_full = all(stride or extent == 1 for stride, extent in zip(paces_of(view), problem.shape))
         return view.dtype.bits * (is_full and view.slot != COORDINATE)
 
+    def rank(column: int) -> tuple[bool, bool, bool, int]:
+        is_input = column < len(problem.inputs)
+        is_indexed_result = bool(views[column].lookup) and not is_input  # no tile can turn its rows into columns
+        return is_indexed_result, weight(column) > 0, is_input, weight(column)
+
     def pace(mode: Mode) -> tuple[bool, int]:
-        return mode.extent == 1 or not mode.strides[leader], abs(mode.strides[leader])
+        stride, lookup = mode.strides[leader], views[leader].lookup
+        if lookup and not stride:
+            stride = _index_pace(lookup, mode.strides[problem.inputs.index(lookup.indices)])
+        return mode.extent == 1 or not stride, abs(stride)
 
     views = [*problem.inputs, *(output.view for output in problem.outputs)]
-    leader = max(
-        range(len(views)), key=lambda column: (weight(column) > 0, column < len(problem.inputs), weight(column))
-    )
+    leader = max(range(len(views)), key=rank)
     modes = [Mode(extent, tuple([column[axis] for column in strides])) for axis, extent in enumerate(problem.shape)]
     free = list(
         fuse(sorted([mode for axis, mode in enumerate(modes) if axis not in reduced and mode.extent > 1], key=pace))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise import ir
-from lanewise.core.dtypes import DType
+from lanewise.core.dtypes import BOOL, DType
 from lanewise.ir import Value
 from lanewise.kernels.rows.spec import RowsSpec, TableAccess
 from lanewise.kernels.rows.tile import Fragment, Tile, pointer
@@ -26,7 +26,10 @@ def record(
     """Store the value of the group that holds a row and column."""
     groups = [index >> (0 if span == WHOLE else span.bit_length() - 1) for index, span in zip(place, spans)]
     offset = _offset(tile.spec, table, [tile.index(table.view + axis, *groups) for axis in range(len(table.shifts))])
-    ir.store(pointer(tile.spec, table.view), offset, ir.fit(value, value.dtype, offset.width), mask=mask)
+    offset, is_indexed = tile.looked_up(table.view, offset, *place), table.view in tile.indexed
+    mask = tile.where_found(table.view, place[0], place[1], ir.constant(True, BOOL) if mask is None else mask)
+    value = ir.fit(value, value.dtype, offset.width)
+    ir.store(pointer(tile.spec, table.view), offset, value, mask=mask, contested=is_indexed)
 
 
 def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: Fragment) -> None:

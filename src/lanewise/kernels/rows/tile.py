@@ -10,10 +10,12 @@ from typing import NamedTuple, TypeAlias
 
 from lanewise import ir
 from lanewise.blocks.addresses import Walk, address_of, strided_offset
-from lanewise.blocks.vectors import load_misaligned, load_row_end, store_row_end
+from lanewise.blocks.lookups import Finder, Found
+from lanewise.blocks.packing import unpack
+from lanewise.blocks.vectors import load_elements, load_misaligned, load_row_end, store_row_end
 from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.rows.spec import Access, Cell, RowsSpec
+from lanewise.kernels.rows.spec import Access, Cell, Indexed, RowsSpec
 from lanewise.problem.scaling import WHOLE
 
 # Misaligned runs are read 16 bytes at a time, which spares the cache: on an H100, RMSNorm to 1x128 took 1.06 times a
@@ -37,6 +39,7 @@ class Run(NamedTuple):
     exists: Value
     remaining: Value | None  # as s32, how many of its elements are inside the edge; None if all are or none is
     is_streamed: bool
+    is_contested: bool = False  # others may write the same elements
 
     @property
     def pointer(self) -> Value:
@@ -44,7 +47,7 @@ class Run(NamedTuple):
 
     def load(self, dtype: DType, piece: int) -> Value:
         """Elements beyond the edge are any value. A GPU reads at least `piece` bytes at a time."""
-        base, distance, length, alignment, exists, remaining, is_streamed = self
+        base, distance, length, alignment, exists, remaining, is_streamed, _ = self
         size = length * dtype.bytes
         if ir.traits().kind == "gpu" and size >= ir.VECTOR_BYTES and (remaining is not None or alignment < piece):
             load = partial(load_misaligned, alignment=alignment, distance=distance, streaming=is_streamed)
@@ -55,14 +58,20 @@ class Run(NamedTuple):
             self.pointer, 0, dtype, length, alignment=min(alignment, size), mask=exists, streaming=is_streamed
         )
 
+    def load_halves(self) -> Value:
+        """4-bit elements that start and end with a byte."""
+        remaining = None if self.remaining is None else self.remaining >> 1
+        return unpack(self._replace(length=self.length // 2, remaining=remaining).load(U8, _TALL_PIECE), 4)
+
     def store(self, packed: Value) -> None:
         """4-bit elements come two to a byte."""
         alignment = min(self.alignment, packed.width * packed.dtype.bytes)
+        options = {"streaming": self.is_streamed, "contested": self.is_contested}
         if self.remaining is None:
-            ir.store(self.pointer, 0, packed, alignment=alignment, mask=self.exists, streaming=self.is_streamed)
+            ir.store(self.pointer, 0, packed, alignment=alignment, mask=self.exists, **options)
         else:
             remaining = self.remaining >> int(packed.width < self.length)
-            store_row_end(self.pointer, packed, self.exists, remaining, alignment, self.is_streamed)
+            store_row_end(self.pointer, packed, self.exists, remaining, alignment, **options)
 
 
 class Tile:
@@ -81,6 +90,8 @@ class Tile:
         self.columns = [column + vector * shape.vector_step for vector in range(shape.vectors)]
         self.extents = ir.parameters("extents", index_type, 2)
         self.cells, self.number = shape.cells, number
+        self.indexed = {each.view: each for each in spec.indexed}
+        self._found: dict[tuple[int, Value, Value], Found] = {}
 
     def crosses_edge(self) -> Value:
         ends = [start + extent for start, extent in zip(self.origin, self.spec.shape.extents)]
@@ -133,7 +144,7 @@ class Tile:
         mode = int(access.pattern == "columns")
         along, across = (column, row) if mode else (row, column)
         index = self._batch_offset(access.view, across * self._stride(access.view, 1 - mode)) + along
-        return self._with_groups(access.view, index, row, column)
+        return self.looked_up(access.view, self._with_groups(access.view, index, row, column), row, column)
 
     def address(self, access: Access, row: Value, column: Value) -> Value:
         return address_of(pointer(self.spec, access.view), self.contiguous_index(access, row, column), access.dtype)
@@ -145,7 +156,8 @@ class Tile:
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
         is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
         base, distance = self.address(access, row, column), access.dtype.byte_count(further)
-        return Run(base, distance, length, access.alignment, exists, remaining, is_streamed)
+        exists, is_indexed = self.where_found(access.view, row, column, exists), access.view in self.indexed
+        return Run(base, distance, length, access.alignment, exists, remaining, is_streamed, is_indexed)
 
     def row_run(self, access: Access, cell: Cell) -> Run:
         further, exists = cell[1] * self.spec.shape.vector_step, self.has_row(cell) & self.has_columns(cell)
@@ -170,6 +182,34 @@ class Tile:
                 index = walk.offset(index, self.index(axis.coordinate, row, column).to(U32), 0)
         return index
 
+    def looked_up(self, view: int, index: Value, row: Value, column: Value) -> Value:
+        """An element's index in a view, with what the view's lookup adds to it, if it has one."""
+        return index + self._find(self.indexed[view], row, column).place if view in self.indexed else index
+
+    def where_found(self, view: int, row: Value, column: Value, mask: Value) -> Value:
+        """The mask, without the elements that an index out of range names."""
+        return mask & self._find(self.indexed[view], row, column).exists if view in self.indexed else mask
+
+    def _finder(self, indexed: Indexed) -> Finder:
+        return Finder(f"lookup_{indexed.view}", indexed.indices.dtype, indexed.digits, self.spec.index_type)
+
+    def _find(self, indexed: Indexed, row: Value, column: Value) -> Found:
+        """Beyond an edge it is any element or none. The IR shares no loads, so each is remembered here."""
+        zero, indices = ir.constant(0, self.spec.index_type), indexed.indices
+        row, column = (index if varies else zero for index, varies in zip((row, column), indexed.varies))
+        found = self._found.get((indexed.view, row, column))
+        if found is None or not found.exists.scope.is_open:
+            cells = [cell for cell in self.cells if row in (self.rows[cell[0]], zero)] if column.width > 1 else []
+            if cell := next((cell for cell in cells if column is self.each_column(cell[1])), None):
+                given = self.read(indices, [cell])[cell]
+            else:
+                inside = [
+                    at if at is zero else ir.minimum(at, extent - 1) for at, extent in zip((row, column), self.extents)
+                ]
+                given = ir.load(pointer(self.spec, indices.view), self.index(indices.view, *inside), indices.dtype.raw)
+            found = self._found[indexed.view, row, column] = self._finder(indexed).offset(given)
+        return found
+
     def read_statistic(self, access: Access, spans: tuple[int, int]) -> Fragment:
         """Whole columns have one value for all of a thread's rows."""
         rows = 1 if spans[0] == WHOLE and access.pattern != "rows" else self.spec.shape.rows
@@ -187,6 +227,8 @@ class Tile:
     def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
         if access.pattern == "coordinate":
             return {cell: self._coordinate(access, cell) for cell in wanted}
+        if access.view in self.indexed:
+            return {cell: self._read_indexed(access, cell) for cell in wanted}
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
         if access.pattern == "columns":
             return {cell: self.row_run(access, cell).load(raw, piece) for cell in wanted}
@@ -203,3 +245,16 @@ class Tile:
             index = self.index(access.view, *place)
             cells[row, vector] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
+
+    def _read_indexed(self, access: Access, cell: Cell) -> Value:
+        indexed, (row, vector) = self.indexed[access.view], cell
+        column = self.columns[vector] if access.pattern == "same" else self.each_column(vector)
+        found = self._find(indexed, self.rows[row], column)
+        if access.pattern == "columns" and access.alignment:
+            run, piece = self.row_run(access, cell), _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
+            elements = run.load_halves() if access.dtype.bits == 4 else run.load(access.dtype.raw, piece)
+        else:  # where there is no element the first is read, which is cheaper than a mask
+            place = [ir.minimum(index, extent - 1) for index, extent in zip((self.rows[row], column), self.extents)]
+            index = self.index(access.view, *place) + found.place
+            elements = load_elements(pointer(self.spec, access.view), index, access.dtype.bits)
+        return self._finder(indexed).or_missing(elements, found.exists)

@@ -46,13 +46,18 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
         elif access.pattern == "columns":
             tile.row_run(access, cell).store(codes.packed(access.dtype))
         else:
-            index = tile.index(access.view, tile.rows[cell[0]], tile.each_column(cell[1]))
-            inside = tile.has_row(cell) & tile.has_columns(cell, each=True)
-            ir.store(pointer(tile.spec, access.view), index, codes.unpacked(), mask=inside)
+            _write_scattered(tile, access.view, cell, codes)
         if stage and is_last:
             stage.write_out()
 
     return store
+
+
+def _write_scattered(tile: Tile, view: int, cell: Cell, codes: Codes) -> None:
+    place = tile.rows[cell[0]], tile.each_column(cell[1])
+    index = tile.looked_up(view, tile.index(view, *place), *place)
+    inside = tile.where_found(view, *place, tile.has_row(cell) & tile.has_columns(cell, each=True))
+    ir.store(pointer(tile.spec, view), index, codes.unpacked(), mask=inside, contested=view in tile.indexed)
 
 
 def _write_transposed(tile: Tile, access: Access, cells: Mapping[Cell, Codes], stage: StagedTile | None) -> None:

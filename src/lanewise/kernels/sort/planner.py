@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
-from lanewise.core.view import APART, Aliases, View, strided
+from lanewise.core.view import APART, Aliases, Indexing, View
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_zeros
-from lanewise.kernels.sort.gather import launch_gather
+from lanewise.kernels.indexed.planner import plan_indexed
 from lanewise.kernels.sort.operands import RowFinder, in_parts, single_row
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
 from lanewise.problem import Problem, Runs, Selected
-from lanewise.problem.maps import terms_of
+from lanewise.problem.maps import copying, terms_of
 
 _SET_ASIDE = "a copy of an input that a result overwrites"
 
@@ -126,15 +126,10 @@ def _plan_wide_pairs(keys: View, payload: View, selected: Selected, finder: RowF
     assert selected.values
     shape, traits = keys.shape, finder.traits
     payload, sorted_payload = payload.as_words(), selected.values.as_words()
-    if aliases or not _is_row_major(payload):
+    if aliases or payload.strides is None:
         payload = finder.temporaries.copy_of(payload, "a row-major copy of the values")
-    if not _is_row_major(sorted_payload):
-        sorted_payload = finder.temporaries.stand_in_for(sorted_payload, "the sorted values in row-major order")
     indices = finder.temporaries.array(S64, shape, "the indices by which the values are gathered")
     sort = _in_rows(keys, None, selected._replace(indices=indices, values=None), finder, aliases)
-    gather = launch_gather(indices, selected.axis, payload, sorted_payload)
-    return finder.temporaries.around(_plan_for_device(sort, traits).then(Schedule((gather,))))
-
-
-def _is_row_major(view: View) -> bool:
-    return view.digits == strided(view.dtype, view.shape).digits
+    gathered = payload.along(selected.axis, indices.insert_axis(len(shape)), Indexing((selected.axis,), is_along=True))
+    gather = plan_indexed(copying(gathered, sorted_payload), traits)
+    return finder.temporaries.around(_plan_for_device(sort, traits).then(gather))

@@ -93,7 +93,7 @@ class Accesses:
         access, stored = value.attribute, value.operands[2]
         site = self._site(value.operands[0].dtype, pointer, index, stored, access, active, mask, is_write=True)
         runs = _flat(data.reshape(*data.shape[:2], site.shape[2], -1), site.shape, site.chosen)
-        self._write(site, np.ascontiguousarray(runs).view(np.uint8), access.coherent)
+        self._write(site, np.ascontiguousarray(runs).view(np.uint8), access.coherent or access.contested)
 
     def atomic(self, value: Value, active: Array | None, pointer: Array, index: Array, operand: Array) -> Array:
         access, dtype = Access(value.dtype.bytes), numpy_type(value.dtype)

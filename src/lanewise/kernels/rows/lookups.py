@@ -1,0 +1,27 @@
+"""The indices of a launch's indexed views. They are inputs like the formula's own, and follow those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lanewise.core.view import View
+from lanewise.kernels.rows.subproblem import Subproblem
+
+
+def indices_by_column(problem: Subproblem, first_table: int) -> Iterator[tuple[int, View, View]]:
+    """Each indexed view, with its column of strides and its indices in the problem's shape."""
+    views = [*problem.inputs, *(output.view for output in problem.outputs)]
+    for column, view in enumerate(views):
+        if view.lookup:
+            yield column, view, view.lookup.indices
+    column = first_table
+    for output in problem.outputs:
+        for statistic, table in zip(output.statistics, output.scales):
+            if table.view.lookup:
+                yield column, table.view, table.view.lookup.indices.spread(problem.shape, statistic.spans)
+            column += len(table.coordinates)
+
+
+def with_indices(problem: Subproblem) -> Subproblem:
+    needed = dict.fromkeys([indices for _, _, indices in indices_by_column(problem, 0)])
+    return problem._replace(inputs=(*problem.inputs, *[each for each in needed if each not in problem.inputs]))
