@@ -51,6 +51,13 @@ def _scale_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     return format._spans(shape)
 
 
+def _check_strides(format: Format) -> None:
+    """A GEMM would go by the format's label, and Dask joins chunks into an array with strides of its own choice."""
+    for option, layout in ("scale_layout", format.scale_layout), ("data_layout", format.data_layout):
+        if layout in ("col_major", "tma"):
+            raise LayoutError(f"{option}={layout!r} fixes strides, which a Dask array does not keep; use row_major")
+
+
 def _data_groups(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
     is_packed = format._recipe.element.bits == 4
     if is_packed and (not shape or shape[-1] % _PAIR or format.data_layout != "row_major"):
@@ -115,7 +122,10 @@ def _within_chunks(function: Any, whole: Any, args: Any, kwargs: Any, axes: Cont
 
 def mapped(function: Any, problem: Problem, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     axes = {axis for step in problem.formula.steps for axis in step.axes}  # that no chunk may cut
-    if not any(isinstance(result, Quantized) and _needs_whole_amax(result.format) for result in _listed(whole)):
+    formats = [result.format for result in _listed(whole) if isinstance(result, Quantized)]
+    for format in formats:
+        _check_strides(format)
+    if not any(map(_needs_whole_amax, formats)):
         return _within_chunks(function, whole, args, kwargs, axes)
     if function.__name__ != "quantize":
         raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
