@@ -83,7 +83,8 @@ def parameters(function):
 
 def test_the_package_has_these_names():
     errors = {f"{name}Error" for name in ERRORS.split()}
-    assert public(lw) == set(lw.__all__) == {*PARAMETERS, *errors, "Plan", "math", "post"}
+    assert public(lw) == set(lw.__all__) == {*PARAMETERS, *errors, "Plan", "math", "nn", "post"}
+    assert public(lw.nn) == {"AdamW", "clip_grad_norm_"}
     assert all(issubclass(getattr(lw, name), lw.LanewiseError) for name in errors)
     assert public(lw.math) == set(MATH.split()) and set(lw.post.__all__) == {*POST, "PostOp"}
 

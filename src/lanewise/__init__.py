@@ -1,6 +1,6 @@
 """Memory-bound tensor kernels at the speed of a copy, on any shape."""
 
-from lanewise import math, post
+from lanewise import math, nn, post
 from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
 from lanewise.api.fusion import fuse
 from lanewise.api.indexing import at, put, take, take_along_axis
@@ -69,6 +69,7 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nn",
     "permute",
     "plan",
     "post",

@@ -1,0 +1,223 @@
+"""torch's AdamW and gradient clipping, in a few launches for a whole model and with no wait for the device."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from types import GeneratorType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lanewise as lw
+
+Group = dict[str, Any]
+
+
+@lw.fuse
+def _adamw(
+    weight: Any,
+    grad: Any,
+    mean: Any,
+    square: Any,
+    largest_square: Any,
+    earlier_steps: Any,
+    rate: Any,
+    decay: Any,
+    eps: Any,
+    gain1: Any,
+    gain2: Any,
+    log_beta1: Any,
+    log_beta2: Any,
+    maximize: bool,
+    grad_scale: Any,
+    found_inf: Any,
+) -> Any:
+    """The new weight and moments, and the unscaled gradient. A gain is 1 - beta, which f32 holds better than beta."""
+    unscaled = grad if grad_scale is None else grad / grad_scale
+    slope = -unscaled if maximize else unscaled
+    new_mean = lw.math.fma(gain1, slope - mean, mean)
+    new_square = lw.math.fma(1 - gain2, square, gain2 * slope * slope)
+    bound = new_square if largest_square is None else lw.math.maximum(largest_square, new_square)
+    # 1 - beta ** step, without the cancellation that would cost the first steps three digits.
+    correction1, correction2 = (-lw.math.expm1((earlier_steps + 1) * log_beta) for log_beta in (log_beta1, log_beta2))
+    denominator = lw.math.fma(lw.math.sqrt(bound), 1 / lw.math.sqrt(correction2), eps)
+    new_weight = lw.math.fma(-rate / correction1, new_mean / denominator, weight * (1 - rate * decay))
+
+    changes = [(weight, new_weight), (mean, new_mean), (square, new_square)]
+    changes += [] if largest_square is None else [(largest_square, bound)]
+    changes += [] if grad_scale is None else [(grad, unscaled)]
+    return tuple([new if found_inf is None else lw.math.where(found_inf == 0, new, old) for old, new in changes])
+
+
+@lw.fuse
+def _counted(steps: Any, found_inf: Any) -> Any:
+    return steps + 1 if found_inf is None else lw.math.where(found_inf == 0, steps + 1, steps)
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW`, with its parameters and its `state_dict`. `differentiable` is not supported.
+
+    Each parameter's count of steps lives on its device. So a step can always be captured in a CUDA graph, and one that
+    a `GradScaler` skips needs no read-back. `foreach`, `fused` and `capturable` change nothing.
+    """
+
+    _step_supports_amp_scaling = True  # so that a GradScaler sets `grad_scale` and `found_inf`
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for weight, own in self.state.items():
+            if "step" in own:
+                own["step"] = own["step"].to(weight.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts of steps are where torch's AdamW would keep them, since it reads them at every step."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            for key in () if group["capturable"] or group["fused"] else group["params"]:
+                if "step" in (own := saved["state"].get(key, {})):
+                    saved["state"][key] = {**own, "step": own["step"].cpu()}
+        return saved
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Gives what `closure` does, which is called first."""
+        with torch.enable_grad():  # type: ignore[no-untyped-call]
+            loss = None if closure is None else closure()
+        # Groups that differ only in their numbers share launches.
+        alike: dict[tuple[torch.device, bool, bool], list[tuple[Group, list[Tensor]]]] = defaultdict(list)
+        for group in self.param_groups:
+            if group["differentiable"]:
+                raise lw.ArgumentError("lw.nn.AdamW is not differentiable; use torch.optim.AdamW for that")
+            for device, weights in _by_device([each for each in group["params"] if each.grad is not None]).items():
+                alike[device, bool(group["amsgrad"]), bool(group["maximize"])].append((group, weights))
+        for kind, groups in alike.items():
+            self._update(groups, *kind)
+        return loss
+
+    def _update(
+        self, groups: Sequence[tuple[Group, list[Tensor]]], device: torch.device, amsgrad: bool, maximize: bool
+    ) -> None:
+        weights = [weight for _, own in groups for weight in own]
+        names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad]
+        states = [self.state[weight] or self._first_state(weight, names) for weight in weights]
+        grads: list[Any] = [weight.grad for weight in weights]
+        steps, *moments = ([state[name] for state in states] for name in ("step", *names))
+        if any(map(Tensor.is_complex, weights)):
+            weights, grads, *moments = map(_as_real, (weights, grads, *moments))
+
+        numbers: Sequence[Any] = _numbers(groups[0][0], device)
+        if len(groups) > 1:
+            numbers = [[] for _ in numbers]
+            for group, own in groups:
+                for listed, number in zip(numbers, _numbers(group, device)):
+                    listed += [number] * len(own)
+        grad_scale, found_inf = (_on(device, getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
+        out = (weights, *moments) if grad_scale is None else (weights, *moments, grads)
+        largest = moments[2] if amsgrad else None
+        _adamw.foreach(weights, grads, *moments[:2], largest, steps, *numbers, maximize, grad_scale, found_inf, out=out)
+        _counted.foreach(steps, found_inf, out=steps)
+
+    def _first_state(self, weight: Tensor, moments: Sequence[str]) -> dict[str, Tensor]:
+        state = {"step": torch.zeros((), dtype=torch.float32, device=weight.device)}
+        self.state[weight] = state = state | {name: torch.zeros_like(weight) for name in moments}
+        return state
+
+
+def _numbers(group: Group, device: torch.device) -> list[Any]:
+    """What `_adamw` takes of a group's options."""
+    rate, decay, eps, *betas = (
+        _on(device, x) for x in (group["lr"], group["weight_decay"], group["eps"], *group["betas"])
+    )
+    logarithms = [beta.log() if isinstance(beta, Tensor) else math.log(beta) if beta else -math.inf for beta in betas]
+    return [rate, decay, eps, *[1 - beta for beta in betas], *logarithms]
+
+
+def _on(device: torch.device, option: Any) -> Any:
+    """A number that kernels on the device can read. That of a tensor on the host costs no wait."""
+    if isinstance(option, Tensor) and not option.is_cpu:
+        return option.to(device).reshape(())
+    return None if option is None else float(option)
+
+
+def _by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor]]:
+    found = defaultdict(list)
+    for tensor in tensors:
+        found[tensor.device].append(tensor)
+    return found
+
+
+def _as_real(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+
+
+# A norm is made of one part for each gradient. `order` names the norms that need no power; for others it is None.
+_ORDERS = {math.inf: "max", -math.inf: "min", 0: "count", 1: "sum", 2: "squares"}
+
+
+@lw.fuse
+def _part_of_norm(grad: Any, order: str | None, power: Any) -> Any:
+    size = abs(grad)
+    if order in ("max", "min"):
+        return (lw.math.max if order == "max" else lw.math.min)(size, None)
+    if order == "count":  # as in torch, this norm counts the gradients that are not all zeros
+        return lw.math.sum(size, None) != 0
+    return lw.math.sum(size * size if order == "squares" else size if order == "sum" else size**power, None)
+
+
+@lw.fuse
+def _norm(parts: Any, order: str | None, power: Any) -> Any:
+    if order in ("max", "min"):
+        return (lw.math.max if order == "max" else lw.math.min)(parts, None)
+    total = lw.math.sum(parts, None)
+    return lw.math.sqrt(total) if order == "squares" else total if order else total ** (1 / power)
+
+
+@lw.fuse
+def _clipped(grad: Any, norm: Any, max_norm: Any) -> Any:
+    return grad * lw.math.minimum(max_norm / (norm + 1e-6), 1)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their norm, as one vector, is at most `max_norm`. Gives the norm that they had.
+
+    It is `torch.nn.utils.clip_grad_norm_`. `foreach` changes nothing, and only `error_if_nonfinite` waits for a device.
+    """
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if isinstance(parameters, GeneratorType) and not listed:
+        warnings.warn("`parameters` is an empty generator, so no gradient is clipped", stacklevel=3)
+    grads = [grad for each in listed if (grad := each.grad) is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    common_type = reduce(torch.promote_types, {grad.dtype for grad in grads})
+    power, by_device = float(norm_type), _by_device(grads)
+    order, precise_type = _ORDERS.get(power), torch.promote_types(common_type.to_real(), torch.float32)
+
+    parts = []
+    for device, own in by_device.items():
+        own = [grad.abs() if grad.is_complex() else grad for grad in own] if common_type.is_complex else own
+        parts.append(
+            _part_of_norm.foreach(own, order, power, out=torch.empty(len(own), dtype=precise_type, device=device))
+        )
+    joined = parts[0] if len(parts) == 1 else torch.cat([part.to(grads[0].device) for part in parts])
+    norm: Tensor = _norm(joined, order, power).reshape(())
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(
+            f"the total norm of order {power} of the gradients is non-finite, so it cannot be clipped; "
+            "set error_if_nonfinite=False to scale them by it anyway"
+        )
+    for device, own in by_device.items():
+        own = _as_real(own) if common_type.is_complex else own
+        _clipped.foreach(own, norm.to(device), _on(device, max_norm), out=own)
+    return norm.to(common_type.to_real())
