@@ -154,7 +154,7 @@ def test_values_reduced_over_all_axes_give_one_for_each_array(device):
 
 
 def test_reduced_results_may_go_to_one_array(device):
-    xs, out = [*draw(SHAPES, np.int16), draw([(9, 8)], np.int16)[0].T], Guarded((18,), np.int64)
+    xs, out = [*draw(SHAPES, np.int16), draw([(9, 8)], np.int16)[0][:, ::3]], Guarded((18,), np.int64)
     out.array[:] = -1
     sum_of_squares.foreach(xs, out=out.array[::2])
     assert_array_equal(out.checked().reshape(9, 2), [((x.astype(int) ** 2).sum(), -1) for x in xs])
@@ -166,6 +166,13 @@ def test_a_sum_is_accurate_and_depends_on_its_own_array_alone(device):
     _, among, misaligned = sum_of_squares.foreach([x[:20000], x, placed(x, 4)])
     assert alone == among == misaligned
     assert abs(alone - (x * x).sum(dtype=float)) <= 4 * np.spacing(alone)
+
+
+def test_other_formulas_are_planned_for_each_position(device):
+    m, xs = lw.math, draw([(3, 5), (40,), (2, 3, 4)])
+    centred, columns = lw.fuse(lambda x: x - m.max(x, None)), lw.fuse(lambda x: m.sum(x, 0) + 1)
+    assert_lists_equal(centred.foreach(xs), [x - x.max() for x in xs])
+    assert_lists_equal(columns.foreach(xs), [x.sum(0, keepdims=True) + 1 for x in xs])
 
 
 def test_mistakes_are_refused_before_any_write():

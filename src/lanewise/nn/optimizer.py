@@ -86,7 +86,7 @@ class AdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Gives what `closure` does, which is called first."""
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = None if closure is None else closure()
         # Groups that differ only in their numbers share launches.
         alike: dict[tuple[torch.device, bool, bool], list[tuple[Group, list[Tensor]]]] = defaultdict(list)

@@ -48,12 +48,13 @@ class OverlapCheck:
         """Each (output slot, input slot) that are one view."""
         if (separation := self._separation) and separation.holds(addresses):
             return separation.aliases
-        aliases = APART
+        in_place: list[tuple[int, int]] = []
         for slot, other, low, high in self._neighbours(addresses) if self.pairs is None else self.pairs:
             if low < addresses[other] - addresses[slot] < high:
                 case = slot, other, addresses[other] - addresses[slot]
                 found = self._cleared.get(case)
-                aliases |= self._clear(*case) if found is None else found
+                in_place += self._clear(*case) if found is None else found
+        aliases = frozenset(in_place) if in_place else APART
         if self.pairs is None or len(self.pairs) > MANY_PAIRS:
             self._separation = Separation(addresses, self._spans, self._outputs, aliases)
         return aliases

@@ -55,8 +55,13 @@ def plan_batch(batch: Batch, traits: Traits, plan: Callable[[Problem, Traits], S
     """What is no piece goes to `plan`, or shares launches of the copy kernel if it is a plain map."""
     pieces: dict[Form, list[_Piece]] = defaultdict(list)
     maps, others = [], []
+    # A position of one element could take any input as a run or as broadcast. It follows a longer one, to join it.
+    longer = next((problem for problem in batch.problems if prod(problem.shape) > 1), None)
+    singles = _broadcast_inputs(longer) if longer else batch.shared
     for problem in batch.problems:
-        if found := _as_piece(problem, batch.shared):
+        if found := _as_piece(
+            problem, batch.shared, _broadcast_inputs(problem) if prod(problem.shape) > 1 else singles
+        ):
             pieces[found[0]].append(found[1])
         elif _is_plain(problem) and not (problem.needs_groups or problem.has_reduced_results):
             maps.append(as_map(problem))
@@ -76,7 +81,18 @@ def _is_plain(problem: Problem) -> bool:
     return are_terms and all(type(output) is Store for output in problem.outputs) and not problem.is_indexed
 
 
-def _as_piece(problem: Problem, shared: frozenset[int]) -> tuple[Form, _Piece] | None:
+def _broadcast_inputs(problem: Problem) -> frozenset[int]:
+    """The places of those that have one element for all indices."""
+    views = {place: given for place, given in enumerate(problem.inputs) if isinstance(given, View)}
+    return frozenset([place for place, view in views.items() if not any(_strides(view))])
+
+
+def _strides(view: View) -> tuple[int, ...]:
+    """Without those of axes of extent 1, which mean nothing."""
+    return tuple([axis[0][1] for axis, extent in zip(view.digits, view.shape) if extent != 1])
+
+
+def _as_piece(problem: Problem, shared: frozenset[int], singles: frozenset[int]) -> tuple[Form, _Piece] | None:
     if not _is_plain(problem) or problem.formula.coordinates:
         return None
     inputs = {place: given for place, given in enumerate(problem.inputs) if isinstance(given, View)}
@@ -89,18 +105,11 @@ def _as_piece(problem: Problem, shared: frozenset[int]) -> tuple[Form, _Piece] |
     computation = _over_one_axis(typed(problem), moving, tuple([bool(store.axes) for store in stores]))
     if computation is None or any(store.axes and store.view.size != 1 for store in stores):
         return None
-
-    def strides_of(view: View) -> tuple[int, ...]:
-        return tuple([view.digits[axis][0][1] for axis in moving])
-
-    # A lone element of a list counts as a run, so that it joins the longer ones.
-    are_single = {
-        place: not any(strides_of(view)) if size > 1 else place in shared and (size == 1 or not any(strides_of(view)))
-        for place, view in inputs.items()
-    }
-    runs = [view for place, view in inputs.items() if not are_single[place]]
+    if not size:  # whatever its strides, an empty array has no element to read
+        singles = frozenset()
+    runs = [view for place, view in inputs.items() if place not in singles]
     runs += [store.view for store in stores if not store.axes]
-    orders = set(map(strides_of, runs))
+    orders = set(map(_strides, runs))
     if size and not (len(orders) == 1 and _is_dense(orders.pop(), [shape[axis] for axis in moving])):
         return None
     if not runs or not (size or computation.formula.has_statistics):
@@ -108,7 +117,7 @@ def _as_piece(problem: Problem, shared: frozenset[int]) -> tuple[Form, _Piece] |
     numbers = {place: given.position for place, given in enumerate(problem.inputs) if isinstance(given, Scalar)}
     form = Form(
         computation,
-        tuple([Access(view.dtype.raw, are_single[place], place in shared) for place, view in inputs.items()]),
+        tuple([Access(view.dtype.raw, place in singles, place in shared) for place, view in inputs.items()]),
         tuple([Access(store.view.dtype.raw, bool(store.axes)) for store in stores]),
         tuple([place in shared for place in numbers]),
     )

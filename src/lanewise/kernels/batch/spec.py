@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.tables import SINGLE, Table
-from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.core.dtypes import F32, F64, POINTER, S64, DType, named
 from lanewise.formula.evaluation import Evaluation
+from lanewise.formula.promotion import COMPARISONS
 from lanewise.formula.tracing import STATISTICS
 from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
@@ -62,6 +63,17 @@ class Piece:
         typed = self._form.typed
         given = {typed.input_positions[at]: value for at, value in (self.singles | runs).items()}
         return Evaluation(typed, given | dict(zip(typed.number_positions, self.numbers)))
+
+    def compute_invariants(self) -> None:
+        """The float steps that are the same for the whole piece, ahead of any loop, which then shares their values."""
+        typed, evaluation = self._form.typed, self.evaluation({})
+        of_runs = {typed.input_positions[at] for at, access in enumerate(self._form.inputs) if not access.is_single}
+        varying: set[int] = set()
+        for place, (operation, operands, attribute, axes) in enumerate(typed.formula.steps):
+            if axes or (operation == "argument" and attribute in of_runs) or varying.intersection(operands):
+                varying.add(place)
+            elif operands and operation not in COMPARISONS and attribute in (F32.name, F64.name):
+                evaluation.real(place, named(str(attribute)))
 
     def runs_from(self, start: Value) -> tuple[dict[int, Value], dict[int, Value]]:
         """The address of an element in each input and each output that is a run."""

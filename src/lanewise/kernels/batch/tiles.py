@@ -80,6 +80,7 @@ class _Tile:
         self._piece, start = Piece(form, table), number.to(S64) * shape.size
         self._count = ir.minimum(self._piece.size - start, shape.size).to(U32)
         self._inputs, self._outputs = self._piece.runs_from(start)
+        self._piece.compute_invariants()
 
     def map_on_cpu(self) -> None:
         form = self._form
