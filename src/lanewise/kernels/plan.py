@@ -2,6 +2,7 @@
 
     there is a batch of problems              batch/, or where that declines, each as below
     the output is selected                    sort/
+    the formula has a cumulative sum          scan/
     a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
     a result needs a statistic or a scale     rows/
     the input is joined, or the output split  concat/, or where that declines, a copy for each piece
@@ -60,6 +61,10 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         return _plan_joined(problem, joined, traits)
     if problem.has_reduced_results and (parts := _parts_of(problem)) != [problem]:
         return Schedule.chain([plan(part, traits) for part in parts])
+    if problem.formula.has_scans:
+        from lanewise.kernels.scan.planner import plan_scans
+
+        return plan_scans(problem, traits, plan)
     if is_indexed:
         schedule = plan_indexed(problem, traits)
     elif problem.needs_groups:

@@ -1,0 +1,72 @@
+"""A formula inside a kernel that adds up its terms itself, as scans and combining writes do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lanewise import ir
+from lanewise.core.dtypes import BF16, F16, F64, DType
+from lanewise.core.traits import Traits
+from lanewise.formula.evaluation import Evaluation
+from lanewise.formula.tracing import SCANS, STATISTICS
+from lanewise.formula.typed import TypedFormula
+from lanewise.ir import Number, Value
+
+
+def accumulated_steps(typed: TypedFormula) -> list[int]:
+    """The places of the scans or statistics. No term of one may need another."""
+    return [place for place, step in enumerate(typed.formula.steps) if step.operation in (*SCANS, *STATISTICS)]
+
+
+def accumulator_types(typed: TypedFormula, traits: Traits) -> list[DType]:
+    """Sums of f32 are kept in f64, so that a million terms do not drift."""
+    dtypes = [typed.statistic_type(place) for place in accumulated_steps(typed)]
+    return [F64 if dtype.is_float and traits.has_f64 else dtype for dtype in dtypes]
+
+
+def short_sum_types(typed: TypedFormula, traits: Traits) -> list[DType]:
+    """For sums of a few dozen terms, whose error in f32 a 16-bit result does not show."""
+    if set(typed.outputs) <= {F16, BF16}:
+        return [typed.statistic_type(place) for place in accumulated_steps(typed)]
+    return accumulator_types(typed, traits)
+
+
+def number_arguments(positions: Sequence[int]) -> dict[str, Sequence[Number]]:
+    return {f"number_{order}": (Number(position),) for order, position in enumerate(positions)}
+
+
+def read_numbers(typed: TypedFormula) -> list[Value]:
+    return [ir.parameter(f"number_{order}", dtype) for order, dtype in enumerate(typed.number_types)]
+
+
+class _Arguments(dict[int, Value]):
+    def __init__(self, typed: TypedFormula, load: Callable[[int], Value]) -> None:
+        self._typed, self._load = typed, load
+
+    def __missing__(self, position: int) -> Value:
+        typed = self._typed
+        if position in typed.input_positions:
+            return self.setdefault(position, self._load(typed.input_positions.index(position)))
+        return read_numbers(typed)[typed.number_positions.index(position)]
+
+
+class Elements:
+    """The formula at `width` places. `load` gives the raw bits of an input by its number, when that is first needed."""
+
+    def __init__(self, typed: TypedFormula, width: int, load: Callable[[int], Value]) -> None:
+        self._typed, self._width = typed, width
+        self._evaluation = Evaluation(typed, _Arguments(typed, load))
+
+    def terms(self) -> list[Value]:
+        """What each of the accumulated steps takes from here."""
+        return [self._spread(self._evaluation.statistic_term(place)) for place in accumulated_steps(self._typed)]
+
+    def results(self, totals: Sequence[Value]) -> list[Value]:
+        """The raw bits of each output, given the value of each accumulated step."""
+        typed = self._typed
+        for place, total in zip(accumulated_steps(typed), totals):
+            self._evaluation.supply(place, total.to(typed.statistic_type(place)))
+        return [self._spread(self._evaluation.bits(*stored)) for stored in zip(typed.formula.results, typed.outputs)]
+
+    def _spread(self, value: Value) -> Value:
+        return ir.fit(value, value.dtype, self._width)

@@ -1,0 +1,216 @@
+"""A CPU's scans.
+
+Along memory, a vector is scanned by shifts and adds, and the sum so far is added to it. A row is cut into *parts* of a
+fixed length, each of which starts from the totals of those before it. So it makes no difference to the bits whether one
+task takes the whole row in one pass, or many tasks share it after a launch that finds those totals.
+
+Across memory, a task keeps the sums of some columns in a buffer, and goes down them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Literal, TypeAlias
+
+from lanewise import ir
+from lanewise.blocks.cursors import Cursor, each_vector, read_parameters
+from lanewise.blocks.scratch import Scratch
+from lanewise.core.dtypes import POINTER, S64
+from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import Traits
+from lanewise.ir import Kernel, Launch, Schedule, Value
+from lanewise.kernels.accumulation import Elements, accumulator_types, read_numbers
+from lanewise.kernels.scan.operands import RowScan, Signature
+
+PART = 1 << 14
+_TASK_ELEMENTS = 1 << 15
+_TASKS_PER_CORE = 4
+_LEAST_SHARING_CORES = 3  # of a row, which is then read twice
+_MOST_COLUMNS, _LEAST_COLUMNS = 2048, 64  # of a task
+_SHORT_LENGTH = 16
+_FEW_COLUMNS = 4
+
+# A task takes whole rows, in the simplest way that their length allows. Or it stores, or reads, the totals of parts.
+Role: TypeAlias = Literal["singly", "one_part", "all_parts", "store", "read"]
+
+
+def plan_cpu(scan: RowScan, traits: Traits) -> Schedule:
+    if not scan.is_across:
+        return _plan_along(scan, 1, traits)
+    columns = scan.rows.extents[0]
+    if columns < _FEW_COLUMNS:
+        return _plan_along(scan._replace(is_across=False), columns, traits)
+    return _plan_across(scan, traits)
+
+
+def _signature(scan: RowScan) -> Signature:
+    return scan.signature(lambda array: (scan.pattern(array), array.dtype.bytes))
+
+
+def _work(scan: RowScan) -> int:
+    return scan.rows.size * sum(array.dtype.bytes for array in scan.arrays)
+
+
+def _plan_along(scan: RowScan, together: int, traits: Traits) -> Schedule:
+    """So many rows share their cache lines, and must not go to different tasks."""
+    length, count, scratch = scan.rows.length, scan.rows.count, Scratch()
+    parts, bundles = ceil_divide(length, PART), count // together
+    is_shared = parts > _TASKS_PER_CORE and bundles * _LEAST_SHARING_CORES <= traits.processors
+    task_parts = ceil_divide(parts * bundles, _TASKS_PER_CORE * traits.processors) if is_shared else parts
+    task_rows, row_tasks = round_up(ceil_divide(_TASK_ELEMENTS, length), together), ceil_divide(parts, task_parts)
+    totals = scratch.take(8 * len(accumulator_types(scan.typed, traits)) * count * parts * is_shared)
+    arguments = scan.arguments()
+    arguments.update(task_shape=(task_rows, task_parts, row_tasks), totals=(totals,))
+    tasks, detail = ceil_divide(count, task_rows) * row_tasks, f"{row_tasks} tasks a row"
+    roles: list[Role] = ["singly" if length < _SHORT_LENGTH else "one_part" if parts == 1 else "all_parts"]
+    if is_shared:
+        roles = ["store", "read"]
+        scratch.count_pass(scan.input_bytes)
+    specs = [ScanAlong(_signature(scan), role) for role in roles]
+    return scratch.schedule(Launch(spec, tasks, arguments, work=_work(scan), detail=detail) for spec in specs)
+
+
+def _plan_across(scan: RowScan, traits: Traits) -> Schedule:
+    length, extent = scan.rows.length, scan.rows.extents[0]
+    matrices = scan.rows.count // extent
+    share = round_up(ceil_divide(extent, ceil_divide(traits.processors, matrices)), _LEAST_COLUMNS)
+    columns = min(share, _MOST_COLUMNS)
+    task_matrices, across = max(_TASK_ELEMENTS // (length * extent), 1), ceil_divide(extent, columns)
+    arguments = scan.arguments() | {"task_shape": (task_matrices, columns, across, extent, matrices)}
+    tasks, detail = ceil_divide(matrices, task_matrices) * across, f"a task goes down {min(columns, extent)} columns"
+    return Schedule((Launch(ScanAcross(_signature(scan)), tasks, arguments, work=_work(scan), detail=detail),))
+
+
+def _read_parameters(signature: Signature) -> None:
+    typed, inputs, outputs, reader = signature
+    read_parameters((*inputs, *outputs), reader.modes)
+    read_numbers(typed)
+    ir.parameter("length", reader.dtype)
+
+
+def _vector_width() -> int:
+    return max(ir.traits().vector_bytes // 4, 4)
+
+
+def _scanned(vector: Value, is_from_end: bool) -> Value:
+    """Sklansky's scan, whose early steps stay within the halves of a register, where shuffles are cheap."""
+    zeros, width = ir.constant(0, vector.dtype, vector.width), vector.width
+    for half in (1 << level for level in range(width.bit_length() - 1)):
+        if is_from_end:
+            sources = [width + lane if lane & half else lane & -half | half for lane in range(width)]
+        else:
+            sources = [(lane & -half) - 1 if lane & half else width + lane for lane in range(width)]
+        vector = vector + ir.permute([vector, zeros], sources)
+    return vector
+
+
+@dataclass(frozen=True)
+class ScanAlong:
+    signature: Signature
+    role: Role
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("scan_along", traits) as builder:
+            _read_parameters(self.signature)
+            task_rows, task_parts, row_tasks = ir.parameters("task_shape", S64, 3)
+            task, rows = ir.block_index().to(S64), ir.parameter("rows", self.signature.reader.dtype).to(S64)
+            first_row, first_part = task // row_tasks * task_rows, task % row_tasks * task_parts
+            with ir.count(first_row, ir.minimum(first_row + task_rows, rows)) as row:
+                self._scan_parts(row, first_part, first_part + task_parts)
+        return builder.finish()
+
+    def _scan_parts(self, row: Value, first: Value, stop: Value) -> None:
+        reader, dtypes = self.signature.reader, accumulator_types(self.signature.typed, ir.traits())
+        length, digits = ir.parameter("length", reader.dtype).to(S64), reader.digits(row)
+        if self.role in ("singly", "one_part"):
+            self._scan_part(digits, length, ir.constant(0, S64), [ir.constant(0, dtype) for dtype in dtypes])
+            return
+        parts, carries = (length + PART - 1) // PART, [ir.Variable(ir.constant(0, dtype)) for dtype in dtypes]
+
+        def entry(part: Value, scan: int) -> Value:
+            return ir.advance(ir.parameter("totals", POINTER), (row * parts + part) * len(dtypes) + scan, S64)
+
+        if self.role == "read":
+            with ir.count(0, first) as part:
+                for scan, carry in enumerate(carries):
+                    carry.set(carry.get() + ir.load(entry(part, scan), 0, dtypes[scan]))
+        with ir.count(first, ir.minimum(stop, parts)) as part:
+            totals = self._scan_part(digits, length, part * PART, [carry.get() for carry in carries])
+            # A part that is not whole is the last, and carries nothing on.
+            with ir.when(part + 1 < parts):
+                for scan, (carry, lanes) in enumerate(zip(carries, totals)):
+                    total = reduce(add, lanes.elements())
+                    if self.role == "store":
+                        ir.store(entry(part, scan), 0, total)
+                    else:
+                        carry.set(carry.get() + total)
+
+    def _scan_part(self, digits: Sequence[Value], length: Value, start: Value, carries: list[Value]) -> list[Value]:
+        """Gives the total of each lane of its whole vectors."""
+        typed, inputs, outputs, _ = self.signature
+        is_from_end = self.signature.is_from_end
+        sums = [ir.Variable(carry) for carry in carries]
+        totals = [ir.Variable(ir.constant(0, carry.dtype, _vector_width())) for carry in carries]
+
+        def visit(done: Value, width: int) -> None:
+            position = length - start - done - width if is_from_end else start + done
+            elements = Elements(typed, width, lambda number: Cursor(inputs[number], digits, position).load(width))
+            terms = [term.to(carry.dtype) for term, carry in zip(elements.terms(), carries)]
+            for total, term in zip(totals, terms if width > 1 else ()):
+                total.set(total.get() + term)
+            if self.role == "store":
+                return
+            scans = [(_scanned(term, is_from_end), before.get()) for term, before in zip(terms, sums)]
+            for (scanned, before), running in zip(scans, sums):
+                running.set(before + scanned[0 if is_from_end else -1])
+            for access, result in zip(outputs, elements.results([scanned + before for scanned, before in scans])):
+                Cursor(access, digits, position).store(result)
+
+        each_vector(ir.minimum(length - start, PART), (1,) if self.role == "singly" else (_vector_width(), 1), visit)
+        return [total.get() for total in totals]
+
+
+@dataclass(frozen=True)
+class ScanAcross:
+    signature: Signature
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("scan_across", traits) as builder:
+            _read_parameters(self.signature)
+            task_matrices, columns, across, extent, matrices = ir.parameters("task_shape", S64, 5)
+            task = ir.block_index().to(S64)
+            first_matrix, first_column = task // across * task_matrices, task % across * columns
+            with ir.count(first_matrix, ir.minimum(first_matrix + task_matrices, matrices)) as matrix:
+                digits = self.signature.reader.digits(matrix * extent + first_column)
+                self._go_down(digits, ir.minimum(extent - first_column, columns))
+        return builder.finish()
+
+    def _go_down(self, digits: Sequence[Value], columns: Value) -> None:
+        typed, inputs, outputs, reader = self.signature
+        length = ir.parameter("length", reader.dtype).to(S64)
+        buffers = [(ir.shared_memory(_MOST_COLUMNS * 8), dtype) for dtype in accumulator_types(typed, ir.traits())]
+
+        def clear(column: Value, width: int) -> None:
+            for buffer, dtype in buffers:
+                ir.store(buffer, column, ir.constant(0, dtype, width))
+
+        each_vector(columns, (_vector_width(), 1), clear)
+        with ir.count(0, length) as done:
+            position = length - 1 - done if self.signature.is_from_end else done
+
+            def visit(column: Value, width: int) -> None:
+                here = [digits[0].to(S64) + column, *digits[1:]]
+                elements = Elements(
+                    typed, width, lambda number: Cursor(inputs[number], here, position, True).load(width)
+                )
+                sums = []
+                for (buffer, dtype), term in zip(buffers, elements.terms()):
+                    sums.append(ir.load(buffer, column, dtype, width) + term.to(dtype))
+                    ir.store(buffer, column, sums[-1])
+                for access, result in zip(outputs, elements.results(sums)):
+                    Cursor(access, here, position, True).store(result)
+
+            each_vector(columns, (_vector_width(), 1), visit)

@@ -1,0 +1,276 @@
+"""A GPU's scan of rows that cross memory, as the columns of a row-major matrix do. Here they are called columns.
+
+A thread holds a vector of neighbouring columns, and a *run* of positions down them. Short columns, and those that are
+enough to fill the GPU, need no more: each thread goes down its own. Others are cut into tiles:
+
+    1. each thread adds up its run, and leaves the sums in shared memory;
+    2. a few lanes take each column, scan its sums, and find what earlier tiles carry in;
+    3. each thread scans its run from there.
+
+A tile that holds whole lines of a narrow matrix is contiguous, and is staged.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import accumulate
+from math import gcd
+from operator import add
+
+from lanewise import ir
+from lanewise.blocks.collectives import SUM, warp_scan
+from lanewise.blocks.cursors import Access, Cursor, Pattern, aligned_width
+from lanewise.blocks.rows import Arguments, RowArray
+from lanewise.core.dtypes import S32, S64, U8, U32, DType
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
+from lanewise.core.traits import Traits
+from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
+from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types
+from lanewise.kernels.scan.carries import Carries, plan_tiles
+from lanewise.kernels.scan.operands import RowScan, Signature
+from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts
+
+THREADS = 256
+TILE_COLUMNS = 32
+RUN_WORDS = 32
+STAGED_RUN = 16
+RESIDENT_THREADS = 0
+SHORT_LENGTH = 64
+FILLING_THREADS = 512  # for each multiprocessor
+_WIDEST_VECTOR = 8
+_MOST_SHARED_BYTES = 44 << 10
+
+
+def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
+    length, count, threads = scan.rows.length, scan.rows.count, min(THREADS, traits.block_threads)
+    room, sum_bytes = min(_MOST_SHARED_BYTES, traits.shared_bytes), 8 * len(accumulator_types(scan.typed, traits))
+    threads = max(min(threads, floor_power_of_two(room // sum_bytes)), traits.warp_size)
+    is_short = length <= SHORT_LENGTH
+    is_narrow = not is_short and scan.rows.extents == (count,) and count < TILE_COLUMNS
+    widest = min(floor_power_of_two(max(room // (threads * sum_bytes), 1)), _WIDEST_VECTOR)
+    width = 1 if is_narrow else aligned_width(scan.rows, scan.arrays, widest)
+    words = sum(ceil_divide(width * array.dtype.bytes, 4) for array in scan.inputs)
+    run = STAGED_RUN if is_narrow else floor_power_of_two(max(RUN_WORDS // max(words, 1), 2))
+    staged_bytes = sum(buffer_bytes(array.dtype, threads, run, 1) for array in scan.arrays)
+    may_stage = is_narrow and staged_bytes + threads * sum_bytes <= room
+
+    def access(array: RowArray) -> tuple[Pattern, int]:
+        if may_stage and scan.pattern(array) == "dense" and array.step == count:
+            return "staged_tile", array.dtype.bytes if array.misalignment else VECTOR_BYTES
+        return scan.pattern(array), width * array.dtype.bytes
+
+    signature = scan.signature(access)
+    if is_short or (traits.has_f64 and count // width >= FILLING_THREADS * traits.processors):
+        spec, blocks = ScanWholeColumns(signature, threads, width, min(run, 8)), ceil_divide(count // width, threads)
+        return Schedule((Launch(spec, blocks, scan.arguments(), detail=f"a thread goes down {width} columns"),))
+
+    columns = ceil_power_of_two(count) if is_narrow else max(TILE_COLUMNS, 8 * width)
+    columns = min(columns, threads // 2)
+    shape = _Shape(threads, columns, width, run, min(threads // columns, traits.warp_size))
+    tiles, across = ceil_divide(length, shape.height), ceil_divide(count, columns)
+
+    def launch(carries: Carries, arguments: Arguments) -> Launch:
+        return Launch(
+            ScanColumnTiles(signature, shape, carries),
+            across * tiles,
+            scan.arguments() | {"tiles_across": ir.pack_radices([across])} | arguments,
+            detail=f"tiles of {columns} columns by {shape.height}; {tiles} tiles a column",
+        )
+
+    return plan_tiles(scan, tiles, shape.lanes, traits, launch, plan_columns)
+
+
+@dataclass(frozen=True)
+class ScanWholeColumns:
+    signature: Signature
+    threads: int
+    width: int
+    run: int
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("scan_whole_columns", traits, self.threads) as builder:
+            reader = self.signature.reader
+            column = (
+                ir.block_index().to(reader.dtype) * self.threads + ir.thread_index().to(reader.dtype)
+            ) * self.width
+            with ir.when(column < ir.parameter("rows", reader.dtype)):
+                self._go_down(reader.digits(column), ir.parameter("length", reader.dtype).to(S64))
+        return builder.finish()
+
+    def _go_down(self, digits: list[Value], length: Value) -> None:
+        typed, inputs, outputs, _ = signature = self.signature
+        sums = [ir.Variable(ir.constant(0, dtype, self.width)) for dtype in accumulator_types(typed, ir.traits())]
+        with ir.count(0, length, self.run) as done:
+            position = length - 1 - done if signature.is_from_end else done
+            remaining = ir.minimum(length - done, self.run).to(S32)
+            places = [(remaining > turn, -turn if signature.is_from_end else turn) for turn in range(self.run)]
+            sources, targets = ([Cursor(each, digits, position, True) for each in side] for side in (inputs, outputs))
+            loaded = [[source.load(self.width, *place) for source in sources] for place in places]
+            for place, values in zip(places, loaded):
+                elements = Elements(typed, self.width, values.__getitem__)
+                for total, term in zip(sums, elements.terms()):
+                    total.set((earlier := total.get()) + term.to(earlier.dtype))
+                for target, result in zip(targets, elements.results([total.get() for total in sums])):
+                    target.store(result, *place)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    threads: int
+    columns: int  # of a tile
+    width: int  # of a thread's vector
+    run: int
+    lanes: int  # that scan a column's sums
+
+    @property
+    def depth(self) -> int:
+        """How many threads lie down a column."""
+        return self.threads * self.width // self.columns
+
+    @property
+    def height(self) -> int:
+        return self.depth * self.run
+
+
+@dataclass(frozen=True)
+class ScanColumnTiles:
+    signature: Signature
+    shape: _Shape
+    carries: Carries
+
+    def build(self, traits: Traits) -> Kernel:
+        threads = self.shape.threads
+        with ir.building("scan_column_tiles", traits, threads, RESIDENT_THREADS // threads) as builder:
+            tile = _Tile(self.signature, self.shape)
+            loaded = tile.load()
+            starts = self._sums_before_run(tile, loaded)
+            if self.carries.role != "store":
+                self._scan_run(tile, loaded, starts)
+        return builder.finish()
+
+    def _terms(self, elements: Elements, exists: Value) -> list[Value]:
+        """The junk beyond a column's end reaches a sum that is stored only if the scan starts there."""
+        terms = [ir.select(exists, term, 0) if self.signature.is_from_end else term for term in elements.terms()]
+        return [term.to(dtype) for term, dtype in zip(terms, short_sum_types(self.signature.typed, ir.traits()))]
+
+    def _sums_before_run(self, tile: _Tile, loaded: list[list[Value]]) -> list[Value]:
+        typed, width, own = self.signature.typed, self.shape.width, ir.thread_index() * self.shape.width
+        terms = [
+            self._terms(Elements(typed, width, values.__getitem__), exists)
+            for values, (exists, _) in zip(loaded, tile.places)
+        ]
+        tables = [
+            (ir.shared_memory(self.shape.threads * width * dtype.bytes), dtype, width * dtype.bytes)
+            for dtype in accumulator_types(typed, ir.traits())
+        ]
+        for (table, dtype, size), run in zip(tables, zip(*terms)):
+            ir.store(table, own, reduce(add, run).to(dtype), alignment=gcd(size, VECTOR_BYTES))
+        ir.barrier()
+        for number, (table, dtype, _) in enumerate(tables):
+            self._scan_sums(tile, number, table, dtype)
+        ir.barrier()
+        return [ir.load(table, own, dtype, width, alignment=gcd(size, VECTOR_BYTES)) for table, dtype, size in tables]
+
+    def _scan_sums(self, tile: _Tile, scan: int, table: Value, dtype: DType) -> None:
+        """Replace each run's sum by that of all that comes before the run."""
+        shape, thread = self.shape, ir.thread_index()
+        column, share = thread // shape.lanes, shape.depth // shape.lanes
+        row, exists = tile.column(column)
+        entries = [(thread % shape.lanes * share + each) * shape.columns + column for each in range(share)]
+        sums = [ir.load(table, entry, dtype, mask=exists) for entry in entries]
+        before, total = warp_scan(reduce(add, sums), SUM, shape.lanes)
+        if self.carries.role != "none":
+            before = self.carries.exchange(scan, total, row, tile.order, shape.lanes, exists) + before
+        for entry, start in zip(entries, accumulate(sums[:-1], initial=before)):
+            ir.store(table, entry, start, mask=exists)
+
+    def _scan_run(self, tile: _Tile, loaded: list[list[Value]], starts: list[Value]) -> None:
+        typed = self.signature.typed
+        starts = [start.to(dtype) for start, dtype in zip(starts, short_sum_types(typed, ir.traits()))]
+        sums: list[Value] = []
+        for values, place in zip(loaded, tile.places):
+            elements = Elements(typed, self.shape.width, partial(_afresh, values))
+            terms = self._terms(elements, place[0])
+            sums = list(map(add, sums, terms)) if sums else terms
+            tile.store(elements.results(list(map(add, starts, sums))), *place)
+        tile.drain()
+
+
+def _afresh(values: list[Value], number: int) -> Value:
+    """Else the compiler would keep the widened terms while the tile waits, in up to four times the registers."""
+    value = values[number]
+    if value.width * value.dtype.bytes % 4:
+        return value
+    return ir.opaque(value.bits_as(U32)).bits_as(value.dtype)
+
+
+class _Tile:
+    """A block's elements, and this thread's run of them. A scan from the end takes tiles and runs backwards."""
+
+    def __init__(self, signature: Signature, shape: _Shape) -> None:
+        self._signature, self._shape, reader = signature, shape, signature.reader
+        across, self.order = ir.digits(ir.block_index(), "tiles_across")
+        self._first_column, self._count = across.to(reader.dtype) * shape.columns, ir.parameter("rows", reader.dtype)
+        own = ir.thread_index() * shape.width
+        self._column, has_column = self.column(own % shape.columns)
+
+        place, turn, order = self.order, own // shape.columns, list(range(shape.run))
+        if signature.is_from_end:
+            place, turn, order = ir.parameter("tiles", U32) - 1 - place, shape.depth - 1 - turn, order[::-1]
+        self._start, self._first = place.to(S64) * shape.height, turn * shape.run
+        self._length = ir.minimum(ir.parameter("length", reader.dtype).to(S64) - self._start, shape.height).to(U32)
+        remaining = ir.select(has_column, (self._length - self._first).to(S32), 0)
+        self.places = [(remaining > later, later) for later in order]
+
+        starts, size = buffer_starts((*signature.inputs, *signature.outputs), shape.threads, shape.run)
+        memory = ir.shared_memory(size)
+        self._buffers = {
+            access: self._buffer(access, ir.advance(memory, starts[access.name], U8))
+            for access in (*signature.inputs, *signature.outputs)
+            if access.is_staged
+        }
+
+    def column(self, within: Value) -> tuple[Value, Value]:
+        """The number of one of the tile's columns, and whether it exists."""
+        column = self._first_column + within.to(self._count.dtype)
+        return column, column < self._count
+
+    def load(self) -> list[list[Value]]:
+        """The inputs at each place of the run."""
+        inputs = self._signature.inputs
+        if staged := [self._buffers[access] for access in inputs if access.is_staged]:
+            for buffer in staged:
+                buffer.fill()
+            ir.await_copies()
+            ir.barrier()
+        return [[self._load(access, *place) for access in inputs] for place in self.places]
+
+    def store(self, results: list[Value], exists: Value, later: int) -> None:
+        for access, result in zip(self._signature.outputs, results):
+            if access.is_staged:
+                self._buffers[access].store(self._element(later), result, exists)
+            else:
+                self._cursor(access).store(result, exists, later)
+
+    def drain(self) -> None:
+        if staged := [self._buffers[access] for access in self._signature.outputs if access.is_staged]:
+            ir.barrier()
+            for buffer in staged:
+                buffer.drain()
+
+    def _load(self, access: Access, exists: Value, later: int) -> Value:
+        if access.is_staged:
+            return self._buffers[access].load(self._element(later))
+        return self._cursor(access).load(self._shape.width, exists, later)
+
+    def _cursor(self, access: Access) -> Cursor:
+        return Cursor(access, self._signature.reader.digits(self._column), self._start + self._first.to(S64), True)
+
+    def _element(self, later: int) -> Value:
+        return (self._first + later) * self._count.to(U32) + self._column.to(U32)
+
+    def _buffer(self, access: Access, memory: Value) -> Buffer:
+        shape, pointer = self._shape, Cursor(access, [self._first_column], self._start, True).pointer()
+        stretch = Stretch(pointer, self._length * self._count.to(U32), ir.thread_index(), shape.threads)
+        return Buffer(access, memory, stretch, shape.run, shape.run * shape.columns)

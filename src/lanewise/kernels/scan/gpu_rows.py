@@ -1,0 +1,214 @@
+"""A GPU's scan of rows that lie along memory.
+
+A tile is a part of a long row, or several short rows. It is staged in shared memory, where each thread has a *run* of
+neighbouring elements:
+
+    1. each thread adds up its run;
+    2. the threads of a row scan those sums, and the first warp finds what earlier tiles carry in;
+    3. each thread reads its run again, so that it holds no registers while it waits, and scans it from there;
+    4. the results take the inputs' place in shared memory, and leave in whole vectors.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from lanewise import ir
+from lanewise.blocks.accumulation import pairwise_total
+from lanewise.blocks.collectives import SUM, Scan
+from lanewise.blocks.cursors import Access, Cursor, Pattern
+from lanewise.blocks.rows import Arguments, RowArray
+from lanewise.core.dtypes import S32, S64, U8, U32
+from lanewise.core.integers import ceil_divide, ceil_power_of_two
+from lanewise.core.traits import Traits
+from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
+from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types
+from lanewise.kernels.scan.carries import Carries, plan_tiles
+from lanewise.kernels.scan.operands import RowScan, Signature
+from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts
+
+THREADS = 256
+RUN_BYTES = 64
+LONGEST_RUN = 32
+RESIDENT_THREADS = 0
+_MOST_SHARED_BYTES = 44 << 10
+
+
+def plan_rows(scan: RowScan, traits: Traits) -> Schedule:
+    length, count = scan.rows.length, scan.rows.count
+    threads, run, may_stage = _tile_shape(scan, traits)
+    row_threads = min(ceil_power_of_two(ceil_divide(length, run)), threads)
+    tiles, tile_rows = ceil_divide(length, threads * run), threads // row_threads
+
+    def access(array: RowArray) -> tuple[Pattern, int]:
+        if scan.pattern(array) != "dense" or not may_stage or run * array.dtype.bytes < VECTOR_BYTES:
+            return scan.pattern(array), array.dtype.bytes
+        is_contiguous = tile_rows == 1 or count == 1 or array.strides == (length,)
+        alignment = VECTOR_BYTES if array.row_alignment == VECTOR_BYTES else array.dtype.bytes
+        return "staged_tile" if is_contiguous else "staged_rows", alignment
+
+    def launch(carries: Carries, arguments: Arguments) -> Launch:
+        shape = {"tile_order": ir.pack_radices([tiles]), "row_thread_bits": (row_threads.bit_length() - 1,)}
+        return Launch(
+            ScanRows(scan.signature(access), threads, run, carries),
+            ceil_divide(count, tile_rows) * tiles,
+            scan.arguments() | shape | arguments,
+            detail=f"{row_threads} threads along a row, with {run} elements each; {tiles} tiles a row",
+        )
+
+    return plan_tiles(scan, tiles, traits.warp_size, traits, launch, plan_rows)
+
+
+def _tile_shape(scan: RowScan, traits: Traits) -> tuple[int, int, bool]:
+    """The threads, their run, and whether the operands fit shared memory. Only types and the length have a say."""
+    widest = max(array.dtype.bytes for array in scan.arrays)
+    narrowest = min(array.dtype.bytes for array in scan.arrays)
+    run = min(RUN_BYTES // widest, LONGEST_RUN, ceil_power_of_two(scan.rows.length))
+    run, threads = max(run, VECTOR_BYTES // narrowest), min(THREADS, traits.block_threads)
+    room = min(_MOST_SHARED_BYTES, traits.shared_bytes * 7 // 8)
+    while threads >= traits.warp_size:
+        sides = scan.inputs, scan.outputs
+        if max(sum(buffer_bytes(array.dtype, threads, run, threads) for array in side) for side in sides) <= room:
+            return threads, run, True
+        threads //= 2
+    return traits.warp_size, run, False
+
+
+@dataclass(frozen=True)
+class ScanRows:
+    signature: Signature
+    threads: int
+    run: int
+    carries: Carries
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("scan_rows", traits, self.threads, RESIDENT_THREADS // self.threads) as builder:
+            tile = _Tile(self)
+            tile.stage_inputs()
+            starts = self._sums_before_run(tile)
+            if self.carries.role != "store":
+                self._scan_run(tile, starts)
+        return builder.finish()
+
+    def _terms(self, tile: _Tile, elements: Elements) -> list[list[Value]]:
+        """For each scan, in the order in which it takes them."""
+        terms = zip(elements.terms(), short_sum_types(self.signature.typed, ir.traits()))
+        if not self.signature.is_from_end:  # the junk beyond a row's end reaches no sum that is stored
+            return [term.to(dtype).elements() for term, dtype in terms]
+        return [ir.select(tile.exists, term, 0).to(dtype).elements()[::-1] for term, dtype in terms]
+
+    def _sums_before_run(self, tile: _Tile) -> list[Value]:
+        typed, traits = self.signature.typed, ir.traits()
+        terms = self._terms(tile, Elements(typed, self.run, tile.load))
+        sums = [pairwise_total(SUM, own).to(dtype) for own, dtype in zip(terms, accumulator_types(typed, traits))]
+        scans = [_scan_among_row_threads(own, tile.row_threads, self.threads) for own in sums]
+        if self.carries.role == "none":
+            return [scan.before for scan in scans]
+        thread, carried = ir.thread_index(), [ir.shared_memory(scan.total.dtype.bytes) for scan in scans]
+        with ir.when(thread < traits.warp_size):
+            for number, (scan, memory) in enumerate(zip(scans, carried)):
+                carry = self.carries.exchange(number, scan.total, tile.first_row, tile.order, traits.warp_size, None)
+                ir.store(memory, 0, carry, mask=thread.equal(0))
+        ir.barrier()
+        return [ir.load(memory, 0, scan.total.dtype) + scan.before for scan, memory in zip(scans, carried)]
+
+    def _scan_run(self, tile: _Tile, starts: list[Value]) -> None:
+        inputs = [tile.load(number) for number in range(len(self.signature.inputs))]
+        ir.barrier()
+        elements = Elements(self.signature.typed, self.run, inputs.__getitem__)
+        sums = []
+        for start, terms in zip(starts, self._terms(tile, elements)):
+            within = ir.join(list(accumulate(terms))[:: -1 if self.signature.is_from_end else 1])
+            sums.append(start.to(within.dtype) + within)
+        tile.store(elements.results(sums))
+
+
+def _scan_among_row_threads(value: Value, row_threads: Value, threads: int) -> Scan:
+    """`block_scan` for a power of two that is known only at launch. The total is right if that is the whole block."""
+    thread, lanes = ir.thread_index(), ir.traits().warp_size
+    before, total = ir.constant(0, value.dtype), value
+    for distance in (1 << level for level in range(lanes.bit_length() - 1)):
+        theirs = ir.shuffle_xor(total, distance)
+        before = before + ir.select((thread & row_threads - 1 & distance).differs(0), theirs, 0)
+        total = total + theirs
+    partials = ir.shared_memory(threads // lanes * value.dtype.bytes)
+    ir.store(partials, thread // lanes, total, mask=ir.lane_index().equal(0))
+    ir.barrier()
+    totals = ir.load(partials, 0, value.dtype, threads // lanes, alignment=VECTOR_BYTES).elements()
+    for warp, total in enumerate(totals[:-1]):
+        is_earlier = (thread >= (warp + 1) * lanes) & ((thread ^ warp * lanes) < row_threads)
+        before = before + ir.select(is_earlier, total, 0)
+    return Scan(before, pairwise_total(SUM, totals))
+
+
+class _Tile:
+    """A block's elements, and this thread's run of them. A scan from the end takes tiles and runs backwards."""
+
+    def __init__(self, spec: ScanRows) -> None:
+        signature, threads, run = spec.signature, spec.threads, spec.run
+        self._spec, reader = spec, signature.reader
+        thread, bits = ir.thread_index(), ir.parameter("row_thread_bits", U32)
+        self.row_threads, tile_rows = 1 << bits, (threads >> bits).to(reader.dtype)
+        self.order, number = ir.digits(ir.block_index(), "tile_order")
+        self.first_row = number.to(reader.dtype) * tile_rows
+        self._own_row, self._rank = thread >> bits, thread & self.row_threads - 1
+
+        place, turn = self.order, self._rank
+        if signature.is_from_end:
+            place, turn = ir.parameter("tiles", U32) - 1 - place, self.row_threads - 1 - turn
+        self._start, self._first = place.to(S64) * (threads * run), turn * run
+        self._length = ir.minimum(ir.parameter("length", reader.dtype).to(S64) - self._start, threads * run).to(U32)
+        self._rows = ir.minimum(ir.parameter("rows", reader.dtype) - self.first_row, tile_rows).to(U32)
+        self._own_length = ir.select(self._own_row < self._rows, self._length, 0)
+        self._remaining = (self._own_length - self._first).to(S32)
+        self.exists = ir.vector(range(run), S32) < self._remaining
+
+        self._digits = reader.digits(self.first_row + self._own_row.to(reader.dtype))
+        sides = [buffer_starts(side, threads, run) for side in (signature.inputs, signature.outputs)]
+        self._starts = sides[0][0] | sides[1][0]
+        self._memory = ir.shared_memory(max(end for _, end in sides))
+
+    def stage_inputs(self) -> None:
+        for access in self._spec.signature.inputs:
+            if access.is_staged:
+                self._buffer(access)[0].fill()
+        ir.await_copies()
+        ir.barrier()
+
+    def load(self, number: int) -> Value:
+        access = self._spec.signature.inputs[number]
+        if not access.is_staged:
+            return self._cursor(access).load(self._spec.run, self.exists)
+        buffer, first = self._buffer(access)
+        return buffer.load_run(first)
+
+    def store(self, results: list[Value]) -> None:
+        buffers = []
+        for access, result in zip(self._spec.signature.outputs, results):
+            if access.is_staged:
+                buffer, first = self._buffer(access)
+                buffer.store_run(first, result, self._remaining)
+                buffers.append(buffer)
+            else:
+                self._cursor(access).store(result, self.exists)
+        ir.barrier()
+        for buffer in buffers:
+            buffer.drain()
+
+    def _cursor(self, access: Access) -> Cursor:
+        return Cursor(access, self._digits, self._start + self._first.to(S64))
+
+    def _buffer(self, access: Access) -> tuple[Buffer, Value]:
+        """And the element of its stretch at which this thread's run starts."""
+        spec = self._spec
+        if access.pattern == "staged_tile":
+            pointer = Cursor(access, spec.signature.reader.digits(self.first_row), self._start).pointer()
+            stretch = Stretch(pointer, self._rows * self._length, ir.thread_index(), spec.threads)
+            first = self._own_row * self._own_length + self._first
+        else:
+            pointer, first = Cursor(access, self._digits, self._start).pointer(), self._first
+            pitch = self.row_threads * (spec.run * access.dtype.bytes) + VECTOR_BYTES
+            stretch = Stretch(pointer, self._own_length, self._rank, self.row_threads, self._own_row * pitch)
+        memory = ir.advance(self._memory, self._starts[access.name], U8)
+        return Buffer(access, memory, stretch, spec.run, spec.run), first

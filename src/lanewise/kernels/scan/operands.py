@@ -1,0 +1,65 @@
+"""A scan as its kernels get it: a formula, and the rows of its operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lanewise.blocks.cursors import Access, Pattern, pattern_of
+from lanewise.blocks.rows import Arguments, RowArray, RowReader, Rows
+from lanewise.core.view import COORDINATE
+from lanewise.formula.typed import TypedFormula
+from lanewise.kernels.accumulation import accumulated_steps, number_arguments
+
+
+class Signature(NamedTuple):
+    """What is compiled into every kind of scan kernel."""
+
+    typed: TypedFormula
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    reader: RowReader
+
+    @property
+    def is_from_end(self) -> bool:
+        return self.typed.formula.steps[accumulated_steps(self.typed)[0]].operation == "cumsum_from_end"
+
+
+class RowScan(NamedTuple):
+    """All the formula's scans run along these rows, in one direction. Types of arrays are raw."""
+
+    typed: TypedFormula
+    rows: Rows
+    inputs: tuple[RowArray, ...]
+    outputs: tuple[RowArray, ...]
+    numbers: tuple[int, ...] = ()
+    is_across: bool = False  # neighbours in memory belong to neighbouring rows: the first mode is the contiguous one
+
+    @property
+    def arrays(self) -> list[RowArray]:
+        """Those that have memory."""
+        return [array for array in (*self.inputs, *self.outputs) if array.address.slot != COORDINATE]
+
+    @property
+    def input_bytes(self) -> int:
+        return self.rows.size * sum(array.dtype.bytes for array in self.inputs if array.address.slot != COORDINATE)
+
+    def pattern(self, array: RowArray) -> Pattern:
+        return pattern_of(array, self.is_across)
+
+    def signature(self, access: Callable[[RowArray], tuple[Pattern, int]]) -> Signature:
+        """`access` gives an array's pattern and alignment."""
+        accesses = [Access(name, array.dtype, *access(array)) for name, array in self._named().items()]
+        count = len(self.inputs)
+        return Signature(self.typed, tuple(accesses[:count]), tuple(accesses[count:]), RowReader.of(self.rows))
+
+    def arguments(self) -> Arguments:
+        arguments = RowReader.of(self.rows).arguments(self.rows, self._named())
+        for name, array in self._named().items():
+            if array.address.slot == COORDINATE:
+                arguments[name] = (array.address.offset // array.dtype.bytes,)
+        return {**arguments, **number_arguments(self.numbers)}
+
+    def _named(self) -> dict[str, RowArray]:
+        inputs = {f"input_{number}": array for number, array in enumerate(self.inputs)}
+        return inputs | {f"output_{number}": array for number, array in enumerate(self.outputs)}

@@ -1,0 +1,83 @@
+"""The scans' entry point: from a problem to rows, and on to the kernels of the device's kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from lanewise.blocks.rows import RowArray, Rows
+from lanewise.core.space import normalise
+from lanewise.core.traits import Traits
+from lanewise.core.view import ALIGNMENT, COORDINATE, View
+from lanewise.ir import Address, Schedule
+from lanewise.kernels.copy.planner import plan_copy
+from lanewise.kernels.scan.cutting import is_one_pass, plan_cut, scans_of
+from lanewise.kernels.scan.operands import RowScan
+from lanewise.kernels.temporaries import Temporaries
+from lanewise.problem import Problem
+from lanewise.problem.maps import stores_of, terms_of, typed
+
+# Rows this long that cross the cache lines are transposed, as a kernel would use one element of each line.
+_TRANSPOSED_LENGTH = 65
+
+
+def plan_scans(problem: Problem, traits: Traits, route: Callable[[Problem, Traits], Schedule]) -> Schedule:
+    """`route` plans the parts of a formula that has to be cut."""
+    if not is_one_pass(problem):
+        return plan_cut(problem, traits, route)
+    if 0 in problem.shape:
+        return Schedule()
+    (inputs, numbers), outputs = terms_of(problem), [store.view for store in stores_of(problem)]
+    (axis,) = problem.formula.steps[scans_of(problem.formula)[0]].axes
+    # The last axis always takes one kernel, so that a row's bits do not depend on how it lies.
+    is_across = axis != -1 and (_crosses(outputs[0], axis) if _is_plain(outputs[0]) else True)
+    order = [each for each in range(len(problem.shape)) if is_across or each != len(problem.shape) + axis]
+    order += [] if is_across else [len(problem.shape) + axis]
+
+    def suits(view: View) -> bool:
+        is_slow = not is_across and view.shape[axis] >= _TRANSPOSED_LENGTH
+        return view.slot == COORDINATE or (_is_plain(view) and not (is_slow and _crosses(view, axis)))
+
+    temporaries = Temporaries(plan_copy, traits)
+    views = [
+        *(x if suits(x) else temporaries.stand_in_for(x, "a scan's result in plain rows", order) for x in outputs),
+        *(x if suits(x) else temporaries.copy_of(x, "a scan's input in plain rows", order) for x in inputs),
+    ]
+    rows, arrays = _rows_along(views, axis)
+    scan = RowScan(typed(problem), rows, arrays[len(outputs) :], arrays[: len(outputs)], numbers, is_across)
+    return temporaries.around(_plan_for_device(scan, traits))
+
+
+def _plan_for_device(scan: RowScan, traits: Traits) -> Schedule:
+    """A process that uses one kind of device never imports the other's kernels."""
+    if traits.kind == "cpu":
+        from lanewise.kernels.scan.cpu import plan_cpu
+
+        return plan_cpu(scan, traits)
+    from lanewise.kernels.scan.gpu_columns import plan_columns
+    from lanewise.kernels.scan.gpu_rows import plan_rows
+
+    return (plan_columns if scan.is_across else plan_rows)(scan, traits)
+
+
+def _is_plain(view: View) -> bool:
+    return view.strides is not None and view.padded == view.shape and view.dtype.bits >= 8
+
+
+def _crosses(view: View, axis: int) -> bool:
+    """Whether the elements of another axis lie closer together."""
+    assert view.strides is not None
+    step = abs(view.strides[axis]) if view.shape[axis] > 1 else view.size
+    return any(extent > 1 and 0 < abs(stride) < step for extent, stride in zip(view.shape, view.strides))
+
+
+def _rows_along(views: Sequence[View], axis: int) -> tuple[Rows, tuple[RowArray, ...]]:
+    """In the order of the first view. There is always a mode."""
+    axis, length = axis + len(views[0].shape), views[0].shape[axis]
+    space, arrays = normalise([view.slice(axis, 0, 1) for view in views]), []
+    for column, (view, base) in enumerate(zip(views, space.bases)):
+        address, step = Address.of(view, base), view.digits[axis][0][1] if length > 1 else 1
+        strides = tuple([mode.strides[column] if mode.extent > 1 else 0 for mode in space.modes])
+        arrays.append(
+            RowArray(view.dtype.raw, address, step, strides, (view.misalignment + address.offset) % ALIGNMENT)
+        )
+    return Rows(length, tuple([mode.extent for mode in space.modes])), tuple(arrays)
