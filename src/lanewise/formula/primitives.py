@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.ir import Value
+from lanewise.ir import Value, philox
 from lanewise.ir.maths import (
     arithmetic,
     exponential,
@@ -77,4 +77,5 @@ PRIMITIVES = {
     "acos": Primitive(inverse_trigonometric.acos, 24),
     "atan": Primitive(inverse_trigonometric.atan, 18),
     "atan2": Primitive(inverse_trigonometric.atan2, 28),
+    "uniform": Primitive(philox.uniform, 20),  # its operands alone are integers
 }

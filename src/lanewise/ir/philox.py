@@ -22,7 +22,7 @@ from lanewise.ir.maths.arithmetic import anywhere
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
-_WORDS = 4  # in a block
+WORDS = 4  # in a block
 
 
 def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
@@ -44,10 +44,27 @@ def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
 
 def uniform(seed: Value, position: Value, stream: Value) -> Value:
     """An f32 strictly between 0 and 1. All three operands are integers."""
-    position = position.to(UNSIGNED[max(position.dtype.bits, 32)])
-    word = _own_words(seed, position, stream) if position.width % _WORDS else _vector_words(seed, position, stream)
+    position = position.bits_as(position.dtype.raw).to(UNSIGNED[max(position.dtype.bits, 32)])
+    if known := _known_place(position):
+        word = _blocks(seed, known[0], stream)[known[1]]
+    else:
+        word = _own_words(seed, position, stream) if position.width % WORDS else _vector_words(seed, position, stream)
     # The top 23 bits, as the mantissa of a number from 1 to 2. The subtraction is exact.
     return (word >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
+
+
+def position_in_block(first: Value, word: int) -> Value:
+    """`first + word`, where `first` starts a block. Draws at such positions compute the block once between them."""
+    return first >> 2 << 2 | word
+
+
+def _known_place(position: Value) -> tuple[Value, int] | None:
+    """The start of the block and the word, if the position has the form that `position_in_block` gives it."""
+    if position.operation != "or" or position.operands[0].operation != "shift_left":
+        return None
+    (start, word), shift = position.operands, position.operands[0].operands[1]
+    is_known = word.operation == shift.operation == "constant" and word.attribute < WORDS == 1 << shift.attribute
+    return (start, word.attribute) if is_known else None
 
 
 def _halves(number: Value) -> tuple[Value, Value]:
@@ -81,11 +98,11 @@ def _vector_words(seed: Value, position: Value, stream: Value) -> Value:
 
 def _shared_words(seed: Value, first: Value, stream: Value, width: int) -> Value:
     """Of `width` positions from `first` on."""
-    count = width // _WORDS
-    blocks = _blocks(seed, first + ir.vector(range(0, width, _WORDS), first.dtype), stream)
-    aligned = ir.permute([ir.join(blocks)], [word * count + block for block in range(count) for word in range(_WORDS)])
+    count = width // WORDS
+    blocks = _blocks(seed, first + ir.vector(range(0, width, WORDS), first.dtype), stream)
+    aligned = ir.permute([ir.join(blocks)], [word * count + block for block in range(count) for word in range(WORDS)])
     words = ir.Variable(aligned)
-    with ir.when((first & _WORDS - 1).differs(0)):
+    with ir.when((first & WORDS - 1).differs(0)):
         covering = ir.join([aligned, *_blocks(seed, first + width, stream)])
         # By two and then by one, which takes two choices for each word rather than three.
         shifted = ir.select((first & 2).differs(0), covering[2:-1], covering[:-3])

@@ -9,6 +9,7 @@ from lanewise.core.view import View
 from lanewise.formula.typed import ZERO, compute, move
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.cutting import launches_of, writes_whole_bytes
+from lanewise.kernels.copy.drawing import in_four_rows_if_quicker
 from lanewise.kernels.copy.half_bytes import plan_packing, unpacked_twin
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem.maps import Map
@@ -18,7 +19,7 @@ def plan_map(problem: Map, traits: Traits) -> Schedule:
     if 0 in problem.outputs[0].shape:
         return Schedule()
     if min([view.dtype.bits for view in problem.outputs]) > 4 or writes_whole_bytes(problem):
-        return Schedule(tuple(launches_of(problem, traits)))
+        return Schedule(tuple(launches_of(in_four_rows_if_quicker(problem), traits)))
     temporaries = Temporaries(plan_copy, traits)
     outputs = tuple([unpacked_twin(view, temporaries) if view.dtype.bits == 4 else view for view in problem.outputs])
     packing = [plan_packing(twin, view, traits) for twin, view in zip(outputs, problem.outputs) if twin is not view]

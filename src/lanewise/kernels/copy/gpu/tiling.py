@@ -157,6 +157,8 @@ class _Tiler:
         return choose_width(self._space, 0, max([self._bits[column] for column in (0, *streamed)]), self._bits[0])
 
     def _unroll(self, width: int) -> int:
+        if min(len(self._problem.outputs), len(self._contiguous)) >= tuning.UNROLL:
+            return 1  # so many vectors are in flight already. Four rows of dropout take 156 registers unrolled
         return tuning.UNROLL * (2 if width == 1 else 1)
 
     def _is_box(self, staged: Sequence[int]) -> bool:
