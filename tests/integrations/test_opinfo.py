@@ -238,7 +238,33 @@ def in_math(names, *differences, prefix=""):
     return [Twin(prefix + name, fused(getattr(m, name)), *differences, label="math") for name in names.split()]
 
 
+def reduction(function):
+    """torch takes no axes, and an axis of an array of rank 0, to mean all."""
+
+    def call(x, dim=None, keepdim=False):
+        return function(x, None if dim in ((), []) or not x.ndim else dim, keepdims=keepdim)
+
+    return call
+
+
+def in_formula(name):
+    @cache
+    def kernel(axis):
+        return lw.fuse(lambda x: getattr(m, name)(x, axis))
+
+    def call(x, axis, keepdims):
+        result = kernel(tuple(axis) if isinstance(axis, list) else axis)(x)
+        return result if keepdims else result.squeeze(tuple(range(x.ndim)) if axis is None else axis)
+
+    return call
+
+
+def cumsum(function):
+    return lambda x, dim, dtype=None: function(x, dim) if dtype is None else NotImplemented
+
+
 F = "nn.functional."
+REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "argmax": "argmax", "argmin": "argmin"}
 TWINS = [
     *[Twin(name, binary(name), saturating) for name in ("add", "sub", "mul")],
     *[Twin(name, binary(name)) for name in ("ge", "gt", "le", "lt", "eq", "ne")],
@@ -301,6 +327,9 @@ TWINS = [
     ),
     Twin("argsort", sorting(lw.argsort), stable),
     Twin("topk", topk, lowest_first),
+    *[Twin(theirs, reduction(getattr(lw, ours))) for theirs, ours in REDUCTIONS.items()],
+    *[Twin(name, reduction(in_formula(name)), label="math") for name in ("argmax", "logsumexp")],
+    Twin("cumsum", cumsum(lw.cumsum)),
 ]
 each_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: f"{twin.name} {twin.label}".strip())
 
@@ -416,4 +445,6 @@ def test_the_manual_lists_the_differences_that_are_allowed():
 
 def test_each_function_of_math_that_torch_has_samples_for_is_a_twin():
     known = {info.full_name.removeprefix(F) for info in torch_module("common_methods_invocations").op_db}
+    # lw.sum and its kin are formulas of just these steps, and torch's `uniform` is another generator.
+    known -= {*REDUCTIONS.values(), "cumsum", "uniform"}
     assert known & set(m.__all__) <= {twin.name.removeprefix(F) for twin in TWINS if twin.label == "math"}

@@ -125,7 +125,8 @@ def test_a_scripts_fused_function_is_pickled_by_name_and_cloudpickled_by_value()
 def test_every_operation_can_be_stored():
     assert {*PRIMITIVES, *ACTIVATIONS, *STATISTICS} <= {name for name, _ in OPERATIONS}
     for name in lw.math.__all__:
-        function = getattr(lw.math, name)
+        function = {"cast": lambda x: lw.math.cast(x, "f16"), "index": lambda: lw.math.index(0)}.get(name)
+        function = function or getattr(lw.math, name)
         formula = trace(function, function.__code__.co_argcount - len(function.__defaults__ or ()))
         assert from_text(to_text(formula)) == formula
 

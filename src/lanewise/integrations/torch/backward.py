@@ -15,9 +15,10 @@ import torch
 from lanewise.core.dtypes import F64
 from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
+from lanewise.formula.shapes import Broadcast
 from lanewise.formula.tracing import Formula
 from lanewise.integrations.torch.encoding import lanewise
-from lanewise.problem import Input, Joined, Permuted, Problem, Scalar, Selected, Split, Term, views_of
+from lanewise.problem import Input, Joined, Output, Permuted, Problem, Scalar, Selected, Split, Store, Term, views_of
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
 
@@ -46,11 +47,17 @@ class _Derived(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None) -> _Derived:
-    whole, count = gradient(formula, wanted, results), formula.argument_count
+def _derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None, shapes: Broadcast) -> _Derived:
+    whole, count = gradient(formula, wanted, results, shapes), formula.argument_count
+
+    def passed_on(place: int) -> int | None:
+        while whole.steps[place].operation in ("spread", "narrow"):
+            (place,) = whole.steps[place].operands
+        operation, _, position, _ = whole.steps[place]
+        return int(position) - count if operation == "argument" and int(position) >= count else None
+
     passed = [
-        int(step.attribute) - count if step.operation == "argument" and int(step.attribute) >= count else None
-        for step in [whole.steps[result] for result in whole.results]
+        passed_on(result) if shapes.arguments[at] == shapes.all else None for at, result in zip(wanted, whole.results)
     ]
     used = {step.attribute for step in whole.steps if step.operation == "argument"}
     function = lanewise.fuse(lambda *given: [value for value, at in zip(whole(*given), passed) if at is None])
@@ -63,14 +70,22 @@ class _OfFormula:
         self._targets = {slot: (x.shape, x.dtype) for slot, x in enumerate(tensors) if x.requires_grad}
         slots = [[view.slot for view in views_of(given)] for given in problem.inputs]
         self._wanted = tuple([at for at, own in enumerate(slots) if not self._targets.keys().isdisjoint(own)])
-        used = _derive(problem.formula, self._wanted, None).used
+        shapes = [
+            tensors[given.slot].shape if isinstance(given, View) else () if isinstance(given, Scalar) else problem.shape
+            for given in problem.inputs
+        ]
+        self._broadcast = Broadcast.of(problem.shape, shapes)
+        used = _derive(problem.formula, self._wanted, None, self._broadcast).used
         is_scaled = problem.joined and any(isinstance(scale, View) for scale in problem.joined.scales)
         self.saved = [slot for at, own in enumerate(slots) if at in used or (is_scaled and at == 0) for slot in own]
 
     def run(self, saved: Tensors, grads: Sequence[Any]) -> Tensors:
         problem, results = self._problem, tuple([index for index, grad in enumerate(grads) if grad is not None])
-        derived = _derive(problem.formula, self._wanted, None if len(results) == len(grads) else results)
-        grads, wanted = [grads[index] for index in results], [problem.inputs[at] for at in self._wanted]
+        derived = _derive(
+            problem.formula, self._wanted, None if len(results) == len(grads) else results, self._broadcast
+        )
+        grads = [_full_size(grads[at], problem.outputs[at], problem.shape) for at in results]
+        wanted = [problem.inputs[at] for at in self._wanted]
         types = tuple([self._gradient_type(given) for given, at in zip(wanted, derived.passed) if at is None])
         values = [self._value(given, saved) if at in derived.used else 0.0 for at, given in enumerate(problem.inputs)]
         computed = iter(derived.function(*values, *grads, dtype=types) if types else ())
@@ -83,7 +98,7 @@ class _OfFormula:
         """A gradient that is yet to be summed or scaled keeps the precision in which it was computed."""
         if isinstance(given, (View, Permuted)):
             shape, dtype = self._targets[views_of(given)[0].slot]
-            if isinstance(given, Permuted) or shape == self._problem.shape:
+            if isinstance(given, Permuted) or not _grouped_axes(shape, given.shape):
                 return dtype
         return torch.float64 if given.dtype is F64 else torch.float32
 
@@ -115,27 +130,34 @@ class _OfFormula:
         for piece, scale, part in zip(given.pieces, given.scales, parts):
             if isinstance(scale, View) and scale.slot in self._targets:
                 product = lanewise.binary("mul", part, saved[piece.slot], dtype=self._gradient_type(given))
-                found[scale.slot] = product.sum().reshape(self._targets[scale.slot][0])
+                found[scale.slot] = lanewise.sum(product).reshape(self._targets[scale.slot][0])
             if piece.slot in self._targets:
                 factor, dtype = self._scale(scale, saved), self._targets[piece.slot][1]
                 found[piece.slot] = part if factor is None else lanewise.binary("mul", part, factor, dtype=dtype)
         return found
 
 
+def _full_size(grad: torch.Tensor, output: Output, shape: tuple[int, ...]) -> torch.Tensor:
+    return grad.reshape(output.view.shape).expand(shape) if isinstance(output, Store) and output.axes else grad
+
+
+def _grouped_axes(own: Sequence[int], shape: Sequence[int]) -> list[int]:
+    """Those along which neighbours share a value, as they may a scale of `reorder`."""
+    return [axis for axis in range(-len(own), 0) if own[axis] != 1 and own[axis] != shape[axis]]
+
+
 def _shared(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor that broadcasts to the shape, from one whose values may be shared by groups."""
-    for axis in range(-tensor.dim(), 0):
-        if tensor.shape[axis] != 1 and tensor.shape[axis] != shape[axis]:
-            tensor = tensor.repeat_interleave(shape[axis] // tensor.shape[axis], axis)
+    """A tensor that broadcasts to the shape."""
+    for axis in _grouped_axes(tensor.shape, shape):
+        tensor = tensor.repeat_interleave(shape[axis] // tensor.shape[axis], axis)
     return tensor
 
 
 def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """The adjoint of `_shared` and of broadcasting."""
-    for axis in range(-len(shape), 0):
-        if shape[axis] != 1 and shape[axis] != grad.shape[axis]:
-            grad = torch.unflatten(grad, axis, (shape[axis], -1)).sum(axis)
-    return grad.sum_to_size(shape)
+    """The adjoint of `_shared`. The formula has summed along the axes that were broadcast."""
+    for axis in _grouped_axes(shape, grad.shape):
+        grad = lanewise.sum(torch.unflatten(grad, axis, (shape[axis], -1)), axis)
+    return grad if grad.shape == shape else grad.reshape(shape)
 
 
 def _of_split(split: Split, dtype: torch.dtype) -> Backward:
