@@ -10,7 +10,7 @@ from lanewise.ir.program import Parameter, current_builder
 from lanewise.ir.value import REGISTER_TYPES, Operand, Value, constant, effect, emit, fit
 
 VECTOR_BYTES = 16
-AtomicOperation = Literal["add", "minimum", "maximum", "and", "or", "exchange"]
+AtomicOperation = Literal["add", "minimum", "maximum", "or", "exchange"]
 
 
 class Access(NamedTuple):
@@ -132,11 +132,6 @@ def await_copies() -> None:
 def prefetch(pointer: Value) -> None:
     """Hint that the cache line at any global address, valid or not, will be read soon."""
     effect("prefetch", operands=(pointer,))
-
-
-def prefetch_vector(pointer: Value) -> None:
-    """Hint to a GPU that the 16 bytes round an array's byte are needed soon, but not the rest of its cache line."""
-    effect("prefetch_vector", operands=(pointer,))
 
 
 def atomic(operation: AtomicOperation, pointer: Value, index: Operand, value: Value) -> Value:

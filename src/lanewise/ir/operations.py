@@ -112,6 +112,6 @@ def mask_bits(conditions: Value) -> Value:
 
 
 def lookup(table: Value, indices: Value) -> Value:
-    """The elements of a vector at positions known only at run time, all in range. Fast on CPUs alone."""
+    """The elements of a vector at positions known only at run time, all in range. For CPUs only."""
     assert indices.dtype in (U32, S32, U64, S64)
     return emit("lookup", table.dtype, indices.width, (table, indices))

@@ -84,17 +84,6 @@ class Arithmetic:
     def mask_bits(self, value: Value, operands: Sequence[list[Element]]) -> list[Element]:
         return [self._code.value("u32", " | ".join(f"(u32){bit} << {at}" for at, bit in enumerate(operands[0])))]
 
-    def lookup(self, value: Value, operands: Sequence[list[Element]]) -> list[Element]:
-        (table, indices), dtype = operands, value.dtype
-        entries = [self._packing.word(entry) for entry in table] if is_narrow(dtype) else table
-        result = []
-        for index in indices:
-            chosen = entries[0]
-            for position, entry in enumerate(entries[1:], 1):
-                chosen = self._choose(dtype, f"{index} == {position}", entry, chosen)
-            result.append(bytes_of(chosen, dtype.bytes) if is_narrow(dtype) else chosen)
-        return result
-
     def _choose(self, dtype: DType, condition: str, if_true: str, if_false: str) -> str:
         return self._code.value(self._dialect.c_type(dtype), f"{condition} ? {if_true} : {if_false}")
 

@@ -40,7 +40,6 @@ class _Printer:
             "widen": arithmetic.widen,
             "narrow": arithmetic.narrow,
             "mask_bits": arithmetic.mask_bits,
-            "lookup": arithmetic.lookup,
             "parameter": lambda value, operands: [dialect.parameter(value.attribute, value.dtype, operands[0][0])],
             "shared_memory": self._shared_memory,
             "mailbox": lambda value, _: [dialect.call("shared_memory", value.dtype, str(value.attribute[0]))],
@@ -60,8 +59,7 @@ class _Printer:
             "repeat": lambda value, _: self._nested(dialect.loop_opening(), value, dialect.trip_opening(value)),
             "leave_if": lambda _, operands: self._code.statement(f"if ({operands[0][0]}) break;"),
             **dict.fromkeys(("block_index", "thread_index", "address_bits"), self._built_in),
-            **dict.fromkeys(("barrier", "warp_barrier", "fence", "await_copies"), self._built_in),
-            **dict.fromkeys(("prefetch", "prefetch_vector"), self._built_in),
+            **dict.fromkeys(("barrier", "warp_barrier", "fence", "await_copies", "prefetch"), self._built_in),
         }
 
     def print_scope(self, instructions: list[Value]) -> None:

@@ -34,13 +34,12 @@ PAIRS_SINCE = 90
 _CONVERSIONS_SINCE = {75: (S8, U8, S16, U16, S32, U32), 80: (F16, BF16), 89: (F8_E4M3, F8_E5M2)}
 _FP8 = {F8_E4M3: "e4m3x2", F8_E5M2: "e5m2x2"}
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
-_ATOMICS = {"add": "add.u", "minimum": "min.", "maximum": "max.", "and": "and.b", "or": "or.b", "exchange": "exch.b"}
+_ATOMICS = {"add": "add.u", "minimum": "min.", "maximum": "max.", "or": "or.b", "exchange": "exch.b"}
 _FAST_FUNCTIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
 _SPELLINGS = {
     "address_bits": "(u32){0}",
     "warp_barrier": 'asm volatile("bar.warp.sync -1;" ::: "memory")',
     "fence": 'asm volatile("fence.acq_rel.gpu;" ::: "memory")',
-    "prefetch_vector": 'asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16;" :: "l"({0} >> 4 << 4))',
     "prefetch": 'asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
 }
 
@@ -56,8 +55,6 @@ class Ptx(Dialect):
     def spelling(self, operation: str, dtype: DType) -> str:
         if operation == "await_copies":
             return 'asm volatile("cp.async.wait_all;" ::: "memory")' if self._has_async_copies else ""
-        if operation == "prefetch_vector" and self.architecture < 90:
-            return ""
         return _SPELLINGS[operation] if operation in _SPELLINGS else super().spelling(operation, dtype)
 
     def call(self, operation: str, dtype: DType, *operands: str, result: str | None = None) -> str:

@@ -20,7 +20,6 @@ _COMBINE: dict[str, Function] = {
     "add": np.add,
     "minimum": np.minimum,
     "maximum": np.maximum,
-    "and": np.bitwise_and,
     "or": np.bitwise_or,
     "exchange": lambda _, new: new,
 }

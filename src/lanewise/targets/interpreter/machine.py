@@ -222,5 +222,3 @@ class Machine:
 
     def _run_prefetch(self, step: Step, pointer: Array) -> None:
         """A hint, which changes nothing."""
-
-    _run_prefetch_vector = _run_prefetch

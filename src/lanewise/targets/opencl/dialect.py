@@ -25,7 +25,7 @@ typedef uint2 RAW bytes8; typedef uint4 RAW bytes16;
 """
 _F64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\ntypedef double f64;\n"
 _LONG_ATOMICS = "".join(f"#pragma OPENCL EXTENSION cl_khr_int64_{k}_atomics : enable\n" for k in ("base", "extended"))
-_ATOMICS = {"add": "add", "minimum": "min", "maximum": "max", "and": "and", "or": "or", "exchange": "xchg"}
+_ATOMICS = {"add": "add", "minimum": "min", "maximum": "max", "or": "or", "exchange": "xchg"}
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
 
 
@@ -46,7 +46,6 @@ class Portable(Dialect):
         "fence": "mem_fence(CLK_GLOBAL_MEM_FENCE)",
         "await_copies": "",
         "prefetch": "",
-        "prefetch_vector": "",
         "address_bits": "(u32)(size_t){0}",
         "shared_memory": "(__local uchar*)shared_memory + {0}",
         "to_bits f32": "as_uint({0})",
