@@ -62,13 +62,13 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
         return _for_whole_rows(demand, demand.width(min(8, 2 * width)), traits)
     if rows == 1 and not work.has_columns:
         return TileShape(width, _ROWS, 1, threads)
-    across = _ACROSS
-    if rows <= _FEW_ROWS:
-        across = threads
-    elif rows <= _SOME_ROWS and not work.writes and demand.size // rows < _ACROSS * width * _processors(traits):
-        across = GPU_LINE_BYTES // VECTOR_BYTES
+    across, own_rows = _ACROSS, _ROWS
+    if rows <= _SOME_ROWS and not work.writes and demand.size // rows < _ACROSS * width * _processors(traits):
+        across, own_rows = GPU_LINE_BYTES // VECTOR_BYTES, 8
+    elif rows <= _FEW_ROWS:
+        across = threads = threads // 2
     across = max(min(across, vectors), max(demand.short_spans, default=0) // width)
-    return TileShape(width, 1, _ROWS, across, threads // across, _MIN_BLOCKS, _PREFETCHES)
+    return TileShape(width, 1, own_rows, across, threads // across, _MIN_BLOCKS, _PREFETCHES)
 
 
 def _for_whole_rows(demand: Demand, width: int, traits: Traits) -> TileShape:
