@@ -108,7 +108,7 @@ def load_row_end(pointer: Value, dtype: DType, width: int, mask: Value, remainin
     if ir.traits().kind == "gpu":
         return ir.load(pointer, 0, dtype, width, mask=mask & (ir.vector(range(width), S32) < remaining))
     is_whole = remaining >= width
-    elements = ir.Variable(ir.load(pointer, 0, dtype, width, mask=mask & is_whole))
+    elements = ir.Variable(ir.load(pointer, 0, dtype, width, mask=mask & is_whole, covering=True))
     with ir.when(mask & ~is_whole):
         buffer = ir.shared_memory(width * dtype.bytes)
         ir.store(buffer, 0, elements.get())

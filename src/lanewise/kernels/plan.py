@@ -27,6 +27,7 @@ from lanewise.kernels.indexed.planner import plan_beforehand, plan_indexed
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
 from lanewise.problem.batch import Batch
+from lanewise.problem.compensation import summing
 from lanewise.problem.maps import as_map, bounds_of, copying, in_words, joined_pieces, split_pieces, stores_of
 from lanewise.problem.parts import narrowed, of_nothing, separated, with_results
 from lanewise.problem.scaling import grid_of
@@ -153,9 +154,10 @@ def _as_view(given: Input, shape: tuple[int, ...], temporaries: Temporaries) -> 
 
 def _plan_compensation(data: View, sums: Sequence[Compensation], traits: Traits) -> Schedule:
     """The sums behind the data, and zeros in the gap that aligns them."""
-    from lanewise.kernels.copy.compensation import plan_compensation
-
     end, first = prod(data.padded), sums[0].view
     gap = strided(U8, (first.offset * first.dtype.bytes - end,), None, data.slot, data.misalignment, end)
-    summing = [plan_compensation(data, axes, view, factor, traits) for view, axes, factor in sums]
-    return Schedule.chain([plan_zeros(gap, traits), *summing]).with_pass(len(sums) * end)
+    if not end:
+        return Schedule.chain([plan_zeros(view, traits) for view in (gap, *[each.view for each in sums])])
+    by_axes = [[each for each in sums if each.axes == axes] for axes in dict.fromkeys(each.axes for each in sums)]
+    schedules = [plan(summing(data, alike), traits).with_pass(end) for alike in by_axes]
+    return Schedule.chain([plan_zeros(gap, traits), *schedules])

@@ -316,6 +316,7 @@ class Candidate:
         arguments: dict[str, Sequence[ir.Entry]] = {
             "views": [0 if view.slot == COORDINATE else ir.Address.of(view) for view in views],
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._matrices.modes],
+            "dense_ends": list(map(_dense_end, views)),
             "extents": self._extents,
             "tiles": ir.pack_radices(grid.tiles[:-1]),
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
@@ -345,6 +346,16 @@ class Candidate:
                 threads = grid.blocks * self._shape.threads
                 arguments[f"padding_{column}"] = [rows, columns, extra, rows * extra, total, threads]
         return arguments
+
+
+def _dense_end(view: View) -> int:
+    """The index beyond the last element of a view that has no gaps. For any other, that of its first element."""
+    start, stop = (byte // view.dtype.bytes - view.offset for byte in view.span())
+    end = 1
+    for stride, extent in sorted([(abs(stride), extent) for stride, extent in zip(strides_of(view), view.shape)]):
+        if stride and extent > 1:
+            end = end * extent if stride == end else 0
+    return stop if end and view.strides else start
 
 
 def _places(digits: Sequence[tuple[int, int]]) -> list[int]:

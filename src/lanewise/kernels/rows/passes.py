@@ -20,6 +20,7 @@ from lanewise.kernels.rows.statistics import LONGEST_LONE_ROW, Axes, Output
 from lanewise.kernels.rows.subproblem import Subproblem, varying_axes
 
 _LONGEST_HELD_COLUMN = 1024  # one block loops over such a column; a longer one is shared among blocks
+_LEAST_ACROSS = 256  # elements, which fill a warp's vectors
 
 
 class Pass(NamedTuple):
@@ -109,7 +110,14 @@ class Passes:
         down = max(sorted(others), key=self._problem.shape.__getitem__, default=None)
         running = [place for place in ready if down is None or down in self.axes[place]]
         is_across = any(self.innermost in self.axes[place] for place in running)
-        return running, down, self.innermost if is_across else None
+        return running, down, self.innermost if is_across and (held or not self._is_better_last(down)) else None
+
+    def _is_better_last(self, down: int | None) -> bool:
+        """Whether the innermost axis is so short that it had better join the columns, and be reduced afterwards."""
+        if down is None or self.innermost is None or self._problem.size <= LONGEST_LONE_ROW:
+            return False
+        shape = self._problem.shape
+        return shape[self.innermost] < min(shape[down], _LEAST_ACROSS)
 
     def _pass(self, held: list[int], running: list[int], completes: bool) -> Pass:
         def is_complete(output: Output) -> bool:

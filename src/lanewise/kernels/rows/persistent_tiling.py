@@ -27,7 +27,7 @@ _ROW_THREADS = 512  # for each processor
 _ROW_PREFETCHES = True
 _NOMINAL_PROCESSORS = 128  # of a device that may be a CPU behind OpenCL
 
-_CPU_WIDTH, _CPU_ROWS = 32, 4
+_CPU_WIDTH, _CPU_ROWS = 32, 8  # on a Zen core, column sums of bf16 took 1.17; with 4 rows 1.53, and with one 2.5
 _CPU_PANEL = 4096  # columns, whose totals stay in L1
 _CPU_TASKS = 64
 _CPU_LEAST_ROWS, _CPU_LEAST_ELEMENTS = 128, 1 << 16  # of a task

@@ -17,7 +17,7 @@ from lanewise.kernels.rows import split_bytes, tiling
 from lanewise.kernels.rows.axes import AxesPlanner
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.recipes import EmptyScale
-from lanewise.kernels.rows.rewriting import restricted, simplified
+from lanewise.kernels.rows.rewriting import restricted, simplified, with_narrow_sums
 from lanewise.kernels.rows.statistics import Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, may_be_same, reduced_axes
 from lanewise.kernels.temporaries import Temporaries, is_temporary
@@ -72,7 +72,7 @@ class _Planner:
         outputs = [self._spread(output, problem.shape) if output.axes else output for output in problem.outputs]
         problem = problem._replace(inputs=tuple(map(self._readable, problem.inputs)), outputs=tuple(outputs))
         if problem.computation.formula.has_statistics or len(problem.full_outputs) < len(outputs):
-            AxesPlanner(self, self._temporaries, self._traits).plan(problem)
+            AxesPlanner(self, self._temporaries, self._traits).plan(with_narrow_sums(problem))
         else:
             self.plan_held(problem)
         return self._temporaries.around(Schedule.chain(self._schedules))

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import permutations
+from math import prod
 from types import MappingProxyType
 
-from lanewise.core.dtypes import F32, DType
+from lanewise.core.dtypes import BOOL, F32, S32, DType
 from lanewise.core.view import View
-from lanewise.formula.promotion import ArgumentType
+from lanewise.formula.lowering import INTEGERS, TRUTHS, kind_of_step
+from lanewise.formula.promotion import ArgumentType, element_type
 from lanewise.formula.tracing import STATISTICS, Formula, Step
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Output
@@ -65,6 +67,21 @@ def restricted(
         outputs=tuple([output.of_step(places[output.step]) for output in outputs]),
         counts=tuple([(places[place], count) for place, count in problem.counts if place in places]),
     )
+
+
+def with_narrow_sums(problem: Subproblem) -> Subproblem:
+    """Sums of conditions or of an array's small integers are kept in 32 bits, if they cannot overflow those."""
+    steps, arguments = problem.computation.formula.steps, problem.computation.arguments
+
+    def fits(step: Step) -> bool:
+        term = steps[step.operands[0]]
+        dtype = element_type(arguments[int(term.attribute)]) if term.operation == "argument" else None
+        dtype = BOOL if kind_of_step(term, arguments) == TRUTHS else dtype
+        return dtype is not None and prod(problem.shape[axis] for axis in step.axes) << dtype.bits <= 1 << 31
+
+    sums = {place: step for place, step in enumerate(steps) if (step.operation, step.attribute) == ("sum", INTEGERS)}
+    changed = {place: step._replace(attribute=S32.name) for place, step in sums.items() if fits(step)}
+    return restricted(problem, problem.outputs, changed=changed) if changed else problem
 
 
 def with_axis(view: View, axis: int, extent: int, stride: int) -> View:

@@ -163,6 +163,17 @@ class Tile:
         further, exists = cell[1] * self.spec.shape.vector_step, self.has_row(cell) & self.has_columns(cell)
         return self._run(access, self.rows[cell[0]], self.columns[0], further, exists)
 
+    def _run_to_read(self, access: Access, cell: Cell) -> Run:
+        """A CPU has no cheap way to read part of a vector, so it reads on into the next row if that follows at once."""
+        run = self.row_run(access, cell)
+        if ir.traits().kind == "gpu" or run.remaining is None:
+            return run
+        index = self.contiguous_index(access, self.rows[cell[0]], self.columns[cell[1]])
+        is_inside = (
+            index <= ir.parameter("dense_ends", self.spec.index_type, self.spec.columns, access.view) - run.length
+        )
+        return run._replace(remaining=ir.select(is_inside, run.length, run.remaining))
+
     def column_runs(self, access: Access, vector: int) -> list[Run]:
         columns = [self.columns[vector] + place for place in range(self.spec.shape.width)]
         inside = self.has_row((0, vector)) & self.has_columns((0, vector), each=True)
@@ -231,7 +242,7 @@ class Tile:
             return {cell: self._read_indexed(access, cell) for cell in wanted}
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
         if access.pattern == "columns":
-            return {cell: self.row_run(access, cell).load(raw, piece) for cell in wanted}
+            return {cell: self._run_to_read(access, cell).load(raw, piece) for cell in wanted}
         if access.pattern == "rows":
             vectors = range(self.spec.shape.vectors)
             loaded = [[run.load(raw, _TALL_PIECE) for run in self.column_runs(access, vector)] for vector in vectors]
