@@ -1,5 +1,8 @@
 """Statistics along any axes, as results and spread back, against NumPy."""
 
+import math
+import os
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -9,9 +12,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.marks import large_on_opencl
-from support.schedules import Guarded
+from support.problems import TYPING
+from support.quantization import assert_quantized
+from support.schedules import Guarded, traits_of
 
 import lanewise as lw
+from lanewise.core.dtypes import F32
+from lanewise.core.view import strided
+from lanewise.formula.shapes import Broadcast, resolve
+from lanewise.formula.tracing import trace
+from lanewise.kernels.copy.cpu.kernel import CopySpec
+from lanewise.kernels.plan import plan
+from lanewise.problem import Problem, Store
 
 KINDS = ("sum", "mean", "max", "min")
 NUMPY = SimpleNamespace(
@@ -126,3 +138,113 @@ def test_any_axes_layout_and_type(model, data, kind):
     with lw.use(model):
         lw.fuse(lambda x: getattr(lw.math, kind)(x, axes))(x, out=out.array)
     np.testing.assert_allclose(out.checked(), expected, rtol=1e-14)
+
+
+def summing(axes):
+    return lw.fuse(lambda x: lw.math.sum(x, axes))
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("shape", "axes"), [((1000, 1, 5), (0, 1)), ((70_001, 1, 5), (0, 1)), ((301, 5, 300), (0, 2))])
+def test_sums_of_one_sign_are_within_4_ulp(model, dtype, shape, axes):
+    """Equal terms round the same way every time, and small ones vanish beside a large one."""
+    (kept,), eps = {0, 1, 2} - set(axes), np.finfo(dtype).eps
+    x = np.empty(shape, dtype)
+    groups = np.moveaxis(x, kept, 0)
+    groups[0], groups[1], groups[3], groups[4] = 1234.567, -0.1, 0.4 * eps, 0.003 * eps
+    groups[2], groups[3:, 0, 0] = np.random.default_rng(0).random(groups[2].shape), 1
+    with lw.use(model):
+        found = summing(axes)(x).ravel()
+    exact = np.array([math.fsum(group.ravel().tolist()) for group in groups])
+    assert (np.abs(found - exact) / np.spacing(np.abs(exact).astype(dtype))).max() <= 4
+
+
+def test_column_sums_keep_infinities_and_nan(device):
+    x = np.ones((3000, 6), np.float32)
+    x[0, 0], x[-1, 1], x[7, 2], x[0, 3], x[-1, 3], x[:, 4] = np.inf, -np.inf, np.nan, np.inf, -np.inf, 3e36
+    np.testing.assert_array_equal(summing(0)(x)[0], [np.inf, -np.inf, np.nan, np.nan, np.inf, 3000])
+
+
+def problem_of(name, shape):
+    """Its arrays are only described, so it may be of any size."""
+    views = [strided(F32, shape), strided(F32, shape, slot=1), strided(F32, shape[-1:], slot=2).spread(shape)]
+    formula, reduced = resolve(
+        trace(partial(FORMULAS[name], lw.math), 3), Broadcast.of(shape, [shape, shape, shape[-1:]])
+    )
+    stores = [
+        Store(strided(F32, [1 if axis in axes else shape[axis] for axis in (-3, -2, -1)], slot=slot), F32, axes=axes)
+        for slot, axes in enumerate(reduced, 3)
+    ]
+    return Problem(shape, formula, tuple(views), tuple(stores), TYPING)
+
+
+ONE_READING = ["norm backward", "map and column sums", "map and total", "columns and total", "row and its statistic"]
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize("name", ONE_READING)
+def test_inputs_are_read_once_by_few_kernels(model, name):
+    schedules = [plan(problem_of(name, (1, rows, 4096)), traits_of(model)) for rows in range(1, 1001, 9)]
+    assert len({launch.spec for schedule in schedules for launch in schedule.launches}) <= 6
+    schedule = plan(problem_of(name, (8, 2048, 4096)), traits_of(model))
+    assert sum(each.read + each.written for each in schedule.passes) < 8 * 2048 * 4096 * 4 // 10
+
+
+def reducing_launches(schedule):
+    return [(each.spec, each.blocks) for each in schedule.launches if not isinstance(each.spec, CopySpec)]
+
+
+@pytest.mark.parametrize("name", ["norm backward", "batch norm", "map and total", "statistic of statistics"])
+def test_bits_do_not_depend_on_the_threads_or_the_cores(name):
+    shape, random, results = (6, 300, 200), np.random.default_rng(0), []
+    arrays = [random.standard_normal(each, np.float32) for each in (shape, shape, shape[-1])]
+    try:
+        for count in (1, 2, 7):
+            lw.set_num_threads(count)
+            results.append([result.tobytes() for result in fused(name)(*arrays)])
+    finally:
+        lw.set_num_threads(int(os.environ["LANEWISE_THREADS"]))
+    assert results[0] == results[1] == results[2]
+    few, many = (plan(problem_of(name, shape), replace(traits_of("cpu"), processors=count)) for count in (1, 96))
+    assert reducing_launches(few) == reducing_launches(many) != []
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize("name", ["fp8_1x128", "fp8_row", "fp8_128x128", "fp8_tensor", "mxfp4"])
+def test_column_sums_beside_a_quantised_result(model, name):
+    x = operands((2, 150, 384))[0]
+    with lw.use(model):
+        q, sums = lw.fuse(lambda x: (x * 3, lw.math.sum(x, (0, 1))))(x, quantize=(name, None))
+    assert_quantized(q, x * 3)
+    np.testing.assert_array_equal(sums, NUMPY.sum(x, (0, 1)))
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize("name", ["norm backward", "batch norm", "each axis", "map and total"])
+def test_a_result_may_overwrite_an_input(model, name):
+    x, dy, w = operands((3, 90, 40))
+    expected = FORMULAS[name](NUMPY, x.astype(np.float64), dy.astype(np.float64), w)
+    with lw.use(model):
+        results = fused(name)(x, dy, w, out=(x, *[None] * (len(expected) - 1)))
+    for found, wanted in zip((x, *results[1:]), expected):
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+def test_indexed_operands_and_results(model):
+    (x, _, _), rows = operands((1, 60, 300)), np.random.default_rng(0).integers(0, 60, (9, 8))
+    p, out, places = operands((9, 8, 1))[0], np.zeros((12, 300), np.float32), np.arange(10, 1, -1)[:, None]
+    with lw.use(model):
+        lw.fuse(lambda x, p: lw.math.sum(x * p, 1))(lw.at(x[0], rows), p, out=lw.at(out, places))
+    np.testing.assert_array_equal(out[places], NUMPY.sum(x[0][rows] * p, 1))
+    assert not out[[0, 1, 11]].any()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("axes", [0, 1, None])
+def test_offsets_past_two_to_the_31(axes):
+    x = np.zeros((70_000, 33_000), np.int8)
+    x[0, 0], x[-1, -1], x[-1, 0] = 1, 2, 4
+    found = summing(axes)(x).ravel()
+    assert (found[0], found[-1], found.sum()) == {0: (5, 2, 7), 1: (1, 6, 7), None: (7, 7, 7)}[axes]

@@ -74,7 +74,9 @@ class Passes:
 
     def _is_row(self, place: int) -> bool:
         """Whether it is held however long it is. So a row's bits do not depend on how many rows there are."""
-        is_lone = self.axes[place] == self._full and self._problem.size > LONGEST_LONE_ROW
+        is_lone = self.axes[place] == self._full and (
+            self._problem.size > LONGEST_LONE_ROW or not self._is_spread(place)
+        )
         return self._formula.steps[place].axes == (-1,) or (self.axes[place] == {self.innermost} and not is_lone)
 
     def _is_spread(self, place: int) -> bool:

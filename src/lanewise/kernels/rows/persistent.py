@@ -23,7 +23,7 @@ from lanewise.problem.scaling import WHOLE
 
 _LEAD = 1  # tiles
 _LIGHT_COST = 12  # instructions an element
-_MOST_SHARED = 3 / 4  # of a block's shared memory, for its totals
+_FEW_ELEMENTS = 1 << 17
 
 
 class PersistentCandidate(Candidate):
@@ -70,6 +70,9 @@ class PersistentCandidate(Candidate):
         return Grid([panels * reach, down, *batch], panels * parts * prod(batch), reach=reach)
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:
+        if self._down is None:  # the length is a row count, or a number of partial results, and should need no kernel
+            is_ragged = spec.is_ragged[1] or self.problem.size <= _FEW_ELEMENTS
+            spec = replace(spec, is_ragged=(False, is_ragged), overhangs=(False, True))
         return PersistentKernel(replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1])))
 
     def _reduction(self, statistic: Statistic) -> Reduction:

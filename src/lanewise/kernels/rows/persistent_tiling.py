@@ -52,16 +52,19 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
     """The demand's spans are those of the other reductions, which lie along the rows."""
     rows, columns = demand.extents
     if traits.kind == "cpu":
-        if demand.spans or rows == 1:
+        if demand.spans:
             return tiling.choose_shape(demand, traits)
+        if rows == 1:
+            return TileShape(_CPU_WIDTH, 4, 1)
         return TileShape(demand.width(_CPU_WIDTH), 1, _CPU_ROWS)
     threads = min(_THREADS, traits.block_threads)
-    width = demand.width(max(VECTOR_BYTES // demand.widest_bytes, 4))
+    widest = max(VECTOR_BYTES // demand.widest_bytes, 4)
+    width = demand.width(widest)
     vectors = ceil_power_of_two(ceil_divide(max([columns, *demand.short_spans]), width))
     if any(span == 0 for _, span in demand.spans):
         return _for_whole_rows(demand, demand.width(min(8, 2 * width)), traits)
     if rows == 1 and not work.has_columns:
-        return TileShape(width, _ROWS, 1, threads)
+        return TileShape(widest, _ROWS, 1, threads)
     across, own_rows = _ACROSS, _ROWS
     if rows <= _SOME_ROWS and not work.writes and demand.size // rows < _ACROSS * width * _processors(traits):
         across, own_rows = GPU_LINE_BYTES // VECTOR_BYTES, 8

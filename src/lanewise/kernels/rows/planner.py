@@ -84,8 +84,8 @@ class _Planner:
 
     def _spread(self, output: Output, shape: tuple[int, ...]) -> Output:
         view = output.view
-        if view.strides is None or view.padded != view.shape or view.dtype.bits < 8:
-            view = self._temporaries.stand_in_for(view, "a reduced result before it is blocked or packed")
+        if view.strides is None or view.padded != view.shape or view.dtype.bits < 8 or view.lookup:
+            view = self._temporaries.stand_in_for(view, "a reduced result before it is blocked, packed or scattered")
         return output._replace(view=view.spread(shape))
 
     def plan_held(self, problem: Subproblem) -> None:
