@@ -61,6 +61,7 @@ isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish
 row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where
 argmax argmin cast cumsum detach index logsumexp max mean min sum uniform
 acos asin atan atan2 cosh erfinv hypot logaddexp sinh tan"""
+NN = "AdamW append_kv clip_grad_norm_ cross_entropy gated layer_norm log_softmax rms_norm rope softmax"
 FLAGS = {
     "devices": "",
     "cache": "--clear",
@@ -84,7 +85,7 @@ def parameters(function):
 def test_the_package_has_these_names():
     errors = {f"{name}Error" for name in ERRORS.split()}
     assert public(lw) == set(lw.__all__) == {*PARAMETERS, *errors, "Plan", "math", "nn", "post"}
-    assert public(lw.nn) == {"AdamW", "clip_grad_norm_"}
+    assert public(lw.nn) == set(NN.split())
     assert all(issubclass(getattr(lw, name), lw.LanewiseError) for name in errors)
     assert public(lw.math) == set(MATH.split()) and set(lw.post.__all__) == {*POST, "PostOp"}
 

@@ -1,6 +1,10 @@
 """Memory-bound tensor kernels at the speed of a copy, on any shape."""
 
-from lanewise import math, nn, post
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from lanewise import math, post
 from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
 from lanewise.api.fusion import fuse
 from lanewise.api.indexing import at, put, take, take_along_axis
@@ -32,6 +36,9 @@ from lanewise.runtime.plan import Plan
 from lanewise.targets.stats import stats
 
 __version__ = "0.2.0"
+
+if TYPE_CHECKING:
+    from lanewise import nn
 
 __all__ = [
     "ArgumentError",
@@ -93,6 +100,13 @@ __all__ = [
     "warmup",
     "where",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`lw.nn` is written in the names above, and so comes after them."""
+    if name != "nn":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module("lanewise.nn")
 
 
 def __dir__() -> list[str]:

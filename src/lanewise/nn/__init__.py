@@ -3,10 +3,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lanewise.nn.activations import gated
+from lanewise.nn.attention import append_kv, rope
+from lanewise.nn.losses import cross_entropy
+from lanewise.nn.norms import layer_norm, log_softmax, rms_norm, softmax
+
 if TYPE_CHECKING:
     from lanewise.nn.optimizer import AdamW, clip_grad_norm_
 
-__all__ = ["AdamW", "clip_grad_norm_"]
+__all__ = [
+    "AdamW",
+    "append_kv",
+    "clip_grad_norm_",
+    "cross_entropy",
+    "gated",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "softmax",
+]
 
 _NEEDING_TORCH = {"AdamW": "optimizer", "clip_grad_norm_": "optimizer"}  # each with its module
 

@@ -1,0 +1,78 @@
+"""Cross-entropy. The forward pass reads the logits once, and the backward pass once more."""
+
+from __future__ import annotations
+
+import sys
+from math import nan
+from typing import Any
+
+import numpy as np
+
+import lanewise as lw
+from lanewise import math
+from lanewise.nn.checks import check_shape, shape_of
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+@lw.fuse
+def _row_losses(logits: Any, target: Any, classes: Any, ignore_index: Any, smoothing: Any) -> Any:
+    """The target has an extent of 1 along the last axis."""
+    # Positions have 32 bits, and comparing them with 64 would take twice the instructions.
+    picked = math.sum(math.where(math.index(-1) == math.cast(target, "u32"), logits, 0.0))
+    if smoothing is not None:
+        picked = math.lerp(picked, math.mean(logits), smoothing)
+    loss = math.logsumexp(logits) - picked
+    # A product, so that the gradient of a row with a wrong label is NaN too.
+    loss = loss * math.where((target >= 0) & (target < classes), 1.0, nan)
+    return math.where(target == ignore_index, 0.0, loss)
+
+
+@lw.fuse
+def _mean(losses: Any, target: Any, ignore_index: Any) -> Any:
+    counts = target != ignore_index
+    return math.sum(math.where(counts, losses, 0.0), None) / math.sum(counts, None)
+
+
+def cross_entropy(
+    logits: Any, target: Any, *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "mean"
+) -> Any:
+    """torch's loss of integer labels, with the classes along the last axis. It is f32, or f64 for f64 logits.
+
+    An ignored row has no loss and no gradient, whatever it holds, and the mean of none is NaN. Any other label out of
+    range is an error in a host array, and gives NaN on a device.
+    """
+    shape = shape_of(logits, "logits")
+    if not shape or not shape[-1]:
+        raise lw.ShapeError(f"logits has shape {shape}, but needs a last axis with at least one class")
+    check_shape(target, "target", shape[:-1], f"a label for each row of logits, which has shape {shape}")
+    if "int" not in str(target.dtype):
+        raise lw.DTypeError(f"target must hold integer labels, not {target.dtype}")
+    if reduction not in _REDUCTIONS:
+        raise lw.ArgumentError(f"unknown reduction {reduction!r:.40}; give one of: {' '.join(_REDUCTIONS)}")
+    if not 0 <= label_smoothing <= 1:
+        raise lw.ArgumentError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
+    _check_labels(target, shape[-1], ignore_index)
+    target, dtype = target[..., None], "f64" if "64" in str(logits.dtype) else "f32"
+    losses = _row_losses(logits, target, shape[-1], ignore_index, label_smoothing or None, dtype=dtype)
+    if reduction == "mean":
+        return _mean(losses, target, ignore_index).reshape(())
+    return lw.sum(losses) if reduction == "sum" else losses.reshape(shape[:-1])
+
+
+def _check_labels(target: Any, classes: int, ignore_index: int) -> None:
+    """Only those on the host, where looking costs no wait."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch and isinstance(target, torch.Tensor):
+        is_readable = not torch.compiler.is_compiling() and type(target) is torch.Tensor and target.is_cpu
+    elif jax and isinstance(target, jax.Array):
+        is_readable = not isinstance(target, jax.core.Tracer) and target.__dlpack_device__()[0] == 1
+    else:
+        is_readable = isinstance(target, (np.ndarray, np.generic))
+    if is_readable:
+        labels = np.asarray(target)
+        wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
+        if wrong.size:
+            raise lw.ArgumentError(
+                f"target holds {wrong[0]}, but a label must be from 0 to {classes - 1}, or {ignore_index}"
+            )
