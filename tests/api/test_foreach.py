@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support.libraries import NAMES, open_library
+from support.philox import uniform
 from support.schedules import Guarded, placed
 
 import lanewise as lw
@@ -168,6 +169,25 @@ def test_a_sum_is_accurate_and_depends_on_its_own_array_alone(device):
     assert abs(alone - (x * x).sum(dtype=float)) <= 4 * np.spacing(alone)
 
 
+def test_random_numbers_and_positions_count_within_each_array(device):
+    noisy = lw.fuse(lambda x, stream: (x + lw.math.uniform(7, stream), lw.math.argmax(x, None)))
+    xs = [placed(x, 4 * at) for at, x in enumerate(draw([(3, 5), (1,), (70, 301)]))] + draw([(9001,)])
+    xs[-1][8999] = 10
+    assert launches_of(noisy.foreach, xs, [0, 1, 2, 3]) == 2
+    xs.append(xs[0].T)
+    sums, places = noisy.foreach(xs, [*range(5)])
+    assert_lists_equal(sums, [x + uniform(7, np.arange(x.size), at).reshape(x.shape) for at, x in enumerate(xs)])
+    assert_lists_equal(places, [x.argmax(keepdims=True) for x in xs])
+
+
+def test_indexed_arrays_may_stand_in_the_lists():
+    (x, y), rows = draw([(5, 4)] * 2), np.array([4, 0, 1, 2, 3])
+    for _ in range(2):
+        first, second = outs = draw([(5, 4)] * 2)
+        axpy.foreach([x, lw.at(x, rows)], lw.at(y, rows), 2.0, out=[first, lw.at(second, rows)])
+        assert_lists_equal(outs, [x + 2 * y[rows], x + 2 * y])
+
+
 def test_other_formulas_are_planned_for_each_position(device):
     m, xs = lw.math, draw([(3, 5), (40,), (2, 3, 4)])
     centred, columns = lw.fuse(lambda x: x - m.max(x, None)), lw.fuse(lambda x: m.sum(x, 0) + 1)
@@ -189,6 +209,7 @@ def test_mistakes_are_refused_before_any_write():
         (lw.ArrayError, "position 8.*not None", (xs, [*ys[1:], None], 1.0), xs),
         (lw.ArrayError, "position 8.*not None", (xs, ys, 1.0), [*xs[:8], None]),
         (lw.ShapeError, "position 8.*broadcast", (xs, [*ys[1:], whole], 1.0), xs),
+        (lw.ArrayError, "lw.Quantized", (xs[:4], lw.quantize(whole, "fp8_row"), 1.0), xs[:4]),
         (lw.ShapeError, "list of 9 arrays", (xs, ys, 1.0), shared),
         (lw.OverlapError, "overlaps", (xs, ys, 1.0), xs[::-1]),
         (lw.OverlapError, "overlaps", (xs, [xs[8][:], *ys[1:]], 1.0), xs),

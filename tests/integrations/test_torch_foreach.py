@@ -45,6 +45,25 @@ def test_results_and_gradients_are_torchs(place, backend):
 
 
 @on_each_place
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_backward_pass_shares_launches_and_can_be_differentiated(place, backend):
+    def ours(xs, ys, a):
+        return fused.foreach(xs, ys, a)
+
+    function = torch.compile(ours, backend=backend, fullgraph=True) if backend else ours
+    xs, ys, a, weights = draw(place, True), draw(place, True), torch.tensor(2.0, device=place), draw(place)
+    before, found = lw.stats().launches, []
+    for products, differences in function(xs, ys, a), reference(xs, ys, a):
+        outputs = [*products[:4], *differences[2:4]]  # so position 4 has no gradient, and others have one or two
+        grads = torch.autograd.grad(outputs, xs[:4] + ys[:4], [*weights[:4], *weights[2:4]], create_graph=not backend)
+        found.append(grads)
+    assert lw.stats().launches - before <= 3
+    torch.testing.assert_close(*found)
+    if not backend:
+        torch.testing.assert_close(*[torch.autograd.grad(sum(x.sum() for x in each[:4]), ys[:4]) for each in found])
+
+
+@on_each_place
 def test_a_compiled_call_writes_in_place_with_one_launch(place):
     step = torch.compile(lambda xs, ys: fused.foreach(xs, ys, 0.5, out=(xs, ys)), backend="aot_eager", fullgraph=True)
     xs, ys = draw(place), draw(place)

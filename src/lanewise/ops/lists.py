@@ -9,7 +9,7 @@ from lanewise.core.errors import ArgumentError, ArrayError, LanewiseError, Shape
 from lanewise.core.view import View, strided
 from lanewise.formula.tracing import Formula
 from lanewise.ops.arithmetic import fused
-from lanewise.ops.job import Job, Operand, kind_of, named_outs, states
+from lanewise.ops.job import Job, Operand, is_quantized, kind_of, named_outs, states
 from lanewise.problem import Problem
 from lanewise.problem.batch import Batch
 
@@ -22,6 +22,9 @@ def foreach(
     outs = named_outs(out, len(formula.results), formula.returns_tuple)
     for name, given in outs:
         _check_out(given, count, name)
+    for place, each in enumerate(args):
+        if is_quantized(each):
+            raise ArrayError(f"argument {place} must be a list, an array or a number, not {kind_of(each)}")
     problems = []
     for position in range(count):
         own = tuple([each[position] if type(each) is tuple else each for each in args])
@@ -60,7 +63,7 @@ def _check_out(given: Operand, count: int, name: str) -> None:
                 f"{name} must be a list of {count} arrays, or one array of shape ({count},) for a result that is "
                 f"reduced over all axes, but it is an array of shape {given.shape}"
             )
-    elif type(given) is tuple:
+    elif type(given) is tuple and not is_quantized(given):
         if len(given) != count:
             raise ArgumentError(f"{name} has {len(given)} entries, but the lists have {count}")
     elif given is not None:

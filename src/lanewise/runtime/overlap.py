@@ -65,15 +65,17 @@ class OverlapCheck:
 
     def _neighbours(self, addresses: Sequence[int]) -> Iterator[Pair]:
         """Each output with each other array whose span meets its own."""
-        unfinished: list[tuple[int, int]] = []
+        # The ends and slots of earlier spans. Inputs are kept apart, since any number of them may meet each other.
+        inputs: list[tuple[int, int]] = []
+        outputs: list[tuple[int, int]] = []
         for start, slot in sorted([(addresses[slot] + self._spans[slot][0], slot) for slot in self._slots]):
-            unfinished = [earlier for earlier in unfinished if earlier[0] > start]
-            for _, other in unfinished:
-                if slot in self._outputs:
-                    yield self._pair(slot, other)
-                elif other in self._outputs:
-                    yield self._pair(other, slot)
-            unfinished.append((addresses[slot] + self._spans[slot][1], slot))
+            outputs = [earlier for earlier in outputs if earlier[0] > start]
+            if slot in self._outputs:
+                inputs = [earlier for earlier in inputs if earlier[0] > start]
+                yield from [self._pair(slot, other) for _, other in inputs + outputs]
+            else:
+                yield from [self._pair(other, slot) for _, other in outputs]
+            (outputs if slot in self._outputs else inputs).append((addresses[slot] + self._spans[slot][1], slot))
 
     def _clear(self, slot: int, other: int, distance: int) -> Aliases:
         """The exact test, for two arrays whose spans meet."""

@@ -55,9 +55,9 @@ class Prepared:
         )
         self._stated = stated = operation(job, *options, *operands.values)
         self.is_batch = isinstance(stated, Batch)
-        self._problems = stated.problems if isinstance(stated, Batch) else (stated,)
-        self.problem = self._problems[0]
-        for problem in self._problems:
+        self.problems = stated.problems if isinstance(stated, Batch) else (stated,)
+        self.problem = self.problems[0]
+        for problem in self.problems:
             check(problem)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
         self.is_host = self._place == HOST
@@ -70,7 +70,7 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._value_checks = [each for one in self._problems for each in value_checks(one)] if self.is_host else []
+        self._value_checks = [each for one in self.problems for each in value_checks(one)] if self.is_host else []
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
         for out in self._given.values():
@@ -181,7 +181,7 @@ class Prepared:
 
     def footprints(self, aliases: Aliases = APART) -> list[Footprint]:
         written = {result.view.slot for result in self.job.results}
-        read = {slot for slot, _ in aliases}.union(*[problem.slots_read for problem in self._problems])
+        read = {slot for slot, _ in aliases}.union(*[problem.slots_read for problem in self.problems])
         footprints = []
         for view, geometry in zip(self.views(), self.job.geometries):
             start, stop = (0, geometry.size) if geometry else view.span()

@@ -15,7 +15,7 @@ import torch
 from lanewise.arrays.library import Foreign, Unreadable
 from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.torch import gradients
+from lanewise.integrations.torch import gradients, lists
 from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.ops.job import Call
 from lanewise.runtime.call import prepare, read_operands, run
@@ -33,10 +33,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             except Unreadable:
                 operands = readable_operands(operation, operands)
                 prepared, numbers = _prepare((operation, options, operands))
-    if prepared and prepared.is_batch and gradients.check(prepared):
-        return function._by_position(args, kwargs)  # so that each result depends on its own position alone
     if prepared:
         request = gradients.Request(prepared, operands, numbers)
+        if prepared.is_batch:
+            return lists.attach(request, lambda: run((operation, options, operands)), function, args, kwargs)
         return gradients.attach(request, lambda: run((operation, options, operands)))
     for tensor in tensors_in((args, kwargs)):
         if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):

@@ -47,7 +47,7 @@ class _Derived(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None, shapes: Broadcast) -> _Derived:
+def derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None, shapes: Broadcast) -> _Derived:
     whole, count = gradient(formula, wanted, results, shapes), formula.argument_count
 
     def passed_on(place: int) -> int | None:
@@ -75,13 +75,13 @@ class _OfFormula:
             for given in problem.inputs
         ]
         self._broadcast = Broadcast.of(problem.shape, shapes)
-        used = _derive(problem.formula, self._wanted, None, self._broadcast).used
+        used = derive(problem.formula, self._wanted, None, self._broadcast).used
         is_scaled = problem.joined and any(isinstance(scale, View) for scale in problem.joined.scales)
         self.saved = [slot for at, own in enumerate(slots) if at in used or (is_scaled and at == 0) for slot in own]
 
     def run(self, saved: Tensors, grads: Sequence[Any]) -> Tensors:
         problem, results = self._problem, tuple([index for index, grad in enumerate(grads) if grad is not None])
-        derived = _derive(
+        derived = derive(
             problem.formula, self._wanted, None if len(results) == len(grads) else results, self._broadcast
         )
         grads = [_full_size(grads[at], problem.outputs[at], problem.shape) for at in results]

@@ -27,7 +27,7 @@ class Request(NamedTuple):
         return [follow(self.operands, argument.path) for argument in self.prepared.arguments]
 
 
-class _Differentiable(torch.autograd.Function):
+class Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, compute: Callable[[], Any], rule: Backward, *tensors: torch.Tensor) -> Any:
         results = compute()
@@ -77,4 +77,4 @@ def attach(request: Request, compute: Callable[[], Any]) -> Any:
             return compute()
     tensors = request.tensors()
     rule = backward_of(request.prepared.problem, tensors, request.numbers)
-    return _Differentiable.apply(compute, rule, *tensors)  # type: ignore[no-untyped-call]
+    return Differentiable.apply(compute, rule, *tensors)  # type: ignore[no-untyped-call]

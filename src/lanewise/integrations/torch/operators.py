@@ -16,7 +16,7 @@ import torch
 from lanewise.core.errors import ArgumentError
 from lanewise.core.stored import VERSION, check_version
 from lanewise.formula.text import to_text
-from lanewise.integrations.torch import gradients, version0
+from lanewise.integrations.torch import gradients, lists, version0
 from lanewise.integrations.torch.encoding import (
     decode,
     encode,
@@ -149,7 +149,7 @@ def _with_gradient(name: str, text: str, tensors: Tensors, sizes: Sequence[Any])
         return list(compute())
     if name == FOREACH:
         function, args, kwargs = _restore(name, text, tensors, sizes)
-        return tensors_in(function._by_position(args, kwargs))
+        return tensors_in(lists.attach(outline(function, args, kwargs), compute, function, args, kwargs))
     return tensors_in(gradients.attach(outline(*_restore(name, text, tensors, sizes)), compute))
 
 

@@ -28,7 +28,7 @@ from lanewise.kernels.copy.cpu.loop import loop_arguments, outgrows_cache
 from lanewise.kernels.copy.planner import plan_maps
 from lanewise.problem import Problem, Scalar, Store
 from lanewise.problem.batch import Batch
-from lanewise.problem.maps import as_map, typed
+from lanewise.problem.maps import as_map, terms_of, typed
 
 THREADS = 256
 LOADS_IN_FLIGHT = 4  # vectors, in a thread of a GPU
@@ -93,7 +93,7 @@ def _strides(view: View) -> tuple[int, ...]:
 
 
 def _as_piece(problem: Problem, shared: frozenset[int], singles: frozenset[int]) -> tuple[Form, _Piece] | None:
-    if not _is_plain(problem) or problem.formula.coordinates:
+    if not _is_plain(problem):
         return None
     inputs = {place: given for place, given in enumerate(problem.inputs) if isinstance(given, View)}
     stores = [output for output in problem.outputs if isinstance(output, Store)]
@@ -109,15 +109,19 @@ def _as_piece(problem: Problem, shared: frozenset[int], singles: frozenset[int])
         singles = frozenset()
     runs = [view for place, view in inputs.items() if place not in singles]
     runs += [store.view for store in stores if not store.axes]
-    orders = set(map(_strides, runs))
+    coordinates = terms_of(problem)[0][len(inputs) :]
+    if any(view.offset for view in coordinates):
+        return None
+    orders = set(map(_strides, (*runs, *coordinates)))
     if size and not (len(orders) == 1 and _is_dense(orders.pop(), [shape[axis] for axis in moving])):
         return None
     if not runs or not (size or computation.formula.has_statistics):
         return None
     numbers = {place: given.position for place, given in enumerate(problem.inputs) if isinstance(given, Scalar)}
+    reads = [Access(view.dtype.raw, place in singles, place in shared) for place, view in inputs.items()]
     form = Form(
         computation,
-        tuple([Access(view.dtype.raw, place in singles, place in shared) for place, view in inputs.items()]),
+        (*reads, *[Access(view.dtype.raw, False, is_coordinate=True) for view in coordinates]),
         tuple([Access(store.view.dtype.raw, bool(store.axes)) for store in stores]),
         tuple([place in shared for place in numbers]),
     )
@@ -193,14 +197,14 @@ def _tile_shape(form: Form, traits: Traits) -> TileShape:
         width, unroll = traits.vector_bytes // max(widest, 4), 1 if is_heavy else 4
         return TileShape(1, width, unroll, CPU_TILE // (width * unroll))
     threads, width = min(THREADS, floor_power_of_two(traits.block_threads)), min(traits.vector_bytes // widest, _WIDEST)
-    loads = max(sum(not access.is_single for access in form.inputs), 1)
+    loads = max(sum(access.is_run for access in form.inputs), 1)
     unroll = 1 if is_heavy else floor_power_of_two(max(LOADS_IN_FLIGHT // loads, 1))
     size = REDUCING_GPU_TILE if form.statistics else GPU_TILE
     return TileShape(threads, width, unroll, max(size // (threads * width * unroll), 1))
 
 
 def _capacity(form: Form, pieces: int, traits: Traits) -> int:
-    sizes = [(8, access.is_shared) for access in (*form.inputs, *form.outputs)]
+    sizes = [(8, access.is_shared) for access in (*form.inputs, *form.outputs) if not access.is_coordinate]
     sizes += zip([dtype.bytes for dtype in form.typed.number_types], form.shared_numbers)
     once = _OTHER_ARGUMENT_BYTES + 8 * len(form.statistics) + sum(size for size, is_shared in sizes if is_shared)
     row = (16 if form.statistics else 12) + sum(size for size, is_shared in sizes if not is_shared)  # with its tiles
@@ -214,7 +218,7 @@ def _launches(
     form, sizes = spec.form, [piece.size for piece in pieces]
     bounds = list(accumulate([ceil_divide(size, spec.shape.size) for size in sizes], initial=0))
     arguments: dict[str, Sequence[Entry]] = {"sizes": sizes, "piece_stops": bounds[1:], **search_arguments(bounds[:-1])}
-    for at, access in enumerate(form.inputs):
+    for at, access in enumerate(form.inputs[: len(pieces[0].inputs)]):  # the coordinates come last
         arguments[f"input{at}"] = [Address.of(each.inputs[at]) for each in (pieces[:1] if access.is_shared else pieces)]
     for at, is_shared in enumerate(form.shared_numbers):
         arguments[f"number{at}"] = [Number(each.numbers[at]) for each in (pieces[:1] if is_shared else pieces)]

@@ -21,6 +21,11 @@ class Access(NamedTuple):
     dtype: DType  # of raw bits
     is_single: bool  # a broadcast input, or a reduced result
     is_shared: bool = False  # all pieces have the same
+    is_coordinate: bool = False  # it has no memory, and each element is its own place in the run
+
+    @property
+    def is_run(self) -> bool:
+        return not (self.is_single or self.is_coordinate)
 
 
 class Form(NamedTuple):
@@ -37,7 +42,7 @@ class Form(NamedTuple):
 
     @property
     def runs(self) -> list[Access]:
-        return [access for access in (*self.inputs, *self.outputs) if not access.is_single]
+        return [access for access in (*self.inputs, *self.outputs) if access.is_run]
 
 
 class Piece:
@@ -58,10 +63,10 @@ class Piece:
     def output(self, at: int) -> Value:
         return self._table.get(f"output{at}", POINTER)
 
-    def evaluation(self, runs: dict[int, Value]) -> Evaluation:
-        """Of the formula, with these elements of the inputs that are runs."""
+    def evaluation(self, elements: dict[int, Value]) -> Evaluation:
+        """Of the formula, with these elements of the inputs that are not single."""
         typed = self._form.typed
-        given = {typed.input_positions[at]: value for at, value in (self.singles | runs).items()}
+        given = {typed.input_positions[at]: value for at, value in (self.singles | elements).items()}
         return Evaluation(typed, given | dict(zip(typed.number_positions, self.numbers)))
 
     def compute_invariants(self) -> None:
@@ -79,7 +84,7 @@ class Piece:
         """The address of an element in each input and each output that is a run."""
 
         def addresses(accesses: Sequence[Access], pointer: Callable[[int], Value]) -> dict[int, Value]:
-            runs = {at: access for at, access in enumerate(accesses) if not access.is_single}
+            runs = {at: access for at, access in enumerate(accesses) if access.is_run}
             return {at: ir.advance(pointer(at), start, access.dtype) for at, access in runs.items()}
 
         return addresses(self._form.inputs, self.input), addresses(self._form.outputs, self.output)

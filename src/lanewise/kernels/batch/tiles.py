@@ -58,7 +58,8 @@ class TileSpec:
     def build(self, traits: Traits) -> Kernel:
         with ir.building("batch", traits, self.shape.threads) as builder:
             tile = _Tile(self)
-            if traits.kind == "cpu" and not self.form.statistics:
+            is_map = not (self.form.statistics or any(access.is_coordinate for access in self.form.inputs))
+            if traits.kind == "cpu" and is_map:
                 tile.map_on_cpu()
             else:
                 tile.walk()
@@ -68,6 +69,7 @@ class TileSpec:
 class _Vector(NamedTuple):
     """Some elements of every run, and how to move them."""
 
+    places: Value  # in the tile
     load: Callable[[Value, DType], Value]
     store: Callable[[Value, Value], None]
     exists: Value | None  # for each element
@@ -77,7 +79,8 @@ class _Tile:
     def __init__(self, spec: TileSpec) -> None:
         self._form, self._shape = form, shape = spec.form, spec.shape
         table, number = find_piece(ir.block_index(), spec.capacity)
-        self._piece, start = Piece(form, table), number.to(S64) * shape.size
+        self._piece = Piece(form, table)
+        self._start = start = number.to(S64) * shape.size
         self._count = ir.minimum(self._piece.size - start, shape.size).to(U32)
         self._inputs, self._outputs = self._piece.runs_from(start)
         self._piece.compute_invariants()
@@ -132,7 +135,7 @@ class _Tile:
         def store(pointer: Value, value: Value) -> None:
             ir.store(pointer, index, value, alignment=aligned_to * value.dtype.bytes)
 
-        return _Vector(load, store, None)
+        return _Vector(index + ir.vector(range(width), U32), load, store, None)
 
     def _single_elements(self, first: Value, turn: int) -> _Vector:
         """Neighbouring lanes take neighbouring elements, unless a statistic must meet them as in a whole step."""
@@ -144,6 +147,7 @@ class _Tile:
             index = first + ir.thread_index() + (places + turn * width) * threads
         exists = index < self._count
         return _Vector(
+            index,
             lambda pointer, dtype: ir.load(pointer, index, dtype, mask=exists),
             lambda pointer, value: ir.store(pointer, index, value, mask=exists),
             exists,
@@ -159,7 +163,8 @@ class _Tile:
         def store(pointer: Value, value: Value) -> None:
             store_row_end(ir.advance(pointer, index, value.dtype), value, remaining > 0, remaining, value.dtype.bytes)
 
-        return _Vector(load, store, ir.vector(range(width), S32) < remaining)
+        places = index + ir.vector(range(width), U32)
+        return _Vector(places, load, store, places < self._count)
 
     def _step(self, vectors: Sequence[_Vector], totals: dict[int, Accumulator]) -> None:
         """All loads start before the first is used, to keep enough bytes in flight."""
@@ -169,8 +174,10 @@ class _Tile:
             for vector in vectors
         ]
         terms: dict[int, list[Value]] = {place: [] for place in totals}
-        for vector, runs in zip(vectors, loaded):
-            evaluation = self._piece.evaluation(runs)
+        coordinates = {at: access.dtype for at, access in enumerate(form.inputs) if access.is_coordinate}
+        for vector, elements in zip(vectors, loaded):
+            elements |= {at: self._start.to(dtype) + vector.places.to(dtype) for at, dtype in coordinates.items()}
+            evaluation = self._piece.evaluation(elements)
             for place, found in terms.items():
                 term = evaluation.statistic_term(place)
                 term, identity = ir.fit(term, term.dtype, width), operator_of(typed, place).identity(term.dtype)
