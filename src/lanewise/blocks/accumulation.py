@@ -32,6 +32,11 @@ class Accumulator:
         if self._lost:
             self._lost.set(self._lost.get() + (term - (after - before)))
 
+    def multiply(self, factor: Value) -> None:
+        """Of a sum: as if each term so far had been multiplied."""
+        for part in filter(None, (self._total, self._lost)):
+            part.set(part.get() * factor)
+
     def result(self) -> Value:
         if not self._lost:
             return self._total.get()

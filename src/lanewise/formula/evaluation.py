@@ -13,10 +13,11 @@ from lanewise.core.errors import DeviceError, LimitError
 from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of_step
 from lanewise.formula.primitives import PRIMITIVES
 from lanewise.formula.promotion import ROUNDINGS, Scalar, element_type
+from lanewise.formula.softmax import is_share_of_sum
 from lanewise.formula.tracing import Formula
 from lanewise.ir import Value, conversion, exact, philox
 from lanewise.ir.exact import Exact
-from lanewise.ir.maths.arithmetic import divide_before_rounding
+from lanewise.ir.maths.arithmetic import corrected_quotient, divide_before_rounding, is_fast
 from lanewise.ir.program import current_builder
 
 # At this limit, chains of sin, tanh, % and 450-bit products took 1 to 8 s of a Zen 3 to compile, with LLVM or NVRTC.
@@ -135,6 +136,8 @@ class Evaluation:
         if operation == "where":
             return ir.select(self._truth(operands[0]), self.real(operands[1], dtype), self.real(operands[2], dtype))
         values = [self.real(operand, dtype) for operand in operands]
+        if operation == "divide" and is_fast(values[0]) and is_share_of_sum(self._typed.formula, *operands):
+            return corrected_quotient(values[0], values[1], 1.0 / values[1])
         if operation == "divide" and self._is_only_rounded(place):
             return divide_before_rounding(*values)
         return PRIMITIVES[operation].build(*values)

@@ -62,9 +62,9 @@ def test_a_plan_counts_each_reading_of_an_input():
 
 
 def test_an_input_that_no_statistic_needs_is_counted_once():
-    x = np.empty((2, 200_000), np.float32)
+    x = np.empty((2, 1_200_000), np.float32)
     sizes, moved = temporaries_and_bytes(lw.fuse(lambda x, y: y / lw.math.row_sum(x)), x, x.copy())
-    assert sorted(sizes) == [2 * 4, 2 * 4 * 4] and moved == 3 * x.nbytes + 2 * sum(sizes)
+    assert sorted(sizes) == [2 * 4, 2 * 19 * 4] and moved == 3 * x.nbytes + 2 * sum(sizes)
 
 
 @pytest.mark.parametrize("where", PLANNERS)

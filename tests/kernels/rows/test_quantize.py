@@ -147,9 +147,9 @@ def test_4_bit_rows_of_odd_length_are_written_once():
     assert traffic.bytes_written < 0.7 * x.size
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((1030, 160), 0), ((2, 520, 32), 1), ((2, 70_001), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((1030, 160), 0), ((2, 520, 32), 1)])
 @on_gpu_plans
-def test_whole_columns_and_long_rows_pass_on_nan_and_infinity(device, shape, axis):
+def test_whole_columns_pass_on_nan_and_infinity(device, shape, axis):
     x = sample(shape)
     x.flat[0], x.flat[-1] = np.inf, -np.nan
     q, count = launches(lambda: lw.quantize(x, "fp8_row", axis=axis))
@@ -157,8 +157,21 @@ def test_whole_columns_and_long_rows_pass_on_nan_and_infinity(device, shape, axi
     assert count == 2  # the first clears the magnitudes that the second collects
 
 
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [("interpreter", 1), ("interpreter:a100", 2), pytest.param("cuda", None, marks=pytest.mark.gpu)],
+)
+def test_long_rows_pass_on_nan_and_infinity_in_a_cluster_and_by_atomics(where, expected):
+    x = sample((2, 70_001))
+    x.flat[0], x.flat[-1] = np.inf, -np.nan
+    with lw.use(where):
+        q, count = launches(lambda: lw.quantize(x, "fp8_row"))
+    assert_quantized(q, x)
+    assert count == expected if expected else count <= 2
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shape", "axis"), [((5001, 3008), 0), ((70, 200_001), 1)])
+@pytest.mark.parametrize(("shape", "axis"), [((5001, 3008), 0), ((70, 200_001), 1), ((9, 1_200_001), 1)])
 def test_more_tiles_of_whole_columns_and_rows_than_a_gpu_holds_at_once(shape, axis):
     x = sample(shape)
     with lw.use("cuda"):

@@ -25,9 +25,10 @@ from lanewise.blocks.accumulation import Accumulator
 from lanewise.blocks.collectives import DoubleBuffers, block_reduce
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.traits import Traits
-from lanewise.kernels.rows import atomic_amax
+from lanewise.kernels.rows import atomic_amax, kept
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.evaluation import TileEvaluation
+from lanewise.kernels.rows.online import LoopedSoftmax, online_pairs
 from lanewise.kernels.rows.prefetching import prefetch
 from lanewise.kernels.rows.recipes import encode
 from lanewise.kernels.rows.reduced import write_reduced
@@ -44,7 +45,8 @@ class RowsKernel:
     spec: RowsSpec
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("rows", traits, self.spec.shape.threads, self.spec.shape.min_blocks) as builder:
+        shape = self.spec.shape
+        with ir.building("rows", traits, shape.threads, shape.min_blocks, shape.cluster_blocks) as builder:
             Body(self.spec).emit()
         return builder.finish()
 
@@ -64,11 +66,13 @@ class Body:
         self._clear_padding()
 
     def _reduce_and_write(self) -> None:
-        spec = self._spec
+        spec, pairs = self._spec, online_pairs(self._spec)
         if spec.loop:
             self._combine_partials()
         for index, reduction in enumerate(spec.reductions):
-            if reduction.source == "loop":
+            if reduction.source == "loop" and index in pairs:
+                self._softmax_in_loop(index, pairs[index])
+            elif reduction.source == "loop" and index not in self._held:
                 self._reduce_in_loop(index)
         if spec.reduced:
             self._store_reduced()
@@ -144,13 +148,28 @@ class Body:
 
         def reduce(tile: Tile) -> None:
             evaluation = TileEvaluation(tile, self._reducers, terms_of=[index])
-            if not self._spec.writes:
+            if not self._spec.writes or index == self._spec.kept:
                 prefetch(tile, self._tiles)
             evaluation.reduce(self._held)
+            if index == self._spec.kept:
+                kept.keep(tile, evaluation.terms(index))
             total.add(evaluation.within_thread(index))
 
         self._each_tile(reduce)
         self._held[index] = self._reducers[index].within_tile(total.result())
+
+    def _softmax_in_loop(self, maximum: int, total: int) -> None:
+        softmax = LoopedSoftmax(self._reducers[maximum], self._reducers[total])
+
+        def reduce(tile: Tile) -> None:
+            evaluation = TileEvaluation(tile, self._reducers, terms_of=[maximum])
+            if not self._spec.writes:
+                prefetch(tile, self._tiles)
+            evaluation.reduce(self._held)
+            softmax.add(tile, evaluation.terms(maximum))
+
+        self._each_tile(reduce)
+        self._held[maximum], self._held[total] = softmax.results()
 
     def _store_reduced(self) -> None:
         spec = self._spec
@@ -186,7 +205,10 @@ class Body:
             steps = [write.step for write in spec.writes] + [write.step for write in reduced_writes]
             needs = [index for each in scales.values() for index in each.needs]
             evaluation = TileEvaluation(tile, self._reducers, steps=steps, terms_of=self._running, results_of=needs)
-            prefetch(tile, self._tiles)
+            if spec.kept is None:
+                prefetch(tile, self._tiles)
+            else:
+                evaluation.supply_terms(spec.kept, kept.fetch(tile, spec.kept))
             if not spec.loop:
                 self._combine_partials()  # while the tile's loads are in flight
             if self._atomic:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, islice, starmap
 from math import prod
@@ -17,9 +18,12 @@ from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, Digit, View
+from lanewise.formula.softmax import softmaxes
 from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
+from lanewise.kernels.rows.invariance import depends_on_order
+from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.lookups import indices_by_column, with_indices
 from lanewise.kernels.rows.spec import (
@@ -91,31 +95,40 @@ class Candidate:
             down == 1 and across not in (0, 1) and view.slot != COORDINATE and view not in reduced
             for view, down, across in zip(arrays, rows.strides, columns.strides)
         )
-        # An index for a whole row takes no room in a vector.
-        unread = reduced + [indices for _, _, indices in self._indexed if not columns.strides[arrays.index(indices)]]
+        # An index for a whole row takes no room in a vector, and beside a statistic nor does any other such value.
+        constant = [view for view, stride in zip(arrays, columns.strides) if not stride]
+        unread = reduced + [indices for _, _, indices in self._indexed if indices in constant]
+        unread += constant if problem.computation.formula.has_statistics else []
+        sizes = [view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in unread]
         is_identity = problem.computation.formula == IDENTITY
         demand = tiling.Demand(
             self._extents,
             list(spans.values()),
             size=prod(problem.shape),
-            widest_bytes=max(
-                (view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in unread), default=4
-            ),
+            widest_bytes=max(sizes, default=4),
+            narrowest_bytes=min(sizes, default=4),
+            held_bytes=sum(view.dtype.bytes for view in problem.inputs_of_statistics() if view not in constant),
+            is_cheap=problem.computation.cost <= tiling.CHEAP,
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
             is_heavy=sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in problem.arrays) > 1,
             reads_columns=any(matrices.spans(each) == (WHOLE, 1) for each in self._given),
             has_atomic_rows=bool(atomic and atomic.mode),
+            may_cluster=not any(statistic.is_of_tensor for statistic, _ in problem.reduced),
             has_nibbles=any(output.view.dtype.bits == 4 for output in problem.outputs),
         )
         self._shape = self._choose_shape(demand)
+        # Sums along the last axis, which a tile for columns would add in another order. See `invariance`.
+        self.misplaced_sums = [
+            each for each in spans if demand.is_for_columns and each.kind == "sum" and self._is_ordered(each)
+        ]
         self.accesses = Accesses(problem, self._views, self._grouped, matrices, self._shape, traits)
         # For each statistic whose groups do not fit the tile: the mode along which they do not, and their span.
         self.looped = {
             statistic: (mode, pair[mode])
             for statistic, pair in spans.items()
             for mode in (0, 1)
-            if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.extents[mode]
+            if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.held[mode]
         }
         # The mode along which tiles are counted first, and the span of the groups that lie along it.
         self._mode, self._span = next(iter(self.looped.values()), (atomic.mode if atomic else 1, 1))
@@ -134,6 +147,9 @@ class Candidate:
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:
         return RowsKernel(spec)
+
+    def _is_ordered(self, statistic: Statistic) -> bool:
+        return self.problem.shape[-1] > 2 and depends_on_order(self.problem.computation, statistic.step)
 
     def may_split_bytes(self, access: Access) -> bool:
         """Whether a 4-bit result whose lines share bytes can be written in place. See `split_bytes`."""
@@ -159,7 +175,10 @@ class Candidate:
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
         mode, span = self.looped.get(statistic, (0, 1))
-        return span == WHOLE and self._extents[mode] > 2 * tiling.PART_SPANS[mode]
+        keeps_terms = self._traits.kind == "cpu" and mode == 1 and softmaxes(self.problem.computation.formula)
+        return span == WHOLE and self._extents[mode] > (
+            tiling.LONGEST_KEPT if keeps_terms else 2 * tiling.PART_SPANS[mode]
+        )
 
     def is_better_apart(self, statistic: Statistic) -> bool:
         """Whether a looped statistic is better reduced by a launch of its own."""
@@ -188,6 +207,7 @@ class Candidate:
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
         tiles = [*((across, down) if mode else (down, across)), *(batch.extent for batch in self._matrices.modes[2:])]
         trips = max(1, tiling.CPU_ELEMENTS // prod(self._shape.extents)) if is_cpu else 1
+        tiles[0] = round_up(tiles[0], self._shape.cluster_blocks)
         if self.looped:
             trips = min(self._span // self._shape.extents[mode], tiles[0]) if self._span else tiles[0]
             tiles[0] = round_up(tiles[0], trips)
@@ -222,8 +242,12 @@ class Candidate:
             for view in (*problem.inputs, *(each.view for each in problem.full_outputs))
         )
         detail = f"{' x '.join(str(mode.extent) for mode in self._matrices.modes)} in tiles of {rows} x {columns}"
-        kernel = self._kernel(self._spec(len(views)))
-        return ir.Launch(kernel, self.grid.blocks, self._arguments(views), work=2 * moved, detail=detail)
+        spec, scratch = self._spec(len(views)), 0
+        if self._traits.kind == "cpu" and (kept := sum_with_kept_terms(spec)) is not None:
+            spec, scratch = replace(spec, kept=kept), self.grid.reach * columns * spec.reductions[kept].dtype.bytes
+        return ir.Launch(
+            self._kernel(spec), self.grid.blocks, self._arguments(views), scratch, work=2 * moved, detail=detail
+        )
 
     def _spec(self, columns: int) -> RowsSpec:
         problem, place, is_gpu = self.problem, self._statistics.index, self._traits.kind == "gpu"
@@ -265,7 +289,7 @@ class Candidate:
     def _reduction(self, statistic: Statistic) -> Reduction:
         spans = self._matrices.spans(statistic)
         down, across = (
-            extent % (span or size) != 0 for span, extent, size in zip(spans, self._extents, self._shape.extents)
+            extent % (span or size) != 0 for span, extent, size in zip(spans, self._extents, self._shape.held)
         )
         described = statistic.step, statistic.kind, self.problem.type_of(statistic), spans, (down, across)
         if statistic not in self._known:
@@ -320,7 +344,8 @@ class Candidate:
             "extents": self._extents,
             "tiles": ir.pack_radices(grid.tiles[:-1]),
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
-            "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
+            "lead": [tiling.LEAD],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
+            "one": [1],
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
         }
         arguments |= {f"count_{step}": [float(count)] for step, count in problem.counts}

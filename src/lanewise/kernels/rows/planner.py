@@ -9,12 +9,14 @@ from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
+from lanewise.formula.softmax import merging, softmaxes
 from lanewise.formula.tracing import Formula, Step
 from lanewise.formula.typed import IDENTITY, TypedFormula
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.rows import split_bytes, tiling
 from lanewise.kernels.rows.axes import AxesPlanner
+from lanewise.kernels.rows.invariance import with_rows_along_memory
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.recipes import EmptyScale
 from lanewise.kernels.rows.rewriting import restricted, simplified, with_narrow_sums
@@ -71,6 +73,7 @@ class _Planner:
     def schedule(self, problem: Subproblem) -> Schedule:
         outputs = [self._spread(output, problem.shape) if output.axes else output for output in problem.outputs]
         problem = problem._replace(inputs=tuple(map(self._readable, problem.inputs)), outputs=tuple(outputs))
+        problem = with_rows_along_memory(problem, self._temporaries)
         if problem.computation.formula.has_statistics or len(problem.full_outputs) < len(outputs):
             AxesPlanner(self, self._temporaries, self._traits).plan(with_narrow_sums(problem))
         else:
@@ -166,10 +169,15 @@ class _Planner:
         """The launch, once earlier ones have reduced the rows and columns that it should not loop over."""
         while True:
             candidate, own = Candidate(problem, known, self._traits), dict(problem.reduced)
+            if misplaced := [each for each in candidate.misplaced_sums if each not in own]:
+                self._make_known(problem, misplaced[0], known)
+                continue
             early = [each for each in candidate.looped if candidate.is_better_apart(each) and each not in own]
             if not early or candidate.suits_atomics:
                 return candidate
-            if len(early) == 2 and all(each.kind == "amax" for each in early):
+            if total := _sum_under(problem, early[0], early) if candidate.is_too_long(early[0]) else None:
+                self._make_softmax_known(problem, early[0], total, known)
+            elif len(early) == 2 and all(each.kind == "amax" for each in early):
                 # Whole rows and whole columns: one reading gives each square's part of both.
                 results = {each: self._array_of(problem, each) for each in early}
                 self._reduce_in_parts(problem, results, tiling.SQUARE, known)
@@ -193,6 +201,18 @@ class _Planner:
             self._reduce_axis(problem, statistic, result, known)
             known[statistic] = result.spread(problem.shape)
 
+    def _make_softmax_known(self, problem: Subproblem, maximum: Statistic, total: Statistic, known: Known) -> None:
+        """One reading gives both statistics of each part of a row, and a small launch merges them."""
+        parts = [whole.in_parts(tiling.PART_SPANS[1]) for whole in (maximum, total)]
+        partials = {part: self._array_of(problem, part, "parts of rows") for part in parts}
+        self._plan(problem.reducing(partials), known)
+        results = {whole: self._array_of(problem, whole, "rows") for whole in (maximum, total)}
+        dtype, views = problem.type_of(total), tuple(partials.values())
+        rest = Subproblem(TypedFormula(merging(dtype), (dtype, dtype), (dtype, dtype), True), views, (), views[0].shape)
+        merged = [whole._replace(step=step) for whole, step in zip(results, rest.computation.formula.results)]
+        self._plan(rest.reducing(dict(zip(merged, results.values()))), {})
+        known |= {whole: view.spread(problem.shape) for whole, view in results.items()}
+
     def _reduce_axis(self, problem: Subproblem, statistic: Statistic, result: View, known: Known) -> None:
         candidate = self._feasible(problem.reducing({statistic: result}), known)
         if candidate.is_too_long(statistic):
@@ -203,7 +223,7 @@ class _Planner:
 
     def _reduce_in_parts(self, problem: Subproblem, results: Known, span: int, known: Known) -> None:
         """One launch reduces parts of this length, and later ones finish each statistic."""
-        parts = [whole._replace(spans=tuple(each or span for each in whole.spans)) for whole in results]
+        parts = [whole.in_parts(span) for whole in results]
         partials = {part: self._array_of(problem, part, "parts of rows or columns") for part in parts}
         self._plan(problem.reducing(partials), known)
         for (whole, result), view in zip(results.items(), partials.values()):
@@ -231,6 +251,15 @@ class _Planner:
         else:
             self._plan(problem._replace(outputs=(first,)), known)
             self._plan(problem._replace(outputs=tuple(others)), known)
+
+
+def _sum_under(problem: Subproblem, maximum: Statistic, statistics: list[Statistic]) -> Statistic | None:
+    """The one that makes a softmax along the last axis with this maximum."""
+    formula = problem.computation.formula
+    if maximum.kind != "max" or formula.steps[maximum.step].axes != (-1,):
+        return None
+    step = softmaxes(formula).get(maximum.step)
+    return next((each for each in statistics if (each.step, each.kind) == (step, "sum")), None)
 
 
 def _combining(kind: Kind, dtype: DType, axes: tuple[int, ...]) -> TypedFormula:

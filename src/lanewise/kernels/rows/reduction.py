@@ -15,7 +15,16 @@ from typing import TypeAlias
 
 from lanewise import ir
 from lanewise.blocks.accumulation import pairwise_total
-from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, Allocator, Operator, block_reduce, warp_reduce
+from lanewise.blocks.collectives import (
+    MAXIMUM,
+    MINIMUM,
+    SUM,
+    Allocator,
+    Operator,
+    block_reduce,
+    cluster_reduce,
+    warp_reduce,
+)
 from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
@@ -23,6 +32,7 @@ from lanewise.ir.conversion import to_float
 from lanewise.kernels.rows.spec import Cell, Reduction, TileShape
 from lanewise.kernels.rows.statistics import Kind
 from lanewise.kernels.rows.tile import Fragment, Tile
+from lanewise.problem.scaling import WHOLE
 
 # Results in a thread. The reduce-scatter took both ways of NVFP4 from 47 instructions an element to 33.
 _LEAST_SCATTERED = 4
@@ -63,7 +73,7 @@ class Reducer:
     """One reduction in two steps, between which a loop may combine the thread's own results of many tiles."""
 
     def __init__(self, reduction: Reduction, shape: TileShape, allocate: Allocator) -> None:
-        self._reduction, self._operator = reduction, OPERATORS[reduction.kind]
+        self.reduction, self._operator = reduction, OPERATORS[reduction.kind]
         self._shape, self._allocate = shape, allocate
         self._is_across, self._is_cut = reduction.spans[1] != 1, reduction.is_cut
         rows, columns = (min(span or extent, extent) for span, extent in zip(reduction.spans, shape.extents))
@@ -87,7 +97,7 @@ class Reducer:
 
     def within_thread(self, tile: Tile, cells: Fragment, stored: DType | None = None) -> Value:
         """The leaders' results, end to end. The cells hold the terms, or their bits in the type `stored`."""
-        if self._reduction.kind == "amax":
+        if self.reduction.kind == "amax":
             cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
         cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}
         if ir.traits().kind == "gpu" and self._is_narrowed:
@@ -99,7 +109,7 @@ class Reducer:
             own = self._fold(tile, narrowed)
         else:
             own = self._within_edge(tile, cells, partial(self._fold, tile))
-        return to_float(own, stored, self._reduction.dtype) if stored else own
+        return to_float(own, stored, self.reduction.dtype) if stored else own
 
     def _within_edge(self, tile: Tile, cells: Fragment, reduce: Callable[[Fragment], Value]) -> Value:
         """Few vectors are cut by the edge, so the others are spared a choice for each element."""
@@ -125,10 +135,16 @@ class Reducer:
         joined = ir.join([pairwise_total(self._operator, values) for values in groups.values()])
         return _within_vectors(self._operator, joined, len(groups), self._kept)
 
+    def narrowed(self, own: Value) -> Value:
+        """The thread's own results with one element for each group."""
+        return _within_vectors(self._operator, own, len(self._leaders)) if self._is_across else own
+
     def within_tile(self, own: Value) -> Fragment:
         """For each of the thread's cells, its group's result."""
         operator, pitch = self._operator, self._shape.threads_across
-        own = _within_vectors(operator, own, len(self._leaders)) if self._is_across else own
+        own = self.narrowed(own)
+        if self._shape.cluster_blocks > 1 and self.reduction.spans[1] == WHOLE:
+            return self._by_cell(cluster_reduce(own, operator))
         if self._down == 1 or self._across == pitch:
             return self._by_cell(block_reduce(own, operator, self._across * self._down, self._allocate))
         if self._down * pitch <= ir.traits().warp_size:

@@ -24,6 +24,8 @@ class TileShape(NamedTuple):
     threads_down: int = 1
     min_blocks: int = 0  # that should fit a multiprocessor, which caps their registers
     prefetches: bool = False  # occupancy is too low to hide a load, so each block fetches a later one's tile into L2
+    cluster_blocks: int = 1  # the blocks of a cluster, whose tiles lie side by side and hold whole rows together
+    recomputes: bool = False  # between reductions a thread keeps only its inputs, as they are stored
 
     @property
     def threads(self) -> int:
@@ -38,6 +40,11 @@ class TileShape(NamedTuple):
     def extents(self) -> tuple[int, int]:
         """The tile's rows and columns."""
         return self.rows * self.threads_down, self.vectors * self.vector_step
+
+    @property
+    def held(self) -> tuple[int, int]:
+        """The rows and columns that can be reduced without a loop."""
+        return self.extents[0], self.extents[1] * self.cluster_blocks
 
     @property
     def is_tall(self) -> bool:
@@ -88,7 +95,7 @@ class Indexed(NamedTuple):
 class Reduction(NamedTuple):
     """`source` says where its result comes from.
 
-    tile      each tile has whole groups
+    tile      each tile has whole groups, or the tiles of each cluster have
     loop      the tiles of one block have whole groups
     running   a persistent block adds to it tile by tile, and no tile waits for it
     atomic    earlier blocks of this launch leave it in `access`
@@ -146,3 +153,4 @@ class RowsSpec:
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
     loop: Literal["", "columns", "rows"]  # the direction in which a block goes from one of its tiles to the next
     is_column_major: bool  # whether tiles are counted down the rows first
+    kept: int | None = None  # the sum whose terms are kept in scratch. See `kept`.

@@ -29,6 +29,9 @@ class Statistic(NamedTuple):
         """Whether it is the amax of a whole tensor."""
         return self.kind == "amax" and all(span == WHOLE for span in self.spans)
 
+    def in_parts(self, span: int) -> Statistic:
+        return self._replace(spans=tuple([each or span for each in self.spans]))
+
     def grid(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return grid_of(shape, self.spans)
 

@@ -74,7 +74,9 @@ class Subproblem(NamedTuple):
         terms = [reduced_step(formula, each.step, each.kind) for each in found]
         places = set(formula.needed_by([output.step for output in self.outputs] + terms))
         for place, (operation, operands, _, axes) in reversed(list(enumerate(formula.steps))):
-            if operation in STATISTICS and place in places:
+            # A maximum that is reduced in parts gives each part its own, and the row's is not needed.
+            is_reduced = any(each.step == place and each.kind != "amax" for each, _ in self.reduced)
+            if operation in STATISTICS and place in places and not is_reduced:
                 spans = [WHOLE if axis in axes and shape[axis] > 1 else 1 for axis in range(-len(shape), 0)]
                 statistic = Statistic(place, _KINDS[operation], tuple(spans))
                 found.add(statistic)
@@ -85,6 +87,14 @@ class Subproblem(NamedTuple):
             {view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions}
             & set(self.arrays),
         )
+
+    def inputs_of_statistics(self) -> list[View]:
+        """The arrays that the formula's own statistics are made of."""
+        formula = self.computation.formula
+        terms = [step.operands[0] for step in formula.steps if step.operation in STATISTICS]
+        positions = argument_positions(formula, formula.needed_by(terms))
+        inputs = zip(self.computation.input_positions, self.inputs)
+        return [view for position, view in inputs if position in positions and view.slot != COORDINATE]
 
     def tables(self) -> list[Table]:
         return [table for output in self.outputs for table in output.scales] + [table for _, table in self.reduced]

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
 from lanewise.core.traits import SECTOR_BYTES, Traits
+from lanewise.ir import VECTOR_BYTES
 from lanewise.kernels.rows.spec import TileShape
 from lanewise.problem.scaling import MAX_SPAN, WHOLE
 
 MOST_PARTIALS = 4  # of a tensor's statistic, for each processor
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
 PART_SPANS = (512, 1 << 16)
+LONGEST_KEPT = 1 << 18  # the row of a softmax whose exponentials a CPU keeps: 7 ms on a Zen 3, not 10
 CPU_AHEAD = 1024  # elements
 CPU_ELEMENTS = 1 << 14  # that one task takes, so that decoding its place costs little
 
@@ -42,6 +44,15 @@ _LONG_ROW = 20 << 10
 _ROOMY = 160 << 10  # bytes of shared memory, as on the GPUs whose largest tiles and prefetches were timed
 # Columns of 256 took 1.12 in a loop and 1.25 by atomics, and of 1024 1.50 and 1.26. Rows of 100000 took 1.04 and 1.26.
 _LONGEST_LOOPED = (512, 1 << 17)
+_LEAST_NARROW = 1024
+_LEAST_RECOMPUTED = 8192
+_LEAST_CLUSTERED = 8192
+_HELD_BYTES = 128
+_CLUSTER_THREADS = 256
+_RESIDENT_THREADS = 0
+_PREFETCHES = False
+CHEAP = 50
+LEAD = 66
 
 
 class Demand(NamedTuple):
@@ -57,6 +68,14 @@ class Demand(NamedTuple):
     reads_columns: bool  # it is given a statistic of whole columns, whose scale a thread makes once for all its rows
     has_atomic_rows: bool  # the blocks find the amax of whole rows together
     has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
+    narrowest_bytes: int
+    held_bytes: int  # of an element, in all the inputs that the formula's own statistics take
+    is_cheap: bool  # the formula may be computed again after each reduction
+    may_cluster: bool  # each block takes one tile, if the tiles hold its groups
+
+    @property
+    def is_for_columns(self) -> bool:
+        return self.is_crossed or self.reads_columns or any(span != 1 for span, _ in self.spans)
 
     @property
     def short_spans(self) -> list[int]:
@@ -81,7 +100,7 @@ def choose_shape(demand: Demand, traits: Traits) -> TileShape:
     if columns < 8 * width and columns % width == width // 2 > 1:
         width //= 2  # so that no vector is cut: rows of 24 took 0.96, not 4.1
     is_few = demand.size <= _FEW_ELEMENTS * traits.processors
-    if demand.is_crossed or demand.reads_columns or any(span != 1 for span, _ in demand.spans):
+    if demand.is_for_columns:
         return _for_columns(demand, min(width, _SQUARE_PART), threads, is_few, traits)
     vectors, is_cut = cells * vector_elements // width, columns % width != 0 and cells > 1
     if any(span == WHOLE or span > MAX_SPAN for _, span in demand.spans):
@@ -143,6 +162,11 @@ def _for_cut_rows(demand: Demand, width: int, vectors: int, threads: int, traits
 
 
 def _for_whole_rows(demand: Demand, width: int, vectors: int, threads: int, is_cut: bool, traits: Traits) -> TileShape:
+    if traits.registers > 128:
+        width, vectors = _in_full_vectors(demand, width, vectors)
+        is_cut = demand.extents[1] % width != 0
+        if shape := _for_long_rows(demand, width, vectors, traits):
+            return shape
     # RMSNorm on rows of 1031 took 1.05 in a fitted tile and 1.39 in 1536; on rows of 1152, 0.94 and 1.13 in 2048.
     shape = _fitted(demand, width, (vectors, _CUT_VECTORS) if is_cut else (vectors,), traits)
     if shape and shape.vectors == _CUT_VECTORS:  # a second block hides its loads, so it need not prefetch
@@ -151,6 +175,37 @@ def _for_whole_rows(demand: Demand, width: int, vectors: int, threads: int, is_c
         shape = _in_powers_of_two(demand, width, vectors, threads, traits)
     is_held_and_long = _LONG_ROW // demand.widest_bytes < shape.extents[1] >= demand.extents[1]
     return shape._replace(prefetches=is_held_and_long and traits.shared_bytes >= _ROOMY)
+
+
+def _in_full_vectors(demand: Demand, width: int, vectors: int) -> tuple[int, int]:
+    """The same elements in vectors of 16 bytes, so that each of a warp's accesses takes whole sectors.
+
+    Rows that cannot all be aligned keep the wider vectors, since each needs one more load.
+    """
+    length, narrow = demand.extents[1], demand.width(VECTOR_BYTES // demand.narrowest_bytes)
+    if demand.held_bytes and length >= _LEAST_NARROW and narrow < width and length % narrow == 0:
+        return narrow, vectors * width // narrow
+    return width, vectors
+
+
+def _for_long_rows(demand: Demand, width: int, vectors: int, traits: Traits) -> TileShape | None:
+    """One row in a block, or in the small blocks of a cluster. None if it is too short or too long for that."""
+    length = demand.extents[1]
+    if any(span > MAX_SPAN for _, span in demand.spans):
+        return None
+    recomputes = bool(demand.held_bytes) and demand.is_cheap and length % width == 0 and length > _LEAST_RECOMPUTED
+    if recomputes:
+        vectors = max(vectors, _HELD_BYTES // demand.held_bytes // width)
+    wanted = ceil_divide(length, width * vectors)
+    most = traits.cluster_blocks if demand.may_cluster and length > _LEAST_CLUSTERED else 1
+    blocks = min(ceil_power_of_two(ceil_divide(wanted, _CLUSTER_THREADS)), most)
+    threads = ceil_divide(wanted, blocks)
+    step = max(traits.warp_size, ceil_power_of_two(threads) // 8, max(demand.short_spans, default=0) // width)
+    threads = round_up(threads, step)
+    if threads > traits.block_threads or (blocks == 1 and not recomputes):
+        return None
+    min_blocks = _RESIDENT_THREADS // threads if recomputes else 0
+    return TileShape(width, vectors, 1, threads, 1, min_blocks, _PREFETCHES, blocks, recomputes)
 
 
 def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> TileShape | None:

@@ -49,4 +49,5 @@ def nvidia_traits(
     )
 
 
+A100 = nvidia_traits(80, processors=108, shared_bytes=163 << 10, cache_bytes=40 << 20)
 H100 = nvidia_traits(90, processors=132, shared_bytes=227 << 10, cache_bytes=50 << 20, cluster_blocks=16)

@@ -21,6 +21,10 @@ def open_device(argument: str) -> Device:
         from lanewise.targets.cuda.traits import H100
 
         return Interpreter("interpreter", H100)
+    if argument == "a100":
+        from lanewise.targets.cuda.traits import A100
+
+        return Interpreter("interpreter:a100", A100)
     if argument == "cpu":
         from lanewise.targets.cpu.traits import host_traits
 
@@ -30,7 +34,8 @@ def open_device(argument: str) -> Device:
 
         return Interpreter("interpreter:portable", PORTABLE)
     raise DeviceError(
-        f"there is no device 'interpreter:{argument[:40]}'; give interpreter, interpreter:cpu or interpreter:portable"
+        f"there is no device 'interpreter:{argument[:40]}'; "
+        "give interpreter, interpreter:a100, interpreter:cpu or interpreter:portable"
     )
 
 

@@ -1,0 +1,78 @@
+"""A row's bits depend on its values and length alone."""
+
+import hashlib
+import os
+
+import numpy as np
+import pytest
+from support.marks import large_on_opencl
+from support.schedules import placed
+
+import lanewise as lw
+
+m = lw.math
+
+
+@lw.fuse
+def softmax(x):
+    e = m.exp(x - m.row_max(x))
+    return e / m.row_sum(e)
+
+
+@lw.fuse
+def layer_norm(x):
+    centred = x - m.row_mean(x)
+    return centred * m.rsqrt(m.row_mean(centred * centred))
+
+
+def digest(array):
+    return hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()
+
+
+def surroundings(row):
+    """Arrays that hold the row, each with the row's index."""
+    length = len(row)
+
+    def among(rows, place):
+        x = np.random.default_rng(rows).standard_normal((rows, length), np.float32)
+        x[place] = row
+        return x
+
+    many = max(5, min(700, 200_000 // length))
+    yield "alone", row, ...
+    yield "first of two", among(2, 0), 0
+    yield "last of many", among(many, -1), -1
+    yield "misaligned", placed(among(3, 1), 4), 1
+    yield "in a batch", among(6, 5).reshape(2, 3, length)[:, 1:], (1, 1)
+    yield "with gaps", np.repeat(among(3, 2), 2, axis=1)[:, ::2], 2
+    yield "reversed", among(3, 1)[:, ::-1].copy()[:, ::-1], 1
+    yield "transposed", np.asfortranarray(among(many, 3)), 3
+
+
+@pytest.mark.parametrize("function", [softmax, layer_norm], ids=["softmax", "layer_norm"])
+@pytest.mark.parametrize("length", [24, 1031, 40_001])
+@large_on_opencl
+def test_a_row_has_the_same_bits_wherever_it_is(device, function, length):
+    row = np.random.default_rng(length).standard_normal(length, np.float32)
+    digests = {name: digest(function(x)[index]) for name, x, index in surroundings(row)}
+    digests["transposed result"] = digest(function(np.stack([row] * 9), out=np.empty((9, length), "f4", "F"))[4])
+    assert set(digests.values()) == {digests["alone"]}, digests
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_row_in_parts_has_the_same_bits_in_any_batch(where):
+    x = np.random.default_rng(0).standard_normal((3, 1_100_001), np.float32)
+    with lw.use(where):
+        assert digest(softmax(x)[1]) == digest(softmax(x[1])) and digest(layer_norm(x)[2]) == digest(layer_norm(x[2]))
+
+
+@pytest.mark.parametrize("length", [4099, 540_001])
+def test_the_number_of_threads_changes_no_bit(length):
+    x, digests = np.random.default_rng(0).standard_normal((2_000_000 // length, length), np.float32), set()
+    try:
+        for threads in 1, 2, 5:
+            lw.set_num_threads(threads)
+            digests.add((digest(softmax(x)), digest(layer_norm(x))))
+    finally:
+        lw.set_num_threads(int(os.environ["LANEWISE_THREADS"]))
+    assert len(digests) == 1

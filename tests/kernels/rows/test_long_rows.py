@@ -1,0 +1,111 @@
+"""Rows that no thread block holds: in a cluster, in a loop and in parts."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.marks import large_on_opencl
+from support.schedules import Guarded
+
+import lanewise as lw
+from lanewise.targets.interpreter import counting
+
+m = lw.math
+
+
+@lw.fuse
+def softmax(x):
+    e = m.exp(x - m.row_max(x))
+    return e / m.row_sum(e)
+
+
+@lw.fuse
+def statistics(x):
+    return m.row_max(x), m.row_sum(m.exp(x - m.row_max(x)))
+
+
+def expected_statistics(x):
+    x = x.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return x.max(-1), np.exp(x - x.max(-1, keepdims=True)).sum(-1)
+
+
+def logits(rows, length, dtype):
+    return (np.random.default_rng(length).standard_normal((rows, length), np.float32) * 3).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "length, dtype, tolerance",
+    [(32768, ml_dtypes.bfloat16, 2**-8), (50257, np.float16, 2**-10), (151_936, np.float32, 3e-6)],
+)
+@large_on_opencl
+def test_a_softmax_fills_its_result_and_no_more(device, length, dtype, tolerance):
+    x, out = logits(3, length, dtype), Guarded((3, length), dtype, 4)
+    x[1, : length // 2] = -np.inf
+    softmax(x, out=out.array)
+    maximum, total = expected_statistics(x)
+    expected = np.exp(x.astype(np.float64) - maximum[:, None]) / total[:, None]
+    np.testing.assert_allclose(
+        out.checked().astype(np.float64), expected, 1.01 * tolerance, 2**-25 * (dtype is np.float16)
+    )
+
+
+def check_one_pass(length):
+    x = logits(9, length, np.float32)
+    x[0] = np.linspace(-3, 3, length)  # each tile has a new maximum
+    x[1, 1:], x[2, :-1], x[3], x[4, -1], x[5, 99] = -np.inf, -np.inf, -np.inf, np.inf, np.nan
+    x[6], x[7] = np.finfo(np.float32).min, x[7] * 1e37
+    for found, expected in zip(statistics(x), expected_statistics(x)):
+        np.testing.assert_allclose(found[:, -1], expected, rtol=6e-7)
+
+
+@pytest.mark.parametrize("length", [1000, 40_001])
+@large_on_opencl
+def test_one_pass_gives_what_two_would(device, length):
+    check_one_pass(length)
+
+
+@pytest.mark.parametrize("where, length", [("cpu", 270_001), pytest.param("cuda", 1_100_001, marks=pytest.mark.gpu)])
+def test_the_parts_of_a_row_merge_to_what_two_passes_would_give(where, length):
+    with lw.use(where):
+        check_one_pass(length)
+
+
+@pytest.mark.parametrize("where", ["cpu", "interpreter"])
+def test_a_float64_softmax_keeps_its_digits(where):
+    x = logits(2, 40_001, np.float64)
+    with lw.use(where):
+        np.testing.assert_allclose(statistics(x)[1][:, 0], expected_statistics(x)[1], rtol=2e-15)
+        np.testing.assert_allclose(softmax(x).sum(-1), 1, rtol=2e-15)
+
+
+@pytest.mark.parametrize(
+    "where, length, readings",
+    [
+        ("interpreter", 50_256, 1),
+        ("interpreter", 262_144, 1),
+        ("interpreter", 1 << 21, 2),
+        ("interpreter:a100", 50_256, 1),
+        ("interpreter:a100", 100_000, 2),
+        ("interpreter:portable", 50_256, 2),
+        ("interpreter:portable", 262_144, 2),
+    ],
+)
+def test_how_often_a_softmax_reads_its_row(where, length, readings):
+    x = logits(1, length, np.float16)
+    with lw.use(where), counting() as traffic:
+        softmax(x)
+    assert traffic.bytes_read // x.nbytes == readings
+
+
+@large_on_opencl
+def test_a_long_row_is_normalised_and_quantised(device):
+    x = logits(3, 40_960, np.float32)
+    norm = lw.fuse(lambda x: (x - m.row_mean(x)) / m.row_max(abs(x)))
+    expected = (x - x.mean(-1, keepdims=True, dtype=np.float64)) / abs(x).max(-1, keepdims=True)
+    normalised = norm(x)
+    np.testing.assert_allclose(normalised, expected, rtol=1e-6, atol=1e-8)
+    for name in "mxfp4", "fp8_1x128", "fp8_row":
+        np.testing.assert_array_equal(
+            lw.dequantize(norm(x, quantize=name), dtype="f32"),
+            lw.dequantize(lw.quantize(normalised, name), dtype="f32"),
+        )
