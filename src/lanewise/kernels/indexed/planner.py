@@ -87,7 +87,8 @@ def _plan_spreading(problem: Problem, traits: Traits, plan: Router, temporaries:
             dtype, axes = (store.view.dtype, store.axes) if isinstance(store, Store) else (F32, ())
             own = [1 if axis in axes else problem.shape[axis] for axis in range(-rank, 0)]
             values = temporaries.array(dtype, own, "values, before they go to an indexed result")
-            outputs[at], final = Store(values, store.default, axes=axes), store._replace(axes=()) if axes else store
+            outputs[at] = Store(values, store.default, axes=axes)
+            final = store._replace(axes=()) if isinstance(store, Store) else store
             spreading.append(copying(values.spread(store.view.shape), store.view)._replace(outputs=(final,)))
     problems = [problem._replace(outputs=tuple(outputs)), *spreading]
     return temporaries.around(Schedule.chain([plan(each, traits) for each in problems]))

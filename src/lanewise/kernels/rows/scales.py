@@ -74,9 +74,9 @@ class Scales:
                 stored = {cell: found.bits for cell, found in self._scalings(results).items()}
             if reduction.source == "partials":
                 is_first = (tile.number | ir.thread_index()).equal(0)
-                index = tile.looked_up(table.view, ir.constant(0, self._spec.index_type), *tile.origin)
+                offset = tile.looked_up(table.view, ir.constant(0, self._spec.index_type), *tile.origin)
                 is_first = tile.where_found(table.view, *tile.origin, is_first)
-                ir.store(pointer(self._spec, table.view), index, stored[0, 0], mask=is_first)
+                ir.store(pointer(self._spec, table.view), offset, stored[0, 0], mask=is_first)
             else:
                 record_cells(tile, table, reduction.spans, stored)
 
