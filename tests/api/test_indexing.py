@@ -147,7 +147,7 @@ def test_a_negative_index_counts_from_the_end(device):
     assert_array_equal(lw.take(x, -2, 1), x[:, 8])
 
 
-@pytest.mark.parametrize("count", [1, 1000])
+@pytest.mark.parametrize("count", [1, 1000, 300_001])
 @pytest.mark.parametrize(("index", "dtype"), [(8, "int32"), (-9, "int8"), (2**64 - 1, "uint64"), (2**32, "int64")])
 def test_a_host_index_out_of_range_is_an_error_before_any_write(count, index, dtype):
     cache, indices = np.zeros((8, 4), np.float32), np.zeros(count, dtype)
@@ -294,6 +294,7 @@ def test_reductions_read_and_write_by_indices(quick_device):
     combine = lw.fuse(lambda x, weights: lw.math.sum(x * weights, 1))
     assert_array_equal(combine(lw.at(x, i), weights), (x[i] * weights).sum(1, keepdims=True))
     assert_array_equal(lw.sum(lw.at(x, i)), x[i].sum())
+    assert_array_equal(lw.cumsum(lw.at(x, i), 1), x[i].cumsum(1))
     assert_array_equal(lw.sum(lw.at(x, i), (0, 1)), x[i].sum((0, 1)))
     assert_array_equal(lw.argmax(lw.at(x, i)), x[i].argmax())
     centre = lw.fuse(lambda x: x - lw.math.max(x, (0, 2)))
@@ -398,3 +399,25 @@ def test_bad_calls_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make(x)
     assert_array_equal(x, X)
+
+
+@pytest.mark.parametrize(("head", "misalignment"), [(128, 0), (70, 2)])
+def test_interleaved_rope(device, head, misalignment):
+    q, positions = placed(whole((4, 3, head), np.int16), misalignment), np.array([19, 0, 7, 7])
+    (cos, sin), out = whole((2, 20, 1, head // 2), np.int16, 1), Guarded(q.shape, np.int16, misalignment)
+    turn = lw.fuse(lambda b, a, cos, sin: (b * cos + a * sin, a * cos - b * sin))
+    for b in (q[..., 1::2], q.copy()[..., 1::2]):  # the second lies alike, but elsewhere
+        a, c, s = q[..., ::2], cos[positions], sin[positions]
+        turn(b, a, lw.at(cos, positions), lw.at(sin, positions), out=(out.array[..., 1::2], out.array[..., ::2]))
+        assert_array_equal(out.checked(), np.stack([a * c - b * s, b * c + a * s], -1).reshape(q.shape))
+        q += 1
+
+
+@pytest.mark.parametrize("row", [64, 4096])
+def test_arrays_larger_than_the_cache(row):
+    x = np.arange(1 << 24, dtype=np.int32).reshape(-1, row)
+    i = np.random.default_rng(0).permutation(len(x))
+    with lw.use("cpu"):
+        taken = lw.take(x, i)
+        assert np.array_equal(taken, x[i])
+        assert np.array_equal(lw.put(np.zeros_like(x), i, taken), x)

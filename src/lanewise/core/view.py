@@ -30,7 +30,8 @@ SCRATCH = -1  # the slot of a schedule's scratch memory
 COORDINATE = 1 << 40  # the slot of a view without memory, each of whose elements is its own offset
 
 Digit = tuple[int, int]  # (size, stride in elements)
-Aliases = frozenset[tuple[int, int]]  # the slots of each output and input that are the very same view
+# Pairs of slots. In a sort: an output and an input that are the very same view. In a map: arrays that alternate.
+Aliases = frozenset[tuple[int, int]]
 APART: Aliases = frozenset()
 
 

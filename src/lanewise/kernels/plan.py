@@ -23,6 +23,7 @@ from lanewise.formula.typed import IDENTITY
 from lanewise.ir import Schedule
 from lanewise.kernels.concat.planner import plan_concat, plan_split
 from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
+from lanewise.kernels.indexed.pairs import with_pairs
 from lanewise.kernels.indexed.planner import plan_beforehand, plan_indexed
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Compensation, Input, Joined, Problem, QuantisedStore, Scales, Selected, Split, Store
@@ -36,7 +37,7 @@ _MOST_QUANTISED_PIECES = 8  # each is a launch
 
 
 def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> Schedule:
-    """`aliases` names the outputs that are the very view that an input is. Only sorts need to know."""
+    """Only sorts need to know of `aliases`, and only indexed maps gain by them."""
     if isinstance(problem, Batch):
         from lanewise.kernels.batch.planner import plan_batch
 
@@ -53,6 +54,8 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         temporaries = Temporaries(plan_copy, traits)
         inputs = tuple([_as_view(given, problem.shape, temporaries) for given in problem.inputs])
         return temporaries.around(plan(problem._replace(inputs=inputs), traits))
+    if aliases:
+        problem = with_pairs(problem, aliases)
     is_indexed = problem.is_indexed
     if is_indexed and (beforehand := plan_beforehand(problem, traits, plan)):
         return beforehand

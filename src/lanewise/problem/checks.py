@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lanewise.core.errors import (
     ArgumentError,
@@ -15,6 +15,7 @@ from lanewise.core.errors import (
     LimitError,
     ShapeError,
 )
+from lanewise.core.space import Mode, fuse
 from lanewise.core.view import View, strided
 from lanewise.formula.tracing import REDUCTIONS
 from lanewise.formula.typed import ONLY_MOVED
@@ -23,7 +24,6 @@ from lanewise.problem.parts import of_nothing
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
-_FEW_INDICES = 48  # Python finds the extremes of so many sooner than NumPy starts
 
 
 def check_operand_count(count: int) -> None:
@@ -87,31 +87,29 @@ def value_checks(problem: Problem) -> list[tuple[View, Callable[[Any], None]]]:
     if selected is None or not isinstance(keys, View):
         lookups = [view.lookup for view in problem.indexed_inputs + problem.indexed_outputs if view.lookup]
         unmasked = [lookup for lookup in lookups if lookup.indices.size and not lookup.indexing.masked]
-        return [(_each_once(lookup.indices), partial(_check_indices, lookup.extent)) for lookup in unmasked]
+        return [(_each_once(lookup.indices), IndexCheck(lookup.extent)) for lookup in unmasked]
     length = keys.shape[selected.axis]
     found = (selected.segments, _check_offsets), (selected.lengths, _check_lengths)
     return [(view, partial(check, length)) for view, check in found if view is not None]
 
 
 def _each_once(view: View) -> View:
-    """The elements of a spread view, without the repeats."""
-    shape, strides = zip(*[digit for axis in view.digits for digit in axis if digit[0] > 1 and digit[1]] or [(1, 1)])
-    return strided(view.dtype, shape, strides, view.slot)
+    """The elements of a spread view, without the repeats, and along a single axis if they allow it."""
+    modes = [Mode(size, (stride,)) for axis in view.digits for size, stride in axis if size > 1 and stride]
+    fused = fuse(sorted(modes, key=lambda mode: abs(mode.strides[0])))[::-1] or (Mode(1, (1,)),)
+    return strided(view.dtype, [mode.extent for mode in fused], [mode.strides[0] for mode in fused], view.slot)
 
 
-def _check_indices(extent: int, indices: Any) -> None:
-    if indices.ndim == 1 and indices.size <= _FEW_INDICES:
-        listed = indices.tolist()
-        least, greatest = min(listed), max(listed)
-    elif extent <= 1 << 8 * indices.itemsize - 1 and int(indices.view(f"u{indices.itemsize}").max()) < extent:
-        return  # after one pass, since a negative index is a large unsigned one
-    else:
+class IndexCheck(NamedTuple):
+    extent: int
+
+    def __call__(self, indices: Any) -> None:
         least, greatest = int(indices.min()), int(indices.max())
-    if least < -extent or greatest >= extent:
-        raise IndexRangeError(
-            f"index {greatest if greatest >= extent else least} is out of range for an extent of {extent}; "
-            "with masked=True, such an index is skipped"
-        )
+        if least < -self.extent or greatest >= self.extent:
+            raise IndexRangeError(
+                f"index {greatest if greatest >= self.extent else least} is out of range for an extent of "
+                f"{self.extent}; with masked=True, such an index is skipped"
+            )
 
 
 def _check_offsets(length: int, offsets: Any) -> None:

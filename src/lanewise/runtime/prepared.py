@@ -9,14 +9,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from lanewise.arrays.library import HOST, Allocator, Foreign, Library, Signature
-from lanewise.arrays.numpy_arrays import array_at
 from lanewise.arrays.tensor import Tensor
-from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError
 from lanewise.core.layout import is_blocked
 from lanewise.core.view import APART, Aliases, View, row_major_strides
 from lanewise.ir import Schedule
+from lanewise.kernels.indexed.pairs import may_alternate
 from lanewise.kernels.plan import plan
 from lanewise.ops.job import Job, Operation, Result
 from lanewise.problem import Typing
@@ -25,6 +24,7 @@ from lanewise.problem.checks import check, value_checks
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import Operands, follow, memory_of, operand_names
 from lanewise.runtime.overlap import OverlapCheck, Pair
+from lanewise.runtime.values import ValueCheck
 from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, OtherStreams, Runner
 from lanewise.targets.isolation import isolated
@@ -57,6 +57,7 @@ class Prepared:
         self.is_batch = isinstance(stated, Batch)
         self.problems = stated.problems if isinstance(stated, Batch) else (stated,)
         self.problem = self.problems[0]
+        self._is_selection = self.problem.selected is not None
         for problem in self.problems:
             check(problem)
         self._place, self.library = operands.common_place(), self.arguments[0].description.library
@@ -70,7 +71,9 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._value_checks = [each for one in self.problems for each in value_checks(one)] if self.is_host else []
+        checked = self.problems if self.is_host else ()
+        self.value_checks = [ValueCheck(*each) for problem in checked for each in value_checks(problem)]
+        self._may_alternate = may_alternate(self.problem) if self.problem.is_indexed and not self.is_batch else []
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
         for out in self._given.values():
@@ -87,7 +90,7 @@ class Prepared:
     @property
     def pairs_to_check(self) -> Sequence[Pair] | None:
         """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
-        if self._value_checks:
+        if self.value_checks or self._may_alternate:
             return None
         return self._overlap.pairs if self._overlap else ()
 
@@ -96,11 +99,16 @@ class Prepared:
         return not (self._given or self.library.publish or any(new.wrap for new in self.new))
 
     def check(self, addresses: Sequence[Any]) -> Aliases:
-        """Check what only a call's addresses can tell. Gives the outputs that are in place, if the kernels mind."""
-        for view, check_values in self._value_checks:
-            check_values(array_at(addresses[view.slot], to_numpy(view.dtype), view.shape, view.strides))
+        """Check what only a call's addresses can tell. Gives what the kernels mind of how the arrays lie."""
+        for check_values in self.value_checks:
+            check_values(addresses[check_values.slot])
         aliases = self._overlap.check(self.library.positions(addresses)) if self._overlap else APART
-        return aliases if self.problem.selected else APART
+        if self._may_alternate:
+            at = self.library.positions(addresses)
+            return frozenset(
+                [(a.slot, b.slot) for a, b in self._may_alternate if at[b.slot] - at[a.slot] == a.dtype.bytes]
+            )
+        return aliases if self._is_selection else APART
 
     @isolated
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
@@ -185,6 +193,8 @@ class Prepared:
         footprints = []
         for view, geometry in zip(self.views(), self.job.geometries):
             start, stop = (0, geometry.size) if geometry else view.span()
+            if self._may_alternate and any(view.slot == first for first, _ in aliases):
+                stop += view.dtype.bytes  # the other array's last element is reached from this one's address
             is_written = view.slot in written
             is_dense = prod(view.padded) * view.dtype.bits == 8 * (stop - start)
             is_read = not is_written or view.slot in read

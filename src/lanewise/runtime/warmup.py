@@ -54,6 +54,8 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     def compile_for(arguments: Sequence[Argument]) -> frozenset[Spec]:
         with suppress(ArgumentError, DTypeError):  # no call has these extents: they are below a top-k's k, say
             variant = Prepared(operation, options, _signature_of(signature, iter(arguments)))
+            for check in variant.value_checks:
+                check.compile()
             specs = frozenset(launch.spec for launch in variant.schedule(name, aliases).launches)
             if not specs <= kernels:
                 variant.bind(name, aliases)

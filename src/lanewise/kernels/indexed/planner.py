@@ -49,9 +49,11 @@ def plan_beforehand(problem: Problem, traits: Traits, plan: Router) -> Schedule 
     def writable(view: View) -> View:
         if view.lookup and has_scans:
             return temporaries.stand_in_for(view, "an indexed result of a scan")
-        if traits.kind == "cpu" and view.lookup and view.lookup.may_repeat and not _is_written_in_order(problem, view):
-            return _without_duplicates(view, temporaries, before)
-        return view
+        if traits.kind != "cpu" or not view.lookup or not view.lookup.may_repeat:
+            return view
+        if prod(_index_shape(view)) == 1:
+            return view._replace(lookup=view.lookup._replace(may_repeat=False))
+        return view if _is_written_in_order(problem, view) else _without_duplicates(view, temporaries, before)
 
     ready = with_views(problem, read=readable, written=writable)
     return None if ready == problem else temporaries.around(Schedule.chain([*before, plan(ready, traits)]))
@@ -102,8 +104,6 @@ def _index_shape(view: View) -> list[int]:
 def _is_written_in_order(problem: Problem, view: View) -> bool:
     """Whether a single task, which goes along every axis from its start, is both right and fast enough."""
     counts, size = [extent for extent in _index_shape(view) if extent > 1], view.size * view.dtype.bytes
-    if not counts:
-        return True
     is_cut = any(isinstance(part, (Joined, Split)) for part in (*problem.inputs, *problem.outputs))
     is_small = size < max(_LEAST_THREADED_BYTES, _LEAST_THREADED_ROW * prod(counts))
     return len(counts) == 1 and is_small and not (problem.needs_groups or is_cut)

@@ -7,10 +7,14 @@ from math import gcd
 from typing import Literal
 
 from lanewise.core.traits import GPU_LINE_BYTES, SECTOR_BITS, Traits
-from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, View
+from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, View, strided
+from lanewise.ir import VECTOR_BYTES
+from lanewise.kernels.copy.cpu.loop import outgrows_cache
+from lanewise.kernels.rows.lookups import pair_of
 from lanewise.kernels.rows.spec import Access, GroupedAxis, Indexed, TileShape
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
+_SHORTEST_STREAMED_ROW = 1024  # bytes. The lines at the ends of a row are written in part
 LONGEST_RUN = 32  # along the rows: 16 bytes of 4-bit elements
 
 
@@ -34,12 +38,15 @@ class Accesses:
         if view.slot == COORDINATE:
             step = columns.strides[column] if columns.strides[column] in (0, 1) else None
             return Access(column, view.dtype, "coordinate", view.dtype.bytes, is_late=True, step=step)
-        pattern: Literal["columns", "rows", "same", "scattered"] = "scattered"
+        pattern: Literal["columns", "rows", "same", "scattered", "pairs"] = "scattered"
         is_output = 0 <= column - len(self._problem.inputs) < len(self._problem.outputs)
         grouped = {axis.coordinate: digits for axis, digits in self._grouped.items() if axis.view == column}
         if view.lookup and self._varies(view.lookup.indices)[1]:
-            return Access(column, view.dtype, "scattered", view.dtype.bytes if view.dtype.bits > 4 else 0)
-        if columns.strides[column] == 1 or (columns.extent == 1 and is_output):
+            step = None if columns.strides[column] or grouped else 0
+            return Access(column, view.dtype, "scattered", view.dtype.bytes if view.dtype.bits > 4 else 0, step=step)
+        if pair := pair_of(self._problem, column, columns):
+            pattern, along, length, view = "pairs", columns, 2 * self._shape.width, self._views[pair[0]]
+        elif columns.strides[column] == 1 or (columns.extent == 1 and is_output):
             pattern, along, length = "columns", columns, self._shape.width
         elif columns.strides[column] == 0:
             sizes = [digits[0][0] for coordinate, digits in grouped.items() if columns.strides[coordinate]]
@@ -57,10 +64,20 @@ class Accesses:
         )
         if view.dtype.bits == 4 and along.extent % 2:
             bits = 4
+        if is_output and pattern != "rows" and bits >= 8 * VECTOR_BYTES and self._is_streamed(view):
+            return Access(column, view.dtype, pattern, VECTOR_BYTES, pair=pair, is_streamed=True)
         # A CPU does not mind misalignment, so it needs no kernel for each kind. 0 means that bytes would be shared.
-        return Access(
-            column, view.dtype, pattern, min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
-        )
+        alignment = min(bits // 8, view.dtype.bytes if self._traits.kind == "cpu" else bits)
+        return Access(column, view.dtype, pattern, alignment, pair=pair)
+
+    def _is_streamed(self, result: View) -> bool:
+        """Whether a CPU should not first fetch the lines of a result: one of a gather or a scatter, and large."""
+        problem, columns = self._problem, self._matrices.modes[1].extent
+        if self._traits.kind != "cpu" or not any(view.lookup for view in self._views) or columns % self._shape.width:
+            return False
+        is_in_long_runs = not result.lookup or result.dtype.byte_count(columns) >= _SHORTEST_STREAMED_ROW
+        read = [strided(view.dtype, view.shape) if view.lookup else view for view in problem.arrays]
+        return is_in_long_runs and outgrows_cache(read, [each.view for each in problem.outputs], self._traits)
 
     def indexed(self, column: int, view: View, indices: View) -> Indexed:
         assert view.lookup

@@ -20,12 +20,12 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, Digit, View
 from lanewise.formula.softmax import softmaxes
 from lanewise.formula.typed import IDENTITY
-from lanewise.kernels.rows import tiling
+from lanewise.kernels.rows import lookup_tiling, tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.invariance import depends_on_order
 from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
-from lanewise.kernels.rows.lookups import indices_by_column, with_indices
+from lanewise.kernels.rows.lookups import indices_by_column, pair_of, with_indices
 from lanewise.kernels.rows.spec import (
     Access,
     GroupedAxis,
@@ -143,7 +143,22 @@ class Candidate:
         return False
 
     def _choose_shape(self, demand: tiling.Demand) -> TileShape:
+        if self._indexed and not (self._statistics or demand.is_crossed or demand.has_nibbles):
+            return lookup_tiling.choose_shape(demand, self._traffic(), self._traits)
         return tiling.choose_shape(demand, self._traits)
+
+    def _traffic(self) -> lookup_tiling.Traffic:
+        problem, columns = self.problem, self._matrices.modes[1]
+        steps, inputs = columns.strides[: len(self._views)], len(problem.inputs)
+        is_paired = [bool(pair_of(problem, column, columns)) for column in range(len(steps))]
+        return lookup_tiling.Traffic(
+            has_index_per_element=any(steps[problem.inputs.index(indices)] for _, _, indices in self._indexed),
+            has_strided_result=any(
+                abs(step) > 1 and not paired for step, paired in zip(steps[inputs:], is_paired[inputs:])
+            ),
+            has_pairs=any(is_paired),
+            inputs=sum(map(bool, steps[:inputs])),
+        )
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:
         return RowsKernel(spec)
@@ -223,7 +238,7 @@ class Candidate:
                 return Grid(tiles, blocks, reach=total, step=blocks)
             trips = ceil_divide(total, blocks)
         if is_cpu and any(output.view.lookup and output.view.lookup.may_repeat for output in self.problem.outputs):
-            trips = trips if self._statistics else total  # so that the last of equal indices wins
+            trips = total  # so that the last of equal indices wins
         blocks = ceil_divide(total, trips)
         if self._given:  # a second reading starts from the end, which the first has left in the cache
             return Grid(tiles, blocks, stride=-trips, offset=(blocks - 1) * trips, reach=trips)
@@ -239,7 +254,10 @@ class Candidate:
         views += [views[axis.view] for axis in self._grouped]
         moved = sum(
             view.dtype.byte_count(view.size)
-            for view in (*problem.inputs, *(each.view for each in problem.full_outputs))
+            for view in (
+                *problem.inputs[: len(problem.computation.input_positions)],
+                *(each.view for each in problem.full_outputs),
+            )
         )
         detail = f"{' x '.join(str(mode.extent) for mode in self._matrices.modes)} in tiles of {rows} x {columns}"
         spec, scratch = self._spec(len(views)), 0

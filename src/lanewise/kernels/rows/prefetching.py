@@ -28,7 +28,7 @@ def prefetch(tile: Tile, tiles: Value) -> None:
 
 def _further_along(tile: Tile, access: Access, tiles: Value) -> None:
     """The lines of a tile that is soon to come. A CPU would not ask for them while it computes on cached ones."""
-    if access.pattern == "columns":
+    if access.pattern == "columns" and not access.is_streamed:
         if access.view in tile.indexed:  # the next row is anywhere
             later = Tile(tile.spec, ir.minimum(tile.number + ir.parameter("tiles_ahead", U32), tiles - 1))
             start = later.address(access, later.rows[0], later.columns[0])

@@ -65,15 +65,17 @@ class TileShape(NamedTuple):
 class Access(NamedTuple):
     """How a view's elements lie: side by side along the columns or the rows, one for a whole vector, or anyhow.
 
-    A coordinate's lie nowhere, and are computed.
+    A coordinate's lie nowhere, and are computed. In pairs, they alternate with another view's along the columns.
     """
 
     view: int
     dtype: DType
-    pattern: Literal["columns", "rows", "same", "scattered", "coordinate"]
+    pattern: Literal["columns", "rows", "same", "scattered", "coordinate", "pairs"]
     alignment: int  # in bytes, of a thread's run; 0 if a run of 4-bit elements may start or end inside a byte
     is_late: bool = False  # it is read when it is first used, rather than at the start
-    step: int | None = None  # of a coordinate from column to column, if it is 0 or 1
+    step: int | None = None  # from column to column: a coordinate's, if it is 0 or 1, or an indexed view's own, if 0
+    pair: tuple[int, int] | None = None  # the views whose elements alternate, in their order
+    is_streamed: bool = False  # a CPU writes it past its caches
 
 
 class GroupedAxis(NamedTuple):

@@ -92,6 +92,7 @@ class Tile:
         self.cells, self.number = shape.cells, number
         self.indexed = {each.view: each for each in spec.indexed}
         self._found: dict[tuple[int, Value, Value], Found] = {}
+        self.of_pairs: dict[tuple[tuple[int, int], Cell], Value] = {}  # what was read, or waits for its other half
 
     def crosses_edge(self) -> Value:
         ends = [start + extent for start, extent in zip(self.origin, self.spec.shape.extents)]
@@ -155,6 +156,7 @@ class Tile:
         along, length = (column + further, shape.width) if mode else (row, shape.rows)
         remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
         is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
+        is_streamed |= access.is_streamed
         base, distance = self.address(access, row, column), access.dtype.byte_count(further)
         exists, is_indexed = self.where_found(access.view, row, column, exists), access.view in self.indexed
         return Run(base, distance, length, access.alignment, exists, remaining, is_streamed, is_indexed)
@@ -173,6 +175,23 @@ class Tile:
             index <= ir.parameter("dense_ends", self.spec.index_type, self.spec.columns, access.view) - run.length
         )
         return run._replace(remaining=ir.select(is_inside, run.length, run.remaining))
+
+    def pair_run(self, access: Access, cell: Cell) -> Run:
+        """The elements of both views."""
+        assert access.pair
+        first, width, column = access.pair[0], self.spec.shape.width, self.columns[cell[1]]
+        base = ir.advance(pointer(self.spec, first), self.index(first, self.rows[cell[0]], column), access.dtype)
+        remaining = ir.minimum(self.extents[1] - column, width).to(S32) * 2 if self.spec.is_ragged[1] else None
+        exists = self.has_row(cell) & self.has_columns(cell)
+        return Run(base, 0, 2 * width, access.alignment, exists, remaining, access.is_streamed)
+
+    def _read_of_pair(self, access: Access, cell: Cell) -> Value:
+        assert access.pair
+        both = self.of_pairs.get((access.pair, cell))
+        if both is None or not both.scope.is_open:
+            both = self.pair_run(access, cell).load(access.dtype.raw, ir.VECTOR_BYTES)
+            self.of_pairs[access.pair, cell] = both
+        return both[access.pair.index(access.view) :: 2]
 
     def column_runs(self, access: Access, vector: int) -> list[Run]:
         columns = [self.columns[vector] + place for place in range(self.spec.shape.width)]
@@ -201,6 +220,11 @@ class Tile:
         """The mask, without the elements that an index out of range names."""
         return mask & self._find(self.indexed[view], row, column).exists if view in self.indexed else mask
 
+    def _clamped(self, *place: Value) -> list[Value]:
+        """The row and the column, or the last of each if it is beyond the edge."""
+        may_overhang = [self.spec.overhangs[mode] or self.spec.is_ragged[mode] for mode in (0, 1)]
+        return [ir.minimum(at, end - 1) if may else at for at, end, may in zip(place, self.extents, may_overhang)]
+
     def _finder(self, indexed: Indexed) -> Finder:
         return Finder(f"lookup_{indexed.view}", indexed.indices.dtype, indexed.digits, self.spec.index_type)
 
@@ -210,13 +234,11 @@ class Tile:
         row, column = (index if varies else zero for index, varies in zip((row, column), indexed.varies))
         found = self._found.get((indexed.view, row, column))
         if found is None or not found.exists.scope.is_open:
-            cells = [cell for cell in self.cells if row in (self.rows[cell[0]], zero)] if column.width > 1 else []
+            cells = [cell for cell in self.cells if row in (self.rows[cell[0]], zero)] if indexed.varies[1] else []
             if cell := next((cell for cell in cells if column is self.each_column(cell[1])), None):
                 given = self.read(indices, [cell])[cell]
             else:
-                inside = [
-                    at if at is zero else ir.minimum(at, extent - 1) for at, extent in zip((row, column), self.extents)
-                ]
+                inside = self._clamped(row, column)
                 given = ir.load(pointer(self.spec, indices.view), self.index(indices.view, *inside), indices.dtype.raw)
             found = self._found[indexed.view, row, column] = self._finder(indexed).offset(given)
         return found
@@ -238,6 +260,8 @@ class Tile:
     def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
         if access.pattern == "coordinate":
             return {cell: self._coordinate(access, cell) for cell in wanted}
+        if access.pair:
+            return {cell: self._read_of_pair(access, cell) for cell in wanted}
         if access.view in self.indexed:
             return {cell: self._read_indexed(access, cell) for cell in wanted}
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
@@ -265,7 +289,7 @@ class Tile:
             run, piece = self.row_run(access, cell), _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
             elements = run.load_halves() if access.dtype.bits == 4 else run.load(access.dtype.raw, piece)
         else:  # where there is no element the first is read, which is cheaper than a mask
-            place = [ir.minimum(index, extent - 1) for index, extent in zip((self.rows[row], column), self.extents)]
-            index = self.index(access.view, *place) + found.place
+            own = ir.constant(0, self.spec.index_type) if access.step == 0 else column
+            index = self.index(access.view, *self._clamped(self.rows[row], own)) + found.place
             elements = load_elements(pointer(self.spec, access.view), index, access.dtype.bits)
         return self._finder(indexed).or_missing(elements, found.exists)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from lanewise import ir
 from lanewise.core.integers import round_up
-from lanewise.ir import VECTOR_BYTES
+from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.program import current_builder
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.spec import Access, Cell
@@ -41,21 +41,36 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
         if access.pattern == "rows":
             if is_last:
                 _write_transposed(tile, access, held, stage)
+        elif access.pair:
+            _write_of_pair(tile, access, cell, codes.unpacked())
         elif stage:
             stage.put(cell[0], cell[1] * shape.vector_step, codes.packed(access.dtype))
         elif access.pattern == "columns":
             tile.row_run(access, cell).store(codes.packed(access.dtype))
         else:
-            _write_scattered(tile, access.view, cell, codes)
+            _write_scattered(tile, access, cell, codes)
         if stage and is_last:
             stage.write_out()
 
     return store
 
 
-def _write_scattered(tile: Tile, view: int, cell: Cell, codes: Codes) -> None:
-    place = tile.rows[cell[0]], tile.each_column(cell[1])
-    index = tile.looked_up(view, tile.index(view, *place), *place)
+def _write_of_pair(tile: Tile, access: Access, cell: Cell, own: Value) -> None:
+    """Whichever view comes second writes both."""
+    assert access.pair
+    if (other := tile.of_pairs.pop((access.pair, cell), None)) is None:
+        tile.of_pairs[access.pair, cell] = own
+        return
+    order = [place + half * own.width for place in range(own.width) for half in (0, 1)]
+    tile.pair_run(access, cell).store(
+        ir.permute([own, other] if access.view == access.pair[0] else [other, own], order)
+    )
+
+
+def _write_scattered(tile: Tile, access: Access, cell: Cell, codes: Codes) -> None:
+    view, place = access.view, (tile.rows[cell[0]], tile.each_column(cell[1]))
+    own = ir.constant(0, tile.spec.index_type) if access.step == 0 else place[1]
+    index = tile.looked_up(view, tile.index(view, place[0], own), *place)
     inside = tile.where_found(view, *place, tile.has_row(cell) & tile.has_columns(cell, each=True))
     ir.store(pointer(tile.spec, view), index, codes.unpacked(), mask=inside, contested=view in tile.indexed)
 
