@@ -138,6 +138,8 @@ def test_a_plan_takes_other_lists():
         assert_lists_equal(plan(others), [x + 2 * y for x, y in zip(others, ys)])
     with pytest.raises(lw.ArgumentError, match="plan was made for"):
         plan(others[::-1], ys[::-1])
+    with pytest.raises(lw.ArgumentError, match="nothing to plan"):
+        lw.plan(axpy.foreach, [], [], 2.0)
 
 
 def test_values_reduced_over_all_axes_give_one_for_each_array(device):
@@ -227,6 +229,11 @@ def test_mistakes_are_refused_before_any_write():
 def test_inputs_that_kernels_cannot_read_are_converted():
     xs = draw([(3,), (2,)])
     assert_lists_equal(axpy.foreach([xs[0].astype(">f4"), xs[1]], xs, 1.0), [2 * x for x in xs])
+
+
+def test_inside_a_fused_function_it_is_part_of_the_formula():
+    x, y = draw([(5,)] * 2)
+    assert_array_equal(lw.fuse(lambda a, b: sum(axpy.foreach([a, b], a, 2.0)))(x, y), 5 * x + y)
 
 
 def test_lazy_arrays_get_a_call_for_each_position():

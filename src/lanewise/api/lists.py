@@ -35,7 +35,7 @@ class Foreach:
     __name__ = "foreach"
 
     def __init__(self, fused: Fused) -> None:
-        self._fused = fused
+        self._fused = self.__wrapped__ = fused
 
     def __repr__(self) -> str:
         return f"<foreach of the fused function {self._fused.__qualname__}>"

@@ -19,6 +19,8 @@ def foreach(
     job: Job, formula: Formula, count: int, dtype: object, saturate: bool, args: Operand, out: Operand
 ) -> Batch:
     """The job's results are those of position 0, then those of position 1, and so on."""
+    if not count:
+        raise ArgumentError("foreach has nothing to plan without a list of one array or more")
     outs = named_outs(out, len(formula.results), formula.returns_tuple)
     for name, given in outs:
         _check_out(given, count, name)
