@@ -147,6 +147,18 @@ def test_an_exported_program_holds_the_operators(place, tmp_path):
     assert_same_results_and_gradients(torch.export.load(tmp_path / "model.pt2").module(), maps, sample(place, 7))
 
 
+def test_an_exported_program_holds_lists_as_constants(place, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            shifted = lw.binary("add", x, [1, 2, 3], post=[lw.post.binary("mul", [2, 2, 4])])
+            return swiglu(shifted, [0, 1, 1]), shifted
+
+    x = torch.full((2, 3), 50.0, device=place)
+    torch.export.save(torch.export.export(Model(), (torch.zeros_like(x),), strict=False), tmp_path / "model.pt2")
+    gated, shifted = torch.export.load(tmp_path / "model.pt2").module()(x)
+    assert shifted.tolist() == [[102, 104, 212]] * 2 and gated.tolist() == [[0, 104, 212]] * 2
+
+
 class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
     def __init__(self):
         super().__init__()

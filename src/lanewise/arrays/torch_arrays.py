@@ -117,6 +117,8 @@ class TorchLibrary(Library):
 
     def readable(self, array: Any) -> Any:
         """The tensor itself, or else an aligned copy that holds its values and passes gradients on to it."""
+        if torch.compiler.is_compiling():  # an export would record the `no_grad` below, and could not be loaded again
+            return array
         try:
             with torch.no_grad():
                 self.describe(self.reader_for(type(array))(array, [], []))

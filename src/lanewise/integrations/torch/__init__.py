@@ -19,7 +19,7 @@ from lanewise.integrations.torch import gradients, lists
 from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.ops.job import Call
 from lanewise.runtime.call import prepare, read_operands, run
-from lanewise.runtime.operands import readable_operands
+from lanewise.runtime.operands import readable_arguments, readable_operands
 from lanewise.runtime.prepared import Prepared
 
 
@@ -45,7 +45,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise ArgumentError("forward-mode differentiation is not supported; use backward mode")
     from lanewise.integrations.torch import operators
 
-    return operators.call(function, args, kwargs)
+    return operators.call(function, *readable_arguments(function, args, kwargs))
 
 
 def _prepare(stated: Call) -> tuple[Prepared, list[Any]]:
