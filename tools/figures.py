@@ -1,7 +1,10 @@
-"""Redraws the docs' plots and rewrites the tables of docs/performance.md: `python tools/figures.py FOLDER`.
+"""Writes the runs of `tools/measure.py` into the docs' tables and plots: `python tools/figures.py FOLDER`.
 
-A table stands between `<!-- KIND RUN ... -->` and `<!-- end -->`. KIND is a function below, and each RUN is one that
-`tools/measure.py` left in the folder. `RUN:FAMILY` takes one family of its rows. What has no run there stays as it is.
+A table stands between `<!-- KIND WORD ... -->` and `<!-- end -->`, where KIND is a function below.
+
+In docs/measurements.md each word is a run, and `RUN:FAMILY` takes one family of its rows. A new line replaces the one
+with the same first cell. The others stay, so the folder may hold any part of the runs. Each line names its hardware.
+The tables of docs/performance.md are then filled from that page, and so always agree with it.
 """
 
 import re
@@ -11,96 +14,173 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 from lanewise.bench.plots import draw
-from lanewise.bench.report import PEER_NAMES, Report, Table, nine_in_ten, rounded
+from lanewise.bench.report import FAULTS, PEER_NAMES, Report, Table, nine_in_ten, rounded
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-PLOTS = PAGE.parent / "plots"
+DOCS = Path(__file__).parents[1] / "docs"
 PLOTTED_RUNS = ("gpu-named", "gpu-sweep", "gpu-lengths", "cpu-lengths")
 SHORT_TYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "s"}
+MARKED = re.compile(r"<!-- (.*?) -->\n(.*?)<!-- end -->", re.DOTALL)
 
 
-def _peer_name(name):
-    return PEER_NAMES.get(name.split()[0], name)
+def _hardware(report):
+    return re.sub(r"^NVIDIA (\w+) \d+GB.*|^NVIDIA ", r"\1", report.about["hardware"])
 
 
 def _fastest(times, unit):
     name = min(times, key=times.get, default=None)
-    return f"{_peer_name(name)} {rounded(times[name] / unit)}" if name else ""
+    return f"{PEER_NAMES.get(name.split()[0], name)} {rounded(times[name] / unit)}" if name else ""
+
+
+def _ratio(value):
+    return "" if value is None else f"{value:.2f}"
+
+
+def _verdict(verdict):
+    return "**missed**" if verdict == "MISS" else f"**{verdict}**" if verdict in FAULTS else verdict
 
 
 def rows(report):
     """Each row's times: in milliseconds on a CPU, and in microseconds on a GPU."""
     unit = 1000 if report.about["device"] == "cpu" else 1
-    header = ["id", "Work", "Input", "Lanewise", "Copy", "x copy", "torch", "Best peer", "x best peer", "Target"]
-    has_others, lines = any(row.others for row in report.rows), []
     for row in report.rows:
         first, *more = re.sub("|".join(SHORT_TYPES), lambda match: SHORT_TYPES[match[0]], row.inputs).split(", ")
-        inputs = f"{first} and {len(more)} more" if more else first
-        times = [rounded(time / unit) for time in (row.time, row.copy)]
-        torch = rounded(row.peers["torch"] / unit) if "torch" in row.peers else ""
-        ratios = [f"{row.copies:.2f}", torch, _fastest(row.peers, unit), f"{row.faster:.2f}"]
-        verdict = row.verdict.replace("MISS", "**missed**")
-        lines.append([row.id, row.title, inputs, *times, *ratios, verdict, *[_fastest(row.others, unit)] * has_others])
-    return [*header, *["Beside them"] * has_others], lines
+        ours, copy, torch = (rounded(time and time / unit) for time in (row.time, row.copy, row.peers.get("torch")))
+        yield {
+            "id": row.id,
+            "Work": row.title,
+            "Input": f"{first} and {len(more)} more" if more else first,
+            "Lanewise": ours,
+            "Copy": copy,
+            "x copy": _ratio(row.copies),
+            "torch": torch,
+            "Best peer": _fastest(row.peers, unit),
+            "x best peer": _ratio(row.faster),
+            "Target": _verdict(row.verdict),
+            "Beside them": _fastest(row.others, unit),
+            "On": _hardware(report),
+        }
 
 
 def ratios(report):
-    """A column for each row."""
-    against_copy = ["x copy", *(f"{row.copies:.1f}" for row in report.rows)]
-    against_peer = ["x best peer", *(f"{row.faster:.1f}" for row in report.rows)]
-    return ["id", *(row.id for row in report.rows)], [against_copy, against_peer]
+    """The same without the times."""
+    for line in rows(report):
+        yield {column: line[column] for column in ("id", "x copy", "x best peer", "On")}
 
 
-def spread(*reports):
-    """How each family's ratios are distributed."""
-    header = ["Problems", "Count", "x copy: median", "nine in ten", "worst", "x best peer: median", "worst"]
-    lines = []
-    for report in reports:
-        for family, members in report.families().items():
-            copies, faster = sorted(row.copies for row in members), sorted(row.faster for row in members if row.faster)
-            figures = median(copies), nine_in_ten(copies), copies[-1], median(faster), faster[0]
-            title = family if family.startswith(("sweep", "small")) else f"neighbours: {family}"
-            missed = sum(row.verdict == "MISS" for row in members)
-            lines.append([title.capitalize(), str(len(members)), *(f"{each:.2f}" for each in figures), str(missed)])
-    return [*header, "Musts missed"], lines
+def spread(report):
+    """How each family's ratios are distributed. A wrong result or an error counts as a miss."""
+    for family, members in report.families().items():
+        copies = sorted(row.copies for row in members if row.copies)
+        faster = sorted(row.faster for row in members if row.faster)
+        yield {
+            "Problems": (family if family.startswith(("sweep", "small")) else f"neighbours: {family}").capitalize(),
+            "Count": str(len(members)),
+            "x copy: median": _ratio(median(copies) if copies else None),
+            "nine in ten": _ratio(nine_in_ten(copies) if copies else None),
+            "worst": _ratio(max(copies, default=None)),
+            "x best peer: median": _ratio(median(faster) if faster else None),
+            "least": _ratio(min(faster, default=None)),
+            "Musts missed": str(sum(row.verdict in ("MISS", *FAULTS) for row in members)),
+            "On": _hardware(report),
+        }
 
 
 def costs(report):
-    """The figures that are no kernel's time."""
-    (table,) = report.tables()
-    lines = [[*cells, verdict.replace("MISS", "**missed**")] for *cells, verdict in table.lines]
-    return ["", "Measured", "Must", "Goal", "Target"], lines
+    """The figures that are no kernel's time. What follows a colon in a title differs from run to run."""
+    for table in report.tables():
+        for *cells, verdict in table.lines:
+            columns = "What", "Measured", "Must", "Goal", "Target", "On"
+            yield dict(zip(columns, [*cells, _verdict(verdict), _hardware(report)]))
 
 
-def _path(run):
-    return Path(sys.argv[1], f"{run.partition(':')[0]}.json")
+def machines(report):
+    yield {"Hardware": _hardware(report), "Software": report.about["versions"]}
 
 
-def _load(run):
-    report, family = Report.load(_path(run)), run.partition(":")[2]
-    report.rows = [row for row in report.rows if family in ("", row.family)]
-    return report
+def excerpt(known, *ids):
+    columns = "Work", "Input", "Lanewise", "x copy", "Best peer", "x best peer", "On"
+    return [{column: known[id].get(column, "") for column in columns} for id in ids]
 
 
-def _filled(match):
+def worst(known, count):
+    """Of the known losses, those that are furthest from a copy."""
+    losses = [line for id, line in known.items() if re.fullmatch(r"X\d+", id) and line.get("x copy")]
+    losses.sort(key=lambda line: -float(line["x copy"]))
+    return [
+        {"Work": line.get("In plain words", line["Work"])}
+        | {column: line.get(column, "") for column in ("x copy", "On", "Why")}
+        for line in losses[: int(count)]
+    ]
+
+
+def _lines_in(text):
+    """The lines of all tables in some Markdown, each as a dict by column."""
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        header, _, *lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+        yield from (dict(zip(header, line)) for line in lines)
+
+
+def _key(line):
+    first = next(iter(line.values()))
+    return first.partition(":")[0] if "What" in line else first
+
+
+def _marked(words, lines):
+    """A column that is empty throughout is left out."""
+    columns = dict.fromkeys(column for line in sorted(lines, key=len, reverse=True) for column in line)
+    header = [column for column in columns if any(line.get(column) for line in lines)]
+    table = Table("", header, [[line.get(column, "") for column in header] for line in lines])
+    return f"<!-- {words} -->\n\n{table.markdown() if lines else ''}\n\n<!-- end -->"
+
+
+def _reports(folder, run):
+    """The whole run and its parts, the oldest first."""
+    name, _, family = run.partition(":")
+    paths = [*folder.glob(f"{name}.json"), *folder.glob(f"{name}.*.json")]
+    for path in sorted(paths, key=lambda path: path.stat().st_mtime):
+        report = Report.load(path)
+        report.rows = [row for row in report.rows if family in ("", row.family)]
+        yield report
+
+
+def _updated(folder, match):
     kind, *runs = match[1].split()
-    if not all(_path(run).exists() for run in runs):
-        print(f"kept the table of {' '.join(runs)}")
-        return match[0]
-    make = {each.__name__: each for each in (rows, ratios, spread, costs)}[kind]
-    return f"<!-- {match[1]} -->\n\n{Table('', *make(*map(_load, runs))).markdown()}\n\n<!-- end -->"
+    make = {each.__name__: each for each in (rows, ratios, spread, costs, machines)}[kind]
+    old = {_key(line): line for line in _lines_in(match[2])}
+    new = {_key(line): line for run in runs for report in _reports(folder, run) for line in make(report)}
+    print(f"{match[1]}: {len(new)} lines written, {len(old.keys() - new.keys())} kept")
+    return _marked(match[1], list((old | new).values()))
 
 
-def _redraw(run):
+def _derived(known, match):
+    kind, *words = match[1].split()
+    return _marked(match[1], {each.__name__: each for each in (excerpt, worst)}[kind](known, *words))
+
+
+def _redraw(report, plots):
     """Of a run's plots, only those that the docs show."""
     with TemporaryDirectory() as folder:
-        for path in draw(_load(run), Path(folder)):
-            if (PLOTS / path.name).exists():
-                (PLOTS / path.name).write_bytes(path.read_bytes())
+        for path in draw(report, Path(folder)):
+            if (plots / path.name).exists():
+                (plots / path.name).write_bytes(path.read_bytes())
+
+
+def main(folder, docs=DOCS):
+    appendix, summary = docs / "measurements.md", docs / "performance.md"
+    text = MARKED.sub(lambda match: _updated(folder, match), appendix.read_text())
+    appendix.write_text(text)
+    known = {}
+    for line in _lines_in(text):
+        if "id" in line:  # a loss has a line of figures and a line of words. Of two machines' figures, the first count
+            known[line["id"]] = line | known.get(line["id"], {})
+    summary.write_text(MARKED.sub(lambda match: _derived(known, match), summary.read_text()))
+    for run in ("gpu-named", "cpu-named"):
+        for family in {row.family for report in _reports(folder, run) for row in report.rows if row.id not in known}:
+            print(f"no table shows the family {family!r}: add `<!-- rows {run}:{family} -->` and `<!-- end -->`")
+    for run in PLOTTED_RUNS:
+        if (path := folder / f"{run}.json").exists():  # a part of a run would leave the plot incomplete
+            _redraw(Report.load(path), docs / "plots")
 
 
 if __name__ == "__main__":
-    PAGE.write_text(re.sub(r"<!-- (.*?) -->\n.*?<!-- end -->", _filled, PAGE.read_text(), flags=re.DOTALL))
-    for run in PLOTTED_RUNS:
-        if _path(run).exists():
-            _redraw(run)
+    main(Path(sys.argv[1])) if len(sys.argv) == 2 and Path(sys.argv[1]).is_dir() else sys.exit(__doc__)

@@ -1,7 +1,8 @@
-"""Makes the runs that docs/performance.md shows: `python tools/measure.py FOLDER SEED RUN ...`.
+"""Makes the runs that docs/measurements.md shows: `python tools/measure.py FOLDER SEED RUN ...`.
 
-`gpu` and `cpu` stand for all the runs of that machine. Each leaves its JSON and its log in the folder, and
-`tools/figures.py FOLDER` then puts them into the docs. Take a seed that nothing was tuned on.
+`gpu` and `cpu` stand for all the runs of that machine. `gpu-named:R,C3` is a part of a run, with ids as for
+`lanewise bench --only`. Each leaves its JSON and its log in the folder, and `tools/figures.py FOLDER` then puts them
+into the docs, whether or not the others were made. Take a seed that nothing was tuned on.
 """
 
 import os
@@ -33,34 +34,47 @@ RUNS = {
     "cpu-dask": f"{BENCH} cpu --dask",
     "cpu-opencl": "-m lanewise.bench.opencl_sort",
 }
+DIVISIBLE = ("gpu-named", "gpu-losses", "gpu-host", "cpu-named")  # their tables have a line for each id
 GPU_JOBS = {
-    "gpu-named": lambda seed: workloads.listed("gpu"),
-    "gpu-sweep": lambda seed: drawn.sweep("gpu", seed),
-    "gpu-random": lambda seed: workloads.listed("gpu", seed=seed),
-    "gpu-small": lambda seed: drawn.small(),
-    "gpu-lengths": lambda seed: workloads.listed("gpu", ["L"]),
-    "gpu-skewed": lambda seed: workloads.listed("gpu", ["D"]),
-    "gpu-losses": lambda seed: workloads.listed("gpu", ["X"]),
+    "gpu-named": lambda seed, ids: workloads.listed("gpu", ids),
+    "gpu-sweep": lambda seed, ids: drawn.sweep("gpu", seed),
+    "gpu-random": lambda seed, ids: workloads.listed("gpu", seed=seed),
+    "gpu-small": lambda seed, ids: drawn.small(),
+    "gpu-lengths": lambda seed, ids: workloads.listed("gpu", ["L"]),
+    "gpu-skewed": lambda seed, ids: workloads.listed("gpu", ["D"]),
+    "gpu-losses": lambda seed, ids: workloads.listed("gpu", ids or ["X"]),
 }
 
 
-def compile_share(seed, names, shares, share):
-    Bench("cuda").compile([job for name in names for job in GPU_JOBS[name](seed)][share::shares])
+def compile_share(seed, runs, shares, share):
+    Bench("cuda").compile([job for name, ids in runs for job in GPU_JOBS[name](seed, ids)][share::shares])
+
+
+def chosen(wanted):
+    """The name of each run, and its ids if only some are wanted."""
+    runs = []
+    for word in wanted:
+        name, _, ids = word.partition(":")
+        if name not in ("gpu", "cpu", *RUNS):
+            sys.exit(f"there is no run {name!r}; there are gpu, cpu, {', '.join(RUNS)}")
+        if ids and name not in DIVISIBLE:
+            sys.exit(f"{name} cannot be made in parts; {', '.join(DIVISIBLE)} can")
+        runs += [(each, ids.split(",") if ids else []) for each in RUNS if name in (each, each.partition("-")[0])]
+    return runs
 
 
 def main(folder, seed, *wanted):
-    if unknown := set(wanted) - {"gpu", "cpu", *RUNS}:
-        sys.exit(f"there is no run {min(unknown)!r}; there are gpu, cpu, {', '.join(RUNS)}")
-    names = [name for name in RUNS if name in wanted or name.partition("-")[0] in wanted]
+    runs = chosen(wanted)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    if on_gpu := [name for name in names if name in GPU_JOBS]:  # one core would compile for minutes while the GPU waits
+    if on_gpu := [run for run in runs if run[0] in GPU_JOBS]:  # one core would compile for minutes while the GPU waits
         shares = min(os.cpu_count(), 12)
         with ProcessPoolExecutor(shares) as pool:
             list(pool.map(partial(compile_share, int(seed), on_gpu, shares), range(shares)))
     failed = []
-    for name in names:
+    for run, ids in runs:
+        name, only = ".".join([run, *ids]), ["--only", ",".join(ids)] if ids else []  # the last --only counts
         start, path = monotonic(), Path(folder, name)
-        command = [sys.executable, *RUNS[name].format(seed=seed).split(), "--json", f"{path}.json"]
+        command = [sys.executable, *RUNS[run].format(seed=seed).split(), *only, "--json", f"{path}.json"]
         with open(f"{path}.log", "w") as log:
             failed += [name] * bool(subprocess.run(command, stdout=log, stderr=log).returncode)
         print(f"{name}: {monotonic() - start:.0f} s", flush=True)
