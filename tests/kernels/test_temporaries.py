@@ -1,9 +1,11 @@
 """Copies through temporaries, before and after a schedule."""
 
 import numpy as np
+import pytest
 from support.schedules import Guarded, run_schedule, traits_of, view_of
 
-from lanewise.core.dtypes import F32
+from lanewise.core.dtypes import F32, U4
+from lanewise.core.view import strided
 from lanewise.ir import Pass, Schedule, Temporary
 from lanewise.kernels.copy.planner import plan_copy
 from lanewise.kernels.temporaries import Temporaries
@@ -32,3 +34,11 @@ def test_nested_temporaries_keep_apart_and_are_counted():
 def test_a_schedule_that_needs_none_is_left_alone():
     schedule = Schedule(scratch_bytes=5)
     assert Temporaries(plan_copy, traits_of("interpreter")).around(schedule) is schedule
+
+
+@pytest.mark.parametrize("count", [7, 8])
+def test_a_stand_in_for_4_bit_elements_is_packed_without_a_second_temporary(count):
+    temporaries = Temporaries(plan_copy, traits_of("interpreter"))
+    temporaries.stand_in_for(strided(U4, (3, count)), "a byte an element")
+    schedule = temporaries.around(Schedule())
+    assert (len(schedule.launches), len(schedule.temporaries)) == (1, 1)

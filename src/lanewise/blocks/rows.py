@@ -144,7 +144,8 @@ class RowReader:
 
     def arguments(self, rows: Rows, arrays: Mapping[str, RowArray | None]) -> Arguments:
         """What `digits` and `valid_length` read, the number of `rows`, and what `open_row` reads of each array."""
-        arguments: Arguments = {"rows": (rows.count,), "length": (rows.length,), "extents": self._extents(rows)}
+        radices = ir.pack_radices((*rows.extents, 1, 1)[: self.modes - 1], self.dtype)
+        arguments: Arguments = {"rows": (rows.count,), "length": (rows.length,), "extents": radices}
         for name, array in arrays.items():
             if array:
                 arguments |= self.array_arguments(name, array)
@@ -167,24 +168,5 @@ class RowReader:
         first = open_row(name, dtype, [row], is_dense)
         return Row(ir.advance(first.pointer, ir.parameter(f"{name}_strides", S64) * later, dtype), dtype, first.step)
 
-    def _extents(self, rows: Rows) -> Sequence[int]:
-        return ir.pack_radices(rows.extents[:-1], self.dtype)
 
-
-class _CpuReader(RowReader):
-    """One kernel serves any number of modes. Most problems have one, and a branch spares them the divisions."""
-
-    def digits(self, row: Value) -> list[Value]:
-        digits = [ir.Variable(row), *(ir.Variable(ir.constant(0, S64)) for _ in range(MAX_MODES - 1))]
-        for mode in range(MAX_MODES - 1):
-            rest, extent = digits[mode].get(), ir.parameter("extents", S64, MAX_MODES, mode)
-            with ir.when(rest >= extent):
-                digits[mode].set(rest % extent)
-                digits[mode + 1].set(rest // extent)
-        return [digit.get() for digit in digits]
-
-    def _extents(self, rows: Rows) -> Sequence[int]:
-        return (*rows.extents, 1, 1, 1)[:MAX_MODES]
-
-
-CPU_READER = _CpuReader(MAX_MODES, S64)
+CPU_READER = RowReader(MAX_MODES, U64)  # one kernel serves any number of modes

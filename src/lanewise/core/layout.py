@@ -13,7 +13,6 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
 
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, LayoutError
@@ -37,12 +36,6 @@ _IRREGULAR = {
 }
 
 
-class _Parsed(NamedTuple):
-    order: tuple[int, ...]
-    blocks: tuple[tuple[int, int], ...]
-    canonical: str
-
-
 @restores("Layout")
 class Layout:
     """A format tag such as "nhwc", "nChw16c" or "ABcd4b16a4b". Two spellings of one tag are equal."""
@@ -60,7 +53,8 @@ class Layout:
                 "a type goes in dtype=, and lw.permute takes an order of axes"
             )
         self.tag = str(tag)
-        self._order, self._blocks, self._canonical = _parse(self.tag)
+        self._order, self._blocks = _parse(self.tag)
+        self._canonical = _spell(self._order, self._blocks)
 
     def __str__(self) -> str:
         return self.tag
@@ -143,7 +137,7 @@ def _spell(order: Sequence[int], blocks: Sequence[tuple[int, int]]) -> str:
     return "".join(outer + [f"{size}{_LETTERS[axis]}" for size, axis in blocks])
 
 
-def _parse(tag: str) -> _Parsed:
+def _parse(tag: str) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...]]:
     match = _GRAMMAR.fullmatch(_IRREGULAR.get(tag, tag))
     if not match:
         raise LayoutError(
@@ -158,7 +152,7 @@ def _parse(tag: str) -> _Parsed:
     blocks = tuple((int(size), axes[letter]) for size, letter in inner)
     if prod([size for size, _ in blocks]) > MAX_BLOCK_ELEMENTS:
         raise LayoutError(f"the blocks of layout {tag!r} hold more than the limit of {MAX_BLOCK_ELEMENTS} elements")
-    return _Parsed(order, blocks, _spell(order, blocks))
+    return order, blocks
 
 
 def _axes(tag: str, letters: str) -> dict[str, int]:

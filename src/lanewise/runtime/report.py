@@ -15,7 +15,7 @@ def report(name: str, prepared: Prepared, bound: Bound) -> str:
     lines += _shortened([f"  {name}: {view_text(view)}" for name, view in zip(names, views)])
     lines += _shortened(
         [
-            f"  launch {number}, grid of {launch.blocks} groups: " + str(launch.detail).replace("\n", "\n    ")
+            f"  launch {number}, grid of {launch.blocks}: " + str(launch.detail).replace("\n", "\n    ")
             for number, launch in enumerate(bound.schedule.launches, 1)
         ]
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
@@ -37,7 +38,13 @@ def device(name: str) -> Device:
 @isolated
 def available() -> list[Device]:
     """Every device that works on this machine."""
-    found = [one for target in TARGETS for one in import_module(f"lanewise.targets.{target}").available()]
+    found = []
+    for target in TARGETS:
+        with suppress(ImportError, DeviceError):  # an extra or a driver is missing
+            package = import_module(f"lanewise.targets.{target}")
+            for number in range(package.device_count()):
+                with suppress(DeviceError):  # it is too old, or lacks the level that LANEWISE_OPENCL_LEVEL asks for
+                    found.append(package.open_device(str(number or "")))
     return [_opened.setdefault(one.name, one) for one in found]
 
 

@@ -37,10 +37,13 @@ def test_keys_keep_the_order_and_the_bits(name, descending):
     order = stable_order(elements, 0, descending)
     padding = np.full(THREADS, keys.last_bits(dtype, descending), bits(elements).dtype)
     for word in {dtype.raw, word_for(dtype)}:
-        for function in (keys.to_canonical_key, keys.to_stable_key):
-            stable = converted(function, elements, dtype, word, descending)
-            assert np.array_equal(np.argsort(stable, kind="stable"), order)
-            assert stable.max() <= converted(function, padding, dtype, word, descending)[0] < 1 << dtype.bits
+        stable = converted(keys.to_stable_key, elements, dtype, word, descending)
+        assert np.array_equal(np.argsort(stable, kind="stable"), order)
+        undone = converted(keys.from_stable_key, stable.astype(padding.dtype), dtype, word, descending)
+        assert np.array_equal(
+            converted(keys.to_stable_key, undone.astype(padding.dtype), dtype, word, descending), stable
+        )
+        assert stable.max() <= converted(keys.to_stable_key, padding, dtype, word, descending)[0] < 1 << dtype.bits
         plain = converted(keys.to_key, elements, dtype, word, descending)
         ranks = np.unique(stable, return_inverse=True)[1]
         assert (np.diff(ranks[np.argsort(plain)]) >= 0).all()

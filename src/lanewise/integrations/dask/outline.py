@@ -10,15 +10,12 @@ import numpy as np
 
 from lanewise.arrays.library import Allocator, Description, Signature
 from lanewise.arrays.numpy_arrays import NumPyLibrary
-from lanewise.arrays.reading import READERS
+from lanewise.arrays.reading import READERS, Bundle
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, ShapeError
 from lanewise.core.view import row_major_strides
-from lanewise.ops.formats import Quantized
-from lanewise.ops.lookups import At
-from lanewise.ops.post import PostOp
 from lanewise.problem import Problem
 from lanewise.runtime.call import read_operands
 from lanewise.runtime.prepared import Prepared
@@ -30,13 +27,8 @@ def replace_in_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
         return type(value)(replace_in_arguments(part, replace) for part in value)
     if type(value) is dict:
         return {name: replace_in_arguments(part, replace) for name, part in value.items()}
-    if isinstance(value, PostOp):
-        return PostOp(*replace_in_arguments(value._recipe, replace))
-    if isinstance(value, At):
+    if isinstance(value, Bundle):
         return value._with_arrays(lambda part: replace_in_arguments(part, replace))
-    if isinstance(value, Quantized):
-        data, scales, tensor_scale = replace_in_arguments((value.data, value.scales, value.tensor_scale), replace)
-        return Quantized(data, scales, value.format, tensor_scale)
     is_array = hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
     return replace(value) if is_array else value
 

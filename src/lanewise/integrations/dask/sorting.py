@@ -2,7 +2,7 @@
 
 Each chunk is sorted, and every `step`th key of it is a sample that heads a run. The sorted samples bound each run's
 ranks, so every chunk of the result knows which runs may hold its keys, and how many keys lie before those. It sorts
-the runs and keeps its own ranks. Ties go by chunk and place, so duplicates are dealt out as evenly as any keys.
+the runs and keeps its own ranks. Ties go by chunk and place, so duplicates are spread as evenly as any keys.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lanewise.core.dtypes import U8
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.formula.typed import ZERO, compute, move
@@ -11,7 +12,7 @@ from lanewise.ir import Schedule
 from lanewise.kernels.copy.cutting import launches_of, writes_whole_bytes
 from lanewise.kernels.copy.drawing import in_four_rows_if_quicker
 from lanewise.kernels.copy.half_bytes import plan_packing, unpacked_twin
-from lanewise.kernels.temporaries import Temporaries
+from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem.maps import Map
 
 
@@ -28,7 +29,13 @@ def plan_map(problem: Map, traits: Traits) -> Schedule:
 
 def plan_copy(source: View, destination: View, traits: Traits) -> Schedule:
     """It converts if the types differ."""
+    if source.dtype.holds is destination.dtype and is_temporary(source) and _lie_alike(source, destination):
+        return plan_packing(source._replace(dtype=U8), destination, traits)  # it is a twin already
     return plan_map(Map(move(source.dtype, destination.dtype), (source,), (destination,)), traits)
+
+
+def _lie_alike(first: View, second: View) -> bool:
+    return first.size > 0 and (first.varying_digits, first.padded) == (second.varying_digits, second.padded)
 
 
 def plan_zeros(view: View, traits: Traits) -> Schedule:

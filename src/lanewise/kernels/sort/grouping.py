@@ -15,13 +15,13 @@ from dataclasses import dataclass, replace
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_reduce, block_scan, synchronise, warp_reduce
+from lanewise.blocks.control import MASK_BITS, each_bit, first_where
 from lanewise.blocks.rows import Arguments, open_row
 from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
-from lanewise.kernels.sort.control import MASK_BITS, each_bit, first_where
 from lanewise.kernels.sort.keys import to_key, word_for
 from lanewise.kernels.sort.problem import Grouping
 

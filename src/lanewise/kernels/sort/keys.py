@@ -49,16 +49,8 @@ def from_key(key: Value, dtype: DType, descending: bool = False) -> Value:
     return ordered ^ (_spread_sign(ordered, dtype) & sign - 1)
 
 
-def to_canonical_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
-    """A key for stable sorts, equal for equal elements: `to_key` of 0.0 for both zeros, and of one NaN for all NaNs.
-
-    So `from_key` restores every element but -0.0 and NaNs, which must be read again.
-    """
-    return to_key(_canonical_bits(bits, dtype), dtype, descending)
-
-
 def to_stable_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
-    """A key that orders as the canonical one does, in four operations where that takes eight. Nothing undoes it."""
+    """A key for stable sorts, which is equal for equal elements: for both zeros, and for all NaNs."""
     if dtype not in GREATEST_NUMBER:
         return to_key(bits, dtype, descending)
     sign, ones = _sign_and_ones(dtype)
@@ -70,13 +62,13 @@ def to_stable_key(bits: Value, dtype: DType, descending: bool = False) -> Value:
     return ir.minimum(_wrap(ordered - spread + greatest, dtype), 2 * greatest + 1)
 
 
-def _canonical_bits(bits: Value, dtype: DType) -> Value:
-    """The bits themselves, except that -0.0 becomes 0.0, and every NaN the one whose key is the greatest."""
+def from_stable_key(key: Value, dtype: DType, descending: bool = False) -> Value:
+    """The bits that `to_stable_key` was given, but for the sign of a zero and the payload of a NaN."""
     if dtype not in GREATEST_NUMBER:
-        return bits
-    sign, _ = _sign_and_ones(dtype)
-    magnitude, greatest = bits & sign - 1, GREATEST_NUMBER[dtype]
-    return ir.select(magnitude > greatest, sign + greatest + 1, ir.select(magnitude.equal(0), 0, bits))
+        return from_key(key, dtype, descending)
+    (sign, ones), zero = _sign_and_ones(dtype), GREATEST_NUMBER[dtype]
+    key = key ^ ones if descending else key
+    return ir.select(key >= zero, key - zero, sign + zero - key)
 
 
 def last_bits(dtype: DType, descending: bool) -> int:

@@ -8,7 +8,7 @@ from lanewise.targets.cpu.traits import host_processor
 from lanewise.targets.device import Device
 from lanewise.targets.registry import device_number
 
-__all__ = ["available", "open_device", "set_num_threads"]
+__all__ = ["device_count", "open_device", "set_num_threads"]
 
 
 def open_device(argument: str) -> Device:
@@ -16,5 +16,5 @@ def open_device(argument: str) -> Device:
     return CpuDevice(host_processor())
 
 
-def available() -> list[Device]:
-    return [CpuDevice(host_processor())]
+def device_count() -> int:
+    return 1

@@ -13,7 +13,7 @@ from lanewise.targets.interpreter.device import Interpreter
 from lanewise.targets.interpreter.faults import KernelError
 from lanewise.targets.interpreter.traffic import Traffic, counting
 
-__all__ = ["Interpreter", "KernelError", "Traffic", "available", "counting", "open_device"]
+__all__ = ["Interpreter", "KernelError", "Traffic", "counting", "device_count", "open_device"]
 
 
 def open_device(argument: str) -> Device:
@@ -39,5 +39,5 @@ def open_device(argument: str) -> Device:
     )
 
 
-def available() -> list[Device]:
-    return [open_device("")]
+def device_count() -> int:
+    return 1

@@ -20,11 +20,13 @@ from functools import partial
 from typing import Generic, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.control import first_where
+from lanewise.blocks.tables import SINGLE, Table
 from lanewise.core.dtypes import POINTER, S64, U8, U32, DType
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Operand, Value
 from lanewise.kernels.concat.cpu.planes import Planes
-from lanewise.kernels.copy.cpu.loop import Run, VectorLoop, declare_numbers
+from lanewise.kernels.copy.cpu.loop import Run, VectorLoop
 from lanewise.kernels.copy.cpu.records import Word, declare
 from lanewise.kernels.copy.cpu.tables import workspace_at
 from lanewise.problem.maps import Computation
@@ -159,22 +161,16 @@ class _Walker:
             staged, *others = (Run(buffer.address(row * whole.pitch), buffer.dtype) for buffer in self.buffers)
             mask = others.pop() if spec.is_padded else None
             source, destination = (array, staged) if spec.is_split else (staged, array)
-            numbers = others if spec.has_own_numbers else declare_numbers(spec.computation)
+            numbers = others if spec.has_own_numbers else SINGLE.numbers(spec.computation.number_types)
             VectorLoop(spec.computation, [source], numbers, [destination], mask).apply(ir.constant(0, S64), length)
 
     @contextmanager
     def _segments(self, tile: _Corner) -> Iterator[_Segment]:
         whole = self.whole
-        low, high = ir.Variable(ir.constant(0, S64)), ir.Variable(whole.pieces - 1)
-        with ir.repeat():
-            ir.leave_if(low.get() >= high.get())
-            middle = low.get() + high.get() >> 1
-            is_before = self._piece(middle).stop <= tile.column
-            low.set(ir.select(is_before, middle + 1, low.get()))
-            high.set(ir.select(is_before, high.get(), middle))
+        current = ir.Variable(first_where(0, whole.pieces - 1, lambda number: self._piece(number).stop > tile.column))
         position, stop = ir.Variable(tile.column), ir.minimum(tile.column + whole.width, whole.data_columns)
         with ir.repeat():
-            column, number = position.get(), low.get()
+            column, number = position.get(), current.get()
             ir.leave_if(column >= stop)
             piece = self._piece(number)
             end = ir.minimum(
@@ -182,7 +178,7 @@ class _Walker:
             )
             yield _Segment(number, piece, column, end - column)
             position.set(end)
-            low.set(number + end.equal(piece.stop).to(S64))
+            current.set(number + end.equal(piece.stop).to(S64))
 
     def _spread_numbers_and_mask(self, tile: _Corner) -> None:
         whole, spec = self.whole, self.spec
@@ -199,10 +195,7 @@ class _Walker:
         if spec.is_padded:
             spread(self.buffers[-1], 0, whole.width, ir.constant(0, U8))
         with self._segments(tile) as (number, _, column, length):
-            values = [
-                ir.parameter(f"numbers{place}", dtype, spec.capacity, number, padded=True)
-                for place, dtype in enumerate(spec.computation.number_types if spec.has_own_numbers else ())
-            ]
+            values = Table(spec.capacity, number).numbers(spec.computation.number_types if spec.has_own_numbers else ())
             for buffer, value in zip(self.buffers[1:], [*values, ir.constant(255, U8)]):
                 spread(buffer, column - tile.column, column - tile.column + length, value)
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from math import gcd, prod
 from typing import NamedTuple
 
+from lanewise.blocks.tables import number_arguments
 from lanewise.core.dtypes import UNSIGNED, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Mode
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
-from lanewise.ir import Address, Launch, Number
+from lanewise.ir import Address, Launch
 from lanewise.kernels.concat.cpu.kernel import FEW_PIECES, MOST_OUTER_MODES, MOST_PIECES, ConcatSpec, Piece, Whole
 from lanewise.kernels.concat.cpu.planes import Planes
 from lanewise.kernels.concat.space import ConcatSpace, normalise_concat
@@ -177,8 +178,8 @@ def _launch(space: ConcatSpace, batch: _Batch, is_split: bool, traits: Traits) -
     arguments.update(whole=words_of(whole), tiles=(tiles, per_task), arrays=batch.addresses)
     arguments["array"] = (Address.of(array, space.bases[0] + batch.offset),)
     arguments["pieces"] = [word for record in batch.records for word in words_of(record)]
-    for place in range(len(first.numbers) * has_own_numbers):
-        arguments[f"numbers{place}"] = [Number(problem.numbers[place]) for problem in batch.problems]
+    if has_own_numbers:
+        arguments |= number_arguments([problem.numbers for problem in batch.problems])
     shared_bytes = 0 if spec.is_unbuffered else whole.buffer_slots * sum([dtype.bytes for dtype in spec.buffer_types])
     way = planes.micro if planes else "copied by segments"
     detail = f"{whole.pieces} pieces {way}; tile {whole.width}x{whole.tile_rows}{'; streaming stores' * is_streaming}"

@@ -29,7 +29,7 @@ _ENOUGH_MICROTILES = 4  # along one side. With more, the last one's overlap hard
 _SHORT_ROW_BYTES = 256  # shorter rows are read along with the axis that continues them: 1.3 x copy, not 1.8, at rank 6
 # On a Zen 3, a large f16 transposition took 1.15 x copy in batches of 256 rows and 1.6 x in batches of 64, while with
 # only 64 columns (NCHW to NHWC) square batches took 0.8 x and long ones 1.05 x.
-_MOST_CHUNK_ROWS, _FEW_COLUMNS = 256, 64
+_MOST_BATCH_ROWS, _FEW_COLUMNS = 256, 64
 # On a Zen 3, panels took 0.65 times as long as microtiles for 3280x4096 bytes, but 1.2 times with 64 or 80 columns.
 # They took 1.1 times as long as microtiles that write to 8 rows or fewer, unless strides clashed.
 _LEAST_PANEL_COLUMNS = 128
@@ -207,7 +207,7 @@ def _in_microtile_order(columns: Level, rows: Level, others: Sequence[Level], st
     """Lines of the buffer are finished while they are in L1. Beyond that, the array's order leads."""
     first = [rows]
     if rows.extent * dtype.bytes >= _SHORT_ROW_BYTES:
-        rows, row_batches = _in_batches(rows, _FEW_COLUMNS if columns.extent <= _FEW_COLUMNS else _MOST_CHUNK_ROWS)
+        rows, row_batches = _in_batches(rows, _FEW_COLUMNS if columns.extent <= _FEW_COLUMNS else _MOST_BATCH_ROWS)
         batch, columns = _in_batches(columns, CPU_LINE_BYTES // dtype.bytes)
         first = [rows, batch, row_batches]
     return first + _in_array_order(columns, others, stride)

@@ -25,12 +25,13 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import address_of
+from lanewise.blocks.tables import SINGLE
 from lanewise.core.dtypes import POINTER, S64, U32
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.copy.cpu.elements import elements_to_line, read
 from lanewise.kernels.copy.cpu.lookup import LookedUp
-from lanewise.kernels.copy.cpu.loop import Count, Run, VectorLoop, declare_numbers
+from lanewise.kernels.copy.cpu.loop import Count, Run, VectorLoop
 from lanewise.kernels.copy.cpu.microtiles import Microtile
 from lanewise.kernels.copy.cpu.records import declare
 from lanewise.kernels.copy.cpu.spec import Operands, RunShape, Windows
@@ -84,7 +85,7 @@ class _Walker:
             staging = [table for stager in self.stagers.values() for table in stager.tables]
             fill_tables([self.rows, *staging, *self.counts.values()])
             if isinstance(self.computation, LookedUp):
-                self.computation.fill(declare_numbers(self.computation))
+                self.computation.fill(SINGLE.numbers(self.computation.number_types))
         tile_count, per_task = ir.parameters("tiles", U32, 2)
         first, fields = ir.block_index() * per_task, len(_Place._fields)
         # Each tile is located one turn early, so that the one before it can prefetch for it.
@@ -178,7 +179,7 @@ class _Walker:
         for column, counter in self.counters.items():
             first = (origins[column] + offsets[column]).to(counter.dtype)
             inputs.insert(counter.place, first if counter.way == "constant" else Count(first, self.counts.get(column)))
-        loop = VectorLoop(self.computation, inputs, declare_numbers(self.computation), outputs, mask)
+        loop = VectorLoop(self.computation, inputs, SINGLE.numbers(self.computation.number_types), outputs, mask)
         loop.apply(*self._share(place, outputs[0]))
 
     def _share(self, place: _Place, leader: Run) -> tuple[Value, Value]:

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.blocks.addresses import address_of
 from lanewise.blocks.packing import pack
+from lanewise.blocks.tables import number_arguments
 from lanewise.core.dtypes import S8, S64, SIGNED, U8, DType
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.core.view import View
-from lanewise.ir import Entry, Number, Value
+from lanewise.ir import Entry, Value
 from lanewise.kernels.copy.cpu.elements import MANY_OPERANDS, copy_bytes, elements_to_line, line_elements
 from lanewise.kernels.copy.cpu.tables import Table
 from lanewise.problem.maps import Computation
@@ -71,15 +72,11 @@ def outgrows_cache(inputs: Sequence[View], outputs: Sequence[View], traits: Trai
     return written + read > traits.cache_bytes
 
 
-def declare_numbers(computation: Computation) -> list[Value]:
-    return [ir.parameter(f"number{place}", dtype) for place, dtype in enumerate(computation.number_types)]
-
-
 def loop_arguments(
     numbers: Sequence[int], leader: DType, is_aligned: bool, is_streaming: bool
 ) -> dict[str, Sequence[Entry]]:
     """Aligned steps start on the leader's cache lines, at the price of a partial step in front."""
-    arguments: dict[str, Sequence[Entry]] = {f"number{place}": (Number(at),) for place, at in enumerate(numbers)}
+    arguments = number_arguments([numbers])
     arguments.update(line_mask=(line_elements(leader) - 1 if is_aligned else 0,), is_streaming=(is_streaming,))
     return arguments
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lanewise import ir
 from lanewise.blocks.addresses import grid_entries, period_entries, walk_arguments
 from lanewise.blocks.swizzle import NO_SWIZZLE
+from lanewise.blocks.tables import number_arguments
 from lanewise.blocks.vectors import vector_elements
 from lanewise.core.dtypes import S32, S64
 from lanewise.core.errors import ArrayError
@@ -16,7 +17,7 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space, normalise
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
-from lanewise.ir import Address, Entry, Launch, Number
+from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.access import jump_entries, shared_units
 from lanewise.kernels.copy.gpu.banks import choose_bands, choose_swizzle
@@ -124,7 +125,7 @@ class _Planner:
                 for fold in space.folds
                 for entry in (fold.start, *ir.reciprocal(fold.divisor, index_type.bits), fold.stride)
             ],
-            **{f"number{index}": (Number(position),) for index, position in enumerate(self.problem.numbers)},
+            **number_arguments([self.problem.numbers]),
         }
         spec = CopyKernel(
             self.problem.computation,

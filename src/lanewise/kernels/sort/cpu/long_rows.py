@@ -15,13 +15,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
+from lanewise.blocks.control import first_where
 from lanewise.blocks.rows import Arguments
 from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import POINTER, S64
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Value
-from lanewise.kernels.sort.control import first_where
 from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
 from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.operands import TASKS_PER_PROCESSOR, Operands, RowOperands, sort_arguments

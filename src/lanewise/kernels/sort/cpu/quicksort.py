@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
 
 from lanewise import ir
+from lanewise.blocks.control import Variables
 from lanewise.blocks.rows import Arguments, Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.partition import partition, partition_arguments
 from lanewise.kernels.sort.cpu.pieces import Piece, slab_capacity

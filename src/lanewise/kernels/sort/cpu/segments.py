@@ -9,12 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
+from lanewise.blocks.control import first_where
 from lanewise.blocks.rows import CPU_READER, Arguments, clamp, open_row
 from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Operand, Value
-from lanewise.kernels.sort.control import first_where
 from lanewise.kernels.sort.cpu.counting import count_and_write, counted_length
 from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.operands import Operands, RowOperands, my_share, shared_out, sort_arguments

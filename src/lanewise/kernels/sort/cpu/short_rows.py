@@ -44,7 +44,7 @@ class ShortRows:
             slab = Slab(Buffer.local(words, LONGEST_ROW * lanes), unit, doublings)
             with ir.count(*my_share(ir.parameter("rows", S64))) as batch:
                 place, *outer = CPU_READER.digits(batch)
-                first = place * lanes
+                first = place.to(S64) * lanes
                 # Lanes past the last row repeat it, and write the same results again.
                 rows = [RowOperands(self.operands, [ir.minimum(first + lane, last), *outer]) for lane in range(lanes)]
                 upcoming, is_whole = rows[0].upcoming(2 * lanes), first + lanes - 1 <= last

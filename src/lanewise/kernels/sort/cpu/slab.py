@@ -12,11 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from lanewise import ir
+from lanewise.blocks.control import Variables
 from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
+from lanewise.kernels.copy.cpu.microtiles import transposed
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
 from lanewise.kernels.sort.cpu.loops import number
 from lanewise.kernels.sort.cpu.words import Buffer, Words
@@ -184,34 +185,4 @@ def _pick(first: Key, second: Key, places: Sequence[int]) -> Key:
 
 
 def transpose(square: Sequence[Key]) -> list[Key]:
-    return list(zip(*(_transpose_words(plane) for plane in zip(*square))))
-
-
-def _transpose_words(vectors: Sequence[Value]) -> list[Value]:
-    """By interleaving within 16-byte parts and then exchanging whole parts, which are the cheap shuffles."""
-    lanes = len(vectors)
-    part = 16 // vectors[0].dtype.bytes
-    rows = list(vectors)
-    for _ in range(part.bit_length() - 1):
-        rows = [
-            ir.permute(
-                [rows[start + row // 2], rows[start + row // 2 + part // 2]],
-                [
-                    lane // part * part + row % 2 * part // 2 + lane % part // 2 + lane % 2 * lanes
-                    for lane in range(lanes)
-                ],
-            )
-            for start in range(0, lanes, part)
-            for row in range(part)
-        ]
-    for _ in range((lanes // part).bit_length() - 1):
-        rows = [
-            ir.permute(
-                [rows[start + row], rows[start + part + row]],
-                [(lane // part * 2 + is_odd) * part + lane % part for lane in range(lanes)],
-            )
-            for is_odd in range(2)
-            for start in range(0, lanes, 2 * part)
-            for row in range(part)
-        ]
-    return rows
+    return list(zip(*(transposed(plane) for plane in zip(*square))))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lanewise import ir
+from lanewise.blocks.control import first_where
 from lanewise.blocks.rows import CPU_READER, open_row
 from lanewise.core.dtypes import POINTER, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.control import first_where
 from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.partition import partition, shuffled
 from lanewise.kernels.sort.cpu.quicksort import scattered

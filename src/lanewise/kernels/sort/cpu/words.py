@@ -73,7 +73,7 @@ class Words(NamedTuple):
     def rank(self, bits: Value) -> Value:
         """What orders as the element is to be sorted, with a narrow element's key in its high bits."""
         wide = bits.to(self._rank_type)
-        key = keys.to_canonical_key(wide, self.element) if self.is_stable else keys.to_key(wide, self.element)
+        key = keys.to_stable_key(wide, self.element) if self.is_stable else keys.to_key(wide, self.element)
         return key << self._rank_type.bits - self.element.bits ^ self._flips()
 
     def with_index(self, rank: Value, indices: Value) -> Key:
@@ -86,7 +86,7 @@ class Words(NamedTuple):
         """The element's raw bits, but for the sign of a zero and the payload of a NaN if the sort is stable."""
         rank = (key[0].bits_as(self.word.raw) >> self._rank_shift).to(self._rank_type)
         unsigned = (rank ^ self._flips()) >> self._rank_type.bits - self.element.bits
-        return keys.from_key(unsigned, self.element).to(self.element.raw)
+        return (keys.from_stable_key if self.is_stable else keys.from_key)(unsigned, self.element).to(self.element.raw)
 
     def position(self, key: Key) -> Value:
         bits = self._rank_shift + self._rank_type.bits - self.element.bits

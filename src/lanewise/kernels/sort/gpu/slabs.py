@@ -25,12 +25,12 @@ from itertools import count
 
 from lanewise import ir
 from lanewise.blocks.collectives import synchronise
+from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import U16, U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.keys import Key, choose, is_less
 
 # What a launch must add to its arguments if its layout has a `multiplied` share.

@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.control import Variables
 from lanewise.blocks.rows import Row, RowReader
 from lanewise.core.dtypes import U32, DType
 from lanewise.core.integers import ceil_divide
@@ -30,7 +31,6 @@ from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Launch, Pass, Schedule, Value
 from lanewise.ir.transposition import transposed
 from lanewise.kernels.sort import networks
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, sort_pieces
 from lanewise.kernels.sort.gpu.block.sources import RowPiece
 from lanewise.kernels.sort.gpu.slabs import SlabLayout, Slabs

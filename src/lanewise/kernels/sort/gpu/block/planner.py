@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+from lanewise.blocks.control import MASK_BITS
 from lanewise.blocks.rows import RowArray, Rows
 from lanewise.core.dtypes import U32
 from lanewise.core.integers import ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.ir import Schedule
-from lanewise.kernels.sort.control import MASK_BITS
 from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
 from lanewise.kernels.sort.gpu.block.launches import runs_across, sort_rows
 from lanewise.kernels.sort.gpu.block.merges import plan_merges

@@ -16,9 +16,9 @@ from collections.abc import Sequence
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_reduce, synchronise
+from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.block.tile import RowTile
 from lanewise.kernels.sort.gpu.slabs import SharedBuffer, Slabs
 from lanewise.kernels.sort.keys import pack_halves, to_stable_key, unpack_halves

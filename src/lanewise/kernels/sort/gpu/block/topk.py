@@ -17,12 +17,12 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan
+from lanewise.blocks.control import each_bit
 from lanewise.blocks.rows import RowReader, clamp
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Schedule, Value
-from lanewise.kernels.sort.control import each_bit
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, arguments, layout_for, pattern_for
 from lanewise.kernels.sort.gpu.block.selection import select_least
 from lanewise.kernels.sort.gpu.block.sources import BlockRows, Pattern, TileAccess

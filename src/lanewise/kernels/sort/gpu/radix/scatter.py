@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan
+from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import POINTER, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.radix.digits import INPUT, OUTPUT, Radix, Route, find_route
 from lanewise.kernels.sort.gpu.radix.look_back import add_up_spans, look_back, publish_count
 from lanewise.kernels.sort.gpu.radix.ranking import Ranking, ranking_bytes

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan
+from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import F32, U32
 from lanewise.ir import Value
-from lanewise.kernels.sort.control import Variables
 from lanewise.kernels.sort.gpu.sweeps import increment
 from lanewise.kernels.sort.gpu.topk.items import Item, Items, Order, Stored
 

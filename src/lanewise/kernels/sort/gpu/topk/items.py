@@ -15,7 +15,7 @@ from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.gpu.radix.digits import stable_key
 from lanewise.kernels.sort.gpu.sweeps import PITCH, Batch, prefetch, sweep
-from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, is_less, word_for, worst_bits
+from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_stable_key, is_less, word_for, worst_bits
 from lanewise.kernels.sort.problem import TopK
 
 
@@ -73,11 +73,11 @@ class Order:
 
     def restore(self, item: Item, row: Row, mask: Value) -> Value:
         """The bits of the item's element. Keys do not tell the zeros or the NaNs apart, so those are read again."""
+        bits = from_stable_key(item.key, self.dtype, self.descending)
         if self.dtype not in GREATEST_NUMBER:
-            return from_key(item.key, self.dtype, self.descending)
-        sign, zero = 1 << self.dtype.bits - 1, GREATEST_NUMBER[self.dtype]
-        key = item.key ^ 2 * sign - 1 if self.descending else item.key
-        is_doubtful, bits = key.equal(zero) | (key > 2 * zero), ir.select(key >= zero, key - zero, sign + zero - key)
+            return bits
+        key = item.key ^ (1 << self.dtype.bits) - 1 if self.descending else item.key
+        is_doubtful = key.equal(GREATEST_NUMBER[self.dtype]) | (key > 2 * GREATEST_NUMBER[self.dtype])
         return ir.select(is_doubtful, row.load(item.position, mask=is_doubtful & mask).to(bits.dtype), bits)
 
     def greatest(self) -> Item:

@@ -1,4 +1,4 @@
-"""Loops and variables that the GPU's and the CPU's sorts share."""
+"""Loops that kernels share, and variables of several words."""
 
 from __future__ import annotations
 
