@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.schedules import Guarded, open_device, placed, run_schedule, view_of
 from support.views import Buffer, check_random_map, pick, random_view
@@ -111,13 +111,12 @@ def test_odd_transpositions_into_bytes_stage_few_lines_twice(dtype):
 
 @settings(max_examples=12)
 @given(seeds)
-def test_flattened_rows_follow_each_line_to_its_misalignment(seed):
+def test_short_odd_modes_are_transposed_from_any_misalignment(seed):
     random = np.random.default_rng(seed)
     dtype, shape = pick(random, ("uint8", "uint16", "uint32")), (pick(random, (7, 11)), 7, 11, pick(random, (129, 131)))
     x = np.flip(placed(random.integers(0, 255, shape).astype(dtype), 4), int(random.integers(4))).T
     y = Guarded(x.shape, dtype)
     schedule = copy_schedule(view_of(x, 0), view_of(y.array, 1), ONE_PROCESSOR.traits)
-    assume(schedule.launches[0].spec.phases[0].reads[0].stage.jumps)
     run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
     np.testing.assert_array_equal(y.checked(), x)
 

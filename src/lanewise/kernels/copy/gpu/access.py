@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from lanewise import ir
 from lanewise.blocks.addresses import Period, Walk, address_of
@@ -12,19 +12,12 @@ from lanewise.blocks.tables import find_piece
 from lanewise.blocks.vectors import load_elements, load_vector, realign, store_vector, vector_elements
 from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED, DType
 from lanewise.ir import Value
-from lanewise.ir.division import divide_small, small_reciprocal
 from lanewise.kernels.copy.gpu.spec import Access, CopySpec, Staged
 
 
 def shared_units(bits: int) -> int:
     """How far apart neighbours are in shared memory. Counting bytes saves a multiplication for each element."""
     return max(bits // 8, 1)
-
-
-def jump_entries(jumps: Sequence[tuple[int, int]]) -> list[int]:
-    """What `BlockTile.jumps` reads: the period after which they all repeat, and then each one."""
-    entries = [entry for place, jump in jumps for entry in (*small_reciprocal(place), jump)]
-    return [*ir.pack_radices([jumps[-1][0]]), *entries]
 
 
 class BlockTile:
@@ -64,7 +57,7 @@ class BlockTile:
         base = self.table.get("bases", self.spec.index_type, self.spec.columns, column)
         if stage := self._stages.get(column):
             bits, (lowest, _) = self.spec.bits[stage.view], self.line(stage)
-            first = self.origin(stage.view) + lowest + (self.folds(stage.view, self.origin) if stage.jumps else 0)
+            first = self.origin(stage.view) + lowest
             return base + (first & vector_elements(bits) - 1) * shared_units(bits)
         return self._outer.offset(base, self._number, column)
 
@@ -80,20 +73,6 @@ class BlockTile:
                 quotient = ir.divide(coordinate_at(coordinate).to(unsigned) + start, multiplier, shift)
                 total = (quotient * stride).to(spec.index_type) + total
         return total
-
-    def jumps(self, stage: Staged, position: Value, width: int = 1) -> Value | int:
-        """What a view's jumps add to its shared offsets at `width` positions of the tile's run, from `position` on."""
-        if not stage.jumps:
-            return 0
-        count = 3 + 3 * stage.jumps
-        period, *entries = (self.table.get(f"jumps{stage.view}", U32, count, field) for field in range(count))
-        start = self.origin(self.spec.folds[0][1]).to(U32)
-        within, places = start - ir.divide(start, *entries[:2]) * period, ir.vector(range(width), U32)
-        total = ir.constant(0, U32)
-        for multiplier, shift, jump in zip(entries[2::3], entries[3::3], entries[4::3]):
-            total = total - divide_small(within, multiplier, shift) * jump
-            total = total + ((within + position) * multiplier + places * multiplier >> shift) * jump
-        return total.to(self.spec.index_type)
 
     def holds_vector(self, view: int, index: Value) -> Value:
         """Whether the aligned vector of this index has any of the view's span."""
@@ -202,7 +181,7 @@ class Vector:
                 units = shared_units(spec.bits[access.view]) if access.stage else 1
                 index = index + self._position.to(spec.index_type) * units
         if access.stage:
-            return index + tile.jumps(access.stage, self._position, width)
+            return index
         return index + tile.folds(column, lambda coordinate: self._offset(coordinate, width))
 
     def _offset(self, column: int, width: int) -> Value:

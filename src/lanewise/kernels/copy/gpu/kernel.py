@@ -66,8 +66,7 @@ def _fill(tile: BlockTile, stage: Staged) -> None:
             return lines.offset(tile.origin(column), line, column)
 
         start = at(stage.view) + lowest + tile.folds(stage.view, at) & -per_vector
-        jumps = tile.jumps(stage, (at(first.run_column) - tile.origin(first.run_column)).to(U32))
-        shared = at(stage.column) + lowest * units + jumps & -per_vector * units
+        shared = at(stage.column) + lowest * units & -per_vector * units
         is_wanted = ir.all_of(at(column) < tile.limit(column) for column in limited)
         first_step, stride = (count.to(spec.index_type) * per_vector for count in (place, grid.per_row))
         with ir.when(is_wanted), ir.count(first_step, length, stride) as step:

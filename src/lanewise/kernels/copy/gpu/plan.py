@@ -19,7 +19,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch
 from lanewise.kernels.copy.gpu import tuning
-from lanewise.kernels.copy.gpu.access import jump_entries, shared_units
+from lanewise.kernels.copy.gpu.access import shared_units
 from lanewise.kernels.copy.gpu.banks import choose_bands, choose_swizzle
 from lanewise.kernels.copy.gpu.kernel import CopyKernel
 from lanewise.kernels.copy.gpu.order import order_tiles
@@ -168,12 +168,10 @@ class _Planner:
         self.arguments[f"fill{view}"] = grid_entries(lines, min(round_up(ceil_divide(vectors, turns), 2), vectors))
         self.arguments[f"line{view}"] = (layout.lowest, vectors * vector_elements(bits))
         self.arguments[f"swizzle{view}"] = (shift,)
-        if layout.jumps:
-            self.arguments[f"jumps{view}"] = jump_entries(layout.jumps)
         column = self._add_column(layout.strides, base)
         # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
         is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
-        return Staged(view, column, max(len(layout.line_modes), 1), is_swizzled, len(layout.jumps))
+        return Staged(view, column, max(len(layout.line_modes), 1), is_swizzled)
 
     def _add_phase(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Phase:
         tile, last = self.tile, run.modes[-1]

@@ -55,16 +55,15 @@ def choose_width(space: Space, leader: int, widest_bits: int, leader_bits: int) 
     return max(gcd(width, length, space.bases[leader], *starts), 8 // leader_bits)
 
 
-def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, sector: int, is_single: bool = False) -> Run:
+def choose_run(space: Space, tile: Sequence[int], leader: int, width: int, sector: int) -> Run:
     """Take the leader's contiguous modes until vectors fit evenly or the edges are a small part.
 
-    `sector` is how many elements no two tiles should share, or 0 if the phase must keep to the tile. With
-    `is_single`, the run is the first mode alone.
+    `sector` is how many elements no two tiles should share, or 0 if the phase must keep to the tile.
     """
     order = own_order(space, leader) if leader else range(len(tile))
     modes = space.modes
     taken, length = [order[0]], tile[order[0]]
-    for index in () if is_single else order[1:]:
+    for index in order[1:]:
         steps = [mode.strides[leader] for other, mode in enumerate(modes) if other not in taken]
         is_even = gcd(length, space.bases[leader], *steps) % width == 0
         continues = tile[taken[-1]] == modes[taken[-1]].extent and modes[index].strides[leader] == length

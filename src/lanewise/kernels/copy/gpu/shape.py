@@ -99,22 +99,16 @@ def fetched_bits(space: Space, column: int, bits: int, count: int) -> float:
 def flatten(space: Space, staged: Sequence[int], bits: Sequence[int]) -> Space:
     """Fuse the output's inner modes if they end inside a sector, so that a tile may end anywhere in them.
 
-    The other views get folds for it, which suits staging only where those modes take long steps. Steps that are no
-    whole vectors cost each element a division, so they are taken only to join rows that a tile could not hold whole.
+    The other views get folds for it. That suits staging only where those modes take long steps of whole vectors, since
+    the shared and the global address of a line must agree modulo 16 bytes.
     """
-    modes, lengths, aligned = space.modes, [1], 0
-    for index, mode in enumerate(modes):
-        steps, length = [abs(mode.strides[column]) * bits[column] for column in staged], lengths[-1]
+    modes, count, length = space.modes, 0, 1
+    for mode in modes:
+        steps = [abs(mode.strides[column]) * bits[column] for column in staged]
         is_enough = length * bits[0] % SECTOR_BITS == 0 or length * bits[0] >= tuning.FLAT_BYTES * 8
-        if is_enough or min(steps) < tuning.DIRECT_BYTES * 8 or mode.strides[0] != length:
+        if is_enough or min(steps) < tuning.DIRECT_BYTES * 8 or gcd(*steps) % VECTOR_BITS or mode.strides[0] != length:
             break
-        lengths.append(length * mode.extent)
-        aligned += aligned == index and gcd(*steps) % VECTOR_BITS == 0
-    count, sizes = len(lengths) - 1, [length * bits[0] // 8 for length in lengths]
-    if sizes[count - 1] < tuning.JUMPING_BYTES[0] or sizes[count] < tuning.JUMPING_BYTES[1] or lengths[-1] >= 1 << 31:
-        count = aligned
-    if count - aligned > tuning.MOST_JUMPING_BYTE_MODES and bits[0] == 8:
-        count = aligned
+        count, length = count + 1, length * mode.extent
     if count < 2 or space.folds or space.bounds:
         return space
     coordinate, place, folds = len(space.bases), 1, []
@@ -123,7 +117,7 @@ def flatten(space: Space, staged: Sequence[int], bits: Sequence[int]) -> Space:
         jumps = [stride - inner.extent * below for stride, below in zip(outer.strides, inner.strides)]
         folds += [Fold(column, coordinate, 0, place, jump) for column, jump in enumerate(jumps) if jump]
     rest = [Mode(mode.extent, (*mode.strides, 0)) for mode in modes[count:]]
-    return Space((Mode(lengths[count], (*modes[0].strides, 1)), *rest), (*space.bases, 0), (), tuple(folds))
+    return Space((Mode(length, (*modes[0].strides, 1)), *rest), (*space.bases, 0), (), tuple(folds))
 
 
 def choose_extents(

@@ -23,7 +23,6 @@ class Staged(NamedTuple):
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
     is_swizzled: bool
-    jumps: int  # how many of the view's folds jump by part of a vector, which the shared copy must follow
 
 
 class Access(NamedTuple):

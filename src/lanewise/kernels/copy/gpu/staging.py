@@ -25,17 +25,6 @@ class SharedLayout(NamedTuple):
     lowest: int  # from a line's first element to its lowest, in elements: 0 or negative
     vectors_per_line: int
     size: int  # in bytes
-    jumps: list[tuple[int, int]]  # after every so many indices of mode 0, the lines lie this much further on
-
-
-def jumps_of(space: Space, column: int, bits: int) -> list[tuple[int, int]]:
-    """Each fold's divisor, and its stride modulo 16 bytes unless that is 0. All are in mode 0: see `flatten`.
-
-    An asynchronous copy needs the shared and the global address to agree modulo 16 bytes. The global offset jumps by
-    `stride` every `divisor` elements, so the shared one must jump as far. For f32, 1001 every 38 gives (38, 1).
-    """
-    folds = [fold for fold in space.folds if fold.column == column]
-    return [(fold.divisor, jump) for fold in folds if (jump := fold.stride % vector_elements(bits))]
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> SharedLayout:
@@ -47,7 +36,7 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
     strides = [0] * len(modes)
     line_modes: list[int] = []
     span, lowest, starts = 1, 0, space.bases[column]
-    is_folded, jumps = any(fold.column == column for fold in space.folds), jumps_of(space, column, bits)
+    is_folded = any(fold.column == column for fold in space.folds)  # then in mode 0: see `flatten`
     for index in own_order(space, column):
         stride, extent = modes[index].strides[column], touched[index]
         if tile[index] < modes[index].extent:
@@ -61,14 +50,12 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
             strides[index] = stride
             span += (extent - 1) * abs(stride)
             lowest += (extent - 1) * min(stride, 0)
-    worst_start = per_vector - gcd(per_vector, starts | lowest, *[jump for _, jump in jumps])
+    worst_start = per_vector - gcd(per_vector, starts | lowest)
     vectors = ceil_divide(worst_start + span, per_vector)
     pitch = vectors * per_vector
     for index in line_modes:
         strides[index] = pitch + modes[index].strides[column] % per_vector
-        jumped = 0 if index else sum([ceil_divide(touched[0], place) * jump for place, jump in jumps])
-        pitch = round_up(strides[index] * touched[index] + jumped, per_vector)
+        pitch = round_up(strides[index] * touched[index], per_vector)
     size = round_up((pitch + per_vector) * bits // 8, BANK_BYTES)
     units = shared_units(bits)
-    jumps = [(place, jump * units) for place, jump in jumps]
-    return SharedLayout([stride * units for stride in strides], line_modes, lowest, vectors, size, jumps)
+    return SharedLayout([stride * units for stride in strides], line_modes, lowest, vectors, size)

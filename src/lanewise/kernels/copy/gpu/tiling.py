@@ -17,7 +17,7 @@ from lanewise.ir.division import SMALL
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.copy.gpu.shape import choose_extents, choose_route, fetched_bits, few_channels, flatten, own_order
-from lanewise.kernels.copy.gpu.staging import SharedLayout, jumps_of, lay_out
+from lanewise.kernels.copy.gpu.staging import SharedLayout, lay_out
 from lanewise.problem.maps import Map
 
 # Each staged view has a step for every column among the launch arguments, and each staged or gathered one has a load
@@ -134,18 +134,17 @@ class _Tiler:
         """The largest tile, up to about `capacity` elements, whose positions are small and that fits shared memory."""
         bits = self._bits
         sector = 0 if self._is_box(staged) else SECTOR_BITS // bits[0]
-        period = max([place for column in staged for place, _ in jumps_of(space, column, bits[column])], default=0)
         share = self._scattered_share if staged else self._share
         capacity = floor_power_of_two(min(capacity, max(share, threads * width)))
         while capacity >= max(2 * width, prod(least)):
             tile = choose_extents(space, [0, *staged], bits, capacity, least)
-            run = choose_run(space, tile, 0, width, sector, is_single=period > 0)
+            run = choose_run(space, tile, 0, width, sector)
             # Rows that are neighbours in shared memory use its banks best. Short odd ones must share sectors instead.
             if staged and (run.length * bits[0] >= 2 * SECTOR_BITS or run.length * bits[0] == SECTOR_BITS):
                 run.rows.sort(key=lambda index: abs(space.modes[index].strides[staged[0]]))
             touched = with_overhang(space, tile, run)
             layouts = {column: lay_out(space, tile, touched, column, bits[column]) for column in staged}
-            is_small = max(period + run.length + 2 * run.alignment, prod(touched) // min(width, run.length)) <= SMALL
+            is_small = max(run.length + 2 * run.alignment, prod(touched) // min(width, run.length)) <= SMALL
             shared_bytes = sum([layout.size for layout in layouts.values()])
             if is_small and shared_bytes <= min(self._traits.shared_bytes, tuning.MOST_SHARED_BYTES):
                 return Tiling(space, threads, unroll, tile, touched, run, layouts)
@@ -194,7 +193,7 @@ class _Tiler:
 def _is_plain_transposition(tiling: Tiling) -> bool:
     """Whether a thread has so little to work out that two vectors repay it."""
     space, run = tiling.space, tiling.run
-    has_dear_folds = space.folds and (run.width > 8 or any(layout.jumps for layout in tiling.layouts.values()))
+    has_dear_folds = space.folds and run.width > 8
     is_simple = len(run.modes) == len(run.rows) == 1 and not (space.bounds or has_dear_folds) and tiling.unroll == 1
     return is_simple and prod(tiling.tile) >= 2 * tuning.PLAIN_THREADS * run.width
 

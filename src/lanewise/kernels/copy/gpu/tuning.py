@@ -44,10 +44,6 @@ DIRECT_BYTES = 128  # an input contiguous for this long is not staged; at 64 byt
 CACHED_BYTES = 16384  # a broadcast input of this size stays in L1
 LONG_RUN_VECTORS = 64  # shorter odd runs take in another mode; rows of 231 f32 take 1.12 without it, else 0.97
 FLAT_BYTES = 4096  # odd inner modes are flattened up to here; 900 bytes take 1.10, and 13500 take 1.08
-# Flattening with jumps joins rows of at least the first into rows of at least the second. 34 rows of 152 bytes take
-# 1.16 with it and 1.52 without; 17 rows of 5 take 1.81 and 1.02.
-JUMPING_BYTES = (48, 512)
-MOST_JUMPING_BYTE_MODES = 3  # with more, bytes take up to 1.99; unflattened, up to 1.74
 # Where a row's ends inside sectors come more often than this, tiles that hold the row whole are tried as well.
 # Of 191 such permutations, the mean went from 1.35 to 1.18 and the worst from 2.5 to 1.75.
 SHORT_ROW_BYTES = 800
