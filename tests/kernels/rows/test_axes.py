@@ -101,6 +101,7 @@ def test_persistent_blocks_on_every_device(device, name):
         ("norm backward", (2, 140, 1030)),
         ("norm backward", (1, 3, 17_000)),
         ("map and column sums", (2, 9, 4500)),
+        ("map and column sums", (1, 300, 131)),
         ("map and total", (3, 7, 9001)),
         ("batch norm", (5, 2, 20_000)),
         ("row and its statistic", (1, 2, 300_000)),
@@ -248,3 +249,14 @@ def test_offsets_past_two_to_the_31(axes):
     x[0, 0], x[-1, -1], x[-1, 0] = 1, 2, 4
     found = summing(axes)(x).ravel()
     assert (found[0], found[-1], found.sum()) == {0: (5, 2, 7), 1: (1, 6, 7), None: (7, 7, 7)}[axes]
+
+
+@pytest.mark.parametrize("model", MODELS[:2])
+@pytest.mark.parametrize("shape", [(1 << 17, 3), (131_100, 3), (2, 131_073, 1, 2)])
+def test_columns_of_short_rows(model, shape):
+    x, axis = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32), int(len(shape) > 2)
+    with lw.use(model):
+        doubled, mean, least = lw.fuse(lambda x: (2 * x, lw.math.mean(x, axis), lw.math.min(x + x, (0, axis) if axis else 0)))(x)
+    np.testing.assert_array_equal(doubled, 2 * x)
+    np.testing.assert_allclose(mean, NUMPY.mean(x.astype(np.float64), axis), rtol=1e-6)
+    np.testing.assert_array_equal(least, NUMPY.min(2 * x, tuple({0, axis})))

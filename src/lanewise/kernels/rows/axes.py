@@ -10,6 +10,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.formula.tracing import Step
+from lanewise.kernels.rows.folding import fold_of, folded
 from lanewise.kernels.rows.launch import Candidate
 from lanewise.kernels.rows.passes import Pass, Passes
 from lanewise.kernels.rows.persistent import PersistentCandidate
@@ -83,7 +84,11 @@ class AxesPlanner:
 
     def _plan_running(self, problem: Subproblem, passes: Passes, choice: Pass, outputs: list[Output]) -> None:
         """One launch, if its blocks see all of each total. Otherwise they leave partial results for later ones."""
-        shares = self._with_partials(problem, passes, choice, outputs, Shares(1, 1), _imagined)[0].shares
+        trial, _ = self._with_partials(problem, passes, choice, outputs, Shares(1, 1), _imagined)
+        shares = trial.shares
+        if choice.down and not choice.across and trial.only_runs:
+            if (fold := fold_of(trial.problem, choice.down, self._traits)) > 1:
+                return self._plan_folded(problem, passes, choice, outputs, fold)
         if shares.parts == 1 and all(passes.axes[place] <= {choice.down, choice.across} for place in choice.running):
             whole = PersistentCandidate(restricted(problem, outputs), choice.down, self._traits)
             if whole.is_possible and whole.shares.parts == 1 and (whole.shares.panels == 1 or not choice.across):
@@ -91,6 +96,23 @@ class AxesPlanner:
         candidate, partials = self._with_partials(problem, passes, choice, outputs, shares, self._temporaries.array)
         assert candidate.shares == shares
         self._launcher.launch(candidate)
+        self._finish(problem, passes, choice, outputs, partials)
+
+    def _plan_folded(self, problem: Subproblem, passes: Passes, choice: Pass, outputs: list[Output], fold: int) -> None:
+        assert choice.down
+        rows = {choice.down: fold + bool(problem.shape[choice.down] % fold)}
+        partials = {
+            place: _array(problem, place, rows, problem.order(), "partial results", self._temporaries.array)
+            for place in choice.running
+        }
+        totals = [Output(place, view, axes=frozenset(rows)) for place, view in partials.items()]
+        for part in folded(_leaving(problem, passes, choice, outputs, totals), choice.down, fold):
+            self.plan(part)
+        self._finish(problem, passes, choice, outputs, partials)
+
+    def _finish(
+        self, problem: Subproblem, passes: Passes, choice: Pass, outputs: list[Output], partials: Mapping[int, View]
+    ) -> None:
         # Larger results first, since a smaller one may overwrite an input of theirs.
         for axes in sorted(dict.fromkeys(passes.axes[place] for place in choice.running), key=len):
             own = [output for output in outputs if output.axes == axes and _is_total(output, passes, choice)]
@@ -107,8 +129,7 @@ class AxesPlanner:
         allocate: Allocate,
     ) -> tuple[PersistentCandidate, Mapping[int, View]]:
         """The launch that leaves partial results in place of the running totals, and their temporaries."""
-        stored = [output for output in outputs if not _is_total(output, passes, choice)]
-        partials, changed = dict[int, View](), dict[int, Step]()
+        partials, totals = dict[int, View](), list[Output]()
         for place in choice.running:
             pairs = (choice.down, shares.parts), (choice.across, shares.panels)
             counts = {axis: count for axis, count in pairs if axis is not None and axis in passes.axes[place]}
@@ -118,11 +139,23 @@ class AxesPlanner:
             view = partials[place] = _array(problem, place, counts, order, "partial results", allocate)
             for axis in counts:  # the kernel indexes these axes by block
                 view = with_axis(view, axis, problem.shape[axis], strides_of(view)[axis])
-            stored.append(Output(place, view, axes=frozenset(counts)))
-            step = problem.computation.formula.steps[place]
-            operation = "sum" if step.operation == "mean" else step.operation
-            changed[place] = step._replace(operation=operation, axes=tuple(sorted(counts)))
-        return PersistentCandidate(restricted(problem, stored, changed=changed), choice.down, self._traits), partials
+            totals.append(Output(place, view, axes=frozenset(counts)))
+        return PersistentCandidate(
+            _leaving(problem, passes, choice, outputs, totals), choice.down, self._traits
+        ), partials
+
+
+def _leaving(
+    problem: Subproblem, passes: Passes, choice: Pass, outputs: Sequence[Output], partials: list[Output]
+) -> Subproblem:
+    """The subproblem with these partial results in place of the outputs that are made of running totals."""
+    changed: dict[int, Step] = {}
+    for output in partials:
+        step = problem.computation.formula.steps[output.step]
+        operation = "sum" if step.operation == "mean" else step.operation
+        changed[output.step] = step._replace(operation=operation, axes=tuple(sorted(output.axes)))
+    others = [output for output in outputs if not _is_total(output, passes, choice)]
+    return restricted(problem, others + partials, changed=changed)
 
 
 def _is_total(output: Output, passes: Passes, choice: Pass) -> bool:

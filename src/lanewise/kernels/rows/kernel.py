@@ -114,9 +114,12 @@ class Body:
         with ir.when(self._first < self._tiles):
             self._write()
 
+    def _only_tile(self, is_streamed: bool) -> Tile:
+        return Tile(self._spec, self._first, is_streamed=is_streamed)
+
     def _each_tile(self, visit: Callable[[Tile], None], is_reversed: bool = False, is_streamed: bool = False) -> None:
         if not self._spec.loop:
-            visit(Tile(self._spec, self._first, is_streamed=is_streamed))
+            visit(self._only_tile(is_streamed))
             return
         stop = ir.minimum(self._first + self._reach, self._tiles)
         with ir.count(self._first, stop, self._step) as number:

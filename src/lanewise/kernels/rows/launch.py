@@ -20,7 +20,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, Digit, View
 from lanewise.formula.softmax import softmaxes
 from lanewise.formula.typed import IDENTITY
-from lanewise.kernels.rows import lookup_tiling, tiling
+from lanewise.kernels.rows import lookup_tiling, short_rows, tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.invariance import depends_on_order
 from lanewise.kernels.rows.kept import sum_with_kept_terms
@@ -145,7 +145,9 @@ class Candidate:
     def _choose_shape(self, demand: tiling.Demand) -> TileShape:
         if self._indexed and not (self._statistics or demand.is_crossed or demand.has_nibbles):
             return lookup_tiling.choose_shape(demand, self._traffic(), self._traits)
-        return tiling.choose_shape(demand, self._traits)
+        is_only_reduced = self.problem.outputs and not (self.problem.full_outputs or self._given)
+        shape = short_rows.choose_shape(demand, self._traits) if is_only_reduced else None
+        return shape or tiling.choose_shape(demand, self._traits)
 
     def _traffic(self) -> lookup_tiling.Traffic:
         problem, columns = self.problem, self._matrices.modes[1]

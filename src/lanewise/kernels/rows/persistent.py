@@ -15,12 +15,13 @@ from lanewise.core.view import View
 from lanewise.kernels.rows import persistent_tiling
 from lanewise.kernels.rows.launch import Candidate, Grid
 from lanewise.kernels.rows.persistent_kernel import WIDEST_CPU_PANEL, PersistentKernel
-from lanewise.kernels.rows.spec import Reduction, RowsSpec, TileShape
+from lanewise.kernels.rows.spec import Access, Reduction, RowsSpec, TileShape
 from lanewise.kernels.rows.statistics import Statistic
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 from lanewise.kernels.rows.tiling import Demand
 from lanewise.problem.scaling import WHOLE
 
+_PRELOADS = True
 _LEAD = 1  # tiles
 _LIGHT_COST = 12  # instructions an element
 _FEW_ELEMENTS = 1 << 17
@@ -61,6 +62,11 @@ class PersistentCandidate(Candidate):
             output.axes or (access.alignment and access.pattern != "scattered") for output, access in accesses
         )
 
+    @property
+    def only_runs(self) -> bool:
+        """Whether it has no reductions besides its totals."""
+        return all(map(self._is_running, self._statistics))
+
     @cached_property
     def grid(self) -> Grid:
         down, across = (ceil_divide(extent, size) for extent, size in zip(self._extents, self._shape.extents))
@@ -73,7 +79,22 @@ class PersistentCandidate(Candidate):
         if self._down is None:  # the length is a row count, or a number of partial results, and should need no kernel
             is_ragged = spec.is_ragged[1] or self.problem.size <= _FEW_ELEMENTS
             spec = replace(spec, is_ragged=(False, is_ragged), overhangs=(False, True))
-        return PersistentKernel(replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1])))
+        spec = replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1]))
+        return PersistentKernel(spec, self._preloaded(spec))
+
+    def _preloaded(self, spec: RowsSpec) -> tuple[Access, ...]:
+        """Only a load that nothing need be done to can stay in flight while the tile before it is computed."""
+        if not _PRELOADS or spec.loop or spec.is_ragged[1] or not spec.writes:
+            return ()
+        rows = self._matrices.modes[0]
+        whole = [access for _, access in spec.reads if access.pattern == "columns" and rows.strides[access.view]]
+        is_plain = all(
+            access.alignment >= ir.VECTOR_BYTES
+            and spec.shape.width * access.dtype.bits >= 32
+            and not self._views[access.view].lookup
+            for access in whole
+        )
+        return tuple(whole) if is_plain else ()
 
     def _reduction(self, statistic: Statistic) -> Reduction:
         reduction = super()._reduction(statistic)

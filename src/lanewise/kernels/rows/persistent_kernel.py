@@ -13,7 +13,7 @@ On a CPU a panel is many tiles wide, so that memory is read in long runs, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lanewise import ir
@@ -21,13 +21,14 @@ from lanewise.blocks.accumulation import Accumulator
 from lanewise.core.dtypes import U32
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Value
+from lanewise.ir.program import current_builder
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.kernel import Body
 from lanewise.kernels.rows.reduced import write_reduced
 from lanewise.kernels.rows.reduction import OPERATORS
 from lanewise.kernels.rows.running import CARRY_PERIOD, InMemory, RunningTotal
-from lanewise.kernels.rows.spec import RowsSpec
-from lanewise.kernels.rows.tile import Tile
+from lanewise.kernels.rows.spec import Access, Cell, RowsSpec
+from lanewise.kernels.rows.tile import Fragment, Tile
 
 WIDEST_CPU_PANEL = 1 << 14  # columns
 
@@ -35,16 +36,27 @@ WIDEST_CPU_PANEL = 1 << 14  # columns
 @dataclass(frozen=True)
 class PersistentKernel:
     spec: RowsSpec
+    preloaded: tuple[Access, ...] = ()  # the inputs that are loaded into registers a tile ahead
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("totals", traits, self.spec.shape.threads, self.spec.shape.min_blocks) as builder:
-            _PersistentBody(self.spec).emit()
+            _PersistentBody(self.spec, self.preloaded).emit()
         return builder.finish()
 
 
+class _LoadedTile(Tile):
+    def __init__(self, spec: RowsSpec, number: Value, loaded: Mapping[Access, Fragment]) -> None:
+        super().__init__(spec, number)
+        self._loaded = loaded
+
+    def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
+        return self._loaded.get(access) or super().read(access, wanted)
+
+
 class _PersistentBody(Body):
-    def __init__(self, spec: RowsSpec) -> None:
+    def __init__(self, spec: RowsSpec, preloaded: Sequence[Access]) -> None:
         super().__init__(spec)
+        self._preloaded, self._loaded = preloaded, dict[Access, Fragment]()
         self._of_panels: dict[int, Accumulator] = {}  # one total for all of a panel's columns
         self._of_columns: dict[int, RunningTotal] = {}  # a GPU's totals of columns
         self._rows_of_totals: dict[int, list[Value]] = {}  # and the buffers of a CPU's
@@ -66,13 +78,23 @@ class _PersistentBody(Body):
         self._first = top = panel * self._reach + batch * down * across
         self._each_tile_of_totals(self._clear)
         trips = ir.Variable(ir.constant(0, U32))
-        with ir.count(part * stride, ir.minimum(part * stride + reach, down), step) as row:
-            self._first = top + row * across
+        start, stop = part * stride, ir.minimum(part * stride + reach, down)
+        ahead = [ir.Variable(words) for words in self._preload(top + start * across)]
+        with ir.count(start, stop, step) as row:
+            self._first, shared_bytes = top + row * across, current_builder().shared_bytes
+            words = iter([variable.get() for variable in ahead])
+            self._loaded = {
+                access: {cell: next(words).bits_as(access.dtype.raw) for cell in self._spec.shape.cells}
+                for access in self._preloaded
+            }
+            with ir.when(row + step < stop):
+                for variable, value in zip(ahead, self._preload(self._first + step * across)):
+                    variable.set(value)
             trips.set(trips.get() + 1)
             self._carries = (trips.get() % CARRY_PERIOD).equal(0)
             self._reduce_and_write()
-            if any(reduction.source == "tile" for reduction in self._spec.reductions):
-                ir.barrier()  # the next tile's reductions use the same shared memory
+            if current_builder().shared_bytes > shared_bytes:
+                ir.barrier()  # the next tile uses the same shared memory
         self._first, self._held = top, {}
         ir.barrier()  # a result may be an input that other threads were still reading
         place = part.to(self._spec.index_type), panel.to(self._spec.index_type)
@@ -82,6 +104,14 @@ class _PersistentBody(Body):
             totals = {index: total.result() for index, total in self._of_panels.items()}
             self._store_totals(Tile(self._spec, top), totals, place)
         self._clear_padding()
+
+    def _preload(self, number: Value) -> list[Value]:
+        """As words, since a compiler would give each narrow element of a variable a register."""
+        tile = Tile(self._spec, number)
+        return [value.bits_as(U32) for access in self._preloaded for value in tile.read(access, tile.cells).values()]
+
+    def _only_tile(self, is_streamed: bool) -> Tile:
+        return _LoadedTile(self._spec, self._first, self._loaded)
 
     def _each_tile_of_totals(self, visit: Callable[[Tile], None]) -> None:
         if self._rows_of_totals:

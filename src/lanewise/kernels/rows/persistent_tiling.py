@@ -25,6 +25,7 @@ _PREFETCHES = False
 _ROW_VECTORS, _MOST_ROW_THREADS = 2, 512
 _ROW_THREADS = 512  # for each processor
 _ROW_PREFETCHES = True
+_ONE = 32
 _NOMINAL_PROCESSORS = 128  # of a device that may be a CPU behind OpenCL
 
 _CPU_WIDTH, _CPU_ROWS = 32, 8  # on a Zen core, column sums of bf16 took 1.17; with 4 rows 1.53, and with one 2.5
@@ -76,7 +77,7 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
 
 def _for_whole_rows(demand: Demand, width: int, traits: Traits) -> TileShape:
     length, threads = ceil_divide(max([demand.extents[1], *demand.short_spans]), width), traits.block_threads
-    vectors = _ROW_VECTORS if length > traits.warp_size else 1
+    vectors = _ROW_VECTORS if length > _ONE else 1
     across, least = ceil_divide(length, vectors), min(128, threads)
     across = ceil_power_of_two(across) if across <= least else min(round_up(across, 64), _MOST_ROW_THREADS, threads)
     down = max(1, least // across)
