@@ -51,7 +51,7 @@ FORMULAS = {
     "map and column sums": lambda m, x, dy, w: (dy * (x + w), m.sum(dy * (x + w), (0, 1))),
     "map and total": lambda m, x, dy, w: (x * 2, m.sum(x * x, None)),
     "columns and total": lambda m, x, dy, w: (x - m.max(x, -1), m.min(dy * w, (0, 1)), m.mean(x * dy, None) + 1),
-    "row and its statistic": lambda m, x, dy, w: (x / m.sum(x * x + 1, -1), m.sqrt(m.sum(x * x + 1, -1))),
+    "row and its statistic": lambda m, x, dy, w: (x / m.sum(x * x + 1, -1), m.sqrt(m.mean(x * x + 1, -1))),
     "statistic of statistics": lambda m, x, dy, w: (m.sum(m.max(x, -1), None), m.max(m.sum(dy, 0), 1)),
     "each axis": lambda m, x, dy, w: (x - m.max(x, 0) + m.min(dy, 1) * m.mean(x, 2),),
     "of a smaller operand": lambda m, x, dy, w: (x * m.sum(w * w, -1), m.sum(w * w, -1), m.sum(x * m.max(w, -1), 1)),
@@ -255,8 +255,9 @@ def test_offsets_past_two_to_the_31(axes):
 @pytest.mark.parametrize("shape", [(1 << 17, 3), (131_100, 3), (2, 131_073, 1, 2)])
 def test_columns_of_short_rows(model, shape):
     x, axis = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32), int(len(shape) > 2)
+    axes = tuple({0, axis})
     with lw.use(model):
-        doubled, mean, least = lw.fuse(lambda x: (2 * x, lw.math.mean(x, axis), lw.math.min(x + x, (0, axis) if axis else 0)))(x)
+        doubled, mean, least = lw.fuse(lambda x: (2 * x, lw.math.mean(x, axis), lw.math.min(x + x, axes)))(x)
     np.testing.assert_array_equal(doubled, 2 * x)
     np.testing.assert_allclose(mean, NUMPY.mean(x.astype(np.float64), axis), rtol=1e-6)
-    np.testing.assert_array_equal(least, NUMPY.min(2 * x, tuple({0, axis})))
+    np.testing.assert_array_equal(least, NUMPY.min(2 * x, axes))

@@ -86,9 +86,9 @@ class AxesPlanner:
         """One launch, if its blocks see all of each total. Otherwise they leave partial results for later ones."""
         trial, _ = self._with_partials(problem, passes, choice, outputs, Shares(1, 1), _imagined)
         shares = trial.shares
-        if choice.down and not choice.across and trial.only_runs:
-            if (fold := fold_of(trial.problem, choice.down, self._traits)) > 1:
-                return self._plan_folded(problem, passes, choice, outputs, fold)
+        may_fold = trial.only_runs and not choice.across
+        if may_fold and choice.down and (fold := fold_of(trial.problem, choice.down, self._traits)) > 1:
+            return self._plan_folded(problem, passes, choice, outputs, fold)
         if shares.parts == 1 and all(passes.axes[place] <= {choice.down, choice.across} for place in choice.running):
             whole = PersistentCandidate(restricted(problem, outputs), choice.down, self._traits)
             if whole.is_possible and whole.shares.parts == 1 and (whole.shares.panels == 1 or not choice.across):

@@ -1,6 +1,6 @@
 """Column totals of short rows, which would fill few of a vector's elements and leave most vectors misaligned.
 
-Neighbouring rows are *folded* into one long row, whose columns are summed at full speed. With rows of 3, four at a time:
+Neighbouring rows are *folded* into one long row, whose columns are summed at full speed. Rows of 3, four at a time:
 
     a b c  a b c  a b c  a b c
     a b c  a b c  a b c  a b c

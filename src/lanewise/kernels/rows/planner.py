@@ -19,7 +19,7 @@ from lanewise.kernels.rows.axes import AxesPlanner
 from lanewise.kernels.rows.invariance import with_rows_along_memory
 from lanewise.kernels.rows.launch import AtomicAmax, Candidate
 from lanewise.kernels.rows.recipes import EmptyScale
-from lanewise.kernels.rows.rewriting import restricted, simplified, with_narrow_sums
+from lanewise.kernels.rows.rewriting import resized, restricted, simplified, with_narrow_sums
 from lanewise.kernels.rows.statistics import Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, may_be_same, reduced_axes
 from lanewise.kernels.temporaries import Temporaries, is_temporary
@@ -137,8 +137,12 @@ class _Planner:
                 self._make_known(problem, statistic, known)
         if problem.full_outputs:
             self._plan(problem._replace(outputs=tuple(problem.full_outputs)), known)
-        given = {statistic.step: view for statistic, view in known.items() if statistic.kind != "amax"}
-        self.plan_maps(restricted(problem, reduced, given))
+        # Each is the only partial result of its group, since a mean has yet to be divided by its count.
+        totals = {statistic.step: view for statistic, view in known.items() if statistic.kind != "amax"}
+        shape = [1 if axis in reduced[0].axes else problem.shape[axis] for axis in range(-len(problem.shape), 0)]
+        AxesPlanner(self, self._temporaries, self._traits).plan(
+            resized(restricted(problem, reduced, partials=totals), tuple(shape))
+        )
 
     def launch(self, candidate: Candidate) -> None:
         joins = []
