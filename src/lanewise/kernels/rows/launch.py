@@ -37,7 +37,7 @@ from lanewise.kernels.rows.spec import (
     Write,
 )
 from lanewise.kernels.rows.statistics import Output, Statistic
-from lanewise.kernels.rows.subproblem import Matrices, Subproblem, as_matrices, reduced_axes, strides_of
+from lanewise.kernels.rows.subproblem import Matrices, Subproblem, as_matrices, may_be_same, reduced_axes, strides_of
 from lanewise.problem.scaling import WHOLE, Table
 
 _SHORTEST_SPLIT_LINE = 128  # elements. Joining the half bytes of shorter lines would touch most sectors again.
@@ -149,6 +149,18 @@ class Candidate:
         shape = short_rows.choose_shape(demand, self._traits) if is_only_reduced else None
         return shape or tiling.choose_shape(demand, self._traits)
 
+    def _may_step_back(self) -> bool:
+        """Whether a CPU's gather or scatter may do some elements twice, which spares it vectors that are cut short."""
+        problem, columns = self.problem, self._matrices.modes[1]
+        return (
+            self._traits.kind == "cpu"
+            and bool(self._indexed)
+            and not self._statistics
+            and all(view.dtype.bits > 4 for view in self._views)
+            and not any(columns.strides[axis.coordinate] for axis in self._grouped)
+            and not any(may_be_same(output.view, view) for output in problem.outputs for view in problem.arrays)
+        )
+
     def _traffic(self) -> lookup_tiling.Traffic:
         problem, columns = self.problem, self._matrices.modes[1]
         steps, inputs = columns.strides[: len(self._views)], len(problem.inputs)
@@ -158,6 +170,7 @@ class Candidate:
             has_strided_result=any(
                 abs(step) > 1 and not paired for step, paired in zip(steps[inputs:], is_paired[inputs:])
             ),
+            may_step_back=self._may_step_back(),
             has_pairs=any(is_paired),
             inputs=sum(map(bool, steps[:inputs])),
         )
@@ -279,6 +292,8 @@ class Candidate:
             if not axes
         ]
         reach = self.grid.tiles[self._loop() == "rows"] * self._shape.extents[1]
+        steps_back = reach > self._extents[1] >= self._shape.width and self._may_step_back()
+        is_cut = self._extents[1] % self._shape.width != 0 and not steps_back
         has_row_runs = any(access.pattern == "rows" for access in [*reads, *(write.access for write in writes)])
         return RowsSpec(
             problem.computation,
@@ -294,8 +309,9 @@ class Candidate:
             batch_modes=len(self._matrices.modes) - 2,
             index_type=self._index_type(columns),
             # A GPU's masks are nearly free, and it would rather have one kernel for all sizes.
-            overhangs=(is_gpu or self._loop() == "rows", is_gpu or reach > self._extents[1]),
-            is_ragged=(has_row_runs and self._extents[0] % LONGEST_RUN != 0, self._extents[1] % self._shape.width != 0),
+            overhangs=(is_gpu or self._loop() == "rows", is_gpu or (reach > self._extents[1] and not steps_back)),
+            is_ragged=(has_row_runs and self._extents[0] % LONGEST_RUN != 0, is_cut),
+            steps_back=steps_back,
             loop=self._loop(),
             is_column_major=self._mode == 0,
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lanewise.core.integers import ceil_divide, ceil_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES
 from lanewise.kernels.rows import tiling
@@ -14,6 +14,7 @@ _THREADS, _MOST_ACROSS = 256, 64
 _FEW_ELEMENTS = 1 << 14  # for each processor. 512 rows of 4096 took 0.90 with one vector a thread, and 1.03 with two
 _GATHERED_WIDTH = 4  # take_along_axis of f32 took 1.05 with these, and 1.19 with single elements
 _CPU_GATHERED = TileShape(4, 4, 1)
+_CPU_VECTORS = 4
 _LONG_CUT_ROW = 2304  # elements
 
 
@@ -22,6 +23,7 @@ class Traffic(NamedTuple):
 
     has_index_per_element: bool
     has_strided_result: bool
+    may_step_back: bool
     has_pairs: bool
     inputs: int  # that change from column to column
 
@@ -31,7 +33,11 @@ def choose_shape(demand: tiling.Demand, traffic: Traffic, traits: Traits) -> Til
     if traits.kind == "cpu":
         if traffic.has_index_per_element and columns >= _CPU_GATHERED.extents[1]:
             return _CPU_GATHERED
-        return tiling.choose_shape(demand, traits)
+        usual = tiling.choose_shape(demand, traits)
+        if not traffic.may_step_back:
+            return usual
+        width = min(usual.width, floor_power_of_two(columns))
+        return TileShape(width, min(ceil_divide(columns, width), _CPU_VECTORS), 1)
     threads, vectors = min(_THREADS, traits.block_threads), 2
     if traffic.has_index_per_element:
         width = demand.width(_GATHERED_WIDTH)

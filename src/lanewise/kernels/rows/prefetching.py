@@ -35,7 +35,10 @@ def _further_along(tile: Tile, access: Access, tiles: Value) -> None:
         else:
             ahead = ir.parameter("ahead", S64, tile.spec.columns, access.view)
             start = ir.advance(tile.row_run(access, (0, 0)).pointer, ahead, U8)
-        for byte in range(0, access.dtype.byte_count(tile.spec.shape.extents[1]), CPU_LINE_BYTES):
+        size = access.dtype.byte_count(tile.spec.shape.extents[1])
+        if access.view in tile.indexed:  # it may start anywhere in a line
+            ir.prefetch(ir.advance(start, size - 1, U8))
+        for byte in range(0, size, CPU_LINE_BYTES):
             ir.prefetch(ir.advance(start, byte, U8))
 
 

@@ -153,6 +153,7 @@ class RowsSpec:
     index_type: DType
     overhangs: tuple[bool, bool]  # whether a tile may reach beyond the last row, and beyond the last column
     is_ragged: tuple[bool, bool]  # whether an edge may cut through a thread's rows, and through a vector
+    steps_back: bool  # a vector that would cross the last column ends there, and so does some elements again
     loop: Literal["", "columns", "rows"]  # the direction in which a block goes from one of its tiles to the next
     is_column_major: bool  # whether tiles are counted down the rows first
     kept: int | None = None  # the sum whose terms are kept in scratch. See `kept`.

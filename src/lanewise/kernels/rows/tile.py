@@ -89,6 +89,8 @@ class Tile:
         self.rows = [row + place for place in range(shape.rows)]
         self.columns = [column + vector * shape.vector_step for vector in range(shape.vectors)]
         self.extents = ir.parameters("extents", index_type, 2)
+        if spec.steps_back:
+            self.columns = [ir.minimum(column, self.extents[1] - shape.width) for column in self.columns]
         self.cells, self.number = shape.cells, number
         self.indexed = {each.view: each for each in spec.indexed}
         self._found: dict[tuple[int, Value, Value], Found] = {}
@@ -163,7 +165,8 @@ class Tile:
 
     def row_run(self, access: Access, cell: Cell) -> Run:
         further, exists = cell[1] * self.spec.shape.vector_step, self.has_row(cell) & self.has_columns(cell)
-        return self._run(access, self.rows[cell[0]], self.columns[0], further, exists)
+        column, further = (self.columns[cell[1]], 0) if self.spec.steps_back else (self.columns[0], further)
+        return self._run(access, self.rows[cell[0]], column, further, exists)
 
     def _run_to_read(self, access: Access, cell: Cell) -> Run:
         """A CPU has no cheap way to read part of a vector, so it reads on into the next row if that follows at once."""
