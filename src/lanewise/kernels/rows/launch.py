@@ -173,6 +173,7 @@ class Candidate:
             may_step_back=self._may_step_back(),
             has_pairs=any(is_paired),
             inputs=sum(map(bool, steps[:inputs])),
+            widest_bytes=max((view.dtype.bytes for view, step in zip(self._views, steps) if step), default=1),
         )
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:

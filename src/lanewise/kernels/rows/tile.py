@@ -93,7 +93,7 @@ class Tile:
             self.columns = [ir.minimum(column, self.extents[1] - shape.width) for column in self.columns]
         self.cells, self.number = shape.cells, number
         self.indexed = {each.view: each for each in spec.indexed}
-        self._found: dict[tuple[int, Value, Value], Found] = {}
+        self._indices: dict[tuple[int, Value, Value], Value] = {}
         self.of_pairs: dict[tuple[tuple[int, int], Cell], Value] = {}  # what was read, or waits for its other half
 
     def crosses_edge(self) -> Value:
@@ -232,19 +232,23 @@ class Tile:
         return Finder(f"lookup_{indexed.view}", indexed.indices.dtype, indexed.digits, self.spec.index_type)
 
     def _find(self, indexed: Indexed, row: Value, column: Value) -> Found:
-        """Beyond an edge it is any element or none. The IR shares no loads, so each is remembered here."""
+        """Beyond an edge it is any element or none."""
+        return self._finder(indexed).offset(self._given_indices(indexed, row, column))
+
+    def _given_indices(self, indexed: Indexed, row: Value, column: Value) -> Value:
+        """The IR shares no loads, so each is remembered here."""
         zero, indices = ir.constant(0, self.spec.index_type), indexed.indices
         row, column = (index if varies else zero for index, varies in zip((row, column), indexed.varies))
-        found = self._found.get((indexed.view, row, column))
-        if found is None or not found.exists.scope.is_open:
+        given = self._indices.get((indices.view, row, column))
+        if given is None or not given.scope.is_open:
             cells = [cell for cell in self.cells if row in (self.rows[cell[0]], zero)] if indexed.varies[1] else []
             if cell := next((cell for cell in cells if column is self.each_column(cell[1])), None):
                 given = self.read(indices, [cell])[cell]
             else:
-                inside = self._clamped(row, column)
-                given = ir.load(pointer(self.spec, indices.view), self.index(indices.view, *inside), indices.dtype.raw)
-            found = self._found[indexed.view, row, column] = self._finder(indexed).offset(given)
-        return found
+                index = self.index(indices.view, *self._clamped(row, column))
+                given = ir.load(pointer(self.spec, indices.view), index, indices.dtype.raw)
+            self._indices[indices.view, row, column] = given
+        return given
 
     def read_statistic(self, access: Access, spans: tuple[int, int]) -> Fragment:
         """Whole columns have one value for all of a thread's rows."""
@@ -266,7 +270,7 @@ class Tile:
         if access.pair:
             return {cell: self._read_of_pair(access, cell) for cell in wanted}
         if access.view in self.indexed:
-            return {cell: self._read_indexed(access, cell) for cell in wanted}
+            return self._read_indexed(access, wanted)
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
         if access.pattern == "columns":
             return {cell: self._run_to_read(access, cell).load(raw, piece) for cell in wanted}
@@ -284,15 +288,21 @@ class Tile:
             cells[row, vector] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
 
-    def _read_indexed(self, access: Access, cell: Cell) -> Value:
-        indexed, (row, vector) = self.indexed[access.view], cell
-        column = self.columns[vector] if access.pattern == "same" else self.each_column(vector)
-        found = self._find(indexed, self.rows[row], column)
+    def _read_indexed(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
+        """All indices are asked for first, and then all elements, so that each kind of load is waited for once."""
+        indexed, is_same = self.indexed[access.view], access.pattern == "same"
+        columns = {cell: self.columns[cell[1]] if is_same else self.each_column(cell[1]) for cell in wanted}
+        for cell, column in columns.items():
+            self._given_indices(indexed, self.rows[cell[0]], column)
+        found = {cell: self._find(indexed, self.rows[cell[0]], column) for cell, column in columns.items()}
+        loaded = {cell: self._load_found(access, cell, column, found[cell]) for cell, column in columns.items()}
+        return {cell: self._finder(indexed).or_missing(loaded[cell], found[cell].exists) for cell in wanted}
+
+    def _load_found(self, access: Access, cell: Cell, column: Value, found: Found) -> Value:
         if access.pattern == "columns" and access.alignment:
             run, piece = self.row_run(access, cell), _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
-            elements = run.load_halves() if access.dtype.bits == 4 else run.load(access.dtype.raw, piece)
-        else:  # where there is no element the first is read, which is cheaper than a mask
-            own = ir.constant(0, self.spec.index_type) if access.step == 0 else column
-            index = self.index(access.view, *self._clamped(self.rows[row], own)) + found.place
-            elements = load_elements(pointer(self.spec, access.view), index, access.dtype.bits)
-        return self._finder(indexed).or_missing(elements, found.exists)
+            return run.load_halves() if access.dtype.bits == 4 else run.load(access.dtype.raw, piece)
+        # Where there is no element the first is read, which is cheaper than a mask.
+        own = ir.constant(0, self.spec.index_type) if access.step == 0 else column
+        index = self.index(access.view, *self._clamped(self.rows[cell[0]], own)) + found.place
+        return load_elements(pointer(self.spec, access.view), index, access.dtype.bits)
