@@ -421,3 +421,22 @@ def test_arrays_larger_than_the_cache(row):
         taken = lw.take(x, i)
         assert np.array_equal(taken, x[i])
         assert np.array_equal(lw.put(np.zeros_like(x), i, taken), x)
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_reads_new_indices_and_offsets_past_two_to_the_31():
+    torch = pytest.importorskip("torch")
+    x = torch.zeros((1 << 19, 4100), dtype=torch.uint8, device="cuda")
+    i = torch.tensor([0, 1], dtype=torch.int32, device="cuda")
+    values, out = torch.full((2, 4100), 7, dtype=torch.uint8, device="cuda"), x[:2].clone()
+
+    def step():
+        lw.take(lw.put(x, i, values), i, out=out)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    i.copy_(torch.tensor([len(x) - 1, len(x)]))
+    values += 1
+    graph.replay()
+    assert (x[-1] == 8).all() and (out[0] == 8).all() and (out[1] == 0).all() and not x[2:-1, ::512].any()
