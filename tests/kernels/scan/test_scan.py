@@ -241,3 +241,19 @@ def test_a_thousand_sizes_take_few_kernels(shape, axis):
         problem = Problem(source.shape, formula, (source,), (Store(result, result.dtype),), Typing(NUMPY, {}))
         specs |= {launch.spec for launch in plan(problem, H100).launches}
     assert len(specs) <= 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("columns", [1, 4, 256])
+def test_offsets_past_two_to_the_31_in_a_cuda_graph(columns):
+    torch = pytest.importorskip("torch")
+    x = torch.zeros((1 << 31) // columns + 1000, columns, dtype=torch.int8, device="cuda")
+    lw.cumsum(x, 0, out=x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        lw.cumsum(x, 0, out=x)
+    for total in (1, 7):  # each replay must clear the totals that the last has left
+        x.zero_()
+        x[5], x[-10] = total, 2
+        graph.replay()
+        assert x[[4, 5, -11, -10, -1], -1].tolist() == [0, total, total, total + 2, total + 2]
+        assert lw.sum(x).item() == (total * (len(x) - 5) + 20) * columns

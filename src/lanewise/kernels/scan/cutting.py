@@ -1,6 +1,6 @@
 """Cutting a formula at its first scan, where one kernel cannot take all of it.
 
-If the scan's terms need a statistic or an indexed read, they go to a temporary. Otherwise its sums do. What is left has
+If the scan's terms need a statistic, they go to a temporary. Otherwise its sums do. What is left has
 one more input, and is planned afresh:
 
     p = softmax(x); cumsum(p) - p            t = softmax(x)       then cumsum(t) - t
@@ -33,7 +33,7 @@ def is_one_pass(problem: Problem) -> bool:
     formula, scans = problem.formula, scans_of(problem.formula)
     steps = [formula.steps[place] for place in scans]
     return (
-        not (formula.has_statistics or problem.is_indexed)
+        not formula.has_statistics
         and all(isinstance(output, Store) and not output.axes for output in problem.outputs)
         and len({(step.operation, step.axes) for step in steps}) == 1
         and set(scans).isdisjoint(formula.needed_by([step.operands[0] for step in steps]))
@@ -89,7 +89,6 @@ def _reduced_axes(problem: Problem, place: int) -> tuple[int, ...]:
         own = set[int]().union(*[varying[operand] for operand in operands])
         if operation == "argument":
             views = views_of(problem.inputs[int(attribute)])
-            views += [view.lookup.indices for view in views if view.lookup]
             own = {axis for view in views for axis in range(-rank, 0) if any(step for _, step in view.digits[axis])}
         elif operation in (*REDUCTIONS, "narrow"):
             own, reduced = own - set(axes), reduced | set(axes)

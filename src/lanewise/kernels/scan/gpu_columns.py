@@ -7,13 +7,15 @@ enough to fill the GPU, need no more: each thread goes down its own. Others are 
     2. a few lanes take each column, scan its sums, and find what earlier tiles carry in;
     3. each thread scans its run from there.
 
-A tile that holds whole lines of a narrow matrix is contiguous, and is staged.
+Whole vectors wait in shared memory, so that more tiles fit a multiprocessor. A tile that holds whole lines of a narrow
+matrix is contiguous, and is staged as one stretch.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 from math import gcd
 from operator import add
@@ -24,22 +26,24 @@ from lanewise.blocks.cursors import Access, Cursor, Pattern, aligned_width
 from lanewise.blocks.rows import Arguments, RowArray
 from lanewise.core.dtypes import S32, S64, U8, U32, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
-from lanewise.core.traits import Traits
+from lanewise.core.traits import GPU_LINE_BYTES, Traits
 from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
 from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types
 from lanewise.kernels.scan.carries import Carries, plan_tiles
 from lanewise.kernels.scan.operands import RowScan, Signature
-from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts
+from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts, prefetch_stretch
 
 THREADS = 256
-TILE_COLUMNS = 32
+TILE_COLUMNS = 64
+NARROW_COLUMNS = 32
 RUN_WORDS = 32
-STAGED_RUN = 16
-RESIDENT_THREADS = 0
+RESIDENT_THREADS = 1024
+AHEAD_BYTES = 4 << 20
+UNSTAGED_RESIDENT_THREADS = 768
 SHORT_LENGTH = 64
-FILLING_THREADS = 512  # for each multiprocessor
+FILLING_THREADS = 192  # for each multiprocessor
 _WIDEST_VECTOR = 8
-_MOST_SHARED_BYTES = 44 << 10
+_MOST_SHARED_BYTES = 52 << 10
 
 
 def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
@@ -47,34 +51,41 @@ def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
     room, sum_bytes = min(_MOST_SHARED_BYTES, traits.shared_bytes), 8 * len(accumulator_types(scan.typed, traits))
     threads = max(min(threads, floor_power_of_two(room // sum_bytes)), traits.warp_size)
     is_short = length <= SHORT_LENGTH
-    is_narrow = not is_short and scan.rows.extents == (count,) and count < TILE_COLUMNS
+    is_narrow = not is_short and scan.rows.extents == (count,) and count < NARROW_COLUMNS
     widest = min(floor_power_of_two(max(room // (threads * sum_bytes), 1)), _WIDEST_VECTOR)
     width = 1 if is_narrow else aligned_width(scan.rows, scan.arrays, widest)
     words = sum(ceil_divide(width * array.dtype.bytes, 4) for array in scan.inputs)
-    run = STAGED_RUN if is_narrow else floor_power_of_two(max(RUN_WORDS // max(words, 1), 2))
-    staged_bytes = sum(buffer_bytes(array.dtype, threads, run, 1) for array in scan.arrays)
-    may_stage = is_narrow and staged_bytes + threads * sum_bytes <= room
+    if is_narrow:
+        words = max(words, sum(ceil_divide(array.dtype.bytes, 4) for array in scan.outputs))
+    run = floor_power_of_two(max(RUN_WORDS // max(words, 1), 2))
+    sides = (scan.inputs, scan.outputs) if is_narrow else (scan.inputs,)
+    staged_bytes = max(sum(buffer_bytes(array.dtype, threads, run * width, 1) for array in side) for side in sides)
+    goes_down = is_short or (traits.has_f64 and count // width >= FILLING_THREADS * traits.processors)
+    may_stage = not goes_down and staged_bytes + threads * width * sum_bytes <= room
 
     def access(array: RowArray) -> tuple[Pattern, int]:
-        if may_stage and scan.pattern(array) == "dense" and array.step == count:
+        if may_stage and is_narrow and scan.pattern(array) == "dense" and array.step == count:
             return "staged_tile", array.dtype.bytes if array.misalignment else VECTOR_BYTES
         return scan.pattern(array), width * array.dtype.bytes
 
     signature = scan.signature(access)
-    if is_short or (traits.has_f64 and count // width >= FILLING_THREADS * traits.processors):
+    if goes_down:
         spec, blocks = ScanWholeColumns(signature, threads, width, min(run, 8)), ceil_divide(count // width, threads)
         return Schedule((Launch(spec, blocks, scan.arguments(), detail=f"a thread goes down {width} columns"),))
 
-    columns = ceil_power_of_two(count) if is_narrow else max(TILE_COLUMNS, 8 * width)
-    columns = min(columns, threads // 2)
-    shape = _Shape(threads, columns, width, run, min(threads // columns, traits.warp_size))
+    columns = ceil_power_of_two(count) if is_narrow else min(TILE_COLUMNS, ceil_power_of_two(count))
+    columns = max(min(columns, threads // 2), width)
+    shape = _Shape(threads, columns, width, run, min(threads // columns, traits.warp_size), may_stage)
+    is_staged = may_stage and all(each.is_staged or _fills_vector(each, width) for each in signature.inputs)
+    resident = scan.resident_blocks(RESIDENT_THREADS if is_staged else UNSTAGED_RESIDENT_THREADS, threads)
     tiles, across = ceil_divide(length, shape.height), ceil_divide(count, columns)
+    ahead = AHEAD_BYTES // (min(columns, count) * shape.height * max(scan.input_bytes // scan.rows.size, 1))
 
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         return Launch(
-            ScanColumnTiles(signature, shape, carries),
+            ScanColumnTiles(signature, shape, carries, resident),
             across * tiles,
-            scan.arguments() | {"tiles_across": ir.pack_radices([across])} | arguments,
+            scan.arguments() | {"tiles_across": ir.pack_radices([across]), "blocks_ahead": (ahead,)} | arguments,
             detail=f"tiles of {columns} columns by {shape.height}; {tiles} tiles a column",
         )
 
@@ -122,6 +133,7 @@ class _Shape:
     width: int  # of a thread's vector
     run: int
     lanes: int  # that scan a column's sums
+    stages_vectors: bool
 
     @property
     def depth(self) -> int:
@@ -138,15 +150,19 @@ class ScanColumnTiles:
     signature: Signature
     shape: _Shape
     carries: Carries
+    resident_blocks: int
 
     def build(self, traits: Traits) -> Kernel:
         threads = self.shape.threads
-        with ir.building("scan_column_tiles", traits, threads, RESIDENT_THREADS // threads) as builder:
+        with ir.building("scan_column_tiles", traits, threads, self.resident_blocks) as builder:
             tile = _Tile(self.signature, self.shape)
-            loaded = tile.load()
-            starts = self._sums_before_run(tile, loaded)
+            tile.fetch()
+            if self.carries.role == "look_back":
+                tile.prefetch_later_tile()
+            tile.await_inputs()
+            starts = self._sums_before_run(tile)
             if self.carries.role != "store":
-                self._scan_run(tile, loaded, starts)
+                self._scan_run(tile, starts)
         return builder.finish()
 
     def _terms(self, elements: Elements, exists: Value) -> list[Value]:
@@ -154,11 +170,10 @@ class ScanColumnTiles:
         terms = [ir.select(exists, term, 0) if self.signature.is_from_end else term for term in elements.terms()]
         return [term.to(dtype) for term, dtype in zip(terms, short_sum_types(self.signature.typed, ir.traits()))]
 
-    def _sums_before_run(self, tile: _Tile, loaded: list[list[Value]]) -> list[Value]:
+    def _sums_before_run(self, tile: _Tile) -> list[Value]:
         typed, width, own = self.signature.typed, self.shape.width, ir.thread_index() * self.shape.width
         terms = [
-            self._terms(Elements(typed, width, values.__getitem__), exists)
-            for values, (exists, _) in zip(loaded, tile.places)
+            self._terms(Elements(typed, width, tile.inputs(later).__getitem__), exists) for exists, later in tile.places
         ]
         tables = [
             (ir.shared_memory(self.shape.threads * width * dtype.bytes), dtype, width * dtype.bytes)
@@ -185,21 +200,24 @@ class ScanColumnTiles:
         for entry, start in zip(entries, accumulate(sums[:-1], initial=before)):
             ir.store(table, entry, start, mask=exists)
 
-    def _scan_run(self, tile: _Tile, loaded: list[list[Value]], starts: list[Value]) -> None:
+    def _scan_run(self, tile: _Tile, starts: list[Value]) -> None:
         typed = self.signature.typed
         starts = [start.to(dtype) for start, dtype in zip(starts, short_sum_types(typed, ir.traits()))]
         sums: list[Value] = []
-        for values, place in zip(loaded, tile.places):
-            elements = Elements(typed, self.shape.width, partial(_afresh, values))
+        for values, place in zip(tile.inputs_again(), tile.places):
+            elements = Elements(typed, self.shape.width, values.__getitem__)
             terms = self._terms(elements, place[0])
             sums = list(map(add, sums, terms)) if sums else terms
             tile.store(elements.results(list(map(add, starts, sums))), *place)
         tile.drain()
 
 
-def _afresh(values: list[Value], number: int) -> Value:
-    """Else the compiler would keep the widened terms while the tile waits, in up to four times the registers."""
-    value = values[number]
+def _fills_vector(access: Access, width: int) -> bool:
+    return access.pattern == "dense" and width * access.dtype.bytes == VECTOR_BYTES
+
+
+def _afresh(value: Value) -> Value:
+    """Else the compiler would keep all that it has made of the value while the tile waits, in far more registers."""
     if value.width * value.dtype.bytes % 4:
         return value
     return ir.opaque(value.bits_as(U32)).bits_as(value.dtype)
@@ -215,36 +233,91 @@ class _Tile:
         own = ir.thread_index() * shape.width
         self._column, has_column = self.column(own % shape.columns)
 
-        place, turn, order = self.order, own // shape.columns, list(range(shape.run))
+        turn, order = own // shape.columns, list(range(shape.run))
         if signature.is_from_end:
-            place, turn, order = ir.parameter("tiles", U32) - 1 - place, shape.depth - 1 - turn, order[::-1]
-        self._start, self._first = place.to(S64) * shape.height, turn * shape.run
-        self._length = ir.minimum(ir.parameter("length", reader.dtype).to(S64) - self._start, shape.height).to(U32)
-        remaining = ir.select(has_column, (self._length - self._first).to(S32), 0)
-        self.places = [(remaining > later, later) for later in order]
+            turn, order = shape.depth - 1 - turn, order[::-1]
+        (self._start, self._length), self._first = signature.extent_of_tile(self.order, shape.height), turn * shape.run
+        self._remaining, self._laters = ir.select(has_column, (self._length - self._first).to(S32), 0), order
 
-        starts, size = buffer_starts((*signature.inputs, *signature.outputs), shape.threads, shape.run)
+        starts, size = buffer_starts((signature.inputs, signature.outputs), shape.threads, shape.run)
         memory = ir.shared_memory(size)
+        self._vectors = {
+            access: ir.shared_memory(shape.threads * shape.run * VECTOR_BYTES)
+            for access in signature.inputs
+            if shape.stages_vectors and _fills_vector(access, shape.width)
+        }
+        self._held: dict[tuple[Access, int], Value] = {}
         self._buffers = {
             access: self._buffer(access, ir.advance(memory, starts[access.name], U8))
             for access in (*signature.inputs, *signature.outputs)
             if access.is_staged
         }
 
+    @property
+    def places(self) -> list[tuple[Value, int]]:
+        """In the scan's order: whether each place of the run exists, and how far it lies from the run's first."""
+        return [(self._remaining > later, later) for later in self._laters]
+
     def column(self, within: Value) -> tuple[Value, Value]:
         """The number of one of the tile's columns, and whether it exists."""
         column = self._first_column + within.to(self._count.dtype)
         return column, column < self._count
 
-    def load(self) -> list[list[Value]]:
-        """The inputs at each place of the run."""
+    def fetch(self) -> None:
+        """Bring every input of the run to shared memory or to registers."""
         inputs = self._signature.inputs
-        if staged := [self._buffers[access] for access in inputs if access.is_staged]:
-            for buffer in staged:
-                buffer.fill()
-            ir.await_copies()
+        for access in inputs:
+            if access.is_staged:
+                self._buffers[access].fill()
+                continue
+            for exists, later in self.places:
+                if access in self._vectors:
+                    with ir.when(exists):
+                        ir.copy_async(self._vector(access, later), self._cursor(access).pointer(later))
+                else:
+                    self._held[access, later] = self._cursor(access).load(self._shape.width, exists, later)
+
+    def prefetch_later_tile(self) -> None:
+        """As for rows. A thread asks for a cache line."""
+        shape, reader, ahead = self._shape, self._signature.reader, ir.parameter("blocks_ahead", U32)
+        across, order = ir.digits(ir.block_index() + ahead, "tiles_across")
+        (start, length), first = (
+            self._signature.extent_of_tile(order, shape.height),
+            across.to(reader.dtype) * shape.columns,
+        )
+        with ir.when((order < ir.parameter("tiles", U32)) & (ahead > 0)):
+            for access in self._signature.inputs:
+                size, step = access.dtype.bytes, min(GPU_LINE_BYTES // access.dtype.bytes, shape.columns)
+                if access.is_staged:
+                    pointer, most = Cursor(access, [first], start, True).pointer(), shape.threads * shape.run * size
+                    prefetch_stretch(pointer, length * self._count.to(U32) * size, most, shape.threads)
+                    continue
+                for line in range(
+                    0, shape.height * shape.columns // step if access.pattern == "dense" else 0, shape.threads
+                ):
+                    element = (ir.thread_index() + line) * step
+                    column, position = first + (element % shape.columns).to(reader.dtype), element // shape.columns
+                    with ir.when((column < self._count) & (position < length)):
+                        ir.prefetch(Cursor(access, reader.digits(column), start + position.to(S64), True).pointer())
+
+    def await_inputs(self) -> None:
+        ir.await_copies()
+        if any(access.is_staged for access in self._signature.inputs):
             ir.barrier()
-        return [[self._load(access, *place) for access in inputs] for place in self.places]
+
+    def inputs(self, later: int) -> list[Value]:
+        return [self._input(access, later) for access in self._signature.inputs]
+
+    def inputs_again(self) -> Iterable[list[Value]]:
+        """At each place. Staged results take the place of staged inputs, which must then all be read first."""
+        self._held = {key: _afresh(value) for key, value in self._held.items()}
+        self._first, self._remaining = _afresh(self._first), _afresh(self._remaining)
+        values = (self.inputs(later) for _, later in self.places)
+        if not self._buffers:
+            return values
+        read = list(values)
+        ir.barrier()
+        return read
 
     def store(self, results: list[Value], exists: Value, later: int) -> None:
         for access, result in zip(self._signature.outputs, results):
@@ -259,10 +332,15 @@ class _Tile:
             for buffer in staged:
                 buffer.drain()
 
-    def _load(self, access: Access, exists: Value, later: int) -> Value:
+    def _input(self, access: Access, later: int) -> Value:
         if access.is_staged:
             return self._buffers[access].load(self._element(later))
-        return self._cursor(access).load(self._shape.width, exists, later)
+        if access in self._vectors:
+            return ir.load(self._vector(access, later), 0, access.dtype, self._shape.width, alignment=VECTOR_BYTES)
+        return self._held[access, later]
+
+    def _vector(self, access: Access, later: int) -> Value:
+        return ir.advance(self._vectors[access], (later * self._shape.threads + ir.thread_index()) * VECTOR_BYTES, U8)
 
     def _cursor(self, access: Access) -> Cursor:
         return Cursor(access, self._signature.reader.digits(self._column), self._start + self._first.to(S64), True)

@@ -20,18 +20,19 @@ from lanewise.blocks.collectives import SUM, Scan
 from lanewise.blocks.cursors import Access, Cursor, Pattern
 from lanewise.blocks.rows import Arguments, RowArray
 from lanewise.core.dtypes import S32, S64, U8, U32
-from lanewise.core.integers import ceil_divide, ceil_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
 from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types
 from lanewise.kernels.scan.carries import Carries, plan_tiles
 from lanewise.kernels.scan.operands import RowScan, Signature
-from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts
+from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts, prefetch_stretch
 
 THREADS = 256
-RUN_BYTES = 64
-LONGEST_RUN = 32
-RESIDENT_THREADS = 0
+RUN_BYTES = 128
+LONGEST_RUN = 64
+RESIDENT_THREADS = 1024
+AHEAD_BYTES = 4 << 20
 _MOST_SHARED_BYTES = 44 << 10
 
 
@@ -50,8 +51,9 @@ def plan_rows(scan: RowScan, traits: Traits) -> Schedule:
 
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         shape = {"tile_order": ir.pack_radices([tiles]), "row_thread_bits": (row_threads.bit_length() - 1,)}
+        shape["blocks_ahead"] = (AHEAD_BYTES // (threads * run * max(scan.input_bytes // scan.rows.size, 1)),)
         return Launch(
-            ScanRows(scan.signature(access), threads, run, carries),
+            ScanRows(scan.signature(access), threads, run, carries, scan.resident_blocks(RESIDENT_THREADS, threads)),
             ceil_divide(count, tile_rows) * tiles,
             scan.arguments() | shape | arguments,
             detail=f"{row_threads} threads along a row, with {run} elements each; {tiles} tiles a row",
@@ -62,13 +64,13 @@ def plan_rows(scan: RowScan, traits: Traits) -> Schedule:
 
 def _tile_shape(scan: RowScan, traits: Traits) -> tuple[int, int, bool]:
     """The threads, their run, and whether the operands fit shared memory. Only types and the length have a say."""
-    widest = max(array.dtype.bytes for array in scan.arrays)
+    sides = scan.inputs, scan.outputs
+    widest = max(sum(array.dtype.bytes for array in side) for side in sides)
     narrowest = min(array.dtype.bytes for array in scan.arrays)
-    run = min(RUN_BYTES // widest, LONGEST_RUN, ceil_power_of_two(scan.rows.length))
+    run = min(floor_power_of_two(max(RUN_BYTES // widest, 1)), LONGEST_RUN, ceil_power_of_two(scan.rows.length))
     run, threads = max(run, VECTOR_BYTES // narrowest), min(THREADS, traits.block_threads)
     room = min(_MOST_SHARED_BYTES, traits.shared_bytes * 7 // 8)
     while threads >= traits.warp_size:
-        sides = scan.inputs, scan.outputs
         if max(sum(buffer_bytes(array.dtype, threads, run, threads) for array in side) for side in sides) <= room:
             return threads, run, True
         threads //= 2
@@ -81,11 +83,16 @@ class ScanRows:
     threads: int
     run: int
     carries: Carries
+    resident_blocks: int
 
     def build(self, traits: Traits) -> Kernel:
-        with ir.building("scan_rows", traits, self.threads, RESIDENT_THREADS // self.threads) as builder:
+        with ir.building("scan_rows", traits, self.threads, self.resident_blocks) as builder:
             tile = _Tile(self)
-            tile.stage_inputs()
+            tile.fetch()
+            if self.carries.role == "look_back":
+                tile.prefetch_later_tile()
+            ir.await_copies()
+            ir.barrier()
             starts = self._sums_before_run(tile)
             if self.carries.role != "store":
                 self._scan_run(tile, starts)
@@ -154,27 +161,32 @@ class _Tile:
         self.first_row = number.to(reader.dtype) * tile_rows
         self._own_row, self._rank = thread >> bits, thread & self.row_threads - 1
 
-        place, turn = self.order, self._rank
-        if signature.is_from_end:
-            place, turn = ir.parameter("tiles", U32) - 1 - place, self.row_threads - 1 - turn
-        self._start, self._first = place.to(S64) * (threads * run), turn * run
-        self._length = ir.minimum(ir.parameter("length", reader.dtype).to(S64) - self._start, threads * run).to(U32)
+        self._start, self._length = signature.extent_of_tile(self.order, threads * run)
+        self._first = (self.row_threads - 1 - self._rank if signature.is_from_end else self._rank) * run
         self._rows = ir.minimum(ir.parameter("rows", reader.dtype) - self.first_row, tile_rows).to(U32)
         self._own_length = ir.select(self._own_row < self._rows, self._length, 0)
         self._remaining = (self._own_length - self._first).to(S32)
         self.exists = ir.vector(range(run), S32) < self._remaining
 
         self._digits = reader.digits(self.first_row + self._own_row.to(reader.dtype))
-        sides = [buffer_starts(side, threads, run) for side in (signature.inputs, signature.outputs)]
-        self._starts = sides[0][0] | sides[1][0]
-        self._memory = ir.shared_memory(max(end for _, end in sides))
+        self._starts, size = buffer_starts((signature.inputs, signature.outputs), threads, run)
+        self._memory = ir.shared_memory(size)
 
-    def stage_inputs(self) -> None:
+    def fetch(self) -> None:
         for access in self._spec.signature.inputs:
             if access.is_staged:
                 self._buffer(access)[0].fill()
-        ir.await_copies()
-        ir.barrier()
+
+    def prefetch_later_tile(self) -> None:
+        """A tile waits for the slowest load of all before it. Loads from L2 are even, and memory stays busy meanwhile."""
+        signature, size = self._spec.signature, self._spec.threads * self._spec.run
+        ahead = ir.parameter("blocks_ahead", U32)
+        order, row = ir.digits(ir.block_index() + ahead, "tile_order")
+        start, length = signature.extent_of_tile(order, size)
+        with ir.when((row.to(signature.reader.dtype) < ir.parameter("rows", signature.reader.dtype)) & (ahead > 0)):
+            for access in filter(lambda access: access.is_staged, signature.inputs):
+                pointer = Cursor(access, signature.reader.digits(row), start).pointer()
+                prefetch_stretch(pointer, length * access.dtype.bytes, size * access.dtype.bytes, self._spec.threads)
 
     def load(self, number: int) -> Value:
         access = self._spec.signature.inputs[number]

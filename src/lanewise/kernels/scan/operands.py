@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lanewise import ir
 from lanewise.blocks.cursors import Access, Pattern, pattern_of
 from lanewise.blocks.rows import Arguments, RowArray, RowReader, Rows
+from lanewise.core.dtypes import S64, U32
 from lanewise.core.view import COORDINATE
 from lanewise.formula.typed import TypedFormula
+from lanewise.ir import Value
 from lanewise.kernels.accumulation import accumulated_steps, number_arguments
+
+_LIGHT_COST = 24
 
 
 class Signature(NamedTuple):
@@ -23,6 +28,11 @@ class Signature(NamedTuple):
     @property
     def is_from_end(self) -> bool:
         return self.typed.formula.steps[accumulated_steps(self.typed)[0]].operation == "cumsum_from_end"
+
+    def extent_of_tile(self, order: Value, size: int) -> tuple[Value, Value]:
+        """Inside a GPU's kernel: where in its row the tile that a scan takes in this order starts, and its length."""
+        start = (ir.parameter("tiles", U32) - 1 - order if self.is_from_end else order).to(S64) * size
+        return start, ir.minimum(ir.parameter("length", self.reader.dtype).to(S64) - start, size).to(U32)
 
 
 class RowScan(NamedTuple):
@@ -43,6 +53,10 @@ class RowScan(NamedTuple):
     @property
     def input_bytes(self) -> int:
         return self.rows.size * sum(array.dtype.bytes for array in self.inputs if array.address.slot != COORDINATE)
+
+    def resident_blocks(self, resident_threads: int, threads: int) -> int:
+        """A cap on registers, so that other tiles load while one waits. A long formula would spill under it."""
+        return resident_threads // threads if self.typed.cost <= _LIGHT_COST else 0
 
     def pattern(self, array: RowArray) -> Pattern:
         return pattern_of(array, self.is_across)

@@ -18,20 +18,24 @@ from lanewise.core.dtypes import S32, U8, U32, DType
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.ir import VECTOR_BYTES, Value
 
+PREFETCH_BYTES = 128
+
 
 def buffer_bytes(dtype: DType, threads: int, run: int, stretches: int) -> int:
     """For `run` elements of each thread. A misaligned stretch has one more vector."""
     return round_up(threads * run * dtype.bytes + stretches * VECTOR_BYTES, BANK_BYTES)
 
 
-def buffer_starts(accesses: Iterable[Access], threads: int, run: int) -> tuple[dict[str, int], int]:
-    """Where each staged operand's buffer starts, and where the last one ends."""
-    starts, end = {}, 0
-    for access in accesses:
-        if access.is_staged:
+def buffer_starts(sides: Iterable[Iterable[Access]], threads: int, run: int) -> tuple[dict[str, int], int]:
+    """Where each staged operand's buffer starts, and the size of all. The sides use the same bytes in turn."""
+    starts, size = {}, 0
+    for side in sides:
+        end = 0
+        for access in filter(lambda access: access.is_staged, side):
             starts[access.name] = end
             end += buffer_bytes(access.dtype, threads, run, 1 if access.pattern == "staged_tile" else threads)
-    return starts, end
+        size = max(size, end)
+    return starts, size
 
 
 class Stretch(NamedTuple):
@@ -103,3 +107,11 @@ class Buffer:
 
     def _at(self, byte: Value) -> Value:
         return ir.advance(self._memory, swizzled(byte + self._stretch.start, self._shift), U8)
+
+
+def prefetch_stretch(pointer: Value, size: Value, most: int, threads: int) -> None:
+    """Ask L2 for `size` bytes, a u32 of at most `most`."""
+    for turn in range(ceil_divide(most, threads * PREFETCH_BYTES)):
+        byte = (ir.thread_index() + turn * threads) * PREFETCH_BYTES
+        with ir.when(byte < size):
+            ir.prefetch(ir.advance(pointer, byte, U8))
