@@ -72,6 +72,9 @@ def put(
 ) -> Call:
     """Write `values`, which broadcast and are converted, to `lw.at(target, indices, axis)`, and return `target`.
 
+    With `reduce="sum"`, `"max"` or `"min"`, all the values for a place are combined with what it held, to the same bits
+    in every run. Floats are added in f32 or better, and converted at the end.
+
     A JAX array cannot change, so the result is then a new one.
     """
     library, how = framework_of(type(memory_of(target))), indexing(axis, masked, 0)

@@ -42,6 +42,7 @@ class Indexing(NamedTuple):
     masked: bool = False
     fill: int | str = 0  # any but a whole number as its text, since -0.0 equals 0 and NaN equals nothing
     is_along: bool = False  # the indices have the array's rank, as in take_along_axis
+    reduce: str | None = None  # how a write combines with what was there: "sum", "max" or "min"
 
 
 class Lookup(NamedTuple):

@@ -2,6 +2,7 @@
 
     there is a batch of problems              batch/, or where that declines, each as below
     the output is selected                    sort/
+    a write combines with what was there      combine/
     the formula has a cumulative sum          scan/
     a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
     a result needs a statistic or a scale     rows/
@@ -57,6 +58,10 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
     if aliases:
         problem = with_pairs(problem, aliases)
     is_indexed = problem.is_indexed
+    if is_indexed and isinstance(output, Store) and output.view.lookup and output.view.lookup.indexing.reduce:
+        from lanewise.kernels.combine.planner import plan_combining
+
+        return plan_combining(problem, traits, plan)
     if is_indexed and (beforehand := plan_beforehand(problem, traits, plan)):
         return beforehand
     if isinstance(output, Split):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lanewise.core.checks import flag
-from lanewise.core.errors import ArgumentError, ShapeError
+from lanewise.core.errors import ArgumentError, DTypeError, ShapeError
 from lanewise.core.view import Indexing, View
 from lanewise.formula.typed import IDENTITY
 from lanewise.ops.job import Job, Operand, array_or_number, array_with_times, states, takes_values
@@ -48,7 +48,7 @@ def put_in_copy(
 
 def _filling(job: Job, places: View, values: Operand, reduce: str | None, saturate: bool) -> Problem:
     if reduce is not None:
-        raise ArgumentError(f"reduce must be None, not {reduce!r:.40}")
+        places = _combining(places, values, reduce)
     term: Term
     if isinstance(values, View):
         if not takes_values(places, array_with_times(values, "values").shape):
@@ -60,3 +60,15 @@ def _filling(job: Job, places: View, values: Operand, reduce: str | None, satura
     else:
         term, default = array_or_number(values, "values"), places.dtype
     return Problem(places.shape, IDENTITY, (term,), (Store(places, default),), job.typing, flag(saturate, "saturate"))
+
+
+def _combining(places: View, values: Operand, reduce: str) -> View:
+    if reduce not in ("sum", "max", "min"):
+        raise ArgumentError(f'reduce must be "sum", "max", "min" or None, not {reduce!r:.40}')
+    for name, view in (("target", places), ("values", values)):
+        if isinstance(view, View) and (view.dtype.kind in ("complex", "void") or view.dtype.is_time):
+            raise DTypeError(f"reduce={reduce!r} takes real numbers, but the type of {name} is {view.dtype}")
+    if places.dtype.bits < 8:
+        raise DTypeError(f"reduce={reduce!r} needs a target of 8 bits or more, not {places.dtype}")
+    assert places.lookup
+    return places._replace(lookup=places.lookup._replace(indexing=places.lookup.indexing._replace(reduce=reduce)))

@@ -1,0 +1,233 @@
+"""Combining the rows of values whose sorted keys are equal, in an order that the keys alone decide.
+
+A *segment* is a run of equal keys. The thread at its first entry owns the target's row. So that a long segment does not
+leave all the work to that thread, the entries are cut into parts of a fixed size, those into parts of parts, and so on.
+A part that starts inside a segment first leaves a *partial*: the total of that segment's entries in it. With parts of
+three, where `|` is a boundary:
+
+    keys        a a b | b b b | b b b || b b b | b c c
+    level 1             3       3        3       1           b's entries in each part
+    level 2                              4
+    owners      2 + 1 + 3     + 3      + 4         2         a; b, which climbs the levels; c
+
+No thread combines more than a part's worth of each level, and each value is read once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Literal, TypeAlias
+
+from lanewise import ir
+from lanewise.blocks.collectives import SUM
+from lanewise.blocks.rows import Arguments, Rows
+from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
+from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import Traits
+from lanewise.ir import VECTOR_BYTES, Address, Kernel, Launch, Schedule, Value
+from lanewise.kernels.accumulation import accumulated_steps, short_sum_types
+from lanewise.kernels.combine.operands import Signature, Visit
+from lanewise.kernels.temporaries import Temporaries
+
+PART_BITS = 5
+PART = 1 << PART_BITS
+THREADS = 256
+AT_ONCE = 8
+OWNERS_AT_ONCE = 4
+RESIDENT = 0
+_TASK_ELEMENTS = 1 << 15
+
+# The terms at each of some positions, where its mask holds.
+_Loader: TypeAlias = Callable[[Sequence[Value], Sequence[Value | None]], list[list[Value]]]
+
+
+def partial_types(signature: Signature, traits: Traits) -> list[DType]:
+    typed = signature.typed
+    if signature.operator is SUM:
+        return short_sum_types(typed, traits)
+    return [typed.statistic_type(place) for place in accumulated_steps(typed)]
+
+
+def order_type(signature: Signature) -> DType:
+    """Of the number of the entry at each sorted position."""
+    return S32 if signature.reader.dtype is U32 else S64
+
+
+@dataclass(frozen=True)
+class CombineSegments:
+    """An *item* is a part of the level that the launch makes, or for the owners, a sorted position."""
+
+    signature: Signature
+    role: Literal["first_level", "higher_level", "owners"]
+    at_once: int  # entries whose loads a thread has in flight
+    resident_blocks: int
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building(
+            f"combine_{self.role}", traits, THREADS if traits.kind == "gpu" else 1, self.resident_blocks
+        ) as builder:
+            dtype, width = self.signature.reader.dtype, self.signature.width
+            items, block = ir.parameter("items", dtype), ir.block_index().to(dtype)
+            take_item = self._own if self.role == "owners" else self._make_partial
+            if traits.kind == "gpu":
+                vector, item = ir.digits(block * THREADS + ir.thread_index().to(dtype), "vectors")
+                with ir.when(item < items):
+                    take_item(item, lambda visit: visit(vector * width, width))
+            else:
+                self.signature.read_parameters()
+                ir.parameter("order", POINTER)
+                share = ir.parameter("task_items", dtype)
+                with ir.count(block * share, ir.minimum((block + 1) * share, items)) as item:
+                    take_item(item, self.signature.each_column)
+        return builder.finish()
+
+    def _make_partial(self, part: Value, each_column: Callable[[Visit], None]) -> None:
+        signature, bits = self.signature, ir.parameter("level_bits", part.dtype)
+        first = part << bits
+        key = signature.key(first)
+
+        def visit(column: Value, width: int) -> None:
+            segment = _Segment(signature, key, first, column, width, self.at_once)
+            if self.role == "first_level":
+                segment.take_values(first + PART)
+            else:
+                segment.take_partials(bits - PART_BITS, first + (1 << bits))
+            segment.write_partial(bits, first)
+
+        with ir.when(_has_key(signature, key, first - 1) & (key < ir.parameter("no_key", key.dtype))):
+            each_column(visit)
+
+    def _own(self, first: Value, each_column: Callable[[Visit], None]) -> None:
+        signature = self.signature
+        key, entry = signature.key(first), _entry_at(signature, first)
+        is_owner = ~_has_key(signature, key, first - 1) & (key < ir.parameter("no_key", key.dtype))
+        has_others = _has_key(signature, key, first + 1)
+
+        def write(totals: Callable[[Value, int], list[Value]], column: Value, width: int) -> None:
+            place = signature.place(key, column)
+            place.store(signature.result(place.load(width), totals(column, width)))
+
+        def whole_segment(column: Value, width: int) -> list[Value]:
+            return _Segment(signature, key, first, column, width, self.at_once).take_all()
+
+        with ir.when(is_owner & ~has_others):
+            each_column(partial(write, partial(signature.terms, entry)))
+        with ir.when(is_owner & has_others):
+            each_column(partial(write, whole_segment))
+
+
+def _has_key(signature: Signature, key: Value, position: Value, stop: Value | None = None) -> Value:
+    """False from `stop` on, by default the end. The position before 0 has wrapped round beyond that."""
+    exists = position < (ir.parameter("length", position.dtype) if stop is None else stop)
+    return exists & signature.key(position, exists).equal(key)
+
+
+def _entry_at(signature: Signature, position: Value, mask: Value | None = None) -> Value:
+    return ir.load(ir.parameter("order", POINTER), position, order_type(signature), mask=mask).to(position.dtype)
+
+
+class _Segment:
+    """The totals of some columns over the entries of one key, from a position on."""
+
+    def __init__(self, signature: Signature, key: Value, first: Value, column: Value, width: int, at_once: int) -> None:
+        self._at_once = at_once
+        self._signature, self._key, self._column, self._width = signature, key, column, width
+        self._dtypes, identity = partial_types(signature, ir.traits()), signature.operator.identity
+        self._totals = [ir.Variable(ir.constant(identity(dtype), dtype, width)) for dtype in self._dtypes]
+        self._next, self._end = ir.Variable(first), ir.parameter("length", first.dtype)
+
+    def take_all(self) -> list[Value]:
+        """The rest of the first part, and then at each level the rest of the part above."""
+        self.take_values((self._next.get() | PART - 1) + 1)
+        top = ir.parameter("top_level_bits", self._end.dtype)
+        with ir.count(PART_BITS, top + 1, PART_BITS) as bits:
+            position = self._next.get()
+            ir.leave_if(~_has_key(self._signature, self._key, position))
+            self.take_partials(bits, (position - 1 | (PART << bits) - 1) + 1)
+        return [total.get() for total in self._totals]
+
+    def take_values(self, stop: Value) -> None:
+        def load(positions: Sequence[Value], masks: Sequence[Value | None]) -> list[list[Value]]:
+            signature = self._signature
+            entries = [_entry_at(signature, position, mask) for position, mask in zip(positions, masks)]
+            return [signature.terms(entry, self._column, self._width, mask) for entry, mask in zip(entries, masks)]
+
+        self._take(1, stop, load)
+
+    def take_partials(self, bits: Value, stop: Value) -> None:
+        """Of the level whose parts have `2 ** bits` entries."""
+
+        def load(position: Value, mask: Value | None) -> list[Value]:
+            return [
+                ir.load(pointer, 0, dtype, self._width, alignment=self._alignment(dtype), mask=mask)
+                for pointer, dtype in zip(self._partials(bits, position), self._dtypes)
+            ]
+
+        self._take(1 << bits, stop, lambda positions, masks: list(map(load, positions, masks)))
+
+    def write_partial(self, bits: Value, position: Value) -> None:
+        for pointer, dtype, total in zip(self._partials(bits, position), self._dtypes, self._totals):
+            ir.store(pointer, 0, total.get(), alignment=self._alignment(dtype))
+
+    def _take(self, step: Value | int, stop: Value, load: _Loader) -> None:
+        """Go on to `stop`, or past the segment's end."""
+        signature, stop = self._signature, ir.minimum(stop, self._end)
+        with ir.repeat():
+            first = self._next.get()
+            positions = [first + step * turn for turn in range(self._at_once)]
+            goes_on, *others = (_has_key(signature, self._key, position, stop) for position in positions)
+            ir.leave_if(~goes_on)
+            masks = [None, *others]
+            for mask, terms in zip(masks, load(positions, masks)):
+                for total, term in zip(self._totals, terms):
+                    before = total.get()
+                    after = signature.operator.combine(before, term.to(before.dtype))
+                    total.set(after if mask is None else ir.select(mask, after, before))
+            self._next.set(ir.minimum(first + step * self._at_once, stop))
+
+    def _partials(self, bits: Value, position: Value) -> list[Value]:
+        """The levels' rows lie end to end, from the lowest."""
+        level_start = ir.parameter("level_starts", S64, 64 // PART_BITS, bits.to(U32) // PART_BITS - 1, padded=True)
+        row, columns = level_start + (position >> bits).to(S64), ir.parameter("rows", position.dtype).to(S64)
+        return [
+            ir.advance(ir.parameter(f"partials_{number}", POINTER), row * columns + self._column.to(S64), dtype)
+            for number, dtype in enumerate(self._dtypes)
+        ]
+
+    def _alignment(self, dtype: DType) -> int:
+        return min(self._signature.width * dtype.bytes, VECTOR_BYTES)
+
+
+def plan_segments(
+    signature: Signature, columns: Rows, shared: Arguments, temporaries: Temporaries, traits: Traits
+) -> Schedule:
+    """A launch for each level of partials, from the lowest, and one for the owners."""
+    sizes = [columns.length]
+    while sizes[-1] > PART:
+        sizes.append(ceil_divide(sizes[-1], PART))
+    *starts, rows = accumulate(sizes[1:], initial=0)
+    vectors, shared = columns.count // signature.width, dict(shared)
+    shared.update(level_starts=starts, top_level_bits=(len(starts) * PART_BITS,))
+    shared.update(vectors=ir.pack_radices([vectors], signature.reader.dtype))
+    for number, dtype in enumerate(partial_types(signature, traits)):
+        partials = temporaries.array(dtype, [rows, columns.count], "room for the partials of repeated indices")
+        shared[f"partials_{number}"] = (Address.of(partials),)
+
+    def launch(level: int) -> Launch:
+        at_once = 1 if traits.kind == "cpu" else AT_ONCE if level else OWNERS_AT_ONCE
+        spec = CombineSegments(
+            signature,
+            "owners" if level == 0 else "first_level" if level == 1 else "higher_level",
+            at_once,
+            0 if level else RESIDENT,
+        )
+        items, item_elements = sizes[level], columns.count * (PART if level else 1)
+        task_items = max(_TASK_ELEMENTS // item_elements, 1)
+        blocks = ceil_divide(items * vectors, THREADS) if traits.kind == "gpu" else ceil_divide(items, task_items)
+        own = {"items": (items,), "level_bits": (level * PART_BITS,), "task_items": (task_items,)}
+        return Launch(spec, blocks, {**shared, **own}, work=items * item_elements * 3 * signature.target.dtype.bytes)
+
+    return Schedule(tuple(map(launch, [*range(1, len(sizes)), 0])))

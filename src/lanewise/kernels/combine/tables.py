@@ -1,0 +1,137 @@
+"""Combining many narrow rows into few places on a CPU, where a sort would take ten times as long.
+
+Each task goes through its entries in order, into a table of its own that has a total for every place and column. A
+second launch combines the tables in order, and then with the target. The number of tasks depends on the sizes alone,
+so the number of threads has no say in the bits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from lanewise import ir
+from lanewise.blocks.collectives import SUM
+from lanewise.blocks.cursors import each_vector
+from lanewise.blocks.rows import Arguments, Rows
+from lanewise.core.dtypes import BOOL, POINTER, S64, UNSIGNED, DType
+from lanewise.core.integers import ceil_divide
+from lanewise.core.traits import Traits
+from lanewise.ir import Address, Kernel, Launch, Schedule, Value
+from lanewise.kernels.accumulation import accumulated_steps, accumulator_types
+from lanewise.kernels.combine.operands import Signature, Visit
+from lanewise.kernels.temporaries import Temporaries
+
+_MOST_COLUMNS = 16
+_MOST_PLACES_PER_ENTRY = 4
+_MOST_TABLES = 16
+_LEAST_ENTRIES_PER_PLACE = 8  # in each of several tables
+_TASK_ELEMENTS = 1 << 15
+
+
+def suits_tables(columns: Rows, places: int, traits: Traits) -> bool:
+    return traits.kind == "cpu" and columns.count <= _MOST_COLUMNS and places <= _MOST_PLACES_PER_ENTRY * columns.length
+
+
+def plan_tables(
+    signature: Signature, columns: Rows, places: int, shared: Arguments, temporaries: Temporaries, traits: Traits
+) -> Schedule:
+    """A table has one more place, for the entries that name none."""
+    entries, is_single = columns.length, columns.count == 1
+    count = max(min(_MOST_TABLES, columns.size // _TASK_ELEMENTS, entries // (_LEAST_ENTRIES_PER_PLACE * places)), 1)
+    task_places, arguments = _TASK_ELEMENTS // (count * columns.count), dict(shared)
+    arguments.update(table_count=(count,), task_entries=(ceil_divide(entries, count),), task_places=(task_places,))
+    for number, dtype in enumerate(_total_types(signature, traits)):
+        tables = temporaries.array(dtype, [count, places + 1, columns.count], "totals for each place")
+        arguments[f"tables_{number}"] = (Address.of(tables),)
+    filling = Launch(FillTables(signature, is_single), count, arguments, work=columns.size * 16)
+    merging = MergeTables(signature, is_single), ceil_divide(places, task_places)
+    return Schedule((filling, Launch(*merging, arguments, work=count * places * columns.count * 16)))
+
+
+def _total_types(signature: Signature, traits: Traits) -> list[DType]:
+    typed = signature.typed
+    if signature.operator is SUM:
+        return accumulator_types(typed, traits)
+    return [typed.statistic_type(place) for place in accumulated_steps(typed)]
+
+
+class _Tables:
+    def __init__(self, signature: Signature, is_single: bool) -> None:
+        signature.read_parameters()
+        self._signature, self._is_single, dtype = signature, is_single, signature.reader.dtype
+        self.dtypes, self.places = _total_types(signature, ir.traits()), ir.parameter("no_key", dtype)
+        self._pointers = [ir.parameter(f"tables_{number}", POINTER) for number in range(len(self.dtypes))]
+        self._columns = ir.constant(1, S64) if is_single else ir.parameter("rows", dtype).to(S64)
+        self.size = (self.places.to(S64) + 1) * self._columns
+
+    def each_column(self, visit: Visit) -> None:
+        if self._is_single:
+            visit(ir.constant(0, self.places.dtype), 1)
+        else:
+            self._signature.each_column(visit)
+
+    def totals(self, table: Value, key: Value, column: Value) -> list[tuple[Value, DType]]:
+        offset = table.to(S64) * self.size + key.to(S64) * self._columns + column.to(S64)
+        return [(ir.advance(pointer, offset, dtype), dtype) for pointer, dtype in zip(self._pointers, self.dtypes)]
+
+    def nothing(self, dtype: DType, width: int) -> Value:
+        """A total that changes no target: -0.0 for a sum of floats."""
+        operator = self._signature.operator
+        return ir.constant(-0.0 if operator is SUM and dtype.is_float else operator.identity(dtype), dtype, width)
+
+
+@dataclass(frozen=True)
+class FillTables:
+    signature: Signature
+    is_single: bool  # there is one column
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("combine_into_tables", traits) as builder:
+            signature, dtype = self.signature, self.signature.reader.dtype
+            tables, task, zero = _Tables(signature, self.is_single), ir.block_index().to(dtype), ir.constant(0, dtype)
+
+            def clear(first: Value, width: int) -> None:
+                for pointer, own in tables.totals(task, zero, first):
+                    ir.store(pointer, 0, tables.nothing(own, width))
+
+            def add(entry: Value, key: Value, column: Value, width: int) -> None:
+                for (pointer, own), term in zip(
+                    tables.totals(task, key, column), signature.terms(entry, column, width)
+                ):
+                    ir.store(pointer, 0, signature.operator.combine(ir.load(pointer, 0, own, width), term.to(own)))
+
+            each_vector(tables.size, (8, 1), clear)
+            share = ir.parameter("task_entries", dtype)
+            with ir.count(task * share, ir.minimum((task + 1) * share, ir.parameter("length", dtype))) as entry:
+                tables.each_column(partial(add, entry, signature.key(entry)))
+        return builder.finish()
+
+
+@dataclass(frozen=True)
+class MergeTables:
+    signature: Signature
+    is_single: bool
+
+    def build(self, traits: Traits) -> Kernel:
+        with ir.building("combine_tables", traits) as builder:
+            dtype, tables = self.signature.reader.dtype, _Tables(self.signature, self.is_single)
+            task, share = ir.block_index().to(dtype), ir.parameter("task_places", dtype)
+            count = ir.parameter("table_count", dtype)
+            with ir.count(task * share, ir.minimum((task + 1) * share, tables.places)) as key:
+                tables.each_column(partial(self._merge, tables, count, key))
+        return builder.finish()
+
+    def _merge(self, tables: _Tables, count: Value, key: Value, column: Value, width: int) -> None:
+        signature = self.signature
+        variables = [ir.Variable(tables.nothing(dtype, width)) for dtype in tables.dtypes]
+        with ir.count(0, count) as table:
+            for total, (pointer, dtype) in zip(variables, tables.totals(table, key, column)):
+                total.set(signature.operator.combine(total.get(), ir.load(pointer, 0, dtype, width)))
+        place, totals = signature.place(key, column), [total.get() for total in variables]
+        held, is_unchanged = place.load(width), ir.constant(1, BOOL, width)
+        # A place that no entry names keeps its bits, which a round trip through the formula's type might not.
+        for total in totals:
+            bits = UNSIGNED[total.dtype.bits]
+            is_unchanged &= total.bits_as(bits).equal(tables.nothing(total.dtype, width).bits_as(bits))
+        place.store(ir.select(is_unchanged, held, signature.result(held, totals)))

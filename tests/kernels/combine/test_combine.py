@@ -1,0 +1,144 @@
+"""`put(reduce=)` against NumPy's `ufunc.at`."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lanewise as lw
+from tests.support.marks import large_on_opencl
+from tests.support.schedules import Guarded
+
+UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+QUICK = ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def whole_numbers(shape, dtype=np.float32, seed=1):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(seed).integers(-3, 5, shape).astype(dtype)
+
+
+def check(target, indices, values, axis, reduce):
+    wanted = target.copy()
+    UFUNCS[reduce].at(wanted, (slice(None),) * axis + (indices,), values)
+    assert lw.put(target, indices, values, axis, reduce=reduce) is target
+    np.testing.assert_array_equal(target, wanted)
+
+
+@pytest.mark.parametrize("name", QUICK)
+@settings(max_examples=15)
+@given(st.data())
+def test_any_view_and_type(name, data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 5, 8, 41]), min_size=1, max_size=3))
+    axis, dtype = data.draw(st.integers(0, len(shape) - 1)), data.draw(st.sampled_from(["f4", "f8", "i4", "i8"]))
+    index_shape = data.draw(st.sampled_from([(), (1,), (7,), (3, 30)]))
+    indices = np.random.default_rng(0).integers(-shape[axis], shape[axis], index_shape, np.int16)
+    full = (*shape[:axis], *index_shape, *shape[axis + 1 :])
+    values = whole_numbers([extent if data.draw(st.integers(0, 4)) else 1 for extent in full], dtype)
+    guarded = Guarded(shape, dtype, data.draw(st.sampled_from([0, 8])))
+    guarded.array[...] = whole_numbers(shape, dtype, 2)
+    target = np.flip(guarded.array) if data.draw(st.booleans()) else guarded.array
+    with lw.use(name):
+        check(
+            target, indices, values.copy(data.draw(st.sampled_from("CF"))), axis, data.draw(st.sampled_from([*UFUNCS]))
+        )
+    guarded.checked()
+
+
+@pytest.mark.parametrize("name", QUICK)
+@pytest.mark.parametrize("width", [1, 44])
+def test_segments_that_start_and_end_on_every_level(name, width):
+    lengths = [1, 30, 1, 32, 33, 927, 1024, 1, 2100, 31, 64]
+    indices = np.random.default_rng(0).permutation(np.repeat(np.arange(len(lengths)), lengths))
+    with lw.use(name):
+        check(whole_numbers((13, width)), indices, whole_numbers((indices.size, width), seed=2), 0, "sum")
+        check(whole_numbers((13, width)), indices * 0 + 4, whole_numbers((indices.size, width), seed=2), 0, "sum")
+
+
+def test_a_histogram(device):
+    indices, counts = np.minimum(np.random.default_rng(0).zipf(1.3, 200), 299), np.zeros(300, np.int64)
+    np.testing.assert_array_equal(lw.put(counts, indices, 1, reduce="sum"), np.bincount(indices, minlength=300))
+
+
+@large_on_opencl
+def test_sixteen_bits_are_rounded_once(device):
+    target = np.ones((2, 8), ml_dtypes.bfloat16)
+    lw.put(target, np.ones(511, int), np.ones((511, 8), ml_dtypes.bfloat16), reduce="sum")
+    np.testing.assert_array_equal(target.astype(int), [[1] * 8, [512] * 8])
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("width", [1, 40])
+def test_sums_are_accurate_and_have_the_same_bits_every_time(name, width):
+    random = np.random.default_rng(0)
+    indices, values = np.minimum(random.zipf(1.2, 50_000), 99), random.random((50_000, width), np.float32)
+    wanted = np.zeros((100, width))
+    np.add.at(wanted, indices, values)
+    with lw.use(name):
+        found = lw.put(np.zeros((100, width), np.float32), indices, values, reduce="sum")
+        np.testing.assert_array_max_ulp(found, wanted.astype(np.float32), 1)
+        values = random.normal(size=values.shape)  # in f64 a change of order shows
+        first, *others = (lw.put(np.zeros((100, width)), indices, values, reduce="sum") for _ in range(10))
+    assert all(np.array_equal(first, other) for other in others)
+
+
+@large_on_opencl
+def test_a_masked_index_is_skipped_and_other_places_keep_their_bits(device):
+    guarded = Guarded((4, 3), np.float32)
+    guarded.array[...] = -0.0
+    lw.put(guarded.array, [3, -1, 4, 3, 1 << 40, -(1 << 40)], 2.0, masked=True, reduce="sum")
+    assert guarded.checked().tobytes() == np.array([[-0.0] * 3] * 3 + [[4] * 3], np.float32).tobytes()
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_extremes(name):
+    most, least = np.iinfo(np.int64).max, np.iinfo(np.int64).min
+    with lw.use(name):
+        sums = lw.put(np.array([1, -5]), [0, 0, 0, 1], np.array([most, most, least, least]), reduce="sum")
+        greatest = lw.put(np.array([0, np.nan, 0, -np.inf]), [0, 0, 1, 2], np.array([np.nan, 1, 1, -2]), reduce="max")
+        narrow = lw.put(np.int8([100, 100]), [0, 0, 1], np.int8([100, -90, 100]), reduce="sum")
+    assert sums.tolist() == [most, least] and narrow.tolist() == [110, 127]
+    np.testing.assert_array_equal(greatest, [np.nan, np.nan, 0, -np.inf])
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_flattened_axes_and_indexed_values(name):
+    target, values = np.zeros((3, 5, 4), np.float32), whole_numbers((6, 4))
+    wanted = np.zeros((12, 4), np.float32)
+    np.add.at(wanted, [11, 2, 11], values[[5, 0, 3]])
+    with lw.use(name):
+        lw.put(target[:, :4], [11, 2, 11], lw.at(values, [5, 0, 3]), (0, 1), reduce="sum")
+    np.testing.assert_array_equal(target, np.pad(wanted.reshape(3, 4, 4), ((0, 0), (0, 1), (0, 0))))
+
+
+def test_nothing_to_put():
+    assert lw.put(np.ones((2, 3)), [], np.ones((0, 3)), reduce="sum").sum() == 6
+    assert lw.put(np.ones((0, 3)), [4], 1.0, masked=True, reduce="max").shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("target", "indices", "reduce", "error"),
+    [
+        (np.ones(3), [0], "mean", lw.ArgumentError),
+        (np.ones(3), [0], ["sum"], lw.ArrayError),
+        (np.ones(3, np.complex64), [0], "sum", lw.DTypeError),
+        (np.ones(3), [0, 3], "sum", IndexError),
+    ],
+)
+def test_bad_input_is_refused_before_any_write(target, indices, reduce, error):
+    with pytest.raises(error):
+        lw.put(target, indices, 1, reduce=reduce)
+    assert (target == 1).all()
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31_with_int32_indices_in_a_cuda_graph():
+    torch = pytest.importorskip("torch")
+    target = torch.zeros((1 << 19) + 2, 4096, dtype=torch.int8, device="cuda")
+    indices = torch.tensor([-1, 3, (1 << 19) + 1, 1 << 20], dtype=torch.int32, device="cuda")  # the last names nothing
+    lw.put(target, indices, 1, reduce="sum")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        lw.put(target, indices, 1, reduce="sum")
+    graph.replay()
+    assert lw.sum(target).item() == 6 * 4096 and (target[-1] == 4).all() and (target[3] == 2).all()
