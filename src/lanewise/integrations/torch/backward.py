@@ -18,6 +18,7 @@ from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
 from lanewise.formula.tracing import Formula
 from lanewise.integrations.torch.encoding import lanewise
+from lanewise.integrations.torch.indexed import IndexedRead
 from lanewise.problem import Input, Joined, Output, Permuted, Problem, Scalar, Selected, Split, Store, Term, views_of
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
@@ -31,6 +32,23 @@ class Backward(NamedTuple):
 
 
 def backward_of(problem: Problem, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Backward:
+    """To the rules below, an indexed input is the tensor that it stands for."""
+    reads = {view.slot: IndexedRead(view, tensors) for view in problem.indexed_inputs}
+    rule = _rule_of(problem, [reads.get(slot, tensor) for slot, tensor in enumerate(tensors)], numbers)
+    if not reads:
+        return rule
+    views = [given for given in problem.inputs if isinstance(given, View) and given.lookup]
+    operands = {view.slot for view in views if not _grouped_axes(reads[view.slot].shape, view.shape)}
+
+    def run(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+        values = {slot: read.value(saved, slot in operands) for slot, read in reads.items() if slot in rule.saved}
+        found = rule.run(saved | values, grads)
+        return {slot: reads[slot].adjoint(grad, saved) if slot in reads else grad for slot, grad in found.items()}
+
+    return Backward([*rule.saved, *[read.indices_slot for read in reads.values()]], run)
+
+
+def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead], numbers: Sequence[Any]) -> Backward:
     output = problem.outputs[0]
     if isinstance(output, Selected):
         return _of_selection(output, tensors[0].shape)
@@ -65,7 +83,7 @@ def derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] |
 
 
 class _OfFormula:
-    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead], numbers: Sequence[Any]) -> None:
         self._problem, self._numbers = problem, numbers
         self._targets = {slot: (x.shape, x.dtype) for slot, x in enumerate(tensors) if x.requires_grad}
         slots = [[view.slot for view in views_of(given)] for given in problem.inputs]
@@ -113,7 +131,8 @@ class _OfFormula:
             join = lanewise.stack if given.is_stack else lanewise.concat
             return join([saved[piece.slot] for piece in given.pieces], given.axis, scales=scales, dtype=dtype)
         assert isinstance(given, View)
-        return _shared(saved[given.slot], given.shape)
+        value = saved[given.slot]
+        return _shared(value, given.shape) if isinstance(value, torch.Tensor) else value
 
     def _scale(self, scale: Term | None, saved: Tensors) -> Any:
         """Of a joined piece."""

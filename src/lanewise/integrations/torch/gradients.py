@@ -60,8 +60,6 @@ def check(prepared: Prepared) -> bool:
         return False
     if prepared.problem.is_quantised or Scales in map(type, prepared.problem.inputs):
         raise ArgumentError(f"quantising has no gradient, but a tensor needs one{remedy}")
-    if prepared.problem.is_indexed:
-        raise ArgumentError(f"an indexed operand has no gradient, but a tensor needs one{remedy}")
     if any(result.view.strides is None or result.view.dtype.bits < 8 for result in floats):
         raise ArgumentError(f"an lw.Tensor cannot carry a gradient, but an operand needs one{remedy}")
     for argument in prepared.arguments:
