@@ -178,7 +178,7 @@ class _Tile:
                 self._buffer(access)[0].fill()
 
     def prefetch_later_tile(self) -> None:
-        """A tile waits for the slowest load of all before it. Loads from L2 are even, and memory stays busy meanwhile."""
+        """A tile waits for the slowest load of all before it. Loads from L2 are even, and memory stays busy."""
         signature, size = self._spec.signature, self._spec.threads * self._spec.run
         ahead = ir.parameter("blocks_ahead", U32)
         order, row = ir.digits(ir.block_index() + ahead, "tile_order")
