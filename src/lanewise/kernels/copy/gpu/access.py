@@ -141,7 +141,10 @@ class Vector:
         if access.pattern in ("broadcast", "scattered"):
             width = self.width if access.pattern == "scattered" else 1
             return self._index(access, width, is_contiguous=False)[:: access.repeat].to(dtype)
-        return self._index(access, 1, is_contiguous=True).to(dtype) + ir.vector(range(self.width), dtype)
+        first = self._index(access, 1, is_contiguous=True).to(dtype)
+        if access.pattern == "aligned":
+            first &= -self.width  # which changes nothing, but tells the compiler that it starts a Philox block
+        return first + ir.vector(range(self.width), dtype)
 
     def _read_elements(self, access: Access, bits: int, mask: Value | None) -> Value:
         width = self.width if access.pattern == "scattered" else 1

@@ -75,7 +75,7 @@ class _Tiler:
         width = width or self._width(self._contiguous)
         unroll = turns = self._unroll(width)
         if self._share < threads * width * unroll or (not self._problem.among and self._is_plain(width)):
-            unroll = turns = 1
+            unroll = turns = unroll if self._is_short_of_instructions(width) else 1
         elif width > 1 and len(self._contiguous) > 1 and space.modes[0].extent >= tuning.LONG_RUN_VECTORS * width:
             # Realigning several inputs at once takes many registers: on an H200, 1.35 x a copy unrolled, and 0.96 not.
             unroll, turns = 1, 2
@@ -159,6 +159,12 @@ class _Tiler:
         if min(len(self._problem.outputs), len(self._contiguous)) >= tuning.UNROLL:
             return 1  # so many vectors are in flight already. Four rows of dropout take 156 registers unrolled
         return tuning.UNROLL * (2 if width == 1 else 1)
+
+    def _is_short_of_instructions(self, width: int) -> bool:
+        """Whether a thread should share the work of finding its place among several vectors, even in a plain map."""
+        is_heavy = tuning.HEAVY_BYTE_COST * sum(self._bits) / 8 <= self._problem.computation.cost < tuning.LONG_COST
+        # Large tiles need many waves of them to keep the processors evenly busy, and vectors of bytes were not timed.
+        return is_heavy and 1 < width <= 8 and self._share >= 4 * self._threads * width * tuning.UNROLL
 
     def _is_box(self, staged: Sequence[int]) -> bool:
         """A staged output is copied out as a box, so the tile must be computed as one."""

@@ -4,6 +4,10 @@ THREADS = 256  # 128 and 512 are within 2 % on large problems
 CONVERTING_THREADS = 128  # a staged tile that changes width has few vectors; on an H200, 1.11 against 1.28
 PLAIN_THREADS = 512  # where a thread has little to decode: 1 to 2 % faster. With more, up to 29 % slower
 UNROLL = 4  # vectors that a thread loads before it uses one; a broadcast of rank 5 takes 1.29 with 1, else 1.07
+# A plain map is unrolled too if its formula costs this much for each byte moved. On an H200, in bf16: tanh takes 1.05
+# unrolled and 1.14 not, sin 1.33 and 1.58, and dropout with a seed for each row 1.18 and 1.33; silu 1.02 and 1.00.
+HEAVY_BYTE_COST = 5
+LONG_COST = 60  # from here on it only costs compile time: pow takes 2.17 and 2.16
 BLOCKS_PER_PROCESSOR = 4  # small problems take smaller tiles, to reach this many
 # From so many bytes a processor, wide elements that are staged or gathered take twice the blocks, or a last wave of
 # large tiles would leave processors idle: five rows of s32 in 14 MB transpose in 0.61 of torch's time, not 0.84.
