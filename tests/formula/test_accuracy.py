@@ -74,7 +74,7 @@ def edges(dtype):
 @np.errstate(all="ignore")
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_angles_and_hyperbolas_have_the_edge_cases_of_c(device, dtype):
-    names, x = ("tan", "asin", "acos", "atan", "sinh", "cosh", "erfinv"), edges(dtype)
+    names, x = ("sin", "tan", "asin", "acos", "atan", "sinh", "cosh", "erfinv"), edges(dtype)
     for name, found in zip(names, lw.fuse(lambda x: tuple(getattr(lw.math, name)(x) for name in names))(x)):
         check_edges(found, FUNCTIONS[name].exact(x.astype(np.longdouble)).astype(dtype))
 

@@ -83,6 +83,18 @@ def test_a_long_mask_does_not_depend_on_alignment(device):
         assert np.array_equal(dropout(ones[start:][:size], SEED, out=np.empty_like(ones)[start:][:size]), first)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_mask_goes_on_past_two_to_the_32(device):
+    torch = pytest.importorskip("torch")
+    size = (1 << 32) + 1001
+    mask = torch.ones(size, dtype=torch.uint8, device=device)
+    dropout(mask, SEED, out=mask)
+    for start in (0, (1 << 31) - 1000, size - 2000):
+        expected = reference.uniform(SEED, start + positions(2000)) >= 0.25
+        np.testing.assert_array_equal(mask[start : start + 2000].cpu(), expected)
+
+
 @large_on_opencl
 @pytest.mark.parametrize("shape", [(37, 3), (9, 131), (5, 4099), (3, 20, 33)])
 def test_numbers_do_not_depend_on_the_layout(device, shape):

@@ -153,7 +153,7 @@ def test_native_conversions(target, width):
 def test_fast_functions_are_close(target):
     if not target.traits.fast_functions:
         pytest.skip("the device has none")
-    exact = {"exp2": np.exp2, "log2": np.log2, "reciprocal": np.reciprocal}
+    exact = {"exp2": np.exp2, "log2": np.log2, "reciprocal": np.reciprocal, "rsqrt": lambda x: x**-0.5}
     x, output = np.linspace(2, 90, 256, dtype=np.float32), Guarded((len(exact), 256), np.float32)
 
     def body(source, destination):

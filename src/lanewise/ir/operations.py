@@ -54,7 +54,7 @@ def floor(x: Value) -> Value:
     return elementwise("floor", x)
 
 
-def approximate(function: Literal["exp2", "log2", "reciprocal"], x: Value) -> Value:
+def approximate(function: Literal["exp2", "log2", "reciprocal", "rsqrt"], x: Value) -> Value:
     """A GPU's special function of f32: within 2 ulp (log2: 2^-22 near 1), with subnormals in and out taken as 0."""
     assert x.dtype is F32 and traits().fast_functions
     return elementwise("approximate", x, attribute=function)

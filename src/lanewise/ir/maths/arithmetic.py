@@ -10,7 +10,7 @@ from lanewise import ir
 from lanewise.core.dtypes import F32
 from lanewise.core.integers import ceil_divide
 from lanewise.ir import Operand, Value
-from lanewise.ir.conversion import nearest_f32
+from lanewise.ir.conversion import FLOAT_FORMATS, nearest_f32
 
 Choice = TypeVar("Choice")
 
@@ -41,7 +41,8 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 def anywhere(conditions: Value) -> Value:
     """Whether any element of a vector of bools is true."""
-    while conditions.width > 32:
+    # A GPU's comparisons take in an earlier truth for nothing, while a CPU has one instruction for a mask.
+    while conditions.width > (32 if ir.traits().kind == "cpu" else 1):
         half = ceil_divide(conditions.width, 2)
         conditions = conditions[:half] | conditions[-half:]
     return conditions if conditions.width == 1 else ir.mask_bits(conditions).differs(0)
@@ -58,17 +59,24 @@ def flip_sign(x: Value, sign: Value) -> Value:
     return (x.bits_as(raw) ^ sign.bits_as(raw) & 1 << x.dtype.bits - 1).bits_as(x.dtype)
 
 
+def quick_sqrt(x: Value) -> Value:
+    """Barely over half an ulp off, for a finite x that is 0 or above 2^-100. A GPU needs no branch for those."""
+    if not is_fast(x):
+        return ir.sqrt(x)
+    inverse = ir.approximate("rsqrt", x + 2.0**-126)  # which keeps that of 0 finite
+    root = x * inverse
+    return ir.fma(ir.fma(-root, root, x), inverse * 0.5, root)
+
+
 def hypot(a: Value, b: Value) -> Value:
-    """Both sides are scaled by a power of two where their squares would overflow or lose digits."""
+    """Both sides are measured in a power of two near the larger, so that no square overflows or loses digits."""
+    (mantissa_bits, bias, _), raw = FLOAT_FORMATS[a.dtype], a.dtype.raw
     large, small = ir.maximum(abs(a), abs(b)), ir.minimum(abs(a), abs(b))
-    limit = by_precision(a, 2.0**50, 2.0**400)
-    scale, inverse = (
-        ir.select(large > limit, factor, ir.select(large < 1 / limit, 1 / factor, 1.0, a.dtype))
-        for factor in (limit**-2, limit**2)
-    )
-    is_infinite = abs(a).equal(math.inf) | abs(b).equal(math.inf)  # which C ranks above NaN
-    large, small = large * scale, small * scale
-    return ir.select(is_infinite, math.inf, ir.sqrt(ir.fma(large, large, small * small)) * inverse)
+    unit = clamp(large, 2.0 ** (1 - bias), 2.0 ** (bias - 1)).bits_as(raw) & -1 << mantissa_bits
+    per_unit = ((2 * bias << mantissa_bits) - unit).bits_as(a.dtype)
+    large, small = large * per_unit, small * per_unit
+    length = quick_sqrt(ir.fma(large, large, small * small)) * unit.bits_as(a.dtype)
+    return ir.select(abs(a).equal(math.inf) | abs(b).equal(math.inf), math.inf, length)  # C ranks it above NaN
 
 
 def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:

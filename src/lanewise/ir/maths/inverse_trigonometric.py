@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from lanewise import ir
 from lanewise.core.dtypes import SIGNED
 from lanewise.ir import Value
-from lanewise.ir.maths.arithmetic import by_precision, copy_sign, polynomial, quotient
+from lanewise.ir.maths.arithmetic import by_precision, copy_sign, polynomial, quick_sqrt, quotient
 from lanewise.ir.maths.coefficients import ARCSINE_F32, ARCSINE_F64, ARCTANGENT_F32, ARCTANGENT_F64
 
 
@@ -19,7 +19,7 @@ def _odd_series(x: Value, square: Value, tail: Sequence[float]) -> Value:
 def _reflected_arcsine(x: Value) -> tuple[Value, Value]:
     """Whether |x| exceeds 1/2, and an angle: if so acos(|x|) / 2 = asin(sqrt((1 - |x|) / 2)), else asin(|x|)."""
     is_far, far_square = abs(x) > 0.5, ir.fma(abs(x), -0.5, 0.5)
-    sine, square = ir.select(is_far, ir.sqrt(far_square), abs(x)), ir.select(is_far, far_square, x * x)
+    sine, square = ir.select(is_far, quick_sqrt(far_square), abs(x)), ir.select(is_far, far_square, x * x)
     return is_far, _odd_series(sine, square, by_precision(x, ARCSINE_F32, ARCSINE_F64))
 
 

@@ -86,7 +86,7 @@ def _sine(x: Value, quarter_turns: int) -> Value:
 
 
 def sin(x: Value) -> Value:
-    return _sine(x, 0)
+    return flip_sign(_sine(abs(x), 0), x)  # which keeps the sign of a zero
 
 
 def cos(x: Value) -> Value:

@@ -35,7 +35,7 @@ _CONVERSIONS_SINCE = {75: (S8, U8, S16, U16, S32, U32), 80: (F16, BF16), 89: (F8
 _FP8 = {F8_E4M3: "e4m3x2", F8_E5M2: "e5m2x2"}
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _ATOMICS = {"add": "add.u", "minimum": "min.", "maximum": "max.", "or": "or.b", "exchange": "exch.b"}
-_FAST_FUNCTIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp"}
+_FAST_FUNCTIONS = {"exp2": "ex2", "log2": "lg2", "reciprocal": "rcp", "rsqrt": "rsqrt"}
 _SPELLINGS = {
     "address_bits": "(u32){0}",
     "warp_barrier": 'asm volatile("bar.warp.sync -1;" ::: "memory")',

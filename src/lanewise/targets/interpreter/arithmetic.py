@@ -103,7 +103,12 @@ def _fma(a: Array, b: Array, c: Array) -> Any:
     return result
 
 
-_EXACT: dict[str, Function] = {"exp2": np.exp2, "log2": np.log2, "reciprocal": np.reciprocal}
+_EXACT: dict[str, Function] = {
+    "exp2": np.exp2,
+    "log2": np.log2,
+    "reciprocal": np.reciprocal,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
 
 
 def _flush(x: Array) -> Any:
