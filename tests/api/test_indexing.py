@@ -177,6 +177,10 @@ def test_empty_arrays(quick_device):
     assert_array_equal(lw.take(whole((0, 3)), [0, 1], masked=True, fill=4), np.full((2, 3), 4))
     assert_array_equal(lw.take(whole((3, 0)), [0, 1], 1, masked=True, fill=4), np.full((3, 2), 4))
     assert lw.put(whole((0, 3)), [0], 1, masked=True).shape == (0, 3)
+    q, expected = lw.quantize(whole((3, 0)), "fp8_row"), lw.quantize(whole((3, 0)), "fp8_row").scales
+    q.scales[:] = expected[1] = 5
+    lw.quantize(whole((2, 0)), "fp8_row", out=lw.Quantized(lw.at(q.data, [0, 2]), lw.at(q.scales, [0, 2]), "fp8_row"))
+    assert_array_equal(q.scales, expected)
     with pytest.raises(IndexError):
         lw.take(whole((0, 3)), [0])
 
@@ -302,6 +306,10 @@ def test_reductions_read_and_write_by_indices(quick_device):
     totals = np.zeros(5, np.float32)
     lw.max(x[:2], 1, out=lw.at(totals, [4, 1]))
     assert_array_equal(totals, [0, x[1].max(), 0, 0, x[0].max()])
+    lw.sum(x[:2, :1], 1, out=lw.at(totals, [0, 2]))
+    assert_array_equal(totals[[0, 2]], x[:2, 0])
+    row_sums = lw.fuse(lambda x: lw.math.row_sum(x))(lw.at(np.asfortranarray(x), i))
+    assert_array_equal(row_sums[..., 0], x[i].sum(-1))
 
 
 def test_foreach_takes_indexed_arrays(quick_device):

@@ -48,9 +48,11 @@ def plan_rows(problem: Problem, traits: Traits) -> Schedule:
 
 
 def _plan_any_copy(source: View, target: View, traits: Traits) -> Schedule:
-    if source.lookup or target.lookup:
-        return plan_rows(copying(source, target), traits)
-    return plan_copy(source, target, traits)
+    if not (source.lookup or target.lookup):
+        return plan_copy(source, target, traits)
+    if source.dtype is target.dtype:  # a move is typed by its width alone, and the views must agree with that
+        source, target = as_bits(source), as_bits(target)
+    return plan_rows(copying(source, target), traits)
 
 
 def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
@@ -59,7 +61,7 @@ def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
     temporaries = Temporaries(_plan_any_copy, traits)
     for level, table in enumerate(store.tables):
         if table.view.lookup:
-            targets[level] = temporaries.stand_in_for(as_bits(table.indexed), "scales")._replace(dtype=table.view.dtype)
+            targets[level] = temporaries.stand_in_for(table.indexed, "scales")
     fills = [Map(EmptyScale(store.recipe, level > 0), (), (view,)) for level, view in enumerate(targets)]
     return temporaries.around(Schedule.chain([plan_map(fill, traits) for fill in fills]))
 
