@@ -261,3 +261,17 @@ def test_columns_of_short_rows(model, shape):
     np.testing.assert_array_equal(doubled, 2 * x)
     np.testing.assert_allclose(mean, NUMPY.mean(x.astype(np.float64), axis), rtol=1e-6)
     np.testing.assert_array_equal(least, NUMPY.min(2 * x, axes))
+
+
+@pytest.mark.parametrize("model", ["interpreter", "interpreter:portable"])
+@pytest.mark.parametrize("shape", [(70, 40), (9, 4000)])
+@pytest.mark.parametrize("dtype", [np.int8, np.float64])
+def test_many_wide_totals_fit_shared_memory(model, shape, dtype):
+    def formula(m, x):
+        return x - m.max(x, 1), *[m.sum(x + k, 0) for k in range(8)], m.argmax(x, 0)
+
+    x = np.random.default_rng(0).integers(0, 100, shape).astype(dtype)
+    with lw.use(model):
+        results = lw.fuse(lambda x: formula(lw.math, x))(x, dtype=np.int64)
+    for found, wanted in zip(results, formula(NUMPY, x.astype(np.int64)), strict=True):
+        np.testing.assert_array_equal(found, wanted)

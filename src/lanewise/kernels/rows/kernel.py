@@ -81,7 +81,6 @@ class Body:
         else:
             self._write()
         if writes := self._reduced_writes("loop"):
-            ir.barrier()  # a result may be an input that other threads were still reading
             evaluation = TileEvaluation(Tile(spec, self._first), self._reducers, steps=[each.step for each in writes])
             evaluation.reduce(self._held)
             for write in writes:

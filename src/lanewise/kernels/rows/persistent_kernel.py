@@ -69,7 +69,7 @@ class _PersistentBody(Body):
                 size = WIDEST_CPU_PANEL * dtype.bytes + 5 * CPU_LINE_BYTES  # so that they fall in different cache sets
                 self._rows_of_totals[index] = [ir.shared_memory(size) for _ in range(1 + is_compensated)]
             else:
-                earlier = InMemory.of_thread(dtype, width, spec.shape.threads) if is_compensated else None
+                earlier = self._seldom_used(index) if is_compensated else None
                 self._of_columns[index] = RunningTotal(reduction, ir.Variable(self._identity(index)), earlier)
 
     def emit(self) -> None:
@@ -96,7 +96,6 @@ class _PersistentBody(Body):
             if current_builder().shared_bytes > shared_bytes:
                 ir.barrier()  # the next tile uses the same shared memory
         self._first, self._held = top, {}
-        ir.barrier()  # a result may be an input that other threads were still reading
         place = part.to(self._spec.index_type), panel.to(self._spec.index_type)
         if self._of_columns or self._rows_of_totals:
             self._each_tile_of_totals(lambda tile: self._store_columns(tile, place))
@@ -104,6 +103,17 @@ class _PersistentBody(Body):
             totals = {index: total.result() for index, total in self._of_panels.items()}
             self._store_totals(Tile(self._spec, top), totals, place)
         self._clear_padding()
+
+    def _seldom_used(self, index: int) -> InMemory | ir.Variable:
+        """A variable in shared memory, so long as that leaves room for the reductions and for other blocks."""
+        dtype, width, threads = (
+            self._spec.reductions[index].dtype,
+            self._reducers[index].width,
+            self._spec.shape.threads,
+        )
+        if current_builder().shared_bytes + threads * width * dtype.bytes > ir.traits().shared_bytes // 3:
+            return ir.Variable(self._identity(index))
+        return InMemory.of_thread(dtype, width, threads)
 
     def _preload(self, number: Value) -> list[Value]:
         """As words, since a compiler would give each narrow element of a variable a register."""

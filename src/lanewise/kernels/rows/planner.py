@@ -97,8 +97,7 @@ class _Planner:
         self._plan(problem, {})
 
     def plan_maps(self, problem: Subproblem) -> None:
-        """The largest results first, since a smaller one may overwrite an input of theirs."""
-        for axes in sorted(dict.fromkeys(output.axes for output in problem.outputs), key=len):
+        for axes in dict.fromkeys(output.axes for output in problem.outputs):
             own = simplified(restricted(problem, [output for output in problem.outputs if output.axes == axes]))
             views = tuple([output.view for output in own.outputs])
             if any(view.lookup for view in (*own.inputs, *views)):

@@ -149,7 +149,10 @@ class Reducer:
             return self._by_cell(block_reduce(own, operator, self._across * self._down, self._allocate))
         if self._down * pitch <= ir.traits().warp_size:
             return self._by_cell(warp_reduce(warp_reduce(own, operator, self._across), operator, self._down, pitch))
-        return self._by_cell(self._reduce_scatter(own, lambda total, *_: [total])[0])
+        # Two buffers take turns, and together get half of the shared memory.
+        most = max(1, ceil_power_of_two(ir.traits().shared_bytes) // 4 // (self._shape.threads * own.dtype.bytes))
+        pieces = [own[first : first + most] for first in range(0, own.width, most)]
+        return self._by_cell(ir.join([self._reduce_scatter(piece, lambda total, *_: [total])[0] for piece in pieces]))
 
     def finished_once(self, tile: Tile, own: Value, finish: Finish) -> list[Fragment]:
         """What `finish`, which one thread runs for each group, makes of its result as f32: at most two f32."""

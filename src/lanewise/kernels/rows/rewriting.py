@@ -5,11 +5,13 @@ Axes are negative, as a formula's are, and keep their places: one that is no lon
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import permutations
 from math import prod
 from types import MappingProxyType
+from typing import TypeAlias
 
+from lanewise.blocks.scratch import Scratch
 from lanewise.core.dtypes import BOOL, F32, S32, DType
 from lanewise.core.view import View
 from lanewise.formula.lowering import INTEGERS, TRUTHS, kind_of_step
@@ -18,6 +20,22 @@ from lanewise.formula.tracing import STATISTICS, Formula, Step
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Output
 from lanewise.kernels.rows.subproblem import Subproblem, strides_of, varying_axes
+
+Allocate: TypeAlias = Callable[[DType, Sequence[int], str, Sequence[int]], View]  # as `Temporaries.array` does
+
+
+def imagined(dtype: DType, shape: Sequence[int], purpose: str, order: Sequence[int]) -> View:
+    """A temporary for a launch that is only being tried."""
+    return Scratch().array(dtype, shape, order)
+
+
+def array_for(
+    problem: Subproblem, place: int, extents: Mapping[int, int], order: Sequence[int], purpose: str, allocate: Allocate
+) -> View:
+    """A temporary for a statistic. It has the problem's shape, but for these extents."""
+    rank = len(problem.shape)
+    shape = [extents.get(axis, problem.shape[axis]) for axis in range(-rank, 0)]
+    return allocate(problem.computation.statistic_type(place), shape, purpose, [axis + rank for axis in order])
 
 
 def restricted(

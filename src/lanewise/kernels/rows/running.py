@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 from lanewise import ir
 from lanewise.core.dtypes import DType
@@ -37,13 +38,16 @@ class InMemory:
             ir.store(self._start, place, value[first : first + self._piece], alignment=self._alignment)
 
 
+Storage: TypeAlias = ir.Variable | InMemory
+
+
 class RunningTotal:
     """Terms go into `recent`. A float sum is carried into `earlier` every few terms, as in Kahan's summation: what
     that addition rounds away stays behind in `recent`. So the error does not grow with the number of rows, most terms
     cost one addition, and `earlier` is touched so seldom that it need not take up registers.
     """
 
-    def __init__(self, reduction: Reduction, recent: ir.Variable | InMemory, earlier: InMemory | None = None) -> None:
+    def __init__(self, reduction: Reduction, recent: Storage, earlier: Storage | None = None) -> None:
         self._operator, self._recent, self._earlier = OPERATORS[reduction.kind], recent, earlier
 
     def clear(self, identity: Value) -> None:
