@@ -344,12 +344,14 @@ def test_offsets_past_two_to_the_31_with_int32_indices():
         assert_array_equal(lw.take(x, i), values)
 
 
-def test_the_number_of_indices_needs_few_compiles():
-    x, before = whole((10, 256)), lw.stats().compiles
-    with lw.use("cpu"):
-        for count in range(1, 200):
-            lw.take(x, np.zeros(count, np.int32))
-    assert lw.stats().compiles - before <= 2
+@pytest.mark.parametrize("where", ["cpu", "interpreter"])
+def test_any_number_of_indices_needs_few_kernels(where):
+    x = whole((10, 4096))
+    with lw.use(where):
+        before = lw.stats().compiles
+        for count in (*range(1, 70), *range(70, 9000, 97)):
+            lw.plan(lw.take, x, np.zeros(count, np.int32))
+    assert lw.stats().compiles - before <= 6
 
 
 def test_warmup_varies_the_indices():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lanewise.core.errors import (
     ArgumentError,
@@ -100,7 +101,8 @@ def _each_once(view: View) -> View:
     return strided(view.dtype, [mode.extent for mode in fused], [mode.strides[0] for mode in fused], view.slot)
 
 
-class IndexCheck(NamedTuple):
+@dataclass(frozen=True)
+class IndexCheck:
     extent: int
 
     def __call__(self, indices: Any) -> None:

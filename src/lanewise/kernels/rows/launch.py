@@ -152,13 +152,14 @@ class Candidate:
     def _may_step_back(self) -> bool:
         """Whether a CPU's gather or scatter may do some elements twice, which spares it vectors that are cut short."""
         problem, columns = self.problem, self._matrices.modes[1]
+        pairs = [(output.view, view) for output in problem.outputs for view in problem.arrays]
         return (
             self._traits.kind == "cpu"
             and bool(self._indexed)
             and not self._statistics
             and all(view.dtype.bits > 4 for view in self._views)
             and not any(columns.strides[axis.coordinate] for axis in self._grouped)
-            and not any(may_be_same(output.view, view) for output in problem.outputs for view in problem.arrays)
+            and not any(may_be_same(result, view) or result.slot == view.slot for result, view in pairs)
         )
 
     def _traffic(self) -> lookup_tiling.Traffic:
