@@ -437,7 +437,7 @@ def test_a_twin_agrees_on_all_of_torchs_samples(twin, dtype):
 
 
 def test_the_manual_lists_the_differences_that_are_allowed():
-    page = Path(__file__).parents[2].joinpath("docs", "coming-from-numpy.md").read_text()
+    page = Path(__file__).parents[3].joinpath("docs", "coming-from-numpy.md").read_text()
     table = page.partition("## Values")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| (.+?) \|", table, re.MULTILINE)[1:]) == set(DIFFERENCES)
     assert {each for twin in TWINS for each in twin.differences} == set(DIFFERENCES.values()) - {None}

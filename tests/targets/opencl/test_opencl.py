@@ -23,7 +23,7 @@ from lanewise.targets import registry
 from lanewise.targets.opencl import levels, traits
 
 cl = pytest.importorskip("pyopencl")
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 POCL = Path(os.environ.get("POCL_PREFIX", ROOT / "build" / "pocl"), "etc", "OpenCL", "vendors")
 QUICK = ["aligned_transposition", "seam", "slab_sort"]
 SAMPLES = pytest.mark.parametrize(
