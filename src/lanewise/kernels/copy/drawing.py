@@ -16,35 +16,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from lanewise.core.dtypes import DType
 from lanewise.core.space import normalise
 from lanewise.core.traits import SECTOR_BITS
 from lanewise.core.view import View, strided
 from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
 from lanewise.ir.philox import WORDS, position_in_block
-from lanewise.problem.maps import Computation, Map
+from lanewise.kernels.copy.adapters import Adapter
+from lanewise.problem.maps import Map
 
 _LEAST_SIZE = 1 << 16  # below this, the time saved is not worth a second kernel
 _MOST_ARRAYS = 6  # a vector of each is held four times
 
 
 @dataclass(frozen=True)
-class _FourRows:
-    """A `Computation`. It takes four of each input that differs among the rows, and gives four of each result."""
+class _FourRows(Adapter):
+    """A `Computation`. It takes four of each input that differs among the rows, and gives four of each result.
 
-    formula: Computation
+    Its cost is that of one row. Counted four times, a CPU would take steps of half a cache line, and twice as long.
+    """
+
     differs: tuple[bool, ...]  # for each of the formula's inputs
     position: int  # the input that is given for the first row alone, and counts on from there
-
-    @property
-    def number_types(self) -> tuple[DType, ...]:
-        return self.formula.number_types
-
-    @property
-    def cost(self) -> int:
-        """Of one row. Counted four times, a CPU would take steps of half a cache line, and twice as long."""
-        return self.formula.cost
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
         given = iter(inputs)

@@ -42,7 +42,13 @@ class Dialect(ABC):
 
     pointer_types: ClassVar[dict[DType, str]]
     # The formats of operations that are built-in functions or statements, by name, or by name and type.
-    spellings: ClassVar[dict[str, str]]
+    spellings: ClassVar[dict[str, str]] = {
+        "absolute": "fabs({0})",
+        "fma": "fma({0}, {1}, {2})",
+        "sqrt": "sqrt({0})",
+        "round_even": "rint({0})",
+        "floor": "floor({0})",
+    }
     long_suffix = "ul"
     # How many words a thread may pass to `shuffle` at once, where it pays to gather independent shuffles.
     shuffle_batch = 0

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from lanewise.core.dtypes import DType
 from lanewise.ir import Kernel, Value
-from lanewise.targets.c.dialect import Side, entry_name
+from lanewise.targets.c.dialect import Dialect, Side, entry_name
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
 from lanewise.targets.cuda import clusters
@@ -34,7 +34,7 @@ def source(kernel: Kernel, traits: NvidiaTraits) -> str:
 
 class _Cuda(Ptx):
     long_suffix = "ull"
-    spellings: ClassVar = {
+    spellings: ClassVar = Dialect.spellings | {
         "block_index": "blockIdx.x",
         "thread_index": "threadIdx.x",
         "barrier": 'asm volatile("bar.sync 0;" ::: "memory")',
@@ -43,11 +43,6 @@ class _Cuda(Ptx):
         "to_bits f64": "__double_as_longlong({0})",
         "from_bits f32": "__uint_as_float({0})",
         "from_bits f64": "__longlong_as_double({0})",
-        "absolute": "fabs({0})",
-        "fma": "fma({0}, {1}, {2})",
-        "sqrt": "sqrt({0})",
-        "round_even": "rint({0})",
-        "floor": "floor({0})",
         "multiply_high u32": "__umulhi({0}, {1})",
         "multiply_high u64": "__umul64hi({0}, {1})",
         "popcount u32": "__popc({0})",

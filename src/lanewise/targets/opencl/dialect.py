@@ -38,7 +38,7 @@ def buffer_names(signature: Signature) -> list[str]:
 class Portable(Dialect):
     traits: OpenCLTraits
     pointer_types: ClassVar = {POINTER: "__global uchar*", SHARED_POINTER: "__local uchar*"}
-    spellings: ClassVar = {
+    spellings: ClassVar = Dialect.spellings | {
         "block_index": "get_group_id(0)",
         "thread_index": "get_local_id(0)",
         "barrier": _BARRIER,
@@ -52,11 +52,6 @@ class Portable(Dialect):
         "to_bits f64": "as_ulong({0})",
         "from_bits f32": "as_float({0})",
         "from_bits f64": "as_double({0})",
-        "absolute": "fabs({0})",
-        "fma": "fma({0}, {1}, {2})",
-        "sqrt": "sqrt({0})",
-        "round_even": "rint({0})",
-        "floor": "floor({0})",
         "multiply_high": "mul_hi({0}, {1})",
         "funnel_shift": "{0} >> {2} | {1} << 1 << (31 - {2})",
         "opaque": "{0}",

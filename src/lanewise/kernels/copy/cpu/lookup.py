@@ -12,7 +12,7 @@ from lanewise import ir
 from lanewise.core.dtypes import S32, S64, U32, U64, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.adapters import Adapter
+from lanewise.kernels.copy.adapters import Adapter
 from lanewise.kernels.copy.cpu.tables import workspace_at
 from lanewise.problem.maps import Map
 

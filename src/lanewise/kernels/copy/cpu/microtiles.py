@@ -79,16 +79,15 @@ def move_microtile(
     else:
         vectors = [read(*source, dtype, rows, step) for source in sources]
         order = [column * rows + row for row in range(rows) for column in range(columns)]
-        pieces = [ir.permute([ir.join(vectors)], order)] if dense else transposed(vectors)
+        pieces = [ir.permute([ir.join(vectors)], order)] if dense else _transposed(vectors)
     for piece, destination in zip(pieces, destinations):
         ir.store(destination, 0, piece)
 
 
-def transposed(columns: Sequence[Value]) -> list[Value]:
-    """The rows of a power of two of columns. One that fits an integer comes as that integer."""
+def _transposed(columns: Sequence[Value]) -> list[Value]:
     count, lane = len(columns), LANE_BYTES // columns[0].dtype.bytes
     if count > lane:
-        parts = [transposed(columns[first : first + lane]) for first in range(0, count, lane)]
+        parts = [_transposed(columns[first : first + lane]) for first in range(0, count, lane)]
         return [ir.join(row) for row in zip(*parts)]
     pieces = {
         rows[start]: _piece(vector, start, count)

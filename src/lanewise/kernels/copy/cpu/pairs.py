@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lanewise import ir
 from lanewise.core.dtypes import BF16, U16, U32, DType
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.adapters import Adapter
+from lanewise.kernels.copy.adapters import Adapter
 from lanewise.kernels.copy.cpu.lookup import LookedUp
 from lanewise.problem.maps import Computation
 

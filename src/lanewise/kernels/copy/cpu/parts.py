@@ -9,7 +9,7 @@ from math import prod
 from lanewise.core.space import Mode, Space
 from lanewise.core.view import View
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.adapters import Adapter
+from lanewise.kernels.copy.adapters import Adapter
 from lanewise.problem.maps import Map
 
 _LEAST_SPLIT_ELEMENTS = 1 << 11  # below this, a second launch costs more than checking every element

@@ -16,7 +16,8 @@ from lanewise.blocks.control import Variables
 from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import S64, U64
 from lanewise.ir import Value
-from lanewise.kernels.copy.cpu.microtiles import transposed
+from lanewise.kernels.copy.cpu.elements import LANE_BYTES
+from lanewise.kernels.copy.cpu.microtiles import zipped
 from lanewise.kernels.sort import networks
 from lanewise.kernels.sort.cpu.lookahead import VECTORS_PER_TICK, Lookahead
 from lanewise.kernels.sort.cpu.loops import number
@@ -185,4 +186,15 @@ def _pick(first: Key, second: Key, places: Sequence[int]) -> Key:
 
 
 def transpose(square: Sequence[Key]) -> list[Key]:
-    return list(zip(*(transposed(plane) for plane in zip(*square))))
+    return list(zip(*(_transpose_words(plane) for plane in zip(*square))))
+
+
+def _transpose_words(vectors: Sequence[Value]) -> list[Value]:
+    """By interleaving within 16-byte parts and then exchanging whole parts, which are the cheap shuffles."""
+    lanes, part = len(vectors), LANE_BYTES // vectors[0].dtype.bytes
+    rows = [vector for start in range(0, lanes, part) for vector, _ in zipped(vectors[start : start + part])]
+    orders = [[(lane // part * 2 + is_odd) * part + lane % part for lane in range(lanes)] for is_odd in range(2)]
+    firsts = [row for row in range(lanes) if not row & part]
+    for _ in range((lanes // part).bit_length() - 1):
+        rows = [ir.permute([rows[row], rows[row + part]], order) for order in orders for row in firsts]
+    return rows
