@@ -13,6 +13,13 @@ from lanewise.runtime import call
 
 SHAPES = [(3, 5), (), (0, 4), (1,), (4097,), (2, 1, 3, 7), (8192,), (70, 1001)]
 
+# OpenCL's compiler takes several seconds for each of these.
+slow_on_opencl = pytest.mark.parametrize(
+    "device",
+    ["cpu", "interpreter", pytest.param("opencl", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+    indirect=True,
+)
+
 axpy = lw.fuse(lambda x, y, a: x + a * y)
 sum_and_difference = lw.fuse(lambda x, y: (x + y, x - y))
 sum_of_squares = lw.fuse(lambda x: lw.math.sum(x * x, None))
@@ -142,6 +149,7 @@ def test_a_plan_takes_other_lists():
         lw.plan(axpy.foreach, [], [], 2.0)
 
 
+@slow_on_opencl
 def test_values_reduced_over_all_axes_give_one_for_each_array(device):
     m = lw.math
     function = lw.fuse(lambda x, a: (x * a, m.sum(x, None) * a, m.max(abs(x), None) - m.min(x, None), m.mean(x, None)))
@@ -156,6 +164,7 @@ def test_values_reduced_over_all_axes_give_one_for_each_array(device):
     assert_allclose(np.concatenate(means, None), [x.mean() for x in xs], rtol=1e-6)
 
 
+@slow_on_opencl
 def test_reduced_results_may_go_to_one_array(device):
     xs, out = [*draw(SHAPES, np.int16), draw([(9, 8)], np.int16)[0][:, ::3]], Guarded((18,), np.int64)
     out.array[:] = -1
@@ -171,6 +180,7 @@ def test_a_sum_is_accurate_and_depends_on_its_own_array_alone(device):
     assert abs(alone - (x * x).sum(dtype=float)) <= 4 * np.spacing(alone)
 
 
+@slow_on_opencl
 def test_random_numbers_and_positions_count_within_each_array(device):
     noisy = lw.fuse(lambda x, stream: (x + lw.math.uniform(7, stream), lw.math.argmax(x, None)))
     xs = [placed(x, 4 * at) for at, x in enumerate(draw([(3, 5), (1,), (70, 301)]))] + draw([(9001,)])
@@ -190,6 +200,7 @@ def test_indexed_arrays_may_stand_in_the_lists():
         assert_lists_equal(outs, [x + 2 * y[rows], x + 2 * y])
 
 
+@slow_on_opencl
 def test_other_formulas_are_planned_for_each_position(device):
     m, xs = lw.math, draw([(3, 5), (40,), (2, 3, 4)])
     centred, columns = lw.fuse(lambda x: x - m.max(x, None)), lw.fuse(lambda x: m.sum(x, 0) + 1)

@@ -152,7 +152,7 @@ def test_clipping_nothing_or_a_norm_that_is_not_finite():
 def test_a_step_waits_for_nothing_and_can_be_captured():
     models = twins("cuda")
     rate = torch.tensor(0.1, device="cuda")
-    ours, theirs = lw.nn.AdamW(models[0], lr=rate), torch.optim.AdamW(models[1], lr=rate, fused=True)
+    ours, theirs = lw.nn.AdamW(models[0], lr=rate, capturable=True), torch.optim.AdamW(models[1], lr=rate, fused=True)
     give_gradients(*models)
 
     def step(model, optimizer, clip):
