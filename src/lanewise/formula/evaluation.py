@@ -8,16 +8,17 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from lanewise import ir
-from lanewise.core.dtypes import BOOL, F16, F32, F64, S32, U8, U32, DType, named
+from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S32, U8, U32, DType, named
 from lanewise.core.errors import DeviceError, LimitError
 from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of_step
 from lanewise.formula.primitives import PRIMITIVES
 from lanewise.formula.promotion import ROUNDINGS, Scalar, element_type
-from lanewise.formula.softmax import is_share_of_sum
+from lanewise.formula.softmax import is_share_of_sum, softmaxes
 from lanewise.formula.tracing import Formula
 from lanewise.ir import Value, conversion, exact, philox
 from lanewise.ir.exact import Exact
 from lanewise.ir.maths.arithmetic import corrected_quotient, divide_before_rounding, is_fast
+from lanewise.ir.maths.exponential import quick_exp
 from lanewise.ir.program import current_builder
 
 # At this limit, chains of sin, tanh, % and 450-bit products took 1 to 8 s of a Zen 3 to compile, with LLVM or NVRTC.
@@ -137,7 +138,11 @@ class Evaluation:
             return ir.select(self._truth(operands[0]), self.real(operands[1], dtype), self.real(operands[2], dtype))
         values = [self.real(operand, dtype) for operand in operands]
         if operation == "divide" and is_fast(values[0]) and is_share_of_sum(self._typed.formula, *operands):
-            return corrected_quotient(values[0], values[1], 1.0 / values[1])
+            term, total = values
+            return term * (1.0 / total) if self._is_coarse else corrected_quotient(term, total, 1.0 / total)
+        if operation == "exp" and is_fast(values[0]) and self._is_coarse:
+            root = quick_exp(values[0], 0.5)  # the instruction flushes subnormals, which bf16 has
+            return root * root
         if operation == "divide" and self._is_only_rounded(place):
             return divide_before_rounding(*values)
         return PRIMITIVES[operation].build(*values)
@@ -162,6 +167,11 @@ class Evaluation:
         typed = self._typed
         outputs = [dtype for result, dtype in zip(typed.formula.results, typed.outputs) if result == place]
         return all(dtype.is_integer for dtype in outputs) and not self._users[place]
+
+    @cached_property
+    def _is_coarse(self) -> bool:
+        """Whether this is a softmax whose results are all rounded to 16 bits, beside which 2^-16 is a small error."""
+        return all(dtype in (F16, BF16) for dtype in self._typed.outputs) and bool(softmaxes(self._typed.formula))
 
     @cached_property
     def _users(self) -> list[list[int]]:

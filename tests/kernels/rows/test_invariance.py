@@ -76,3 +76,28 @@ def test_the_number_of_threads_changes_no_bit(length):
     finally:
         lw.set_num_threads(int(os.environ["LANEWISE_THREADS"]))
     assert len(digests) == 1
+
+
+@pytest.mark.parametrize("length", [7, 300, 40_001])
+@large_on_opencl
+def test_a_reduced_row_has_the_same_bits_wherever_it_is(device, length):
+    row = np.random.default_rng(length).standard_normal(length, np.float32)
+    both = lw.fuse(lambda x: (m.sum(x, -1), m.logsumexp(x, -1)))
+    digests = {name: tuple(digest(each[index]) for each in both(x)) for name, x, index in surroundings(row)}
+    assert set(digests.values()) == {digests["alone"]}, digests
+
+
+@pytest.mark.parametrize("length", [300, 4096])
+@large_on_opencl
+def test_column_sums_beside_it_leave_a_row_its_bits_in_any_batch(device, length):
+    x = np.random.default_rng(length).standard_normal((70, length), np.float32) + 1
+    both = lw.fuse(lambda x: (x - m.row_mean(x * x), m.sum(x, 0)))
+    assert (
+        len(
+            {
+                digest(np.concatenate([both(x[at : at + rows])[0] for at in range(0, 14, rows)])[:14])
+                for rows in (1, 2, 70)
+            }
+        )
+        == 1
+    )

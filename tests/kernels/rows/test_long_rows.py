@@ -109,3 +109,23 @@ def test_a_long_row_is_normalised_and_quantised(device):
             lw.dequantize(norm(x, quantize=name), dtype="f32"),
             lw.dequantize(lw.quantize(normalised, name), dtype="f32"),
         )
+
+
+@pytest.mark.parametrize("length", [37, 4096, 40_001])
+@large_on_opencl
+def test_a_label_picks_its_element_and_no_other(device, length):
+    labels = np.array([[0], [length - 1], [length // 2], [length], [-1], [2**32], [-(2**63)], [2**63 - 1]])
+    x = logits(len(labels), length, np.float32)
+    x[:, 1] = np.nan
+    is_hot = np.arange(length) == labels
+    pick = lw.fuse(lambda x, t: (m.sum(m.where(m.index(-1) == t, x, 0.0)), m.where(t == m.index(-1), x, 7.0)))
+    picked, masked = pick(x, labels)
+    np.testing.assert_array_equal(picked.ravel(), np.where(is_hot, x, 0).sum(-1))
+    np.testing.assert_array_equal(masked, np.where(is_hot, x, 7))
+
+
+@large_on_opencl
+def test_a_bf16_softmax_is_within_its_rounding_down_to_subnormals(device):
+    x = np.linspace(-100, 0, 3000).astype(ml_dtypes.bfloat16)
+    expected = np.exp(x.astype(np.float64)) / np.exp(x.astype(np.float64)).sum()
+    np.testing.assert_allclose(softmax(x).astype(np.float64), expected, 2**-8 + 2**-15, 1.01 * 2**-134)

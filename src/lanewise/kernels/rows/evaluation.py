@@ -7,13 +7,14 @@ from functools import partial
 
 from lanewise import ir
 from lanewise.core.dtypes import U32
-from lanewise.formula.evaluation import Evaluation
 from lanewise.ir import Value
+from lanewise.kernels.rows.one_hot import CellEvaluation
 from lanewise.kernels.rows.online import OnlineSoftmax, online_pairs
-from lanewise.kernels.rows.reduction import Reducer, is_compared_as_bits
+from lanewise.kernels.rows.reduction import LazyFragment, Reducer, is_compared_as_bits
 from lanewise.kernels.rows.spec import Cell
 from lanewise.kernels.rows.subproblem import argument_positions, reduced_step
 from lanewise.kernels.rows.tile import Fragment, Tile
+from lanewise.problem.scaling import WHOLE
 
 
 class _Arguments(dict[int, Value]):
@@ -28,10 +29,14 @@ class _Arguments(dict[int, Value]):
         return self.setdefault(position, self._tile.read(access, [self._cell])[self._cell])
 
 
-def _disguised(value: Value) -> Value:
-    """The same bits. The compiler cannot tell, so it computes from them again rather than keep earlier results."""
-    is_packed = value.dtype.bits < 32 <= value.width * value.dtype.bits
-    return (value.bits_as(U32) * ir.parameter("one", U32)).bits_as(value.dtype) if is_packed else value
+def _times(bits: Value, one: Value) -> Value:
+    """Of narrow elements that share words, and of one value for a whole row. Others take no less room as they are."""
+    is_packed = bits.dtype.bits < 32 <= bits.width * bits.dtype.bits
+    return (
+        (bits.bits_as(U32) * one).bits_as(bits.dtype)
+        if is_packed or (bits.width == 1 and bits.dtype.bits >= 32)
+        else bits
+    )
 
 
 class TileEvaluation:
@@ -59,24 +64,31 @@ class TileEvaluation:
         self._start()
 
     def _start(self) -> None:
-        self.cells: dict[Cell, Evaluation] = {}
-        for cell in self.tile.cells:
-            loaded = self._numbers | {position: fragment[cell] for position, fragment in self._arrays.items()}
-            self.cells[cell] = Evaluation(self._spec.computation, _Arguments(self.tile, cell, loaded))
-            for place, results in self._supplied.items():
-                self.cells[cell].supply(place, results[cell])
+        self.cells = {cell: self._evaluation(cell) for cell in self.tile.cells}
 
-    def _forget(self) -> None:
-        """Drop all that was computed from the elements, so that only their stored bits hold registers."""
-        if self._spec.shape.recomputes:
-            for position, fragment in self._arrays.items():
-                self._arrays[position] = {cell: _disguised(value) for cell, value in fragment.items()}
-            self._start()
+    def _evaluation(self, cell: Cell) -> CellEvaluation:
+        loaded = self._numbers | {position: fragment[cell] for position, fragment in self._arrays.items()}
+        values = CellEvaluation(self._spec, _Arguments(self.tile, cell, loaded))
+        for place, results in self._supplied.items():
+            values.supply(place, results[cell])
+        return values
 
-    def _fresh_terms(self, index: int) -> Fragment:
-        terms = self.terms(index)
-        self._forget()
-        return terms
+    def _forget(self, result: Value) -> None:
+        """Once a reduction has given this result, drop all but the stored bits of the elements.
+
+        They are multiplied by a 1 that is made of the result. So the compiler can neither keep what it has computed
+        from them, nor compute it again too early.
+        """
+        if not self._spec.shape.recomputes:
+            return
+        one = ir.minimum(result.bits_as(U32)[0] | 1, ir.parameter("one", U32))
+        for position, fragment in self._arrays.items():
+            self._arrays[position] = {cell: _times(bits, one) for cell, bits in fragment.items()}
+        self._start()
+
+    def _terms_after(self, index: int, result: Value) -> Fragment:
+        self._forget(result)
+        return self.terms(index)
 
     def _needs(self, steps: Iterable[int], reductions: set[int]) -> tuple[list[int], set[int | str]]:
         """The reductions, in order, and the positions of the arguments."""
@@ -91,7 +103,7 @@ class TileEvaluation:
 
     def terms(self, index: int) -> Fragment:
         """Of one of the formula's own statistics."""
-        return {cell: each.statistic_term(self._spec.reductions[index].step) for cell, each in self.cells.items()}
+        return LazyFragment(self.cells, lambda values: values.statistic_term(self._spec.reductions[index].step))
 
     def supply_terms(self, index: int, terms: Fragment) -> None:
         """Spare the formula from computing them again."""
@@ -103,13 +115,30 @@ class TileEvaluation:
         spec, reducer = self._spec, self._reducers[index]
         step, kind, *_ = spec.reductions[index]
         if kind != "amax":
-            return reducer.within_thread(self.tile, self.terms(index))
+            picked = self._picked(index)
+            return reducer.within_thread(self.tile, self.terms(index)) if picked is None else picked
         operation, _, attribute, _ = spec.computation.formula.steps[step]
         if operation == "argument" and attribute in self._arrays:
             dtype = dict(spec.reads)[int(attribute)].dtype
             if is_compared_as_bits(dtype):
                 return reducer.within_thread(self.tile, self._arrays[int(attribute)], dtype)
         return reducer.within_thread(self.tile, {cell: each.real(step) for cell, each in self.cells.items()})
+
+    def _picked(self, index: int) -> Value | None:
+        """The thread's share of a sum that picks one element of a row. Only the vector that holds it does any work."""
+        reduction, reducer = self._spec.reductions[index], self._reducers[index]
+        if reduction.spans != (1, WHOLE) or self._spec.shape.rows > 1:
+            return None
+        holds = {cell: values.has_term(reduction.step) for cell, values in self.cells.items()}
+        if holds[0, 0] is None:
+            return None
+        picked = ir.Variable(ir.constant(0, reduction.dtype, reducer.width))
+        for cell, condition in holds.items():
+            with ir.when(condition):
+                picked.set(
+                    reducer.within_thread(self.tile, {cell: self._evaluation(cell).statistic_term(reduction.step)})
+                )
+        return picked.get()
 
     def reduce(self, held: Mapping[int, Fragment]) -> dict[int, Fragment]:
         """The results of the needed reductions, with those that are `held` from earlier."""
@@ -118,12 +147,14 @@ class TileEvaluation:
             reduction = self._spec.reductions[index]
             if reduction.source == "tile" and pairs.get(index) in self._reductions:
                 softmax = OnlineSoftmax(self._reducers[index], self._reducers[pairs[index]])
-                results[index], results[pairs[index]] = softmax.of_tile(self.tile, partial(self._fresh_terms, index))
+                maxima, sums = softmax.of_tile(self.tile, self.terms(index), partial(self._terms_after, index))
+                results[index], results[pairs[index]] = maxima, sums
             elif reduction.source == "tile" and index not in results:
                 results[index] = self._reducers[index].within_tile(self.within_thread(index))
-                self._forget()
             elif reduction.source in ("given", "atomic") and reduction.access:
                 results[index] = self.tile.read_statistic(reduction.access, reduction.spans)
+            if reduction.source == "tile" and pairs.get(index) not in self._reductions:
+                self._forget(results[index][0, 0])
             if reduction.kind != "amax":
                 self._supply(reduction.step, results[index])
         return results

@@ -10,6 +10,7 @@ tile for a format's groups is given the sum by an earlier one.
 from __future__ import annotations
 
 from lanewise.core.view import COORDINATE, View
+from lanewise.formula.tracing import STATISTICS
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Output
 from lanewise.kernels.rows.subproblem import Subproblem, strides_of
@@ -20,6 +21,13 @@ def depends_on_order(computation: TypedFormula, place: int) -> bool:
     """Whether a step is a float sum along the last axis."""
     step = computation.formula.steps[place]
     return step.operation in ("sum", "mean") and step.axes == (-1,) and computation.statistic_type(place).is_float
+
+
+def has_totals_beside_rows(problem: Subproblem) -> bool:
+    """Whether the formula has such a sum, and also a statistic along other axes."""
+    steps = problem.computation.formula.steps
+    has_totals = any(step.operation in STATISTICS and step.axes != (-1,) for step in steps)
+    return has_totals and any(depends_on_order(problem.computation, place) for place in range(len(steps)))
 
 
 def with_rows_along_memory(problem: Subproblem, temporaries: Temporaries) -> Subproblem:

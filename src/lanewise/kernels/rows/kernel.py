@@ -10,8 +10,9 @@ holds two vectors of 16 elements:
     2. Each normalises its elements and takes each vector's amax. Shuffles among t0 to t7 give that of columns 0 to 127.
     3. Each makes the scales of its two vectors and stores their 16 bytes. t0, t8 and so on store the scales.
 
-Where a group is longer than the tile, the block first loops over the group's tiles for that reduction, and then again
-to write. A CPU's task is one thread with vectors of 32 elements, so it nearly always loops, and reads from its cache.
+On a GPU with clusters, up to 16 blocks hold a long row together, each with its own tile, and exchange their partials.
+Where a group is longer than that, the block first loops over the group's tiles for that reduction, and then again to
+write. A CPU's task is one thread with vectors of 32 elements, so it nearly always loops, and reads from its cache.
 """
 
 from __future__ import annotations

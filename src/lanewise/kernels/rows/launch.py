@@ -20,9 +20,9 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, Digit, View
 from lanewise.formula.softmax import softmaxes
 from lanewise.formula.typed import IDENTITY
-from lanewise.kernels.rows import lookup_tiling, short_rows, tiling
+from lanewise.kernels.rows import lookup_tiling, persistent_tiling, short_rows, tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
-from lanewise.kernels.rows.invariance import depends_on_order
+from lanewise.kernels.rows.invariance import depends_on_order, has_totals_beside_rows
 from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.lookups import indices_by_column, pair_of, with_indices
@@ -107,8 +107,8 @@ class Candidate:
             size=prod(problem.shape),
             widest_bytes=max(sizes, default=4),
             narrowest_bytes=min(sizes, default=4),
-            held_bytes=sum(view.dtype.bytes for view in problem.inputs_of_statistics() if view not in constant),
-            is_cheap=problem.computation.cost <= tiling.CHEAP,
+            held=[view.dtype.bytes for view in problem.inputs_of_statistics() if view not in constant],
+            cost_of_terms=problem.cost_of_terms(),
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
             is_heavy=sum(view.dtype.bytes >= 4 and all(strides_of(view)) for view in problem.arrays) > 1,
@@ -145,6 +145,11 @@ class Candidate:
     def _choose_shape(self, demand: tiling.Demand) -> TileShape:
         if self._indexed and not (self._statistics or demand.is_crossed or demand.has_nibbles):
             return lookup_tiling.choose_shape(demand, self._traffic(), self._traits)
+        if self._traits.kind == "gpu" and not demand.is_for_columns and has_totals_beside_rows(self.problem):
+            # One row has no totals to keep, but it must be summed in the order that it would have among many.
+            held = persistent_tiling.choose_shape(demand, persistent_tiling.Work(True, True, False), self._traits)
+            if (1, WHOLE) in demand.spans and held.extents[1] >= demand.extents[1]:
+                return held._replace(prefetches=False)
         is_only_reduced = self.problem.outputs and not (self.problem.full_outputs or self._given)
         shape = short_rows.choose_shape(demand, self._traits) if is_only_reduced else None
         return shape or tiling.choose_shape(demand, self._traits)
@@ -382,7 +387,7 @@ class Candidate:
             "extents": self._extents,
             "tiles": ir.pack_radices(grid.tiles[:-1]),
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
-            "lead": [tiling.LEAD],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
+            "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
             "one": [1],
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
         }

@@ -25,7 +25,7 @@ from lanewise.formula.softmax import maximum_under
 from lanewise.ir import Value
 from lanewise.ir.maths.exponential import exp, quick_exp
 from lanewise.kernels.rows.kept import are_terms_written
-from lanewise.kernels.rows.reduction import Reducer
+from lanewise.kernels.rows.reduction import LazyFragment, Reducer
 from lanewise.kernels.rows.spec import RowsSpec
 from lanewise.kernels.rows.tile import Fragment, Tile
 from lanewise.problem.scaling import WHOLE
@@ -62,14 +62,14 @@ class OnlineSoftmax:
     def __init__(self, maximum: Reducer, total: Reducer) -> None:
         self._maximum, self._total = maximum, total
 
-    def of_tile(self, tile: Tile, elements: Callable[[], Fragment]) -> tuple[Fragment, Fragment]:
-        """Each thread's elements are a part, or in a cluster each warp's."""
-        maximum, lanes = self._largest(tile, elements()), ir.traits().warp_size
+    def of_tile(self, tile: Tile, cells: Fragment, again: Callable[[Value], Fragment]) -> tuple[Fragment, Fragment]:
+        """Each thread's elements are a part, or in a cluster each warp's. `again` gives them after a maximum."""
+        maximum, lanes = self._largest(tile, cells), ir.traits().warp_size
         if tile.spec.shape.cluster_blocks == 1:
             reference = _reference(maximum)
-            return self._merged(maximum, reference, self._sum(tile, elements(), reference))
+            return self._merged(maximum, reference, self._sum(tile, again(maximum), reference))
         maximum = warp_reduce(maximum, MAXIMUM, lanes)
-        total = warp_reduce(self._sum(tile, elements(), _reference(maximum)), SUM, lanes)
+        total = warp_reduce(self._sum(tile, again(maximum), _reference(maximum)), SUM, lanes)
         parts = cluster_partials(ir.join([maximum, total]), ir.vector([-math.inf, 0.0], total.dtype))
         maximum = warp_reduce(pairwise_total(MAXIMUM, [part[0] for part in parts]), MAXIMUM, lanes)
         sums = [part[1] * exp(_reference(part[0]) - maximum) for part in parts]
@@ -80,7 +80,7 @@ class OnlineSoftmax:
         return self._maximum.narrowed(self._maximum.within_thread(tile, cells))
 
     def _sum(self, tile: Tile, cells: Fragment, reference: Value) -> Value:
-        return self._total.within_thread(tile, {cell: quick_exp(x - reference) for cell, x in cells.items()})
+        return self._total.within_thread(tile, LazyFragment(cells, lambda x: quick_exp(x - reference)))
 
     def _merged(self, maximum: Value, reference: Value, total: Value) -> tuple[Fragment, Fragment]:
         """A whole row of -inf sums to NaN, as its formula says. A part of one must sum to 0."""

@@ -9,9 +9,9 @@ scale, and all read back the scales of their own columns.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Generic, TypeAlias, TypeVar
 
 from lanewise import ir
 from lanewise.blocks.accumulation import pairwise_total
@@ -38,6 +38,7 @@ from lanewise.problem.scaling import WHOLE
 _LEAST_SCATTERED = 4
 # From a group's result and the row and column at which the group starts, to what its threads need of it.
 Finish: TypeAlias = Callable[[Value, Value, Value], Sequence[Value]]
+Source = TypeVar("Source")
 
 
 def _larger_magnitude(a: Value, b: Value) -> Value:
@@ -67,6 +68,22 @@ def _within_vectors(operator: Operator, value: Value, count: int = 1, keep: int 
         lower = [place for place in range(value.width) if not place & half]
         value = operator.combine(ir.permute([value], lower), ir.permute([value], [place + half for place in lower]))
     return value
+
+
+class LazyFragment(Mapping[Cell, Value], Generic[Source]):
+    """A function of each cell, whose instructions are emitted only when it is needed, which spares registers."""
+
+    def __init__(self, sources: Mapping[Cell, Source], function: Callable[[Source], Value]) -> None:
+        self._sources, self._function = sources, function
+
+    def __getitem__(self, cell: Cell) -> Value:
+        return self._function(self._sources[cell])
+
+    def __iter__(self) -> Iterator[Cell]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
 
 
 class Reducer:
@@ -99,16 +116,16 @@ class Reducer:
         """The leaders' results, end to end. The cells hold the terms, or their bits in the type `stored`."""
         if self.reduction.kind == "amax":
             cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
-        cells = {cell: ir.fit(value, value.dtype, self._shape.width) for cell, value in cells.items()}
+        cells = LazyFragment(cells, lambda value: ir.fit(value, value.dtype, self._shape.width))
         if ir.traits().kind == "gpu" and self._is_narrowed:
             # A vector at a time: with all at once, RMSNorm on odd rows needed 92 registers, not 69.
             narrowed: dict[Cell, Value] = {}
-            for vector in range(self._shape.vectors):
-                rows = {cell: value for cell, value in cells.items() if cell[1] == vector}
+            for vector in sorted({vector for _, vector in cells}):
+                rows = {cell: cells[cell] for cell in cells if cell[1] == vector}
                 narrowed.update(zip(rows, self._within_edge(tile, rows, self._narrow).elements()))
             own = self._fold(tile, narrowed)
         else:
-            own = self._within_edge(tile, cells, partial(self._fold, tile))
+            own = self._within_edge(tile, dict(cells), partial(self._fold, tile))
         return to_float(own, stored, self.reduction.dtype) if stored else own
 
     def _within_edge(self, tile: Tile, cells: Fragment, reduce: Callable[[Fragment], Value]) -> Value:

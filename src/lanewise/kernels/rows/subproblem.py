@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lanewise.core.dtypes import DType
 from lanewise.core.space import Mode, fuse
 from lanewise.core.view import COORDINATE, Lookup, View
+from lanewise.formula.primitives import PRIMITIVES
 from lanewise.formula.tracing import STATISTICS, Formula
 from lanewise.formula.typed import TypedFormula
 from lanewise.kernels.rows.statistics import Axes, Kind, Output, Statistic
@@ -88,11 +89,18 @@ class Subproblem(NamedTuple):
             & set(self.arrays),
         )
 
+    def _steps_of_terms(self) -> Iterable[int]:
+        formula = self.computation.formula
+        return formula.needed_by([step.operands[0] for step in formula.steps if step.operation in STATISTICS])
+
+    def cost_of_terms(self) -> int:
+        """About how many instructions an element the terms of the formula's own statistics take."""
+        operations = [self.computation.formula.steps[place].operation for place in self._steps_of_terms()]
+        return sum(PRIMITIVES[name].cost for name in operations if name in PRIMITIVES)
+
     def inputs_of_statistics(self) -> list[View]:
         """The arrays that the formula's own statistics are made of."""
-        formula = self.computation.formula
-        terms = [step.operands[0] for step in formula.steps if step.operation in STATISTICS]
-        positions = argument_positions(formula, formula.needed_by(terms))
+        positions = argument_positions(self.computation.formula, self._steps_of_terms())
         inputs = zip(self.computation.input_positions, self.inputs)
         return [view for position, view in inputs if position in positions and view.slot != COORDINATE]
 

@@ -278,8 +278,12 @@ class Tile:
             vectors = range(self.spec.shape.vectors)
             loaded = [[run.load(raw, _TALL_PIECE) for run in self.column_runs(access, vector)] for vector in vectors]
             return {(row, vector): ir.join([run[row] for run in loaded[vector]]) for row, vector in self.cells}
-        cells = {}
+        cells: dict[Cell, Value] = {}
+        is_per_row = access.pattern == "same" and all(axis.view != access.view for axis in self.spec.grouped)
         for row, vector in wanted:
+            if is_per_row and (row, 0) in cells:  # so that what is computed from it is shared too
+                cells[row, vector] = cells[row, 0]
+                continue
             # Beyond an edge the last element is read again, which is cheaper than a mask. In place, its own
             # thread may be writing it, and the value is not used.
             column = self.columns[vector] if access.pattern == "same" else self.each_column(vector)

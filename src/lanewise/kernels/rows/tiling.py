@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
+from math import gcd, prod
 from typing import NamedTuple
 
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, round_up
@@ -44,15 +44,14 @@ _LONG_ROW = 20 << 10
 _ROOMY = 160 << 10  # bytes of shared memory, as on the GPUs whose largest tiles and prefetches were timed
 # Columns of 256 took 1.12 in a loop and 1.25 by atomics, and of 1024 1.50 and 1.26. Rows of 100000 took 1.04 and 1.26.
 _LONGEST_LOOPED = (512, 1 << 17)
+# The rest are an H200's. A softmax of 4096 bf16 took 1.00 in 16-byte vectors and 1.16 in 32; of 1024, the same in both.
 _LEAST_NARROW = 1024
-_LEAST_RECOMPUTED = 8192
-_LEAST_CLUSTERED = 8192
-_HELD_BYTES = 128
-_CLUSTER_THREADS = 256
-_RESIDENT_THREADS = 0
-_PREFETCHES = False
-CHEAP = 50
-LEAD = 66
+_LONGEST_IN_A_BLOCK = 16384  # LayerNorm of 16384 bf16 took 1.06 in one block and 1.11 in two
+_CLUSTER_THREADS = 256, 320, 192  # of each block. A softmax of 32768 took 1.11 in 256, and 1.19 in 128.
+# On longer rows a thread holds so many bytes of narrow inputs as they are stored, and computes from them again after
+# each reduction. A softmax of 151936 bf16 then took 1.37, not 1.52; but of 32768, 1.29, not 1.11.
+_LONGEST_NOT_RECOMPUTED, _HELD_BYTES = 32768, 128
+_MOST_RECOMPUTED = 24  # instructions an element, which admits one exponential
 
 
 class Demand(NamedTuple):
@@ -69,8 +68,8 @@ class Demand(NamedTuple):
     has_atomic_rows: bool  # the blocks find the amax of whole rows together
     has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
     narrowest_bytes: int
-    held_bytes: int  # of an element, in all the inputs that the formula's own statistics take
-    is_cheap: bool  # the formula may be computed again after each reduction
+    held: Sequence[int]  # the bytes of an element of each input that the formula's own statistics take
+    cost_of_terms: int  # of those statistics, in instructions an element
     may_cluster: bool  # each block takes one tile, if the tiles hold its groups
 
     @property
@@ -183,7 +182,7 @@ def _in_full_vectors(demand: Demand, width: int, vectors: int) -> tuple[int, int
     Rows that cannot all be aligned keep the wider vectors, since each needs one more load.
     """
     length, narrow = demand.extents[1], demand.width(VECTOR_BYTES // demand.narrowest_bytes)
-    if demand.held_bytes and length >= _LEAST_NARROW and narrow < width and length % narrow == 0:
+    if demand.held and length >= _LEAST_NARROW and narrow < width and length % narrow == 0:
         return narrow, vectors * width // narrow
     return width, vectors
 
@@ -193,19 +192,24 @@ def _for_long_rows(demand: Demand, width: int, vectors: int, traits: Traits) -> 
     length = demand.extents[1]
     if any(span > MAX_SPAN for _, span in demand.spans):
         return None
-    recomputes = bool(demand.held_bytes) and demand.is_cheap and length % width == 0 and length > _LEAST_RECOMPUTED
-    if recomputes:
-        vectors = max(vectors, _HELD_BYTES // demand.held_bytes // width)
-    wanted = ceil_divide(length, width * vectors)
-    most = traits.cluster_blocks if demand.may_cluster and length > _LEAST_CLUSTERED else 1
-    blocks = min(ceil_power_of_two(ceil_divide(wanted, _CLUSTER_THREADS)), most)
-    threads = ceil_divide(wanted, blocks)
-    step = max(traits.warp_size, ceil_power_of_two(threads) // 8, max(demand.short_spans, default=0) // width)
-    threads = round_up(threads, step)
+    is_packed = bool(demand.held) and max(demand.held) < 4 and length % width == 0
+    if recomputes := is_packed and length > _LONGEST_NOT_RECOMPUTED and demand.cost_of_terms <= _MOST_RECOMPUTED:
+        vectors = max(vectors, _HELD_BYTES // sum(demand.held) // width)
+    most = traits.cluster_blocks if demand.may_cluster and length > _LONGEST_IN_A_BLOCK else 1
+    step = max(traits.warp_size, max(demand.short_spans, default=0) // width)
+    blocks, threads = _split(ceil_divide(length, width * vectors), most, step)
     if threads > traits.block_threads or (blocks == 1 and not recomputes):
         return None
-    min_blocks = _RESIDENT_THREADS // threads if recomputes else 0
-    return TileShape(width, vectors, 1, threads, 1, min_blocks, _PREFETCHES, blocks, recomputes)
+    # A softmax of 262144 took 1.19 with the prefetch, and 1.39 without.
+    return TileShape(width, vectors, 1, threads, 1, 0, traits.shared_bytes >= _ROOMY, blocks, recomputes)
+
+
+def _split(wanted: int, most: int, step: int) -> tuple[int, int]:
+    """So many threads in at most `most` blocks, with few to spare. A block's are a multiple of `step`."""
+    sizes = [round_up(size, step) for size in _CLUSTER_THREADS]
+    choices = [(blocks, size) for size in sizes if (blocks := ceil_divide(wanted, size)) <= most]
+    larger = round_up(ceil_divide(wanted, most), max(step, 64))
+    return min(choices, key=prod, default=(most, larger))
 
 
 def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> TileShape | None:
