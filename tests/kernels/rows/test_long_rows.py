@@ -129,3 +129,15 @@ def test_a_bf16_softmax_is_within_its_rounding_down_to_subnormals(device):
     x = np.linspace(-100, 0, 3000).astype(ml_dtypes.bfloat16)
     expected = np.exp(x.astype(np.float64)) / np.exp(x.astype(np.float64)).sum()
     np.testing.assert_allclose(softmax(x).astype(np.float64), expected, 2**-8 + 2**-15, 1.01 * 2**-134)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_the_largest_cluster():
+    torch = pytest.importorskip("torch")
+    x, graph = torch.zeros(4, 262_144, device="cuda"), torch.cuda.CUDAGraph()
+    out = softmax(x)
+    with torch.cuda.graph(graph):
+        softmax(x, out=out)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(out, x.double().softmax(-1).float(), rtol=3e-6, atol=0)
