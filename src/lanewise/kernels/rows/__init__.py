@@ -1,4 +1,4 @@
-"""Formulas that reduce as they go: row statistics, and the largest magnitudes (amax) that quantisation scales by.
+"""Formulas that reduce as they go: statistics, and the largest magnitudes (amax) that quantisation scales by.
 
 A thread block holds a tile in registers, reduces within it, and goes on with the formula, so the inputs are read once.
 The elements that one statistic covers are a *group*. Where a group is larger than a tile, one of three things happens:
@@ -11,4 +11,8 @@ On the host, `planner` cuts a problem into a `subproblem` for each launch, and `
 `accesses` and `spec`. On the device, the `kernel` reads a `tile` and runs the formula's `evaluation` on it, with a
 `reduction` where one is due. It makes `scales` by `recipes`, stores them in `tables`, and hands the elements to
 `writing`.
+
+All that serves statistics along one axis. For any axes, `axes` cuts the formula into `passes` by `rewriting` it. A pass
+may keep `running` totals down the rows beside its other work: `totals` plans that, and `persistent` blocks do it. A
+result with one element for each group is written by `reduced`.
 """

@@ -147,7 +147,7 @@ class Candidate:
             return lookup_tiling.choose_shape(demand, self._traffic(), self._traits)
         if self._traits.kind == "gpu" and not demand.is_for_columns and has_totals_beside_rows(self.problem):
             # One row has no totals to keep, but it must be summed in the order that it would have among many.
-            held = persistent_tiling.choose_shape(demand, persistent_tiling.Work(True, True, False), self._traits)
+            held = persistent_tiling.choose_shape(demand, persistent_tiling.Work(True, True), self._traits)
             if (1, WHOLE) in demand.spans and held.extents[1] >= demand.extents[1]:
                 return held._replace(prefetches=False)
         is_only_reduced = self.problem.outputs and not (self.problem.full_outputs or self._given)

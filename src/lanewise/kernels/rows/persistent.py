@@ -21,10 +21,7 @@ from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 from lanewise.kernels.rows.tiling import Demand
 from lanewise.problem.scaling import WHOLE
 
-_PRELOADS = True
-_LEAD = 1  # tiles
-_LIGHT_COST = 12  # instructions an element
-_FEW_ELEMENTS = 1 << 17
+_FEW_ELEMENTS = 1 << 17  # a single row of no more is taken to be ragged, which costs little and spares a kernel
 
 
 class PersistentCandidate(Candidate):
@@ -35,9 +32,8 @@ class PersistentCandidate(Candidate):
         super().__init__(problem, {}, traits)
 
     def _is_running(self, statistic: Statistic) -> bool:
-        return statistic.kind != "amax" and (
-            statistic.axes != [] if self._down is None else self._down in statistic.axes
-        )
+        lies_down = bool(statistic.axes) if self._down is None else self._down in statistic.axes
+        return lies_down and statistic.kind != "amax"
 
     def _as_matrices(self, strides: Sequence[Sequence[int]]) -> Matrices:
         (rows, columns, *batch), axes = matrices = super()._as_matrices(strides)
@@ -47,7 +43,7 @@ class PersistentCandidate(Candidate):
     def _choose_shape(self, demand: Demand) -> TileShape:
         problem, running = self.problem, filter(self._is_running, self._statistics)
         has_columns = any(self._matrices.spans(each)[1] == 1 for each in running)
-        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns, problem.computation.cost <= _LIGHT_COST)
+        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns)
         shape = persistent_tiling.choose_shape(demand, work, self._traits)
         self.shares = persistent_tiling.share(demand, work, shape, self._traits)
         self._loops_across = persistent_tiling.loops_across(demand, work, self._traits)
@@ -76,7 +72,7 @@ class PersistentCandidate(Candidate):
         return Grid([panels * reach, down, *batch], panels * parts * prod(batch), reach=reach)
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:
-        if self._down is None:  # the length is a row count, or a number of partial results, and should need no kernel
+        if self._down is None:  # one kernel serves many lengths, since they follow from row counts
             is_ragged = spec.is_ragged[1] or self.problem.size <= _FEW_ELEMENTS
             spec = replace(spec, is_ragged=(False, is_ragged), overhangs=(False, True))
         spec = replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1]))
@@ -84,7 +80,7 @@ class PersistentCandidate(Candidate):
 
     def _preloaded(self, spec: RowsSpec) -> tuple[Access, ...]:
         """Only a load that nothing need be done to can stay in flight while the tile before it is computed."""
-        if not _PRELOADS or spec.loop or spec.is_ragged[1] or not spec.writes:
+        if spec.loop or spec.is_ragged[1] or not spec.writes:
             return ()
         rows = self._matrices.modes[0]
         whole = [access for _, access in spec.reads if access.pattern == "columns" and rows.strides[access.view]]
@@ -114,5 +110,5 @@ class PersistentCandidate(Candidate):
         return super()._arguments(views) | {
             "blocks": ir.pack_radices(self.shares),
             "trips": [across, down, *((trips, trips, 1) if self._traits.kind == "cpu" else (1, down, parts))],
-            "lead": [_LEAD * parts * across],
+            "lead": [persistent_tiling.LEAD * parts * across],
         }

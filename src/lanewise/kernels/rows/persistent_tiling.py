@@ -1,4 +1,4 @@
-"""The tiles of persistent blocks, and how many blocks share them. Times are multiples of a copy's on an H100.
+"""The tiles of persistent blocks, and how many blocks share them. Times are multiples of a copy's on an H200.
 
 The order of a sum follows from these, so nothing here depends on how many cores a CPU has.
 """
@@ -13,23 +13,24 @@ from lanewise.ir import VECTOR_BYTES
 from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.spec import TileShape
 from lanewise.kernels.rows.tiling import Demand
+from lanewise.problem.scaling import WHOLE
 
 _THREADS = 256
-_ACROSS = 32  # threads
-_ROWS = 4  # of a thread
-_FEW_ROWS = 32  # one thread takes them all
+# Threads across a tile, and the rows of each. Column sums of bf16 took 1.02; with 128 across 1.05, with 8 rows 1.03.
+_ACROSS, _ROWS = 32, 4
+_BLOCKS = 4  # for each processor. With 6 the column sums took 1.08, and with 8 1.17.
+_WRITING_ROWS, _WRITING_BLOCKS = 2, 3  # beside a full-size result, whose formula needs more registers
+_FEW_ROWS = 32  # one thread takes them all: weighted sums of 8 rows took 0.97
 _SOME_ROWS = 1024  # one block takes them all, which spares a second launch
-_BLOCKS = 4  # for each processor
-_MIN_BLOCKS = 0
-_PREFETCHES = False
-_ROW_VECTORS, _MOST_ROW_THREADS = 2, 512
-_ROW_THREADS = 512  # for each processor
-_ROW_PREFETCHES = True
-_ONE = 32
+_NARROW_ROWS = 8  # of a thread, where some rows have too few columns to fill the device with wider tiles
+# Beside statistics of whole rows, a thread needs up to 128 registers: with 64, RMSNorm's backward pass took 2.4.
+_ROW_VECTORS, _ROW_THREADS = 2, 512  # the threads are a processor's
+_LEAST_ROW_THREADS = 128  # of a block
+LEAD = 2  # how many of its tiles ahead such a block fetches into L2. Without, LayerNorm's took 1.90, not 1.49.
 _NOMINAL_PROCESSORS = 128  # of a device that may be a CPU behind OpenCL
 
 _CPU_WIDTH, _CPU_ROWS = 32, 8  # on a Zen core, column sums of bf16 took 1.17; with 4 rows 1.53, and with one 2.5
-_CPU_PANEL = 4096  # columns, whose totals stay in L1
+_CPU_PANEL = 4096  # columns, whose totals stay in the cache
 _CPU_TASKS = 64
 _CPU_LEAST_ROWS, _CPU_LEAST_ELEMENTS = 128, 1 << 16  # of a task
 
@@ -39,7 +40,6 @@ class Work(NamedTuple):
 
     writes: bool  # full-size results
     has_columns: bool  # some totals are of columns
-    is_light: bool  # the formula needs few registers
 
 
 class Shares(NamedTuple):
@@ -55,33 +55,37 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
     if traits.kind == "cpu":
         if demand.spans:
             return tiling.choose_shape(demand, traits)
-        if rows == 1:
-            return TileShape(_CPU_WIDTH, 4, 1)
-        return TileShape(demand.width(_CPU_WIDTH), 1, _CPU_ROWS)
-    threads = min(_THREADS, traits.block_threads)
-    widest = max(VECTOR_BYTES // demand.widest_bytes, 4)
-    width = demand.width(widest)
-    vectors = ceil_power_of_two(ceil_divide(max([columns, *demand.short_spans]), width))
-    if any(span == 0 for _, span in demand.spans):
-        return _for_whole_rows(demand, demand.width(min(8, 2 * width)), traits)
+        return TileShape(_CPU_WIDTH, 4, 1) if rows == 1 else TileShape(demand.width(_CPU_WIDTH), 1, _CPU_ROWS)
+    threads, widest = min(_THREADS, traits.block_threads), max(VECTOR_BYTES // demand.widest_bytes, 4)
+    if _has_whole_rows(demand):
+        return _for_whole_rows(demand, demand.width(min(8, 2 * widest)), traits)
     if rows == 1 and not work.has_columns:
         return TileShape(widest, _ROWS, 1, threads)
-    across, own_rows = _ACROSS, _ROWS
-    if rows <= _SOME_ROWS and not work.writes and demand.size // rows < _ACROSS * width * _processors(traits):
-        across, own_rows = GPU_LINE_BYTES // VECTOR_BYTES, 8
-    elif rows <= _FEW_ROWS:
-        across = threads = threads // 2
+    width, across, own_rows, min_blocks = demand.width(widest), _ACROSS, _ROWS, 0
+    if work.writes:
+        own_rows, min_blocks = _WRITING_ROWS, _WRITING_BLOCKS
+    elif rows <= _SOME_ROWS and demand.size // rows < _ACROSS * width * _processors(traits):
+        across, own_rows = GPU_LINE_BYTES // VECTOR_BYTES, _NARROW_ROWS
+    if rows <= _FEW_ROWS and across == _ACROSS:
+        across, threads, min_blocks = threads // 2, threads // 2, 2 * min_blocks
+    vectors = ceil_power_of_two(ceil_divide(columns, width))
     across = max(min(across, vectors), max(demand.short_spans, default=0) // width)
-    return TileShape(width, 1, own_rows, across, threads // across, _MIN_BLOCKS, _PREFETCHES)
+    return TileShape(width, 1, own_rows, across, threads // across, min_blocks)
+
+
+def _has_whole_rows(demand: Demand) -> bool:
+    return any(span == WHOLE for _, span in demand.spans)
 
 
 def _for_whole_rows(demand: Demand, width: int, traits: Traits) -> TileShape:
+    """Rows that are too long get a tile that does not hold them."""
     length, threads = ceil_divide(max([demand.extents[1], *demand.short_spans]), width), traits.block_threads
-    vectors = _ROW_VECTORS if length > _ONE else 1
-    across, least = ceil_divide(length, vectors), min(128, threads)
-    across = ceil_power_of_two(across) if across <= least else min(round_up(across, 64), _MOST_ROW_THREADS, threads)
+    vectors = _ROW_VECTORS if length > traits.warp_size else 1
+    across, least = ceil_divide(length, vectors), min(_LEAST_ROW_THREADS, threads)
+    # Threads that share columns are combined in powers of two. Where a row has a block to itself, none do.
+    across = ceil_power_of_two(across) if across <= least else min(round_up(across, 64), _ROW_THREADS, threads)
     down = max(1, least // across)
-    return TileShape(width, vectors, 1, across, down, max(1, _ROW_THREADS // (across * down)), _ROW_PREFETCHES)
+    return TileShape(width, vectors, 1, across, down, _ROW_THREADS // (across * down), prefetches=True)
 
 
 def _processors(traits: Traits) -> int:
@@ -94,18 +98,19 @@ def loops_across(demand: Demand, work: Work, traits: Traits) -> bool:
 
 
 def share(demand: Demand, work: Work, shape: TileShape, traits: Traits) -> Shares:
+    """A GPU gets about as many blocks as it can run at once."""
     rows, columns = demand.extents
     down, across = (ceil_divide(extent, size) for extent, size in zip(demand.extents, shape.extents))
-    matrices, has_whole_rows = demand.size // (rows * columns), any(span == 0 for _, span in demand.spans)
+    matrices = demand.size // (rows * columns)
     if traits.kind == "cpu":
         blocks, most_parts = min(_CPU_TASKS, demand.size // _CPU_LEAST_ELEMENTS), rows // _CPU_LEAST_ROWS
-        panels = ceil_divide(columns, _CPU_PANEL) if work.has_columns and not has_whole_rows else 1
+        panels = ceil_divide(columns, _CPU_PANEL) if work.has_columns and not _has_whole_rows(demand) else 1
     else:
         blocks, most_parts = (shape.min_blocks or _BLOCKS) * _processors(traits), down // 2
         panels = 1 if loops_across(demand, work, traits) else across
         if rows <= _SOME_ROWS and work.has_columns and not (work.writes or demand.spans):
             most_parts = 1
     parts = max(1, min(blocks // (matrices * panels), most_parts))
-    if loops_across(demand, work, traits) and not has_whole_rows:
+    if loops_across(demand, work, traits) and not _has_whole_rows(demand):
         panels = max(panels, min(blocks // (matrices * parts), across // 2))
     return Shares(ceil_divide(across, ceil_divide(across, panels)), ceil_divide(down, ceil_divide(down, parts)))

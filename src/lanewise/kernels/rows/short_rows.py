@@ -9,10 +9,9 @@ from lanewise.kernels.rows.spec import TileShape
 from lanewise.kernels.rows.tiling import Demand
 from lanewise.problem.scaling import WHOLE
 
-_LONGEST = 127
-_MOST_VECTORS = 4
+_LONGEST = 127  # columns
+_MOST_VECTORS = 4  # of a thread
 _THREADS = 256
-_ROWS = 1
 
 
 def choose_shape(demand: Demand, traits: Traits) -> TileShape | None:
@@ -23,4 +22,4 @@ def choose_shape(demand: Demand, traits: Traits) -> TileShape | None:
         return None
     vectors = ceil_divide(length, width)
     across = ceil_power_of_two(ceil_divide(vectors, _MOST_VECTORS))
-    return TileShape(width, ceil_divide(vectors, across), _ROWS, across, min(_THREADS, traits.block_threads) // across)
+    return TileShape(width, ceil_divide(vectors, across), 1, across, min(_THREADS, traits.block_threads) // across)
