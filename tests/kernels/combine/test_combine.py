@@ -7,6 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lanewise as lw
+from lanewise.core.dtypes import BF16, S64
+from lanewise.core.promotion import NUMPY
+from lanewise.core.view import Indexing, strided
+from lanewise.formula.typed import IDENTITY
+from lanewise.kernels.plan import plan
+from lanewise.ops.lookups import indexed
+from lanewise.problem import Problem, Store, Typing
+from lanewise.targets.cuda.traits import H100
 from tests.support.marks import large_on_opencl
 from tests.support.schedules import Guarded
 
@@ -54,6 +62,14 @@ def test_segments_that_start_and_end_on_every_level(name, width):
     with lw.use(name):
         check(whole_numbers((13, width)), indices, whole_numbers((indices.size, width), seed=2), 0, "sum")
         check(whole_numbers((13, width)), indices * 0 + 4, whole_numbers((indices.size, width), seed=2), 0, "sum")
+
+
+@pytest.mark.parametrize("name", ["interpreter:cpu", "interpreter:portable"])
+@pytest.mark.parametrize(("places", "width"), [(5, 1), (5, 3), (300, 1), (5, 41)])
+def test_tables_and_sorting_on_other_devices(name, places, width):
+    indices = np.random.default_rng(0).integers(0, 5, 40, np.uint8)
+    with lw.use(name):
+        check(whole_numbers((places, width)), indices, whole_numbers((40, width), seed=2), 0, "sum")
 
 
 def test_a_histogram(device):
@@ -110,6 +126,17 @@ def test_flattened_axes_and_indexed_values(name):
     with lw.use(name):
         lw.put(target[:, :4], [11, 2, 11], lw.at(values, [5, 0, 3]), (0, 1), reduce="sum")
     np.testing.assert_array_equal(target, np.pad(wanted.reshape(3, 4, 4), ((0, 0), (0, 1), (0, 0))))
+
+
+def test_a_thousand_row_counts_take_few_kernels():
+    specs = set()
+    for count in range(1, 1001, 7):
+        table, indices = strided(BF16, (50_000, 4096)), strided(S64, (count,), slot=1)
+        places = indexed(table, indices, Indexing((0,), reduce="sum"), "target", "indices")
+        values = strided(BF16, places.shape, slot=2)
+        problem = Problem(places.shape, IDENTITY, (values,), (Store(places, BF16),), Typing(NUMPY, {}))
+        specs |= {launch.spec for launch in plan(problem, H100).launches}
+    assert len(specs) <= 6
 
 
 def test_nothing_to_put():

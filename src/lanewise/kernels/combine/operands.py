@@ -13,7 +13,7 @@ from lanewise.blocks.addresses import strided_offset
 from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, Operator
 from lanewise.blocks.cursors import Access, Cursor, each_vector, read_parameters
 from lanewise.blocks.rows import RowReader
-from lanewise.core.dtypes import POINTER, S64, DType
+from lanewise.core.dtypes import POINTER, S32, S64, U32, U64, DType
 from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
 from lanewise.kernels.accumulation import Elements, accumulated_steps, read_numbers
@@ -23,6 +23,30 @@ Visit: TypeAlias = Callable[[Value, int], None]  # of so many columns from one o
 _OPERATORS = {"sum": SUM, "max": MAXIMUM, "min": MINIMUM}
 
 
+class Keys(NamedTuple):
+    """A key is the place that an index names, or the number of places if it names none."""
+
+    dtype: DType  # the narrowest that holds them, which a sort takes fewest passes over
+    index_type: DType
+    index_digits: int
+    is_masked: bool
+
+    def of(self, entry: Value, exists: Value | None = None) -> Value:
+        """In the type of `entry`."""
+        offset, places = _offset(entry, "index", self.index_digits), ir.parameter("places", entry.dtype)
+        index = ir.load(ir.parameter("indices", POINTER), offset, self.index_type, mask=exists).to(S64)
+        if self.index_type.kind == "signed" and not self.is_masked:
+            index = ir.select(index < 0, index + places.to(S64), index)
+        key = ir.minimum(index.to(U64), places.to(U64)).to(entry.dtype)
+        return key if exists is None else ir.select(exists, key, places)
+
+    def read_parameters(self, entry_type: DType) -> None:
+        """Ahead of a CPU's loops."""
+        ir.parameter("indices", POINTER)
+        ir.parameter("places", entry_type)
+        ir.parameters("index_steps", S64, self.index_digits)
+
+
 class Signature(NamedTuple):
     """The formula takes what the target held, and the values. The reader's rows are the columns."""
 
@@ -30,7 +54,7 @@ class Signature(NamedTuple):
     target: Access
     values: Access | None  # None for a number
     reader: RowReader  # its type also holds every key, and the number of a GPU's threads
-    key_type: DType
+    keys: Keys
     key_digits: int
     entry_digits: int
     width: int  # of a GPU's vectors
@@ -39,8 +63,19 @@ class Signature(NamedTuple):
     def operator(self) -> Operator:
         return _OPERATORS[self.typed.formula.steps[accumulated_steps(self.typed)[0]].operation]
 
-    def key(self, position: Value, mask: Value | None = None) -> Value:
-        return ir.load(ir.parameter("keys", POINTER), position, self.key_type, mask=mask).to(self.reader.dtype)
+    @property
+    def order_type(self) -> DType:
+        """Of the number of the entry at each sorted position."""
+        return S32 if self.reader.dtype is U32 else S64
+
+    def total_types(self, sum_types: list[DType]) -> list[DType]:
+        """A maximum or a minimum gains nothing from a wider type."""
+        if self.operator is SUM:
+            return sum_types
+        return [self.typed.statistic_type(place) for place in accumulated_steps(self.typed)]
+
+    def sorted_key(self, position: Value, mask: Value | None = None) -> Value:
+        return ir.load(ir.parameter("keys", POINTER), position, self.keys.dtype, mask=mask).to(self.reader.dtype)
 
     def place(self, key: Value, column: Value) -> Cursor:
         return Cursor(self.target, self.reader.digits(column), _offset(key, "key", self.key_digits), True)
@@ -62,10 +97,9 @@ class Signature(NamedTuple):
         """Ahead of a CPU's loops."""
         read_parameters([self.target, self.values] if self.values else [self.target], self.reader.modes)
         read_numbers(self.typed)
-        ir.parameter("keys", POINTER)
         ir.parameters("key_steps", S64, self.key_digits)
         ir.parameters("entry_steps", S64, self.entry_digits)
-        for name in ("rows", "length", "contiguous_columns"):
+        for name in ("rows", "length", "places", "contiguous_columns"):
             ir.parameter(name, self.reader.dtype)
 
     def each_column(self, visit: Visit) -> None:

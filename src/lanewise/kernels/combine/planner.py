@@ -6,29 +6,29 @@ with narrow rows, in `tables.py`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import gcd, prod
 
 from lanewise import ir
 from lanewise.blocks.cursors import Access, aligned_width, pattern_of
 from lanewise.blocks.rows import RowArray, RowReader, Rows
-from lanewise.core.dtypes import S64, U8, U16, U32, U64, DType
+from lanewise.core.dtypes import U8, U16, U32, U64
 from lanewise.core.space import Mode, fuse, normalise
 from lanewise.core.traits import Traits
-from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, Lookup, View, strided
+from lanewise.core.view import ALIGNMENT, Digit, Lookup, View
 from lanewise.formula import functions
 from lanewise.formula.tracing import Formula, Traced, trace
-from lanewise.formula.typed import IDENTITY, TypedFormula, compute, typed_formula
+from lanewise.formula.typed import TypedFormula, typed_formula
 from lanewise.ir import Address, Schedule
 from lanewise.kernels.accumulation import number_arguments
-from lanewise.kernels.combine.operands import Signature
-from lanewise.kernels.combine.segments import order_type, plan_segments
+from lanewise.kernels.combine.operands import Keys, Signature
+from lanewise.kernels.combine.segments import plan_segments
+from lanewise.kernels.combine.sorting import plan_sorting
 from lanewise.kernels.combine.tables import plan_tables, suits_tables
-from lanewise.kernels.copy.planner import plan_map
 from lanewise.kernels.temporaries import Temporaries
-from lanewise.problem import Problem, Scalar, Selected
-from lanewise.problem.maps import Map, copying, stores_of
+from lanewise.problem import Problem, Scalar
+from lanewise.problem.maps import copying, stores_of
 
 WIDEST_VECTOR = 8
 VECTORS = 1
@@ -49,30 +49,27 @@ def plan_combining(problem: Problem, traits: Traits, route: Callable[[Problem, T
     typed = typed_formula(formula, arguments, (target.dtype,), problem.saturate, problem.typing.promotion)
 
     entry_axes = [axis for axis, stride in enumerate(target.strides) if stride == 0]
-    column_axes = [axis for axis in range(len(target.shape)) if axis not in entry_axes]
-    keys, making_keys = _plan_keys(lookup, _first_along(lookup.indices, column_axes), temporaries, traits)
     views = [target, *([values] if isinstance(values, View) else [])]
-    columns, arrays = _columns([_first_along(view, entry_axes) for view in views], keys.size)
-    entries = fuse([Mode(target.shape[axis], (views[-1].digits[axis][0][1],)) for axis in reversed(entry_axes)])
-    digits = lookup.digits, [(mode.extent, mode.strides[0]) for mode in entries if mode.extent > 1] or [(1, 0)]
+    columns, arrays = _columns(views, entry_axes)
+    digits = {
+        "key": lookup.digits,
+        "entry": _digits(views[-1], entry_axes),
+        "index": _digits(lookup.indices, entry_axes),
+    }
+    signature = _signature(typed, columns, arrays, digits, lookup, traits)
 
-    signature = _signature(typed, columns, arrays, digits, keys.dtype, traits)
     shared = signature.reader.arguments(columns, dict(zip(("target", "values"), arrays)))
-    shared.update(keys=(Address.of(keys),), no_key=(lookup.extent,), contiguous_columns=columns.extents[:1])
+    shared.update(
+        indices=(Address.of(lookup.indices),), places=(lookup.extent,), contiguous_columns=columns.extents[:1]
+    )
     shared.update(number_arguments([values.position] if isinstance(values, Scalar) else []))
-    for name, own in zip(("key", "entry"), digits):
+    for name, own in digits.items():
         sizes, shared[f"{name}_steps"] = zip(*own)
         shared[name] = ir.pack_radices(sizes[:-1], signature.reader.dtype)
     if suits_tables(columns, lookup.extent, traits):
-        combining = plan_tables(signature, columns, lookup.extent, shared, temporaries, traits)
-        return temporaries.around(making_keys.then(combining))
-
-    sorted_keys = temporaries.array(keys.dtype, keys.shape, "the sorted indices")
-    order = temporaries.array(order_type(signature), keys.shape, "the order of the indices")
-    sort = Problem(keys.shape, IDENTITY, (keys,), (Selected(0, False, sorted_keys, order),), problem.typing)
-    shared.update(keys=(Address.of(sorted_keys),), order=(Address.of(order),))
-    combining = plan_segments(signature, columns, shared, temporaries, traits)
-    return temporaries.around(Schedule.chain([making_keys, route(sort, traits), combining]))
+        return temporaries.around(plan_tables(signature, columns, lookup.extent, shared, temporaries, traits))
+    sorting, order = plan_sorting(signature, columns.length, shared, temporaries, traits, route)
+    return temporaries.around(sorting.then(plan_segments(signature, columns, shared | order, temporaries, traits)))
 
 
 @lru_cache
@@ -82,35 +79,17 @@ def _combined(operation: str) -> Formula:
     return trace(lambda held, values: combine(held, Traced(operation, (values,), "", (-1,))), 2)
 
 
-@lru_cache
-def _key_formula(is_masked: bool) -> Formula:
-    """The position that an index names, or the extent if it names none."""
-
-    def key(index: Traced, extent: Traced) -> Traced:
-        position = index if is_masked else functions.where(index < 0, index + extent, index)
-        return functions.where((position >= 0) & (position < extent), position, extent)
-
-    return trace(key, 2)
+def _digits(view: View, axes: Sequence[int]) -> tuple[Digit, ...]:
+    """From a row-major position among these axes to an offset."""
+    modes = fuse([Mode(view.shape[axis], (view.digits[axis][0][1],)) for axis in axes[::-1] if view.shape[axis] > 1])
+    return tuple([(mode.extent, mode.strides[0]) for mode in modes]) or ((1, 0),)
 
 
-def _plan_keys(lookup: Lookup, indices: View, temporaries: Temporaries, traits: Traits) -> tuple[View, Schedule]:
-    """In row-major order, and in the narrowest type, which the sort takes fewest passes over."""
-    dtype = next(each for each in (U8, U16, U32, U64) if lookup.extent <= each.limits[1])
-    keys = temporaries.array(dtype, [indices.size], "the places that the indices name")
-    extent = strided(S64, indices.shape, [0] * len(indices.shape), COORDINATE, offset=lookup.extent)
-    computation = compute(_key_formula(lookup.indexing.masked), (indices.dtype, S64), (dtype,))
-    shaped = strided(dtype, indices.shape, slot=keys.slot, offset=keys.offset)
-    return keys, plan_map(Map(computation, (indices, extent), (shaped,)), traits)
-
-
-def _first_along(view: View, axes: Sequence[int]) -> View:
-    for axis in axes:
-        view = view.slice(axis, 0, 1)
-    return view
-
-
-def _columns(views: Sequence[View], entries: int) -> tuple[Rows, list[RowArray]]:
-    """As rows whose positions are offsets, which the kernel finds from a key or an entry."""
+def _columns(views: Sequence[View], entry_axes: Sequence[int]) -> tuple[Rows, list[RowArray]]:
+    """As rows whose positions are offsets, which a kernel finds from a key or an entry."""
+    entries = prod([views[0].shape[axis] for axis in entry_axes])
+    for axis in entry_axes:
+        views = [view.slice(axis, 0, 1) for view in views]
     space, arrays = normalise(views), []
     for column, (view, base) in enumerate(zip(views, space.bases)):
         address, strides = Address.of(view, base), tuple([mode.strides[column] for mode in space.modes])
@@ -122,19 +101,19 @@ def _signature(
     typed: TypedFormula,
     columns: Rows,
     arrays: Sequence[RowArray],
-    digits: tuple[Sequence[Digit], Sequence[Digit]],
-    key_type: DType,
+    digits: Mapping[str, Sequence[Digit]],
+    lookup: Lookup,
     traits: Traits,
 ) -> Signature:
-    stepping = [array._replace(step=step) for array, own in zip(arrays, digits) for _, step in own]
+    stepping = [array._replace(step=step) for array, own in zip(arrays, digits.values()) for _, step in own]
     width = aligned_width(columns, stepping, WIDEST_VECTOR) if traits.kind == "gpu" else 1
     pairs = gcd(columns.extents[0] // width, VECTORS) if traits.kind == "gpu" else 1
     target, *values = (
         Access(name, array.dtype, pattern_of(array, True), width * array.dtype.bytes)
         for name, array in zip(("target", "values"), arrays)
     )
-    is_small = columns.size < 1 << 30 and prod([size for size, _ in digits[0]]) < 1 << 30
-    reader = RowReader(len(columns.extents), U32 if is_small else U64)
-    return Signature(
-        typed, target, next(iter(values), None), reader, key_type, len(digits[0]), len(digits[1]), width * pairs
-    )
+    reader = RowReader(len(columns.extents), U32 if max(columns.size, lookup.extent) < 1 << 30 else U64)
+    key_type = next(each for each in (U8, U16, U32, U64) if lookup.extent <= each.limits[1])
+    keys = Keys(key_type, lookup.indices.dtype, len(digits["index"]), lookup.indexing.masked)
+    counts = len(digits["key"]), len(digits["entry"])
+    return Signature(typed, target, next(iter(values), None), reader, keys, *counts, width * pairs)

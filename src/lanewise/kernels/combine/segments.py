@@ -22,13 +22,12 @@ from itertools import accumulate
 from typing import Literal, TypeAlias
 
 from lanewise import ir
-from lanewise.blocks.collectives import SUM
 from lanewise.blocks.rows import Arguments, Rows
-from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
+from lanewise.core.dtypes import POINTER, S64, U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES, Address, Kernel, Launch, Schedule, Value
-from lanewise.kernels.accumulation import accumulated_steps, short_sum_types
+from lanewise.kernels.accumulation import short_sum_types
 from lanewise.kernels.combine.operands import Signature, Visit
 from lanewise.kernels.temporaries import Temporaries
 
@@ -45,15 +44,7 @@ _Loader: TypeAlias = Callable[[Sequence[Value], Sequence[Value | None]], list[li
 
 
 def partial_types(signature: Signature, traits: Traits) -> list[DType]:
-    typed = signature.typed
-    if signature.operator is SUM:
-        return short_sum_types(typed, traits)
-    return [typed.statistic_type(place) for place in accumulated_steps(typed)]
-
-
-def order_type(signature: Signature) -> DType:
-    """Of the number of the entry at each sorted position."""
-    return S32 if signature.reader.dtype is U32 else S64
+    return signature.total_types(short_sum_types(signature.typed, traits))
 
 
 @dataclass(frozen=True)
@@ -78,6 +69,7 @@ class CombineSegments:
                     take_item(item, lambda visit: visit(vector * width, width))
             else:
                 self.signature.read_parameters()
+                ir.parameter("keys", POINTER)
                 ir.parameter("order", POINTER)
                 share = ir.parameter("task_items", dtype)
                 with ir.count(block * share, ir.minimum((block + 1) * share, items)) as item:
@@ -87,7 +79,7 @@ class CombineSegments:
     def _make_partial(self, part: Value, each_column: Callable[[Visit], None]) -> None:
         signature, bits = self.signature, ir.parameter("level_bits", part.dtype)
         first = part << bits
-        key = signature.key(first)
+        key = signature.sorted_key(first)
 
         def visit(column: Value, width: int) -> None:
             segment = _Segment(signature, key, first, column, width, self.at_once)
@@ -97,13 +89,13 @@ class CombineSegments:
                 segment.take_partials(bits - PART_BITS, first + (1 << bits))
             segment.write_partial(bits, first)
 
-        with ir.when(_has_key(signature, key, first - 1) & (key < ir.parameter("no_key", key.dtype))):
+        with ir.when(_has_key(signature, key, first - 1) & (key < ir.parameter("places", key.dtype))):
             each_column(visit)
 
     def _own(self, first: Value, each_column: Callable[[Visit], None]) -> None:
         signature = self.signature
-        key, entry = signature.key(first), _entry_at(signature, first)
-        is_owner = ~_has_key(signature, key, first - 1) & (key < ir.parameter("no_key", key.dtype))
+        key, entry = signature.sorted_key(first), _entry_at(signature, first)
+        is_owner = ~_has_key(signature, key, first - 1) & (key < ir.parameter("places", key.dtype))
         has_others = _has_key(signature, key, first + 1)
 
         def write(totals: Callable[[Value, int], list[Value]], column: Value, width: int) -> None:
@@ -122,11 +114,11 @@ class CombineSegments:
 def _has_key(signature: Signature, key: Value, position: Value, stop: Value | None = None) -> Value:
     """False from `stop` on, by default the end. The position before 0 has wrapped round beyond that."""
     exists = position < (ir.parameter("length", position.dtype) if stop is None else stop)
-    return exists & signature.key(position, exists).equal(key)
+    return exists & signature.sorted_key(position, exists).equal(key)
 
 
 def _entry_at(signature: Signature, position: Value, mask: Value | None = None) -> Value:
-    return ir.load(ir.parameter("order", POINTER), position, order_type(signature), mask=mask).to(position.dtype)
+    return ir.load(ir.parameter("order", POINTER), position, signature.order_type, mask=mask).to(position.dtype)
 
 
 class _Segment:
@@ -228,6 +220,8 @@ def plan_segments(
         task_items = max(_TASK_ELEMENTS // item_elements, 1)
         blocks = ceil_divide(items * vectors, THREADS) if traits.kind == "gpu" else ceil_divide(items, task_items)
         own = {"items": (items,), "level_bits": (level * PART_BITS,), "task_items": (task_items,)}
-        return Launch(spec, blocks, {**shared, **own}, work=items * item_elements * 3 * signature.target.dtype.bytes)
+        work = items * item_elements * 3 * signature.target.dtype.bytes
+        detail = f"combines repeats in parts of {PART**level}" if level else "combines each place with its values"
+        return Launch(spec, blocks, {**shared, **own}, work=work, detail=detail)
 
     return Schedule(tuple(map(launch, [*range(1, len(sizes)), 0])))

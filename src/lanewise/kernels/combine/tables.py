@@ -18,7 +18,7 @@ from lanewise.core.dtypes import BOOL, POINTER, S64, UNSIGNED, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.ir import Address, Kernel, Launch, Schedule, Value
-from lanewise.kernels.accumulation import accumulated_steps, accumulator_types
+from lanewise.kernels.accumulation import accumulator_types
 from lanewise.kernels.combine.operands import Signature, Visit
 from lanewise.kernels.temporaries import Temporaries
 
@@ -44,23 +44,21 @@ def plan_tables(
     for number, dtype in enumerate(_total_types(signature, traits)):
         tables = temporaries.array(dtype, [count, places + 1, columns.count], "totals for each place")
         arguments[f"tables_{number}"] = (Address.of(tables),)
-    filling = Launch(FillTables(signature, is_single), count, arguments, work=columns.size * 16)
-    merging = MergeTables(signature, is_single), ceil_divide(places, task_places)
-    return Schedule((filling, Launch(*merging, arguments, work=count * places * columns.count * 16)))
+    filling = Launch(FillTables(signature, is_single), count, arguments, work=columns.size * 16, detail="fills a table")
+    tasks, work = ceil_divide(places, task_places), count * places * columns.count * 16
+    merging = Launch(MergeTables(signature, is_single), tasks, arguments, work=work, detail="combines the tables")
+    return Schedule((filling, merging))
 
 
 def _total_types(signature: Signature, traits: Traits) -> list[DType]:
-    typed = signature.typed
-    if signature.operator is SUM:
-        return accumulator_types(typed, traits)
-    return [typed.statistic_type(place) for place in accumulated_steps(typed)]
+    return signature.total_types(accumulator_types(signature.typed, traits))
 
 
 class _Tables:
     def __init__(self, signature: Signature, is_single: bool) -> None:
         signature.read_parameters()
         self._signature, self._is_single, dtype = signature, is_single, signature.reader.dtype
-        self.dtypes, self.places = _total_types(signature, ir.traits()), ir.parameter("no_key", dtype)
+        self.dtypes, self.places = _total_types(signature, ir.traits()), ir.parameter("places", dtype)
         self._pointers = [ir.parameter(f"tables_{number}", POINTER) for number in range(len(self.dtypes))]
         self._columns = ir.constant(1, S64) if is_single else ir.parameter("rows", dtype).to(S64)
         self.size = (self.places.to(S64) + 1) * self._columns
@@ -101,10 +99,11 @@ class FillTables:
                 ):
                     ir.store(pointer, 0, signature.operator.combine(ir.load(pointer, 0, own, width), term.to(own)))
 
+            signature.keys.read_parameters(dtype)
             each_vector(tables.size, (8, 1), clear)
             share = ir.parameter("task_entries", dtype)
             with ir.count(task * share, ir.minimum((task + 1) * share, ir.parameter("length", dtype))) as entry:
-                tables.each_column(partial(add, entry, signature.key(entry)))
+                tables.each_column(partial(add, entry, signature.keys.of(entry)))
         return builder.finish()
 
 
