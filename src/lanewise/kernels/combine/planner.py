@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from math import gcd, prod
+from math import prod
 
 from lanewise import ir
 from lanewise.blocks.cursors import Access, aligned_width, pattern_of
@@ -30,8 +30,7 @@ from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Problem, Scalar
 from lanewise.problem.maps import copying, stores_of
 
-WIDEST_VECTOR = 8
-VECTORS = 1
+_WIDEST_VECTOR = 8
 
 
 def plan_combining(problem: Problem, traits: Traits, route: Callable[[Problem, Traits], Schedule]) -> Schedule:
@@ -106,8 +105,7 @@ def _signature(
     traits: Traits,
 ) -> Signature:
     stepping = [array._replace(step=step) for array, own in zip(arrays, digits.values()) for _, step in own]
-    width = aligned_width(columns, stepping, WIDEST_VECTOR) if traits.kind == "gpu" else 1
-    pairs = gcd(columns.extents[0] // width, VECTORS) if traits.kind == "gpu" else 1
+    width = aligned_width(columns, stepping, _WIDEST_VECTOR) if traits.kind == "gpu" else 1
     target, *values = (
         Access(name, array.dtype, pattern_of(array, True), width * array.dtype.bytes)
         for name, array in zip(("target", "values"), arrays)
@@ -116,4 +114,4 @@ def _signature(
     key_type = next(each for each in (U8, U16, U32, U64) if lookup.extent <= each.limits[1])
     keys = Keys(key_type, lookup.indices.dtype, len(digits["index"]), lookup.indexing.masked)
     counts = len(digits["key"]), len(digits["entry"])
-    return Signature(typed, target, next(iter(values), None), reader, keys, *counts, width * pairs)
+    return Signature(typed, target, next(iter(values), None), reader, keys, *counts, width)

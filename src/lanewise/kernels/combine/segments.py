@@ -34,9 +34,7 @@ from lanewise.kernels.temporaries import Temporaries
 PART_BITS = 5
 PART = 1 << PART_BITS
 THREADS = 256
-AT_ONCE = 8
-OWNERS_AT_ONCE = 4
-RESIDENT = 0
+AT_ONCE = 4  # entries whose loads a GPU's thread has in flight
 _TASK_ELEMENTS = 1 << 15
 
 # The terms at each of some positions, where its mask holds.
@@ -53,13 +51,9 @@ class CombineSegments:
 
     signature: Signature
     role: Literal["first_level", "higher_level", "owners"]
-    at_once: int  # entries whose loads a thread has in flight
-    resident_blocks: int
 
     def build(self, traits: Traits) -> Kernel:
-        with ir.building(
-            f"combine_{self.role}", traits, THREADS if traits.kind == "gpu" else 1, self.resident_blocks
-        ) as builder:
+        with ir.building(f"combine_{self.role}", traits, THREADS if traits.kind == "gpu" else 1) as builder:
             dtype, width = self.signature.reader.dtype, self.signature.width
             items, block = ir.parameter("items", dtype), ir.block_index().to(dtype)
             take_item = self._own if self.role == "owners" else self._make_partial
@@ -82,7 +76,7 @@ class CombineSegments:
         key = signature.sorted_key(first)
 
         def visit(column: Value, width: int) -> None:
-            segment = _Segment(signature, key, first, column, width, self.at_once)
+            segment = _Segment(signature, key, first, column, width)
             if self.role == "first_level":
                 segment.take_values(first + PART)
             else:
@@ -103,7 +97,7 @@ class CombineSegments:
             place.store(signature.result(place.load(width), totals(column, width)))
 
         def whole_segment(column: Value, width: int) -> list[Value]:
-            return _Segment(signature, key, first, column, width, self.at_once).take_all()
+            return _Segment(signature, key, first, column, width).take_all()
 
         with ir.when(is_owner & ~has_others):
             each_column(partial(write, partial(signature.terms, entry)))
@@ -124,8 +118,7 @@ def _entry_at(signature: Signature, position: Value, mask: Value | None = None) 
 class _Segment:
     """The totals of some columns over the entries of one key, from a position on."""
 
-    def __init__(self, signature: Signature, key: Value, first: Value, column: Value, width: int, at_once: int) -> None:
-        self._at_once = at_once
+    def __init__(self, signature: Signature, key: Value, first: Value, column: Value, width: int) -> None:
         self._signature, self._key, self._column, self._width = signature, key, column, width
         self._dtypes, identity = partial_types(signature, ir.traits()), signature.operator.identity
         self._totals = [ir.Variable(ir.constant(identity(dtype), dtype, width)) for dtype in self._dtypes]
@@ -167,9 +160,10 @@ class _Segment:
     def _take(self, step: Value | int, stop: Value, load: _Loader) -> None:
         """Go on to `stop`, or past the segment's end."""
         signature, stop = self._signature, ir.minimum(stop, self._end)
+        count = AT_ONCE if ir.traits().kind == "gpu" else 1
         with ir.repeat():
             first = self._next.get()
-            positions = [first + step * turn for turn in range(self._at_once)]
+            positions = [first + step * turn for turn in range(count)]
             goes_on, *others = (_has_key(signature, self._key, position, stop) for position in positions)
             ir.leave_if(~goes_on)
             masks = [None, *others]
@@ -178,7 +172,7 @@ class _Segment:
                     before = total.get()
                     after = signature.operator.combine(before, term.to(before.dtype))
                     total.set(after if mask is None else ir.select(mask, after, before))
-            self._next.set(ir.minimum(first + step * self._at_once, stop))
+            self._next.set(ir.minimum(first + step * count, stop))
 
     def _partials(self, bits: Value, position: Value) -> list[Value]:
         """The levels' rows lie end to end, from the lowest."""
@@ -209,13 +203,7 @@ def plan_segments(
         shared[f"partials_{number}"] = (Address.of(partials),)
 
     def launch(level: int) -> Launch:
-        at_once = 1 if traits.kind == "cpu" else AT_ONCE if level else OWNERS_AT_ONCE
-        spec = CombineSegments(
-            signature,
-            "owners" if level == 0 else "first_level" if level == 1 else "higher_level",
-            at_once,
-            0 if level else RESIDENT,
-        )
+        spec = CombineSegments(signature, "owners" if level == 0 else "first_level" if level == 1 else "higher_level")
         items, item_elements = sizes[level], columns.count * (PART if level else 1)
         task_items = max(_TASK_ELEMENTS // item_elements, 1)
         blocks = ceil_divide(items * vectors, THREADS) if traits.kind == "gpu" else ceil_divide(items, task_items)

@@ -22,7 +22,7 @@ from lanewise.kernels.accumulation import accumulator_types
 from lanewise.kernels.combine.operands import Signature, Visit
 from lanewise.kernels.temporaries import Temporaries
 
-_MOST_COLUMNS = 16
+_MOST_COLUMNS = 16  # a Zen core sums 2^20 f32 into 1000 places in 1.6 ms so, and in 16 ms by sorting
 _MOST_PLACES_PER_ENTRY = 4
 _MOST_TABLES = 16
 _LEAST_ENTRIES_PER_PLACE = 8  # in each of several tables

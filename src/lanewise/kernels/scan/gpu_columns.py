@@ -33,15 +33,15 @@ from lanewise.kernels.scan.carries import Carries, plan_tiles
 from lanewise.kernels.scan.operands import RowScan, Signature
 from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts, prefetch_stretch
 
+# The times are those of 16384 lines of 4096 on an H200, which a copy moves in 128 us as f32 and 65 us as bf16.
 THREADS = 256
-TILE_COLUMNS = 64
+TILE_COLUMNS = 64  # f32 and bf16: 147 and 83 us; 143 and 96 with 32; 179 and 95 with 128
 NARROW_COLUMNS = 32
-RUN_WORDS = 32
-RESIDENT_THREADS = 1024
-AHEAD_BYTES = 4 << 20
-UNSTAGED_RESIDENT_THREADS = 768
+RUN_WORDS = 32  # 147 and 83 us; 191 and 127 with 16
+RESIDENT_THREADS = 1024  # 147 and 83 us; 152 and 83 with 768; 145 and 85 with 1280
+UNSTAGED_RESIDENT_THREADS = 768  # a run in registers then does not spill
 SHORT_LENGTH = 64
-FILLING_THREADS = 192  # for each multiprocessor
+FILLING_THREADS = 192  # for each multiprocessor. With 208, whole columns take 1.2 times a copy's time
 _WIDEST_VECTOR = 8
 _MOST_SHARED_BYTES = 52 << 10
 
@@ -79,7 +79,7 @@ def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
     is_staged = may_stage and all(each.is_staged or _fills_vector(each, width) for each in signature.inputs)
     resident = scan.resident_blocks(RESIDENT_THREADS if is_staged else UNSTAGED_RESIDENT_THREADS, threads)
     tiles, across = ceil_divide(length, shape.height), ceil_divide(count, columns)
-    ahead = AHEAD_BYTES // (min(columns, count) * shape.height * max(scan.input_bytes // scan.rows.size, 1))
+    ahead = scan.tiles_ahead(min(columns, count) * shape.height)
 
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         return Launch(

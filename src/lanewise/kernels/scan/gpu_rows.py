@@ -28,11 +28,11 @@ from lanewise.kernels.scan.carries import Carries, plan_tiles
 from lanewise.kernels.scan.operands import RowScan, Signature
 from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts, prefetch_stretch
 
+# The times are those of f32 rows of 128256 on an H200, which a copy moves in 126 us.
 THREADS = 256
-RUN_BYTES = 128
+RUN_BYTES = 128  # 146 us; 174 to 178 with 64
 LONGEST_RUN = 64
-RESIDENT_THREADS = 1024
-AHEAD_BYTES = 4 << 20
+RESIDENT_THREADS = 1024  # 146 us; 154 with 1280, and 203 with 1536
 _MOST_SHARED_BYTES = 44 << 10
 
 
@@ -51,7 +51,7 @@ def plan_rows(scan: RowScan, traits: Traits) -> Schedule:
 
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         shape = {"tile_order": ir.pack_radices([tiles]), "row_thread_bits": (row_threads.bit_length() - 1,)}
-        shape["blocks_ahead"] = (AHEAD_BYTES // (threads * run * max(scan.input_bytes // scan.rows.size, 1)),)
+        shape["blocks_ahead"] = (scan.tiles_ahead(threads * run),)
         return Launch(
             ScanRows(scan.signature(access), threads, run, carries, scan.resident_blocks(RESIDENT_THREADS, threads)),
             ceil_divide(count, tile_rows) * tiles,

@@ -14,6 +14,7 @@ from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
 from lanewise.kernels.accumulation import accumulated_steps, number_arguments
 
+AHEAD_BYTES = 4 << 20  # a few microseconds of loads, and a small part of L2
 _LIGHT_COST = 24
 
 
@@ -57,6 +58,10 @@ class RowScan(NamedTuple):
     def resident_blocks(self, resident_threads: int, threads: int) -> int:
         """A cap on registers, so that other tiles load while one waits. A long formula would spill under it."""
         return resident_threads // threads if self.typed.cost <= _LIGHT_COST else 0
+
+    def tiles_ahead(self, tile_elements: int) -> int:
+        """How much later the tile is that a block prefetches."""
+        return AHEAD_BYTES // (tile_elements * max(self.input_bytes // self.rows.size, 1))
 
     def pattern(self, array: RowArray) -> Pattern:
         return pattern_of(array, self.is_across)

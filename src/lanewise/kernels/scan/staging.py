@@ -16,9 +16,8 @@ from lanewise.blocks.swizzle import BANK_BYTES, swizzle_shift, swizzled
 from lanewise.blocks.vectors import realign, store_within_row
 from lanewise.core.dtypes import S32, U8, U32, DType
 from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.traits import GPU_LINE_BYTES
 from lanewise.ir import VECTOR_BYTES, Value
-
-PREFETCH_BYTES = 128
 
 
 def buffer_bytes(dtype: DType, threads: int, run: int, stretches: int) -> int:
@@ -111,7 +110,7 @@ class Buffer:
 
 def prefetch_stretch(pointer: Value, size: Value, most: int, threads: int) -> None:
     """Ask L2 for `size` bytes, a u32 of at most `most`."""
-    for turn in range(ceil_divide(most, threads * PREFETCH_BYTES)):
-        byte = (ir.thread_index() + turn * threads) * PREFETCH_BYTES
+    for turn in range(ceil_divide(most, threads * GPU_LINE_BYTES)):
+        byte = (ir.thread_index() + turn * threads) * GPU_LINE_BYTES
         with ir.when(byte < size):
             ir.prefetch(ir.advance(pointer, byte, U8))
