@@ -88,7 +88,7 @@ def test_sixteen_bits_are_rounded_once(device):
 @pytest.mark.parametrize("width", [1, 40])
 def test_sums_are_accurate_and_have_the_same_bits_every_time(name, width):
     random = np.random.default_rng(0)
-    indices, values = np.minimum(random.zipf(1.2, 50_000), 99), random.random((50_000, width), np.float32)
+    indices, values = np.minimum(random.zipf(1.2, 70_000), 99), random.random((70_000, width), np.float32)
     wanted = np.zeros((100, width))
     np.add.at(wanted, indices, values)
     with lw.use(name):

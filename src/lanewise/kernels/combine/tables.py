@@ -125,8 +125,8 @@ class MergeTables:
         signature = self.signature
         variables = [ir.Variable(tables.nothing(dtype, width)) for dtype in tables.dtypes]
         with ir.count(0, count) as table:
-            for total, (pointer, dtype) in zip(variables, tables.totals(table, key, column)):
-                total.set(signature.operator.combine(total.get(), ir.load(pointer, 0, dtype, width)))
+            for variable, (pointer, dtype) in zip(variables, tables.totals(table, key, column)):
+                variable.set(signature.operator.combine(variable.get(), ir.load(pointer, 0, dtype, width)))
         place, totals = signature.place(key, column), [total.get() for total in variables]
         held, is_unchanged = place.load(width), ir.constant(1, BOOL, width)
         # A place that no entry names keeps its bits, which a round trip through the formula's type might not.
