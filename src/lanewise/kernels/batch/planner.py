@@ -30,6 +30,8 @@ from lanewise.problem import Problem, Scalar, Store
 from lanewise.problem.batch import Batch
 from lanewise.problem.maps import as_map, terms_of, typed
 
+# On an H200, 345 f32 arrays of 830 MB are scaled in 1.04 of a copy's time, and their squares summed in 0.94. With twice
+# the loads and tiles, scaling takes 1.17. With a quarter of the tile, the sums take 0.98.
 THREADS = 256
 LOADS_IN_FLIGHT = 4  # vectors, in a thread of a GPU
 GPU_TILE = 4096  # elements
