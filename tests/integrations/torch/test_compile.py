@@ -173,12 +173,17 @@ class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
 def test_the_operators_pass_opcheck(place):
     from lanewise.integrations.torch import operators
 
-    x = sample(place, 4)
+    x, other, order = sample(place, 4), sample(place, 3), torch.tensor([2, 0, 3, 1], device=place)
     with Recorder() as recorder:
         maps(x), sorts(x), lw.eltwise_backward("tanh", x, dst=x)
         lw.dequantize(lw.quantize(x.detach(), "int8_row"))
         lw.sort_and_group(x[0].int(), num_groups=2)
         operators.call(lw.reorder, (x.detach(),), {"out": torch.empty_like(x)})
+        for function in (lw.sum, lw.mean, lw.min, lw.max, lw.argmin, lw.argmax, lw.cumsum):
+            function(x, 1)
+        lw.take(x, order), lw.take_along_axis(x, x.argsort(1), 1)
+        swiglu.foreach([x, other], [x * 2, other * 2])
+        operators.call(lw.put, (torch.zeros_like(x), order, x.detach()), {})
     calls = dict(recorder.calls)
     assert {operator.overloadpacket.__name__ for operator in calls} == set(operators.NAMES)
     for operator, (text, arrays, *others) in calls.items():
