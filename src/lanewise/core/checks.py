@@ -85,7 +85,7 @@ def check_count(count: int, name: str) -> None:
 def check_shape(shape: Sequence[int]) -> None:
     if len(shape) > MAX_RANK:
         raise LimitError(f"an array has rank {len(shape)}; the limit is {MAX_RANK}")
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):  # `min` would tie a traced call to the order of its extents
         raise ShapeError(f"shape {tuple(shape)} has a negative extent")
     if prod([extent or 1 for extent in shape]) > MAX_ELEMENTS:
         raise LimitError(f"shape {tuple(shape)} has more than the limit of 2^48 elements")

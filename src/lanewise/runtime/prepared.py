@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -71,8 +71,6 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        checked = self.problems if self.is_host else ()
-        self.value_checks = [ValueCheck(*each) for problem in checked for each in value_checks(problem)]
         self._may_alternate = may_alternate(self.problem) if self.problem.is_indexed and not self.is_batch else []
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
@@ -81,6 +79,12 @@ class Prepared:
                 self.marks.setdefault(mark, []).append(out.view.slot)
         self.calls = 0  # that took no shortcut
         self.hint: Hashable = None  # under which its shortcuts are kept
+
+    @cached_property
+    def value_checks(self) -> list[ValueCheck]:
+        """Made on first use: they depend on exact extents, which would tie a traced call to one shape."""
+        checked = self.problems if self.is_host else ()
+        return [ValueCheck(*each) for problem in checked for each in value_checks(problem)]
 
     @property
     def device_name(self) -> str | None:

@@ -81,6 +81,7 @@ def test_one_graph_serves_every_shape(place, function):
     assert_same_results_and_gradients(compiled, function, sample(place, 5))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_results_and_gradients(compiled, function, sample(place, 9, 48))
+        assert_same_results_and_gradients(compiled, function, sample(place, 120, 48))
 
 
 @pytest.mark.large
