@@ -132,7 +132,8 @@ class Surroundings:
             if not is_global:
                 if name in variables:
                     self._read(variables[name], steps)
-            elif name in function.__globals__ or name not in function.__builtins__:  # type: ignore[attr-defined]
+            # mypy finds `__builtins__` in a cold run, but not once it reads the stubs from its cache.
+            elif name in function.__globals__ or name not in function.__builtins__:  # type: ignore[attr-defined, unused-ignore]
                 self._read((function.__globals__, ((ITEM, name),)), steps)
             elif name in _REFLECTION:
                 self.is_complete = False

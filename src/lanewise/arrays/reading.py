@@ -139,11 +139,14 @@ def _library(name: str) -> Any:
     return import_module(f"lanewise.arrays.{name}_arrays").LIBRARY
 
 
-@lru_cache(maxsize=256)
-def framework_of(kind: type) -> Any:
+def _find_framework(kind: type) -> Any:
     """The Library of arrays of this type, if it is that of a framework with devices."""
     names = [name for name, module, base_name in _FRAMEWORKS if is_from(kind, module, base_name)]
     return _library(names[0]) if names else None
+
+
+# The cache's own signature asks for a Hashable, which mypy does not take every class to be.
+framework_of: Callable[[type], Any] = lru_cache(maxsize=256)(_find_framework)
 
 
 def _find_reader(kind: type) -> Reader:
