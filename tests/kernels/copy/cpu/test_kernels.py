@@ -219,3 +219,19 @@ def test_ragged_blocks_reach_channels_last_by_plain_strides(channels):
         plan = lw.plan(lw.reorder, lw.reorder(x, "nChw16c"), "nhwc")
     assert "Fold" not in str(plan)
     np.testing.assert_array_equal(plan(), x)
+
+
+@pytest.mark.parametrize("shape", [(8, 7), (7, 9)])
+def test_short_odd_rows_are_dequantized_by_stores_that_claim_no_alignment(shape):
+    x = np.random.default_rng(0).integers(-8, 8, shape).astype(np.float32)  # exact in mxfp8
+    with lw.use("cpu"):
+        q = lw.quantize(x, "mxfp8")
+    with lw.use("interpreter:cpu"):
+        np.testing.assert_array_equal(lw.dequantize(q), x)
+
+
+@pytest.mark.parametrize("shape", [(7, 9), (17, 35), (67, 131)])
+def test_odd_rows_of_bytes_are_transposed_by_stores_that_claim_no_alignment(shape):
+    x = random_bits(shape, np.uint8)
+    with lw.use("interpreter:cpu"), as_if_large_on_cpu():
+        np.testing.assert_array_equal(lw.permute(x, (1, 0)), x.T)

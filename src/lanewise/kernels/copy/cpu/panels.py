@@ -63,7 +63,8 @@ class Panel:
                 parts = [self._part_of_rows(first, place * line, column) for column in columns]
                 for number, vectors in enumerate(zip(*parts), place * sharing):
                     for column, vector in zip(columns, vectors):
-                        ir.store(address_of(destination(row + number), column, self._dtype), 0, vector)
+                        target = address_of(destination(row + number), column, self._dtype)
+                        ir.store(target, 0, vector, alignment=self._dtype.bytes)  # its type is of several elements
 
     def _part_of_rows(self, first: Value, offset: int, column: int) -> list[Value]:
         """A vector for each of the rows that share a lane of the buffer. Loads put the lanes in their places."""
