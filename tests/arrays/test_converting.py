@@ -159,7 +159,9 @@ def test_too_many_pieces_are_refused_before_any_is_read():
     assert python_calls(lambda: (refused(pieces), refused([[1.0]], scales=pieces))) < 5000
 
 
-@pytest.mark.parametrize("value", [[[1, 2], [3]], [1, None], {"a": 1}, object(), "12", [10**30]], ids=repr)
+@pytest.mark.parametrize(
+    "value", [[[1, 2], [3]], [1, None], {"a": 1}, object(), "12", [10**30]], ids=lambda value: type(value).__name__
+)
 def test_what_is_no_array_of_numbers_is_refused_by_name(value):
     with pytest.raises(lw.ArrayError, match=r"^b: "):
         lw.binary("add", X, value)

@@ -29,14 +29,14 @@ def rotated(x, cos_sin, positions, interleaved):
 
 def with_table(function, width, interleaved):
     def call(x):
-        table = torch.linspace(-1, 1, 9 * width).reshape(9, width)
-        return function(x, table, torch.tensor([8, 0, 3, 3, 5]), interleaved=interleaved)
+        table = torch.linspace(-1, 1, 9 * width, device=x.device).reshape(9, width)
+        return function(x, table, torch.tensor([8, 0, 3, 3, 5], device=x.device), interleaved=interleaved)
 
     return call
 
 
 def with_labels(function, **options):
-    return lambda x: function(x, torch.tensor([3, -100, 0, 36, 5]), **options)
+    return lambda x: function(x, torch.tensor([3, -100, 0, 36, 5], device=x.device), **options)
 
 
 ROWS = (2, 5, 72)
