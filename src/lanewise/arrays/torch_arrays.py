@@ -178,7 +178,7 @@ class TorchLibrary(Library):
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
-        return flat[start : start + prod(shape) * dtype.bytes].view(to_torch(dtype)).view(shape)
+        return flat[start : start + prod(shape) * to_torch(dtype).itemsize].view(to_torch(dtype)).view(shape)
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         # `torch.cuda.current_stream()` takes 9 us, this 0.2.
