@@ -138,7 +138,7 @@ def chosen_problems(versions, device, options):
 
 def bench_commands(device, ids, seed):
     """`lanewise bench` takes the sweep and the small sizes apart from the named workloads."""
-    flags = {"W": " --sweep", "M": " --small"}
+    flags = {"W": " --sweep", "Z": " --small"}
     runs = {}
     for id in ids:
         runs.setdefault(flags.get(id[0], ""), []).append(id)

@@ -158,7 +158,7 @@ def smaller_jobs(kind, seed, job):
     if job.id.startswith("W"):
         with mock.patch.dict(drawn._SWEEP_BYTES, {kind: (INTERPRETED_BYTES // 8, INTERPRETED_BYTES // 4)}):
             yield drawn.sweep(kind, seed or 0, int(job.id[1:]) + 1)[-1]
-    elif job.id.startswith("M"):
+    elif job.id.startswith("Z"):
         yield from reversed([other for other in drawn.small() if other.title == job.title])
     else:
         modules = [import_module(f"{workloads.__name__}.{each.name}") for each in iter_modules(workloads.__path__)]

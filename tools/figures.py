@@ -2,8 +2,9 @@
 
 A table stands between `<!-- KIND WORD ... -->` and `<!-- end -->`, where KIND is a function below.
 
-In docs/measurements.md each word is a run, and `RUN:FAMILY` takes one family of its rows. A new line replaces the one
-with the same first cell. The others stay, so the folder may hold any part of the runs. Each line names its hardware.
+In docs/measurements.md each word is a run. `RUN:FAMILY` takes one family of its rows, and `RUN:*` all those that no
+other table names. A new line replaces the one with the same first cell. The others stay, so the folder may hold any
+part of the runs. Each line names its hardware.
 The tables of docs/performance.md are then filled from that page, and so always agree with it.
 """
 
@@ -133,13 +134,16 @@ def _marked(words, lines):
     return f"<!-- {words} -->\n\n{table.markdown() if lines else ''}\n\n<!-- end -->"
 
 
-def _reports(folder, run):
+def _reports(folder, run, page):
     """The whole run and its parts, the oldest first."""
     name, _, family = run.partition(":")
     paths = [*folder.glob(f"{name}.json"), *folder.glob(f"{name}.*.json")]
     for path in sorted(paths, key=lambda path: path.stat().st_mtime):
         report = Report.load(path)
-        report.rows = [row for row in report.rows if family in ("", row.family)]
+        if family == "*":
+            report.rows = [row for row in report.rows if f"{name}:{row.family} " not in page]
+        elif family:
+            report.rows = [row for row in report.rows if row.family == family]
         yield report
 
 
@@ -147,7 +151,7 @@ def _updated(folder, match):
     kind, *runs = match[1].split()
     make = {each.__name__: each for each in (rows, ratios, spread, costs, machines)}[kind]
     old = {_key(line): line for line in _lines_in(match[2])}
-    new = {_key(line): line for run in runs for report in _reports(folder, run) for line in make(report)}
+    new = {_key(line): line for run in runs for report in _reports(folder, run, match.string) for line in make(report)}
     print(f"{match[1]}: {len(new)} lines written, {len(old.keys() - new.keys())} kept")
     return _marked(match[1], list((old | new).values()))
 
@@ -174,9 +178,6 @@ def main(folder, docs=DOCS):
         if "id" in line:  # a loss has a line of figures and a line of words. Of two machines' figures, the first count
             known[line["id"]] = line | known.get(line["id"], {})
     summary.write_text(MARKED.sub(lambda match: _derived(known, match), summary.read_text()))
-    for run in ("gpu-named", "cpu-named"):
-        for family in {row.family for report in _reports(folder, run) for row in report.rows if row.id not in known}:
-            print(f"no table shows the family {family!r}: add `<!-- rows {run}:{family} -->` and `<!-- end -->`")
     for run in PLOTTED_RUNS:
         if (path := folder / f"{run}.json").exists():  # a part of a run would leave the plot incomplete
             _redraw(Report.load(path), docs / "plots")

@@ -17,7 +17,8 @@ from lanewise.bench.workload import Call, Job, Target
 from lanewise.bench.workloads import is_chosen, listed
 
 BENCH = Bench("cpu", batch_seconds=0)
-QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "G2", "K3", "D-K3-five", "H5", "H6", "H11", "M9", "W"]
+QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "G2", "K3", "D-K3-five", "H5", "H6", "H11", "Z9", "W"]
+QUICK += ["T1ac", "T3b", "T4", "M1a"]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def tiny_jobs():
     ]
     return [
         pytest.param(job, id=job.id, marks=[] if is_chosen(job.id, QUICK) else [pytest.mark.large])
-        for job in [*jobs, *drawn.sweep("gpu", 0, 14, is_tiny=True)]
+        for job in [*jobs, *drawn.sweep("gpu", 0, 18, is_tiny=True)]
     ]
 
 
@@ -89,6 +90,24 @@ def test_a_target_needs_all_its_parts():
         False,
     ]
     assert target.holds(110, 100, None) is None
+
+
+def test_a_row_as_good_as_a_copy_need_not_beat_its_peers():
+    target = Target(1.3, 1, close_enough=1.05)
+    assert target.holds(104, 100, 90) and target.holds(120, 100, 121)
+    assert not target.holds(106, 100, 90) and not target.holds(131, 100, 999)
+
+
+def test_no_two_workloads_share_an_id():
+    for kind in ("gpu", "cpu"):
+        jobs = [*listed(kind, ascii_uppercase, is_tiny=True), *drawn.small(is_tiny=True)]
+        assert len({job.id for job in jobs}) == len(jobs)
+
+
+def test_a_cpu_twin_has_a_sixteenth_of_the_rows():
+    (on_gpu,), (on_cpu,) = listed("gpu", ["T4"]), listed("cpu", ["T4"])
+    assert (on_gpu.case.inputs[0].shape, on_cpu.case.inputs[0].shape) == ((16384, 8192), (1024, 8192))
+    assert {job.must.copies for seed in range(9) for job in listed("gpu", ["T2a"], seed)} == {1.3, 1.5}
 
 
 def test_ids_choose_a_letter_or_one_workload():

@@ -40,3 +40,11 @@ def test_a_part_of_a_run_replaces_its_own_rows_alone(docs, tmp_path):
     assert "| R3 | bytes | 8x8 u8 |  |  |  |  |  |  | **WRONG** | Z9 |" in appendix
     lost = set((ROOT / "docs" / PAGES[0]).read_text().splitlines()) - set(appendix.splitlines())
     assert {line.split()[1] for line in lost} == {"R1", "R3", "X2"}
+
+
+def test_a_family_without_a_table_of_its_own_is_shown_once(docs, tmp_path):
+    rows = [Row(id, "work", family, "8 int32", "", "", "goal") for id, family in (("Y1", "novel"), ("R1", "maps"))]
+    save(tmp_path / "gpu-named.json", *rows)
+    write(tmp_path, docs)
+    appendix = (docs / PAGES[0]).read_text()
+    assert appendix.count("| Y1 | work |") == appendix.count("| R1 | work |") == 1

@@ -16,12 +16,14 @@ from lanewise.bench import cases
 from lanewise.bench.cases import Shape
 from lanewise.bench.peers import Peer
 from lanewise.bench.workload import Call, Case, Input, Job, Kind, Target
+from lanewise.bench.workloads import reductions
 
 SWEEP_COUNTS = {"gpu": 500, "cpu": 100}
 _SWEEP_BYTES = {"gpu": (32 << 20, 256 << 20), "cpu": (32 << 20, 48 << 20)}  # of the inputs
 _SMALL_BYTES = [4 << 10 << 2 * step for step in range(7)]
 _WIDTHS = ("uint8", "int16", "bfloat16", "float16", "float32", "int32", "float64")
 _FLOATS = ("bfloat16", "float16", "float32")
+_SUMMED = (*_FLOATS, "float32", "int32")
 _CONVERSIONS = [*permutations(_FLOATS, 2), *permutations(("float32", "float64")), ("float32", "int8")]
 _CONVERSIONS += [("uint8", target) for target in _FLOATS]
 _BLOCKS = (4, 8, 16, 32)
@@ -189,11 +191,33 @@ def _order(random: Random, size: int) -> Drawn:
     return "sort with indices" if with_indices else "sort", _sorting(rows, length, dtype, with_indices)
 
 
+def _reduction(random: Random, size: int) -> Drawn:
+    name = random.choice(("sum", "sum", "mean", "max", "min", "argmax", "argmin"))
+    rank, dtype = random.randint(1, 4), random.choice(_FLOATS if name == "mean" else _SUMMED)
+    axes = tuple(sorted(random.sample(range(rank), 1 if "arg" in name else random.randint(1, max(rank - 1, 1)))))
+    shape = _shape(random, rank, _elements(size, dtype))
+    return f"{name} over {axes}", reductions.reduction(name, shape, axes, dtype)
+
+
+def _softmax(random: Random, size: int) -> Drawn:
+    dtype = random.choice(_FLOATS)
+    length = _extent_near(random, _between(random, 4, min(_elements(size, dtype), 1 << 18)))
+    return "softmax", reductions.softmax((-(-_elements(size, dtype) // length), length), dtype)
+
+
+def _scan(random: Random, size: int) -> Drawn:
+    rank, dtype = random.randint(1, 3), random.choice(_SUMMED)
+    axis = random.randrange(rank)
+    return f"cumsum over {axis}", reductions.scan(_shape(random, rank, _elements(size, dtype)), axis, dtype)
+
+
 _DENSE = "sweep of dense maps"
 _DRAWS: list[tuple[str, Callable[[Random, int], Drawn]]] = [
     *[(_DENSE, _permutation)] * 4,
     *[(_DENSE, draw) for draw in (_converting_permutation, _blocked, _concat, _concat, _broadcast, _mixed_layouts)],
     *[("sweep of views", _view), ("sweep of sorts", _order)] * 2,
+    *[("sweep of reductions", draw) for draw in (_reduction, _reduction, _softmax)],
+    ("sweep of scans", _scan),
 ]
 
 
@@ -233,5 +257,5 @@ def small(*, is_tiny: bool = False) -> list[Job]:
         }
         for number, (title, case) in enumerate(problems.items(), 1):
             case = replace(_against_frameworks(case), splits=False, graph=True)
-            jobs.append(Job(f"M{number}.{size >> 10}", title, "small sizes", case, Target(faster=1 / 1.03)))
+            jobs.append(Job(f"Z{number}.{size >> 10}", title, "small sizes", case, Target(faster=1 / 1.03)))
     return sorted(jobs, key=lambda job: job.id.partition(".")[0])

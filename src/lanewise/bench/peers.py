@@ -51,6 +51,17 @@ class Peer:
     def gelu_tanh_backward(self, gradient: Any, x: Any) -> Any:
         raise NotImplementedError
 
+    def softmax(self, x: Any) -> Any:
+        powers = self.xp.exp(x - x.max(-1, keepdims=True))
+        return powers / powers.sum(-1, keepdims=True)
+
+    def dropout(self, x: Any, p: float) -> Any:
+        return x * (self.xp.random.default_rng(0).random(x.shape, "float32") >= p) * x.dtype.type(1 / (1 - p))
+
+    def reduce(self, name: str, x: Any, axes: Any) -> Any:
+        """One of NumPy's, by its name."""
+        return getattr(self.xp, name)(x, axes)
+
     def sort(self, x: Any) -> Any:
         return self.xp.sort(x, axis=-1)
 
@@ -117,6 +128,15 @@ class Torch(Peer):
 
     def gelu_tanh_backward(self, gradient: Any, x: Any) -> Any:
         return torch.ops.aten.gelu_backward(gradient, x, approximate="tanh")
+
+    def softmax(self, x: Any) -> Any:
+        return x.softmax(-1)
+
+    def dropout(self, x: Any, p: float) -> Any:
+        return torch.nn.functional.dropout(x, p)
+
+    def reduce(self, name: str, x: Any, axes: Any) -> Any:
+        return getattr(torch, {"max": "amax", "min": "amin"}.get(name, name))(x, axes)
 
     def sort(self, x: Any) -> Any:
         return torch.sort(x).values

@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 Kind = Literal["gpu", "cpu"]
 MISALIGNED_COPIES = 1.3  # what a map may take whose rows do not start on 16 bytes
+_MISALIGNED_EXTRA = 0.2  # the copies that such rows add to a model's kernel
+_CPU_DIVISOR = 16
 
 
 class Input(NamedTuple):
@@ -61,20 +63,26 @@ class Case:
 
 
 class Target(NamedTuple):
-    """At most `copies` times a copy's time, and at least `faster` times the best peer's speed."""
+    """At most `copies` times a copy's time, and at least `faster` times the best peer's speed.
+
+    Within `close_enough` times a copy's time, the peers do not matter.
+    """
 
     copies: float | None = None
     faster: float | None = None
+    close_enough: float | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.copies:.3g} x copy" if self.copies else "", f"{self.faster:.3g} x peer" if self.faster else ""]
-        return ", ".join(filter(None, parts))
+        return ", ".join(filter(None, parts)) + (f" or {self.close_enough:.3g} x copy" if self.close_enough else "")
 
     def holds(self, time: float, copy: float, peer: float | None) -> bool | None:
         """None if only a peer that did not run could decide."""
         if self.copies and time > self.copies * copy:
             return False
-        return True if not self.faster else None if peer is None else time * self.faster <= peer
+        if not self.faster or (self.close_enough and time <= self.close_enough * copy):
+            return True
+        return None if peer is None else time * self.faster <= peer
 
 
 class Sizes:
@@ -84,6 +92,7 @@ class Sizes:
         self.is_listed, self._is_tiny, self._random = seed is None, is_tiny, Random(seed)
         self.is_aligned = self.is_listed or self._random.random() < 0.5
         self.offset = 0 if self.is_aligned else self._random.choice((0, 0, 1, 3))  # elements before each input
+        self.divisor = 1
 
     def __call__(self, listed: int, multiple: int = 1) -> int:
         size = min(listed, 2 * isqrt(isqrt(listed)) + 3) if self._is_tiny else listed
@@ -91,6 +100,10 @@ class Sizes:
             size = round(size * self._random.uniform(0.75, 1.25))
             multiple = max(multiple, gcd(listed, 16) if self.is_aligned else 1)
         return max(round(size / multiple), 1) * multiple
+
+    def batch(self, listed: int, multiple: int = 1) -> int:
+        """The one extent that a CPU twin has a sixteenth of."""
+        return self(max(listed // self.divisor, 1), multiple)
 
     def dtype(self, listed: str, others: Sequence[str] = ("uint8", "float16", "float32")) -> str:
         return listed if self.is_listed else self._random.choice([listed, *others])
@@ -104,6 +117,23 @@ class Workload(NamedTuple):
     must: Target
     goal: Target | None = None  # a row that meets it passes whatever else holds
     neighbour_must: Target | None = None  # by default `must`, with the allowance for being misaligned
+    misaligned_must: Target | None = None  # that allowance, if not a map's
+    divisor: int = 1  # of the extent that `build` takes from `Sizes.batch`
+
+
+def with_cpu_twin(
+    id: str, title: str, build: Callable[[Sizes], Case], must: float | Target, goal: float | Target
+) -> list[Workload]:
+    """A kernel of a model on a GPU, and as `id` + "c" on a CPU, where `Sizes.batch` gives a sixteenth.
+
+    A target that is a number counts copies, and the row must also be ahead of the peers, or as good as a copy.
+    """
+    must, goal = (each if isinstance(each, Target) else Target(each, 1, 1.05) for each in (must, goal))
+    misaligned = must._replace(copies=must.copies and must.copies + _MISALIGNED_EXTRA)
+    return [
+        Workload(id, title, "gpu", build, must, goal, misaligned_must=misaligned),
+        Workload(f"{id}c", title, "cpu", build, Target(None, 1, 1.1), Target(1.3, 1, 1.1), divisor=_CPU_DIVISOR),
+    ]
 
 
 class Job(NamedTuple):
@@ -123,5 +153,6 @@ def job_of(workload: Workload, family: str, sizes: Sizes) -> Job:
     if workload.neighbour_must and not sizes.is_listed:
         must = workload.neighbour_must
     elif must.copies and not sizes.is_aligned:
-        must = must._replace(copies=max(must.copies, MISALIGNED_COPIES))
+        must = workload.misaligned_must or must._replace(copies=max(must.copies, MISALIGNED_COPIES))
+    sizes.divisor = workload.divisor
     return Job(workload.id, workload.title, family, workload.build(sizes), must, workload.goal, sizes.offset)
