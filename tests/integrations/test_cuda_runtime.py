@@ -186,3 +186,16 @@ def test_running_out_of_memory_is_torchs_error_too(torch):
     with pytest.raises(torch.OutOfMemoryError) as caught:
         lw.reorder(torch.ones(1, device="cuda").expand(1 << 38))
     assert isinstance(caught.value, lw.OutOfMemoryError)
+
+
+def test_a_mixed_call_is_captured_or_refused(torch, cupy):
+    ours, theirs, out = torch.ones(99, device="cuda"), cupy.ones(99, "f4"), torch.zeros(99, device="cuda")
+    lw.binary("add", ours, theirs, out=out)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        lw.binary("add", ours, theirs, out=out)
+        with pytest.raises(lw.DeviceError, match="would lack this call"):
+            lw.binary("add", theirs, ours, out=out)
+    ours += 1
+    graph.replay()
+    assert (out == 3).all()

@@ -212,7 +212,7 @@ def test_a_second_process_loads_from_the_disk_and_says_so(device):
 
 @pytest.mark.parametrize("name", ["gpu", "", "cuda:99", "opencl:99", "opencl:-1", "opencl:x", "cuda:²"])
 def test_a_missing_device_is_an_error(name):
-    with pytest.raises(lw.LanewiseError, match=r"device|OpenCL|NVRTC"):
+    with pytest.raises(lw.LanewiseError, match=r"device|DEVICE|OpenCL|NVRTC"):
         registry.device(name)
 
 

@@ -7,10 +7,9 @@ from typing import Any
 
 from cuda.bindings import driver as api
 
+from lanewise.core.errors import DeviceError
 from lanewise.targets.cuda.driver import call, inside
 from lanewise.targets.device import OtherStreams, Runner
-
-_NOT_CAPTURING = api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
 
 
 def ordered(runner: Runner, others: OtherStreams, context: Any) -> Runner:
@@ -21,18 +20,27 @@ def ordered(runner: Runner, others: OtherStreams, context: Any) -> Runner:
         if not (streams or others.has_unknown):
             return runner(addresses, numbers, stream)
         with inside(context):
-            # A capture may wait for nothing outside it. Whoever launches the graph orders it.
-            if any(call("cuStreamIsCapturing", each) != _NOT_CAPTURING for each in (stream, *streams) if each):
-                return runner(addresses, numbers, stream)
+            captured = {each for each in (stream, *streams) if each and _is_capturing(each)}
+            if captured and stream not in captured:
+                raise DeviceError(
+                    "a graph is being captured, but not in the stream of the first array's library, so it would lack "
+                    "this call; make the capturing stream the current one of both libraries"
+                )
+            if captured:  # work outside a capture runs now, and so before any replay
+                streams &= captured
             for other in streams:
                 _make_wait(stream, other)
             runner(addresses, numbers, stream)
             for other in streams:
                 _make_wait(other, stream)
-            if others.has_unknown:
+            if others.has_unknown and not captured:
                 call("cuStreamSynchronize", stream)
 
     return run
+
+
+def _is_capturing(stream: int) -> bool:
+    return bool(call("cuStreamIsCapturing", stream) != api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
 
 def _make_wait(later: int, earlier: int) -> None:
