@@ -44,6 +44,7 @@ BEYOND = {
     "rank of a result": lambda: lw.stack([np.zeros((1,) * 12)]),
     "axes": lambda: lw.permute(X, range(1 << 20)),
     "elements": lambda: lw.reorder(np.broadcast_to(np.uint8(1), (1 << 24, (1 << 24) + 1))),
+    "elements of a call": lambda: lw.sum(np.broadcast_to(np.uint8(1), (1 << 20, (1 << 20) + 1))),
     "elements of a tensor": lambda: lw.empty((1 << 49,), "a", "u8"),
     "blocks": lambda: lw.Layout("AB" + "2a2b" * 6 + "2a"),
     "letters": lambda: lw.Layout("a" * 10**6),

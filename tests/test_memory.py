@@ -33,7 +33,7 @@ def test_a_host_result_beyond_memory_is_an_error_and_the_next_call_works(name, d
 @pytest.mark.parametrize("name", CALLS)
 def test_a_device_result_beyond_memory_is_an_error_and_the_next_call_works(name, library):
     put, get, *_ = open_library(library)
-    row, shape = put(np.arange(64, dtype=np.float32)), (1 << 34, 64)
+    row, shape = put(np.arange(64, dtype=np.float32)), (1 << 33, 64)
     huge = row.expand(shape) if library == "torch-cuda" else pytest.importorskip("cupy").broadcast_to(row, shape)
     with pytest.raises(lw.OutOfMemoryError):
         CALLS[name](huge)

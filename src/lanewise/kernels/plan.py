@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from math import prod
 
 from lanewise.core.dtypes import F32, F64, U8
+from lanewise.core.errors import LimitError
 from lanewise.core.traits import Traits
 from lanewise.core.view import APART, Aliases, View, strided
 from lanewise.formula.typed import IDENTITY
@@ -34,6 +35,7 @@ from lanewise.problem.maps import as_map, bounds_of, copying, in_words, joined_p
 from lanewise.problem.parts import narrowed, of_nothing, separated, with_results
 from lanewise.problem.scaling import grid_of
 
+MAX_CALL_ELEMENTS = 1 << 40  # kernels count tiles in 32 bits
 _MOST_QUANTISED_PIECES = 8  # each is a launch
 
 
@@ -43,6 +45,8 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         from lanewise.kernels.batch.planner import plan_batch
 
         return plan_batch(problem, traits, plan)
+    if prod(problem.shape) > MAX_CALL_ELEMENTS:
+        raise LimitError(f"a call works on at most 2^40 elements, not on shape {problem.shape}; use Dask, or a loop")
     output = problem.outputs[0]
     if isinstance(output, Selected):
         from lanewise.kernels.sort.planner import plan_selected

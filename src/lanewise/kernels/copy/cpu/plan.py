@@ -7,10 +7,11 @@ from math import prod
 from typing import NamedTuple
 
 from lanewise.core.dtypes import U8, DType
+from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Space
 from lanewise.core.traits import Traits
-from lanewise.ir import Address, Entry, Launch
+from lanewise.ir import MAX_BLOCKS, Address, Entry, Launch
 from lanewise.kernels.copy.cpu.buffers import Buffers, TileMode, TileShape, lay_buffers
 from lanewise.kernels.copy.cpu.elements import CACHE_WAYS, CLASHING_BYTES, line_elements
 from lanewise.kernels.copy.cpu.kernel import CopySpec
@@ -118,6 +119,8 @@ class Plan:
                 count = ceil_divide(extent, step)
                 grid += [count, step, extent - step, self.fields[place], *columns]
             tiles *= count
+        if tiles > MAX_BLOCKS:
+            raise LimitError(f"this call needs {tiles} tiles, and a launch has {MAX_BLOCKS} at most")
         work = space.size * self.element_work
         per_task = tiles_per_task(tiles, work, self.request.traits)
         arguments.update(grid=grid, grid_words=(len(grid),), tiles=(tiles, per_task))
