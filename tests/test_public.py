@@ -11,7 +11,7 @@ from lanewise.cli import app
 
 _RESULT = "layout dtype saturate out"
 _QUANTISED = "layout dtype saturate quantize out"
-_REORDER = "dtype scale zero_point src_scale src_zero_point post compensation saturate quantize out"
+_REORDER = "dtype scale zero_point src_scale src_zero_point equal_groups post compensation saturate quantize out"
 _JOIN = "xs axis * layout dtype scales post saturate quantize out"
 _ARGSORT = "x axis * descending offsets index_dtype out"
 # Those after the star are given by name only.

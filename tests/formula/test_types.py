@@ -199,6 +199,22 @@ def test_a_scale_in_the_inputs_axes_is_refused():
         lw.permute(image, (2, 0, 1), src_zero_point=mean)
 
 
+@pytest.mark.parametrize(("length", "count", "ragged"), [(1000, 8, 128), (192, 2, 128), (90, 3, 32)])
+def test_scales_that_may_be_those_of_ragged_groups_are_refused_unless_the_groups_are_said_to_be_equal(
+    length, count, ragged
+):
+    x, scale = np.ones((2, length), np.float32), 2 ** np.arange(count, dtype=np.float32)[None]
+    with pytest.raises(lw.ShapeError, match=f"groups of {length // count}, .* groups of {ragged} "):
+        lw.reorder(x, scale=scale)
+    assert np.array_equal(lw.reorder(x, scale=scale, equal_groups=True), x / scale.repeat(length // count, 1))
+
+
+def test_the_chunks_of_an_array_with_plain_groups_are_not_doubted():
+    x, scale = np.ones((2, 8000), np.float32), np.arange(1, 65, dtype=np.float32)[None]
+    chunked = pytest.importorskip("dask.array").from_array(x, (2, 250))
+    assert np.array_equal(lw.reorder(chunked, src_scale=scale).compute(), x * scale.repeat(125, 1))
+
+
 @pytest.mark.parametrize("point", [1700000000, 1.7e9, np.float32(1.7e9)])
 def test_a_whole_zero_point_is_subtracted_exactly(point):
     assert lw.reorder(T, src_zero_point=point, dtype="f32").tolist() == [1, 63]

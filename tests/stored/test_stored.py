@@ -20,6 +20,7 @@ from lanewise.formula.activations import ACTIVATIONS
 from lanewise.formula.primitives import PRIMITIVES
 from lanewise.formula.text import OPERATIONS, from_text, to_text
 from lanewise.formula.tracing import STATISTICS, trace
+from lanewise.integrations.torch.encoding import encode, plain_arguments
 
 torch = pytest.importorskip("torch")
 operators = pytest.importorskip("lanewise.integrations.torch.operators")
@@ -59,6 +60,18 @@ def test_an_exported_program_gives_the_types_and_values_that_it_did(version):
     folder = HERE / f"version{version}"
     found = torch.export.load(folder / "program.pt2").module()(*samples.INPUTS)
     torch.testing.assert_close(found, torch.load(folder / "results.pt"))
+
+
+def test_calls_of_version_0_keep_their_groups_and_comparisons():
+    def call(*args, **kwargs):
+        tensors = []
+        arguments = encode(plain_arguments(lw.reorder, args, kwargs), tensors, [])
+        return torch.ops.lanewise.reorder(json.dumps([None, arguments, None]), tensors, [])[0]
+
+    scale = torch.tensor([1.0, 2.0])
+    assert torch.equal(call(torch.ones(192), src_scale=scale), scale.repeat_interleave(96))
+    tenth, equals = torch.tensor([0.1], dtype=torch.bfloat16), [lw.post.binary("eq", 0.1)]
+    assert call(tenth, post=equals).item() == 0 and lw.reorder(tenth, post=equals).item() == 1
 
 
 def test_a_pickle_names_only_what_is_public():

@@ -29,6 +29,7 @@ def reorder(
     zero_point: Any = None,
     src_scale: Any = None,
     src_zero_point: Any = None,
+    equal_groups: bool = False,
     post: Sequence[PostOp] = (),
     compensation: Mapping[str, Sequence[int]] | None = None,
     saturate: bool = True,
@@ -40,9 +41,12 @@ def reorder(
         result = convert(post(src_scale * (x - src_zero_point)) / scale + zero_point)
 
     A scale or zero point is a number, or an array of `x`'s rank. There an extent of 1 broadcasts, and an extent that
-    divides the axis shares each value among a group of neighbours. `compensation={"s8s8": axes, "zp": axes}` appends
-    oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow to FP8 gives NaN or infinity. `quantize` takes
-    what `lw.quantize` takes as its format, and makes the result an `lw.Quantized`.
+    divides the axis shares each value among a group of neighbours. Where a quantised format's ragged groups would give
+    the same extent, as 8 may be groups of 125 or of 128 along 1000, say `equal_groups=True`.
+
+    `compensation={"s8s8": axes, "zp": axes}` appends oneDNN's s32 sums to an s8 result. With `saturate=False`, overflow
+    to FP8 gives NaN or infinity. `quantize` takes what `lw.quantize` takes as its format, and makes the result an
+    `lw.Quantized`.
 
     By default the result has `x`'s type, but integers with a `src_scale` and no `scale` give floats.
     It is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
@@ -52,8 +56,9 @@ def reorder(
         zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
     formats = None if quantize is None else formats_for(quantize, out)
     return moving.reorder(
-        None, layout, dtype, sums, saturate, formats, x, scale, zero_point, src_scale, src_zero_point, post, out
-    )
+        None, layout, dtype, sums, saturate, formats, equal_groups,
+        x, scale, zero_point, src_scale, src_zero_point, post, out,
+    )  # fmt: skip
 
 
 @operation
@@ -67,6 +72,7 @@ def permute(
     zero_point: Any = None,
     src_scale: Any = None,
     src_zero_point: Any = None,
+    equal_groups: bool = False,
     post: Sequence[PostOp] = (),
     compensation: Mapping[str, Sequence[int]] | None = None,
     saturate: bool = True,
@@ -80,8 +86,9 @@ def permute(
     formats = None if quantize is None else formats_for(quantize, out)
     axes = integers(axes, "axes")
     return moving.reorder(
-        axes, layout, dtype, sums, saturate, formats, x, scale, zero_point, src_scale, src_zero_point, post, out
-    )
+        axes, layout, dtype, sums, saturate, formats, equal_groups,
+        x, scale, zero_point, src_scale, src_zero_point, post, out,
+    )  # fmt: skip
 
 
 @operation

@@ -10,6 +10,7 @@ from lanewise.arrays.tensor import Sums
 from lanewise.core.checks import distinct_axes, flag
 from lanewise.core.dtypes import S32
 from lanewise.core.errors import ArgumentError, ShapeError
+from lanewise.core.integers import ceil_divide
 from lanewise.core.view import View, strided
 from lanewise.formula.promotion import REAL
 from lanewise.ops.chain import Chain, common_type, identity, real, to_real
@@ -18,6 +19,8 @@ from lanewise.ops.post import add_post
 from lanewise.ops.results import Ending, Formats, finish
 from lanewise.problem import Compensation, Permuted, Problem, Scalar, Store, Term, views_of
 
+Shape = tuple[int, ...]
+_USUAL_GROUPS = (16, 32, 64, 128, 256)  # of quantised formats, whose last group may be short
 _COMPENSATION_FACTORS = {"s8s8": -128, "zp": -1}
 
 
@@ -30,6 +33,7 @@ def reorder(
     compensation: tensor.Compensation,
     saturate: bool,
     formats: Formats,
+    equal_groups: bool,
     x: Operand,
     scale: Operand,
     zero_point: Operand,
@@ -39,19 +43,17 @@ def reorder(
     out: Operand,
 ) -> Problem:
     x = array_with_times(x, "x")
+    source = x
     if axes is not None:
         if len(axes) != len(x.shape):
             raise ShapeError(f"axes {axes!r:.80} must name each of the {len(x.shape)} axes of shape {x.shape} once")
         axes = distinct_axes(axes, len(x.shape), "axes")
-        source, x = x, x.permute(axes)
+        x = x.permute(axes)
+    if not flag(equal_groups, "equal_groups"):
         given = {"scale": scale, "zero_point": zero_point, "src_scale": src_scale, "src_zero_point": src_zero_point}
         for name, operand in given.items():
-            if isinstance(operand, View) and _fits(operand, source.shape) and not _fits(operand, x.shape):
-                wanted = tuple([operand.shape[axis] for axis in axes])
-                raise ShapeError(
-                    f"{name} has shape {operand.shape}, which fits the axes of x, {source.shape}, but permute's "
-                    f"keywords refer to the result's, {x.shape}; transpose it to {wanted}, or repeat what groups share"
-                )
+            if isinstance(operand, View) and len(operand.shape) == len(x.shape) and not _fits(operand.shape, x.shape):
+                _refuse_doubtful_groups(name, operand.shape, source.shape, x.shape, axes)
 
     is_scaled = scale is not None or src_scale is not None
     # A narrow integer is as exact in a float, where its zero point is cheaper to subtract.
@@ -84,11 +86,26 @@ def reorder(
     return Problem(x.shape, chain.formula, tuple(chain.inputs), (store,), job.typing, flag(saturate, "saturate"))
 
 
-def _fits(operand: View, shape: tuple[int, ...]) -> bool:
-    """Whether it has the rank, and broadcasts without groups."""
-    return len(operand.shape) == len(shape) and all(
-        have == 1 or have == want for have, want in zip(operand.shape, shape)
-    )
+def _fits(own: Shape, shape: Shape) -> bool:
+    """Whether it broadcasts without groups."""
+    return all(have == 1 or have == want for have, want in zip(own, shape))
+
+
+def _refuse_doubtful_groups(name: str, own: Shape, source: Shape, result: Shape, axes: Shape | None) -> None:
+    """Equal groups are inferred from a shape, so not from one that is likelier to mean something else."""
+    if axes is not None and _fits(own, source):
+        raise ShapeError(
+            f"{name} has shape {own}, which fits the axes of x, {source}, but permute's keywords refer to the "
+            f"result's, {result}; transpose it to {tuple([own[axis] for axis in axes])}, or say equal_groups=True"
+        )
+    for axis, (have, want) in enumerate(zip(own, result)):
+        for group in _USUAL_GROUPS:
+            if have > 1 and want % have == 0 and want % group and ceil_divide(want, group) == have:
+                raise ShapeError(
+                    f"{name} has {have} values for the {want} elements along axis {axis}. For groups of "
+                    f"{want // have}, say equal_groups=True. For groups of {group} with a short last one, repeat each "
+                    f"value {group} times and keep the first {want}"
+                )
 
 
 def _grouped(operand: Operand, shape: tuple[int, ...], name: str) -> Term:

@@ -30,6 +30,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     problem, whole = outline(function, args, kwargs)
     if problem.is_indexed:
         raise ArgumentError(_NO_INDICES)
+    if not hasattr(function, "_unbind") and "equal_groups" in signature(function).parameters:
+        kwargs["equal_groups"] = True  # the whole has passed the check, which a chunk's extents might not
     output = problem.outputs[0]
     if isinstance(output, Selected):
         if output.segments or output.runs:

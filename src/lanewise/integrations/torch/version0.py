@@ -55,6 +55,13 @@ def keywords(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str
         default = BOOL
         if {F16, BF16} & set(types) and {int, float} & set(types) and given.get("scales") is None:
             kwargs = {**kwargs, "scales": (1, 1)}  # a number beside a product is not rounded to 16 bits
+    if name in ("reorder", "permute"):
+        kwargs = {**kwargs, "equal_groups": True}
+    if {F16, BF16} & set(types) and kwargs.get("post"):  # likewise for a comparison among the post-ops
+        if name in ("reorder", "permute") and kwargs.get("src_scale") is None:
+            kwargs = {**kwargs, "src_scale": 1}
+        elif name in ("concat", "stack") and kwargs.get("scales") is None:
+            kwargs = {**kwargs, "scales": (1,) * len(types)}
     is_stated = kwargs.get("dtype") is not None or kwargs.get("out") is not None
     return kwargs if is_stated or default.kind == "void" else {**kwargs, "dtype": default.name}
 
