@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lanewise.nn.activations import gated
 from lanewise.nn.attention import append_kv, rope
+from lanewise.nn.experts import combine, dispatch, route
 from lanewise.nn.losses import cross_entropy
 from lanewise.nn.norms import layer_norm, log_softmax, rms_norm, softmax
 
@@ -15,12 +16,15 @@ __all__ = [
     "AdamW",
     "append_kv",
     "clip_grad_norm_",
+    "combine",
     "cross_entropy",
+    "dispatch",
     "gated",
     "layer_norm",
     "log_softmax",
     "rms_norm",
     "rope",
+    "route",
     "softmax",
 ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 import lanewise as lw
@@ -19,3 +20,10 @@ def shape_of(array: Any, name: str, axes: str = "") -> tuple[int, ...]:
 def check_shape(array: Any, name: str, wanted: tuple[int, ...], reason: str) -> None:
     if array is not None and shape_of(array, name) != wanted:
         raise lw.ShapeError(f"{name} has shape {tuple(array.shape)}, but must have {wanted}: {reason}")
+
+
+def check_count(value: Any, name: str, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise lw.ArrayError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 1 <= int(value) <= most:
+        raise lw.ArgumentError(f"{name} is {value}, but must be from 1 to {most}")
