@@ -263,6 +263,22 @@ def cumsum(function):
     return lambda x, dim, dtype=None: function(x, dim) if dtype is None else NotImplemented
 
 
+@fused
+def lower_triangle(x, diagonal=0):
+    return m.where(m.index(-1) - m.index(-2) <= diagonal, x, False)
+
+
+def to_bfloat16(x, memory_format=None):
+    return fused(lambda x: m.cast(x, "bf16"))(x)
+
+
+def dropout(x, p=0.5, training=True):
+    """torch draws other numbers, so only the shares that leave nothing to chance can be compared."""
+    if training and p not in (0, 1):
+        return NotImplemented
+    return fused(lambda x, p: m.where(m.uniform(5) < p, 0, x))(x, float(p * training))
+
+
 F = "nn.functional."
 REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "argmax": "argmax", "argmin": "argmin"}
 TWINS = [
@@ -330,6 +346,9 @@ TWINS = [
     *[Twin(theirs, reduction(getattr(lw, ours))) for theirs, ours in REDUCTIONS.items()],
     *[Twin(name, reduction(in_formula(name)), label="math") for name in ("argmax", "logsumexp")],
     Twin("cumsum", cumsum(lw.cumsum)),
+    Twin("tril", lower_triangle, label="index"),
+    Twin("bfloat16", to_bfloat16, label="cast"),
+    Twin(F + "dropout", dropout, label="uniform"),
 ]
 each_twin = pytest.mark.parametrize("twin", TWINS, ids=lambda twin: f"{twin.name} {twin.label}".strip())
 

@@ -90,7 +90,7 @@ def arithmetic_type(trial, first, dtypes, target=None):
 def assert_converted(found, exact, dtype, tolerance=0.0):
     """The result lies between the conversions of the least and the greatest value within the tolerance."""
     assert (found.dtype, found.shape) == (NUMPY_TYPES[dtype], exact.shape)
-    margin = np.nan_to_num(tolerance * (np.abs(exact) + 1)) if tolerance else 0
+    margin = np.nan_to_num(tolerance * (np.abs(exact) + 1)) if np.any(tolerance) else 0
     wide = EXACT if dtype in INTEGERS else np.float64
     low, high = (convert(np.asarray(exact + side * margin), dtype).astype(wide) for side in (-1, 1))
     got = found.astype(wide)
