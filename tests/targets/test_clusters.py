@@ -1,4 +1,4 @@
-"""Blocks of a cluster exchange values on a GPU as in the interpreter, which refuses every wrong use of a mailbox."""
+"""Blocks of a cluster exchange values on a GPU as in the interpreter, which refuses each misuse of a receive buffer."""
 
 import numpy as np
 import pytest
@@ -35,13 +35,13 @@ def exchange(slot=None, receivers=2, reads_early=False, receives=True):
     """Each of two blocks sends its number to both."""
 
     def body(target):
-        box, thread = ir.mailbox(8), ir.thread_index()
-        ir.send(box, ir.cluster_rank() if slot is None else slot, ir.block_index(), thread, thread < receivers)
+        buffer, thread = ir.receive_buffer(8), ir.thread_index()
+        ir.send(buffer, ir.cluster_rank() if slot is None else slot, ir.block_index(), thread, thread < receivers)
         if reads_early:
-            ir.load(box, 0, U32)
+            ir.load(buffer, 0, U32)
         if receives:
-            ir.receive(box)
-            ir.store(target, ir.block_index() * 2, ir.load(box, 0, U32, 2), mask=thread.equal(0))
+            ir.receive(buffer)
+            ir.store(target, ir.block_index() * 2, ir.load(buffer, 0, U32, 2), mask=thread.equal(0))
 
     return body
 
@@ -61,10 +61,10 @@ def test_a_send_stays_in_its_cluster(device):
     "message, body",
     [
         ("two sends to one place", exchange(slot=0)),
-        ("beyond a mailbox", exchange(slot=2)),
+        ("beyond a receive buffer", exchange(slot=2)),
         ("beyond the cluster", exchange(receivers=3)),
         ("never ends.*block 1", exchange(receivers=1)),
-        ("mailbox that was not received", exchange(reads_early=True)),
+        ("receive buffer that was not received", exchange(reads_early=True)),
         ("ends while other blocks may still send", exchange(receives=False)),
     ],
 )
@@ -80,6 +80,6 @@ def test_a_launch_has_whole_clusters_that_the_device_can_run():
         run(exchange(), device="interpreter:portable")
 
 
-def test_nvrtc_takes_a_mailbox():
+def test_nvrtc_takes_a_receive_buffer():
     compiler = pytest.importorskip("lanewise.targets.cuda.compiler")
     assert compiler.compile_kernel(FunctionSpec(exchange(), 1, 32, cluster_blocks=2).build(H100), H100).cubin

@@ -102,13 +102,13 @@ def cluster_partials(total: Value, filler: ir.Operand) -> list[Value]:
     """The totals of all the cluster's warps, spread over the lanes of each. Lanes that are left over get the filler."""
     builder, lanes, lane = current_builder(), ir.traits().warp_size, ir.lane_index()
     warps, blocks, size = builder.threads // lanes, builder.cluster_blocks, total.width * total.dtype.bytes
-    box, count = ir.mailbox(blocks * warps * size), blocks * warps
-    ir.send(box, (ir.cluster_rank() * warps + ir.thread_index() // lanes) * total.width, total, lane, lane < blocks)
-    ir.receive(box)
+    buffer, count = ir.receive_buffer(blocks * warps * size), blocks * warps
+    ir.send(buffer, (ir.cluster_rank() * warps + ir.thread_index() // lanes) * total.width, total, lane, lane < blocks)
+    ir.receive(buffer)
     partials = []
     for first in range(0, count, lanes):
         exists = lane < count - first if count - first < lanes else None
-        fetched = ir.load(box, (lane + first) * total.width, total.dtype, total.width, alignment=size, mask=exists)
+        fetched = ir.load(buffer, (lane + first) * total.width, total.dtype, total.width, alignment=size, mask=exists)
         partials.append(fetched if exists is None else ir.select(exists, fetched, filler))
     return partials
 

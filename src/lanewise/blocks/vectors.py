@@ -124,15 +124,15 @@ def store_row_end(
     remaining: Value,
     alignment: int,
     streaming: bool = False,
-    contested: bool = False,
+    may_race: bool = False,
 ) -> None:
     """Store the first `remaining` (an s32) of the elements: with one store if that is all of them."""
     is_whole = mask & (remaining >= elements.width)
-    ir.store(pointer, 0, elements, alignment=alignment, mask=is_whole, streaming=streaming, contested=contested)
+    ir.store(pointer, 0, elements, alignment=alignment, mask=is_whole, streaming=streaming, may_race=may_race)
     with ir.when(mask & ~is_whole):
         if ir.traits().kind == "gpu":
             is_inside = mask & (ir.vector(range(elements.width), S32) < remaining)
-            ir.store(pointer, 0, elements, mask=is_inside, contested=contested)
+            ir.store(pointer, 0, elements, mask=is_inside, may_race=may_race)
         else:
             buffer = ir.shared_memory(elements.width * elements.dtype.bytes)
             ir.store(buffer, 0, elements)

@@ -1,11 +1,12 @@
 """Thread block clusters: neighbouring blocks that run at the same time, and can store to each other's shared memory.
 
 Blocks `k * cluster_blocks` up to `(k + 1) * cluster_blocks` of a launch are one cluster, and a block's *rank* is its
-place there. They exchange values through a *mailbox*: shared memory with a barrier that counts the bytes that arrive.
+place there. They exchange values through a *receive buffer*: distributed shared memory, with an `mbarrier` that counts
+the bytes that arrive.
 
-    box = ir.mailbox(4 * blocks)                               # each block has its own
-    ir.send(box, ir.cluster_rank(), value, thread, mask=thread < blocks)
-    ir.receive(box)                                            # now `ir.load(box, ...)` gives every block's value
+    buffer = ir.receive_buffer(4 * blocks)  # each block has its own
+    ir.send(buffer, ir.cluster_rank(), value, thread, mask=thread < blocks)
+    ir.receive(buffer)  # now `ir.load(buffer, ...)` gives every block's value
 
 Unlike a barrier of all the cluster's threads, this waits for no other access, and leaves the L1 cache as it is.
 """
@@ -20,7 +21,7 @@ from lanewise.ir.program import current_builder
 from lanewise.ir.threads import block_index
 from lanewise.ir.value import Operand, Value, effect, fit
 
-BARRIER_BYTES = 8  # a mailbox's barrier lies just before it
+BARRIER_BYTES = 8  # a receive buffer's barrier lies just before it
 _MESSAGE_BYTES = (4, 8, 16)
 
 
@@ -34,7 +35,7 @@ def cluster_index() -> Value:
     return block_index() // blocks if blocks > 1 else block_index()
 
 
-def mailbox(size: int) -> Value:
+def receive_buffer(size: int) -> Value:
     """`size` bytes of shared memory, aligned to 16, each of which the cluster will `send` exactly once.
 
     It is made outside all branches and loops. The first one waits until all the cluster's blocks have started. The
@@ -44,17 +45,18 @@ def mailbox(size: int) -> Value:
     assert len(builder.scopes) == 1 and builder.cluster_blocks > 1
     start = round_up(BARRIER_BYTES, max(_MESSAGE_BYTES))
     memory = shared_memory(start + size)
-    return effect("mailbox", memory.dtype, 1, (), (memory.attribute + start, size))
+    return effect("receive_buffer", memory.dtype, 1, (), (memory.attribute + start, size))
 
 
-def send(box: Value, index: Operand, value: Value, rank: Operand, mask: Value | None = None) -> None:
-    """Store 4, 8 or 16 aligned bytes at element `index` of the mailbox of the block with this rank."""
-    assert box.operation == "mailbox" and value.dtype.bits >= 32 and value.width * value.dtype.bytes in _MESSAGE_BYTES
+def send(buffer: Value, index: Operand, value: Value, rank: Operand, mask: Value | None = None) -> None:
+    """Store 4, 8 or 16 aligned bytes at element `index` of the receive buffer of the block with this rank."""
+    assert buffer.operation == "receive_buffer"
+    assert value.dtype.bits >= 32 and value.width * value.dtype.bytes in _MESSAGE_BYTES
     with when(mask):
-        effect("send", operands=(box, fit(index, U32), value, fit(rank, U32)))
+        effect("send", operands=(buffer, fit(index, U32), value, fit(rank, U32)))
 
 
-def receive(box: Value) -> None:
-    """Wait until all bytes of this block's mailbox have come. Every thread must, before it reads them or ends."""
-    assert box.operation == "mailbox"
-    effect("receive", operands=(box,))
+def receive(buffer: Value) -> None:
+    """Wait until all bytes of this block's buffer have come. Every thread must, before it reads them or ends."""
+    assert buffer.operation == "receive_buffer"
+    effect("receive", operands=(buffer,))

@@ -28,7 +28,7 @@ class Access(NamedTuple):
     # access of one element together, each to the element after its lower neighbour's, and lane 0's is 16-byte aligned.
     subgroup: bool = False
     # A store that others may make to the same elements, each of which then keeps one of the values.
-    contested: bool = False
+    may_race: bool = False
 
 
 def parameter(name: str, dtype: DType, count: int = 1, index: Operand = 0, *, padded: bool = False) -> Value:
@@ -109,11 +109,11 @@ def store(
     streaming: bool = False,
     coherent: bool = False,
     subgroup: bool = False,
-    contested: bool = False,
+    may_race: bool = False,
 ) -> None:
     """The inverse of `load`. Operands: pointer, index, value and perhaps mask."""
     position = _as_index(index)
-    access = Access(alignment or value.dtype.bytes, streaming, coherent, subgroup=subgroup, contested=contested)
+    access = Access(alignment or value.dtype.bytes, streaming, coherent, subgroup=subgroup, may_race=may_race)
     operands = (pointer, position, value, *_checked(position, value.dtype, value.width, mask))
     effect("store", operands=operands, attribute=access)
 

@@ -123,9 +123,9 @@ class Reducer:
             for vector in sorted({vector for _, vector in cells}):
                 rows = {cell: cells[cell] for cell in cells if cell[1] == vector}
                 narrowed.update(zip(rows, self._within_edge(tile, rows, self._narrow).elements()))
-            own = self._fold(tile, narrowed)
+            own = self._combine_cells(tile, narrowed)
         else:
-            own = self._within_edge(tile, dict(cells), partial(self._fold, tile))
+            own = self._within_edge(tile, dict(cells), partial(self._combine_cells, tile))
         return to_float(own, stored, self.reduction.dtype) if stored else own
 
     def _within_edge(self, tile: Tile, cells: Fragment, reduce: Callable[[Fragment], Value]) -> Value:
@@ -144,7 +144,7 @@ class Reducer:
     def _narrow(self, cells: Fragment) -> Value:
         return ir.join([_within_vectors(self._operator, value) for value in cells.values()])
 
-    def _fold(self, tile: Tile, cells: Fragment) -> Value:
+    def _combine_cells(self, tile: Tile, cells: Fragment) -> Value:
         groups: dict[Cell, list[Value]] = {leader: [] for leader in self._leaders}
         for cell, value in cells.items():
             inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]

@@ -102,7 +102,7 @@ class StagedTile:
                 words = realign(words, 4, skipped, bits, bits)
             is_whole = line.exists & (byte <= line.size - unit)
             target = ir.advance(line.pointer, byte, U8)
-            ir.store(target, 0, words, alignment=unit, mask=is_whole, contested=self._is_indexed)
+            ir.store(target, 0, words, alignment=unit, mask=is_whole, may_race=self._is_indexed)
 
     def _write_ends(self) -> None:
         unit = self._unit
@@ -124,7 +124,7 @@ class StagedTile:
         raw = self._access.dtype.raw
         is_wanted &= (byte & raw.bytes - 1).equal(0)
         element = ir.load(ir.advance(line.local, byte, U8), 0, raw, mask=is_wanted)
-        ir.store(ir.advance(line.pointer, byte, U8), 0, element, mask=is_wanted, contested=True)
+        ir.store(ir.advance(line.pointer, byte, U8), 0, element, mask=is_wanted, may_race=True)
 
     def _write_halves(self) -> None:
         """A byte that two lines share is written by the first. The second leaves its half to a later launch."""

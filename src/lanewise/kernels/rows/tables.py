@@ -29,7 +29,7 @@ def record(
     offset, is_indexed = tile.looked_up(table.view, offset, *place), table.view in tile.indexed
     mask = tile.where_found(table.view, place[0], place[1], ir.constant(True, BOOL) if mask is None else mask)
     value = ir.fit(value, value.dtype, offset.width)
-    ir.store(pointer(tile.spec, table.view), offset, value, mask=mask, contested=is_indexed)
+    ir.store(pointer(tile.spec, table.view), offset, value, mask=mask, may_race=is_indexed)
 
 
 def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: Fragment) -> None:

@@ -39,7 +39,7 @@ class Run(NamedTuple):
     exists: Value
     remaining: Value | None  # as s32, how many of its elements are inside the edge; None if all are or none is
     is_streamed: bool
-    is_contested: bool = False  # others may write the same elements
+    may_race: bool = False  # others may write the same elements
 
     @property
     def pointer(self) -> Value:
@@ -66,7 +66,7 @@ class Run(NamedTuple):
     def store(self, packed: Value) -> None:
         """4-bit elements come two to a byte."""
         alignment = min(self.alignment, packed.width * packed.dtype.bytes)
-        options = {"streaming": self.is_streamed, "contested": self.is_contested}
+        options = {"streaming": self.is_streamed, "may_race": self.may_race}
         if self.remaining is None:
             ir.store(self.pointer, 0, packed, alignment=alignment, mask=self.exists, **options)
         else:

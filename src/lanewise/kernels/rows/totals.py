@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
-from lanewise.kernels.rows.folding import fold_of, folded
 from lanewise.kernels.rows.passes import Pass, Passes
 from lanewise.kernels.rows.persistent import PersistentCandidate
 from lanewise.kernels.rows.persistent_tiling import Shares
+from lanewise.kernels.rows.reshaping import reshaped, rows_to_join
 from lanewise.kernels.rows.rewriting import Allocate, array_for, imagined, resized, restricted, with_axis
 from lanewise.kernels.rows.statistics import Output
 from lanewise.kernels.rows.subproblem import Subproblem, strides_of
@@ -45,8 +45,8 @@ class Totals:
     def plan(self, allocate: Allocate) -> Planned:
         """One launch, if its blocks see all of each total. Otherwise they leave partial results for later ones."""
         trial, down, across = self._trial, self._down, self._across
-        if down and not across and trial.only_runs and (fold := fold_of(trial.problem, down, self._traits)) > 1:
-            return self._folded(down, fold, allocate)
+        if down and not across and trial.only_runs and (joined := rows_to_join(trial.problem, down, self._traits)) > 1:
+            return self._reshaped(down, joined, allocate)
         if trial.shares.parts == 1 and all(self._passes.axes[place] <= {down, across} for place in self._running):
             whole = PersistentCandidate(restricted(self._problem, self._outputs), down, self._traits)
             if whole.is_possible and whole.shares.parts == 1 and (whole.shares.panels == 1 or not across):
@@ -74,12 +74,12 @@ class Totals:
             outputs.append(Output(place, view, axes=frozenset(counts)))
         return PersistentCandidate(self._leaving(outputs), self._down, self._traits), partials
 
-    def _folded(self, down: int, fold: int, allocate: Allocate) -> Planned:
+    def _reshaped(self, down: int, joined: int, allocate: Allocate) -> Planned:
         problem, order = self._problem, self._problem.order()
-        rows = {down: fold + bool(problem.shape[down] % fold)}
+        rows = {down: joined + bool(problem.shape[down] % joined)}
         partials = {place: array_for(problem, place, rows, order, _PURPOSE, allocate) for place in self._running}
         outputs = [Output(place, view, axes=frozenset(rows)) for place, view in partials.items()]
-        return Planned(None, folded(self._leaving(outputs), down, fold) + self._adding_up(partials))
+        return Planned(None, reshaped(self._leaving(outputs), down, joined) + self._adding_up(partials))
 
     def _leaving(self, partials: Sequence[Output]) -> Subproblem:
         """The subproblem with these partial results in place of the outputs that are made of totals."""

@@ -72,7 +72,7 @@ def _write_scattered(tile: Tile, access: Access, cell: Cell, codes: Codes) -> No
     own = ir.constant(0, tile.spec.index_type) if access.step == 0 else place[1]
     index = tile.looked_up(view, tile.index(view, place[0], own), *place)
     inside = tile.where_found(view, *place, tile.has_row(cell) & tile.has_columns(cell, each=True))
-    ir.store(pointer(tile.spec, view), index, codes.unpacked(), mask=inside, contested=view in tile.indexed)
+    ir.store(pointer(tile.spec, view), index, codes.unpacked(), mask=inside, may_race=view in tile.indexed)
 
 
 def _write_transposed(tile: Tile, access: Access, cells: Mapping[Cell, Codes], stage: StagedTile | None) -> None:

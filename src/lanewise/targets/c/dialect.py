@@ -118,10 +118,10 @@ class Dialect(ABC):
     def match(self, word: str, bits: int) -> str:
         raise NotImplementedError("only traits with `fast_match` lead here")
 
-    def send(self, box: str, place: str, words: Sequence[str], rank: str) -> None:
+    def send(self, buffer: str, place: str, words: Sequence[str], rank: str) -> None:
         raise NotImplementedError("only traits with clusters lead here")
 
-    def receive(self, box: str) -> None:
+    def receive(self, buffer: str) -> None:
         raise NotImplementedError("only traits with clusters lead here")
 
     def beside(self, side: Side, value: Value) -> None:  # noqa: B027  # most dialects have nothing to add

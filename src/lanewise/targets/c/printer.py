@@ -42,7 +42,7 @@ class _Printer:
             "mask_bits": arithmetic.mask_bits,
             "parameter": lambda value, operands: [dialect.parameter(value.attribute, value.dtype, operands[0][0])],
             "shared_memory": self._shared_memory,
-            "mailbox": lambda value, _: [dialect.call("shared_memory", value.dtype, str(value.attribute[0]))],
+            "receive_buffer": lambda value, _: [dialect.call("shared_memory", value.dtype, str(value.attribute[0]))],
             "send": memory.send,
             "receive": lambda _, operands: dialect.receive(operands[0][0]),
             "advance": memory.advance,

@@ -1,4 +1,4 @@
-"""Mailboxes in PTX: an `mbarrier` that expects so many bytes, and asynchronous stores that count theirs on it."""
+"""Receive buffers in PTX: an `mbarrier` that expects so many bytes, and asynchronous stores that count theirs on it."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from lanewise.ir.clusters import BARRIER_BYTES
 AWAIT_CLUSTER = 'asm volatile("barrier.cluster.wait.aligned;" ::: "memory");'
 
 
-def opening(mailboxes: Sequence[Value]) -> str:
+def opening(receive_buffers: Sequence[Value]) -> str:
     """What a kernel starts with, so that the other blocks have long arrived when it needs them."""
     steps = "".join(
         f"mbarrier.init.shared::cta.b64 [%0+{start - BARRIER_BYTES}], 1; "
         f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0+{start - BARRIER_BYTES}], {size}; "
-        for start, size in (box.attribute for box in mailboxes)
+        for start, size in (buffer.attribute for buffer in receive_buffers)
     )
     return (
         f'if (threadIdx.x == 0) asm volatile("{steps}fence.mbarrier_init.release.cluster;"'
@@ -26,18 +26,18 @@ def opening(mailboxes: Sequence[Value]) -> str:
     )
 
 
-def send(box: str, place: str, words: Sequence[str], rank: str) -> str:
+def send(buffer: str, place: str, words: Sequence[str], rank: str) -> str:
     names = ", ".join(f"%{number}" for number in range(3, 3 + len(words)))
     data = f"b32 [a], {names}" if len(words) == 1 else f"v{len(words)}.b32 [a], {{{names}}}"
-    inputs = ", ".join(f'"r"({each})' for each in (place, f"{box} - {BARRIER_BYTES}", rank, *words))
+    inputs = ", ".join(f'"r"({each})' for each in (place, f"{buffer} - {BARRIER_BYTES}", rank, *words))
     return (
         'asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2; '
         f'st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{data}, [b];}}" :: {inputs} : "memory");'
     )
 
 
-def receive(box: str) -> str:
+def receive(buffer: str) -> str:
     return (
         'asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again;}"'
-        f' :: "r"({box} - {BARRIER_BYTES}) : "memory");'
+        f' :: "r"({buffer} - {BARRIER_BYTES}) : "memory");'
     )

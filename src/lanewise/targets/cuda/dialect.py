@@ -55,21 +55,21 @@ class _Cuda(Ptx):
         super().__init__(kernel, traits)
         self.architecture = traits.architecture
         self._waits = set(find_waits(kernel.body) if self.architecture >= EARLY_LAUNCH_SINCE else ())
-        self._mailboxes = [value for value in kernel.body if value.operation == "mailbox"]
-        if self._mailboxes:
-            self.code.statement(clusters.opening(self._mailboxes))
+        self._receive_buffers = [value for value in kernel.body if value.operation == "receive_buffer"]
+        if self._receive_buffers:
+            self.code.statement(clusters.opening(self._receive_buffers))
 
     def beside(self, side: Side, value: Value) -> None:
         if (side, value) in self._waits:
             self.code.statement(_WAIT)
-        if side == "before" and self._mailboxes and value is self._mailboxes[0]:
+        if side == "before" and self._receive_buffers and value is self._receive_buffers[0]:
             self.code.statement(clusters.AWAIT_CLUSTER)
 
-    def send(self, box: str, place: str, words: Sequence[str], rank: str) -> None:
-        self.code.statement(clusters.send(box, place, words, rank))
+    def send(self, buffer: str, place: str, words: Sequence[str], rank: str) -> None:
+        self.code.statement(clusters.send(buffer, place, words, rank))
 
-    def receive(self, box: str) -> None:
-        self.code.statement(clusters.receive(box))
+    def receive(self, buffer: str) -> None:
+        self.code.statement(clusters.receive(buffer))
 
     def parameter(self, name: str, dtype: DType, index: str) -> str:
         return self.code.value(self.c_type(dtype), f"arguments.{name}_[{index}]")

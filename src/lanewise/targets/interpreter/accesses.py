@@ -10,7 +10,7 @@ from lanewise.core.dtypes import POINTER, SHARED_POINTER, DType
 from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.memory import Access
 from lanewise.targets.interpreter.arithmetic import Array, Function, numpy_type
-from lanewise.targets.interpreter.clusters import Mailboxes
+from lanewise.targets.interpreter.clusters import ReceiveBuffers
 from lanewise.targets.interpreter.faults import Violation
 from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory, pieces
 from lanewise.targets.interpreter.races import Kind, Shadow
@@ -64,12 +64,12 @@ class Accesses:
         self,
         memory: GlobalMemory,
         shared: SharedMemory,
-        mailboxes: Mailboxes,
+        receive_buffers: ReceiveBuffers,
         shadows: dict[DType, Shadow],
         threads: Array,
     ) -> None:
         self._global, self._shared, self._shadows, self._threads = memory, shared, shadows, threads
-        self.mailboxes = mailboxes
+        self.receive_buffers = receive_buffers
         self._data = {POINTER: memory.data, SHARED_POINTER: shared.data}
         self._order = shadows[POINTER].order
         self._traffic = current_traffic.get()
@@ -92,7 +92,7 @@ class Accesses:
         access, stored = value.attribute, value.operands[2]
         site = self._site(value.operands[0].dtype, pointer, index, stored, access, active, mask, is_write=True)
         runs = _flat(data.reshape(*data.shape[:2], site.shape[2], -1), site.shape, site.chosen)
-        self._write(site, np.ascontiguousarray(runs).view(np.uint8), access.coherent or access.contested)
+        self._write(site, np.ascontiguousarray(runs).view(np.uint8), access.coherent or access.may_race)
 
     def atomic(self, value: Value, active: Array | None, pointer: Array, index: Array, operand: Array) -> Array:
         access, dtype = Access(value.dtype.bytes), numpy_type(value.dtype)
@@ -182,7 +182,7 @@ class Accesses:
         if space is POINTER:
             starts, may_race = self._global.locate(pointers, size, threads, is_write, is_covering)
         else:
-            self.mailboxes.check_access(pointers, size, threads)
+            self.receive_buffers.check_access(pointers, size, threads)
             starts, may_race = self._shared.locate(pointers, size, threads), True
         site = Site(space, shape, chosen, starts, threads, size, alignment, may_race)
         if self._traffic is not None:

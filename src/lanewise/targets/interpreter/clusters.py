@@ -1,4 +1,4 @@
-"""What mailboxes do, for the blocks that run together, which are whole clusters."""
+"""What receive buffers do, for the blocks that run together, which are whole clusters."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from lanewise.targets.interpreter.faults import Violation
 from lanewise.targets.interpreter.memory import SharedMemory, pieces
 
 
-class Mailboxes:
+class ReceiveBuffers:
     """All sends are run before the `receive` that follows them, so a byte that is missing then would never come."""
 
     def __init__(self, shared: SharedMemory, threads: Array, cluster_blocks: int) -> None:
@@ -18,11 +18,11 @@ class Mailboxes:
         self._arrivals = np.zeros(shared.data.size if cluster_blocks > 1 else 0, np.int32)  # for each byte
         self._open: list[Value] = []  # not yet received
 
-    def mailbox(self, value: Value, active: Array | None) -> Array:
+    def receive_buffer(self, value: Value, active: Array | None) -> Array:
         self._open.append(value)
         return np.full((1, 1, 1), value.attribute[0], np.int64)
 
-    def send(self, value: Value, active: Array | None, box: Array, index: Array, data: Array, rank: Array) -> None:
+    def send(self, value: Value, active: Array | None, buffer: Array, index: Array, data: Array, rank: Array) -> None:
         is_sent = np.broadcast_to(True if active is None else active, self._threads.shape)[:, :, 0]
         threads, index, data, rank = (
             np.broadcast_to(each, (*is_sent.shape, each.shape[2]))[is_sent]
@@ -31,17 +31,19 @@ class Mailboxes:
         (start, room), size = value.operands[0].attribute, data.shape[1] * data.itemsize
         offsets = index.astype(np.int64) * data.itemsize
         _forbid(rank >= self._cluster_blocks, threads, "out of bounds: a send to a block beyond the cluster")
-        _forbid(offsets > room - size, threads, f"out of bounds: a send beyond a mailbox of {room} bytes")
+        _forbid(offsets > room - size, threads, f"out of bounds: a send beyond a receive buffer of {room} bytes")
         _forbid(offsets % size != 0, threads, f"misaligned: the address is no multiple of {size}")
         block_threads = self._threads.shape[1]
         receivers = threads - threads % (block_threads * self._cluster_blocks) + rank * block_threads
         starts = self._shared.locate(start + offsets, size, receivers)
         np.add.at(self._arrivals, starts + np.arange(size), 1)
-        _forbid(self._arrivals[starts + np.arange(size)] > 1, threads, "race: two sends to one place in a mailbox")
+        _forbid(
+            self._arrivals[starts + np.arange(size)] > 1, threads, "race: two sends to one place in a receive buffer"
+        )
         cells = pieces(self._shared.data, size)
         cells[starts.ravel()] = np.ascontiguousarray(data).view(cells.dtype).ravel()
 
-    def receive(self, value: Value, active: Array | None, box: Array) -> None:
+    def receive(self, value: Value, active: Array | None, buffer: Array) -> None:
         if active is not None:
             is_missing = ~np.broadcast_to(active, self._threads.shape)
             _forbid(is_missing.reshape(-1, 1), self._threads.ravel(), "a receive that this thread does not reach")
@@ -52,9 +54,9 @@ class Mailboxes:
 
     def check_access(self, pointers: Array, size: int, threads: Array) -> None:
         """Of a block to its own shared memory."""
-        for start, room in (box.attribute for box in self._open):
+        for start, room in (buffer.attribute for buffer in self._open):
             is_inside = (pointers + size > start) & (pointers < start + room)
-            _forbid(is_inside[:, None], threads, "race: an access to a mailbox that was not received")
+            _forbid(is_inside[:, None], threads, "race: an access to a receive buffer that was not received")
 
     @property
     def are_received(self) -> bool:

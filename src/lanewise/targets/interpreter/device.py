@@ -18,7 +18,7 @@ from lanewise.targets.cache import count_compile
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.interpreter.accesses import Accesses
 from lanewise.targets.interpreter.arithmetic import Array, numpy_type
-from lanewise.targets.interpreter.clusters import Mailboxes
+from lanewise.targets.interpreter.clusters import ReceiveBuffers
 from lanewise.targets.interpreter.faults import KernelError
 from lanewise.targets.interpreter.machine import Machine
 from lanewise.targets.interpreter.memory import GlobalMemory, SharedMemory
@@ -108,11 +108,11 @@ class Interpreter(Device):
             numbered = np.arange(first * threads, (first + blocks) * threads).reshape(blocks, threads, 1)
             shared = SharedMemory(shared_bytes, first, blocks, threads)
             shadows[SHARED_POINTER] = Shadow(shared.data.size, program.granules[SHARED_POINTER], order)
-            mailboxes = Mailboxes(shared, numbered, cluster_blocks)
-            accesses = Accesses(memory, shared, mailboxes, shadows, numbered)
+            receive_buffers = ReceiveBuffers(shared, numbered, cluster_blocks)
+            accesses = Accesses(memory, shared, receive_buffers, shadows, numbered)
             Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
-            if not mailboxes.are_received:
-                raise KernelError(f"kernel {name} ends while other blocks may still send to its mailbox")
+            if not receive_buffers.are_received:
+                raise KernelError(f"kernel {name} ends while other blocks may still send to its receive buffer")
 
 
 def _argument(parameter: Parameter, launch: Launch, memory: GlobalMemory, numbers: Sequence[float]) -> Array:

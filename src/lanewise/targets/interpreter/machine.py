@@ -16,7 +16,7 @@ from lanewise.targets.interpreter.races import Order
 
 MAX_ITERATIONS = 1 << 20
 _ACCESSES = ("load", "store", "atomic", "copy_async", "await_copies")
-_MAIL = ("mailbox", "send", "receive")
+_OF_CLUSTERS = ("receive_buffer", "send", "receive")
 
 
 class Machine:
@@ -60,8 +60,8 @@ class Machine:
             if operation in _ACCESSES:
                 self._changes += operation != "load"
                 return getattr(self._accesses, operation)(step.value, self._active, *operands)
-            if operation in _MAIL:
-                return getattr(self._accesses.mailboxes, operation)(step.value, self._active, *operands)
+            if operation in _OF_CLUSTERS:
+                return getattr(self._accesses.receive_buffers, operation)(step.value, self._active, *operands)
             return getattr(self, f"_run_{operation}")(step, *operands)
         except Violation as violation:
             name, threads = self._program.signature[:2]

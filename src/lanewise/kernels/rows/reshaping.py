@@ -1,6 +1,6 @@
 """Column totals of short rows, which would fill few of a vector's elements and leave most vectors misaligned.
 
-Neighbouring rows are *folded* into one long row, whose columns are summed at full speed. Rows of 3, four at a time:
+Neighbouring rows are reshaped into one long row, whose columns are summed at full speed. Rows of 3, four at a time:
 
     a b c  a b c  a b c  a b c
     a b c  a b c  a b c  a b c
@@ -19,13 +19,13 @@ from lanewise.kernels.rows.rewriting import with_axis
 from lanewise.kernels.rows.subproblem import Subproblem, strides_of
 
 _LONGEST = 127  # columns
-_FOLDED_STEP = 256  # a folded row is a multiple of so many columns, so that no lane idles
+_LONG_ROW_STEP = 256  # a long row is a multiple of so many columns, so that no lane idles
 _GOOD_STEP = {"gpu": 8, "cpu": 32}  # rows that are a multiple of this fill their vectors as they are
 _LEAST_ROWS = {"gpu": 1 << 17, "cpu": 1 << 14}  # to pay for two more launches
 
 
-def fold_of(problem: Subproblem, down: int, traits: Traits) -> int:
-    """How many rows to fold into one, which is 1 where it is of no use."""
+def rows_to_join(problem: Subproblem, down: int, traits: Traits) -> int:
+    """How many rows to join into one, which is 1 where it is of no use."""
     order = [axis for axis in problem.order() if problem.shape[axis] > 1]
     columns = prod(problem.shape[axis] for axis in order[order.index(down) + 1 :])
     views = [*problem.inputs, *(output.view for output in problem.full_outputs)]
@@ -35,27 +35,29 @@ def fold_of(problem: Subproblem, down: int, traits: Traits) -> int:
         view.lookup or not view.strides or view.strides[down] != columns * view.strides[order[-1]] for view in views
     ):
         return 1
-    return 1 if any(output.recipe for output in problem.outputs) else _FOLDED_STEP // gcd(columns, _FOLDED_STEP)
+    return 1 if any(output.recipe for output in problem.outputs) else _LONG_ROW_STEP // gcd(columns, _LONG_ROW_STEP)
 
 
-def folded(problem: Subproblem, down: int, fold: int) -> list[Subproblem]:
-    """The folded rows, among which a new first axis counts within a fold; and any rows that are left over.
+def reshaped(problem: Subproblem, down: int, joined: int) -> list[Subproblem]:
+    """The long rows, with a new first axis that counts the short rows in each; and any rows that are left over.
 
-    The views of the reduced outputs have a row for each row of a fold, and then one for the rows left over.
+    The views of the reduced outputs have a row for each of those short rows, and then one for the rows left over.
     """
-    axis, (rows, rest) = down + len(problem.shape), divmod(problem.shape[down], fold)
+    axis, (rows, rest) = down + len(problem.shape), divmod(problem.shape[down], joined)
 
-    def of_folds(view: View, total: bool) -> View:
+    def of_long_rows(view: View, total: bool) -> View:
         stride = strides_of(view)[down]
-        return with_axis(with_axis(view, down, rows, 0 if total else stride * fold).insert_axis(0), 0, fold, stride)
+        return with_axis(with_axis(view, down, rows, 0 if total else stride * joined).insert_axis(0), 0, joined, stride)
 
     def of_rest(view: View, total: bool) -> View:
         return (
-            with_axis(view.slice(axis, fold, fold + 1), down, rest, 0) if total else view.slice(axis, rows * fold, end)
+            with_axis(view.slice(axis, joined, joined + 1), down, rest, 0)
+            if total
+            else view.slice(axis, rows * joined, end)
         )
 
     end, problems = problem.shape[down], []
-    for part in (of_folds, of_rest) if rest else (of_folds,):
+    for part in (of_long_rows, of_rest) if rest else (of_long_rows,):
         outputs = [each._replace(view=part(each.view, bool(each.axes))) for each in problem.outputs]
         inputs = tuple([part(view, False) for view in problem.inputs])
         problems.append(problem._replace(shape=outputs[0].view.shape, inputs=inputs, outputs=tuple(outputs)))
