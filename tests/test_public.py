@@ -61,7 +61,7 @@ isinf isnan leaky_relu lerp log log1p log2 log10 logsigmoid maximum minimum mish
 row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc where
 argmax argmin cast cumsum detach index logsumexp max mean min sum uniform
 acos asin atan atan2 cosh erfinv hypot logaddexp sinh tan"""
-NN = "AdamW append_kv clip_grad_norm_ cross_entropy gated layer_norm log_softmax rms_norm rope softmax"
+NN = "AdamW append_kv clip_grad_norm_ cross_entropy gated layer_norm log_softmax patch rms_norm rope softmax"
 NN += " combine dispatch route"
 FLAGS = {
     "devices": "",

@@ -87,6 +87,7 @@ class Report:
     about: dict[str, str]  # the command, the hardware and the versions
     rows: list[Row] = field(default_factory=list)
     costs: list[Cost] = field(default_factory=list)
+    models: list[Table] = field(default_factory=list)  # a whole model's figures, with a line for each way to run it
 
     def save(self, path: str | Path) -> None:
         fields = {**asdict(self), "costs": [cost._asdict() for cost in self.costs]}
@@ -95,13 +96,14 @@ class Report:
     @classmethod
     def load(cls, path: str | Path) -> Report:
         fields = json.loads(Path(path).read_text())
-        return cls(fields["about"], [Row(**row) for row in fields["rows"]], [Cost(**cost) for cost in fields["costs"]])
+        rows, costs = [Row(**row) for row in fields["rows"]], [Cost(**cost) for cost in fields["costs"]]
+        return cls(fields["about"], rows, costs, [Table(*table) for table in fields.get("models", ())])
 
     def families(self) -> dict[str, list[Row]]:
         return {row.family: [each for each in self.rows if each.family == row.family] for row in self.rows}
 
     def tables(self) -> list[Table]:
-        tables = [_table(family, rows) for family, rows in self.families().items()]
+        tables = [_table(family, rows) for family, rows in self.families().items()] + self.models
         for family in dict.fromkeys(cost.family for cost in self.costs):
             lines = [
                 [cost.title, *(f"{rounded(x)} {cost.unit}" for x in (cost.value, cost.must, cost.goal)), cost.verdict]

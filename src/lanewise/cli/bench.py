@@ -34,6 +34,9 @@ def bench(
     small: Annotated[bool, Option("--small", help="Sizes from 4 KB to 16 MB.", rich_help_panel=_WHAT)] = False,
     calls: Annotated[bool, Option("--calls", help="Dispatch, compile and import.", rich_help_panel=_WHAT)] = False,
     dask: Annotated[bool, Option("--dask", help="A cluster, at 1 and 10 x a size.", rich_help_panel=_WHAT)] = False,
+    model: Annotated[
+        bool, Option("--model", help="A Llama's training and decode steps.", rich_help_panel=_WHAT)
+    ] = False,
     device: Annotated[
         str | None, Option(envvar="LANEWISE_DEVICE", help="By default cuda, or else cpu.", rich_help_panel=_HOW)
     ] = None,
@@ -50,8 +53,9 @@ def bench(
     ] = None,
 ) -> None:
     """Check each result, and time it beside a copy and the peers. Exits with 1 if a result is wrong."""
-    for package in ["torch"] * (load is None) + ["matplotlib"] * (plots is not None) + ["distributed"] * dask:
-        if not find_spec(package):
+    needs = {"torch": load is None, "matplotlib": plots is not None, "distributed": dask, "transformers": model}
+    for package, is_needed in needs.items():
+        if is_needed and not find_spec(package):
             raise SystemExit(f"lanewise: the benchmark needs {package}; run `pip install '.[bench]'` in the checkout")
     for path in filter(None, (json, markdown)):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,14 +63,17 @@ def bench(
         report = _loaded(load)
     else:
         runner = _runner(device, is_quick=quick or sweep, with_compiled=compiled)
-        jobs = _jobs(
-            runner, only, random, count, is_sweep=sweep, is_small=small, is_named=not (calls or dask), is_tiny=tiny
-        )
+        is_named = not (calls or dask or model)
+        jobs = _jobs(runner, only, random, count, is_sweep=sweep, is_small=small, is_named=is_named, is_tiny=tiny)
         report = _measured(runner, jobs, calls)
         if dask:
             from lanewise.bench.cluster import scaling_costs
 
             report.costs += scaling_costs(is_tiny=tiny)
+        if model:
+            from lanewise.bench.model import add_model
+
+            add_model(report, runner.place, with_compiled=compiled, is_tiny=tiny)
     _show(report)
     if json:
         report.save(json)

@@ -11,6 +11,7 @@ from lanewise.nn.norms import layer_norm, log_softmax, rms_norm, softmax
 
 if TYPE_CHECKING:
     from lanewise.nn.optimizer import AdamW, clip_grad_norm_
+    from lanewise.nn.patching import patch
 
 __all__ = [
     "AdamW",
@@ -22,13 +23,14 @@ __all__ = [
     "gated",
     "layer_norm",
     "log_softmax",
+    "patch",
     "rms_norm",
     "rope",
     "route",
     "softmax",
 ]
 
-_NEEDING_TORCH = {"AdamW": "optimizer", "clip_grad_norm_": "optimizer"}  # each with its module
+_NEEDING_TORCH = {"AdamW": "optimizer", "clip_grad_norm_": "optimizer", "patch": "patching"}  # each with its module
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,26 @@
+"""A test that a function of transformers is the one that a replacement was written for."""
+
+from __future__ import annotations
+
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+_OWN = ("transformers.", "kernels.")  # the second, where it is installed, decorates attention for transformers
+
+
+def uses_only(function: Any, names: str) -> bool:
+    """Whether it and its decorators are transformers' own, and it uses just these globals and attributes.
+
+    A release that adds a step uses another name, while one that rewords a comment or renames a variable does not.
+    """
+    while isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(_OWN):
+        if not hasattr(function, "__wrapped__"):
+            return _are_same(function.__code__.co_names, names)
+        function = function.__wrapped__
+    return False
+
+
+@cache
+def _are_same(used: tuple[str, ...], names: str) -> bool:
+    return set(used) == set(names.split())
