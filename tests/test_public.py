@@ -67,7 +67,7 @@ FLAGS = {
     "devices": "",
     "cache": "--clear",
     "explain": "--shape --dtype --from --to --to-dtype --axes --axis --name -k --k --device --source",
-    "bench": "--only --random --sweep --count --small --calls --dask --device --quick --compiled --tiny --json "
+    "bench": "--only --random --sweep --count --small --calls --dask --model --device --quick --compiled --tiny --json "
     "--markdown --plots --load",
 }
 X = np.ones((2, 4), np.float32)

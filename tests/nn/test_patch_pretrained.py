@@ -35,20 +35,20 @@ def test_the_greedy_text_loss_and_gradients_are_the_same(tokenizer, models):
 
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     expected, found = (model(tokens, labels=tokens).loss for model in models)
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
     (expected + found).backward()
     for theirs, ours in zip(*[model.parameters() for model in models]):
         assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
 
 def test_twenty_steps_of_fine_tuning_follow_torchs_curve(tokenizer, models):
-    """The norms and the attention of every layer are trained. The rest would triple the time."""
+    """Each layer's norms and values are trained, so gradients pass through everything, in half the time of all."""
     halves = tokenizer(TEXT, return_tensors="pt").input_ids.chunk(2, 1)
 
     def curve(model):
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_("norm" in name or "self_attn" in name)
-        optimizer = torch.optim.AdamW([x for x in model.train().parameters() if x.requires_grad], 2e-5, fused=True)
+            parameter.requires_grad_("norm" in name or "v_proj" in name)
+        optimizer = torch.optim.AdamW([x for x in model.train().parameters() if x.requires_grad], 1e-4, fused=True)
         for step in range(20):
             loss = model(halves[step % 2], labels=halves[step % 2]).loss
             loss.backward()

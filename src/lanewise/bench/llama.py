@@ -54,7 +54,7 @@ def kernels_of(step: Callable[[], object]) -> tuple[list[Any], list[Any]]:
     with profile(activities=[ProfilerActivity.CUDA]) as run:
         step()
         torch.cuda.synchronize()
-    every = [event for event in run.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    every = [event for event in run.events() if event.device_type.name == "CUDA"]
     # torch.compile names its own kernels after their neighbours.
     is_heavy = [not x.name.startswith("triton") and any(w in x.name.lower() for w in _HEAVY_KERNELS) for x in every]
     return every, [event for event, heavy in zip(every, is_heavy) if not heavy]

@@ -18,7 +18,7 @@ from lanewise.nn.patching.rotary import rotate
 
 
 @cache
-def _home(kind: type) -> tuple[ModuleType, bool]:
+def _home(kind: Any) -> tuple[ModuleType, bool]:
     """The file of transformers that a layer is from, and whether its release gives a cache the call's options."""
     original: Any = next(each for each in kind.__mro__ if each.__module__.startswith("transformers."))
     return sys.modules[original.__module__], "cache" in inspect.signature(original.forward).parameters
@@ -41,7 +41,7 @@ class Attention(Patched):
         """Other libraries put a rotation of their own in its place, so it is tried on one pair."""
         x, cos, sin = torch.tensor([[1.0, 2.0, 3.0, 4.0], [5.0] * 4, [7.0] * 4], device="cpu").view(3, 1, 1, 4)
         try:
-            results = _home(type(module))[0].apply_rotary_pos_emb(x[None], x[None], cos, sin)
+            results = _home(module.__class__)[0].apply_rotary_pos_emb(x[None], x[None], cos, sin)
             is_known = [each.flatten().tolist() for each in results] == [[-16, -18, 22, 34]] * 2
         except Exception:
             is_known = False
@@ -59,7 +59,7 @@ class Attention(Patched):
         x, table = kwargs.get("hidden_states"), kwargs.get("position_embeddings")
         if args or x is None or table is None or not can_fuse(x, *table) or not self._fits(x, *table):
             return super().forward(*args, **kwargs)
-        home, is_cache_renamed = _home(type(self))
+        home, is_cache_renamed = _home(type(self))  # type: ignore[arg-type]
         if is_cache_renamed and "past_key_values" in kwargs:  # the original warns of that name
             return super().forward(**kwargs)
         del kwargs["hidden_states"], kwargs["position_embeddings"]

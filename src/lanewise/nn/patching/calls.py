@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +11,7 @@ from torch.nn import Module, Parameter
 from torch.nn.modules import module as every_module
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_classes: dict[tuple[type, type], type[Patched]] = {}
 
 
 class Patched(Module):
@@ -33,10 +33,12 @@ class Patched(Module):
         return new_module, type(self).__bases__[1:], self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-@cache
 def patched_class(replacement: type[Patched], original: type) -> type[Patched]:
     """It keeps the original's name, by which device maps and FSDP's policies find layers."""
-    return type(original.__name__, (replacement, original), {"__module__": __name__})
+    bases = replacement, original
+    if bases not in _classes:
+        _classes[bases] = type(original.__name__, bases, {"__module__": __name__})
+    return _classes[bases]
 
 
 def can_fuse(*tensors: Any) -> bool:

@@ -30,7 +30,7 @@ class GatedMLP(Patched):
     runs = "gated"
     gate_proj: Module
     up_proj: Module
-    down_proj: Module
+    down_proj: Any
     act_fn: Module
 
     @staticmethod

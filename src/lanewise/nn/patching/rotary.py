@@ -74,8 +74,9 @@ class _Rotation(torch.autograd.Function):
         return _rotated((query, key), cos, sin, is_transposed)
 
     @staticmethod
-    def backward(context: Any, *grads: Tensor) -> Any:
-        return *rotate(*grads, *context.saved_tensors, not context.is_transposed), None, None, None
+    def backward(context: Any, query_grad: Tensor, key_grad: Tensor) -> Any:
+        cos, sin = context.saved_tensors
+        return *rotate(query_grad, key_grad, cos, sin, not context.is_transposed), None, None, None
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool = False) -> Any:
