@@ -11,6 +11,7 @@ from functools import partial
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from lanewise.bench.report import Cost
 from lanewise.bench.runner import Bench
 from lanewise.bench.workload import Input
 
+_POSITIONS = 1000
 _IMPORT = "import numpy, time; start = time.perf_counter(); import lanewise; print(time.perf_counter() - start)"
 
 
@@ -50,6 +52,35 @@ def dispatch_costs(bench: Bench) -> list[Cost]:
         Cost("plan call with out= (the goal is torch.add's time)", "us", planned, 1.2 * torch_out, torch_out),
         Cost("plain call (the goal is torch.add's time)", "us", plain, 2 * torch_plain, torch_plain),
     ]
+
+
+def training_costs(bench: Bench) -> list[Cost]:
+    """Of a GPU's host, which does the same for any size."""
+    if bench.place == "cpu":
+        return []
+    time = partial(timing.wall_time, batch_seconds=bench.batch_seconds, wait=lambda _: torch.cuda.synchronize())
+    gate, up, grad = (tensors.make(Input((64, 1024), "bfloat16"), bench.place) for _ in range(3))
+    leaves = gate.requires_grad_(), up.requires_grad_()
+    ours, torchs = (
+        time(lambda function=function: torch.autograd.grad(function(*leaves), leaves, grad))  # type: ignore[misc]
+        for function in (_swiglu, lambda gate, up: torch.nn.functional.silu(gate) * up)
+    )
+    lists = [[tensors.make(Input((64,)), bench.place) for _ in range(_POSITIONS)] for _ in range(4)]
+    each = time(lambda: _moments.foreach(*lists, out=(lists[0], *lists[2:]))) / _POSITIONS
+    return [
+        Cost("small SwiGLU and its backward pass (the goal is torch's time)", "us", ours, 1.25 * torchs, torchs),
+        Cost("foreach, for each position of four lists", "us", each, 3, 1.5),
+    ]
+
+
+@lw.fuse
+def _swiglu(gate: Any, up: Any) -> Any:
+    return lw.math.silu(gate) * up
+
+
+@lw.fuse
+def _moments(weight: Any, grad: Any, mean: Any, square: Any) -> Any:
+    return weight - mean * 1e-3, lw.math.lerp(mean, grad, 0.1), lw.math.lerp(square, grad * grad, 0.01)
 
 
 def _first_calls(bench: Bench) -> dict[str, float]:

@@ -18,6 +18,7 @@ PEER_NAMES = {
     "cub": "CUB",
     "cutensor": "cuTENSOR",
     "flashinfer": "FlashInfer",
+    "liger": "Liger",
     "onednn": "oneDNN",
 }
 

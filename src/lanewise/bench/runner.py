@@ -66,7 +66,7 @@ class Bench:
                 lw.plan(call.function, *call.arguments, **call.keywords)
 
         with ThreadPoolExecutor(threads) as pool:
-            pool.map(plan, jobs)
+            pool.map(plan, [job for job in jobs if job.case.is_planned])
 
     def measure(self, job: Job) -> Row:
         """A wrong result or an error is the row's verdict, so that one fault does not cost a whole run."""
@@ -96,9 +96,10 @@ class Bench:
         plain = partial(call.function, *call.arguments, **call.keywords)
         result = plain()
         out = {"out": result} if case.takes_out else {}
-        plan = lw.plan(call.function, *call.arguments, **call.keywords, **out)
-        planned = partial(plan, *_arrays(call), **out)
-        row.plan, row.bytes = str(plan), case.traffic or tensors.byte_count([inputs, result])
+        planned, row.bytes = plain, case.traffic or tensors.byte_count([inputs, result])
+        if case.is_planned:
+            plan = lw.plan(call.function, *call.arguments, **call.keywords, **out)
+            planned, row.plan = partial(plan, *_arrays(call), **out), str(plan)
         tensors.poison(result)
         returned = planned()
         if not _is_right(case, result if case.takes_out else returned, inputs):
@@ -108,7 +109,7 @@ class Bench:
         row.copy = self._time_copy(row.bytes // 2, case.graph)
         if case.graph and self.place != "cpu":
             row.host = timing.host_time(planned)
-        if self.with_plain:
+        if self.with_plain and case.is_planned:
             row.plain = self.time(plain)
         for name, sets_target, time in self._peer_timers(case, inputs):
             try:

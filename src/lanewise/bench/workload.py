@@ -60,6 +60,7 @@ class Case:
     splits: bool = False  # the formula works on pieces of the first axis, so NumPy gets a thread for each core
     takes_out: bool = True  # or else its plan allocates the result
     graph: bool = False  # on a GPU, replay a CUDA graph: the host would be slower than the kernel
+    is_planned: bool = True  # or else the call is any Python, such as a backward pass, and is timed as it is
 
 
 class Target(NamedTuple):

@@ -141,7 +141,7 @@ def _measured(runner: Bench, jobs: list[Job], with_costs: bool) -> Report:
         report.rows.append(runner.measure(job))
         typer.echo(f"{number}/{len(jobs)} {report.rows[-1]}", err=True)
     if with_costs:
-        report.costs = costs.dispatch_costs(runner) + costs.first_call_costs(runner)
+        report.costs = costs.dispatch_costs(runner) + costs.training_costs(runner) + costs.first_call_costs(runner)
     return report
 
 
