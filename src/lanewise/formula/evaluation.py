@@ -140,7 +140,7 @@ class Evaluation:
         if operation == "divide" and is_fast(values[0]) and is_share_of_sum(self._typed.formula, *operands):
             term, total = values
             return term * (1.0 / total) if self._is_coarse else corrected_quotient(term, total, 1.0 / total)
-        if operation == "exp" and is_fast(values[0]) and self._is_coarse:
+        if operation == "exp" and is_fast(values[0]) and self._is_coarse_exponential(operands[0]):
             root = quick_exp(values[0], 0.5)  # the instruction flushes subnormals, which bf16 has
             return root * root
         if operation == "divide" and self._is_only_rounded(place):
@@ -172,6 +172,11 @@ class Evaluation:
     def _is_coarse(self) -> bool:
         """Whether this is a softmax whose results are all rounded to 16 bits, beside which 2^-16 is a small error."""
         return all(dtype in (F16, BF16) for dtype in self._typed.outputs) and bool(softmaxes(self._typed.formula))
+
+    def _is_coarse_exponential(self, exponent: int) -> bool:
+        """That of a difference too, as in a softmax whose statistic is given. Its rounding costs about as much."""
+        is_narrow = all(dtype in (F16, BF16) for dtype in self._typed.outputs)
+        return self._is_coarse or (is_narrow and self._steps[exponent].operation == "subtract")
 
     @cached_property
     def _users(self) -> list[list[int]]:

@@ -17,9 +17,10 @@ from typing import NamedTuple
 from lanewise.core.dtypes import named
 from lanewise.formula import functions
 from lanewise.formula.activations import ACTIVATIONS
+from lanewise.formula.factoring import GradientShapes, spread, total_of
 from lanewise.formula.functions import where
 from lanewise.formula.promotion import COMPARISONS, LOGICAL, ROUNDINGS, SHIFTS
-from lanewise.formula.shapes import Axes, Broadcast, Shapes, along, resolved_values
+from lanewise.formula.shapes import Axes, Broadcast, along, resolved_values
 from lanewise.formula.tracing import (
     ALL,
     REDUCTIONS,
@@ -69,7 +70,7 @@ _SLOPES: dict[str, Callable[[Traced, Traced], Traced]] = {
 _SHARES: dict[str, Callable[..., Sequence[Traced | None]]] = {
     "add": lambda g, y, a, b: [g, g],
     "subtract": lambda g, y, a, b: [g, -g],
-    "multiply": lambda g, y, a, b: [g * b, g * a],
+    "multiply": lambda g, y, a, b: [(g + g) * a, None] if a is b else [g * b, g * a],
     "divide": lambda g, y, a, b: [g / b, -(g / b) * y],
     "remainder": lambda g, y, a, b: [g, -g * (a // b)],
     "negate": lambda g, y, x: [-g],
@@ -159,22 +160,20 @@ def _bound_shares(y: Traced, grad: _Share) -> list[_Share | None]:
     return [halved.chosen(high < low, False), halved.chosen(high > low, False)]
 
 
-def _spread(value: Traced, axes: Axes) -> Traced:
-    return along("spread", axes, value) if axes else value
-
-
-def _summed(share: _Share, kept: Axes, shapes: Shapes, operation: str = "sum", notes_choices: bool = True) -> _Share:
+def _summed(
+    share: _Share, kept: Axes, shapes: GradientShapes, operation: str = "sum", notes_choices: bool = True
+) -> _Share:
     """Along its axes other than those kept. Choices that differ along them are made first."""
     axes = share.axes - kept
     if not axes:
         return share
     made = share._replace(choices=tuple([each for each in share.choices if shapes.own(each[0]) & axes]))
     left = tuple([each for each in share.choices if not shapes.own(each[0]) & axes])
-    total = _Share(along(operation, axes, _spread(made.after(0), axes)), share.axes - axes, left)
+    total = _Share(total_of(operation, made.after(0), axes, shapes), share.axes - axes, left)
     return total.chosen(along("max", axes, made.counts() * 1.0) > 0.0) if made.choices and notes_choices else total
 
 
-def _reduction_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+def _reduction_share(y: Traced, grad: _Share, shapes: GradientShapes) -> _Share:
     """Every index at which a reduced value was used brings a gradient."""
     x, axes, kept = y.operands[0], frozenset(y.axes), shapes.whole(y)
     is_mean = y.operation == "mean" and grad.axes - kept == axes
@@ -189,22 +188,20 @@ def _reduction_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
     return share._replace(value=share.value / along("sum", axes, is_chosen)).chosen(is_chosen)
 
 
-def _scan_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+def _scan_share(y: Traced, grad: _Share, shapes: GradientShapes) -> _Share:
     grad, axes = _summed(grad, shapes.whole(y), shapes), frozenset(y.axes)
     backwards = SCANS[1 - SCANS.index(y.operation)]
-    share = _Share(along(backwards, axes, _spread(grad.after(0), grad.axes)), grad.axes)
-    return (
-        share.chosen(along(backwards, axes, _spread(grad.counts() * 1.0, grad.axes)) > 0.0) if grad.choices else share
-    )
+    share = _Share(along(backwards, axes, spread(grad.after(0), grad.axes)), grad.axes)
+    return share.chosen(along(backwards, axes, spread(grad.counts() * 1.0, grad.axes)) > 0.0) if grad.choices else share
 
 
-def _narrowing_share(y: Traced, grad: _Share, shapes: Shapes) -> _Share:
+def _narrowing_share(y: Traced, grad: _Share, shapes: GradientShapes) -> _Share:
     """One of the copies that were left out gets it all."""
     grad, copies = _summed(grad, shapes.own(y), shapes), shapes.own(y.operands[0]) & frozenset(y.axes)
     return grad._replace(axes=grad.axes | copies).chosen(along("position", copies) == 0) if copies else grad
 
 
-def _shares(y: Traced, grad: _Share, shapes: Shapes) -> Sequence[_Share | None]:
+def _shares(y: Traced, grad: _Share, shapes: GradientShapes) -> Sequence[_Share | None]:
     operation, operands = y.operation, y.operands
     if operation in _FLAT:
         return []
@@ -230,19 +227,27 @@ def _shares(y: Traced, grad: _Share, shapes: Shapes) -> Sequence[_Share | None]:
 
 @lru_cache(maxsize=1024)
 def gradient(
-    formula: Formula, wanted: tuple[int, ...], used: tuple[int, ...] | None = None, broadcast: Broadcast | None = None
+    formula: Formula,
+    wanted: tuple[int, ...],
+    used: tuple[int, ...] | None = None,
+    broadcast: Broadcast | None = None,
+    saved: tuple[int, ...] = (),
 ) -> Formula:
     """A formula of the same arguments and then a gradient for each used result, which gives the wanted arguments'.
 
     The gradients that it takes are spread to the call's shape. Those that it gives have their arguments' shapes, with
     the call's rank. Without `broadcast`, every argument is full-size and only the last axis may be reduced.
+
+    Its last arguments are the `saved` results, spread likewise, which it reads and so need not compute again.
     """
     results = formula.results if used is None else [formula.results[index] for index in used]
+    count = len(results) + len(saved)
     known = broadcast or Broadcast(1, (frozenset([-1]),) * formula.argument_count)
 
     def backward(*arguments: Traced) -> list[Traced]:
-        shapes = Shapes(known._replace(arguments=(*known.arguments, *[known.all] * len(results))), arguments)
+        shapes = GradientShapes(known._replace(arguments=(*known.arguments, *[known.all] * count)), arguments)
         values = resolved_values(formula, arguments, shapes)
+        shapes.forward = set(map(id, values))
         outputs = [values[result] for result in results]
         grads: dict[int, _Share] = {}  # by the identity of the value
 
@@ -253,20 +258,34 @@ def gradient(
             grads[id(value)] = share
 
         for output, grad in zip(outputs, arguments[formula.argument_count :]):
-            lacking = shapes.all - shapes.whole(output)
-            accumulate(output, _Share(along("narrow", lacking, grad) if lacking else grad, shapes.whole(output)))
+            accumulate(output, _Share(_shaped_as(output, grad, shapes), shapes.whole(output)))
         for value in reversed(in_order(outputs)):
             if id(value) in grads and value.operands:
                 for operand, share in zip(value.operands, _shares(value, grads[id(value)].folded(), shapes)):
                     if share is not None:
                         accumulate(operand, share)
-        return [_of_argument(grads.get(id(arguments[at])), known.arguments[at], shapes) for at in wanted]
+        found = [_of_argument(grads.get(id(arguments[at])), known.arguments[at], shapes) for at in wanted]
+        pairs = zip([values[formula.results[at]] for at in saved], arguments[formula.argument_count + len(results) :])
+        return _replaced(found, {id(value): _shaped_as(value, given, shapes) for value, given in pairs})
 
-    return trace(backward, formula.argument_count + len(results))
+    return trace(backward, formula.argument_count + count)
 
 
-def _of_argument(share: _Share | None, axes: Axes, shapes: Shapes) -> Traced:
+def _shaped_as(result: Traced, argument: Traced, shapes: GradientShapes) -> Traced:
+    lacking = shapes.all - shapes.whole(result)
+    return along("narrow", lacking, argument) if lacking else argument
+
+
+def _replaced(values: Sequence[Traced], new: dict[int, Traced]) -> list[Traced]:
+    """These values, with what `new` has for an identity in place of that value."""
+    for old in in_order(values, new):
+        operands = tuple([new[id(operand)] for operand in old.operands])
+        new[id(old)] = Traced(old.operation, operands, old.attribute, old.axes) if operands else old
+    return [new[id(value)] for value in values]
+
+
+def _of_argument(share: _Share | None, axes: Axes, shapes: GradientShapes) -> Traced:
     value = as_traced(0.0) if share is None else _summed(share, axes, shapes, notes_choices=False).after(0)
     if axes != shapes.all:
-        return along("narrow", shapes.all - axes, _spread(value, axes))
+        return along("narrow", shapes.all - axes, spread(value, axes))
     return Traced("spread", (value,), ALL) if shapes.is_reduced(value) else value

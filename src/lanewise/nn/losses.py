@@ -17,15 +17,18 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 @lw.fuse
 def _row_losses(logits: Any, target: Any, classes: Any, ignore_index: Any, smoothing: Any) -> Any:
-    """The target has an extent of 1 along the last axis."""
+    """The target has an extent of 1 along the last axis.
+
+    The logarithm of each row's sum is a result too, so the backward pass reads it, and need not reduce the rows again.
+    """
     # Positions have 32 bits, and comparing them with 64 would take twice the instructions.
     picked = math.sum(math.where(math.index(-1) == math.cast(target, "u32"), logits, 0.0))
     if smoothing is not None:
         picked = math.lerp(picked, math.mean(logits), smoothing)
-    loss = math.logsumexp(logits) - picked
+    log_sum = math.logsumexp(logits)
     # A product, so that the gradient of a row with a wrong label is NaN too.
-    loss = loss * math.where((target >= 0) & (target < classes), 1.0, nan)
-    return math.where(target == ignore_index, 0.0, loss)
+    loss = (log_sum - picked) * math.where((target >= 0) & (target < classes), 1.0, nan)
+    return math.where(target == ignore_index, 0.0, loss), log_sum
 
 
 @lw.fuse
@@ -54,7 +57,7 @@ def cross_entropy(
         raise lw.ArgumentError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
     _check_labels(target, shape[-1], ignore_index)
     target, dtype = target[..., None], "f64" if "64" in str(logits.dtype) else "f32"
-    losses = _row_losses(logits, target, shape[-1], ignore_index, label_smoothing or None, dtype=dtype)
+    losses, _ = _row_losses(logits, target, shape[-1], ignore_index, label_smoothing or None, dtype=dtype)
     if reduction == "mean":
         return _mean(losses, target, ignore_index).reshape(())
     return lw.sum(losses) if reduction == "sum" else losses.reshape(shape[:-1])

@@ -70,16 +70,10 @@ _cache = _Cache()
 
 def run(call: Call, is_converted: bool = False) -> Any:
     operation, options, operands = call
-    first = operands[0]
-    if type(first) in _SEQUENCES and first:
-        first = first[0]
-        if type(first) is Entries and first:
-            first = first[0]
     try:
-        hint: Hashable = operation, options, getattr(first, "shape", None)
-        shortcuts = _cache.shortcuts.get(hint, ())
+        shortcuts = _cache.shortcuts.get(_hint(call), ())
     except (TypeError, RuntimeError):  # a symbolic or ragged shape, or a bad option: the steps below know what to do
-        hint, shortcuts = None, ()
+        shortcuts = ()
     for shortcut in shortcuts:
         if (results := shortcut(operands)) is not None:
             return results
@@ -100,12 +94,30 @@ def run(call: Call, is_converted: bool = False) -> Any:
         return run((operation, options, readable_operands(operation, operands)), is_converted=True)
     name, aliases = prepared.device_name, prepared.check(addresses)
     results = prepared.run(name, aliases, operands, addresses, numbers)
-    # Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out.
-    prepared.calls = calls = prepared.calls + 1
-    if (calls >= SHORTCUT_FROM_CALL or prepared.is_batch) and calls.bit_count() == 1 and has_shortcut(prepared):
-        shortcut, prepared.hint = call_shortcut(prepared, name, aliases, operands), hint
-        _cache.shortcuts[hint] = shortcut, *shortcuts[: SHORTCUTS_PER_HINT - 1]
+    prepared.calls += 1
+    if is_due_for_shortcut(prepared, prepared.calls):
+        keep_shortcut(call, prepared, call_shortcut(prepared, name, aliases, operands))
     return results
+
+
+def _hint(call: Call) -> Hashable:
+    operation, options, operands = call
+    first = operands[0]
+    if type(first) in _SEQUENCES and first:
+        first = first[0]
+        if type(first) is Entries and first:
+            first = first[0]
+    return operation, options, getattr(first, "shape", None)
+
+
+def is_due_for_shortcut(prepared: Prepared, calls: int) -> bool:
+    """Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out."""
+    return (calls >= SHORTCUT_FROM_CALL or prepared.is_batch) and calls.bit_count() == 1 and has_shortcut(prepared)
+
+
+def keep_shortcut(call: Call, prepared: Prepared, shortcut: Shortcut) -> None:
+    prepared.hint = hint = _hint(call)
+    _cache.shortcuts[hint] = shortcut, *_cache.shortcuts.get(hint, ())[: SHORTCUTS_PER_HINT - 1]
 
 
 def read_operands(

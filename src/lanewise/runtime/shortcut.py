@@ -55,9 +55,15 @@ def has_shortcut(prepared: Prepared) -> bool:
     return not prepared.integration and (prepared.is_batch or len(prepared.arguments) <= MAX_ARRAYS)
 
 
-def call_shortcut(prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any]) -> Shortcut:
-    """A function that makes the call for operands like the example's, and gives None for any others."""
+def call_shortcut(
+    prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any], tells_operands: bool = False
+) -> Shortcut:
+    """A function that makes the call for operands like the example's, and gives None for any others.
+
+    If it tells the operands, it gives the results, the call's numbers, and the array in each slot.
+    """
     text = _Text(prepared, "None", {})
+    text.tells_operands = tells_operands
     if device_name:
         text.require(f"{text.name(host_device_name)}() == {text.name(device_name)}")
     return text.function("operands", "operands", device_name, aliases, example)
@@ -108,6 +114,7 @@ class _Text:
         self._lines = ["numbers = []"]
         self.variables: dict[str, Any] = {}
         self.settled: set[Path] = set()  # operands that are the example's unless a parameter replaces them
+        self.tells_operands = False
         self._names: dict[int, str] = {}
         self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
         self._gathered: list[str] = []  # the same, as the entries of a list display
@@ -131,6 +138,10 @@ class _Text:
         self._check(aliases)
         launch = self._launch_batch if self._prepared.is_batch else self._launch
         launch(self._prepared.bind(device_name, aliases).run, _variable((len(example) - 1,)))
+        if self.tells_operands:
+            self._lines[-1] = (
+                f"return ({self._lines[-1].removeprefix('return ')}), numbers, ({_listed(self._gathered)})"
+            )
         variables, body = _listed(list(self.variables)), "\n  ".join(self._lines)
         make = _compiled(f"def make({variables}):\n def call({parameters}):\n  {body}\n return call")
         return make(*self.variables.values())

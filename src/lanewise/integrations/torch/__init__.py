@@ -1,6 +1,6 @@
 """torch tensors that need a gradient, or that torch is tracing.
 
-eager with a gradient     call ──> gradients ──> the direct path
+eager with a gradient     call ──> eager ──> the direct path, then gradients
 fake tensors, export      call ──> operators ──> gradients, then the fake kernel or the direct path
 torch.compile             compiled ──> operators, as above
 """
@@ -15,7 +15,7 @@ import torch
 from lanewise.arrays.library import Foreign, Unreadable
 from lanewise.arrays.torch_arrays import has_tangent
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.torch import gradients, lists
+from lanewise.integrations.torch import eager, gradients, lists
 from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.ops.job import Call
 from lanewise.runtime.call import prepare, read_operands, run
@@ -29,15 +29,15 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not torch._C._len_torch_dispatch_stack() and not torch.compiler.is_compiling():
         with suppress(Foreign):
             try:
-                prepared, numbers = _prepare((operation, options, operands))
+                prepared, addresses, numbers = _prepare((operation, options, operands))
             except Unreadable:
                 operands = readable_operands(operation, operands)
-                prepared, numbers = _prepare((operation, options, operands))
+                prepared, addresses, numbers = _prepare((operation, options, operands))
     if prepared:
         request = gradients.Request(prepared, operands, numbers)
         if prepared.is_batch:
             return lists.attach(request, lambda: run((operation, options, operands)), function, args, kwargs)
-        return gradients.attach(request, lambda: run((operation, options, operands)))
+        return eager.call((operation, options, operands), request, addresses)
     for tensor in tensors_in((args, kwargs)):
         if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):
             raise ArgumentError("torch.func's transforms are not supported; use a leading axis, or torch.autograd")
@@ -48,9 +48,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return operators.call(function, *readable_arguments(function, args, kwargs))
 
 
-def _prepare(stated: Call) -> tuple[Prepared, list[Any]]:
-    """The prepared call and its numbers."""
+def _prepare(stated: Call) -> tuple[Prepared, list[Any], list[Any]]:
+    """The prepared call, its addresses and its numbers."""
     operation, options, operands = stated
+    addresses: list[Any] = []
     numbers: list[Any] = []
     with torch.no_grad():
-        return prepare(operation, options, read_operands(operation, operands, [], numbers)), numbers
+        return prepare(operation, options, read_operands(operation, operands, addresses, numbers)), addresses, numbers

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from lanewise.core.dtypes import F64
+from lanewise.core.dtypes import F32, F64
 from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
@@ -25,36 +25,39 @@ Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots foll
 
 
 class Backward(NamedTuple):
-    """`run(saved, grads)` gets the tensors of the slots in `saved`, and a gradient or None for each result."""
+    """`run` gets the tensors of the slots in `saved`, a gradient or None for each result, and the call's numbers.
+
+    It holds no tensor and no number, so it serves all calls of one signature whose tensors need gradients alike.
+    """
 
     saved: Sequence[int]
-    run: Callable[[Tensors, Sequence[Any]], Tensors]
+    run: Callable[[Tensors, Sequence[Any], Sequence[Any]], Tensors]
 
 
-def backward_of(problem: Problem, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Backward:
+def backward_of(problem: Problem, tensors: Sequence[torch.Tensor]) -> Backward:
     """To the rules below, an indexed input is the tensor that it stands for."""
     reads = {view.slot: IndexedRead(view, tensors) for view in problem.indexed_inputs}
-    rule = _rule_of(problem, [reads.get(slot, tensor) for slot, tensor in enumerate(tensors)], numbers)
+    rule = _rule_of(problem, [reads.get(slot, tensor) for slot, tensor in enumerate(tensors)])
     if not reads:
         return rule
     views = [given for given in problem.inputs if isinstance(given, View) and given.lookup]
     operands = {view.slot for view in views if not _grouped_axes(reads[view.slot].shape, view.shape)}
 
-    def run(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+    def run(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         values = {slot: read.value(saved, slot in operands) for slot, read in reads.items() if slot in rule.saved}
-        found = rule.run(saved | values, grads)
+        found = rule.run(saved | values, grads, numbers)
         return {slot: reads[slot].adjoint(grad, saved) if slot in reads else grad for slot, grad in found.items()}
 
     return Backward([*rule.saved, *[read.indices_slot for read in reads.values()]], run)
 
 
-def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead], numbers: Sequence[Any]) -> Backward:
+def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) -> Backward:
     output = problem.outputs[0]
     if isinstance(output, Selected):
         return _of_selection(output, tensors[0].shape)
     if isinstance(output, Split):
         return _of_split(output, tensors[0].dtype)
-    rule = _OfFormula(problem, tensors, numbers)
+    rule = _OfFormula(problem, tensors)
     return Backward(rule.saved, rule.run)
 
 
@@ -65,8 +68,14 @@ class _Derived(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] | None, shapes: Broadcast) -> _Derived:
-    whole, count = gradient(formula, wanted, results, shapes), formula.argument_count
+def derive(
+    formula: Formula,
+    wanted: tuple[int, ...],
+    results: tuple[int, ...] | None,
+    shapes: Broadcast,
+    saved: tuple[int, ...] = (),
+) -> _Derived:
+    whole, count = gradient(formula, wanted, results, shapes, saved), formula.argument_count
 
     def passed_on(place: int) -> int | None:
         while whole.steps[place].operation in ("spread", "narrow"):
@@ -83,8 +92,8 @@ def derive(formula: Formula, wanted: tuple[int, ...], results: tuple[int, ...] |
 
 
 class _OfFormula:
-    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead], numbers: Sequence[Any]) -> None:
-        self._problem, self._numbers = problem, numbers
+    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) -> None:
+        self._problem = problem
         self._targets = {slot: (x.shape, x.dtype) for slot, x in enumerate(tensors) if x.requires_grad}
         slots = [[view.slot for view in views_of(given)] for given in problem.inputs]
         self._wanted = tuple([at for at, own in enumerate(slots) if not self._targets.keys().isdisjoint(own)])
@@ -93,24 +102,48 @@ class _OfFormula:
             for given in problem.inputs
         ]
         self._broadcast = Broadcast.of(problem.shape, shapes)
-        used = derive(problem.formula, self._wanted, None, self._broadcast).used
+        candidates, first = _worth_keeping(problem), len(problem.inputs) + len(problem.outputs)
+        used = derive(problem.formula, self._wanted, None, self._broadcast, candidates).used
+        self._kept = tuple([result for at, result in enumerate(candidates) if first + at in used])
         is_scaled = problem.joined and any(isinstance(scale, View) for scale in problem.joined.scales)
         self.saved = [slot for at, own in enumerate(slots) if at in used or (is_scaled and at == 0) for slot in own]
+        self._kept_outputs = [output for at, output in enumerate(problem.outputs) if at in self._kept]
+        self.saved += [output.view.slot for output in self._kept_outputs]
+        # The slots of the inputs that the formula saw just as they are, or broadcast.
+        self._plain = {
+            at: given.slot
+            for at, (given, shape) in enumerate(zip(problem.inputs, shapes))
+            if isinstance(given, View) and not _grouped_axes(shape, given.shape)
+        }
+        self._derivatives: dict[tuple[int, ...], tuple[_Derived, tuple[torch.dtype, ...]]] = {}
 
-    def run(self, saved: Tensors, grads: Sequence[Any]) -> Tensors:
-        problem, results = self._problem, tuple([index for index, grad in enumerate(grads) if grad is not None])
-        derived = derive(
-            problem.formula, self._wanted, None if len(results) == len(grads) else results, self._broadcast
-        )
+    def run(self, saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
+        problem, plain = self._problem, self._plain
+        results = tuple([index for index, grad in enumerate(grads) if grad is not None])
+        derived, types = self._derivatives.get(results) or self._derivative(results)
+        values = [
+            0.0 if at not in derived.used else saved[plain[at]] if at in plain else self._value(given, saved, numbers)
+            for at, given in enumerate(problem.inputs)
+        ]
         grads = [_full_size(grads[at], problem.outputs[at], problem.shape) for at in results]
-        wanted = [problem.inputs[at] for at in self._wanted]
-        types = tuple([self._gradient_type(given) for given, at in zip(wanted, derived.passed) if at is None])
-        values = [self._value(given, saved) if at in derived.used else 0.0 for at, given in enumerate(problem.inputs)]
-        computed = iter(derived.function(*values, *grads, dtype=types) if types else ())
+        kept = [_full_size(saved[output.view.slot], output, problem.shape) for output in self._kept_outputs]
+        computed = iter(derived.function(*values, *grads, *kept, dtype=types) if types else ())
         found: Tensors = {}
-        for given, at in zip(wanted, derived.passed):
-            found |= self._adjoint(given, next(computed) if at is None else grads[at], saved)
+        for place, at in zip(self._wanted, derived.passed):
+            grad = next(computed) if at is None else grads[at]
+            if place in plain and grad.shape == self._targets[plain[place]][0]:
+                found[plain[place]] = grad
+            else:
+                found |= self._adjoint(problem.inputs[place], grad, saved, numbers)
         return found
+
+    def _derivative(self, results: tuple[int, ...]) -> tuple[_Derived, tuple[torch.dtype, ...]]:
+        """For the gradients of these results. With it come the types of what it computes."""
+        problem = self._problem
+        used = None if len(results) == len(problem.outputs) else results
+        derived = derive(problem.formula, self._wanted, used, self._broadcast, self._kept)
+        computed = [problem.inputs[place] for place, at in zip(self._wanted, derived.passed) if at is None]
+        return self._derivatives.setdefault(results, (derived, tuple(map(self._gradient_type, computed))))
 
     def _gradient_type(self, given: Input) -> torch.dtype:
         """A gradient that is yet to be summed or scaled keeps the precision in which it was computed."""
@@ -120,13 +153,13 @@ class _OfFormula:
                 return dtype
         return torch.float64 if given.dtype is F64 else torch.float32
 
-    def _value(self, given: Input, saved: Tensors) -> Any:
+    def _value(self, given: Input, saved: Tensors, numbers: Sequence[Any]) -> Any:
         if isinstance(given, Scalar):
-            return self._numbers[given.position]
+            return numbers[given.position]
         if isinstance(given, Permuted):
             return saved[given.view.slot].permute(given.axes)
         if isinstance(given, Joined):
-            scales = [self._scale(scale, saved) for scale in given.scales]
+            scales = [self._scale(scale, saved, numbers) for scale in given.scales]
             dtype = self._gradient_type(given) if any(scale is not None for scale in scales) else None
             join = lanewise.stack if given.is_stack else lanewise.concat
             return join([saved[piece.slot] for piece in given.pieces], given.axis, scales=scales, dtype=dtype)
@@ -134,11 +167,11 @@ class _OfFormula:
         value = saved[given.slot]
         return _shared(value, given.shape) if isinstance(value, torch.Tensor) else value
 
-    def _scale(self, scale: Term | None, saved: Tensors) -> Any:
+    def _scale(self, scale: Term | None, saved: Tensors, numbers: Sequence[Any]) -> Any:
         """Of a joined piece."""
-        return saved[scale.slot].reshape(()) if isinstance(scale, View) else scale and self._numbers[scale.position]
+        return saved[scale.slot].reshape(()) if isinstance(scale, View) else scale and numbers[scale.position]
 
-    def _adjoint(self, given: Input, grad: torch.Tensor, saved: Tensors) -> Tensors:
+    def _adjoint(self, given: Input, grad: torch.Tensor, saved: Tensors, numbers: Sequence[Any]) -> Tensors:
         if isinstance(given, Permuted):
             return {given.view.slot: grad.permute([given.axes.index(axis) for axis in range(len(given.axes))])}
         if isinstance(given, View):
@@ -151,9 +184,29 @@ class _OfFormula:
                 product = lanewise.binary("mul", part, saved[piece.slot], dtype=self._gradient_type(given))
                 found[scale.slot] = lanewise.sum(product).reshape(self._targets[scale.slot][0])
             if piece.slot in self._targets:
-                factor, dtype = self._scale(scale, saved), self._targets[piece.slot][1]
+                factor, dtype = self._scale(scale, saved, numbers), self._targets[piece.slot][1]
                 found[piece.slot] = part if factor is None else lanewise.binary("mul", part, factor, dtype=dtype)
         return found
+
+
+def _worth_keeping(problem: Problem) -> tuple[int, ...]:
+    """The reduced results that are stored as they were computed, so that the backward pass may read them.
+
+    A maximum is found again: its elements are known by being equal to it, and another kernel may round them otherwise.
+    """
+    formula = problem.formula
+    if not formula.has_statistics:
+        return ()
+    types = [given.dtype for given in problem.inputs if not isinstance(given, Scalar)]
+    types += [output.view.dtype for output in problem.outputs if isinstance(output, Store)]
+    is_wide = F64 in types or any(step.attribute == F64.name for step in formula.steps)
+
+    def is_worth_it(result: int, output: Output) -> bool:
+        operations = {formula.steps[place].operation for place in formula.needed_by([result])}
+        is_whole = isinstance(output, Store) and bool(output.axes) and output.view.dtype is (F64 if is_wide else F32)
+        return is_whole and operations.isdisjoint(("max", "min"))
+
+    return tuple([at for at, pair in enumerate(zip(formula.results, problem.outputs)) if is_worth_it(*pair)])
 
 
 def _full_size(grad: torch.Tensor, output: Output, shape: tuple[int, ...]) -> torch.Tensor:
@@ -180,7 +233,7 @@ def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 def _of_split(split: Split, dtype: torch.dtype) -> Backward:
-    def run(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+    def run(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         zero = next(grad for grad in grads if grad is not None).new_zeros(())
         parts = [zero.expand(piece.shape) if grad is None else grad for grad, piece in zip(grads, split.pieces)]
         return {0: lanewise.concat(parts, split.axis, dtype=dtype)}
@@ -191,13 +244,13 @@ def _of_split(split: Split, dtype: torch.dtype) -> Backward:
 def _of_selection(selected: Selected, shape: torch.Size) -> Backward:
     axis, segments, kept = selected.axis, selected.segments, selected.indices
 
-    def by_sorting(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+    def by_sorting(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         """The sorts that give no indices find them again."""
         offsets = saved[segments.slot] if segments else None
         indices = lanewise.argsort(saved[0].detach(), axis, descending=selected.descending, offsets=offsets)
         return {slot: grad.scatter(axis, indices, grad) for slot, grad in enumerate(grads) if grad is not None}
 
-    def by_indices(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+    def by_indices(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         grad, (indices,) = grads[0], [each.long() for each in saved.values()]
         if selected.lengths:  # a slot that a short row could not fill has index -1, and no source
             return {0: grad.new_zeros(shape).scatter_add(axis, indices.clamp(min=0), grad.where(indices >= 0, 0))}

@@ -28,22 +28,33 @@ class Request(NamedTuple):
 
 
 class Differentiable(torch.autograd.Function):
+    """It is given results that are already computed. They are not among its tensors, so autograd takes them as new."""
+
     @staticmethod
-    def forward(context: Any, compute: Callable[[], Any], rule: Backward, *tensors: torch.Tensor) -> Any:
-        results = compute()
-        known = (*tensors, *(results if isinstance(results, tuple) else (results,)))
-        context.save_for_backward(*[known[slot] for slot in rule.saved])
+    def forward(context: Any, made: tuple[Backward, Any, Sequence[Any]], *tensors: torch.Tensor) -> Any:
+        context.rule, results, context.numbers = made
+        known = (*tensors, *results) if isinstance(results, tuple) else (*tensors, results)
+        context.save_for_backward(*[known[slot] for slot in context.rule.saved])
         context.set_materialize_grads(False)
-        context.rule, context.count = rule, len(tensors)
         return results
 
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
-        found = {}
-        if any(grad is not None for grad in grads):
+        rule, found = context.rule, {}
+        if any([grad is not None for grad in grads]):
             grads = tuple([None if grad is None else grad.resolve_conj().resolve_neg() for grad in grads])
-            found = context.rule.run(dict(zip(context.rule.saved, context.saved_tensors)), grads)
-        return None, None, *[found.get(slot) for slot in range(context.count)]
+            found = rule.run(dict(zip(rule.saved, context.saved_tensors)), grads, context.numbers)
+        return tuple(map(found.get, range(-1, len(context.needs_input_grad) - 1)))
+
+
+def joined(rule: Backward, results: Any, numbers: Sequence[Any], *tensors: torch.Tensor) -> Any:
+    """The results of a call on these tensors and numbers, as part of autograd's graph."""
+    return Differentiable.apply((rule, results, numbers), *tensors)  # type: ignore[no-untyped-call]
+
+
+def without_gradient(compute: Callable[[], Any]) -> Any:
+    with torch.no_grad():
+        return compute()
 
 
 def is_wanted(tensors: Sequence[torch.Tensor]) -> bool:
@@ -71,8 +82,6 @@ def check(prepared: Prepared) -> bool:
 def attach(request: Request, compute: Callable[[], Any]) -> Any:
     """The results of `compute`, which makes the call, joined to autograd's graph."""
     if not check(request.prepared):
-        with torch.no_grad():
-            return compute()
+        return without_gradient(compute)
     tensors = request.tensors()
-    rule = backward_of(request.prepared.problem, tensors, request.numbers)
-    return Differentiable.apply(compute, rule, *tensors)  # type: ignore[no-untyped-call]
+    return joined(backward_of(request.prepared.problem, tensors), without_gradient(compute), request.numbers, *tensors)

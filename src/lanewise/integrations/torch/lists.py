@@ -23,28 +23,27 @@ def attach(
     """The results of `foreach(*args, **kwargs)`, which `compute` gives without gradients."""
     problems, tensors = request.prepared.problems, request.tensors()
     if not gradients.check(request.prepared):
-        with torch.no_grad():
-            return compute()
+        return gradients.without_gradient(compute)
     if not _shares_backward(problems, tensors):
         return foreach._by_position(args, kwargs)
-    rule, count = _backward_of(problems, tensors, request.numbers), len(problems)
-    flat = gradients.Differentiable.apply(lambda: tuple(tensors_in(compute())), rule, *tensors)  # type: ignore[no-untyped-call]
+    rule, count = _backward_of(problems, tensors), len(problems)
+    flat = gradients.joined(
+        rule, gradients.without_gradient(lambda: tuple(tensors_in(compute()))), request.numbers, *tensors
+    )
     results = tuple([list(flat[first : first + count]) for first in range(0, len(flat), count)])
     return results if problems[0].formula.returns_tuple else results[0]
 
 
-def _backward_of(problems: Sequence[Problem], tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Backward:
+def _backward_of(problems: Sequence[Problem], tensors: Sequence[torch.Tensor]) -> Backward:
     """For a batch that `_shares_backward`. The gradients are those of all first results, then of all second ones."""
     formula, wanted = problems[0].formula, _needing_gradients(problems[0], tensors)
     flat = Broadcast(1, (frozenset([-1]),) * formula.argument_count)
     used = derive(formula, wanted, None, flat).used
     slots = [{at: x.slot for at, x in enumerate(each.inputs) if isinstance(x, View)} for each in problems]
-    constants = [
-        {at: numbers[x.position] for at, x in enumerate(each.inputs) if isinstance(x, Scalar)} for each in problems
-    ]
+    places = [{at: x.position for at, x in enumerate(each.inputs) if isinstance(x, Scalar)} for each in problems]
     types = [tuple([tensors[own[at]].dtype for at in wanted]) for own in slots]
 
-    def run(saved: Tensors, grads: Sequence[Any]) -> Tensors:
+    def run(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         alike: dict[tuple[tuple[int, ...], tuple[torch.dtype, ...]], list[int]] = defaultdict(list)
         for position, own_types in enumerate(types):
             results = tuple([at for at, grad in enumerate(grads[position :: len(types)]) if grad is not None])
@@ -53,7 +52,7 @@ def _backward_of(problems: Sequence[Problem], tensors: Sequence[torch.Tensor], n
         for (results, own_types), positions in filter(itemgetter(1), alike.items()):
             derived = derive(formula, wanted, results, flat)
             values = [
-                [saved[slots[each][at]] if at in slots[each] else constants[each][at] for each in positions]
+                [saved[slots[each][at]] if at in slots[each] else numbers[places[each][at]] for each in positions]
                 if at in derived.used
                 else 0.0
                 for at in range(formula.argument_count)

@@ -16,6 +16,8 @@ from lanewise.kernels.rows.subproblem import argument_positions, reduced_step
 from lanewise.kernels.rows.tile import Fragment, Tile
 from lanewise.problem.scaling import WHOLE
 
+_MOST_TOGETHER = 2  # sums, whose partials are then a vector of 16 bytes at most
+
 
 class _Arguments(dict[int, Value]):
     """The formula's for one cell. Those that were not loaded at the start are loaded when they are first used."""
@@ -150,7 +152,7 @@ class TileEvaluation:
                 maxima, sums = softmax.of_tile(self.tile, self.terms(index), partial(self._terms_after, index))
                 results[index], results[pairs[index]] = maxima, sums
             elif reduction.source == "tile" and index not in results:
-                results[index] = self._reducers[index].within_tile(self.within_thread(index))
+                results |= self._together([index, *self._ready_beside(index, results)])
             elif reduction.source in ("given", "atomic") and reduction.access:
                 results[index] = self.tile.read_statistic(reduction.access, reduction.spans)
             if reduction.source == "tile" and pairs.get(index) not in self._reductions:
@@ -158,6 +160,32 @@ class TileEvaluation:
             if reduction.kind != "amax":
                 self._supply(reduction.step, results[index])
         return results
+
+    def _ready_beside(self, index: int, known: Mapping[int, Fragment]) -> list[int]:
+        """The later sums of the same rows whose terms need no statistic that is yet to be supplied."""
+        spec, first = self._spec, self._spec.reductions[index]
+        if ir.traits().kind == "cpu" or (first.kind, first.spans) != ("sum", (1, WHOLE)) or spec.shape.rows > 1:
+            return []
+        formula = spec.computation.formula
+        return [
+            other
+            for other in self._reductions
+            if other > index
+            and other not in known
+            and spec.reductions[other]._replace(step=first.step) == first
+            and all(
+                place in self._supplied or not formula.steps[place].axes
+                for place in formula.needed_by([self._terms[other]])
+            )
+        ][: _MOST_TOGETHER - 1]
+
+    def _together(self, indices: Sequence[int]) -> dict[int, Fragment]:
+        """Reductions that share one exchange among the threads, and so one barrier."""
+        reducer = self._reducers[indices[0]]
+        if len(indices) == 1:
+            return {indices[0]: reducer.within_tile(self.within_thread(indices[0]))}
+        totals = reducer.of_rows(ir.join([reducer.narrowed(self.within_thread(index)) for index in indices]))
+        return {index: dict.fromkeys(self.tile.cells, total) for index, total in zip(indices, totals.elements())}
 
     def _supply(self, place: int, results: Fragment) -> None:
         if self._spec.computation.formula.steps[place].operation == "mean":

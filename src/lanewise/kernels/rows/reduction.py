@@ -171,6 +171,12 @@ class Reducer:
         pieces = [own[first : first + most] for first in range(0, own.width, most)]
         return self._by_cell(ir.join([self._reduce_scatter(piece, lambda total, *_: [total])[0] for piece in pieces]))
 
+    def of_rows(self, own: Value) -> Value:
+        """Each element's total over the threads of a whole row."""
+        if self._shape.cluster_blocks > 1:
+            return cluster_reduce(own, self._operator)
+        return block_reduce(own, self._operator, self._across, self._allocate)
+
     def finished_once(self, tile: Tile, own: Value, finish: Finish) -> list[Fragment]:
         """What `finish`, which one thread runs for each group, makes of its result as f32: at most two f32."""
 

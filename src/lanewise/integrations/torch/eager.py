@@ -1,0 +1,61 @@
+"""An eager call on tensors that need a gradient. One that keeps coming gets a shortcut, which joins autograd itself."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from lanewise.integrations.torch import gradients
+from lanewise.integrations.torch.backward import backward_of
+from lanewise.ops.job import Call
+from lanewise.runtime.call import is_due_for_shortcut, keep_shortcut
+from lanewise.runtime.prepared import Prepared
+from lanewise.runtime.shortcut import Shortcut, call_shortcut
+
+_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+
+
+class _Known:
+    """What holds for all calls of one signature in which the same tensors need a gradient."""
+
+    def __init__(self, prepared: Prepared, tensors: list[torch.Tensor]) -> None:
+        self.rule = backward_of(prepared.problem, tensors) if gradients.check(prepared) else None
+        self.calls = 0
+
+
+_known: WeakKeyDictionary[Prepared, dict[tuple[bool, ...], _Known]] = WeakKeyDictionary()
+
+
+def call(stated: Call, request: gradients.Request, addresses: list[Any]) -> Any:
+    prepared, operands, numbers = request
+    tensors = request.tensors()
+    needs = tuple([getattr(tensor, "requires_grad", False) for tensor in tensors])
+    cases = _known.setdefault(prepared, {})
+    known = cases.get(needs) or cases.setdefault(needs, _Known(prepared, tensors))
+    known.calls += 1
+    with torch.no_grad():
+        name, aliases = prepared.device_name, prepared.check(addresses)
+        results = prepared.run(name, aliases, operands, addresses, numbers)
+        if is_due_for_shortcut(prepared, known.calls):
+            plain = call_shortcut(prepared, name, aliases, operands, tells_operands=True)
+            keep_shortcut(stated, prepared, partial(_shortcut, plain, needs, known))
+    return gradients.joined(known.rule, results, numbers, *tensors) if known.rule else results
+
+
+def _shortcut(plain: Shortcut, needs: tuple[bool, ...], known: _Known, operands: tuple[Any, ...]) -> Any:
+    if not _is_grad_enabled():
+        return None
+    _set_grad_enabled(False)
+    try:
+        made = plain(operands)
+    finally:
+        _set_grad_enabled(True)
+    if made is None:
+        return None
+    results, numbers, tensors = made
+    if tuple([getattr(tensor, "requires_grad", False) for tensor in tensors]) != needs:
+        return None
+    return gradients.joined(known.rule, results, numbers, *tensors) if known.rule else results
