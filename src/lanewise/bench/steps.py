@@ -17,9 +17,9 @@ def with_gradients(function: Function, has_grad: bool, *given: Any) -> tuple[Any
     """The result, and a gradient for each float input. With `has_grad`, the last input is the result's gradient."""
     import torch
 
-    *inputs, grad = given if has_grad else (*given, None)
+    grad = given[-1] if has_grad else None
     # New leaves for each call, since a CUDA graph is captured on another stream than old ones would remember.
-    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in (given[:-1] if has_grad else given)]
     result = function(*inputs)
     return result.detach(), *torch.autograd.grad(result, [x for x in inputs if x.requires_grad], grad)
 

@@ -107,7 +107,7 @@ class _OfFormula:
         self._kept = tuple([result for at, result in enumerate(candidates) if first + at in used])
         is_scaled = problem.joined and any(isinstance(scale, View) for scale in problem.joined.scales)
         self.saved = [slot for at, own in enumerate(slots) if at in used or (is_scaled and at == 0) for slot in own]
-        self._kept_outputs = [output for at, output in enumerate(problem.outputs) if at in self._kept]
+        self._kept_outputs = [x for at, x in enumerate(problem.outputs) if at in self._kept and isinstance(x, Store)]
         self.saved += [output.view.slot for output in self._kept_outputs]
         # The slots of the inputs that the formula saw just as they are, or broadcast.
         self._plain = {
