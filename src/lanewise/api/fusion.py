@@ -14,7 +14,7 @@ from lanewise.api.bytecode import summarise
 from lanewise.api.dispatch import call_integration
 from lanewise.api.lists import Foreach
 from lanewise.api.pickling import findable, owner_of
-from lanewise.api.quantization import formats_for
+from lanewise.api.quantization import formats_for, positive_scale
 from lanewise.api.traces import Tracer
 from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import READERS, is_compiling
@@ -27,6 +27,7 @@ from lanewise.ops.job import Call
 from lanewise.runtime.call import run
 
 _KEYWORDS = {"layout": None, "dtype": None, "saturate": True, "out": None, "quantize": None}
+_SCALE = "tensor_scale"  # a keyword too, unless the function has a parameter of that name
 _SETTINGS = (bool, type(None), str, Enum)  # arguments that arrive as themselves; all others are operands
 _MAX_FORMS = 256
 _operand_types: set[type] = set()  # those met so far, since a set answers faster than `isinstance`
@@ -45,8 +46,8 @@ def fuse(function: Callable[..., Any]) -> Fused:
 
     The result takes arrays, which broadcast, and numbers, which may change from call to call with no compile. `True`,
     `False`, `None` and strings arrive as themselves. It also takes the keywords `layout`, `dtype`, `saturate`, `out`
-    and `quantize`. If the function returns several values, each keyword but `saturate` may be a tuple with an entry
-    for each. Its `foreach` does the same over lists of arrays.
+    and `quantize`, with `lw.quantize`'s `tensor_scale`. If the function returns several values, each keyword but
+    `saturate` and `tensor_scale` may be a tuple with an entry for each. Its `foreach` does the same over lists.
 
     The function is traced at its first call, and again after a change in a global, a closure's variable or an
     attribute that it reads.
@@ -70,6 +71,7 @@ class Fused:
         if taken := [name for name in _KEYWORDS if name in self._signature.parameters]:
             raise ArgumentError(f"a fused function cannot call a parameter {taken[0]!r}: its results take that keyword")
         self._parameters = tuple(self._signature.parameters)
+        self._keywords = (*_KEYWORDS, *(() if _SCALE in self._parameters else (_SCALE,)))
         code = getattr(function, "__code__", None)
         self._tested_for_numbers = tuple(summarise(code).tested_for_numbers) if code else ()
         self._tested_for_arrays = summarise(code).tested_for_arrays if code else frozenset()
@@ -111,8 +113,8 @@ class Fused:
         except Foreign as foreign:
             integration = foreign.integration
         # An integration may look at the call again, or make it later, so it gets a function that cannot change.
-        formula, operands, _ = self._unbind(args, named)
-        keywords = _given(layout, dtype, saturate, out, quantize)
+        formula, operands, keywords = self._unbind(args, named)
+        keywords |= _given(layout, dtype, saturate, out, quantize)
         return call_integration(integration, self._frozen(formula), operands, keywords)
 
     @property
@@ -138,6 +140,9 @@ class Fused:
         quantize: Any,
     ) -> Call:
         """Every call comes this way, so the usual one is written out and calls no other function."""
+        scale = None
+        if named and _SCALE in named and _SCALE in self._keywords:
+            scale, named = named[_SCALE], {name: value for name, value in named.items() if name != _SCALE}
         tracer = None if named else self._tracers.get(len(args))
         for argument in args:
             if type(argument) not in _operand_types:
@@ -155,6 +160,9 @@ class Fused:
         if type(dtype) is list:
             dtype = tuple(dtype)
         formats = None if quantize is None else formats_for(quantize, out)
+        if scale is not None:
+            options = layout, dtype, saturate, formats
+            return arithmetic.fused_with_scale(formula, options, args, positive_scale(scale), out)
         return arithmetic.fused(formula, layout, dtype, saturate, formats, args, out)
 
     def _unbind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Formula, tuple[Any, ...], dict[str, Any]]:
@@ -171,7 +179,7 @@ class Fused:
 
     def _take_apart(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Form, tuple[Any, ...], dict[str, Any]]:
         """A call's form, its own operands and the results' keywords. Dynamo traces this."""
-        keywords = {name: value for name, value in kwargs.items() if name in _KEYWORDS}
+        keywords = {name: value for name, value in kwargs.items() if name in self._keywords}
         # In the order of the parameters, so that the first array comes first in any call.
         names = [name for name in self._parameters if name in kwargs]
         names += sorted([name for name in kwargs if name not in names and name not in keywords])

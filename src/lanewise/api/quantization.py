@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Real
 from typing import Any
 
 from lanewise.api.dispatch import operation
@@ -13,6 +14,7 @@ from lanewise.ops.job import Call
 from lanewise.ops.results import ALWAYS_SATURATES
 
 MAX_COPIES = 16
+_LEAST_SCALE, _MOST_SCALE = 2.0**-126, 2.0**127
 
 
 class _Default(int):
@@ -30,6 +32,7 @@ def quantize(
     axis: int = _LAST,
     scale_layout: str | None = None,
     rule: str | None = None,
+    tensor_scale: Any = None,
     saturate: bool = True,
     out: Any = None,
 ) -> Call:
@@ -39,6 +42,9 @@ def quantize(
     Groups lie along `axis`, and the last may be short. `scale_layout` is row_major (the default), col_major, tma,
     cublas, packed_e8m0 or swizzled_128x4, and `rule` names the scale's formula; both, and `axis`, replace the format's
     own if they are given. A tuple of formats gives a tuple of results, such as a row-wise and a column-wise copy.
+
+    NVFP4 finds its tensor's scale by an earlier reading, unless `tensor_scale` gives it: a number, an array of one
+    element, or one for each matrix of a stack. It multiplies, so it is the reciprocal of vLLM's `global_scale`.
     """
     if not flag(saturate, "saturate"):
         raise ArgumentError(ALWAYS_SATURATES)
@@ -47,13 +53,20 @@ def quantize(
         formats = formats_for([as_format(each, *options) for each in format], out)
     else:
         formats = _format_for(as_format(format, *options), out)
-    return quantizing.quantize(formats, x, out)
+    return quantizing.quantize(formats, x, positive_scale(tensor_scale), out)
 
 
 @operation
 def dequantize(q: Quantized, dtype: Any = None, *, saturate: bool = True, out: Any = None) -> Call:
-    """`q.data * q.scales * q.tensor_scale`, row-major, as float32 unless `dtype` or `out` says otherwise."""
+    """`(q.data - q.zero_points) * q.scales * q.tensor_scale`, row-major, and by default as float32."""
     return quantizing.dequantize(dtype, saturate, q, out)
+
+
+def positive_scale(given: Any) -> Any:
+    """Only a number can be looked at here. The kernel makes NaN of any other scale that is not positive."""
+    if isinstance(given, Real) and (given < _LEAST_SCALE or not given <= _MOST_SCALE):
+        raise ArgumentError(f"tensor_scale is {given!r:.40}; it must be positive, and within the range of f32")
+    return given
 
 
 def formats_for(given: Any, out: Any) -> Any:

@@ -170,6 +170,6 @@ def _flatten_tensor(tensor: Tensor) -> tuple[tuple[Any], Geometry]:
 jax.tree_util.register_pytree_node(Tensor, _flatten_tensor, lambda geometry, parts: Tensor._over(parts[0], geometry))
 jax.tree_util.register_pytree_node(
     Quantized,
-    lambda quantized: ((quantized.data, quantized.scales, quantized.tensor_scale), quantized.format),
-    lambda format, parts: Quantized(parts[0], parts[1], format, parts[2]),
+    lambda q: ((q.data, q.scales, q.tensor_scale, q.zero_points), q.format),
+    lambda format, parts: Quantized(parts[0], parts[1], format, *parts[2:]),
 )

@@ -154,8 +154,9 @@ def _as_view(given: Input, shape: tuple[int, ...], temporaries: Temporaries) -> 
     (view, coordinates), spans = given
     if view.lookup:
         return given.table.indexed.spread(shape, spans)
-    if len(coordinates) == len(shape) == 2:
-        return view.permute((1, 0) if coordinates[1][0] else (0, 1)).spread(shape, spans)
+    if len(coordinates) == len(shape) > 1:  # each is one of the axes
+        axes = [steps.index(1) for steps in coordinates]
+        return view.permute(tuple(map(axes.index, range(len(axes))))).spread(shape, spans)
     if view.strides is None:  # a tiled row number is no sum of strides, one for each of several axes
         view = temporaries.copy_of(view, "the scales in row-major order")
     assert view.strides is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 from lanewise.core.dtypes import DType
 from lanewise.formula import functions
@@ -110,6 +111,23 @@ def fused(
     args: Operand,
     out: Operand,
 ) -> Problem:
+    return _fused(job, formula, args, Ending(layout, dtype, saturate, formats, out))
+
+
+@states
+def fused_with_scale(
+    job: Job,
+    formula: Formula,
+    options: tuple[Any, Any, bool, Formats],
+    args: Operand,
+    tensor_scale: Operand,
+    out: Operand,
+) -> Problem:
+    """An operation of its own, so that other calls have no further operand to read."""
+    return _fused(job, formula, args, Ending(*options, out, tensor_scale))
+
+
+def _fused(job: Job, formula: Formula, args: Operand, ending: Ending) -> Problem:
     check_operand_count(len(args) + 1)
     named = {f"argument {index}": array_or_number(term, f"argument {index}") for index, term in enumerate(args)}
     shape = broadcast_shape(named)
@@ -117,9 +135,7 @@ def fused(
     reduced: tuple[tuple[int, ...], ...] = ()
     if not formula.is_elementwise:
         formula, reduced = resolve(formula, Broadcast.of(shape, [getattr(term, "shape", ()) for term in args]))
-    problem = finish(
-        job, shape, formula, inputs, defaults, Ending(layout, dtype, saturate, formats, out), args, reduced
-    )
+    problem = finish(job, shape, formula, inputs, defaults, ending, args, reduced)
     if all(default.kind != "complex" for default in defaults):
         typed(problem)  # a user's formula may not suit these types, and must fail even where nothing is planned
     return problem

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from lanewise.arrays.reading import Bundle, Static
 from lanewise.arrays.strides import lost_strides
 from lanewise.arrays.types import element_type
-from lanewise.core.checks import integer, integers, normal_axis
-from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F32, S4, S8, DType
+from lanewise.core.checks import flag, integer, integers, normal_axis
+from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F32, S4, S8, U4, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
 from lanewise.core.stored import reduced, restores
 from lanewise.kernels.rows.recipes import RULES
@@ -30,7 +30,7 @@ NAMED: dict[str, dict[str, Any]] = {
     "mxfp4": {"element": F4_E2M1, "group": 32, "scale_type": E8M0},
     "nvfp4": {"element": F4_E2M1, "group": 16, "scale_type": F8_E4M3},
 }
-ELEMENTS = (F8_E4M3, F8_E5M2, F4_E2M1, S8, S4)
+ELEMENTS = (F8_E4M3, F8_E5M2, F4_E2M1, S8, S4, U8, U4)
 SCALE_LAYOUTS = ("row_major", "col_major", "tma", "packed_e8m0", "swizzled_128x4", "cublas")
 # Below the least, a reciprocal could overflow, or a quotient's remainder underflow.
 LEAST_AMAX, DEFAULT_AMAX, TWO_LEVEL_AMAX = 1e-16, 1e-10, 1e-30
@@ -40,15 +40,27 @@ class Format:
     """How to quantise: one of the named formats, perhaps with other options, or one's own `element` and `group`.
 
         lw.Format("fp8_1x128", scale_layout="col_major", element="f8_e5m2")
-        lw.Format(element="s4", group=32)
+        lw.Format(element="u4", group=128, zero_point=True, scale_type="bf16")
 
     `group` is a power of two up to 256, a pair of those for a block, "row" or "tensor". It lies along `axis`, and a
-    block's first side along the axis before (the one after, if `axis` is the first). `scale_type` is f32, e8m0, or
-    f8_e4m3 under an f32 scale for the tensor. `min_amax` is the least magnitude that a scale is made for.
-    `data_layout="col_major"` stores the elements with the last two axes swapped.
+    block's first side along the axis before (the one after, if `axis` is the first). `scale_type` is f32, f16, bf16,
+    e8m0, or f8_e4m3 under an f32 scale for the tensor. With `zero_point=True`, integer elements span each group's own
+    range. `min_amax` is the least magnitude that a scale is made for. `data_layout="col_major"` stores the elements
+    with the last two axes swapped. With `per_matrix=True`, the scales of a stack are laid out and padded for each
+    matrix alone, as grouped GEMMs read them.
     """
 
-    __slots__ = ("_axis", "_data_layout", "_given", "_group", "_hash", "_key", "_recipe", "_scale_layout")
+    __slots__ = (
+        "_axis",
+        "_data_layout",
+        "_given",
+        "_group",
+        "_hash",
+        "_key",
+        "_per_matrix",
+        "_recipe",
+        "_scale_layout",
+    )
 
     def __init__(
         self,
@@ -62,10 +74,13 @@ class Format:
         scale_type: Any = None,
         min_amax: float | None = None,
         data_layout: str | None = None,
+        zero_point: bool | None = None,
+        per_matrix: bool | None = None,
     ) -> None:
         options = {
             **{"axis": axis, "scale_layout": scale_layout, "rule": rule, "element": element, "group": group},
             **{"scale_type": scale_type, "min_amax": min_amax, "data_layout": data_layout},
+            **{"zero_point": zero_point, "per_matrix": per_matrix},
         }
         base = (
             name._given if isinstance(name, Format) else {} if name is None else NAMED[_one_of(name, NAMED, "format")]
@@ -77,10 +92,11 @@ class Format:
         self._group = _checked_group(given["group"])
         self._scale_layout = _one_of(given.get("scale_layout", "row_major"), SCALE_LAYOUTS, "scale_layout")
         self._data_layout = _one_of(given.get("data_layout", "row_major"), SCALE_LAYOUTS[:2], "data_layout")
+        self._per_matrix = flag(given.get("per_matrix", False), "per_matrix")
         self._recipe = _recipe(given, self.scale_layout)
         if self.group == "tensor" and (self._recipe.has_tensor_scale or self.scale_layout in SCALE_LAYOUTS[3:]):
             raise ArgumentError("a format with one scale for the tensor has neither e4m3 scales nor padded ones")
-        self._key = self._recipe, self.group, self.axis, self.scale_layout, self.data_layout
+        self._key = self._recipe, self.group, self.axis, self.scale_layout, self.data_layout, self.per_matrix
         self._hash = 0  # found at first use, since torch 2.11 cannot trace `hash`
         self._given: dict[str, Any] = given
 
@@ -102,7 +118,8 @@ class Format:
         return (
             f"Format(element={self.element!r}, group={self.group!r}, scale_type={self.scale_type!r}, "
             f"rule={self.rule!r}, min_amax={self._recipe.min_amax}, axis={self.axis}, "
-            f"scale_layout={self.scale_layout!r}, data_layout={self.data_layout!r})"
+            f"scale_layout={self.scale_layout!r}, data_layout={self.data_layout!r}"
+            f"{', zero_point=True' * self.zero_point}{', per_matrix=True' * self.per_matrix})"
         )
 
     # All are read-only, since calls share a format and their plans are cached under it.
@@ -134,6 +151,14 @@ class Format:
     @property
     def rule(self) -> str:
         return self._recipe.rule
+
+    @property
+    def zero_point(self) -> bool:
+        return self._recipe.has_zero_point
+
+    @property
+    def per_matrix(self) -> bool:
+        return self._per_matrix
 
     def _spans(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """How many neighbours a group takes along each axis."""
@@ -187,10 +212,18 @@ def _recipe(given: dict[str, Any], scale_layout: str) -> Recipe:
         scale_type, rules = E8M0, ("power_of_two",)
     if scale_type is E8M0 and element.is_integer:
         rules = ("power_of_two",)
-    if (scale_layout == "packed_e8m0" and scale_type is not E8M0) or (
-        scale_layout == "swizzled_128x4" and scale_type is F32
+    if (
+        (scale_layout == "packed_e8m0" and scale_type is not E8M0)
+        or (scale_layout == "swizzled_128x4" and scale_type is F32)
+        or (scale_layout in SCALE_LAYOUTS[2:] and scale_type.bits == 16)
     ):
         raise ArgumentError(f"scale_layout {scale_layout!r} cannot hold {scale_type} scales")
+    if has_zero_point := flag(given.get("zero_point", False), "zero_point"):
+        if not element.is_integer or scale_type.bits < 16 or scale_layout in SCALE_LAYOUTS[2:]:
+            raise ArgumentError("zero points need integer elements, and f32, f16 or bf16 scales that are not padded")
+        rules = ("divide",)
+    elif element in (U8, U4):
+        raise ArgumentError(f"{element} elements hold no negative value without a zero point; add zero_point=True")
     rule = _one_of(given.get("rule", rules[0]), rules, f"rule for {element} with {scale_type} scales:")
     min_amax = given.get("min_amax", TWO_LEVEL_AMAX if rule == "two_level" else DEFAULT_AMAX)
     if "min_amax" in given:
@@ -199,7 +232,7 @@ def _recipe(given: dict[str, Any], scale_layout: str) -> Recipe:
         is_number = isinstance(min_amax, numbers.Real)
         if not is_number or not LEAST_AMAX <= min_amax <= 1 / LEAST_AMAX:
             raise ArgumentError(f"min_amax is {min_amax!r:.40}; give a number from {LEAST_AMAX} to {1 / LEAST_AMAX}")
-    return Recipe(element, scale_type, rule, float(min_amax))
+    return Recipe(element, scale_type, rule, float(min_amax), has_zero_point)
 
 
 @lru_cache(maxsize=1024)
@@ -237,36 +270,47 @@ def _merged(asked: Format, held: Format, *_: object) -> Format:
 
 
 class Quantized(Bundle):
-    """Elements and their scales: `x` is about `data * scales * tensor_scale`. Only NVFP4 has a tensor scale."""
+    """Elements and their scales: `x` is about `(data - zero_points) * scales * tensor_scale`.
 
-    __slots__ = ("_padded", "data", "format", "scales", "tensor_scale")
+    Only NVFP4 has a tensor scale, and only a format with `zero_point=True` has zero points.
+    """
 
-    def __init__(self, data: Any, scales: Any, format: str | Format, tensor_scale: Any = None) -> None:
-        self.data, self.scales, self.tensor_scale = data, scales, tensor_scale
+    __slots__ = ("_padded", "data", "format", "scales", "tensor_scale", "zero_points")
+
+    def __init__(
+        self, data: Any, scales: Any, format: str | Format, tensor_scale: Any = None, zero_points: Any = None
+    ) -> None:
+        self.data, self.scales, self.tensor_scale, self.zero_points = data, scales, tensor_scale, zero_points
         self.format = format if isinstance(format, Format) else as_format(format)
         self._padded = None, None  # scales that are a view of a padded array, and that array
 
     @classmethod
-    def _with_padding(cls, data: Any, scales: Any, padded: Any, format: Format, tensor_scale: Any = None) -> Quantized:
+    def _with_padding(cls, data: Any, scales: Any, padded: Any, format: Format, *others: Any) -> Quantized:
         """Remembers the array that `scales` is part of, so that as `out` its padding is written too."""
-        quantized = cls(data, scales, format, tensor_scale)
+        quantized = cls(data, scales, format, *others)
         quantized._padded = scales, padded
         return quantized
 
     @property
     def _parts(self) -> tuple[Any, ...]:
         scales = self._padded[1] if self._padded[0] is self.scales else self.scales
-        return self.data, scales, self.tensor_scale, Static(self.format)
+        return self.data, scales, self.tensor_scale, self.zero_points, Static(self.format)
 
     def _with_arrays(self, replace: Callable[[Any], Any]) -> Quantized:
-        data, scales, tensor_scale = map(replace, self._parts[:-1])
-        return Quantized(data, scales, self.format, tensor_scale)
+        data, scales, *others = map(replace, self._parts[:-1])
+        return Quantized(data, scales, self.format, *others)
 
     def __reduce__(self) -> tuple[object, ...]:
         """A GEMM reads the scales by their layout, so their strides are kept, and so is their padding."""
-        data, stored, tensor_scale, _ = self._parts
+        data, stored, tensor_scale, zero_points, _ = self._parts
         strides = lost_strides(data) if self.format.data_layout == "col_major" else None, lost_strides(stored)
-        return reduced("Quantized", data, stored, self.format, tensor_scale, *strides, stored is not self.scales)
+        fields = data, stored, self.format, tensor_scale, *strides, stored is not self.scales
+        return reduced("Quantized", *fields, *(() if zero_points is None else (zero_points, lost_strides(zero_points))))
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Only a pickle of version 0 has a state, and it has no zero points."""
+        for name, value in {"zero_points": None, **state[1]}.items():
+            setattr(self, name, value)
 
     def __repr__(self) -> str:
         data, scales = (tuple(getattr(array, "shape", ())) for array in (self.data, self.scales))

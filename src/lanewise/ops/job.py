@@ -197,7 +197,7 @@ def named_outs(out: Operand, count: int, returns_tuple: bool) -> list[tuple[str,
 
 
 def is_quantized(operand: Operand) -> bool:
-    return type(operand) is tuple and len(operand) == 4 and isinstance(operand[3], Format)
+    return type(operand) is tuple and len(operand) == 5 and isinstance(operand[4], Format)
 
 
 def kind_of(operand: Operand) -> str:

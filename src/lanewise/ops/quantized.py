@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 from lanewise.core.dtypes import F32, U8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
@@ -13,21 +14,45 @@ from lanewise.ops.formats import Format, Quantized, merged
 from lanewise.ops.job import Job, Operand, array, is_quantized, kind_of, takes_values
 from lanewise.ops.lookups import retyped
 from lanewise.ops.scales import ScaleArray
-from lanewise.problem import QuantisedStore
+from lanewise.problem import QuantisedStore, Term
 from lanewise.problem.scaling import Table
 
 
-def quantized_parts(operand: Operand, name: str, new: Format | None = None) -> tuple[View, View, Operand, Format]:
+class Parts(NamedTuple):
+    data: View
+    scales: View
+    tensor_scale: Operand
+    zero_points: View | None
+    format: Format
+
+
+def quantized_parts(operand: Operand, name: str, new: Format | None = None) -> Parts:
     """They must suit the operand's own format, or the new one that it is about to be written in."""
     if not is_quantized(operand):
         raise ArrayError(f"{name} must be an lw.Quantized, not {kind_of(operand)}")
-    data, scales, tensor_scale, held = operand
+    data, scales, tensor_scale, zero_points, held = operand
     format = new or held
     if (tensor_scale is not None) != format._recipe.has_tensor_scale:
         raise ArgumentError(f"{name} {'needs a' if tensor_scale is None else 'can have no'} tensor_scale in {format}")
-    if isinstance(tensor_scale, View) and (tensor_scale.size != 1 or tensor_scale.dtype is not F32):
-        raise ArgumentError(f"{name}.tensor_scale must be one f32, not {tensor_scale.size} of {tensor_scale.dtype}")
-    return array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, held
+    if (zero_points is not None) != format.zero_point:
+        raise ArgumentError(f"{name} {'needs' if zero_points is None else 'can have no'} zero_points in {format}")
+    if isinstance(tensor_scale, View) and tensor_scale.dtype is not F32:
+        raise ArgumentError(f"{name}.tensor_scale must be one f32 or one for each matrix, not of {tensor_scale.dtype}")
+    zero_points = None if zero_points is None else array(zero_points, f"{name}.zero_points")
+    return Parts(array(data, f"{name}.data"), array(scales, f"{name}.scales"), tensor_scale, zero_points, held)
+
+
+def for_each_matrix(scale: View, shape: tuple[int, ...], name: str) -> View:
+    """A tensor scale as a view that broadcasts against the elements."""
+    if scale.lookup or scale.strides is None:
+        raise ArrayError(f"{name} must be a plain array")
+    if scale.size == 1:
+        return scale.without_axes()
+    if len(shape) > 2 and scale.shape == shape[:-2]:
+        return scale.insert_axis(len(shape) - 2).insert_axis(len(shape) - 1)
+    if len(shape) > 2 and scale.shape == (*shape[:-2], 1, 1):
+        return scale
+    raise ArgumentError(f"{name} must be one f32, or one for each matrix of {shape}, not of shape {scale.shape}")
 
 
 def as_elements(data: View, element: DType, name: str) -> View:
@@ -48,22 +73,32 @@ def as_elements(data: View, element: DType, name: str) -> View:
 
 
 def quantised_store(
-    job: Job, format: Format, shape: tuple[int, ...], default: DType, out: Operand, name: str
+    job: Job, format: Format, shape: tuple[int, ...], default: DType, out: Operand, name: str, given: Term | None
 ) -> tuple[QuantisedStore, Callable[[Sequence[Any]], Quantized]]:
-    """The output, and a function from its arrays to what the caller gets."""
+    """The output, and a function from its arrays to what the caller gets. A tensor scale may be `given`."""
     recipe = format._recipe
     if is_quantized(out) and isinstance(out[0], View) and out[0].lookup:
         indexed = as_elements(out[0], recipe.element, f"{name}.data")
         shape = indexed.shape if takes_values(indexed, shape) else shape
-    scales, rank = ScaleArray(format, shape), len(shape)
+    scales, points = (
+        ScaleArray(format, shape),
+        ScaleArray(format, shape, of_zero_points=True) if format.zero_point else None,
+    )
+    given, rank = given if recipe.has_tensor_scale else None, len(shape)
+    outer = for_each_matrix(given, shape, "tensor_scale") if isinstance(given, View) else given
+    outer_shape = outer.shape if isinstance(outer, View) else ()
+    if outer_shape and any(span != 1 for span in scales.spans[:-2]):
+        raise ShapeError(f"a tensor_scale for each matrix needs groups within the last two axes of {shape}")
     if out is None:
         is_swapped = format.data_layout == "col_major" and rank > 1
         layout = plain_layout((*range(rank - 2), rank - 1, rank - 2)) if is_swapped else None
         data = job.result(None, shape, recipe.element, layout=layout)
-        views = [job.result(None, scales.storage[0], scales.dtype, layout=scales.storage[1])]
-        views += [job.result(None, (), F32)] if recipe.has_tensor_scale else []
+        views = [
+            job.result(None, each.storage[0], each.dtype, layout=each.storage[1]) for each in (scales, points) if each
+        ]
+        views += [job.result(None, getattr(given, "shape", ()), F32)] if recipe.has_tensor_scale else []
     else:
-        stored, stored_scales, tensor_scale, held = quantized_parts(out, name, format)
+        stored, stored_scales, tensor_scale, zero_points, held = quantized_parts(out, name, format)
         if held != format:
             if merged(format, held) != format:  # the call's one format for several results has taken on none of theirs
                 raise ArgumentError(f"{name} is in {held}, but the call asks for {format}")
@@ -73,16 +108,25 @@ def quantised_store(
             raise ShapeError(f"{name}.data has elements of shape {data.shape}, but the result has shape {shape}")
         scales.check(stored_scales, f"{name}.scales")
         views = [stored_scales, *([array(tensor_scale, f"{name}.tensor_scale")] if recipe.has_tensor_scale else [])]
+        if points and zero_points:
+            points.check(zero_points, f"{name}.zero_points")
+            views.append(zero_points)
         for view in (stored, *views):
-            job.result(view, view.shape, view.dtype, name=name)
+            # `out` may hold the very scale that is given.
+            same = [given] if view is tensor_scale and isinstance(given, View) else []
+            job.result(view, view.shape, view.dtype, name=name, in_place=same)
+    tables = [scales.table(views[0]), *([points.table(views[1])] if points else [])]
+    if recipe.has_tensor_scale:
+        views[1] = for_each_matrix(views[1], shape, f"{name}.tensor_scale")
+        if views[1].shape != outer_shape:
+            raise ShapeError(f"{name}.tensor_scale has {views[1].size} values, but the call has {prod(outer_shape)}")
+        tables.append(Table.of(views[1].spread(views[1].shape and shape), rank))
 
     def assemble(arrays: Sequence[Any]) -> Quantized:
-        return Quantized(arrays[0], arrays[1], format, *arrays[2:])
-
-    def assemble_padded(arrays: Sequence[Any]) -> Quantized:
-        return Quantized._with_padding(arrays[0], scales.visible(arrays[1]), arrays[1], format, *arrays[2:])
+        others = [None, arrays[2]] if points else arrays[2:]
+        if is_padded:
+            return Quantized._with_padding(arrays[0], scales.visible(arrays[1]), arrays[1], format, *others)
+        return Quantized(arrays[0], arrays[1], format, *others)
 
     is_padded = scales.hides_rows and (out is None or views[0].shape == scales.storage[0] != scales.grid)
-    tables = scales.table(views[0]), *(Table.of(view, rank) for view in views[1:])
-    store = QuantisedStore(data, default, recipe, scales.spans, tables, tuple(views))
-    return store, assemble_padded if is_padded else assemble
+    return QuantisedStore(data, default, recipe, scales.spans, tuple(tables), tuple(views), outer), assemble

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lanewise.core.checks import flag
 from lanewise.core.dtypes import DType
-from lanewise.core.errors import ArgumentError, ArrayError
+from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
 from lanewise.core.layout import Layout
 from lanewise.core.view import View
 from lanewise.formula.tracing import Formula
 from lanewise.ops.formats import Format
-from lanewise.ops.job import Job, Operand, named_outs
+from lanewise.ops.job import Job, Operand, array_or_number, named_outs
 from lanewise.ops.quantized import quantised_store
-from lanewise.problem import Input, Output, Problem, Store, views_of
+from lanewise.problem import Input, Output, Problem, Store, Term, views_of
 
 ALWAYS_SATURATES = "quantised elements always saturate; for a cast that does not, use lw.reorder"
 
@@ -32,6 +32,7 @@ class Ending(NamedTuple):
     saturate: bool
     formats: Formats
     out: Operand
+    tensor_scale: Operand = None
 
 
 def finish(
@@ -49,7 +50,9 @@ def finish(
     A formula with one result gives a copy of it for each of a tuple of formats. If any result is reduced, `reduced` has
     the axes that each one lacks.
     """
-    layout, dtype, saturate, formats, out = ending
+    layout, dtype, saturate, formats, out, tensor_scale = ending
+    if tensor_scale is not None:
+        tensor_scale = _given_scale(tensor_scale, formats)
     views, saturate = [view for given in inputs for view in views_of(given)], flag(saturate, "saturate")
     usual = _first_layout(job, layout_from, shape) if out is None or formula.returns_tuple or formats else None
     is_single = not formula.returns_tuple and tuple not in (type(layout), type(dtype))
@@ -93,7 +96,7 @@ def finish(
                 "a quantised result takes its type and layout from its format, not from dtype or layout"
             )
         else:
-            output, assembler = quantised_store(job, format, shape, default, given, name)
+            output, assembler = quantised_store(job, format, shape, default, given, name, tensor_scale)
         outputs.append(output)
         assemblers.append(assembler)
         ends.append(len(job.results))
@@ -108,6 +111,20 @@ def finish(
 
 
 _FIRST: Callable[[Sequence[Any]], Any] = itemgetter(0)
+
+
+def _given_scale(operand: Operand, formats: Formats) -> Term:
+    if not any(
+        each and each._recipe.has_tensor_scale for each in (formats if isinstance(formats, tuple) else [formats])
+    ):
+        raise ArgumentError(
+            "tensor_scale goes with a format that has two levels of scales, as nvfp4 has; to convert with one scale "
+            "that you have, call lw.reorder with dtype= and scale="
+        )
+    scale = array_or_number(operand, "tensor_scale")
+    if isinstance(scale, View) and not scale.dtype.is_float:
+        raise DTypeError(f"tensor_scale must be a float, not {scale.dtype}")
+    return scale
 
 
 @lru_cache(maxsize=256)

@@ -122,6 +122,8 @@ class Problem(NamedTuple):
         """Those of the inputs, and of any result whose earlier content matters."""
         slots = {view.slot for given in self.inputs for view in views_of(given)}
         slots.update([view.slot for view in self.indexed_outputs])
+        given = [output.tensor_scale for output in self.outputs if isinstance(output, QuantisedStore)]
+        slots.update([scale.slot for scale in given if isinstance(scale, View)])
         if self.selected and (runs := self.selected.runs) and runs.run_count:
             slots.add(runs.offsets.slot)  # it has room for a run at every key, and is only partly written
         return slots

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import DType
 from lanewise.core.view import View
+from lanewise.problem.inputs import Term
 from lanewise.problem.scaling import Recipe, Table
 
 
@@ -33,8 +34,9 @@ class QuantisedStore(NamedTuple):
     default: DType
     recipe: Recipe
     spans: tuple[int, ...]
-    tables: tuple[Table, ...]  # for the groups' scales, and perhaps for the tensor's
+    tables: tuple[Table, ...]  # for the groups' scales, and perhaps for their zero points or the tensor's scale
     scale_arrays: tuple[View, ...]  # those that hold the tables
+    tensor_scale: Term | None = None  # if the caller gave it. A view broadcasts against the values.
 
 
 class Split(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lanewise.core.dtypes import DType
+from lanewise.core.dtypes import S8, U8, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.view import View, strided
 from lanewise.ir.conversion import FLOAT_FORMATS
@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
     scale_type: DType
     rule: str
     min_amax: float
+    has_zero_point: bool = False
 
     @property
     def largest(self) -> float:
@@ -33,6 +34,10 @@ class Recipe(NamedTuple):
     @property
     def has_tensor_scale(self) -> bool:
         return self.rule == "two_level"
+
+    @property
+    def zero_point_type(self) -> DType:
+        return S8 if self.element.limits[0] else U8
 
 
 class Table(NamedTuple):

@@ -163,12 +163,12 @@ def _with_readable_indices(out: Any, like: Any) -> Any:
         return out if indices is out._indices else At(out._x, indices, *out._options)
     if not isinstance(out, (tuple, list, Quantized)):
         return out
-    entries = (out.data, out.scales) if isinstance(out, Quantized) else out
+    entries = (out.data, out.scales, out.zero_points) if isinstance(out, Quantized) else out
     converted = [_with_readable_indices(entry, like) for entry in entries]
     if all(map(is_, converted, entries)):
         return out
     return (
-        Quantized(converted[0], converted[1], out.format, out.tensor_scale)
+        Quantized(converted[0], converted[1], out.format, out.tensor_scale, converted[2])
         if isinstance(out, Quantized)
         else tuple(converted)
     )

@@ -23,6 +23,7 @@ from lanewise.integrations.dask.blocks import (
     lazy,
     meta_of,
     part,
+    untyped,
     without_arrays,
     without_elements,
 )
@@ -75,7 +76,7 @@ def _data_meta(q: Quantized, like: Lazy) -> Any:
 
 def _flattened(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *chunks: Any) -> tuple[Any, ...]:
     results = _listed(call_with(function, args, kwargs, *chunks))
-    parts = [(_as_bytes(each.data), each.scales) if isinstance(each, Quantized) else (each,) for each in results]
+    parts = [(_as_bytes(q.data), q.scales, q.zero_points) if isinstance(q, Quantized) else (q,) for q in results]
     return tuple(array for arrays in parts for array in arrays)
 
 
@@ -91,10 +92,14 @@ def _taken_apart(tuples: Lazy, results: Sequence[Any], chunks: Chunks) -> Iterat
                 _data_meta(result, tuples),
             )
             scale_chunks = grouped(chunks, _scale_groups(format, shape))
-            yield Quantized(data, part(tuples, position + 1, scale_chunks, meta_of(result.scales, [tuples])), format)
+            scales, zero_points = (
+                None if like is None else part(tuples, position + place, scale_chunks, meta_of(like, [tuples]))
+                for place, like in ((1, result.scales), (2, result.zero_points))
+            )
+            yield Quantized(data, scales, format, zero_points=zero_points)
         else:
             yield part(tuples, position, chunks, meta_of(result, [tuples]))
-        position += 1 + isinstance(result, Quantized)
+        position += 3 if isinstance(result, Quantized) else 1
 
 
 def _spans(results: Sequence[Any], shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -125,11 +130,31 @@ def mapped(function: Any, problem: Problem, whole: Any, args: tuple[Any, ...], k
     formats = [result.format for result in _listed(whole) if isinstance(result, Quantized)]
     for format in formats:
         _check_strides(format)
+    if kwargs.get("tensor_scale") is not None and all(format.group != "tensor" for format in formats):
+        return _with_given_scale(function, whole, args, kwargs, axes)
     if not any(map(_needs_whole_amax, formats)):
         return _within_chunks(function, whole, args, kwargs, axes)
+    if kwargs.get("tensor_scale") is not None or any(each.zero_point and each.group == "tensor" for each in formats):
+        raise ArgumentError("one scale for a whole Dask array takes no zero point, and no call with a tensor_scale")
     if function.__name__ != "quantize":
         raise ArgumentError("a scale for a whole Dask array takes a pass of its own: call lw.quantize on the result")
     return _quantize(function, whole, kwargs["x"])
+
+
+def _for_each_matrix(scale: Any, rank: int) -> Any:
+    """A tensor scale that broadcasts against the elements."""
+    if not hasattr(scale, "shape") or isinstance(scale, np.generic):
+        return scale
+    return as_scalar(scale) if scale.size == 1 else scale if scale.ndim == rank else scale[..., None, None]
+
+
+def _with_given_scale(function: Any, whole: Any, args: Any, kwargs: Any, axes: Container[int]) -> Any:
+    given, rank = kwargs["tensor_scale"], len(_data(_listed(whole)[0]).shape)
+    results = _within_chunks(function, whole, args, {**kwargs, "tensor_scale": _for_each_matrix(given, rank)}, axes)
+    for q in _listed(results):
+        if isinstance(q, Quantized) and q.format._recipe.has_tensor_scale:
+            q.tensor_scale = untyped.asarray(given, like=q.scales._meta).astype(np.float32)
+    return results
 
 
 def _quantize(function: Any, whole: Any, x: Lazy) -> Any:
@@ -185,6 +210,10 @@ def dequantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:
         scales = broadcast(q.scales, whole.shape)._replace(groups=(0,) * q.scales.ndim)
     else:
         scales = Operand(q.scales, axes, _scale_groups(q.format, whole.shape))
-    operands = [data, scales, *(broadcast(as_scalar(array), whole.shape) for array in arrays[2:])]
+    operands = [data, scales]
+    if q.zero_points is not None:
+        operands.append(scales._replace(array=q.zero_points))
+    else:
+        operands += [broadcast(_for_each_matrix(array, whole.ndim), whole.shape) for array in arrays[2:]]
     task = OnDevice(call_with, function, (), template)
     return each_chunk("dequantize", task, operands, common_chunks(whole.shape, operands), meta_of(whole, arrays))

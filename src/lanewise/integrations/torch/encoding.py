@@ -60,9 +60,9 @@ def plain(value: Any) -> Any:
         return "Format", plain(value._given)
     if isinstance(value, Quantized):
         # Scales that are a view of padded memory travel as that memory, since an operator's results may not alias.
-        data, stored, tensor_scale, _ = value._parts
+        data, stored, *others, _ = value._parts
         visible = None if stored is value.scales else (tuple(value.scales.shape), value.scales.stride())
-        return ("Quantized", *[plain(part) for part in (data, stored, visible, value.format, tensor_scale)])
+        return ("Quantized", *[plain(part) for part in (data, stored, visible, value.format, *others)])
     return value
 
 
@@ -91,9 +91,9 @@ def rich(value: Any) -> Any:
         return Format(**entries[0])
     if kind != "Quantized":
         raise ArgumentError(f"a stored call holds a {kind!r:.40}, which this Lanewise does not know")
-    data, stored, visible, format, tensor_scale = entries
+    data, stored, visible, format, *others = entries
     scales = stored if visible is None else stored.as_strided(*visible)
-    return Quantized._with_padding(data, scales, stored, format, tensor_scale)
+    return Quantized._with_padding(data, scales, stored, format, *others)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -60,7 +60,7 @@ def _merged(problem: Problem, axis: int) -> Problem | None:
         view = merge(store.view, may_group=False)
         if isinstance(store, Store):
             return store._replace(view=view)
-        is_refused |= store.spans[axis : axis + 2] != (1, 1)
+        is_refused |= store.spans[axis : axis + 2] != (1, 1) or bool(getattr(store.tensor_scale, "shape", ()))
         tables = tuple([merge_table(table, store.spans) for table in store.tables])
         return store._replace(view=view, spans=_joined(store.spans, axis, 1), tables=tables)
 

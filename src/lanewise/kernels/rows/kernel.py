@@ -196,16 +196,13 @@ class Body:
         spec, reduced_writes = self._spec, self._reduced_writes("tile")
         if not (spec.writes or reduced_writes or self._running):
             return
-        scales = {
-            write: Scales(spec, write, write.recipe, self._reducers[write.reductions[0]])
-            for write in spec.writes
-            if write.recipe
-        }
+        scales = {write: Scales(spec, write, write.recipe, self._reducers) for write in spec.writes if write.recipe}
         for each in scales.values():
             each.before_tiles(self._held)
 
         def write_tile(tile: Tile) -> None:
             steps = [write.step for write in spec.writes] + [write.step for write in reduced_writes]
+            steps += [write.tensor_scale.step for write in spec.writes if write.tensor_scale]
             needs = [index for each in scales.values() for index in each.needs]
             evaluation = TileEvaluation(tile, self._reducers, steps=steps, terms_of=self._running, results_of=needs)
             if spec.kept is None:

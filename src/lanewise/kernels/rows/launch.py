@@ -19,7 +19,6 @@ from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, Digit, View
 from lanewise.formula.softmax import softmaxes
-from lanewise.formula.typed import IDENTITY
 from lanewise.kernels.rows import lookup_tiling, persistent_tiling, short_rows, tiling
 from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.invariance import depends_on_order, has_totals_beside_rows
@@ -28,6 +27,7 @@ from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.lookups import indices_by_column, pair_of, with_indices
 from lanewise.kernels.rows.spec import (
     Access,
+    GivenScale,
     GroupedAxis,
     ReducedWrite,
     Reduction,
@@ -98,9 +98,11 @@ class Candidate:
         # An index for a whole row takes no room in a vector, and beside a statistic nor does any other such value.
         constant = [view for view, stride in zip(arrays, columns.strides) if not stride]
         unread = reduced + [indices for _, _, indices in self._indexed if indices in constant]
-        unread += constant if problem.computation.formula.has_statistics else []
+        has_given_scale = any(output.tensor_scale is not None for output in problem.outputs)
+        unread += constant if problem.computation.formula.has_statistics or has_given_scale else []
         sizes = [view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in unread]
-        is_identity = problem.computation.formula == IDENTITY
+        formula = problem.computation.formula
+        is_identity = len(formula.results) == 1 and not any(step.operands for step in formula.steps)
         demand = tiling.Demand(
             self._extents,
             list(spans.values()),
@@ -294,9 +296,9 @@ class Candidate:
         reads, results = self.accesses.reads(), self.accesses.results()
         tables = starmap(self._table_access, self._tables().items())
         writes = [
-            Write(step, access, recipe, tuple(map(place, statistics)), tuple(islice(tables, len(statistics))))
-            for (step, _, recipe, statistics, _, axes), access in zip(problem.outputs, results)
-            if not axes
+            self._write(output, access, tuple(islice(tables, len(output.scales))))
+            for output, access in zip(problem.outputs, results)
+            if not output.axes
         ]
         reach = self.grid.tiles[self._loop() == "rows"] * self._shape.extents[1]
         steps_back = reach > self._extents[1] >= self._shape.width and self._may_step_back()
@@ -323,6 +325,13 @@ class Candidate:
             is_column_major=self._mode == 0,
         )
 
+    def _write(self, output: Output, access: Access, tables: tuple[TableAccess, ...]) -> Write:
+        write = Write(output.step, access, output.recipe, tuple(map(self._statistics.index, output.statistics)), tables)
+        if output.tensor_scale is None:
+            return write
+        down, across = (1 if mode.strides[tables[1].view] else WHOLE for mode in self._matrices.modes[:2])
+        return write._replace(tensor_scale=GivenScale(output.tensor_scale, (down, across)))
+
     def _reduced_write(self, output: Output, access: Access) -> ReducedWrite:
         rank, needed = len(self.problem.shape), self.problem.computation.formula.needed_by([output.step])
         down, across = (axis is not None and axis - rank in output.axes for axis in self._matrices.axes)
@@ -336,7 +345,8 @@ class Candidate:
         )
         described = statistic.step, statistic.kind, self.problem.type_of(statistic), spans, (down, across)
         if statistic not in self._known:
-            return Reduction(*described, "loop" if statistic in self.looped or statistic.is_of_tensor else "tile")
+            is_looped = statistic in self.looped or statistic.is_of_tensor
+            return Reduction(*described, "loop" if is_looped else "tile", sign=statistic.sign)
         access = self.accesses.of(len(self._views) - len(self._given) + self._given.index(statistic))
         if self._atomic and statistic == self._atomic.statistic:
             return Reduction(*described, "atomic", access)
@@ -409,10 +419,10 @@ class Candidate:
         for column, table in self._tables().items():
             arguments[f"steps_{column}"] = [step for digits in table.view.digits for step in _steps(digits)]
             if table.is_padded:
-                (rows, columns), padded = table.view.shape, table.view.padded
-                extra, total = padded[1] - columns, prod(padded) - rows * columns
-                threads = grid.blocks * self._shape.threads
-                arguments[f"padding_{column}"] = [rows, columns, extra, rows * extra, total, threads]
+                (*stack, rows, columns), padded = table.view.shape, table.view.padded[-2:]
+                extra, each = padded[1] - columns, prod(padded) - rows * columns
+                total, threads = each * prod(stack), grid.blocks * self._shape.threads
+                arguments[f"padding_{column}"] = [rows, columns, extra, rows * extra, each, total, threads]
         return arguments
 
 

@@ -17,9 +17,9 @@ def indices_by_column(problem: Subproblem, first_table: int) -> Iterator[tuple[i
             yield column, view, view.lookup.indices
     column = first_table
     for output in problem.outputs:
-        for statistic, table in zip(output.statistics, output.scales):
+        for table in output.scales:
             if table.view.lookup:
-                yield column, table.view, table.view.lookup.indices.spread(problem.shape, statistic.spans)
+                yield column, table.view, table.view.lookup.indices.spread(problem.shape, output.statistics[0].spans)
             column += len(table.coordinates)
 
 

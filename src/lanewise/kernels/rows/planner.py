@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 
 from lanewise.core.dtypes import F32, S64, DType
@@ -9,6 +10,7 @@ from lanewise.core.errors import LimitError
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View, strided
+from lanewise.formula.promotion import ArgumentType
 from lanewise.formula.softmax import merging, softmaxes
 from lanewise.formula.tracing import Formula, Step
 from lanewise.formula.typed import IDENTITY, TypedFormula
@@ -24,7 +26,7 @@ from lanewise.kernels.rows.statistics import Kind, Output, Statistic
 from lanewise.kernels.rows.subproblem import Subproblem, is_readable, may_be_same, reduced_axes
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem import Problem, QuantisedStore
-from lanewise.problem.maps import Map, as_bits, copying, stores_of, terms_of, typed
+from lanewise.problem.maps import Map, as_bits, as_map, copying, stores_of, terms_of, typed
 
 Known = dict[Statistic, View]  # the statistics that earlier launches have left in temporaries
 
@@ -38,6 +40,14 @@ def plan_rows(problem: Problem, traits: Traits) -> Schedule:
         return Schedule.chain([_plan_empty(store, traits) for store in stores if isinstance(store, QuantisedStore)])
     computation, (inputs, numbers) = typed(problem), terms_of(problem)
     outputs = tuple(map(Output.of, stores, computation.formula.results))
+    if given := next(filter(None, [store.tensor_scale for store in stores if isinstance(store, QuantisedStore)]), None):
+        computation, step = _with_argument(computation, problem.typing.of(given)), len(computation.formula.steps)
+        inputs += (given.spread(problem.shape),) if isinstance(given, View) else ()
+        numbers += () if isinstance(given, View) else (given.position,)
+        outputs = tuple(
+            Output.of(store, output.step, step) if output.recipe and output.recipe.has_tensor_scale else output
+            for store, output in zip(stores, outputs)
+        )
     shape, steps = problem.shape, enumerate(computation.formula.steps)
     counts = [(place, prod(shape[axis] for axis in step.axes)) for place, step in steps if step.operation == "mean"]
     while len(shape) < 2:  # so that a row is never the whole tensor
@@ -45,6 +55,15 @@ def plan_rows(problem: Problem, traits: Traits) -> Schedule:
         inputs = tuple([view.insert_axis(0) for view in inputs])
         outputs = tuple([output.with_leading_axis() for output in outputs])
     return _Planner(traits).schedule(Subproblem(computation, inputs, numbers, shape, outputs, counts=tuple(counts)))
+
+
+@lru_cache(maxsize=1024)
+def _with_argument(computation: TypedFormula, dtype: ArgumentType) -> TypedFormula:
+    """With a last step that is one more argument. Every rewriting then keeps a given tensor scale in its place."""
+    formula = computation.formula
+    steps = [*formula.steps, Step("argument", (), formula.argument_count)]
+    longer = Formula(steps, formula.results, formula.argument_count + 1, formula.returns_tuple)
+    return TypedFormula(longer, (*computation.arguments, dtype), computation.outputs, computation.saturate)
 
 
 def _plan_any_copy(source: View, target: View, traits: Traits) -> Schedule:
@@ -63,6 +82,10 @@ def _plan_empty(store: QuantisedStore, traits: Traits) -> Schedule:
         if table.view.lookup:
             targets[level] = temporaries.stand_in_for(table.indexed, "scales")
     fills = [Map(EmptyScale(store.recipe, level > 0), (), (view,)) for level, view in enumerate(targets)]
+    if isinstance(given := store.tensor_scale, View):
+        fills[1] = as_map(copying(given, targets[1]))
+    elif given:
+        fills[1] = as_map(copying(targets[1], targets[1])._replace(inputs=(given,)))
     return temporaries.around(Schedule.chain([plan_map(fill, traits) for fill in fills]))
 
 
@@ -234,7 +257,7 @@ class _Planner:
         for (whole, result), view in zip(results.items(), partials.values()):
             axes = tuple([axis - len(view.shape) for axis in whole.axes])
             rest = Subproblem(_combining(whole.kind, view.dtype, axes), (view,), (), view.shape)
-            self._reduce_axis(rest, whole._replace(step=rest.computation.formula.results[0]), result, {})
+            self._reduce_axis(rest, whole._replace(step=rest.computation.formula.results[0], sign=0), result, {})
 
     def _through_temporary(self, problem: Subproblem, output: Output, known: Known, purpose: str) -> None:
         """The temporary's axes lie in the order of the largest input's."""

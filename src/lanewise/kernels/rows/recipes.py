@@ -8,21 +8,23 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lanewise import ir
-from lanewise.core.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S32, U8, U32, DType
+from lanewise.core.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F16, F32, S32, U8, U32, DType
 from lanewise.ir import Value
 from lanewise.ir.conversion import FLOAT_FORMATS, e2m1_magnitude, from_float, to_float
-from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum
+from lanewise.ir.maths.arithmetic import clamp, corrected_quotient, is_fast, maximum, minimum, whole_number_shifter
 from lanewise.kernels.rows.codes import Codes
 from lanewise.problem.scaling import Recipe
 
 _MANTISSA = (1 << 23) - 1
 _LEAST_E4M3 = 2.0**-6  # the least normal one
+_LEAST_SCALES = {F16: 2.0**-24, BF16: 2.0**-126, F32: 2.0**-126}
 
 
 class Scaling(NamedTuple):
     bits: Value  # the scale as it is stored
-    terms: tuple[Value, ...]  # one or two f32
+    terms: tuple[Value, ...]  # f32
     apply: Callable[..., Value] = operator.mul  # from an element and the terms to the number that is rounded
+    zero_point: Value | None = None  # as it is stored
 
 
 def _plain_scale(recipe: Recipe, amax: Value) -> Value:
@@ -49,6 +51,39 @@ def _divide(recipe: Recipe, amax: Value) -> Scaling:
     finite = _over_constant(bounded, recipe.largest)
     scale = ir.select(amax < math.inf, finite, amax)
     return Scaling(scale.bits_as(U32), (finite, _refined_reciprocal(finite, scale)), corrected_quotient)
+
+
+def _by_stored_scale(recipe: Recipe, wanted: Value) -> Scaling:
+    """Division by a scale as its type holds it. A finite one is held within that type's positive range."""
+    dtype = recipe.scale_type
+    finite = clamp(wanted, _LEAST_SCALES[dtype], FLOAT_FORMATS[dtype].largest)
+    finite = to_float(from_float(finite, dtype), dtype)
+    scale = ir.select(wanted < math.inf, finite, wanted)
+    if not is_fast(wanted):
+        return Scaling(from_float(scale, dtype), (scale,), operator.truediv)
+    return Scaling(from_float(scale, dtype), (finite, _refined_reciprocal(finite, scale)), corrected_quotient)
+
+
+def _over(x: Value, divisor: float) -> Value:
+    return ir.select(x < math.inf, _over_constant(x, divisor), x) if is_fast(x) else x / divisor
+
+
+def _narrow_scale(recipe: Recipe, amax: Value) -> Scaling:
+    return _by_stored_scale(recipe, _over(maximum(amax, recipe.min_amax), recipe.largest))
+
+
+def _with_zero_point(recipe: Recipe, above: Value, below: Value) -> Scaling:
+    """From how far the group reaches above and below 0. Halving them is exact, and keeps their sum finite."""
+    (low, high), shifter = recipe.element.limits, whole_number_shifter(above)
+    half_range = maximum(above * 0.5 + below * 0.5, recipe.min_amax / 2)
+    bits, terms, divide, _ = _by_stored_scale(recipe, _over(half_range, (high - low) / 2))
+    steps = divide(below, *terms) + shifter - shifter
+    zero_point = ir.select(steps > 0.0, minimum(steps, float(high - low)), 0.0) + float(low)  # NaN gives the least
+
+    def apply(x: Value, offset: Value, *terms: Value) -> Value:
+        return divide(x, *terms) + shifter - offset  # rounded before the zero point is added, as in torch and ONNX
+
+    return Scaling(bits, (shifter - zero_point, *terms), apply, from_float(zero_point, recipe.zero_point_type))
 
 
 def _reciprocal(recipe: Recipe, amax: Value) -> Scaling:
@@ -95,8 +130,18 @@ def tensor_scale(recipe: Recipe, amax: Value) -> Value:
     return maximum(amax, recipe.min_amax) / (recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
 
 
-def _two_level(recipe: Recipe, amax: Value, tensor_amax: Value) -> Scaling:
-    outer = tensor_scale(recipe, tensor_amax)
+def usable_scale(given: Value) -> Value:
+    """A given tensor scale that is not positive becomes NaN, and so does all that is decoded with it."""
+    return ir.select(given > 0.0, given, math.nan)
+
+
+def within_reach(recipe: Recipe, amax: Value, given: Value) -> Value:
+    """A group far beyond what a given tensor scale can reach saturates, as one that is just beyond it does."""
+    most = given * (2 * recipe.largest * FLOAT_FORMATS[F8_E4M3].largest)
+    return ir.select(amax > most, most, amax)
+
+
+def _two_level(recipe: Recipe, amax: Value, outer: Value) -> Scaling:
     if not is_fast(amax):
         bits = _block_scale(amax / recipe.largest / outer)
         return Scaling(bits, (1.0 / outer / to_float(bits, F8_E4M3),))
@@ -116,13 +161,16 @@ _RULES: dict[DType, dict[str, Callable[..., Scaling]]] = {
     F32: {"divide": _divide, "reciprocal": _reciprocal, "multiplier": _multiplier, "power_of_two": _power_of_two},
     E8M0: {**dict.fromkeys(("floor", "rceil", "ceil", "even"), _microscale), "power_of_two": _power_of_two},
     F8_E4M3: {"two_level": _two_level},
+    F16: {"divide": _narrow_scale},
+    BF16: {"divide": _narrow_scale},
 }
 RULES = {scale_type: tuple(rules) for scale_type, rules in _RULES.items()}  # the default comes first
 
 
-def scaling(recipe: Recipe, *amaxes: Value) -> Scaling:
-    """From the group's largest magnitude as f32, and then the tensor's if the recipe has a tensor scale."""
-    return _RULES[recipe.scale_type][recipe.rule](recipe, *amaxes)
+def scaling(recipe: Recipe, *figures: Value) -> Scaling:
+    """From the group's largest magnitude as f32, and then any tensor scale. With a zero point, from each sign's."""
+    rule = _with_zero_point if recipe.has_zero_point else _RULES[recipe.scale_type][recipe.rule]
+    return rule(recipe, *figures)
 
 
 def encode(recipe: Recipe, scaling: Scaling, x: Value) -> Codes:
@@ -136,12 +184,14 @@ class EmptyScale(NamedTuple):
     """A `Computation` without inputs: the scale of a group, or of a tensor, that has no elements."""
 
     recipe: Recipe
-    is_of_tensor: bool
+    is_second: bool  # it is the tensor's scale, or the zero point
     number_types: tuple[DType, ...] = ()
     cost: int = 1
 
     def apply(self, inputs: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
         zero = ir.constant(0.0, F32)
-        if self.is_of_tensor:
-            return [tensor_scale(self.recipe, zero).bits_as(U32)]
-        return [scaling(self.recipe, *[zero] * (1 + self.recipe.has_tensor_scale)).bits]
+        if self.recipe.has_tensor_scale:
+            outer = tensor_scale(self.recipe, zero)
+            return [outer.bits_as(U32) if self.is_second else scaling(self.recipe, zero, outer).bits]
+        found = scaling(self.recipe, *[zero] * (1 + self.recipe.has_zero_point))
+        return [found.zero_point if self.is_second and found.zero_point is not None else found.bits]

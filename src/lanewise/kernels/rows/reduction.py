@@ -25,10 +25,11 @@ from lanewise.blocks.collectives import (
     cluster_reduce,
     warp_reduce,
 )
-from lanewise.core.dtypes import BF16, F16, F32, SIGNED, DType
+from lanewise.core.dtypes import BF16, F16, F32, S16, SIGNED, DType
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
 from lanewise.ir.conversion import to_float
+from lanewise.ir.maths.arithmetic import maximum
 from lanewise.kernels.rows.spec import Cell, Reduction, TileShape
 from lanewise.kernels.rows.statistics import Kind
 from lanewise.kernels.rows.tile import Fragment, Tile
@@ -46,6 +47,15 @@ def _larger_magnitude(a: Value, b: Value) -> Value:
         # Magnitudes are in the order of their bits, NaN last. Only NVIDIA's float maximum passes NaN on for free.
         return ir.maximum(*[value.bits_as(SIGNED[a.dtype.bits]) for value in (a, b)]).bits_as(a.dtype)
     return ir.maximum(a, b)
+
+
+def _magnitude(value: Value, sign: int) -> Value:
+    """Of a float, or of the bits of a 16-bit one. With a sign, values of the other sign count as 0."""
+    if value.dtype.is_float:
+        return abs(maximum(value if sign > 0 else -value, 0.0) if sign else value)
+    if not sign:
+        return value & 0x7FFF
+    return ir.maximum((value if sign > 0 else value ^ 0x8000).bits_as(S16), 0).bits_as(value.dtype)
 
 
 OPERATORS: dict[Kind, Operator] = {
@@ -115,7 +125,7 @@ class Reducer:
     def within_thread(self, tile: Tile, cells: Fragment, stored: DType | None = None) -> Value:
         """The leaders' results, end to end. The cells hold the terms, or their bits in the type `stored`."""
         if self.reduction.kind == "amax":
-            cells = {cell: value & 0x7FFF if stored else abs(value) for cell, value in cells.items()}
+            cells = {cell: _magnitude(value, self.reduction.sign) for cell, value in cells.items()}
         cells = LazyFragment(cells, lambda value: ir.fit(value, value.dtype, self._shape.width))
         if ir.traits().kind == "gpu" and self._is_narrowed:
             # A vector at a time: with all at once, RMSNorm on odd rows needed 92 registers, not 69.

@@ -51,7 +51,7 @@ def restricted(
     """
     computation = problem.computation
     old = [changed.get(place, step) for place, step in enumerate(computation.formula.steps)]
-    needed = {output.step for output in outputs}
+    needed = {step for output in outputs for step in output.steps}
     for place in reversed(range(len(old))):
         if place in needed and place not in given and place not in partials:
             needed.update(old[place].operands)
@@ -82,7 +82,7 @@ def restricted(
         computation=TypedFormula(formula, tuple([dtype for dtype, _ in arguments]), types, computation.saturate),
         inputs=tuple([term for _, term in arguments if isinstance(term, View)]),
         numbers=tuple([term for _, term in arguments if isinstance(term, int)]),
-        outputs=tuple([output.of_step(places[output.step]) for output in outputs]),
+        outputs=tuple([output.renumbered(places) for output in outputs]),
         counts=tuple([(places[place], count) for place, count in problem.counts if place in places]),
     )
 

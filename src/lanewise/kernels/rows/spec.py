@@ -112,6 +112,7 @@ class Reduction(NamedTuple):
     is_cut: tuple[bool, bool]  # whether an edge may pass through a group, whose part beyond it is then left out
     source: Literal["tile", "loop", "running", "atomic", "given", "partials"]
     access: Access | None = None
+    sign: int = 0  # as a `Statistic`'s
 
 
 class TableAccess(NamedTuple):
@@ -122,12 +123,20 @@ class TableAccess(NamedTuple):
     is_padded: bool
 
 
+class GivenScale(NamedTuple):
+    """A tensor scale that the caller gave."""
+
+    step: int
+    spans: tuple[int, int]  # the rows and columns that share it
+
+
 class Write(NamedTuple):
     step: int
     access: Access
     recipe: Recipe | None
     reductions: tuple[int, ...]  # that the recipe takes
-    tables: tuple[TableAccess, ...]  # for the scale that it makes of each
+    tables: tuple[TableAccess, ...]  # for the scales, and perhaps for the zero points or the tensor's scale
+    tensor_scale: GivenScale | None = None
 
 
 class ReducedWrite(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from lanewise.core.view import View
@@ -19,6 +20,7 @@ class Statistic(NamedTuple):
     step: int
     kind: Kind
     spans: tuple[int, ...]  # for each axis, how many neighbours a group takes: 1, a power of two, or WHOLE
+    sign: int = 0  # an amax with a sign is that of the positive or of the negative values alone
 
     @property
     def axes(self) -> list[int]:
@@ -43,18 +45,28 @@ class Output(NamedTuple):
     view: View
     recipe: Recipe | None = None
     statistics: tuple[Statistic, ...] = ()  # that the recipe takes: the group's, and perhaps the tensor's
-    scales: tuple[Table, ...] = ()  # one for each of those
+    scales: tuple[Table, ...] = ()  # as in a `QuantisedStore`
     axes: Axes = frozenset()  # of a reduced result. Its view is spread over them.
+    tensor_scale: int | None = None  # the step that it is, if the caller gave it
+
+    @property
+    def steps(self) -> list[int]:
+        return [self.step] if self.tensor_scale is None else [self.step, self.tensor_scale]
 
     @classmethod
-    def of(cls, store: Store | QuantisedStore, step: int) -> Output:
+    def of(cls, store: Store | QuantisedStore, step: int, tensor_scale: int | None = None) -> Output:
         if isinstance(store, Store):
             return cls(step, store.view, axes=frozenset(store.axes))
-        statistics = Statistic(step, "amax", store.spans), Statistic(step, "amax", (WHOLE,) * len(store.spans))
-        return cls(step, store.view, store.recipe, statistics[: len(store.tables)], store.tables)
+        signs = (1, -1) if store.recipe.has_zero_point else (0,)
+        statistics = [Statistic(step, "amax", store.spans, sign) for sign in signs]
+        if store.recipe.has_tensor_scale and tensor_scale is None:
+            statistics.append(Statistic(step, "amax", (WHOLE,) * len(store.spans)))
+        return cls(step, store.view, store.recipe, tuple(statistics), store.tables, tensor_scale=tensor_scale)
 
-    def of_step(self, step: int) -> Output:
-        return self._replace(step=step, statistics=tuple([each._replace(step=step) for each in self.statistics]))
+    def renumbered(self, places: Mapping[int, int]) -> Output:
+        step, scale = places[self.step], None if self.tensor_scale is None else places[self.tensor_scale]
+        statistics = tuple([each._replace(step=step) for each in self.statistics])
+        return self._replace(step=step, statistics=statistics, tensor_scale=scale)
 
     def with_leading_axis(self) -> Output:
         # As a row, a vector takes one launch but a single thread block. A long one is better off as a tensor.

@@ -73,7 +73,7 @@ class Subproblem(NamedTuple):
         found = {statistic for output in self.outputs for statistic in output.statistics}
         found.update(statistic for statistic, _ in self.reduced)
         terms = [reduced_step(formula, each.step, each.kind) for each in found]
-        places = set(formula.needed_by([output.step for output in self.outputs] + terms))
+        places = set(formula.needed_by([step for output in self.outputs for step in output.steps] + terms))
         for place, (operation, operands, _, axes) in reversed(list(enumerate(formula.steps))):
             # A maximum that is reduced in parts gives each part its own, and the row's is not needed.
             is_reduced = any(each.step == place and each.kind != "amax" for each, _ in self.reduced)

@@ -50,13 +50,14 @@ def record_cells(tile: Tile, table: TableAccess, spans: tuple[int, int], cells: 
 
 
 def clear_padding(spec: RowsSpec, table: TableAccess, dtype: DType) -> None:
-    """All threads of the launch share the padding beside a matrix of scales and the padding below it."""
+    """All threads of the launch share the padding beside each matrix of scales and the padding below it."""
     index_type = spec.index_type
-    rows, columns, extra_columns, beside, total, threads = ir.parameters(f"padding_{table.view}", index_type, 6)
+    rows, columns, extra_columns, beside, each, total, threads = ir.parameters(f"padding_{table.view}", index_type, 7)
     start = ir.block_index().to(index_type) * spec.shape.threads + ir.thread_index().to(index_type)
     with ir.count(start, total, threads) as entry:
+        matrix, entry = ([entry // each], entry % each) if len(table.shifts) > 2 else ([], entry)
         is_beside = entry < beside
         place = ir.select(is_beside, entry, entry - beside)
         width = ir.select(is_beside, extra_columns, columns + extra_columns)
         indices = [place // width + ir.select(is_beside, 0, rows), place % width + ir.select(is_beside, columns, 0)]
-        ir.store(pointer(spec, table.view), _offset(spec, table, indices), ir.constant(0, dtype.raw))
+        ir.store(pointer(spec, table.view), _offset(spec, table, matrix + indices), ir.constant(0, dtype.raw))
