@@ -10,6 +10,7 @@ from lanewise.api.fusion import fuse
 from lanewise.api.indexing import at, put, take, take_along_axis
 from lanewise.api.moving import concat, permute, reorder, split, stack
 from lanewise.api.quantization import dequantize, quantize
+from lanewise.api.rearranging import flip, pad, rearrange, repeat, roll
 from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
 from lanewise.api.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
 from lanewise.api.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
@@ -70,6 +71,7 @@ __all__ = [
     "eltwise",
     "eltwise_backward",
     "empty",
+    "flip",
     "forbid_compiles",
     "fuse",
     "math",
@@ -77,12 +79,16 @@ __all__ = [
     "mean",
     "min",
     "nn",
+    "pad",
     "permute",
     "plan",
     "post",
     "put",
     "quantize",
+    "rearrange",
     "reorder",
+    "repeat",
+    "roll",
     "set_num_threads",
     "sort",
     "sort_and_group",

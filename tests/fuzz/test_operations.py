@@ -9,10 +9,16 @@ from time import monotonic
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from support.fuzz import maps, quantizing, reductions, sorts
+from support.fuzz import maps, movements, quantizing, reductions, sorts
 from support.fuzz.trial import Trial
 
-OPERATIONS = [*maps.OPERATIONS, *quantizing.OPERATIONS, *reductions.OPERATIONS, *sorts.OPERATIONS]
+OPERATIONS = [
+    *maps.OPERATIONS,
+    *movements.OPERATIONS,
+    *quantizing.OPERATIONS,
+    *reductions.OPERATIONS,
+    *sorts.OPERATIONS,
+]
 TRIALS_IN_THE_SLICE = {"cpu": 2, "cuda": 2, "interpreter": 4, "opencl": 1}  # OpenCL compiles slowly
 
 

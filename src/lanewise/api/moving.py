@@ -51,13 +51,9 @@ def reorder(
     By default the result has `x`'s type, but integers with a `src_scale` and no `scale` give floats.
     It is an array of `x`'s library, or an `lw.Tensor` if that library cannot express its layout or type.
     """
-    sums = () if compensation is None else compensation_option(compensation)
-    if zero_point is not None or src_zero_point is not None:
-        zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
-    formats = None if quantize is None else formats_for(quantize, out)
-    return moving.reorder(
-        None, layout, dtype, sums, saturate, formats, equal_groups,
-        x, scale, zero_point, src_scale, src_zero_point, post, out,
+    return _reordering(
+        x, None, layout, dtype, scale, zero_point, src_scale, src_zero_point,
+        equal_groups, post, compensation, saturate, quantize, out,
     )  # fmt: skip
 
 
@@ -80,11 +76,20 @@ def permute(
     out: Any = None,
 ) -> Call:
     """A row-major copy of `x.transpose(axes)`. The keywords are `reorder`'s, and refer to the result's axes."""
+    return _reordering(
+        x, integers(axes, "axes"), layout, dtype, scale, zero_point, src_scale, src_zero_point,
+        equal_groups, post, compensation, saturate, quantize, out,
+    )  # fmt: skip
+
+
+def _reordering(
+    x: Any, axes: tuple[int, ...] | None, layout: Any, dtype: Any, scale: Any, zero_point: Any, src_scale: Any,
+    src_zero_point: Any, equal_groups: bool, post: Any, compensation: Any, saturate: bool, quantize: Any, out: Any,
+) -> Call:  # fmt: skip
     sums = () if compensation is None else compensation_option(compensation)
     if zero_point is not None or src_zero_point is not None:
         zero_point, src_zero_point = whole_if_possible(zero_point), whole_if_possible(src_zero_point)
     formats = None if quantize is None else formats_for(quantize, out)
-    axes = integers(axes, "axes")
     return moving.reorder(
         axes, layout, dtype, sums, saturate, formats, equal_groups,
         x, scale, zero_point, src_scale, src_zero_point, post, out,

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from numbers import Complex, Integral, Real
 from typing import Any
 
 import numpy as np
 
 from lanewise.arrays.reading import Bundle, Static, is_compiling
-from lanewise.arrays.types import to_numpy
 from lanewise.core.checks import check_shape, distinct_axes, flag, integers, normal_axis
 from lanewise.core.dtypes import F4_E2M1, S8, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, LayoutError, ShapeError
 from lanewise.core.space import Mode, fuse
 from lanewise.core.view import Digit, Indexing, Lookup, View, strided
+from lanewise.ops.constants import ZEROS, bits_of, constant, number_of
 from lanewise.ops.job import Operand, array, array_with_times
 
 _LEAST_E2M1 = 0b1111  # it has no NaN
-_ZEROS = (0, "0.0")
 
 
 class At(Bundle):
@@ -66,12 +64,7 @@ def indexing(axis: Any, masked: Any, fill: Any) -> Indexing:
     if type(axis) is int and type(masked) is bool and type(fill) is int:
         return _usual_indexing(axis, masked, fill)
     axes = None if axis is None else integers(axis, "axis")
-    if isinstance(fill, (Integral, np.bool_)):
-        return Indexing(axes, flag(masked, "masked"), int(fill))
-    if not isinstance(fill, (Complex, np.generic)) or isinstance(fill, (np.flexible, np.datetime64)):
-        raise ArrayError(f"fill must be a number, not {type(fill).__name__}")
-    number = complex(fill) if isinstance(fill, Complex) and not isinstance(fill, Real) else float(fill)
-    return Indexing(axes, flag(masked, "masked"), repr(number))
+    return Indexing(axes, flag(masked, "masked"), constant(fill, "fill"))
 
 
 @lru_cache(maxsize=256)
@@ -80,8 +73,7 @@ def _usual_indexing(axis: int, masked: bool, fill: int) -> Indexing:
 
 
 def fill_of(indexing: Indexing) -> complex:
-    fill = indexing.fill
-    return fill if isinstance(fill, int) else complex(fill) if "j" in fill else float(fill)
+    return number_of(indexing.fill)
 
 
 def indexed(x: Operand, indices: Operand, how: Indexing, name: str, indices_name: str) -> View:
@@ -155,27 +147,13 @@ def _digits(shape: Sequence[int], strides: Sequence[int]) -> tuple[Digit, ...]:
 @lru_cache(maxsize=256)
 def _missing_bits(dtype: DType, how: Indexing) -> int:
     """Of what an index out of range reads."""
-    own, fill = dtype.holds or dtype, fill_of(how)
-    if not how.masked:
-        if how.fill not in _ZEROS:
-            raise ArgumentError(f"fill={fill} is read only where an index is masked, so it needs masked=True")
-        if own is F4_E2M1:
-            return _LEAST_E2M1
-        if own.kind not in ("float", "complex"):
-            return 1 << own.bits - 1 if own.kind == "signed" or own.is_time else 0
-        fill = np.nan if own.is_float else complex(np.nan, np.nan)
-    elif how.fill in _ZEROS:  # E8M0 has no zero, and gets its least value
-        return 0
-    refusal = ArgumentError(f"fill={fill} is no value of type {dtype}")
-    if isinstance(fill, complex) and own.kind != "complex":
-        raise refusal
-    if own.kind in ("float", "complex"):
-        with np.errstate(all="ignore"):
-            element = np.array(fill if own.kind == "complex" else float(fill.real)).astype(to_numpy(own))
-        if np.isfinite(element) != np.isfinite(fill * 1.0) or np.isnan(element) != np.isnan(fill * 1.0):
-            raise refusal
-        return int.from_bytes(element.tobytes(), "little") % (1 << own.bits)
-    low, high = (-(1 << 63), (1 << 63) - 1) if own.is_time else own.limits
-    if not low <= fill.real <= high or fill.real % 1:
-        raise refusal
-    return int(fill.real) % (1 << own.bits)
+    if how.masked:
+        return bits_of(how.fill, dtype, "fill")
+    if how.fill not in ZEROS:
+        raise ArgumentError(f"fill={fill_of(how)} is read only where an index is masked, so it needs masked=True")
+    own = dtype.holds or dtype
+    if own is F4_E2M1:
+        return _LEAST_E2M1
+    if own.kind not in ("float", "complex"):
+        return 1 << own.bits - 1 if own.kind == "signed" or own.is_time else 0
+    return bits_of("nan" if own.is_float else "nan+nanj", dtype, "fill")

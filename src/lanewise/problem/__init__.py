@@ -18,13 +18,14 @@ from lanewise.core.view import View
 from lanewise.formula import promotion
 from lanewise.formula.promotion import ArgumentType, WeakArray
 from lanewise.formula.tracing import Formula
-from lanewise.problem.inputs import Input, Joined, Permuted, Scalar, Scales, Term, views_of
+from lanewise.problem.inputs import Input, Joined, Moved, Permuted, Scalar, Scales, Term, views_of
 from lanewise.problem.outputs import Compensation, Output, QuantisedStore, Runs, Selected, Split, Store, views_written
 
 __all__ = [
     "Compensation",
     "Input",
     "Joined",
+    "Moved",
     "Output",
     "Permuted",
     "Problem",

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from lanewise.core.dtypes import DType
 from lanewise.core.view import View
+from lanewise.problem.movements import Movement
 from lanewise.problem.scaling import Table
 
 
@@ -40,6 +41,15 @@ class Joined(NamedTuple):
     dtype: DType  # the pieces' common type
 
 
+class Moved(NamedTuple):
+    """An array whose elements go to other places, and which may have another shape. It is a plain copy's only input."""
+
+    sources: tuple[View, ...]
+    movement: Movement
+    dtype: DType  # the sources' common type
+    is_list: bool = False  # they count as one array with a new first axis
+
+
 class Scales(NamedTuple):
     """The scales of a quantised array, each repeated over its group."""
 
@@ -51,13 +61,15 @@ class Scales(NamedTuple):
         return self.table.view.dtype
 
 
-Input: TypeAlias = View | Scalar | Permuted | Joined | Scales
+Input: TypeAlias = View | Scalar | Permuted | Joined | Moved | Scales
 
 
 def views_of(given: Input) -> list[View]:
     """The arrays that an input reads."""
     if isinstance(given, Joined):
         return [*given.pieces, *[scale for scale in given.scales if isinstance(scale, View)]]
+    if isinstance(given, Moved):
+        return list(given.sources)
     if isinstance(given, Scalar):
         return []
     if isinstance(given, Scales):

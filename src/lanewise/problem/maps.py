@@ -17,6 +17,7 @@ from lanewise.ir import Value
 from lanewise.problem import (
     Input,
     Joined,
+    Moved,
     Output,
     Permuted,
     Problem,
@@ -118,7 +119,7 @@ def with_views(
             return given._replace(pieces=tuple(map(read, given.pieces)), scales=tuple(scales))
         if isinstance(given, Permuted):
             return given._replace(view=read(given.view))
-        assert not isinstance(given, Scales)
+        assert not isinstance(given, Moved | Scales)
         return read(given) if isinstance(given, View) else given
 
     def of_output(output: Output) -> Output:

@@ -182,6 +182,15 @@ def prelu(x, weight):
     return lw.reorder(x, post=[lw.post.prelu(weight)])
 
 
+def pad(x, widths, mode="constant", value=0):
+    """torch lists the last axis first, crops by a negative width, and casts the value."""
+    if min(widths, default=0) < 0:
+        return NotImplemented
+    by_axis = {-1 - at // 2: widths[at : at + 2] for at in range(0, len(widths), 2)}
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return lw.pad(x, by_axis, mode, torch.tensor(value).to(x.dtype).item())
+
+
 def converter(dtype):
     return lambda x, memory_format=None: lw.reorder(x, dtype=dtype)
 
@@ -331,6 +340,9 @@ TWINS = [
     *[Twin(name, converter(dtype)) for name, dtype in {"bfloat16": "bf16", "double": "f64", "bool": "bool"}.items()],
     *[Twin(name, converter(dtype), rounding) for name, dtype in {"byte": "u8", "int": "s32"}.items()],
     Twin("permute", lw.permute),
+    Twin("flip", lambda x, dims: lw.flip(x, dims) if x.ndim else NotImplemented),
+    Twin("roll", lambda x, shifts, dims=None: lw.roll(x, shifts, dims) if x.ndim else NotImplemented),
+    *[Twin(f"{F}pad.{mode}", pad) for mode in ("constant", "reflect", "replicate", "circular")],
     Twin("cat", cat),
     Twin("stack", lambda xs, dim=0: lw.stack(xs, dim)),
     Twin("split_with_sizes", split),

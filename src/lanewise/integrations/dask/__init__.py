@@ -7,7 +7,7 @@ from typing import Any
 
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.dask import maps, quantizing, sorting, topk
+from lanewise.integrations.dask import maps, moved, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
 from lanewise.problem import Permuted, Scales, Selected, Split
 from lanewise.runtime.operands import readable_arguments
@@ -24,6 +24,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise ArgumentError("Dask arrays are lazy and cannot be written to; leave out= out")
     args, kwargs = readable_arguments(function, args, kwargs)
     if not hasattr(function, "_unbind"):
+        if function.__name__ in moved.NAMES:
+            return moved.call(function, args, kwargs)
         args, kwargs = (), dict(signature(function).bind(*args, **kwargs).arguments)
         # These may be given as arrays, but are no operands.
         kwargs |= {name: read(kwargs[name], name) for name, read in _OPTIONS.items() if name in kwargs}

@@ -17,9 +17,23 @@ from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
 from lanewise.formula.tracing import Formula
+from lanewise.integrations.moved import adjoint_of_moved
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.integrations.torch.indexed import IndexedRead
-from lanewise.problem import Input, Joined, Output, Permuted, Problem, Scalar, Selected, Split, Store, Term, views_of
+from lanewise.problem import (
+    Input,
+    Joined,
+    Moved,
+    Output,
+    Permuted,
+    Problem,
+    Scalar,
+    Selected,
+    Split,
+    Store,
+    Term,
+    views_of,
+)
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
 
@@ -174,6 +188,9 @@ class _OfFormula:
     def _adjoint(self, given: Input, grad: torch.Tensor, saved: Tensors, numbers: Sequence[Any]) -> Tensors:
         if isinstance(given, Permuted):
             return {given.view.slot: grad.permute([given.axes.index(axis) for axis in range(len(given.axes))])}
+        if isinstance(given, Moved):
+            pairs = zip(given.sources, adjoint_of_moved(given, grad))
+            return {view.slot: part for view, part in pairs if view.slot in self._targets}
         if isinstance(given, View):
             return {given.slot: _summed(grad, self._targets[given.slot][0])}
         assert isinstance(given, Joined)

@@ -31,8 +31,8 @@ _REALS = ("alpha", "beta")
 
 
 def plain_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A fused function's own `alpha` or `beta` is an operand like any other, and keeps its type."""
-    reals = () if hasattr(function, "_unbind") else _REALS
+    """Only eltwise's `alpha` and `beta` become floats. A fused function or a pattern may use the names too."""
+    reals = _REALS if function in (lanewise.eltwise, lanewise.eltwise_backward) else ()
     return plain((args, {key: _real(x) if key in reals else x for key, x in kwargs.items()}))
 
 

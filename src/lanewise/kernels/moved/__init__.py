@@ -1,0 +1,1 @@
+"""Flips, rolls, pads and rearrangements, restated as copies between views."""

@@ -1,0 +1,117 @@
+"""From a problem whose input is `Moved` to problems of plain views, which go back to the router.
+
+A flip and a rearrangement are one copy each, and a rearranged list is a stack. A roll is a concat of two slices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from math import prod
+
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Schedule
+from lanewise.kernels.moved.borders import plan_borders
+from lanewise.kernels.moved.views import reshaped, stretch
+from lanewise.kernels.temporaries import Temporaries
+from lanewise.problem import Joined, Moved, Problem, Store
+from lanewise.problem.maps import copying
+from lanewise.problem.movements import Flip, Pad, Rearrangement, Roll
+
+
+def plan_moved(problem: Problem, moved: Moved, traits: Traits, plan: Callable[[Problem, Traits], Schedule]) -> Schedule:
+    return Schedule() if 0 in problem.shape else _Planner(problem, moved, traits, plan).schedule()
+
+
+class _Planner:
+    def __init__(
+        self, problem: Problem, moved: Moved, traits: Traits, plan: Callable[[Problem, Traits], Schedule]
+    ) -> None:
+        self._problem, self._moved, self._traits, self._plan = problem, moved, traits, plan
+        self._temporaries = Temporaries(lambda source, target, _: plan(copying(source, target), traits), traits)
+
+    def schedule(self) -> Schedule:
+        (store,), movement = self._problem.outputs, self._moved.movement
+        assert isinstance(store, Store)
+        sources, result = list(map(self._readable, self._moved.sources)), store.view
+        # Two pieces of a 4-bit result could share a byte.
+        if result.strides is None or (result.dtype.bits == 4 and isinstance(movement, Roll | Pad)):
+            result = self._temporaries.stand_in_for(result, "the result, in row-major order")
+        if isinstance(movement, Flip):
+            schedule = self._flip(sources[0], result, movement)
+        elif isinstance(movement, Roll):
+            schedule = self._roll(sources[0], result, movement)
+        elif isinstance(movement, Pad):
+            schedule = self._pad(sources[0], result, movement)
+        else:
+            schedule = self._rearrange(sources, result, movement)
+        return self._temporaries.around(schedule)
+
+    def _readable(self, source: View) -> View:
+        return source if source.strides is not None else self._temporaries.copy_of(source, "x, in row-major order")
+
+    def _reshaped(self, view: View, shape: Sequence[int], is_result: bool = False) -> View:
+        if found := reshaped(view, shape):
+            return found
+        if is_result:
+            return self._reshaped(self._temporaries.stand_in_for(view, "the result, in row-major order"), shape)
+        return self._reshaped(self._temporaries.copy_of(view, "x, in row-major order"), shape)
+
+    def _copy(self, source: View | Joined, target: View) -> Schedule:
+        store = Store(target, self._moved.dtype)
+        return self._plan(self._problem._replace(shape=target.shape, inputs=(source,), outputs=(store,)), self._traits)
+
+    def _join(self, pieces: Sequence[View], axis: int, target: View) -> Schedule:
+        return self._copy(Joined(tuple(pieces), (None,) * len(pieces), axis, False, self._moved.dtype), target)
+
+    def _flip(self, x: View, result: View, flip: Flip) -> Schedule:
+        for axis in flip.axes:
+            x = stretch(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+        return self._copy(x, result)
+
+    def _roll(self, x: View, result: View, roll: Roll) -> Schedule:
+        if roll.is_flat:
+            x, result = self._reshaped(x, (x.size,)), self._reshaped(result, (x.size,), is_result=True)
+        # For each axis that moves, its two slices: where each starts in x and in the result, and its extent.
+        cuts = [
+            ((axis, extent - shift % extent, 0, shift % extent), (axis, 0, shift % extent, extent - shift % extent))
+            for axis, (extent, shift) in enumerate(zip(x.shape, roll.shifts))
+            if shift % extent
+        ]
+        if not cuts:
+            return self._copy(x, result)
+        *outer, inner = cuts
+        schedules = []
+        for slices in product(*outer):
+            source, target = x, result
+            for axis, start, place, count in slices:
+                source, target = stretch(source, axis, start, count), stretch(target, axis, place, count)
+            pieces = [stretch(source, axis, start, count) for axis, start, _, count in inner]
+            schedules.append(self._join(pieces, inner[0][0], target))
+        return Schedule.chain(schedules)
+
+    def _pad(self, x: View, result: View, pad: Pad) -> Schedule:
+        interior = result
+        for axis, (before, _) in enumerate(pad.widths):
+            interior = stretch(interior, axis, before, x.shape[axis])
+        return self._copy(x, interior).then(plan_borders(result, pad, self._traits))
+
+    def _rearrange(self, sources: Sequence[View], result: View, movement: Rearrangement) -> Schedule:
+        """In the order of the source's axes, behind the new ones."""
+        split, new = movement.split, len(movement.expanded) - len(movement.split)
+        target = self._reshaped(result, movement.expanded, is_result=True).permute(movement.places)
+        if len(sources) == 1:
+            return self._copy(self._reshaped(sources[0], split).spread(target.shape), target)
+        count = next(count for count in range(len(split) + 1) if prod(split[:count]) == len(sources))
+        target = _with_joined_axes(target, new, new + count)
+        shape = (*target.shape[:new], 1, *split[count:])
+        return self._join([self._reshaped(each, split[count:]).spread(shape) for each in sources], new, target)
+
+
+def _with_joined_axes(view: View, first: int, stop: int) -> View:
+    """These axes become the digits of one."""
+    shape = (*view.shape[:first], prod(view.shape[first:stop]), *view.shape[stop:])
+    joined = tuple([digit for (digit,) in reversed(view.digits[first:stop]) if digit[0] > 1])
+    digits = (*view.digits[:first], joined, *view.digits[stop:])
+    return view._replace(shape=shape, digits=digits, padded=shape, starts=(0,) * len(shape))

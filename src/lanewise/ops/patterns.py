@@ -1,0 +1,109 @@
+"""What an einops pattern does. einops applies it to an array without elements, which notes what is done to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from lanewise.core.errors import ArgumentError
+from lanewise.problem.movements import Rearrangement
+
+
+class _Symbol:
+    """An extent that torch is tracing. einops hashes a shape, which torch's own symbols do not allow."""
+
+    def __init__(self, extent: int) -> None:
+        self.extent = extent
+
+    def __mul__(self, other: Any) -> _Symbol:
+        return _Symbol(self.extent * _extent(other))
+
+    def __floordiv__(self, other: Any) -> _Symbol:
+        return _Symbol(self.extent // _extent(other))
+
+    def __rfloordiv__(self, other: Any) -> _Symbol:
+        return _Symbol(_extent(other) // self.extent)
+
+    def __repr__(self) -> str:
+        return repr(self.extent)
+
+    __rmul__ = __mul__
+
+
+def _hashable(extent: int) -> Any:
+    return extent if isinstance(extent, int) else _Symbol(extent)
+
+
+def _extent(given: Any) -> int:
+    return given.extent if isinstance(given, _Symbol) else given
+
+
+class _Recorder(NamedTuple):
+    """An array of the array API standard. The class is its namespace too."""
+
+    shape: tuple[Any, ...]
+    split: tuple[Any, ...]
+    axes: tuple[int | None, ...]
+    expanded: tuple[Any, ...]
+    is_split: bool = False  # so a reshape can only be the last step
+
+    def __array_namespace__(self) -> type[_Recorder]:
+        return _Recorder
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def reshape(self, shape: Sequence[Any]) -> _Recorder:
+        if self.is_split or _rank_without_ones(shape) < _rank_without_ones(self.shape):
+            return self._replace(shape=tuple(shape))
+        return _untouched(tuple(shape))._replace(is_split=True)
+
+    def permute_dims(self, axes: Sequence[int]) -> _Recorder:
+        assert self.shape == self.expanded
+        return self._with_axes([self.axes[axis] for axis in axes], [self.shape[axis] for axis in axes])
+
+    def expand_dims(self, axis: int) -> _Recorder:
+        assert self.shape == self.expanded
+        return self._with_axes(
+            [*self.axes[:axis], None, *self.axes[axis:]], [*self.shape[:axis], 1, *self.shape[axis:]]
+        )
+
+    def broadcast_to(self, shape: Sequence[Any]) -> _Recorder:
+        return self._with_axes(self.axes, shape)
+
+    def _with_axes(self, axes: Sequence[int | None], shape: Sequence[Any]) -> _Recorder:
+        return _Recorder(tuple(shape), self.split, tuple(axes), tuple(shape), is_split=True)
+
+
+def _untouched(shape: tuple[Any, ...]) -> _Recorder:
+    return _Recorder(shape, shape, tuple(range(len(shape))), shape)
+
+
+def _rank_without_ones(shape: Sequence[Any]) -> int:
+    return sum([extent != 1 for extent in shape])
+
+
+def read_pattern(
+    name: str, pattern: object, sizes: Sequence[tuple[str, int]], shape: Sequence[int]
+) -> tuple[Rearrangement, tuple[int, ...]]:
+    """What einops's function of this name does to an array of this shape, and the result's shape."""
+    from einops import EinopsError, array_api
+
+    if not isinstance(pattern, str) or pattern.count("->") != 1:
+        raise ArgumentError(f"pattern must be a string with one arrow, such as 'h w c -> c h w', not {pattern!r:.80}")
+    for axis, size in sizes:
+        if size < 0:
+            raise ArgumentError(f"the size of an axis cannot be negative, but {axis} is {size}")
+    source = _untouched(tuple(map(_hashable, shape)))
+    try:
+        done = getattr(array_api, name)(source, pattern, **{axis: _hashable(size) for axis, size in sizes})
+    except EinopsError as error:
+        raise ArgumentError(" ".join(str(error).split())) from None
+    except ZeroDivisionError:
+        raise ArgumentError(f"{pattern!r:.80} infers a size from one that is 0; give both sizes") from None
+    split, expanded, result = (tuple(map(_extent, each)) for each in (done.split, done.expanded, done.shape))
+    if prod(split) != prod(shape):  # einops leaves symbols unchecked
+        raise ArgumentError(f"{pattern!r:.80} with sizes {dict(sizes)} does not fit shape {tuple(shape)}")
+    return Rearrangement(split, done.axes, expanded), result
