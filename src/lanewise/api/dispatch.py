@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
+from sys import modules
 from typing import Any, ParamSpec
 
 from lanewise.arrays.library import Foreign
-from lanewise.arrays.reading import is_compiling
 from lanewise.core.forks import delays_forks
 from lanewise.ops.job import Call
 from lanewise.runtime.call import run
@@ -24,12 +24,13 @@ def operation(describe: Callable[Parameters, Call]) -> Callable[Parameters, Any]
 
     @wraps(describe)
     def function(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Any:
-        if is_compiling():
+        # `is_compiling`, written out since its frame would add 2 % to a call.
+        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():
             from lanewise.integrations.torch import compiled
 
             return compiled.call(function, args, kwargs)
         try:
-            return run(describe(*args, **kwargs))
+            return run(describe(*args, **kwargs) if kwargs else describe(*args))  # type: ignore[call-arg]
         except Foreign as foreign:
             integration = foreign.integration
         return call_integration(integration, function, args, kwargs)

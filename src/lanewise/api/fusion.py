@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from functools import lru_cache
 from numbers import Real
+from sys import modules
 from types import ModuleType
 from typing import Any, NoReturn, SupportsIndex, TypeAlias
 
@@ -17,7 +18,7 @@ from lanewise.api.pickling import findable, owner_of
 from lanewise.api.quantization import formats_for, positive_scale
 from lanewise.api.traces import Tracer
 from lanewise.arrays.library import Foreign
-from lanewise.arrays.reading import READERS, is_compiling
+from lanewise.arrays.reading import READERS
 from lanewise.core.errors import ArgumentError, ArrayError
 from lanewise.core.stored import reduced, restores
 from lanewise.formula.text import from_text, to_text
@@ -104,7 +105,7 @@ class Fused:
         quantize: Any = None,
         **named: Any,
     ) -> Any:
-        if is_compiling():
+        if "torch.compiler" in modules and modules["torch.compiler"].is_dynamo_compiling():  # as in `operation`
             from lanewise.integrations.torch import compiled
 
             return compiled.call_fused(self, args, {**named, **_given(layout, dtype, saturate, out, quantize)})

@@ -55,13 +55,13 @@ class Description(NamedTuple):
 
 
 class Recogniser(NamedTuple):
-    """If both tests hold, some arrays have the signatures of those that this was made for, misalignments aside."""
+    """If all its tests hold, some arrays have the signatures of those that this was made for, misalignments aside."""
 
     are_alike: Callable[..., bool]  # takes the arrays
-    is_plain: Callable[[], bool] | None = None
+    settings: Sequence[tuple[Callable[[], object], object]] = ()  # of the library: a getter, and what it must give
     address_of: Callable[[Any], int] | None = None  # None if the arrays themselves stand in the slots
     low_address_of: Callable[[Any], int] | None = None  # slower, and asked up to LOW_ADDRESSES: 0 if there is no memory
-    unfit_flag: str = ""  # an attribute that must be false before `are_alike` sees an array
+    unfit_flag: str = ""  # an attribute that tells an array without a shape, which `are_alike` must not see
 
 
 class Library(ABC):
@@ -69,7 +69,6 @@ class Library(ABC):
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     has_weak_rank_0 = False  # an array of rank 0 widens no other of its kind
     is_immutable = False  # none of its arrays can be written to
-    notices_tracing = False  # its recogniser's `is_plain` is false while torch.compile traces
     hides_stream = False  # on a GPU, its arrays are worked on in a stream that we cannot name
     # Called with the arrays that were given as `out=`, after the launch.
     mark_written: Callable[[Any], None] | None = None

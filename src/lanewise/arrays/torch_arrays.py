@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -43,7 +43,7 @@ _NOT_DENSE = "sparse and nested tensors are not supported; pass a dense one"
 
 _default_type = torch.get_default_dtype
 _is_grad_enabled = torch.is_grad_enabled
-_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_forward_level = partial(vars(forward_ad).get, "_current_level")
 _guards: Any = torch._C._dynamo.guards
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -69,7 +69,7 @@ def to_torch(dtype: DType) -> Any:
 class TorchLibrary(Library):
     name = "torch"
     memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
-    has_weak_rank_0 = notices_tracing = True
+    has_weak_rank_0 = True
     mark_written = staticmethod(torch._C._increment_version)
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:
@@ -99,9 +99,10 @@ class TorchLibrary(Library):
         if not all(isinstance(array, torch.Tensor) and array.numel() for array in arrays):
             return None
         are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        is_plain = _plainness_test(any(array.requires_grad for array in arrays), _default_type())
+        settings: list[Any] = [(_forward_level, -1), (_count_dispatch_modes, 0), (_default_type, _default_type())]
+        settings += [(_is_grad_enabled, False)] * any(array.requires_grad for array in arrays)
         # The guards abort the process when they meet a nested tensor.
-        return Recogniser(are_alike, is_plain, torch.Tensor.data_ptr, _address_unless_freed, "is_nested")
+        return Recogniser(are_alike, settings, torch.Tensor.data_ptr, _address_unless_freed, "is_nested")
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy, real = signature
@@ -145,8 +146,9 @@ class TorchLibrary(Library):
         def allocate(like: Any) -> tuple[Any, int]:
             if index is not None and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return allocate(like)
-            tensor = empty(shape, strides, native)
+                    tensor = empty(shape, strides, native)
+            else:
+                tensor = empty(shape, strides, native)
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -178,7 +180,7 @@ class TorchLibrary(Library):
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.detach().as_strided((array.numel(),), (1,)).view(torch.uint8)
-        return flat[start : start + prod(shape) * to_torch(dtype).itemsize].view(to_torch(dtype)).view(shape)
+        return flat[start : start + prod(shape) * dtype.bytes].view(to_torch(dtype)).view(shape)
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
         # `torch.cuda.current_stream()` takes 9 us, this 0.2.
@@ -205,16 +207,6 @@ def _address_unless_freed(tensor: torch.Tensor) -> int:
     """A view of a storage that was resized to nothing, as FSDP does, gives its offset as its address."""
     address = tensor.data_ptr()
     return 0 if address == tensor.storage_offset() * tensor.itemsize else address
-
-
-@cache
-def _plainness_test(requires_grad: bool, real: torch.dtype) -> Callable[[], bool]:
-    """What the guards do not see."""
-    return lambda: (
-        forward_ad._current_level < 0
-        and not (_is_dynamo_compiling() or _count_dispatch_modes() or (requires_grad and _is_grad_enabled()))
-        and _default_type() is real
-    )
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

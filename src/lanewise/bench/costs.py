@@ -83,9 +83,20 @@ def _moments(weight: Any, grad: Any, mean: Any, square: Any) -> Any:
     return weight - mean * 1e-3, lw.math.lerp(mean, grad, 0.1), lw.math.lerp(square, grad * grad, 0.01)
 
 
+@lw.fuse
+def _rms_norm(x: Any, weight: Any) -> Any:
+    return x * lw.math.rsqrt(lw.math.mean(x * x, -1) + 1e-6) * weight
+
+
+def _planning(x: Any, plan: Callable[[Any], object]) -> float:
+    """The median over all batch sizes up to that of `x`."""
+    return median([_seconds(partial(plan, x[:rows])) for rows in range(1, len(x) + 1)])
+
+
 def _first_calls(bench: Bench) -> dict[str, float]:
     """In a process of its own. Other kernels go first, to pay for the imports and the context."""
     x = tensors.make(Input((1000, 4096)), bench.place)
+    weight = x[0]
     other = tensors.make(Input((64, 8), "int16"), bench.place)
     with lw.use(bench.device):
         lw.permute(other, (1, 0))
@@ -93,10 +104,12 @@ def _first_calls(bench: Bench) -> dict[str, float]:
         map_seconds = _seconds(lambda: lw.permute(x[:64], (1, 0), dtype="f16"))
         sort_seconds = _seconds(partial(lw.sort, x.view(-1, 1024)[:256]))
         before = lw.stats()
-        shapes = [_seconds(partial(lw.plan, lw.eltwise, "gelu", x[:rows])) for rows in range(1, 1001)]
+        found = {"gelu": _planning(x, lambda rows: lw.plan(lw.eltwise, "gelu", rows))}
         after = lw.stats()
+        found["RMSNorm"] = _planning(x, lambda rows: lw.plan(_rms_norm, rows, weight))
+        found["fp8_1x128"] = _planning(x, lambda rows: lw.plan(lw.quantize, rows, "fp8_1x128"))
     kernels = after.compiles + after.disk_hits - before.compiles - before.disk_hits
-    return {"map": map_seconds, "sort": sort_seconds, "shape": median(shapes), "kernels": kernels}
+    return {"map": map_seconds, "sort": sort_seconds, "kernels": kernels, **found}
 
 
 def first_call_costs(bench: Bench) -> list[Cost]:
@@ -110,7 +123,9 @@ def first_call_costs(bench: Bench) -> list[Cost]:
         Cost("first call of a sort, empty cache", "ms", cold["sort"] * 1e3, 4000, 1000),
         Cost("first call of a map, warm disk cache", "ms", warm["map"] * 1e3, 30, 5),
         Cost("first call of a sort, warm disk cache", "ms", warm["sort"] * 1e3, 30, 5),
-        Cost("planning a new shape, its kernel loaded", "us", warm["shape"] * 1e6, 500, 50),
+        Cost("planning a new shape, its kernel loaded", "us", warm["gelu"] * 1e6, 120, 50),
+        Cost("the same for a fused RMSNorm", "us", warm["RMSNorm"] * 1e6, 120, 50),
+        Cost("the same for quantising to fp8_1x128", "us", warm["fp8_1x128"] * 1e6, 120, 50),
         Cost("gelu on (n, 4096), n = 1 to 1000", "compiles", cold["kernels"], 6, 2),
         Cost("import lanewise, beyond NumPy", "ms", median(imports) * 1e3, 150, 50),
     ]

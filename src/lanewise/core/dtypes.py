@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lanewise.core.errors import DTypeError
@@ -22,21 +21,17 @@ class DType:
     kind: Kind
     holds: DType | None = None  # ml_dtypes keeps each 4-bit value in the low half of a byte of its own
     is_time: bool = False  # NumPy's datetime64 or timedelta64, which can be moved and sorted but not computed with
+    bytes: int = field(init=False)  # the size of the smallest access that holds an element
+    is_float: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(bytes=(self.bits + 7) // 8, is_float=self.kind == "float")
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> tuple[object, ...]:
         return reduced("type", self.name)
-
-    @cached_property
-    def bytes(self) -> int:
-        """The size of the smallest access that holds an element."""
-        return (self.bits + 7) // 8
-
-    @cached_property
-    def is_float(self) -> bool:
-        return self.kind == "float"
 
     @property
     def is_integer(self) -> bool:
@@ -48,7 +43,7 @@ class DType:
         bits = 1 if self.kind == "bool" else (self.holds or self).bits
         return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.kind == "signed" else (0, (1 << bits) - 1)
 
-    @cached_property
+    @property
     def raw(self) -> DType:
         """The unsigned type in which a kernel carries an element's bits. A 4-bit element rides in a `u8`."""
         return UNSIGNED[max(self.bits, 8)]

@@ -16,7 +16,8 @@ from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Call, Operation
 from lanewise.runtime.operands import is_list_of_operands, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
-from lanewise.runtime.shortcut import Shortcut, call_shortcut, has_shortcut
+from lanewise.runtime.shortcut import Shortcut, call_shortcut, first_operand, has_shortcut
+from lanewise.runtime.templates import family_of, prepare_afresh
 
 # The cache is bounded by the arrays in its signatures, since a prepared call holds about 3 KB for each.
 MAX_CACHED_ARRAYS = 1 << 14
@@ -38,7 +39,7 @@ class _Cache(dict[Hashable, Prepared]):
         self.shortcuts: dict[Hashable, tuple[Shortcut, ...]] = {}
 
     def __missing__(self, key: Any) -> Prepared:
-        prepared = Prepared(*key)
+        prepared = prepare_afresh(*key)
         with suppress(IndexError):  # another thread took the last
             while self.arrays > MAX_CACHED_ARRAYS:
                 evicted = self.pop(self._order.popleft())
@@ -54,6 +55,7 @@ class _Cache(dict[Hashable, Prepared]):
         super().clear()
         self._order.clear()
         self.shortcuts.clear()
+        family_of.cache_clear()
         self.arrays = 0
 
     def _count(self, change: int) -> None:
@@ -70,8 +72,13 @@ _cache = _Cache()
 
 def run(call: Call, is_converted: bool = False) -> Any:
     operation, options, operands = call
+    first = operands[0]  # `first_operand`, written out since its frame would add 2 % to a call
+    if type(first) in _SEQUENCES and first:
+        first = first[0]
+        if type(first) is Entries and first:
+            first = first[0]
     try:
-        shortcuts = _cache.shortcuts.get(_hint(call), ())
+        shortcuts = _cache.shortcuts.get((operation, options, getattr(first, "shape", None)), ())
     except (TypeError, RuntimeError):  # a symbolic or ragged shape, or a bad option: the steps below know what to do
         shortcuts = ()
     for shortcut in shortcuts:
@@ -100,23 +107,14 @@ def run(call: Call, is_converted: bool = False) -> Any:
     return results
 
 
-def _hint(call: Call) -> Hashable:
-    operation, options, operands = call
-    first = operands[0]
-    if type(first) in _SEQUENCES and first:
-        first = first[0]
-        if type(first) is Entries and first:
-            first = first[0]
-    return operation, options, getattr(first, "shape", None)
-
-
 def is_due_for_shortcut(prepared: Prepared, calls: int) -> bool:
     """Only at powers of two, since calls that share a hint may keep pushing each other's shortcuts out."""
     return (calls >= SHORTCUT_FROM_CALL or prepared.is_batch) and calls.bit_count() == 1 and has_shortcut(prepared)
 
 
 def keep_shortcut(call: Call, prepared: Prepared, shortcut: Shortcut) -> None:
-    prepared.hint = hint = _hint(call)
+    operation, options, operands = call
+    prepared.hint = hint = operation, options, getattr(first_operand(operands), "shape", None)
     _cache.shortcuts[hint] = shortcut, *_cache.shortcuts.get(hint, ())[: SHORTCUTS_PER_HINT - 1]
 
 

@@ -86,7 +86,7 @@ def _reader_of_usual(
     read = address_reader(examples, arguments, known) if known.address_of else lambda *arrays: list(arrays)
 
     def read_if_alike(*arrays: Any) -> list[Any] | None:
-        if known.is_plain and not known.is_plain():
+        if any([get() is not expected for get, expected in known.settings]):
             return None
         if known.unfit_flag and any(map(getattr, arrays, repeat(known.unfit_flag), repeat(True))):
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from inspect import signature as signature_of
 from operator import is_
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Operands:
     def __init__(self, signature: Signature, names: Sequence[str]) -> None:
         self.arguments: list[Argument] = []
         self.weak: dict[int, WeakArray] = {}  # by slot
-        self._number_count = 0
+        self.number_count = 0
         self.values = [
             self._convert(part, name, (index,)) for index, (part, name) in enumerate(zip(signature[1:], names))
         ]
@@ -65,8 +65,8 @@ class Operands:
         if kind is STATIC:
             return signature[1]
         if kind is NUMBER:
-            self._number_count += 1
-            return Scalar(self._number_count - 1, signature[1])
+            self.number_count += 1
+            return Scalar(self.number_count - 1, signature[1])
         try:
             return self._add_array(signature, name, path)
         except Foreign:
@@ -115,6 +115,25 @@ def is_indexed(sequence: Signature) -> bool:
     """Whether the signature of a sequence is that of an `lw.at`."""
     last = sequence[-1]
     return len(sequence) == 4 and last is not None and last[0] is STATIC and type(last[1]) is Indexing
+
+
+class _Described:
+    """Stands for the library in the signature of an array that does not exist."""
+
+    @staticmethod
+    def describe(signature: Signature) -> Description:
+        description: Description = signature[1]
+        return description
+
+
+def with_arrays(model: Signature, arrays: Iterator[tuple[Description, Geometry | None]]) -> Signature:
+    """The signature with these arrays in place of its own."""
+    if model is None or model[0] is NUMBER or model[0] is STATIC:
+        return model
+    if model[0] is SEQUENCE:
+        return SEQUENCE, *[with_arrays(part, arrays) for part in model[1:]]
+    description, geometry = next(arrays)
+    return (TENSOR, (_Described, description), geometry) if geometry else (_Described, description)
 
 
 def _place_name(argument: Argument) -> str:

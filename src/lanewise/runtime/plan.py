@@ -68,15 +68,24 @@ class _Planned:
         self._is_fused = hasattr(function, "_watch")
         self._is_current = function._watch(args, kwargs) if self._is_fused else None
         self._operation, self._options, self._operands = self._describe(*args, **kwargs)
-        addresses: list[Any] = []
-        example = readable_operands(self._operation, self._operands)
-        self._signature = read_operands(self._operation, example, addresses, [])
-        self.prepared = prepare(self._operation, self._options, self._signature)
+        try:
+            addresses = self._prepare(self._operands)
+        except Unreadable:
+            addresses = None
+        if addresses is None:  # outside the handler, so that an error does not show the first attempt as its cause
+            addresses = self._prepare(readable_operands(self._operation, self._operands))
         self._device_name = self.prepared.device_name
         self.bound = self.prepared.bind(self._device_name, self.prepared.check(addresses))
         self._accepted = {self._signature: self.prepared}
         self._calls = 0
         self.plan: Callable[[], Plan | None] = lambda: None
+
+    def _prepare(self, operands: tuple[Any, ...]) -> list[Any]:
+        """Gives the operands' addresses."""
+        addresses: list[Any] = []
+        self._signature = read_operands(self._operation, operands, addresses, [])
+        self.prepared = prepare(self._operation, self._options, self._signature)
+        return addresses
 
     @cached_property
     def _array_positions(self) -> list[int]:

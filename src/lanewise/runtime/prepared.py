@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -29,6 +29,8 @@ from lanewise.targets import registry
 from lanewise.targets.device import Device, Footprint, OtherStreams, Runner
 from lanewise.targets.isolation import isolated
 
+_plan = isolated(plan)
+
 
 class Bound(NamedTuple):
     """A prepared call on one device."""
@@ -50,6 +52,7 @@ class Prepared:
     def __init__(self, operation: Operation, options: tuple[Hashable, ...], signature: Signature) -> None:
         operands = Operands(signature, operand_names(operation, len(signature) - 1))
         self.signature, self.arguments = signature, operands.arguments
+        self.has_numbers = operands.number_count > 0
         self.job = job = Job(
             [argument.geometry for argument in self.arguments], Typing(operands.promotion, operands.weak)
         )
@@ -65,6 +68,7 @@ class Prepared:
         self.integration = next(filter(None, [each.integration(self._place) for each in operands.libraries]), None)
         self.find_stream = None if self.is_host else self.library.stream_finder(self._place)
         self._other_streams = None if self.is_host else _other_streams(self.library, operands.libraries, self._place)
+        self._schedules: dict[tuple[str | None, Aliases], Schedule] = {}
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
         self.new = [new_array(self.library, self._place, result) for result in job.results if result.geometry]
@@ -77,14 +81,15 @@ class Prepared:
         for out in self._given.values():
             if mark := out.description.library.mark_written:
                 self.marks.setdefault(mark, []).append(out.view.slot)
+        if not (self.is_host and (self._is_selection or any([problem.is_indexed for problem in self.problems]))):
+            self.value_checks = []
         self.calls = 0  # that took no shortcut
         self.hint: Hashable = None  # under which its shortcuts are kept
 
     @cached_property
     def value_checks(self) -> list[ValueCheck]:
         """Made on first use: they depend on exact extents, which would tie a traced call to one shape."""
-        checked = self.problems if self.is_host else ()
-        return [ValueCheck(*each) for problem in checked for each in value_checks(problem)]
+        return [ValueCheck(*each) for problem in self.problems for each in value_checks(problem)]
 
     @property
     def device_name(self) -> str | None:
@@ -114,9 +119,10 @@ class Prepared:
             )
         return aliases if self._is_selection else APART
 
-    @isolated
     def schedule(self, name: str | None, aliases: Aliases) -> Schedule:
-        return plan(self._stated, self._device(name).traits, aliases)
+        if (name, aliases) not in self._schedules:
+            self._schedules[name, aliases] = _plan(self._stated, self._device(name).traits, aliases)
+        return self._schedules[name, aliases]
 
     def bind(self, name: str | None, aliases: Aliases) -> Bound:
         """Plan and compile, unless that was done before."""
@@ -229,7 +235,7 @@ def new_array(library: Library, place: Hashable, result: Result) -> NewArray:
             return NewArray(library.allocator(place, view.dtype, view.shape, strides), None)
     if view.dtype.kind == "void":
         raise DTypeError(f"{library.name}, the library of the first operand, has no type {view.dtype}; give out=")
-    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), partial(Tensor._over, geometry=geometry))
+    return NewArray(library.allocator(place, U8, (geometry.size,), (1,)), lambda buffer: Tensor._over(buffer, geometry))
 
 
 def _other_streams(first: Library, libraries: set[Library], place: Hashable) -> OtherStreams | None:

@@ -11,14 +11,16 @@ For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
         launch(addresses, numbers, find_stream(a))
         return out
 
-The text holds only names of our own. Shapes and all else are variables of the closure, so few texts are ever compiled.
+The text holds only names of our own. Shapes and all else are the function's globals, so few texts are ever compiled.
 The lists of a batch are not unpacked: their arrays are gathered in one list, and matched all at once.
 """
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from types import CodeType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,15 +57,26 @@ def has_shortcut(prepared: Prepared) -> bool:
     return not prepared.integration and (prepared.is_batch or len(prepared.arguments) <= MAX_ARRAYS)
 
 
+def first_operand(operands: Sequence[Any]) -> Any:
+    """The one by whose shape a call's shortcuts are looked up."""
+    first = operands[0]
+    if type(first) in (tuple, list) and first:
+        first = first[0]
+        if type(first) is Entries and first:
+            first = first[0]
+    return first
+
+
 def call_shortcut(
     prepared: Prepared, device_name: str | None, aliases: Aliases, example: Sequence[Any], tells_operands: bool = False
 ) -> Shortcut:
     """A function that makes the call for operands like the example's, and gives None for any others.
 
+    The caller must have found a shape in the place of `first_operand`.
     If it tells the operands, it gives the results, the call's numbers, and the array in each slot.
     """
     text = _Text(prepared, "None", {})
-    text.tells_operands = tells_operands
+    text.tells_operands, text.shaped = tells_operands, first_operand(example)
     if device_name:
         text.require(f"{text.name(host_device_name)}() == {text.name(device_name)}")
     return text.function("operands", "operands", device_name, aliases, example)
@@ -97,10 +110,10 @@ def plan_shortcut(
     text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
     text.variables.update(ABSENT=_ABSENT, give_up=give_up)
     text.require("not (more or others)")
-    if not prepared.library.notices_tracing:  # Dynamo must leave before it meets a builtin of ours
-        text.require(f"not {text.name(is_compiling)}()")
+    # Dynamo must leave before it meets a builtin of ours.
+    text.require(f"not {text.name(getattr(sys.modules.get('torch.compiler'), 'is_dynamo_compiling', is_compiling))}()")
     if is_current:
-        text.require(f"not {text.name(is_compiling)}() and {text.name(is_current)}()")
+        text.require(f"{text.name(is_current)}()")
     pairs = enumerate(zip(defaults, example))
     text.settled = {(at,) for at, (default, own) in pairs if default is own and (own is None or own is _EMPTY)}
     return text.function(", ".join(listed), text.name(defaults), device_name, aliases, example)
@@ -111,10 +124,11 @@ class _Text:
 
     def __init__(self, prepared: Prepared, giving_up: str, parameters: Mapping[Path, str]) -> None:
         self._prepared, self._giving_up, self._parameters = prepared, giving_up, parameters
-        self._lines = ["numbers = []"]
-        self.variables: dict[str, Any] = {}
+        self._lines: list[str] = []
+        self.variables: dict[str, Any] = {"__name__": __name__}
         self.settled: set[Path] = set()  # operands that are the example's unless a parameter replaces them
         self.tells_operands = False
+        self.shaped: object = None  # the example of an array that is known to have a shape
         self._names: dict[int, str] = {}
         self._arrays: list[tuple[str, Any, Signature]] = []  # for each slot: its variable, example and signature
         self._gathered: list[str] = []  # the same, as the entries of a list display
@@ -130,6 +144,7 @@ class _Text:
     def function(
         self, parameters: str, operands: str, device_name: str | None, aliases: Aliases, example: Sequence[Any]
     ) -> Shortcut:
+        self._lines.append("numbers = []" if self._prepared.has_numbers else "numbers = ()")
         self._unpack(operands, (), example, self._prepared.signature)
         if self._prepared.is_batch:
             self._read_lists()
@@ -142,9 +157,10 @@ class _Text:
             self._lines[-1] = (
                 f"return ({self._lines[-1].removeprefix('return ')}), numbers, ({_listed(self._gathered)})"
             )
-        variables, body = _listed(list(self.variables)), "\n  ".join(self._lines)
-        make = _compiled(f"def make({variables}):\n def call({parameters}):\n  {body}\n return call")
-        return make(*self.variables.values())
+        exec(_compiled(f"def call({parameters}):\n " + "\n ".join(self._lines)), self.variables)
+        call: Shortcut = self.variables.pop("call")
+        call.__code__ = call.__code__.replace()  # Python specialises code for one set of globals
+        return call
 
     def _unpack(self, source: str, path: Path, examples: Sequence[Any], signature: Signature) -> None:
         """Give each entry of a sequence a variable, and match all but the arrays with the signature."""
@@ -229,10 +245,13 @@ class _Text:
             for variable, example in zip(variables, examples):
                 if variable != firsts[id(example)][0]:
                     self.require(f"{variable} is {firsts[id(example)][0]}")
-            if known.is_plain:
-                self.require(f"{self.name(known.is_plain)}()")
-            for variable, _ in firsts.values() if known.unfit_flag else ():
-                self.require(f"not getattr({variable}, {known.unfit_flag!r}, True)")
+            for get, expected in known.settings:
+                self.require(f"{self.name(get)}() is {self.name(expected)}")
+            doubtful = [variable for variable, example in firsts.values() if example is not self.shaped]
+            if known.unfit_flag and doubtful:
+                flags = " or ".join([f"{variable}.{known.unfit_flag}" for variable in doubtful])
+                self._lines += [f"try: is_unfit = {flags}", "except AttributeError: is_unfit = True"]
+                self.require("not is_unfit")
             self.require(f"{self.name(known.are_alike)}({_listed([variable for variable, _ in firsts.values()])})")
         if known and not known.address_of:
             self._lines.append(f"addresses = [{_listed(variables)}]")
@@ -295,7 +314,5 @@ def _listed(names: Sequence[str]) -> str:
 
 
 @lru_cache(maxsize=256)
-def _compiled(text: str) -> Callable[..., Shortcut]:
-    names: dict[str, Callable[..., Shortcut]] = {}
-    exec(compile(text, "<lanewise shortcut>", "exec"), names)
-    return names["make"]
+def _compiled(text: str) -> CodeType:
+    return compile(text, "<lanewise shortcut>", "exec")

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lanewise.arrays.library import Description, Signature
-from lanewise.arrays.reading import NUMBER, SEQUENCE, STATIC, TENSOR
 from lanewise.arrays.tensor import geometry
 from lanewise.core.checks import integers, normal_axis
 from lanewise.core.dtypes import U8
@@ -19,7 +17,7 @@ from lanewise.kernels.batch.planner import suits_any_size
 from lanewise.ops.job import Call
 from lanewise.problem import Problem
 from lanewise.runtime.call import prepare, read_operands
-from lanewise.runtime.operands import Argument, readable_operands
+from lanewise.runtime.operands import Argument, readable_operands, with_arrays
 from lanewise.runtime.prepared import Prepared
 
 MAX_SHAPES = 1 << 18  # planning takes about 0.3 ms a shape
@@ -27,15 +25,6 @@ EVERY_EXTENT_TO = 1024
 SAMPLED_EXTENTS_TO = 1 << 16
 # Up to this many arrays are also misaligned one at a time.
 SINGLY_MISALIGNED = 4
-
-
-class _Described:
-    """Stands for the library in the signature of an array that does not exist."""
-
-    @staticmethod
-    def describe(signature: Signature) -> Description:
-        description: Description = signature[1]
-        return description
 
 
 def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
@@ -53,7 +42,8 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
 
     def compile_for(arguments: Sequence[Argument]) -> frozenset[Spec]:
         with suppress(ArgumentError, DTypeError):  # no call has these extents: they are below a top-k's k, say
-            variant = Prepared(operation, options, _signature_of(signature, iter(arguments)))
+            arrays = iter([(each.description, each.geometry) for each in arguments])
+            variant = Prepared(operation, options, with_arrays(signature, arrays))
             for check in variant.value_checks:
                 check.compile()
             specs = frozenset(launch.spec for launch in variant.schedule(name, aliases).launches)
@@ -165,14 +155,3 @@ def _misaligned(arguments: list[Argument]) -> Iterator[list[Argument]]:
 def _shifted(argument: Argument, shift: int) -> Argument:
     found = argument.description
     return argument._replace(description=found._replace(misalignment=(found.misalignment + shift) % ALIGNMENT))
-
-
-def _signature_of(model: Signature, arguments: Iterator[Argument]) -> Signature:
-    """The model with these arrays in place of its own."""
-    if model is None or model[0] is NUMBER or model[0] is STATIC:
-        return model
-    if model[0] is SEQUENCE:
-        return SEQUENCE, *[_signature_of(part, arguments) for part in model[1:]]
-    argument = next(arguments)
-    described = _Described, argument.description
-    return (TENSOR, described, argument.geometry) if argument.geometry else described

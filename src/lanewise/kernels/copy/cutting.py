@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd, prod
+from math import prod
 
 from lanewise.core.integers import ceil_divide
 from lanewise.core.space import normalise
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
 from lanewise.formula.typed import ZERO, compute

@@ -14,9 +14,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import gcd
 
 from lanewise.core.space import normalise
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import SECTOR_BITS
 from lanewise.core.view import View, strided
 from lanewise.formula.typed import TypedFormula

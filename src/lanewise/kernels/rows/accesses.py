@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd
 from typing import Literal
 
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import GPU_LINE_BYTES, SECTOR_BITS, Traits
 from lanewise.core.view import ALIGNMENT, COORDINATE, Digit, View, strided
 from lanewise.ir import VECTOR_BYTES

@@ -63,6 +63,15 @@ class Grid(NamedTuple):
     step: int = 1
 
 
+class _Description(NamedTuple):
+    extents: list[int]
+    rows: int
+    columns: int
+
+    def __str__(self) -> str:
+        return f"{' x '.join(map(str, self.extents))} in tiles of {self.rows} x {self.columns}"
+
+
 class Candidate:
     """A launch as it would be. The planner looks at `looped` and the accesses, and may do some of the work earlier."""
 
@@ -283,7 +292,7 @@ class Candidate:
                 *(each.view for each in problem.full_outputs),
             )
         )
-        detail = f"{' x '.join(str(mode.extent) for mode in self._matrices.modes)} in tiles of {rows} x {columns}"
+        detail = _Description([mode.extent for mode in self._matrices.modes], rows, columns)
         spec, scratch = self._spec(len(views)), 0
         if self._traits.kind == "cpu" and (kept := sum_with_kept_terms(spec)) is not None:
             spec, scratch = replace(spec, kept=kept), self.grid.reach * columns * spec.reductions[kept].dtype.bytes
@@ -401,7 +410,7 @@ class Candidate:
             "one": [1],
             "ahead": [self._ahead(column) * view.dtype.bits // 8 for column, view in enumerate(views)],
         }
-        arguments |= {f"count_{step}": [float(count)] for step, count in problem.counts}
+        arguments |= {f"count_{step}": [count * 1.0] for step, count in problem.counts}
         arguments |= {f"split_bytes_{column}": [ir.Address.of(view)] for column, view in self.split_bytes.items()}
         arguments |= {f"origin_{column}": [view.offset] for column, view in enumerate(views) if view.slot == COORDINATE}
         if self._atomic:

@@ -38,5 +38,7 @@ def pair_of(problem: Subproblem, column: int, columns: Mode) -> tuple[int, int] 
 
 
 def with_indices(problem: Subproblem) -> Subproblem:
-    needed = dict.fromkeys([indices for _, _, indices in indices_by_column(problem, 0)])
-    return problem._replace(inputs=(*problem.inputs, *[each for each in needed if each not in problem.inputs]))
+    for _, _, indices in list(indices_by_column(problem, 0)):
+        if indices not in problem.inputs:
+            problem = problem._replace(inputs=(*problem.inputs, indices))
+    return problem

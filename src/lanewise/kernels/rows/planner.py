@@ -93,7 +93,7 @@ class _Planner:
     def __init__(self, traits: Traits) -> None:
         self._traits, self._temporaries = traits, Temporaries(_plan_any_copy, traits)
         self._schedules: list[Schedule] = []
-        self._already_read: set[View] = set()
+        self._already_read: list[View] = []
 
     def schedule(self, problem: Subproblem) -> Schedule:
         outputs = [self._spread(output, problem.shape) if output.axes else output for output in problem.outputs]
@@ -176,9 +176,9 @@ class _Planner:
                 candidate.split_bytes[access.view] = entries
                 joins.append(split_bytes.join(entries, output.view))
         schedule = Schedule((candidate.launch(), *joins))
-        if again := candidate.inputs & self._already_read:
+        if again := [view for view in candidate.inputs if view in self._already_read]:
             schedule = schedule.with_pass(sum(map(_distinct_bytes, again)))
-        self._already_read |= candidate.inputs
+        self._already_read += candidate.inputs
         self._schedules.append(schedule)
 
     def _with_atomics(self, candidate: Candidate, known: Known) -> Candidate:

@@ -11,8 +11,9 @@ Neighbouring rows are reshaped into one long row, whose columns are summed at fu
 
 from __future__ import annotations
 
-from math import gcd, prod
+from math import prod
 
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.kernels.rows.rewriting import with_axis

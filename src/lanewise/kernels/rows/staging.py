@@ -7,13 +7,14 @@ A line is a row or a column of the tile, whichever is contiguous in the result. 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple, TypeVar
 
 from lanewise import ir
 from lanewise.blocks.vectors import realign
 from lanewise.core.dtypes import S32, U8, U32
 from lanewise.core.integers import floor_power_of_two
+from lanewise.core.symbols import gcd
 from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.kernels.rows import split_bytes
 from lanewise.kernels.rows.spec import Access

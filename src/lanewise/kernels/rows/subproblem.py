@@ -26,7 +26,7 @@ def reduced_step(formula: Formula, step: int, kind: Kind) -> int:
 
 class Needs(NamedTuple):
     statistics: list[Statistic]  # each after those that it is made of
-    inputs: set[View]
+    inputs: list[View]
 
 
 class Subproblem(NamedTuple):
@@ -83,10 +83,10 @@ class Subproblem(NamedTuple):
                 found.add(statistic)
                 places.update(() if statistic in known else formula.needed_by(operands))
         positions = argument_positions(formula, places)
+        read = [view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions]
         return Needs(
             sorted(found, key=lambda each: (reduced_step(formula, each.step, each.kind), each.kind, each)),
-            {view for position, view in zip(self.computation.input_positions, self.inputs) if position in positions}
-            & set(self.arrays),
+            [view for at, view in enumerate(read) if view.slot != COORDINATE and view not in read[:at]],
         )
 
     def _steps_of_terms(self) -> Iterable[int]:

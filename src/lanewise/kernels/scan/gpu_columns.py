@@ -17,7 +17,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
-from math import gcd
 from operator import add
 
 from lanewise import ir
@@ -26,6 +25,7 @@ from lanewise.blocks.cursors import Access, Cursor, Pattern, aligned_width
 from lanewise.blocks.rows import Arguments, RowArray
 from lanewise.core.dtypes import S32, S64, U8, U32, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import GPU_LINE_BYTES, Traits
 from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
 from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
@@ -11,6 +11,7 @@ from lanewise.blocks.addresses import grid_entries
 from lanewise.blocks.tables import number_arguments, search_arguments, table_capacity
 from lanewise.core.dtypes import S32, S64, DType
 from lanewise.core.integers import ceil_divide, round_up
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.core.view import View
 from lanewise.ir import Address, Entry, Launch

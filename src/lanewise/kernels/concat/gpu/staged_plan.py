@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
@@ -14,6 +14,7 @@ from lanewise.blocks.tables import number_arguments, search_arguments, table_cap
 from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Mode
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import SECTOR_BITS, Traits
 from lanewise.ir import VECTOR_BYTES, Address, Entry, Launch
 from lanewise.ir.division import SMALL

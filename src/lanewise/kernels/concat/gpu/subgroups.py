@@ -10,7 +10,7 @@ together with a shuffle. With 4 channels a block, and 3 in the first piece:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from lanewise import ir
@@ -18,6 +18,7 @@ from lanewise.blocks.addresses import Walk
 from lanewise.blocks.tables import Table
 from lanewise.core.dtypes import S64, U32, UNSIGNED
 from lanewise.core.space import Mode, normalise
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Kernel, Launch, Value

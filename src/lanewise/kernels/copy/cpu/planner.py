@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from lanewise.core.integers import floor_power_of_two
 from lanewise.core.space import Mode, Space, normalise
+from lanewise.core.symbols import pinned
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch
 from lanewise.kernels.copy.cpu.elements import line_elements
@@ -37,7 +38,7 @@ def plan_launches(problem: Map, traits: Traits) -> list[Launch]:
 def _plan_for(request: Request, space: Space) -> Plan:
     """It is mostly the outermost extent that changes from call to call, so an octave of them shares a plan."""
     *inner, (extent, strides) = space.modes
-    least = Mode(min(floor_power_of_two(extent) + extent % 2, extent), strides)  # 4-bit arrays need the parity
+    least = Mode(pinned(floor_power_of_two(extent) | extent % 2), strides)  # 4-bit arrays need the parity
     shared = shared_plan(request, Space((*inner, least), *space[1:]))
     return shared or Plan(request, space, _tiling(request, space))
 

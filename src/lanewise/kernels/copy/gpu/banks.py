@@ -8,10 +8,10 @@ banks hold. Further lanes would collide with them, so those take the same vector
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 
 from lanewise.blocks.swizzle import NO_SWIZZLE, swizzle_shift
 from lanewise.core.integers import round_up
+from lanewise.core.symbols import gcd
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.run import Run
 from lanewise.kernels.copy.gpu.staging import SharedLayout

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import takewhile
-from math import gcd, prod
+from math import prod
 from typing import NamedTuple
 
 from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
+from lanewise.core.symbols import gcd
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.shape import contiguous_elements, own_order
 from lanewise.kernels.copy.gpu.spec import Pattern

@@ -11,14 +11,14 @@ odd rows are therefore joined into long ones: by `flatten`, or else by a tile th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
-from math import gcd, prod
+from math import prod
 from typing import Literal
 
 from lanewise import ir
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Fold, Mode, Space
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import SECTOR_BITS
 from lanewise.kernels.copy.gpu import tuning
 
@@ -29,7 +29,6 @@ _WHOLE = 1.42  # a mode at most this much longer than wanted is taken whole, to 
 Route = Literal["plain", "gathered", "staged"]
 
 
-@lru_cache(16)  # a plan asks for each several times
 def own_order(space: Space, column: int) -> tuple[int, ...]:
     """The modes along which a column moves, by ascending stride."""
     moving = [(abs(mode.strides[column]), index) for index, mode in enumerate(space.modes) if mode.strides[column]]

@@ -8,13 +8,13 @@ Each line keeps its global address modulo 16 bytes. Lines of 5 f32, from rows th
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import gcd
 from typing import NamedTuple
 
 from lanewise.blocks.swizzle import BANK_BYTES
 from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
+from lanewise.core.symbols import gcd
 from lanewise.kernels.copy.gpu.access import shared_units
 from lanewise.kernels.copy.gpu.shape import own_order
 

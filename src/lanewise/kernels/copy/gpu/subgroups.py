@@ -13,7 +13,7 @@ memory. Whatever is misaligned is left to the copy kernel.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import gcd, prod
+from math import prod
 from typing import Literal, NamedTuple
 
 from lanewise import ir
@@ -22,6 +22,7 @@ from lanewise.blocks.tables import SINGLE, number_arguments
 from lanewise.core.dtypes import POINTER, S64, U32, UNSIGNED
 from lanewise.core.integers import ceil_divide
 from lanewise.core.space import Mode, Space, normalise
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, View
 from lanewise.ir import Address, Entry, Kernel, Launch, Value
