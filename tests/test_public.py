@@ -66,7 +66,7 @@ row_mean row_sum rsqrt sigmoid sign silu sin softplus sqrt square tanh trunc whe
 argmax argmin cast cumsum detach index logsumexp max mean min sum uniform
 acos asin atan atan2 cosh erfinv hypot logaddexp sinh tan"""
 NN = "AdamW append_kv clip_grad_norm_ cross_entropy gated layer_norm log_softmax patch rms_norm rope softmax"
-NN += " combine dispatch route"
+NN += " combine dispatch route sample"
 FLAGS = {
     "devices": "",
     "cache": "--clear",

@@ -41,6 +41,7 @@ VALID_CALLS = {
     lw.sort_pairs: {"keys": X, "values": X},
     lw.topk: {"x": X, "k": 2},
     lw.sort_and_group: {"keys": np.arange(9)},
+    lw.nn.sample: {"logits": X, "seeds": np.arange(4)},
     lw.empty: {"shape": (2, 3), "layout": "ab", "dtype": "f32"},
     lw.Tensor: {"buffer": X, "shape": (2, 3), "layout": "ab", "dtype": "f32"},
     lw.Format: {"name": "fp8_1x128"},

@@ -44,13 +44,15 @@ def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
 
 def uniform(seed: Value, position: Value, stream: Value) -> Value:
     """An f32 strictly between 0 and 1. All three operands are integers."""
+    # The top 23 bits, as the mantissa of a number from 1 to 2. The subtraction is exact.
+    return (random_word(seed, position, stream) >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
+
+
+def random_word(seed: Value, position: Value, stream: Value) -> Value:
     position = position.bits_as(position.dtype.raw).to(UNSIGNED[max(position.dtype.bits, 32)])
     if known := _known_place(position):
-        word = _blocks(seed, known[0], stream)[known[1]]
-    else:
-        word = _own_words(seed, position, stream) if position.width % WORDS else _vector_words(seed, position, stream)
-    # The top 23 bits, as the mantissa of a number from 1 to 2. The subtraction is exact.
-    return (word >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
+        return _blocks(seed, known[0], stream)[known[1]]
+    return _own_words(seed, position, stream) if position.width % WORDS else _vector_words(seed, position, stream)
 
 
 def position_in_block(first: Value, word: int) -> Value:

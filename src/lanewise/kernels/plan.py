@@ -1,7 +1,7 @@
 """The router: from any problem to a schedule.
 
     there is a batch of problems              batch/, or where that declines, each as below
-    the output is selected                    sort/
+    the output is selected or sampled         sort/
     the input is moved                        moved/, which restates it as problems of plain views
     a write combines with what was there      combine/
     the formula has a cumulative sum          scan/
@@ -29,7 +29,19 @@ from lanewise.kernels.copy.planner import plan_copy, plan_map, plan_zeros
 from lanewise.kernels.indexed.pairs import with_pairs
 from lanewise.kernels.indexed.planner import plan_beforehand, plan_indexed
 from lanewise.kernels.temporaries import Temporaries
-from lanewise.problem import Compensation, Input, Joined, Moved, Problem, QuantisedStore, Scales, Selected, Split, Store
+from lanewise.problem import (
+    Compensation,
+    Input,
+    Joined,
+    Moved,
+    Problem,
+    QuantisedStore,
+    Sampled,
+    Scales,
+    Selected,
+    Split,
+    Store,
+)
 from lanewise.problem.batch import Batch
 from lanewise.problem.compensation import summing
 from lanewise.problem.maps import as_map, bounds_of, copying, in_words, joined_pieces, split_pieces, stores_of
@@ -53,6 +65,10 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         from lanewise.kernels.sort.planner import plan_selected
 
         return plan_selected(problem, output, traits, aliases)
+    if isinstance(output, Sampled):
+        from lanewise.kernels.sort.sampling.planner import plan_sampled
+
+        return plan_sampled(problem, output, traits)
     if problem.inputs and isinstance(moved := problem.inputs[0], Moved):
         from lanewise.kernels.moved.planner import plan_moved
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lanewise.api.sampling import sample
 from lanewise.nn.activations import gated
 from lanewise.nn.attention import append_kv, rope
 from lanewise.nn.experts import combine, dispatch, route
@@ -27,6 +28,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "sample",
     "softmax",
 ]
 

@@ -19,7 +19,17 @@ from lanewise.formula import promotion
 from lanewise.formula.promotion import ArgumentType, WeakArray
 from lanewise.formula.tracing import Formula
 from lanewise.problem.inputs import Input, Joined, Moved, Permuted, Scalar, Scales, Term, views_of
-from lanewise.problem.outputs import Compensation, Output, QuantisedStore, Runs, Selected, Split, Store, views_written
+from lanewise.problem.outputs import (
+    Compensation,
+    Output,
+    QuantisedStore,
+    Runs,
+    Sampled,
+    Selected,
+    Split,
+    Store,
+    views_written,
+)
 
 __all__ = [
     "Compensation",
@@ -31,6 +41,7 @@ __all__ = [
     "Problem",
     "QuantisedStore",
     "Runs",
+    "Sampled",
     "Scalar",
     "Scales",
     "Selected",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import Any
 
 from lanewise.core.errors import (
@@ -20,11 +21,12 @@ from lanewise.core.space import Mode, fuse
 from lanewise.core.view import View, strided
 from lanewise.formula.tracing import REDUCTIONS
 from lanewise.formula.typed import ONLY_MOVED
-from lanewise.problem import Problem, Selected, Split, Store, views_of
+from lanewise.problem import Problem, Sampled, Selected, Split, Store, views_of
 from lanewise.problem.parts import of_nothing
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
 MAX_OPERANDS = 256
+SAMPLING_RANGES = {"temperature": inf, "top_k": inf, "top_p": 1, "min_p": 1}  # each from 0
 
 
 def check_operand_count(count: int) -> None:
@@ -36,6 +38,8 @@ def check(problem: Problem) -> None:
     check_operand_count(len(problem.inputs) + len(problem.outputs))
     views = [view for given in problem.inputs for view in views_of(given)]
     for output in problem.outputs:
+        if isinstance(output, Sampled) and problem.is_indexed:
+            raise ArrayError("sample takes no lw.at; call lw.take before it, or lw.put after")
         if isinstance(output, Selected):
             if problem.is_indexed or any(view and view.lookup for view in (output.segments, output.lengths)):
                 raise ArrayError("sorts and topk take no lw.at; call lw.take before them, or lw.put after")
@@ -84,6 +88,9 @@ def _is_move(problem: Problem) -> bool:
 
 def value_checks(problem: Problem) -> list[tuple[View, Callable[[Any], None]]]:
     """For arrays on the host, where it costs no wait: each is called with its view's elements before every launch."""
+    if isinstance(problem.outputs[0], Sampled):
+        options = [(name, each) for name, each in zip(SAMPLING_RANGES, problem.inputs[2:]) if isinstance(each, View)]
+        return [(view, partial(_check_options, name)) for name, view in options if view.size]
     selected, keys = problem.selected, problem.inputs[0] if problem.inputs else None
     if selected is None or not isinstance(keys, View):
         lookups = [view.lookup for view in problem.indexed_inputs + problem.indexed_outputs if view.lookup]
@@ -112,6 +119,18 @@ class IndexCheck:
                 f"index {greatest if greatest >= self.extent else least} is out of range for an extent of "
                 f"{self.extent}; with masked=True, such an index is skipped"
             )
+
+
+def check_range(name: str, least: Any, greatest: Any) -> None:
+    """Of one of sampling's options."""
+    most = SAMPLING_RANGES[name]
+    if not 0 <= least <= greatest <= most:
+        wanted = "at least 0" if most == inf else f"from 0 to {most}"
+        raise ArgumentError(f"{name} must be {wanted}, not {greatest if least >= 0 else least}")
+
+
+def _check_options(name: str, options: Any) -> None:
+    check_range(name, options.min(), options.max())
 
 
 def _check_offsets(length: int, offsets: Any) -> None:

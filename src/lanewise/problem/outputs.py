@@ -74,7 +74,16 @@ class Selected(NamedTuple):
     lengths: View | None = None
 
 
-Output: TypeAlias = Store | QuantisedStore | Split | Selected
+class Sampled(NamedTuple):
+    """A position that is drawn from each row of a matrix of logits, the first input. It is the only output.
+
+    The other inputs are the seeds, temperature, top-k, top-p and min-p. They and the view have one column.
+    """
+
+    view: View
+
+
+Output: TypeAlias = Store | QuantisedStore | Split | Selected | Sampled
 
 
 def views_written(output: Output) -> list[View]:

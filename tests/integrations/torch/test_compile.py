@@ -178,7 +178,7 @@ def test_the_operators_pass_opcheck(place):
     with Recorder() as recorder:
         maps(x), sorts(x), lw.eltwise_backward("tanh", x, dst=x)
         lw.dequantize(lw.quantize(x.detach(), "int8_row"))
-        lw.sort_and_group(x[0].int(), num_groups=2)
+        lw.sort_and_group(x[0].int(), num_groups=2), lw.nn.sample(x, order, top_k=2)
         operators.call(lw.reorder, (x.detach(),), {"out": torch.empty_like(x)})
         for function in (lw.sum, lw.mean, lw.min, lw.max, lw.argmin, lw.argmax, lw.cumsum):
             function(x, 1)

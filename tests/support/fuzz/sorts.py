@@ -3,7 +3,9 @@
 import numpy as np
 
 import lanewise as lw
+from support import sampling
 from support.fuzz.trial import name_of
+from support.layouts import NUMPY_TYPES
 from support.sorting import (
     DISTRIBUTIONS,
     INTEGERS,
@@ -102,4 +104,26 @@ def group(trial):
     assert np.array_equal(indices, order) if keywords["indices"] else indices is None
 
 
-OPERATIONS = [sort, segments, topk, group]
+def sample(trial):
+    rows = trial.between(0, 12)
+    logits = trial.random.standard_normal((rows, trial.between(1, trial.most // 8))) * trial.pick((0, 1, 3, 50))
+    logits = np.round(logits) if trial.chance(0.3) else logits
+    logits[trial.random.random(logits.shape) < trial.pick((0, 0, 0.5, 0.999))] = trial.pick((np.nan, -np.inf))
+    logits = logits.astype(NUMPY_TYPES[trial.pick(("f32", "f32", "bf16", "f16", "f64"))])
+    seeds = trial.random.integers(-(2**63), 2**63, rows).astype(trial.pick((np.int64, np.int32)))
+    drawn = {
+        "temperature": trial.random.choice(np.float32([0, 0.3, 1, 4]), rows + 1),
+        "top_k": np.array([trial.between(0, logits.shape[1] + 1) for _ in range(rows + 1)]),
+        "top_p": trial.random.uniform(0, 1.2, rows + 1).clip(max=1).astype(np.float32),
+        "min_p": trial.random.uniform(-0.5, 1, rows + 1).clip(min=0).astype(np.float32) ** 4,
+    }
+    options = {
+        name: each[1:] if trial.chance(0.5) else each[0].item() for name, each in drawn.items() if trial.chance(0.6)
+    }
+    given = {name: trial.input(each, blocked=False) if np.ndim(each) else each for name, each in options.items()}
+    expected = np.array(sampling.tokens(logits, seeds, **options), np.int64)
+    arrays = trial.input(logits), trial.input(seeds, blocked=False)
+    assert_same_bits(trial.call(lw.nn.sample, *arrays, **given, out=_outs(trial, expected)), expected)
+
+
+OPERATIONS = [sort, segments, topk, group, sample]

@@ -9,7 +9,7 @@ from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.dask import maps, moved, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
-from lanewise.problem import Permuted, Scales, Selected, Split
+from lanewise.problem import Permuted, Sampled, Scales, Selected, Split
 from lanewise.runtime.operands import readable_arguments
 
 _OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
@@ -35,6 +35,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not hasattr(function, "_unbind") and "equal_groups" in signature(function).parameters:
         kwargs["equal_groups"] = True  # the whole has passed the check, which a chunk's extents might not
     output = problem.outputs[0]
+    if isinstance(output, Sampled):
+        raise ArgumentError("sample takes no Dask arrays; use map_blocks on chunks that hold whole rows")
     if isinstance(output, Selected):
         if output.segments or output.runs:
             raise ArgumentError(

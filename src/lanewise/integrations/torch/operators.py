@@ -31,8 +31,8 @@ from lanewise.integrations.torch.outline import outline, unset_results
 from lanewise.runtime.call import run
 
 FUSED, FOREACH = "fused", "foreach"
-PUT = "put"
-NAMES = [FUSED, FOREACH, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
+PUT, SAMPLE = "put", "sample"
+NAMES = [FUSED, FOREACH, SAMPLE, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Tensors = Sequence[torch.Tensor]
@@ -82,7 +82,7 @@ def as_lists(results: Any) -> Any:
 def function_named(name: str, formula: Any) -> Any:
     if name == FOREACH:
         return fused_from(formula).foreach
-    return fused_from(formula) if name == FUSED else getattr(lanewise, name)
+    return fused_from(formula) if name == FUSED else getattr(lanewise.nn if name == SAMPLE else lanewise, name)
 
 
 @lru_cache(maxsize=4096)

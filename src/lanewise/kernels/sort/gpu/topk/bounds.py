@@ -5,9 +5,10 @@ A bound is found a digit at a time from the top, with a counter a thread, and on
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from math import sqrt
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan
@@ -15,7 +16,7 @@ from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import F32, U32
 from lanewise.ir import Value
 from lanewise.kernels.sort.gpu.sweeps import increment
-from lanewise.kernels.sort.gpu.topk.items import Item, Items, Order, Stored
+from lanewise.kernels.sort.gpu.topk.items import Found, Item, Items, Order, Stored
 
 SAMPLE_RUN = 8  # neighbours that are sampled together, since memory delivers them together
 SAMPLE_DEPTH = 4
@@ -30,6 +31,18 @@ def most_within_guess(count: int, wanted: int, samples: int) -> float:
     expected = wanted * samples / count
     rank = (expected + DEVIATIONS * sqrt(expected) + SAMPLE_RUN + 1) * (1 + 1 / SLACK)
     return (rank + DEVIATIONS * sqrt(rank)) * count / samples
+
+
+class Countable(Protocol):
+    """`stop - start` items, which the block can go through again and again."""
+
+    @property
+    def start(self) -> Value: ...
+
+    @property
+    def stop(self) -> Value: ...
+
+    def batches(self, threads: int, depth: int) -> Iterator[Found]: ...
 
 
 class _Place(NamedTuple):
@@ -64,7 +77,7 @@ class BoundFinder:
             bound.set(self.find(replace(pool, stop=samples), rank, rank + rank // SLACK))
         return Item(*bound.get())
 
-    def find(self, items: Items, wanted: Value, most: Value, depth: int = 2) -> Item:
+    def find(self, items: Countable, wanted: Value, most: Value, depth: int = 2) -> Item:
         """A bound with `wanted` to `most` of the items within it. Digits that are left open are all ones.
 
         The key's digits come first, and then those of the position among the items that tie with it.
@@ -106,7 +119,7 @@ class BoundFinder:
             for slot, item in zip(slots, drawn):
                 pool.put(slot, item, slot < samples)
 
-    def _count_digits(self, items: Items, place: _Place, depth: int) -> None:
+    def _count_digits(self, items: Countable, place: _Place, depth: int) -> None:
         ir.store(self.counters, ir.thread_index(), ir.constant(0, U32))
         ir.barrier()
         for found in items.batches(self.threads, depth):
