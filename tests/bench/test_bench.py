@@ -19,6 +19,7 @@ from lanewise.bench.workloads import is_chosen, listed
 BENCH = Bench("cpu", batch_seconds=0)
 QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "G2", "K3", "D-K3-five", "H5", "H6", "H11", "Z9", "W"]
 QUICK += ["T1ac", "T3b", "T4", "M1a", "M3b", "M5c", "M6c"]
+QUICK += ["I2", "I4bc", "I5b"]
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def tiny_jobs():
     ]
     return [
         pytest.param(job, id=job.id, marks=[] if is_chosen(job.id, QUICK) else [pytest.mark.large])
-        for job in [*jobs, *drawn.sweep("gpu", 0, 18, is_tiny=True)]
+        for job in [*jobs, *drawn.sweep("gpu", 0, 20, is_tiny=True)]
     ]
 
 

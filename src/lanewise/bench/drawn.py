@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import lanewise as lw
-from lanewise.bench import cases
+from lanewise.bench import cases, drawn_indexed
 from lanewise.bench.cases import Shape
 from lanewise.bench.peers import Peer
 from lanewise.bench.workload import Call, Case, Input, Job, Kind, Target
@@ -211,6 +211,10 @@ def _scan(random: Random, size: int) -> Drawn:
     return f"cumsum over {axis}", reductions.scan(_shape(random, rank, _elements(size, dtype)), axis, dtype)
 
 
+def _indexed(random: Random, size: int) -> Drawn:
+    return drawn_indexed.draw(random, lambda rank, dtype: _shape(random, rank, _elements(size, dtype)))
+
+
 _DENSE = "sweep of dense maps"
 _DRAWS: list[tuple[str, Callable[[Random, int], Drawn]]] = [
     *[(_DENSE, _permutation)] * 4,
@@ -218,6 +222,7 @@ _DRAWS: list[tuple[str, Callable[[Random, int], Drawn]]] = [
     *[("sweep of views", _view), ("sweep of sorts", _order)] * 2,
     *[("sweep of reductions", draw) for draw in (_reduction, _reduction, _softmax)],
     ("sweep of scans", _scan),
+    *[("sweep of gathers and scatters", _indexed)] * 2,
 ]
 
 
