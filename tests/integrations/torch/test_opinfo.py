@@ -9,6 +9,7 @@ import operator
 import re
 from functools import cache, partial, reduce
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -288,6 +289,31 @@ def dropout(x, p=0.5, training=True):
     return fused(lambda x, p: m.where(m.uniform(5) < p, 0, x))(x, float(p * training))
 
 
+def index_select(take):
+    return lambda x, dim, index: take(x, index.reshape(-1), dim) if x.ndim else NotImplemented
+
+
+def gather(x, dim, index):
+    """torch reads a corner of `x` where the indices are smaller than it."""
+    if not x.ndim or x.ndim != index.ndim:
+        return NotImplemented
+    corner = [slice(None) if axis == dim % x.ndim else slice(extent) for axis, extent in enumerate(index.shape)]
+    return lw.take_along_axis(x[tuple(corner)], index, dim)
+
+
+def take_along_dim(x, index, dim=None):
+    return lw.take(x, index.reshape(-1), None) if dim is None else lw.take_along_axis(x, index, dim)
+
+
+def putting(reduce):
+    def call(x, dim, index, values, _=None, alpha=1, include_self=True):
+        if not x.ndim or not include_self:
+            return NotImplemented
+        return lw.put(x.clone(), index.reshape(-1), values * alpha, dim, reduce=reduce)
+
+    return call
+
+
 F = "nn.functional."
 REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min", "argmax": "argmax", "argmin": "argmin"}
 TWINS = [
@@ -358,6 +384,11 @@ TWINS = [
     *[Twin(theirs, reduction(getattr(lw, ours))) for theirs, ours in REDUCTIONS.items()],
     *[Twin(name, reduction(in_formula(name)), label="math") for name in ("argmax", "logsumexp")],
     Twin("cumsum", cumsum(lw.cumsum)),
+    Twin("index_select", index_select(lw.take)),
+    Twin("index_select", index_select(lambda *given: lw.reorder(lw.at(*given))), label="at"),
+    Twin("take", lambda x, index: lw.take(x, index, None) if x.ndim else NotImplemented),
+    Twin("gather", gather),
+    Twin("take_along_dim", take_along_dim),
     Twin("tril", lower_triangle, label="index"),
     Twin("bfloat16", to_bfloat16, label="cast"),
     Twin(F + "dropout", dropout, label="uniform"),
@@ -465,6 +496,46 @@ def test_a_twin_agrees_on_all_of_torchs_samples(twin, dtype):
         pytest.skip("torch does not take this type")
     torch.manual_seed(0)
     check_all(twin, info, itertools.chain(info.sample_inputs("cpu", dtype), edge_samples(info, dtype)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reduce"),
+    {
+        "index_copy": None,
+        "index_fill": None,
+        "index_add": "sum",
+        "index_reduce.amax": "max",
+        "index_reduce.amin": "min",
+    }.items(),
+)
+@pytest.mark.filterwarnings("ignore:index_reduce.. is in beta")
+@torch.no_grad()
+def test_put_agrees_on_torchs_samples(name, reduce):
+    """It writes in place, and so has no gradient."""
+    info = operator_info(name)
+    torch.manual_seed(0)
+    samples = [sample for dtype in QUICK_TYPES[:3] for sample in info.sample_inputs("cpu", dtype)]
+    check_all(Twin(name, putting(reduce)), info, samples)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    {"exp": m.exp, "maximum": m.maximum, "max": lambda x: m.max(x, None)}.items(),
+)
+def test_foreach_agrees_on_torchs_samples(name, function):
+    module, kernel = torch_module("common_methods_invocations"), lw.fuse(function)
+    kinds = [getattr(module, f"foreach_{kind}_op_db") for kind in ("unary", "binary", "reduce")]
+    info = next(each for kind in kinds for each in kind if each.name == f"_foreach_{name}")
+
+    def call(*args):
+        if any(isinstance(each, complex) for arg in args for each in (arg if isinstance(arg, list) else [arg])):
+            return NotImplemented
+        results = kernel.foreach(*args)
+        return [result.reshape(()) for result in results] if name == "max" else results
+
+    torch.manual_seed(0)
+    info = SimpleNamespace(op=info.method_variant, supports_autograd=True, samples=info.sample_inputs)
+    check_all(Twin(name, call), info, info.samples("cpu", torch.float32, num_input_tensors=[5], noncontiguous=True))
 
 
 def test_the_manual_lists_the_differences_that_are_allowed():
