@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.ctypeslib import as_ctypes_type
 
 from lanewise.arrays.numpy_arrays import array_at
@@ -28,7 +29,9 @@ class ValueCheck:
         self._extent = check.extent if isinstance(check, IndexCheck) and view.strides == (1,) else 0
         self._is_few = self._extent > 0 and view.size <= _FEW_INDICES
         self._is_many = self._extent > 0 and view.size >= _MANY_INDICES
-        self._array_type: Any = self._is_few and as_ctypes_type(to_numpy(view.dtype)) * view.size
+        self._array_type: Any = self._extent and as_ctypes_type(to_numpy(view.dtype)) * view.size
+        # Read as unsigned, a negative index is beyond the type's greatest, so one pass accepts all that have none.
+        self._unsigned, self._bound = to_numpy(view.dtype.raw), min(self._extent, view.dtype.limits[1] + 1)
         self._strays = ctypes.c_uint32()  # only ever raised, since other threads may be making the same call
 
     @cached_property
@@ -47,6 +50,10 @@ class ValueCheck:
             before = self._strays.value
             self._count_strays([address, ctypes.addressof(self._strays)], (), None)
             if self._strays.value == before:
+                return
+        elif self._extent:
+            indices = np.frombuffer(self._array_type.from_address(address), self._unsigned)
+            if indices.item(indices.argmax()) < self._bound:
                 return
         view = self._view
         self._check(array_at(address, to_numpy(view.dtype), view.shape, view.strides))
