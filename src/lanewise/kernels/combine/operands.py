@@ -13,7 +13,8 @@ from lanewise.blocks.addresses import strided_offset
 from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, Operator
 from lanewise.blocks.cursors import Access, Cursor, each_vector, read_parameters
 from lanewise.blocks.rows import RowReader
-from lanewise.core.dtypes import POINTER, S32, S64, U32, U64, DType
+from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, U64, DType
+from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.formula.typed import TypedFormula
 from lanewise.ir import Value
 from lanewise.kernels.accumulation import Elements, accumulated_steps, read_numbers
@@ -78,17 +79,29 @@ class Signature(NamedTuple):
         return ir.load(ir.parameter("keys", POINTER), position, self.keys.dtype, mask=mask).to(self.reader.dtype)
 
     def place(self, key: Value, column: Value) -> Cursor:
-        return Cursor(self.target, self.reader.digits(column), _offset(key, "key", self.key_digits), True)
+        return Cursor(self.target, self.reader.digits(column), self._key_offset(key), True)
 
     def terms(self, entry: Value, column: Value, width: int, mask: Value | None = None) -> list[Value]:
         """Of an entry, by its row-major number."""
 
         def load(number: int) -> Value:
             assert self.values
-            offset = _offset(entry, "entry", self.entry_digits)
-            return Cursor(self.values, self.reader.digits(column), offset, True).load(width, mask)
+            return Cursor(self.values, self.reader.digits(column), self._entry_offset(entry), True).load(width, mask)
 
         return Elements(self.typed, width, load).terms()
+
+    def prefetch(self, key: Value, entry: Value, column: Value, width: int) -> None:
+        for access, offset in (self.target, self._key_offset(key)), (self.values, self._entry_offset(entry)):
+            if access and access.pattern != "repeated":
+                start = Cursor(access, self.reader.digits(column), offset, True).pointer()
+                for byte in range(0, width * access.dtype.bytes, CPU_LINE_BYTES):
+                    ir.prefetch(ir.advance(start, byte, U8))
+
+    def _key_offset(self, key: Value) -> Value:
+        return _offset(key, "key", self.key_digits)
+
+    def _entry_offset(self, entry: Value) -> Value:
+        return _offset(entry, "entry", self.entry_digits)
 
     def result(self, held: Value, totals: list[Value]) -> Value:
         return Elements(self.typed, totals[0].width, lambda number: held).results(totals)[0]

@@ -36,6 +36,7 @@ PART = 1 << PART_BITS
 THREADS = 256
 AT_ONCE = 4  # entries whose loads a GPU's thread has in flight
 _TASK_ELEMENTS = 1 << 15
+_AHEAD_ELEMENTS, _MOST_AHEAD = 1024, 16  # how far a CPU prefetches, and in how many rows at most
 
 # The terms at each of some positions, where its mask holds.
 _Loader: TypeAlias = Callable[[Sequence[Value], Sequence[Value | None]], list[list[Value]]]
@@ -99,8 +100,12 @@ class CombineSegments:
         def whole_segment(column: Value, width: int) -> list[Value]:
             return _Segment(signature, key, first, column, width).take_all()
 
+        def alone(column: Value, width: int) -> list[Value]:
+            _prefetch(signature, first, column, width)
+            return signature.terms(entry, column, width)
+
         with ir.when(is_owner & ~has_others):
-            each_column(partial(write, partial(signature.terms, entry)))
+            each_column(partial(write, alone))
         with ir.when(is_owner & has_others):
             each_column(partial(write, whole_segment))
 
@@ -113,6 +118,13 @@ def _has_key(signature: Signature, key: Value, position: Value, stop: Value | No
 
 def _entry_at(signature: Signature, position: Value, mask: Value | None = None) -> Value:
     return ir.load(ir.parameter("order", POINTER), position, signature.order_type, mask=mask).to(position.dtype)
+
+
+def _prefetch(signature: Signature, position: Value, column: Value, width: int) -> None:
+    """On a CPU, the same columns of a later position's rows, which lie anywhere."""
+    if ir.traits().kind == "cpu":
+        later = ir.minimum(position + ir.parameter("ahead", position.dtype), ir.parameter("length", position.dtype) - 1)
+        signature.prefetch(signature.sorted_key(later), _entry_at(signature, later), column, width)
 
 
 class _Segment:
@@ -137,6 +149,7 @@ class _Segment:
     def take_values(self, stop: Value) -> None:
         def load(positions: Sequence[Value], masks: Sequence[Value | None]) -> list[list[Value]]:
             signature = self._signature
+            _prefetch(signature, positions[0], self._column, self._width)
             entries = [_entry_at(signature, position, mask) for position, mask in zip(positions, masks)]
             return [signature.terms(entry, self._column, self._width, mask) for entry, mask in zip(entries, masks)]
 
@@ -197,6 +210,7 @@ def plan_segments(
     *starts, rows = accumulate(sizes[1:], initial=0)
     vectors, shared = columns.count // signature.width, dict(shared)
     shared.update(level_starts=starts, top_level_bits=(len(starts) * PART_BITS,))
+    shared.update(ahead=(min(ceil_divide(_AHEAD_ELEMENTS, columns.count), _MOST_AHEAD),))
     shared.update(vectors=ir.pack_radices([vectors], signature.reader.dtype))
     for number, dtype in enumerate(partial_types(signature, traits)):
         partials = temporaries.array(dtype, [rows, columns.count], "room for the partials of repeated indices")
