@@ -10,6 +10,7 @@ from support.quantization import assert_quantized, sample
 from support.schedules import Guarded, placed
 
 import lanewise as lw
+from lanewise.kernels.indexed import fanning
 from lanewise.runtime import call, prepared
 
 INDEX_TYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
@@ -450,3 +451,49 @@ def test_a_captured_graph_reads_new_indices_and_offsets_past_two_to_the_31():
     values += 1
     graph.replay()
     assert (x[-1] == 8).all() and (out[0] == 8).all() and (out[1] == 0).all() and not x[2:-1, ::512].any()
+
+
+@pytest.mark.parametrize("width", [64, 67])
+@pytest.mark.parametrize("format", [None, "fp8_1x128"])
+def test_values_are_made_once_for_all_their_places(quick_device, monkeypatch, format, width):
+    monkeypatch.setattr(fanning, "_LEAST_ELEMENTS", 1)
+    x, places = whole((150, 1, 4 * width)), np.random.default_rng(0).permutation(460)[:450].reshape(150, 3) - 5
+    expected = np.zeros((440, 4 * width), np.float32)
+    tokens, slots = np.nonzero((places >= 0) & (places < 440))
+    expected[places[tokens, slots]] = x[tokens, 0]
+    if format:
+        rows, wanted = lw.quantize(expected * 0, format), lw.quantize(expected, format)
+        out = lw.Quantized(lw.at(rows.data, places, masked=True), lw.at(rows.scales, places, masked=True), format)
+        plan, pairs = lw.plan(lw.quantize, x, format, out=out), [(rows.data, wanted.data), (rows.scales, wanted.scales)]
+    else:
+        target = guarded(expected * 0)
+        plan, pairs = lw.plan(lw.put, target.array, places, x, masked=True), [(target.array, expected)]
+    plan()
+    assert f"150 x {4 * width} in tiles" in str(plan)
+    for found, right in pairs:
+        assert_array_equal(found.astype(np.float32), right.astype(np.float32))
+
+
+def test_values_that_depend_on_their_place_are_made_for_each(quick_device, monkeypatch):
+    monkeypatch.setattr(fanning, "_LEAST_ELEMENTS", 1)
+    x, places, rows = whole((151, 1, 64)), np.arange(453).reshape(151, 3), np.zeros((453, 64), np.float32)
+    weights = whole((151, 3, 1), seed=1)
+    lw.binary("mul", x, weights, out=lw.at(rows, places))
+    assert_array_equal(rows.reshape(151, 3, 64), x * weights)
+    lw.fuse(lambda x: x + lw.math.index(1))(np.broadcast_to(x, (151, 3, 64)), out=lw.at(rows, places))
+    assert_array_equal(rows.reshape(151, 3, 64), x + np.arange(3)[:, None])
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 13, 32, 33, 100, 256])
+def test_short_items_with_indices_that_name_nothing(unchecked, width):
+    """Runs of plain indices lie between the others, since a CPU tests several at once."""
+    x, indices = whole((2, 50, width), np.int8), np.random.default_rng(0).integers(0, 50, 77)
+    indices[[3, 30, 31, 76]] = -50, 50, -51, -1
+    is_named = (indices >= -50) & (indices < 50)
+    found, target = guarded(np.zeros((2, 77, width), np.int8)), guarded(x)
+    with lw.use("cpu"):
+        lw.take(x, indices, 1, out=found.array)
+        lw.put(target.array, indices, whole((2, 77, width), np.int8, 1), 1)
+    assert_array_equal(found.checked(), np.where(is_named[:, None], x[:, indices * is_named], -128))
+    x[:, indices[is_named]] = whole((2, 77, width), np.int8, 1)[:, is_named]
+    assert_array_equal(target.checked(), x)

@@ -14,10 +14,12 @@ from lanewise.core.view import View
 from lanewise.formula.tracing import SCANS
 from lanewise.ir import Schedule
 from lanewise.kernels.indexed.duplicates import capacity_for, launch_last_occurrences
+from lanewise.kernels.indexed.fanning import fanned_out
 from lanewise.kernels.indexed.merging import with_merged_rows
+from lanewise.kernels.indexed.short_moves import launch_short_moves
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem import Joined, Output, Problem, QuantisedStore, Scalar, Split, Store, Typing, views_written
-from lanewise.problem.maps import as_bits, copying, stores_of, with_views
+from lanewise.problem.maps import as_bits, copying, stores_of, terms_of, with_views
 
 Router: TypeAlias = Callable[[Problem, Traits], Schedule]
 
@@ -63,10 +65,18 @@ def plan_indexed(problem: Problem, traits: Traits) -> Schedule:
     """Of a problem that is ready, and whose inputs and outputs are plain."""
     from lanewise.kernels.rows.planner import plan_rows
 
+    def plan_move(move: Problem) -> Schedule:
+        views = [*terms_of(move)[0], *[store.view for store in stores_of(move)]]
+        launch = launch_short_moves(*views) if traits.kind == "cpu" and len(views) == 2 else None
+        return Schedule((launch,)) if launch else plan_rows(with_merged_rows(move), traits)
+
     if 0 in problem.shape:
         return plan_rows(problem, traits)
-    problems = _in_bits(problem) if _is_move(problem) else [problem]
-    return Schedule.chain([plan_rows(with_merged_rows(each), traits) for each in problems])
+    if traits.kind == "gpu" or not any(view.lookup and view.lookup.may_repeat for view in problem.indexed_outputs):
+        problem = fanned_out(problem)
+    if _is_move(problem):
+        return Schedule.chain(list(map(plan_move, _in_bits(problem))))
+    return plan_rows(with_merged_rows(problem), traits)
 
 
 def _has_other_shape(output: Output, problem: Problem) -> bool:

@@ -204,6 +204,7 @@ class Body:
             steps = [write.step for write in spec.writes] + [write.step for write in reduced_writes]
             steps += [write.tensor_scale.step for write in spec.writes if write.tensor_scale]
             needs = [index for each in scales.values() for index in each.needs]
+            tile.load_row_indices()
             evaluation = TileEvaluation(tile, self._reducers, steps=steps, terms_of=self._running, results_of=needs)
             if spec.kept is None:
                 prefetch(tile, self._tiles)

@@ -24,7 +24,7 @@ from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.invariance import depends_on_order, has_totals_beside_rows
 from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
-from lanewise.kernels.rows.lookups import indices_by_column, pair_of, with_indices
+from lanewise.kernels.rows.lookups import gathers_by_panels, indices_by_column, pair_of, with_indices
 from lanewise.kernels.rows.spec import (
     Access,
     GivenScale,
@@ -142,7 +142,8 @@ class Candidate:
             if min(pair[mode] or self._extents[mode], self._extents[mode]) > self._shape.held[mode]
         }
         # The mode along which tiles are counted first, and the span of the groups that lie along it.
-        self._mode, self._span = next(iter(self.looped.values()), (atomic.mode if atomic else 1, 1))
+        first_mode = 0 if gathers_by_panels(problem, matrices, traits) else 1
+        self._mode, self._span = next(iter(self.looped.values()), (atomic.mode if atomic else first_mode, 1))
         self._reduces_tensor = any(statistic.is_of_tensor for statistic, _ in problem.reduced)
         self.has_conflict = len(set(self.looped.values())) + self._reduces_tensor > 1  # no one loop serves them all
         self.split_bytes: dict[int, View] = {}  # the entries of each result that needs them, by its column

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from lanewise.core.space import Mode
+from lanewise.core.traits import Traits
 from lanewise.core.view import COORDINATE, View
-from lanewise.kernels.rows.subproblem import Subproblem
+from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
 
 def indices_by_column(problem: Subproblem, first_table: int) -> Iterator[tuple[int, View, View]]:
@@ -35,6 +36,23 @@ def pair_of(problem: Subproblem, column: int, columns: Mode) -> tuple[int, int] 
         if not view.lookup and views[other] == view._replace(offset=view.offset - 1):
             return other, column
     return None
+
+
+def gathers_by_panels(problem: Subproblem, matrices: Matrices, traits: Traits) -> bool:
+    """Whether tiles are best counted down the rows, since those repeat the rows of an array that L2 does not hold.
+
+    It does hold a tile's width of them, so the array is then read from memory once.
+    """
+    if traits.kind == "cpu" or problem.computation.formula.has_statistics:
+        return False
+    rows, columns, *_ = matrices.modes
+    return any(
+        view.lookup
+        and columns.strides[column] == 1
+        and 2 * view.lookup.extent <= rows.extent
+        and view.dtype.byte_count(view.lookup.extent * columns.extent) > traits.cache_bytes // 4
+        for column, view in enumerate(problem.inputs)
+    )
 
 
 def with_indices(problem: Subproblem) -> Subproblem:

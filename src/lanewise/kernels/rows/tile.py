@@ -250,6 +250,13 @@ class Tile:
             self._indices[indices.view, row, column] = given
         return given
 
+    def load_row_indices(self) -> None:
+        """Ahead of the stores that need them: no load can pass a store, so each would else be waited for in turn."""
+        for indexed in self.spec.indexed:
+            if not indexed.varies[1] and all(indexed.view != access.view for _, access in self.spec.reads):
+                for row in self.rows:
+                    self._given_indices(indexed, row, self.columns[0])
+
     def read_statistic(self, access: Access, spans: tuple[int, int]) -> Fragment:
         """Whole columns have one value for all of a thread's rows."""
         rows = 1 if spans[0] == WHOLE and access.pattern != "rows" else self.spec.shape.rows
