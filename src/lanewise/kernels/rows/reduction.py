@@ -25,7 +25,7 @@ from lanewise.blocks.collectives import (
     cluster_reduce,
     warp_reduce,
 )
-from lanewise.core.dtypes import BF16, F16, F32, S16, SIGNED, DType
+from lanewise.core.dtypes import BF16, F16, F32, S16, SIGNED, U16, DType
 from lanewise.core.integers import ceil_power_of_two
 from lanewise.ir import Value
 from lanewise.ir.conversion import to_float
@@ -49,13 +49,23 @@ def _larger_magnitude(a: Value, b: Value) -> Value:
     return ir.maximum(a, b)
 
 
-def _magnitude(value: Value, sign: int) -> Value:
-    """Of a float, or of the bits of a 16-bit one. With a sign, values of the other sign count as 0."""
-    if value.dtype.is_float:
-        return abs(maximum(value if sign > 0 else -value, 0.0) if sign else value)
+def _compared(value: Value, sign: int) -> Value:
+    """What an amax takes the maximum of, for a float or for the bits of a 16-bit one."""
     if not sign:
-        return value & 0x7FFF
-    return ir.maximum((value if sign > 0 else value ^ 0x8000).bits_as(S16), 0).bits_as(value.dtype)
+        return abs(value) if value.dtype.is_float else value & 0x7FFF
+    if not value.dtype.is_float:  # as signed numbers the positive ones' bits are largest, and as unsigned the others'
+        return value.bits_as(S16) if sign > 0 else value
+    value = value if sign > 0 else -value
+    return value if ir.traits().fast_functions else abs(maximum(value, 0.0))  # see `_larger_magnitude`
+
+
+def _magnitude(largest: Value, sign: int) -> Value:
+    """From the maximum of what `_compared` gives. Values of the other sign count as 0."""
+    if not sign:
+        return largest
+    if largest.dtype.is_float:
+        return abs(maximum(largest, 0.0))
+    return ir.maximum(largest, 0).bits_as(U16) if sign > 0 else ir.maximum(largest, 0x8000) & 0x7FFF
 
 
 OPERATORS: dict[Kind, Operator] = {
@@ -125,7 +135,7 @@ class Reducer:
     def within_thread(self, tile: Tile, cells: Fragment, stored: DType | None = None) -> Value:
         """The leaders' results, end to end. The cells hold the terms, or their bits in the type `stored`."""
         if self.reduction.kind == "amax":
-            cells = {cell: _magnitude(value, self.reduction.sign) for cell, value in cells.items()}
+            cells = {cell: _compared(value, self.reduction.sign) for cell, value in cells.items()}
         cells = LazyFragment(cells, lambda value: ir.fit(value, value.dtype, self._shape.width))
         if ir.traits().kind == "gpu" and self._is_narrowed:
             # A vector at a time: with all at once, RMSNorm on odd rows needed 92 registers, not 69.
@@ -136,6 +146,7 @@ class Reducer:
             own = self._combine_cells(tile, narrowed)
         else:
             own = self._within_edge(tile, dict(cells), partial(self._combine_cells, tile))
+        own = _magnitude(own, self.reduction.sign)
         return to_float(own, stored, self.reduction.dtype) if stored else own
 
     def _within_edge(self, tile: Tile, cells: Fragment, reduce: Callable[[Fragment], Value]) -> Value:

@@ -199,13 +199,16 @@ def as_matrices(problem: Subproblem, reduced: Sequence[int], strides: Sequence[S
     free = list(
         fuse(sorted([mode for axis, mode in enumerate(modes) if axis not in reduced and mode.extent > 1], key=pace))
     )
+    # A value for each matrix has no run worth following. With rows across 8 matrices, NVFP4 took 1.5 times as long.
+    indices = [view.lookup.indices for view in views if view.lookup]
+    running = [at for at, view in enumerate(views) if view in indices or any(strides_of(view)[-2:])]
     chosen: list[tuple[Mode, int | None]] = [(modes[axis], axis) for axis in reduced]
     while len(chosen) < 2:
         # The leader's own run comes first, then one that another array has, and then the longest.
         fastest = min([mode for mode, _ in chosen] + free, key=pace, default=None)
         mode = max(
             free,
-            key=lambda mode: (mode is fastest, 1 in mode.strides[: len(views)], mode.extent),
+            key=lambda mode: (mode is fastest, any(mode.strides[at] == 1 for at in running), mode.extent),
             default=Mode(1, (0,) * len(strides)),
         )
         free = [other for other in free if other is not mode]
