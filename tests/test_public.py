@@ -42,6 +42,12 @@ PARAMETERS = {
     "sort_pairs": "keys values axis * descending offsets out",
     "topk": "x k axis * largest sorted lengths index_dtype out",
     "sort_and_group": "keys * shift num_groups indices",
+    **dict.fromkeys(("median", "nanmedian"), "x axis * keepdims dtype out"),
+    **dict.fromkeys(("quantile", "nanquantile"), "x q axis * method keepdims dtype out"),
+    "searchsorted": "sorted_values values side * index_dtype out",
+    "lexsort": "keys axis * index_dtype out",
+    "compress": "condition x axis * out",
+    "unique": "x * return_index return_inverse return_counts",
     "quantize": "x format * axis scale_layout rule tensor_scale saturate out",
     "dequantize": "q dtype * saturate out",
     "Quantized": "data scales format tensor_scale zero_points",
@@ -116,6 +122,7 @@ def test_the_functions_have_these_parameters():
         (lambda: lw.reorder, ""),
         (lambda: lw.fuse(lambda x: x), "foreach"),
         (lambda: lw.fuse(lambda x: x).foreach, ""),
+        (lambda: lw.topk(X, 1), "values indices count index"),
         (lw.stats, "compiles disk_hits launches count index"),  # a named tuple
     ],
 )

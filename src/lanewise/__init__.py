@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from lanewise import math, post
 from lanewise.api.arithmetic import binary, eltwise, eltwise_backward, where
+from lanewise.api.compacting import compress, unique
 from lanewise.api.fusion import fuse
 from lanewise.api.indexing import at, put, take, take_along_axis
 from lanewise.api.moving import concat, permute, reorder, split, stack
+from lanewise.api.ordering import lexsort, median, nanmedian, nanquantile, quantile, searchsorted
 from lanewise.api.quantization import dequantize, quantize
 from lanewise.api.rearranging import flip, pad, rearrange, repeat, roll
 from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
@@ -64,6 +66,7 @@ __all__ = [
     "argsort",
     "at",
     "binary",
+    "compress",
     "concat",
     "cumsum",
     "dequantize",
@@ -74,21 +77,27 @@ __all__ = [
     "flip",
     "forbid_compiles",
     "fuse",
+    "lexsort",
     "math",
     "max",
     "mean",
+    "median",
     "min",
+    "nanmedian",
+    "nanquantile",
     "nn",
     "pad",
     "permute",
     "plan",
     "post",
     "put",
+    "quantile",
     "quantize",
     "rearrange",
     "reorder",
     "repeat",
     "roll",
+    "searchsorted",
     "set_num_threads",
     "sort",
     "sort_and_group",
@@ -101,6 +110,7 @@ __all__ = [
     "take",
     "take_along_axis",
     "topk",
+    "unique",
     "unpickle",
     "use",
     "warmup",

@@ -18,6 +18,7 @@ from lanewise.bench.workloads import is_chosen, listed
 
 BENCH = Bench("cpu", batch_seconds=0)
 QUICK = ["R", "C", "B", "E", "F", "S1", "A1", "G1", "G2", "K3", "D-K3-five", "H5", "H6", "H11", "Z9", "W"]
+QUICK += ["O1c", "O2c", "O8ac"]
 QUICK += ["T1ac", "T3b", "T4", "M1a", "M3b", "M5c", "M6c"]
 QUICK += ["I2", "I4bc", "I5b"]
 

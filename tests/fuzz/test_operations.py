@@ -9,13 +9,14 @@ from time import monotonic
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from support.fuzz import indexing, maps, movements, quantizing, reductions, sorts
+from support.fuzz import indexing, maps, movements, ordering, quantizing, reductions, sorts
 from support.fuzz.trial import Trial
 
 OPERATIONS = [
     *indexing.OPERATIONS,
     *maps.OPERATIONS,
     *movements.OPERATIONS,
+    *ordering.OPERATIONS,
     *quantizing.OPERATIONS,
     *reductions.OPERATIONS,
     *sorts.OPERATIONS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lanewise.api.dispatch import operation
+from lanewise.arrays.reading import Entries
 from lanewise.core.checks import flag, integer
 from lanewise.ops import sorting
 from lanewise.ops.job import Call
@@ -14,82 +15,108 @@ class _Default(str):
     """A type that the caller did not name, and so yields to the type of `out`."""
 
 
-_INT64: Any = _Default("int64")
+INT64: Any = _Default("int64")
 
 
-def _named(index_dtype: object) -> Any:
-    return None if index_dtype is _INT64 else index_dtype
+def named_type(index_dtype: object) -> Any:
+    return None if index_dtype is INT64 else index_dtype
+
+
+def _axis(axis: int | None) -> int | None:
+    return axis if axis is None else integer(axis, "axis")
+
+
+def _are_arrays(values: Any) -> bool:
+    """Whether a list or a tuple holds arrays, and so does not stand for one itself."""
+    return isinstance(values, (list, tuple)) and any([len(getattr(entry, "shape", ())) for entry in values[:1]])
 
 
 @operation
-def sort(x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, out: Any = None) -> Call:
+def sort(x: Any, axis: int | None = -1, *, descending: bool = False, offsets: Any = None, out: Any = None) -> Call:
     """The elements of `x` in order along an axis.
 
     Values keep their bits. Equal values (the two zeros, NaNs) come in any order among themselves.
 
     Args:
         x: An array of bool, of real numbers of 8 to 64 bits, or of NumPy's datetime64 or timedelta64.
-        axis: The axis to sort along.
+        axis: The axis to sort along, or None to sort all elements as one row.
         descending: Put the largest first, and so NaNs before all else.
         offsets: For a 1-D `x`, n + 1 non-decreasing int32 or int64 positions that cut it into n segments, each of
             which is sorted alone. Elements outside every segment stay where they are.
         out: Where to write. `out=x` sorts in place.
     """
-    return sorting.sort(integer(axis, "axis"), flag(descending, "descending"), x, offsets, out)
+    return sorting.sort(_axis(axis), flag(descending, "descending"), x, offsets, out)
 
 
 @operation
 def argsort(
-    x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
+    x: Any,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    offsets: Any = None,
+    index_dtype: Any = INT64,
+    out: Any = None,
 ) -> Call:
     """The indices that sort `x` along an axis. The order is stable, when descending too.
 
     Takes the arguments of `sort`. With `offsets`, indices count from the array's start. `index_dtype` is any integer
     type that holds the axis's last index.
     """
-    return sorting.argsort(integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype), x, offsets, out)
+    return sorting.argsort(_axis(axis), flag(descending, "descending"), named_type(index_dtype), x, offsets, out)
 
 
 @operation
 def sort_with_indices(
-    x: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, index_dtype: Any = _INT64, out: Any = None
+    x: Any,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    offsets: Any = None,
+    index_dtype: Any = INT64,
+    out: Any = None,
 ) -> Call:
-    """`(values, indices)`: what `argsort` gives, and the elements of `x` at those indices. `out` is a pair."""
+    """The named tuple `(values, indices)`: the sorted elements, and what `argsort` gives. `out` is a pair."""
     return sorting.sort_with_indices(
-        integer(axis, "axis"), flag(descending, "descending"), _named(index_dtype), x, offsets, out
+        _axis(axis), flag(descending, "descending"), named_type(index_dtype), x, offsets, out
     )
 
 
 @operation
 def sort_pairs(
-    keys: Any, values: Any, axis: int = -1, *, descending: bool = False, offsets: Any = None, out: Any = None
+    keys: Any, values: Any, axis: int | None = -1, *, descending: bool = False, offsets: Any = None, out: Any = None
 ) -> Call:
     """`(keys, values)`, both in the stable order of `keys`.
 
-    Takes the arguments of `sort`. `values` has the shape of `keys` and any type of a fixed size. `out` is a pair, and
-    `out=(keys, values)` sorts in place.
+    Takes the arguments of `sort`. `values` has the shape of `keys` and any type of a fixed size. It may be a
+    tuple or a list of such arrays, which come back as a tuple. `out` is a pair, and `out=(keys, values)` sorts in
+    place.
     """
-    return sorting.sort_pairs(integer(axis, "axis"), flag(descending, "descending"), keys, values, offsets, out)
+    if _are_arrays(values):
+        values = Entries(values)
+        if isinstance(out, (list, tuple)) and len(out) == 2 and isinstance(out[1], (list, tuple)):
+            out = out[0], Entries(out[1])
+    return sorting.sort_pairs(_axis(axis), flag(descending, "descending"), keys, values, offsets, out)
 
 
 @operation
 def topk(
     x: Any,
     k: int,
-    axis: int = -1,
+    axis: int | None = -1,
     *,
     largest: bool = True,
     sorted: bool = True,
     lengths: Any = None,
-    index_dtype: Any = _INT64,
+    index_dtype: Any = INT64,
     out: Any = None,
 ) -> Call:
-    """`(values, indices)` of the `k` largest elements along an axis. Of equal elements the lower index wins.
+    """The named tuple `(values, indices)` of the `k` largest along an axis. Of equal elements the lower index wins.
 
     Args:
         x: An array of bool, of real numbers of 8 to 64 bits, or of NumPy's datetime64 or timedelta64.
         k: From 0 to the axis's length.
-        axis: The axis to choose along.
+        axis: The axis to choose along, or None to choose among all elements, counted in row-major order.
         largest: If false, choose the smallest.
         sorted: If false, the chosen elements may come in any order.
         lengths: int32 or int64, of the shape of `x` without `axis`: how many elements of each row count. Slots that a
@@ -99,10 +126,10 @@ def topk(
     """
     return sorting.topk(
         integer(k, "k"),
-        integer(axis, "axis"),
+        _axis(axis),
         flag(largest, "largest"),
         flag(sorted, "sorted"),
-        _named(index_dtype),
+        named_type(index_dtype),
         x,
         lengths,
         out,

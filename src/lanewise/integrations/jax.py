@@ -27,6 +27,7 @@ from lanewise.core.errors import ArgumentError, ArrayError, DeviceError
 from lanewise.core.view import APART, row_major_strides
 from lanewise.ops.formats import Quantized
 from lanewise.ops.job import Operation
+from lanewise.problem.ordering import DATA_DEPENDENT
 from lanewise.runtime.call import prepare
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.operands import readable_operands, replace_arrays
@@ -83,7 +84,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signatures.append((place, read_all(staged, arrays, numbers)))
     prepared = prepare(operation, options, signatures[0][1])
     if prepared.problem.counts_runs and isinstance(arrays[0], jax.core.Tracer):
-        raise ArgumentError("while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data")
+        needed = "while JAX traces it, sort_and_group needs num_groups, since shapes cannot depend on data"
+        raise ArgumentError(DATA_DEPENDENT if prepared.problem.ordered else needed)
     # The text tells apart numbers that are equal, as the two zeros are.
     launch = _launcher(operation, options, tuple(signatures), host_device_name(), tuple(numbers), repr(numbers))
     with enable_x64(True):  # or 64-bit results would get buffers of half the size

@@ -3,6 +3,7 @@
     there is a batch of problems              batch/, or where that declines, each as below
     the output is selected or sampled         sort/
     the input is moved                        moved/, which restates it as problems of plain views
+    the output is ordered                     order/
     a write combines with what was there      combine/
     the formula has a cumulative sum          scan/
     a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
@@ -73,6 +74,10 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         from lanewise.kernels.moved.planner import plan_moved
 
         return plan_moved(problem, moved, traits, plan)
+    if ordered := problem.ordered:
+        from lanewise.kernels.order.planner import plan_ordered
+
+        return plan_ordered(problem, ordered, traits, plan)
     if problem.copies:
         copies = [plan(copying(source, result), traits) for source, result in problem.copies]
         return Schedule.chain([*copies, plan(problem._replace(copies=()), traits)])

@@ -19,6 +19,7 @@ from lanewise.formula import promotion
 from lanewise.formula.promotion import ArgumentType, WeakArray
 from lanewise.formula.tracing import Formula
 from lanewise.problem.inputs import Input, Joined, Moved, Permuted, Scalar, Scales, Term, views_of
+from lanewise.problem.ordering import Marked, Ordered
 from lanewise.problem.outputs import (
     Compensation,
     Output,
@@ -36,6 +37,7 @@ __all__ = [
     "Input",
     "Joined",
     "Moved",
+    "Ordered",
     "Output",
     "Permuted",
     "Problem",
@@ -87,6 +89,10 @@ class Problem(NamedTuple):
         return self.outputs[0] if isinstance(self.outputs[0], Selected) else None
 
     @property
+    def ordered(self) -> Ordered | None:
+        return self.outputs[0] if isinstance(self.outputs[0], Ordered) else None
+
+    @property
     def joined(self) -> Joined | None:
         return self.inputs[0] if self.inputs and isinstance(self.inputs[0], Joined) else None
 
@@ -126,8 +132,9 @@ class Problem(NamedTuple):
 
     @property
     def counts_runs(self) -> bool:
-        """Whether the extent of the last result depends on the data."""
-        return bool(self.selected and self.selected.runs and self.selected.runs.run_count)
+        """Whether the extent of a result depends on the data, which the host then has to wait for."""
+        runs = self.selected and self.selected.runs
+        return isinstance(self.ordered, Marked) or bool(runs and runs.run_count)
 
     @property
     def slots_read(self) -> set[int]:

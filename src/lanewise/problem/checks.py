@@ -22,6 +22,7 @@ from lanewise.core.view import View, strided
 from lanewise.formula.tracing import REDUCTIONS
 from lanewise.formula.typed import ONLY_MOVED
 from lanewise.problem import Problem, Sampled, Selected, Split, Store, views_of
+from lanewise.problem.ordering import Ordered, Quantiles
 from lanewise.problem.parts import of_nothing
 
 # Each array has a pointer and strides among a launch's arguments, of which OpenCL promises only 1 KB.
@@ -43,6 +44,10 @@ def check(problem: Problem) -> None:
         if isinstance(output, Selected):
             if problem.is_indexed or any(view and view.lookup for view in (output.segments, output.lengths)):
                 raise ArrayError("sorts and topk take no lw.at; call lw.take before them, or lw.put after")
+            return
+        if isinstance(output, Ordered):
+            if problem.is_indexed:
+                raise ArrayError("this call takes no lw.at; call lw.take before it, or lw.put after")
             return
         views += output.pieces if isinstance(output, Split) else [output.view]
     if 0 in problem.shape and problem.has_reduced_results:
@@ -92,12 +97,14 @@ def value_checks(problem: Problem) -> list[tuple[View, Callable[[Any], None]]]:
         options = [(name, each) for name, each in zip(SAMPLING_RANGES, problem.inputs[2:]) if isinstance(each, View)]
         return [(view, partial(_check_options, name)) for name, view in options if view.size]
     selected, keys = problem.selected, problem.inputs[0] if problem.inputs else None
+    if isinstance(quantiles := problem.ordered, Quantiles) and isinstance(quantiles.q, View):
+        return [(quantiles.q, check_probabilities)]
     if selected is None or not isinstance(keys, View):
         lookups = [view.lookup for view in problem.indexed_inputs + problem.indexed_outputs if view.lookup]
         unmasked = [lookup for lookup in lookups if lookup.indices.size and not lookup.indexing.masked]
         return [(_each_once(lookup.indices), IndexCheck(lookup.extent)) for lookup in unmasked]
-    length = keys.shape[selected.axis]
-    found = (selected.segments, _check_offsets), (selected.lengths, _check_lengths)
+    length = keys.size if selected.flattens else keys.shape[selected.axis]
+    found = (selected.segments, _check_offsets), (selected.lengths, check_lengths)
     return [(view, partial(check, length)) for view, check in found if view is not None]
 
 
@@ -133,6 +140,12 @@ def _check_options(name: str, options: Any) -> None:
     check_range(name, options.min(), options.max())
 
 
+def check_probabilities(q: Any) -> None:
+    wrong = q[~((q >= 0) & (q <= 1))]
+    if wrong.size:
+        raise ArgumentError(f"q holds {wrong[0]}, but a quantile must be from 0 to 1 (a percentile, divided by 100)")
+
+
 def _check_offsets(length: int, offsets: Any) -> None:
     falls = offsets[1:] < offsets[:-1]
     if falls.any():
@@ -144,7 +157,7 @@ def _check_offsets(length: int, offsets: Any) -> None:
         raise ArgumentError(f"offsets run from {offsets[0]} to {offsets[-1]}, but must lie from 0 to {length}")
 
 
-def _check_lengths(length: int, lengths: Any) -> None:
+def check_lengths(length: int, lengths: Any) -> None:
     least, greatest = (int(lengths.min()), int(lengths.max())) if lengths.size else (0, 0)
     if least < 0 or greatest > length:
         raise ArgumentError(f"lengths run from {least} to {greatest}, but must lie from 0 to the axis's {length}")

@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from lanewise.core.dtypes import C128, F32, S64, U4, U32, U64, DType
 from lanewise.core.promotion import ONEDNN
 from lanewise.core.view import COORDINATE, View, row_major_strides, strided
+from lanewise.formula.shapes import Broadcast, resolve
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.formula.typed import IDENTITY, TypedFormula, compute, typed_formula
 from lanewise.ir import Value
@@ -24,6 +25,7 @@ from lanewise.problem import (
     QuantisedStore,
     Scalar,
     Scales,
+    Selected,
     Split,
     Store,
     Term,
@@ -104,6 +106,23 @@ def _coordinates(problem: Problem) -> list[View]:
 
 def copying(source: View, target: View) -> Problem:
     return Problem(target.shape, IDENTITY, (source,), (Store(target, source.dtype),), Typing(ONEDNN, {}))
+
+
+def selecting(inputs: Sequence[View], selected: Selected) -> Problem:
+    return Problem(inputs[0].shape, passing(len(inputs)), tuple(inputs), (selected,), Typing(ONEDNN, {}))
+
+
+def computing(function: Callable[..., object], inputs: Sequence[View], result: View) -> Problem:
+    """A formula of arrays that all have the result's shape."""
+    traced = trace(function, len(inputs))
+    formula, _ = resolve(traced, Broadcast.of(result.shape, [result.shape] * len(inputs)))
+    return Problem(result.shape, formula, tuple(inputs), (Store(result, result.dtype),), Typing(ONEDNN, {}))
+
+
+@lru_cache(maxsize=256)
+def passing(count: int) -> Formula:
+    """The formula that gives its arguments as they are."""
+    return IDENTITY if count == 1 else trace(lambda *arguments: arguments, count)
 
 
 def with_views(

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from lanewise.core.dtypes import DType
 from lanewise.core.view import View
 from lanewise.problem.inputs import Term
+from lanewise.problem.ordering import Ordered, views_of_ordered
 from lanewise.problem.scaling import Recipe, Table
 
 
@@ -72,6 +73,8 @@ class Selected(NamedTuple):
     is_top: bool = False
     is_sorted: bool = True
     lengths: View | None = None
+    more_values: tuple[View, ...] = ()  # for the inputs after the second
+    flattens: bool = False  # the inputs count as one axis, in row-major order, which is all that the results have
 
 
 class Sampled(NamedTuple):
@@ -83,13 +86,15 @@ class Sampled(NamedTuple):
     view: View
 
 
-Output: TypeAlias = Store | QuantisedStore | Split | Selected | Sampled
+Output: TypeAlias = Store | QuantisedStore | Split | Selected | Sampled | Ordered
 
 
 def views_written(output: Output) -> list[View]:
     if isinstance(output, Selected):
         runs = (output.runs.offsets, output.runs.run_count) if output.runs else ()
-        return [view for view in (output.keys, output.indices, output.values, *runs) if view is not None]
+        return [view for view in (output.keys, output.indices, output.values, *output.more_values, *runs) if view]
+    if isinstance(output, Ordered):
+        return views_of_ordered(output)
     if isinstance(output, QuantisedStore):
         return [output.view, *[table.indexed if table.view.lookup else table.view for table in output.tables]]
     return list(output.pieces) if isinstance(output, Split) else [output.view]

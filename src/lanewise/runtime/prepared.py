@@ -18,7 +18,7 @@ from lanewise.ir import Schedule
 from lanewise.kernels.indexed.pairs import may_alternate
 from lanewise.kernels.plan import plan
 from lanewise.ops.job import Job, Operation, Result
-from lanewise.problem import Sampled, Typing
+from lanewise.problem import Ordered, Sampled, Typing
 from lanewise.problem.batch import Batch
 from lanewise.problem.checks import check, value_checks
 from lanewise.runtime.choice import host_device_name
@@ -81,7 +81,7 @@ class Prepared:
         for out in self._given.values():
             if mark := out.description.library.mark_written:
                 self.marks.setdefault(mark, []).append(out.view.slot)
-        is_checked = self._is_selection or isinstance(self.problem.outputs[0], Sampled)
+        is_checked = self._is_selection or isinstance(self.problem.outputs[0], Sampled | Ordered)
         if not (self.is_host and (is_checked or any([problem.is_indexed for problem in self.problems]))):
             self.value_checks = []
         self.calls = 0  # that took no shortcut

@@ -82,6 +82,15 @@ def lowest_first(op):
     return changed
 
 
+def between_the_middle_two(op):
+    def changed(x, dim=None, keepdim=False):
+        quantile = torch.nanquantile if op is torch.nanmedian else torch.quantile
+        found = quantile(x.double(), 0.5, dim, keepdim)
+        return found.to(x.dtype if x.is_floating_point() else torch.float32)
+
+    return changed
+
+
 def passing_nan(op):
     return lambda x: torch.where(x.isnan(), x.detach(), op(x))
 
@@ -113,6 +122,7 @@ DIFFERENCES = {
     "Float to integer": rounding,
     "Ties in a sort": stable,
     "Ties in `topk`": lowest_first,
+    "`median` of an even number": between_the_middle_two,
     "`hardtanh` of integers, with float bounds": with_fractional_bounds,
     "The slope of `hardsigmoid` in f64": with_exact_sixth,
     "`sign` of NaN": passing_nan,
@@ -242,6 +252,33 @@ def sorting(function):
 
 def topk(x, k, dim=-1, largest=True, sorted=True):
     return lw.topk(x, k, dim, largest=largest) if x.ndim else NotImplemented
+
+
+def quantile(function):
+    def call(x, q, dim=None, keepdim=False, interpolation="linear"):
+        return function(x, q, dim, method=interpolation, keepdims=keepdim)
+
+    return call
+
+
+def median(function):
+    return lambda x, dim=None, keepdim=False: function(x, dim, keepdims=keepdim) if x.numel() else NotImplemented
+
+
+def searchsorted(sorted_values, values, out_int32=False, right=False, side=None, sorter=None):
+    if sorted_values.ndim != 1 or sorter is not None:
+        return NotImplemented
+    side = side or ("right" if right else "left")
+    return lw.searchsorted(sorted_values, values, side, index_dtype="int32" if out_int32 else "int64")
+
+
+def masked_select(x, mask):
+    x, mask = torch.broadcast_tensors(x, mask)
+    return lw.compress(mask.flatten(), x, None)
+
+
+def unique(x, sorted=True, return_inverse=False, return_counts=False, dim=None):
+    return lw.unique(x, return_inverse=return_inverse, return_counts=return_counts) if dim is None else NotImplemented
 
 
 def in_math(names, *differences, prefix=""):
@@ -381,6 +418,13 @@ TWINS = [
     ),
     Twin("argsort", sorting(lw.argsort), stable),
     Twin("topk", topk, lowest_first),
+    Twin("quantile", quantile(lw.quantile)),
+    Twin("nanquantile", quantile(lw.nanquantile)),
+    Twin("median", median(lw.median), between_the_middle_two),
+    Twin("nanmedian", median(lw.nanmedian), between_the_middle_two),
+    Twin("searchsorted", searchsorted),
+    Twin("masked_select", masked_select),
+    Twin("unique", unique),
     *[Twin(theirs, reduction(getattr(lw, ours))) for theirs, ours in REDUCTIONS.items()],
     *[Twin(name, reduction(in_formula(name)), label="math") for name in ("argmax", "logsumexp")],
     Twin("cumsum", cumsum(lw.cumsum)),

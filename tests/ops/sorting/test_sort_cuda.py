@@ -1,4 +1,4 @@
-"""Arrays that live on a GPU: nothing is read back, so calls can be captured and bad bounds are clamped."""
+"""Arrays that live on a GPU: nothing is read back, so calls can be captured and bad bounds show in the results."""
 
 import numpy as np
 import pytest
@@ -48,15 +48,14 @@ def test_wild_offsets_touch_nothing_outside_the_outputs(torch, seed):
     values, indices = torch.full((3, count), 7.0, device="cuda"), torch.full((3, count), 7, device="cuda")
     lw.sort_with_indices(x, offsets=offsets, out=(values[1], indices[1]))
     assert (values[::2] == 7).all() and (indices[::2] == 7).all()
-    if seed == 0:
-        assert torch.equal(indices[1].cpu(), lw.argsort(x.cpu(), offsets=offsets.cpu().clamp(0, count)))
+    assert values[1].isnan().all() and (indices[1] == -(2**63)).all()
 
 
 @pytest.mark.parametrize("length", [200, 50000])
-def test_lengths_are_clamped(torch, length):
+def test_lengths_out_of_range_give_nan(torch, length):
     x, lengths = torch.randn(4, length), torch.tensor([-5, 2**40, length + 1, -(2**63)])
-    found, expected = lw.topk(x.cuda(), 10, lengths=lengths.cuda()), lw.topk(x, 10, lengths=lengths.clamp(0, length))
-    assert all(torch.equal(mine.cpu(), theirs) for mine, theirs in zip(found, expected))
+    values, indices = lw.topk(x.cuda(), 10, lengths=lengths.cuda())
+    assert values.isnan().all() and (indices == -(2**63)).all()
 
 
 def test_run_offsets_stay_on_the_device(torch):

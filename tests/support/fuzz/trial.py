@@ -157,7 +157,7 @@ class Trial:
         """The results as NumPy arrays, once nothing else has changed."""
         given = [*map(self.text, arguments), *(f"{name}={self.text(value)}" for name, value in keywords.items())]
         self.log.append(f"{function.__name__}({', '.join(given)})")
-        if self.chance(0.2) and function is not lw.sort_and_group:
+        if self.chance(0.2) and function not in (lw.sort_and_group, lw.compress, lw.unique):
             run = lw.plan(function, *arguments, **keywords)
         else:
             run = partial(function, *arguments, **keywords)

@@ -7,13 +7,31 @@ from typing import Any
 
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.dask import maps, moved, quantizing, sorting, topk
+from lanewise.integrations.dask import maps, moved, quantiles, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
 from lanewise.problem import Permuted, Sampled, Scales, Selected, Split
+from lanewise.problem.ordering import Kept, Lexical, Marked, Quantiles, Searched
 from lanewise.runtime.operands import readable_arguments
 
 _OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
 _NO_INDICES = "an index may name any chunk, so lw.at, take and put take no Dask arrays; use Dask's own indexing"
+_NO_COMPRESS = "lw.compress takes no Dask arrays; use dask.array.compress, or map_blocks to work within each chunk"
+_REFUSALS: dict[type, str] = {
+    Marked: _NO_COMPRESS,
+    Kept: _NO_COMPRESS,
+    Searched: (
+        "lw.searchsorted takes no Dask arrays; if the sorted values fit in memory, call "
+        "values.map_blocks(lambda chunk: lw.searchsorted(sorted_values, chunk)), and else dask.array.searchsorted"
+    ),
+    Lexical: (
+        "lw.lexsort takes no Dask arrays; sort by each key in turn with lw.sort_pairs, the least significant first, "
+        "and give the other keys among its values"
+    ),
+}
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "shape")
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -28,7 +46,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return moved.call(function, args, kwargs)
         args, kwargs = (), dict(signature(function).bind(*args, **kwargs).arguments)
         # These may be given as arrays, but are no operands.
-        kwargs |= {name: read(kwargs[name], name) for name, read in _OPTIONS.items() if name in kwargs}
+        kwargs |= {name: read(kwargs[name], name) for name, read in _OPTIONS.items() if _is_array(kwargs.get(name))}
     problem, whole = outline(function, args, kwargs)
     if problem.is_indexed:
         raise ArgumentError(_NO_INDICES)
@@ -37,6 +55,10 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     output = problem.outputs[0]
     if isinstance(output, Sampled):
         raise ArgumentError("sample takes no Dask arrays; use map_blocks on chunks that hold whole rows")
+    if isinstance(output, Quantiles):
+        return quantiles.quantiles(function, output, whole, kwargs)
+    if type(output) in _REFUSALS:
+        raise ArgumentError(_REFUSALS[type(output)])
     if isinstance(output, Selected):
         if output.segments or output.runs:
             raise ArgumentError(

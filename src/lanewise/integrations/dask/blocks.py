@@ -114,6 +114,17 @@ def lazy(array: Any, chunks: Any) -> Lazy:
     return untyped.from_array(array, chunks, asarray=False)
 
 
+def without_empty_chunks(array: Lazy) -> Lazy:
+    return lazy(array, common_chunks(array.shape, [broadcast(array, array.shape)]))
+
+
+def flattened(array: Any) -> Any:
+    """In row-major order, and in chunks of about the same size as before."""
+    if not isinstance(array, da.Array) or not array.size:
+        return (without_elements(array) if isinstance(array, da.Array) else array).reshape(-1)
+    return without_empty_chunks(array).reshape(-1)
+
+
 def without_elements(empty: Lazy) -> Any:
     return np.empty_like(empty._meta, shape=empty.shape)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lanewise.arrays.library import Allocator, Description, Signature
 from lanewise.arrays.numpy_arrays import NumPyLibrary
-from lanewise.arrays.reading import READERS, Bundle
+from lanewise.arrays.reading import READERS, Bundle, Entries
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import to_numpy
 from lanewise.core.dtypes import DType
@@ -23,7 +23,7 @@ from lanewise.runtime.prepared import Prepared
 
 def replace_in_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
     """The arguments of a call, with each array among them replaced."""
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, Entries):
         return type(value)(replace_in_arguments(part, replace) for part in value)
     if type(value) is dict:
         return {name: replace_in_arguments(part, replace) for name, part in value.items()}
@@ -56,9 +56,13 @@ READERS[_Outline] = _OutlineLibrary().read
 def _outlined(array: Any) -> _Outline:
     if not isinstance(array.dtype, np.dtype) or isinstance(array, Tensor):
         raise ArrayError(f"beside a Dask array, operands are Dask, NumPy or CuPy arrays, not {type(array).__name__}")
+    check_known_shape(array)
+    return _repeated(array.shape, array.dtype)
+
+
+def check_known_shape(array: Any) -> None:
     if any(map(isnan, array.shape)):
         raise ShapeError("a Dask array's chunk sizes are unknown; call its compute_chunk_sizes() first")
-    return _repeated(array.shape, array.dtype)
 
 
 def outline(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Problem, Any]:

@@ -7,6 +7,7 @@ the runs and keeps its own ranks. Ties go by chunk and place, so duplicates are 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from math import isqrt
@@ -17,6 +18,7 @@ import numpy as np
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
 
+from lanewise.arrays.reading import Entries
 from lanewise.core.errors import LimitError
 from lanewise.integrations.dask.blocks import (
     Lazy,
@@ -25,6 +27,7 @@ from lanewise.integrations.dask.blocks import (
     call_with,
     common_chunks,
     each_chunk,
+    flattened,
     from_tasks,
     lazy,
     meta_of,
@@ -45,25 +48,39 @@ Columns = tuple[Any, ...]  # the keys, and perhaps what goes with them
 
 def sort(function: Any, selected: Selected, whole: Any, arguments: dict[str, Any]) -> Any:
     template, arrays = without_arrays(arguments)
-    results = whole if isinstance(whole, tuple) else (whole,)
+    results = _leaves(whole)
     shape, metas = results[0].shape, [meta_of(result, arrays) for result in results]
+    arrays = list(map(flattened, arrays)) if selected.flattens else arrays
     operands = [broadcast(array, shape) for array in arrays]
     axis = selected.axis
     chunks = common_chunks(shape, operands)
     arrays = [lazy(array, chunks) for array in arrays]
     if shape and len(chunks[axis]) > 1 and results[0].size:
-        room = max(_chunk_bytes() // arrays[0].itemsize, np.prod(arrays[0].chunksize))
+        room = max(chunk_bytes() // arrays[0].itemsize, np.prod(arrays[0].chunksize))
         if len(shape) == 1 or shape[axis] > room:
             lazies = _across_chunks(selected, arrays, axis)
-            lazies = [array.astype(meta.dtype) for array, meta in zip(lazies, metas)]
-            return tuple(lazies) if isinstance(whole, tuple) else lazies[0]
+            return _in_form_of(whole, [array.astype(meta.dtype) for array, meta in zip(lazies, metas)])
         chunks = arrays[0].rechunk({each: -1 if each == axis else "auto" for each in range(len(shape))}).chunks
     else:
         chunks = tuple((extent,) if each == axis else chunks[each] for each, extent in enumerate(shape))
-    mapped = each_chunk(function.__name__, OnDevice(call_with, function, (), template), operands, chunks, metas[0])
-    return (
-        tuple(part(mapped, at, chunks, meta) for at, meta in enumerate(metas)) if isinstance(whole, tuple) else mapped
-    )
+    mapped = each_chunk(function.__name__, OnDevice(_of_chunks, function, template), operands, chunks, metas[0])
+    return _in_form_of(whole, [part(mapped, at, chunks, meta) for at, meta in enumerate(metas)])
+
+
+def _of_chunks(function: Any, template: dict[str, Any], *chunks: Any) -> Columns:
+    return _leaves(call_with(function, (), template, *chunks))
+
+
+def _leaves(results: Any) -> Columns:
+    return tuple(leaf for each in results for leaf in _leaves(each)) if isinstance(results, tuple) else (results,)
+
+
+def _in_form_of(whole: Any, leaves: list[Lazy]) -> Any:
+    if isinstance(whole, operations.ValuesAndIndices):
+        return operations.ValuesAndIndices(*leaves)
+    if not isinstance(whole, tuple):
+        return leaves[0]
+    return (leaves[0], tuple(leaves[1:])) if isinstance(whole[1], tuple) else tuple(leaves)
 
 
 def _across_chunks(selected: Selected, arrays: list[Lazy], axis: int) -> list[Lazy]:
@@ -81,13 +98,13 @@ def _across_chunks(selected: Selected, arrays: list[Lazy], axis: int) -> list[La
     return [untyped.stack(column, other) for column in zip(*rows)]
 
 
-def _chunk_bytes() -> int:
+def chunk_bytes() -> int:
     return parse_bytes(dask.config.get("array.chunk-size"))
 
 
 def _joined(sizes: tuple[int, ...], bytes_each: int) -> tuple[int, ...]:
     """Small neighbours become one chunk, since n chunks make n² pieces. A task holds several, hence the half."""
-    most = min(isqrt(sum(sizes) * bytes_each * _PIECE_BYTES), _chunk_bytes() // 2) // bytes_each
+    most = min(isqrt(sum(sizes) * bytes_each * _PIECE_BYTES), chunk_bytes() // 2) // bytes_each
     joined = [sizes[0]]
     for size in sizes[1:]:
         joined[-1:] = [joined[-1] + size] if joined[-1] + size <= most else [joined[-1], size]
@@ -123,7 +140,7 @@ def _sample_sort(arrays: list[Lazy], descending: bool, has_indices: bool) -> lis
 def _sorted(descending: bool, first_index: int | None, keys: Any, *values: Any) -> Columns:
     """Stable, unless there are keys alone. With a first index, their indices go with them."""
     if values:
-        return tuple(run(operations.sort_pairs(0, descending, keys, values[0], None, None)))
+        return _leaves(run(operations.sort_pairs(0, descending, keys, Entries(values), None, None)))
     if first_index is None:
         return (run(operations.sort(0, descending, keys, None, None)),)
     keys, indices = run(operations.sort_with_indices(0, descending, None, keys, None, None))
@@ -141,16 +158,24 @@ def _sample(step: int, columns: Columns) -> Any:
 
 def _cuts(descending: bool, sizes: tuple[int, ...], step: int, *samples: Any) -> Any:
     """For each chunk and each chunk of the result, the start and stop of what the one sends to the other."""
+    ends = np.cumsum([0, *sizes])
+    return bounding_cuts(descending, sizes, step, samples, ends[:-1], ends[1:])
+
+
+def bounding_cuts(
+    descending: bool, sizes: Sequence[int], step: int, samples: Sequence[Any], firsts: Any, ends: Any
+) -> Any:
+    """For each chunk and each range of ranks, the start and stop of the chunk's keys that may lie in the range."""
     order = _sorted(descending, 0, np.concatenate(samples))[1]
     order = order.get() if hasattr(order, "get") else order
     runs = np.concatenate([np.minimum(size - np.arange(0, size, step), step) for size in sizes])
     # A sample's rank is at most the keys in the runs whose heads come before it, and less by under a run a chunk.
     highest_ranks = np.empty_like(runs)
     highest_ranks[order] = np.cumsum(runs[order]) - runs[order]
-    ends, cuts = np.cumsum([0, *sizes]), []
+    cuts = []
     for size, ranks in zip(sizes, np.split(highest_ranks, np.cumsum([len(each) for each in samples])[:-1])):
-        starts = np.maximum(np.searchsorted(ranks, ends[:-1], "right") - 1, 0)
-        stops = np.searchsorted(ranks, ends[1:] + len(sizes) * step)
+        starts = np.maximum(np.searchsorted(ranks, firsts, "right") - 1, 0)
+        stops = np.searchsorted(ranks, ends + len(sizes) * step)
         cuts.append(np.minimum(np.stack([starts, stops], 1) * step, size))
     return np.stack(cuts)
 

@@ -8,8 +8,19 @@ from typing import Any
 import numpy as np
 from dask.tokenize import tokenize
 
-from lanewise.integrations.dask.blocks import Lazy, OnDevice, broadcast, common_chunks, from_tasks, lazy, meta_of, part
+from lanewise.integrations.dask.blocks import (
+    Lazy,
+    OnDevice,
+    flattened,
+    from_tasks,
+    lazy,
+    meta_of,
+    part,
+    without_empty_chunks,
+)
+from lanewise.ops.sorting import ValuesAndIndices
 from lanewise.problem import Selected
+from lanewise.problem.checks import check_lengths
 
 _FAN_IN = 8
 
@@ -19,10 +30,11 @@ Best = tuple[Any, Any]  # values and indices
 def topk(function: Any, selected: Selected, whole: Any, arguments: dict[str, Any]) -> tuple[Lazy, ...]:
     x, lengths, k = arguments["x"], arguments.get("lengths"), arguments["k"]
     metas = [meta_of(result, [x, lengths]) for result in whole]
-    x = x if x.ndim else x[None]
+    x = flattened(x) if selected.flattens else x if x.ndim else x[None]
     axis = selected.axis
-    x = lazy(x, common_chunks(x.shape, [broadcast(x, x.shape)]))  # drops empty chunks
+    x = without_empty_chunks(x)
     rows = [] if lengths is None else [lazy(lengths, x.chunks[:axis] + x.chunks[axis + 1 :])]
+    rows = [each.map_blocks(_checked, x.shape[axis], meta=each._meta) for each in rows]
     choice = function, k, axis, selected.descending
     name = f"lanewise-topk-{tokenize(x, rows, OnDevice(*choice))}"
     tasks: dict[Any, Any] = {}
@@ -40,7 +52,13 @@ def topk(function: Any, selected: Selected, whole: Any, arguments: dict[str, Any
     chunks = (*x.chunks[:axis], (k,), *x.chunks[axis + 1 :])
     pairs = from_tasks(name, tasks, [x, *rows], chunks, x._meta)
     found = [part(pairs, at, chunks, x._meta.astype(dtype)) for at, dtype in enumerate((x.dtype, np.int64))]
-    return tuple(array.astype(meta.dtype).reshape(result.shape) for array, meta, result in zip(found, metas, whole))
+    results = [array.astype(meta.dtype).reshape(result.shape) for array, meta, result in zip(found, metas, whole)]
+    return ValuesAndIndices(*results)
+
+
+def _checked(lengths: Any, length: int) -> Any:
+    check_lengths(length, lengths)
+    return lengths
 
 
 def _of_chunk(topk: Any, k: int, axis: int, largest: bool, start: int, chunk: Any, lengths: Any = None) -> Best:

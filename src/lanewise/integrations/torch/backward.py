@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -18,6 +19,7 @@ from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
 from lanewise.formula.tracing import Formula
 from lanewise.integrations.moved import adjoint_of_moved
+from lanewise.integrations.torch import ordered
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.integrations.torch.indexed import IndexedRead
 from lanewise.problem import (
@@ -34,6 +36,7 @@ from lanewise.problem import (
     Term,
     views_of,
 )
+from lanewise.problem.ordering import Kept, Quantiles
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
 
@@ -69,6 +72,11 @@ def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) ->
     output = problem.outputs[0]
     if isinstance(output, Selected):
         return _of_selection(output, tensors[0].shape)
+    if isinstance(output, Quantiles | Kept):
+        shape = tensors[0].shape
+        return Backward(
+            ordered.slots_needed(output), lambda saved, grads, _: ordered.adjoint(output, shape, saved, grads[0])
+        )
     if isinstance(output, Split):
         return _of_split(output, tensors[0].dtype)
     rule = _OfFormula(problem, tensors)
@@ -264,14 +272,20 @@ def _of_selection(selected: Selected, shape: torch.Size) -> Backward:
     def by_sorting(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         """The sorts that give no indices find them again."""
         offsets = saved[segments.slot] if segments else None
-        indices = lanewise.argsort(saved[0].detach(), axis, descending=selected.descending, offsets=offsets)
-        return {slot: grad.scatter(axis, indices, grad) for slot, grad in enumerate(grads) if grad is not None}
+        keys = saved[0].detach()
+        indices = lanewise.argsort(
+            keys, None if selected.flattens else axis, descending=selected.descending, offsets=offsets
+        )
+        indices = indices.clamp(min=0) if segments else indices  # those of bad offsets are negative
+        found = {slot: grad.scatter(axis, indices, grad) for slot, grad in enumerate(grads) if grad is not None}
+        return {slot: grad.reshape(shape) for slot, grad in found.items()}
 
     def by_indices(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         grad, (indices,) = grads[0], [each.long() for each in saved.values()]
-        if selected.lengths:  # a slot that a short row could not fill has index -1, and no source
-            return {0: grad.new_zeros(shape).scatter_add(axis, indices.clamp(min=0), grad.where(indices >= 0, 0))}
-        return {0: grad.new_zeros(shape).scatter(axis, indices, grad)}
+        zeros = grad.new_zeros(prod(shape) if selected.flattens else shape)
+        if selected.lengths or segments:  # an unfilled slot has a negative index, and no source
+            return {0: zeros.scatter_add(axis, indices.clamp(min=0), grad.where(indices >= 0, 0)).reshape(shape)}
+        return {0: zeros.scatter(axis, indices, grad).reshape(shape)}
 
     return (
         Backward((kept.slot,), by_indices) if kept else Backward((0, segments.slot) if segments else (0,), by_sorting)

@@ -18,6 +18,7 @@ from lanewise.integrations.torch.encoding import (
     rich,
 )
 from lanewise.ops.formats import Format, Quantized
+from lanewise.problem.ordering import DATA_DEPENDENT
 from lanewise.runtime.operands import readable_arguments
 
 
@@ -80,7 +81,7 @@ def _node(name: str, fused: str | None, arguments: Any) -> Any:
     results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
     if out is not None or name == operators.PUT:
         results = () if _formats_in(out) == earlier else _formats_in(out)
-    entries = results if isinstance(results, tuple) else (results,)
+    entries = results if type(results) is tuple else (results,)
     return results if all(isinstance(entry, torch.Tensor) for entry in entries) else [_without_text(plain(results))]
 
 
@@ -114,4 +115,10 @@ def _with_text(value: Any) -> Any:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call_outside(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Dynamo would turn NumPy's arrays into tensors, and so the results too."""
+    return function(*args, **kwargs)
+
+
+@torch.compiler.disable(reason=DATA_DEPENDENT)  # type: ignore[no-untyped-call, untyped-decorator]
+def call_waiting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The graph ends here, as it does at torch's own `x[mask]`."""
     return function(*args, **kwargs)

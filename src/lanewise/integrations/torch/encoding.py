@@ -24,6 +24,7 @@ from lanewise.core.stored import VERSION, unpickle
 from lanewise.ops.formats import Format, Quantized
 from lanewise.ops.lookups import At
 from lanewise.ops.post import PostOp
+from lanewise.ops.sorting import ValuesAndIndices
 
 # A graph names public functions and classes, which lie above this package.
 lanewise: Any = sys.modules["lanewise"]
@@ -37,6 +38,8 @@ def plain_arguments(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def plain(value: Any) -> Any:
+    if isinstance(value, ValuesAndIndices):
+        return ("sorted", *[plain(entry) for entry in value])
     if isinstance(value, (list, tuple, range)):
         return ("tuple", *[plain(entry) for entry in value])
     if isinstance(value, dict):
@@ -78,6 +81,8 @@ def rich(value: Any) -> Any:
     kind, entries = value[0], [rich(entry) for entry in value[1:]]
     if kind == "tuple":
         return tuple(entries)
+    if kind == "sorted":
+        return ValuesAndIndices(*entries)
     if kind == "dict":
         return dict(entries)
     if kind == "post":

@@ -10,6 +10,7 @@ import torch
 from lanewise.arrays.torch_arrays import TorchLibrary
 from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch.backward import Backward, backward_of
+from lanewise.ops.sorting import ValuesAndIndices
 from lanewise.problem import Scales
 from lanewise.runtime.operands import follow
 from lanewise.runtime.prepared import Prepared
@@ -49,6 +50,12 @@ class Differentiable(torch.autograd.Function):
 
 def joined(rule: Backward, results: Any, numbers: Sequence[Any], *tensors: torch.Tensor) -> Any:
     """The results of a call on these tensors and numbers, as part of autograd's graph."""
+    if isinstance(results, tuple):  # autograd takes and gives only flat, plain tuples
+        if isinstance(results, ValuesAndIndices):
+            return ValuesAndIndices(*joined(rule, tuple(results), numbers, *tensors))
+        if type(results[-1]) is tuple:
+            first, *others = joined(rule, (results[0], *results[1]), numbers, *tensors)
+            return first, tuple(others)
     return Differentiable.apply((rule, results, numbers), *tensors)  # type: ignore[no-untyped-call]
 
 

@@ -28,6 +28,7 @@ from lanewise.integrations.torch.encoding import (
     tensors_in,
 )
 from lanewise.integrations.torch.outline import outline, unset_results
+from lanewise.problem.ordering import DATA_DEPENDENT
 from lanewise.runtime.call import run
 
 FUSED, FOREACH = "fused", "foreach"
@@ -44,6 +45,8 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if hasattr(function, "_unbind"):
         formula, args, kwargs = function._unbind(args, kwargs)
         name, formula = FOREACH if hasattr(function, "_by_position") else FUSED, to_text(formula)
+    if name not in NAMES:
+        raise ArgumentError(DATA_DEPENDENT)
     tensors: list[torch.Tensor] = []
     outs: list[torch.Tensor] = []
     sizes: list[Any] = []

@@ -22,8 +22,9 @@ _PART_MULTIPLE = 32  # rows, so that parts are as well aligned as the whole
 class RowFinder:
     """Finds the rows along one axis, and collects the temporaries that this takes."""
 
-    def __init__(self, axis: int, traits: Traits) -> None:
+    def __init__(self, axis: int, traits: Traits, transposed_length: int | None = None) -> None:
         self.axis, self.traits, self.temporaries = axis, traits, Temporaries(plan_copy, traits)
+        self._transposed_length = transposed_length or TRANSPOSED_LENGTH[traits.kind]
 
     def copy_of(self, view: View, purpose: str) -> View:
         return self.temporaries.copy_of(view, purpose, self._axis_last(view))
@@ -80,7 +81,7 @@ class RowFinder:
             return True
         step = abs(view.strides[self.axis])
         is_crossing = any(extent > 1 and 0 < abs(stride) < step for extent, stride in zip(view.shape, view.strides))
-        return is_crossing and view.shape[self.axis] >= TRANSPOSED_LENGTH[self.traits.kind]
+        return is_crossing and view.shape[self.axis] >= self._transposed_length
 
 
 def in_parts(plan: Callable[..., Schedule], views: Sequence[View | None], axis: int, most_bytes: int) -> Schedule:

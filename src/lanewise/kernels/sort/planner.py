@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from lanewise.core.dtypes import S32, S64, U4, UNSIGNED
 from lanewise.core.traits import Traits
 from lanewise.core.view import APART, Aliases, Indexing, View
 from lanewise.ir import Schedule
-from lanewise.kernels.copy.planner import plan_zeros
+from lanewise.kernels.copy.planner import plan_copy, plan_zeros
 from lanewise.kernels.indexed.planner import plan_indexed
+from lanewise.kernels.sort.bounds import missing_bits, spoil_bad_rows, spoil_if_bad
+from lanewise.kernels.sort.merging import flat_input
 from lanewise.kernels.sort.operands import RowFinder, in_parts, single_row
 from lanewise.kernels.sort.problem import CACHED_LENGTH, Grouping, Segments, Sort, TopK, scratch_limit
+from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Problem, Runs, Selected
 from lanewise.problem.maps import copying, terms_of
 
@@ -17,20 +23,24 @@ _SET_ASIDE = "a copy of an input that a result overwrites"
 
 
 def plan_selected(problem: Problem, selected: Selected, traits: Traits, aliases: Aliases) -> Schedule:
-    keys, payload = (*terms_of(problem)[0], None)[:2]
-    assert keys is not None
+    inputs, temporaries = list(terms_of(problem)[0]), Temporaries(plan_copy, traits)
+    if selected.flattens:
+        inputs = [flat_input(view, temporaries) for view in inputs]
+    keys, *payloads = inputs
     if selected.runs:
         return _plan_grouping(keys, selected, selected.runs, traits)
 
-    def plan(keys: View, payload: View | None, *others: View | None) -> Schedule:
-        part = selected._replace(keys=others[0], indices=others[1], values=others[2], lengths=others[3])
-        return (
-            _plan_topk(keys, part, traits, aliases) if part.is_top else _plan_sort(keys, payload, part, traits, aliases)
-        )
+    def plan(*views: Any) -> Schedule:
+        (keys, *payloads), (values, indices, lengths, carried, *more) = views[: len(inputs)], views[len(inputs) :]
+        part = selected._replace(keys=values, indices=indices, lengths=lengths, values=carried, more_values=tuple(more))
+        if part.is_top:
+            return _plan_topk(keys, part, traits, aliases)
+        return _plan_sort(keys, payloads, part, traits, aliases)
 
-    views = keys, payload, selected.keys, selected.indices, selected.values, selected.lengths
-    most = scratch_limit(keys.size, keys.dtype, selected.indices and selected.indices.dtype, payload and payload.dtype)
-    return in_parts(plan, views, selected.axis, most)
+    views = *inputs, selected.keys, selected.indices, selected.lengths, selected.values, *selected.more_values
+    widest = max([payload.dtype for payload in payloads], key=lambda dtype: dtype.bits, default=None)
+    most = scratch_limit(keys.size, keys.dtype, selected.indices and selected.indices.dtype, widest)
+    return temporaries.around(in_parts(plan, views, selected.axis, most))
 
 
 def _plan_for_device(rows: Sort | TopK | Grouping, traits: Traits) -> Schedule:
@@ -54,13 +64,24 @@ def _plan_grouping(keys: View, selected: Selected, runs: Runs, traits: Traits) -
     return finder.temporaries.around(_plan_for_device(grouping, traits))
 
 
-def _plan_sort(keys: View, payload: View | None, selected: Selected, traits: Traits, aliases: Aliases) -> Schedule:
+def _plan_sort(keys: View, payloads: Sequence[View], selected: Selected, traits: Traits, aliases: Aliases) -> Schedule:
     if not keys.size:
         return Schedule()
     finder = RowFinder(selected.axis, traits)
-    if payload and payload.dtype.bytes not in (1, 2, 4, 8):
-        return _plan_wide_pairs(keys, payload, selected, finder, aliases)
-    return finder.temporaries.around(_plan_for_device(_in_rows(keys, payload, selected, finder, aliases), traits))
+    payload = payloads[0] if payloads else None
+    if selected.more_values or (payload and payload.dtype.bytes not in (1, 2, 4, 8)):
+        return _plan_gathered_pairs(keys, payloads, selected, finder, aliases)
+    return finder.temporaries.around(_sorting(keys, payload, selected, finder, aliases))
+
+
+def _sorting(keys: View, payload: View | None, selected: Selected, finder: RowFinder, aliases: Aliases) -> Schedule:
+    """A CPU's bounds are in a host array, and so have been checked."""
+    sort, traits = _in_rows(keys, payload, selected, finder, aliases), finder.traits
+    schedule = _plan_for_device(sort, traits)
+    if not selected.segments or traits.kind == "cpu":
+        return schedule
+    index_type, payload_type = (view.dtype if view else None for view in (selected.indices, payload))
+    return schedule.then(spoil_if_bad(sort, selected.segments.size, index_type, payload_type, traits))
 
 
 def _plan_topk(keys: View, selected: Selected, traits: Traits, aliases: Aliases) -> Schedule:
@@ -68,7 +89,7 @@ def _plan_topk(keys: View, selected: Selected, traits: Traits, aliases: Aliases)
     if not selected.keys.size:
         return Schedule()
     if aliases and not selected.lengths:  # a result in place has the whole row
-        return _plan_sort(keys, None, selected, traits, aliases)
+        return _plan_sort(keys, (), selected, traits, aliases)
     finder = RowFinder(selected.axis, traits)
     keys = finder.copy_of(keys, _SET_ASIDE) if aliases else keys
     rows, (key_rows, lengths), (values, indices) = finder.rows(
@@ -77,7 +98,8 @@ def _plan_topk(keys: View, selected: Selected, traits: Traits, aliases: Aliases)
     assert key_rows and values and indices
     k = selected.keys.shape[selected.axis]
     top = TopK(rows, key_rows, k, values, indices, selected.descending, selected.is_sorted, lengths)
-    return finder.temporaries.around(_plan_for_device(top, traits))
+    spoiling = spoil_bad_rows(top, selected.indices.dtype, traits) if lengths and traits.kind == "gpu" else Schedule()
+    return finder.temporaries.around(_plan_for_device(top, traits).then(spoiling))
 
 
 def _in_rows(keys: View, payload: View | None, selected: Selected, finder: RowFinder, aliases: Aliases) -> Sort:
@@ -121,15 +143,25 @@ def _as_bits(view: View) -> View:
     return view._replace(dtype=UNSIGNED[view.dtype.bits] if view.dtype.bits > 4 else U4)
 
 
-def _plan_wide_pairs(keys: View, payload: View, selected: Selected, finder: RowFinder, aliases: Aliases) -> Schedule:
-    """A payload that is no single word is gathered by the sorted indices afterwards."""
+def _plan_gathered_pairs(
+    keys: View, payloads: Sequence[View], selected: Selected, finder: RowFinder, aliases: Aliases
+) -> Schedule:
+    """Several payloads, or one that is no single word, are gathered by the sorted indices afterwards."""
     assert selected.values
-    shape, traits = keys.shape, finder.traits
-    payload, sorted_payload = payload.as_words(), selected.values.as_words()
-    if aliases or payload.strides is None:
-        payload = finder.temporaries.copy_of(payload, "a row-major copy of the values")
-    indices = finder.temporaries.array(S64, shape, "the indices by which the values are gathered")
-    sort = _in_rows(keys, None, selected._replace(indices=indices, values=None), finder, aliases)
-    gathered = payload.along(selected.axis, indices.insert_axis(len(shape)), Indexing((selected.axis,), is_along=True))
-    gather = plan_indexed(copying(gathered, sorted_payload), traits)
-    return finder.temporaries.around(_plan_for_device(sort, traits).then(gather))
+    shape, axis, traits, gathers = keys.shape, selected.axis, finder.traits, []
+    index_type = S32 if shape[axis] < 1 << 31 else S64
+    indices = finder.temporaries.array(index_type, shape, "the indices by which the values are gathered")
+    for payload, result in zip(payloads, (selected.values, *selected.more_values)):
+        places, missing = indices, missing_bits(payload.dtype)
+        if payload.dtype.bytes not in (1, 2, 4, 8):
+            payload, result, places = payload.as_words(), result.as_words(), indices.insert_axis(len(shape))
+        payload, result = _as_bits(payload), _as_bits(result)
+        if payload.slot in {slot for _, slot in aliases} or payload.strides is None:
+            payload = finder.temporaries.copy_of(payload, "a row-major copy of the values")
+        gathered = payload.along(axis, places, Indexing((axis,), is_along=True))
+        assert gathered.lookup
+        # Bad offsets leave indices that are out of range.
+        gathered = gathered._replace(lookup=gathered.lookup._replace(missing=missing % (1 << payload.dtype.bits)))
+        gathers.append(plan_indexed(copying(gathered, result), traits))
+    sorting = _sorting(keys, None, selected._replace(indices=indices, values=None), finder, aliases)
+    return finder.temporaries.around(Schedule.chain([sorting, *gathers]))

@@ -51,7 +51,7 @@ class RowOperands:
     """The row of every operand that has these digits."""
 
     def __init__(self, operands: Operands, digits: Sequence[Value]) -> None:
-        self.words, is_dense = operands.words, operands.are_outputs_dense
+        self.words, self.digits, is_dense = operands.words, digits, operands.are_outputs_dense
         self.keys = open_row("keys", self.words.element.raw, digits, operands.is_input_dense)
         self.values = open_row("values", self.words.element.raw, digits, is_dense) if operands.has_values else None
         self.indices = operands.index_type and open_row("indices", operands.index_type.raw, digits, is_dense)

@@ -29,10 +29,14 @@ def quicksort_arguments(words: Words) -> Arguments:
     return {**partition_arguments(words), "depth_limit": [DEPTH_LIMIT], "in_any_order": [0]}
 
 
-def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, upcoming: Sequence[Row]) -> None:
+def quicksort(
+    work: Buffer, count: Value, wanted: Value, write: Write, upcoming: Sequence[Row], skipped: Value | None = None
+) -> None:
     """Write the least `wanted` of `count` words in order. `write` may overwrite `work` at the ranks that it gets.
 
-    While a piece is in the slab, the same positions of the `upcoming` rows are fetched.
+    While a piece is in the slab, the same positions of the `upcoming` rows are fetched. With `skipped` it is a
+    selection: pieces among so many least words are passed over, and the others are written whole, so that `work` can be
+    written back to and lose no word.
     """
     lanes = work.words.lanes
     # Pieces are finished from left to right, so the stack holds just where each ends, and its depth.
@@ -43,6 +47,12 @@ def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, upcoming:
     with ir.when(count > 1), ir.when(is_less(work.load(count - 1), work.load(0))), ir.when(work.is_sorted(count, -1)):
         work.reverse(count)
     with ir.repeat():
+        if skipped is not None:
+            with ir.repeat():
+                end = ir.load(stack, 2 * ir.maximum(top.get(), 0), S64)
+                ir.leave_if(end > skipped)
+                done.set(end)
+                top.set(top.get() - 1)
         start, entry = done.get(), ir.advance(stack, 2 * top.get(), S64)
         ir.leave_if(start >= wanted)
         size, depth = ir.load(entry, 0, S64) - start, ir.load(entry, 1, S64)
@@ -50,7 +60,8 @@ def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, upcoming:
         # Pieces that are in order already include those of equal words, which no pivot would cut.
         is_done = piece.is_sorted(size) | (ir.parameter("in_any_order", S64).equal(1) & needed.equal(size))
         # A piece that is mostly unwanted is cheaper to cut again than to sort.
-        is_small = size <= ir.minimum(2 * needed + 8 * lanes, slab_capacity(work.words))
+        unskipped = needed if skipped is None else needed - ir.maximum(skipped - start, 0)
+        is_small = size <= ir.minimum(2 * unskipped + 8 * lanes, slab_capacity(work.words))
         small = Piece.of(piece, size, is_small & ~is_done)
         is_cut = ~is_done & ~small.fits_slab & (size > _SAMPLES) & (depth < ir.parameter("depth_limit", S64))
         with ir.when(is_cut):
@@ -61,7 +72,9 @@ def quicksort(work: Buffer, count: Value, wanted: Value, write: Write, upcoming:
         with ir.when(~is_cut):
             with ir.when(small.fits_slab):
                 ordered = small.sorted([each.at(start) for each in upcoming])
-                sweep(needed, lanes, ordered.load, lambda rank, key: write(start + rank, key))
+                sweep(
+                    needed if skipped is None else size, lanes, ordered.load, lambda rank, key: write(start + rank, key)
+                )
             with ir.when(~small.fits_slab):
                 with ir.when(~is_done):
                     heapsort(piece, size)

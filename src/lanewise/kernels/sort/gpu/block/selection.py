@@ -84,7 +84,7 @@ def _last_of_least(layout: SlabLayout, threads: int, keys: Sequence[Value], coun
 def _select_by_planes(
     layout: SlabLayout, threads: int, keys: Sequence[Value], bits: int, count: Value, room: int
 ) -> Selection:
-    planes = _planes(keys, bits)
+    planes = bit_planes(keys, bits)
     steps = [planes[top - STEP_BITS : top] for top in range(bits, 0, -STEP_BITS)]
     sums = _RowSums(layout, threads, len(steps), (1 << STEP_BITS) - 1)
     certain, undecided = (ir.Variable(ir.constant(mask, U32)) for mask in (0, (1 << len(keys)) - 1))
@@ -122,7 +122,7 @@ def _at_most(digit: Sequence[Value]) -> list[Value]:
     return [*(is_clear & mask for mask in lower), is_clear, *(is_clear | mask for mask in lower)]
 
 
-def _planes(keys: Sequence[Value], bits: int) -> list[Value]:
+def bit_planes(keys: Sequence[Value], bits: int) -> list[Value]:
     """Bit j of plane b is bit b of key j. Above the keys' bits a plane holds junk."""
     side, planes = ceil_power_of_two(len(keys)), []
     for shift in range(0, bits, 32):

@@ -1,0 +1,89 @@
+"""From a call's views to rows, and which kernel finds their quantiles."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from lanewise.blocks.rows import RowArray
+from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Schedule
+from lanewise.kernels.indexed.planner import Router
+from lanewise.kernels.order.quantiles.estimator import TABLE_SIZE, Estimator, RowQuantiles
+from lanewise.kernels.order.quantiles.long_rows import plan_long_rows
+from lanewise.kernels.order.quantiles.sorted_rows import launch_sorted_rows
+from lanewise.kernels.sort.merging import flat_input, merged_input, merged_result
+from lanewise.kernels.sort.operands import RowFinder, in_parts, single_row
+from lanewise.kernels.sort.problem import scratch_limit
+from lanewise.problem import Selected
+from lanewise.problem.maps import selecting
+from lanewise.problem.ordering import METHODS, Quantiles
+
+# Each quantile is a selection of its own, so beyond some number of them a sort is faster.
+MOST_SELECTIONS = 9
+# A warp's loads fill whole sectors of rows that lie side by side, if few of its threads share each.
+LONGEST_ACROSS = {"gpu": 256, "cpu": 64}
+
+
+def plan_quantiles(x: View, output: Quantiles, traits: Traits, plan: Router) -> Schedule:
+    if not output.view.size:
+        return Schedule()
+    temporaries, results = RowFinder(0, traits).temporaries, output.view
+    if results.dtype is not output.default:
+        results = temporaries.stand_in_for(results, "the result, before it is converted", dtype=output.default)
+    q_rank = len(results.shape) - len(x.shape)
+    results = merged_result(results, [*range(q_rank), *[q_rank + axis for axis in output.axes]], temporaries)
+    keys = merged_input(x, output.axes, temporaries, in_any_order=True)
+    if isinstance(output.q, View):
+        output = output._replace(q=flat_input(output.q, temporaries))
+
+    def plan_part(keys: View, results: View) -> Schedule:
+        return _plan_rows(keys, results, output, traits, plan)
+
+    most_bytes = scratch_limit(keys.size, keys.dtype, None, None)
+    return temporaries.around(in_parts(plan_part, [keys, results], len(keys.shape) - 1, most_bytes))
+
+
+def _plan_rows(keys: View, results: View, output: Quantiles, traits: Traits, plan: Router) -> Schedule:
+    """The last axis runs along a row of keys, and along its results."""
+    axis, count = len(keys.shape) - 1, results.shape[-1]
+    finder, sorting = RowFinder(axis, traits, LONGEST_ACROSS[traits.kind] + 1), Schedule()
+    reads_sorted = count > MOST_SELECTIONS or not keys.size
+    if reads_sorted and keys.size:
+        rows_last = finder.temporaries.array(keys.dtype, keys.shape, "the rows in order")
+        sorting, keys = plan(selecting([keys], Selected(axis, False, rows_last)), traits), rows_last
+    rows, (key_rows,), (result_rows,) = finder.rows([keys], [results])
+    assert key_rows and result_rows
+    q = single_row(output.q) if isinstance(output.q, View) else output.q
+    method = METHODS[output.method or "linear"]
+    blend: Literal["median", "pick", "interpolate"] = "pick" if method.picks else "interpolate"
+    q_type = q.dtype if isinstance(q, RowArray) else None
+    estimator = Estimator(keys.dtype, results.dtype, blend if output.method else "median", output.skips_nan, q_type)
+    problem = RowQuantiles(estimator, rows, key_rows, result_rows, method, q, count)
+    if not reads_sorted:
+        return finder.temporaries.around(_plan_selection(problem, traits))
+    reading = Schedule(tuple([launch_sorted_rows(part, traits) for part in _within_tables(problem)]))
+    return finder.temporaries.around(sorting.then(reading))
+
+
+def _plan_selection(problem: RowQuantiles, traits: Traits) -> Schedule:
+    """A process that uses one kind of device never imports the other's kernels."""
+    if traits.kind == "gpu":
+        from lanewise.kernels.order.quantiles.gpu_rows import launch_held_rows, longest_row
+    else:
+        from lanewise.kernels.order.quantiles.cpu_rows import launch_held_rows, longest_row
+    if problem.rows.length > longest_row(problem.estimator, traits):
+        return plan_long_rows(problem, traits)
+    return Schedule((launch_held_rows(problem, traits),))
+
+
+def _within_tables(problem: RowQuantiles) -> list[RowQuantiles]:
+    """Parts whose values of q fit a launch's arguments."""
+    if isinstance(problem.q, RowArray):
+        return [problem]
+    results, parts = problem.results, []
+    for start in range(0, problem.count, TABLE_SIZE):
+        q, skipped = problem.q[start : start + TABLE_SIZE], start * results.step * results.dtype.bytes
+        address = results.address._replace(offset=results.address.offset + skipped)
+        parts.append(problem._replace(results=results._replace(address=address), q=q, count=len(q)))
+    return parts
