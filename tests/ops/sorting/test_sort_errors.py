@@ -10,7 +10,7 @@ ROW = np.arange(300, 0, -1, dtype=np.float32)
 ROWS, INTEGERS = ROW.reshape(3, 100), ROW.astype(np.int32)
 REFUSALS = {
     "axis 2 is out of range": lambda: lw.sort(ROWS, 2),
-    "axis must be an integer": lambda: lw.sort(ROWS, None),
+    "axis must be an integer": lambda: lw.sort(ROWS, 1.0),
     "descending must be True or False": lambda: lw.sort(ROWS, descending="no"),
     "x must be an array": lambda: lw.sort(3),
     "complex64; keys must be": lambda: lw.sort(ROW.astype(np.complex64)),
