@@ -15,6 +15,7 @@ from lanewise.api.quantization import dequantize, quantize
 from lanewise.api.rearranging import flip, pad, rearrange, repeat, roll
 from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
 from lanewise.api.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
+from lanewise.api.saving import load, save
 from lanewise.api.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import (
@@ -78,6 +79,7 @@ __all__ = [
     "forbid_compiles",
     "fuse",
     "lexsort",
+    "load",
     "math",
     "max",
     "mean",
@@ -97,6 +99,7 @@ __all__ = [
     "reorder",
     "repeat",
     "roll",
+    "save",
     "searchsorted",
     "set_num_threads",
     "sort",

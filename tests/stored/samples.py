@@ -58,6 +58,7 @@ if __name__ == "__main__":
     folder.mkdir()
     (folder / "numpy.pkl").write_bytes(pickle.dumps((arrays(X), options())))
     torch.save(arrays(torch.from_numpy(X)), folder / "torch.pt")
+    lw.save(folder / "arrays.safetensors", arrays(X))
     program = torch.export.export(Model(), INPUTS)
     for node in program.graph.nodes:  # they hold paths of the machine that wrote them
         node.meta.pop("stack_trace", None)

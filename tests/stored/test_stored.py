@@ -55,6 +55,11 @@ def test_pickles_open(version):
     assert_same_arrays(loaded, samples.arrays(torch.from_numpy(samples.X)))
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_saved_files_open(version):
+    assert_same_arrays(lw.load(HERE / f"version{version}" / "arrays.safetensors"), samples.arrays(samples.X))
+
+
 @each_version
 def test_an_exported_program_gives_the_types_and_values_that_it_did(version):
     folder = HERE / f"version{version}"
