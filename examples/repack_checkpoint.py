@@ -1,6 +1,6 @@
 """Repacks every convolution of a safetensors checkpoint to int8 OIhw4i16o4i, with a scale per output channel.
 
-That is the layout of oneDNN's int8 convolutions. Needs `pip install '.[examples]'`, and CuPy for `--gpu`.
+That is the layout of oneDNN's int8 convolutions. `--gpu` needs CuPy.
 """
 
 from importlib import import_module
@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Annotated
 
+import ml_dtypes  # noqa: F401  # gives NumPy the bfloat16 that safetensors asks it for
 import numpy as np
 import typer
 from huggingface_hub import hf_hub_download
@@ -18,12 +19,18 @@ from safetensors import SafetensorError, safe_open
 import lanewise as lw
 
 
+def is_convolution(name, header):
+    """Attention masks and position embeddings have four axes too, but they are no layer's weight."""
+    is_float = header.get_dtype() in ("F64", "F32", "F16", "BF16")
+    return name.rpartition(".")[2] == "weight" and len(header.get_shape()) == 4 and is_float
+
+
 def convolutions(checkpoint):
     try:
         is_local = Path(checkpoint).exists() or checkpoint.endswith(".safetensors")
         with safe_open(checkpoint if is_local else hf_hub_download(checkpoint, "model.safetensors"), "numpy") as file:
             names = file.keys()
-            return {name: file.get_tensor(name) for name in names if len(file.get_slice(name).get_shape()) == 4}
+            return {name: file.get_tensor(name) for name in names if is_convolution(name, file.get_slice(name))}
     except (OSError, ValueError, SafetensorError) as error:
         raise SystemExit(f"cannot read {checkpoint}: {error}") from None
 
@@ -42,7 +49,7 @@ def main(
     xp = import_module("cupy" if gpu else "numpy")
     weights = convolutions(checkpoint)
     if not weights:
-        raise SystemExit(f"{checkpoint} has no convolution weights, which have four axes")
+        raise SystemExit(f"{checkpoint} has no convolutions: floats with four axes, whose name ends in weight")
     scales = {name: channel_scales(array) for name, array in weights.items()}
     placed = {name: (xp.asarray(weights[name]), xp.asarray(scales[name])) for name in weights}
 

@@ -3,35 +3,27 @@
 import runpy
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support import sampling
 from support.libraries import TORCH_DEVICES
-from support.quantization import assert_quantized, sample
-
-import lanewise as lw
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_written_checkpoint_reads_back_as_the_format_decodes(tmp_path, capsys):
-    pytest.importorskip("huggingface_hub")
-    safetensors = pytest.importorskip("safetensors.numpy")
-    example = runpy.run_path(str(EXAMPLES / "quantize_checkpoint.py"))
-    tensors = {"weight": sample((20, 96)), "bias": sample((96,), "float32")}
-    safetensors.save_file(tensors, tmp_path / "in.safetensors")
-    with lw.use("interpreter"):
-        example["main"](str(tmp_path / "in.safetensors"), tmp_path / "out.safetensors", "nvfp4")
-        expected = assert_quantized(lw.quantize(tensors["weight"], "nvfp4"), tensors["weight"])
-        with safetensors.safe_open(tmp_path / "out.safetensors", "numpy") as file:
-            np.testing.assert_array_equal(example["read_matrix"](file, "weight"), expected)
-            np.testing.assert_array_equal(file.get_tensor("bias"), tensors["bias"])
-    assert (
-        f"{np.linalg.norm(expected - tensors['weight']) / np.linalg.norm(tensors['weight'].astype(float)):.2%}"
-        in capsys.readouterr().out
-    )
-    with pytest.raises(SystemExit, match="new file"):
-        example["main"](str(tmp_path / "in.safetensors"), tmp_path / "in.safetensors")
+def test_only_convolutions_are_repacked(tmp_path, capsys):
+    example = runpy.run_path(str(EXAMPLES / "repack_checkpoint.py"))
+    mask = np.tril(np.ones((1, 1, 8, 8), np.float32))
+    others = {"h.0.attn.bias": mask, "h.0.attn.mask": mask > 0, "pos_embed": mask}
+    weight = np.random.default_rng(0).standard_normal((8, 3, 3, 3)).astype(ml_dtypes.bfloat16)
+    save_file(others | {"conv.weight": weight}, tmp_path / "both.safetensors")
+    example["main"](str(tmp_path / "both.safetensors"))
+    assert "1 convolutions of 1 shapes" in capsys.readouterr().out
+    save_file(others, tmp_path / "masks.safetensors")
+    with pytest.raises(SystemExit, match="no convolutions"):
+        example["main"](str(tmp_path / "masks.safetensors"))
 
 
 @pytest.mark.slow

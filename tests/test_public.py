@@ -59,6 +59,8 @@ PARAMETERS = {
     "warmup": "function args * vary kwargs",
     "forbid_compiles": "",
     "unpickle": "version kind fields",
+    "save": "path arrays",
+    "load": "path * like",
     "use": "name",
     "devices": "",
     "stats": "",
@@ -77,8 +79,9 @@ FLAGS = {
     "devices": "",
     "cache": "--clear",
     "explain": "--shape --dtype --from --to --to-dtype --axes --axis --name -k --k --device --source",
-    "bench": "--only --random --sweep --count --small --calls --dask --model --device --quick --compiled --tiny --json "
-    "--markdown --plots --load",
+    "quantize": "--format --group --zero-point --skip --device",
+    "bench": "--only --random --sweep --count --small --calls --dask --model --checkpoint --device "
+    "--quick --compiled --tiny --json --markdown --plots --load",
 }
 X = np.ones((2, 4), np.float32)
 

@@ -12,6 +12,7 @@ from rich.table import Table
 import lanewise as lw
 from lanewise.cli.bench import bench
 from lanewise.cli.explain import explain
+from lanewise.cli.quantize import quantize
 from lanewise.targets import disk, registry
 
 app = typer.Typer(
@@ -59,6 +60,7 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete the compil
 
 
 app.command()(explain)
+app.command()(quantize)
 app.command()(bench)
 
 

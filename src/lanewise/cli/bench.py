@@ -37,6 +37,9 @@ def bench(
     model: Annotated[
         bool, Option("--model", help="A Llama's training and decode steps.", rich_help_panel=_WHAT)
     ] = False,
+    checkpoint: Annotated[
+        bool, Option("--checkpoint", help="Quantising a model's weights.", rich_help_panel=_WHAT)
+    ] = False,
     device: Annotated[
         str | None, Option(envvar="LANEWISE_DEVICE", help="By default cuda, or else cpu.", rich_help_panel=_HOW)
     ] = None,
@@ -54,7 +57,7 @@ def bench(
 ) -> None:
     """Check each result, and time it beside a copy and the peers. Exits with 1 if a result is wrong."""
     needs = {"torch": load is None, "matplotlib": plots is not None, "distributed": dask, "transformers": model}
-    for package, is_needed in needs.items():
+    for package, is_needed in (needs | {"compressed_tensors": checkpoint}).items():
         if is_needed and not find_spec(package):
             raise SystemExit(f"lanewise: the benchmark needs {package}; run `pip install '.[bench]'` in the checkout")
     for path in filter(None, (json, markdown)):
@@ -63,7 +66,7 @@ def bench(
         report = _loaded(load)
     else:
         runner = _runner(device, is_quick=quick or sweep, with_compiled=compiled)
-        is_named = not (calls or dask or model)
+        is_named = not (calls or dask or model or checkpoint)
         jobs = _jobs(runner, only, random, count, is_sweep=sweep, is_small=small, is_named=is_named, is_tiny=tiny)
         report = _measured(runner, jobs, calls)
         if dask:
@@ -74,6 +77,10 @@ def bench(
             from lanewise.bench.model import add_model
 
             add_model(report, runner.place, with_compiled=compiled, is_tiny=tiny)
+        if checkpoint:
+            from lanewise.bench.checkpoint import checkpoint_costs
+
+            report.costs += checkpoint_costs(runner, is_tiny=tiny)
     _show(report)
     if json:
         report.save(json)
