@@ -6,7 +6,8 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
-_OWN = ("transformers.", "kernels.")  # the second, where it is installed, decorates attention for transformers
+# transformers decorates with `torch.no_grad`, and with the kernels package where that is installed.
+_OWN = ("transformers.", "kernels.", "torch.utils._contextlib")
 
 
 def uses_only(function: Any, names: str) -> bool:
