@@ -177,6 +177,28 @@ def test_four_bit_moves_with_rows_that_end_inside_a_byte():
         np.testing.assert_array_equal(lw.reorder(result, dtype="f32"), expected)
 
 
+@pytest.mark.parametrize(
+    ("view", "dtype"),
+    [
+        (lambda x: x[:, ::-1, :3].copy()[:, ::-1], "uint8"),
+        (lambda x: x[..., :3].copy()[..., ::-1], "uint8"),
+        (lambda x: x[..., :3].copy()[:, ::-2], "float32"),
+        (lambda x: x[..., 2::-1], "uint16"),
+        (lambda x: np.broadcast_to(x[:, :, None, :3].copy(), (*x.shape[:2], 2, 3)), "uint8"),
+    ],
+    ids=["reversed", "channels reversed", "stepped", "BGRA to RGB", "repeated"],
+)
+@pytest.mark.parametrize("device", ["cpu", "interpreter:cpu"])
+def test_pixels_move_in_vectors(view, dtype, device):
+    for width in (63, 251):
+        x = view(random_bits((5, width, 4), dtype))
+        y = Guarded(x.shape, dtype, 4)
+        with lw.use(device):
+            assert "shuffled in pixels" in str(lw.plan(lw.reorder, x, out=y.array))
+            lw.reorder(x, out=y.array)
+        np.testing.assert_array_equal(y.checked(), x)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [False, True])
 def test_no_byte_beside_an_input_is_read(at_end):
@@ -187,6 +209,7 @@ def test_no_byte_beside_an_input_is_read(at_end):
     x = memory[2 * page - 1005 : 2 * page] if at_end else memory[page : page + 1005]
     x[:] = random_bits(1005, np.uint8)
     rows = [x.reshape(335, 3).T, x.reshape(3, 335).T, x.reshape(15, 67).T, x.reshape(5, 201)[::-1]]
+    rows += [x.reshape(335, 3)[::-1], x.reshape(335, 3)[:, ::-1], x.reshape(335, 3)[::2]]
     for view in (x, x[::-1], x[::2], x[::4], *rows):
         np.testing.assert_array_equal(lw.reorder(view), view)
         np.testing.assert_array_equal(lw.stack([view] * 3, -1), np.stack([view] * 3, -1))

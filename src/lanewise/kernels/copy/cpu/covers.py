@@ -17,6 +17,7 @@ from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.kernels.copy.cpu.elements import CACHE_WAYS, CLASHING_BYTES, LANE_BYTES, line_elements
 from lanewise.kernels.copy.cpu.microtiles import MOST_INTERLEAVED, Microtile, unit_type
 from lanewise.kernels.copy.cpu.panels import MOST_PANEL_ROWS
+from lanewise.kernels.copy.cpu.pixels import shuffles
 from lanewise.kernels.copy.cpu.tables import Level
 
 _STEPS = (-1, 0, 1, 2, 3, 4)  # strides that a load and a shuffle serve
@@ -37,6 +38,9 @@ _MOST_OVERLAP = 1.25  # of what is moved over what must be
 _ENTRY_MOVES = 3  # what finding a microtile in the table costs
 # On a Zen 3, repeats and tails made rows of 6 to 14 bytes 1.2 to 1.8 times as quick.
 _SMALL_BYTES, _MOST_REPEATS = 64, 8
+# In elements. Each pattern of a pixel is a kernel, so they are bounded at what images need: every fourth RGB pixel.
+# On a Zen 3, reversed RGB bytes take 1.5 x a copy by shuffles, and 9 x in pieces.
+_MOST_PIXEL, _FARTHEST_PIXEL = 6, 12
 
 
 class Cover(NamedTuple):
@@ -71,6 +75,8 @@ def cover_input(levels: Sequence[Level], dtype: DType, is_even: bool, traits: Tr
         across, others, size = levels[:count], levels[count:], size * level.extent
         if count == 1:
             choices.append(_in_pieces(across, dtype, steps.get(levels[0].strides[0])))
+        if size <= _MOST_PIXEL and others and others[0].strides[1] == size * unit:
+            choices += _in_pixels(across, others[0], dtype, unit)
         for first in others:
             if step := steps.get(first.strides[0]):
                 along = _chain(first, others, _ENOUGH_MICROTILES * traits.vector_bytes // dtype.bytes)
@@ -126,6 +132,23 @@ def _in_pieces(across: Sequence[Level], dtype: DType, step: int | None) -> _Choi
     return _Choice((_overhead(micro, dtype) * (1 if micro.has_tail else count) + moves * count) / size, micro, across)
 
 
+def _in_pixels(across: Sequence[Level], along: Level, dtype: DType, unit: int) -> list[_Choice]:
+    """None unless the pixels, and the elements of each, lie near each other."""
+    rows = floor_power_of_two(min(along.extent, CPU_LINE_BYTES // dtype.bytes))
+    strides = [level.strides[0] for level in (*across, along)]
+    if rows * dtype.bytes < LANE_BYTES or dtype.bits == 4 or not strides[-1]:
+        return []
+    if any([stride % unit or abs(stride) > _FARTHEST_PIXEL * unit for stride in strides]):
+        return []
+    offsets, step = [0], strides[-1] // unit
+    for level, stride in zip(across, strides):
+        offsets = [index * stride // unit + offset for index in range(level.extent) for offset in offsets]
+    micro = Microtile(len(offsets), rows, step, "buffer", pixel=tuple(offsets))
+    moves = sum([1 + len(each.loads) for each in shuffles(micro.pixel, step, rows, dtype, LANE_BYTES)])
+    cost = ceil_divide(along.extent, rows) * (_overhead(micro, dtype) + moves * 2 / 3)
+    return [_Choice(cost / (micro.columns * along.extent), micro, across, [along])]
+
+
 def _overhead(micro: Microtile, dtype: DType) -> float:
     return _ENTRY_MOVES / (_MOST_REPEATS if _is_small(micro, dtype) else 1)
 
@@ -153,7 +176,7 @@ def _transposition(across: Sequence[Level], along: Sequence[Level], dtype: DType
     width, height, (column_stride, unit) = _size(across), _size(along), across[0].strides
     columns, rows = floor_power_of_two(min(width, lane)), floor_power_of_two(min(height, vector))
     if width <= MOST_INTERLEAVED and len(along) == 1 and along[0].strides[1] == width * unit:
-        micro, moves = Microtile(width, rows, step, "buffer"), 2 * width
+        micro, moves = Microtile(width, rows, step, "buffer"), 2 * width * max(step, 1)
     elif height <= MOST_INTERLEAVED and len(across) == step == 1 and column_stride == height * unit:
         micro, moves = Microtile(floor_power_of_two(min(width, vector)), height, 1, "array"), 2 * height
     else:
@@ -173,6 +196,8 @@ def _lay_out(
     micro: Microtile, across: Sequence[Level], along: Sequence[Level], others: Sequence[Level], dtype: DType
 ) -> Cover:
     """A side of several levels becomes one, whose stride steps through the side's list."""
+    if micro.pixel:
+        return Cover(micro, [along[0]._replace(step=micro.rows), *others])
     columns, rows = across[0], along[0] if along else Level(1, 1, (0, 0))
     cover = Cover(micro, (), columns.strides[0], rows.strides[1])
     if any(micro.listed):

@@ -15,9 +15,11 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.addresses import address_of
 from lanewise.core.dtypes import UNSIGNED, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.copy.cpu.elements import LANE_BYTES, read
+from lanewise.kernels.copy.cpu.pixels import move_pixels, shuffles
 
 MOST_INTERLEAVED = 4
 
@@ -40,6 +42,8 @@ class Microtile(NamedTuple):
     has_tail: bool = False  # a second piece, which overlaps this one, completes a row
     has_panels: bool = False  # a launch may move panels in the place of these microtiles
     is_row: bool = False  # pieces follow each other up to the tail, which ends the row
+    # Where a pixel's `columns` elements lie in the array. The microtile is then `rows` pixels, a step apart.
+    pixel: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
@@ -48,7 +52,15 @@ class Microtile(NamedTuple):
     @property
     def sources(self) -> int:
         """In how many places of the array the microtile lies."""
-        return self.columns if self.step is None or (self.rows > 1 and self.dense != "array") else 1
+        is_crossing = self.rows > 1 and self.dense != "array" and not self.pixel
+        return self.columns if self.step is None or is_crossing else 1
+
+    @property
+    def reach(self) -> int:
+        """How many elements of the array each of those places spans."""
+        if self.pixel:
+            return self.rows * self.unit * abs(self.step or 0)
+        return self.size // self.sources * max(self.step or 0, 1)
 
     @property
     def destinations(self) -> int:
@@ -57,6 +69,8 @@ class Microtile(NamedTuple):
 
     def __str__(self) -> str:
         units = f" units of {self.unit}" * (self.unit > 1)
+        if self.pixel:
+            return f"shuffled in pixels of {self.columns}{units}"
         if self.rows > 1:
             return f"{'interleaved' if self.dense else 'transposed'} in microtiles of {self.columns}x{self.rows}{units}"
         return "gathered" if self.columns == 1 or self.step is None else f"copied in pieces of {self.columns}{units}"
@@ -72,6 +86,15 @@ def move_microtile(
     """Each source is a pointer and an offset. `dtype` is that of a unit."""
     columns, rows, step, dense, *_ = micro
     assert step is not None
+    if micro.pixel:
+        ((pointer, offset),), (destination,) = sources, destinations
+        move_pixels(
+            shuffles(micro.pixel, step, rows, dtype, ir.traits().vector_bytes),
+            dtype.raw,
+            address_of(pointer, offset, dtype),
+            destination,
+        )
+        return
     if micro.sources == 1:
         (source,) = sources
         whole = read(*source, dtype, columns * rows, step)

@@ -185,9 +185,8 @@ class InputStager(Stager):
         return spaced(first, self._staging.row_stride, dtype, count)
 
     def _prefetch(self, source: _Cursor) -> None:
-        micro, dtype = self._micro, self._dtype
-        for line in range(0, micro.size // micro.sources * max(micro.step or 0, 1), line_elements(dtype)):
-            ir.prefetch(address_of(source.pointer, source.offset + line, dtype))
+        for line in range(0, self._micro.reach, line_elements(self._dtype)):
+            ir.prefetch(address_of(source.pointer, source.offset + line, self._dtype))
 
 
 class MaskStager(Stager):
