@@ -7,6 +7,7 @@
     a write combines with what was there      combine/
     the formula has a cumulative sum          scan/
     a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
+    two arrays alternate in memory            likewise
     a result needs a statistic or a scale     rows/
     the input is joined, or the output split  concat/, or where that declines, a copy for each piece
     anything else                             copy/
@@ -54,7 +55,7 @@ _MOST_QUANTISED_PIECES = 8  # each is a launch
 
 
 def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> Schedule:
-    """Only sorts need to know of `aliases`, and only indexed maps gain by them."""
+    """Only sorts need to know of `aliases`, and maps of arrays that alternate gain by them."""
     if isinstance(problem, Batch):
         from lanewise.kernels.batch.planner import plan_batch
 
@@ -104,7 +105,7 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
         from lanewise.kernels.scan.planner import plan_scans
 
         return plan_scans(problem, traits, plan)
-    if is_indexed:
+    if is_indexed or aliases:
         schedule = plan_indexed(problem, traits)
     elif problem.needs_groups:
         from lanewise.kernels.rows.planner import plan_rows

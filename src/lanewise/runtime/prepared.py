@@ -75,7 +75,7 @@ class Prepared:
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
-        self._may_alternate = may_alternate(self.problem) if self.problem.is_indexed and not self.is_batch else []
+        self._may_alternate = [] if self.is_batch else may_alternate(self.problem)
         self.assemble = job.assemble or (itemgetter(0) if len(job.results) == 1 else tuple)
         self.marks: dict[Callable[[Any], None], list[int]] = {}  # the slots that each `mark_written` is to be told of
         for out in self._given.values():

@@ -44,3 +44,17 @@ def test_long_aligned_rows_that_end_anywhere_are_added(device, shape, other, dty
     y = Guarded(shape, dtype)
     lw.binary("add", a, b, out=y.array)
     np.testing.assert_array_equal(y.checked(), a + b)
+
+
+@pytest.mark.parametrize(("length", "misalignment"), [(128, 0), (38, 2)])
+def test_arrays_that_alternate_are_read_and_written_together(device, length, misalignment):
+    x = placed(np.random.default_rng(0).integers(-50, 50, (9, 3, length)).astype(np.int16), misalignment)
+    turn, y = lw.fuse(lambda a, b, c: (a * c - b, a + b * c)), Guarded(x.shape, np.int16, misalignment)
+    a, b, c = x[..., ::2], x[..., 1::2], x[:, :1, : length // 2].copy()
+    expected = np.stack([a * c - b, a + b * c], -1).reshape(x.shape)
+    together, apart = (lw.plan(turn, a, each, c) for each in (b, x.copy()[..., 1::2]))
+    assert together.source != apart.source
+    np.testing.assert_array_equal(np.stack(together(a, x.copy()[..., 1::2], c), -1).reshape(x.shape), expected)
+    for target in (y.array, x):
+        turn(a, b, c, out=(target[..., ::2], target[..., 1::2]))
+    np.testing.assert_array_equal([y.checked(), x], [expected, expected])

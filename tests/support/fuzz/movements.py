@@ -107,4 +107,18 @@ def rearrangement(trial):
     _check(trial, expected, dtype, getattr(lw, name), x, pattern, **sizes)
 
 
-OPERATIONS = [flip, roll, pad, rearrangement]
+_SWAP = lw.fuse(lambda a, b: (b, a))
+
+
+def alternating(trial):
+    """The even and the odd elements change places. Arrays that alternate have a route of their own."""
+    *outer, length = trial.shape(1, trial.most // 2)
+    dtype = trial.pick(("u8", "bf16", "f32", "s64", "complex128"))
+    values = values_of(trial, (*outer, 2 * length), dtype, is_wild=True)
+    x, y = trial.input(values, blocked=False), trial.output(values.shape, dtype, blocked=False)
+    keywords = {"out": (y[..., ::2], y[..., 1::2])} if trial.chance(0.7) else {}
+    for found, first in zip(trial.call(_SWAP, x[..., ::2], x[..., 1::2], **keywords), (1, 0)):
+        assert_same_bits(found, values[..., first::2])
+
+
+OPERATIONS = [flip, roll, pad, rearrangement, alternating]

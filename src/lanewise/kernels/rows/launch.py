@@ -155,7 +155,8 @@ class Candidate:
         return False
 
     def _choose_shape(self, demand: tiling.Demand) -> TileShape:
-        if self._indexed and not (self._statistics or demand.is_crossed or demand.has_nibbles):
+        is_map = not (self._statistics or demand.is_crossed or demand.has_nibbles)
+        if is_map and (self._indexed or self._traffic().has_pairs):
             return lookup_tiling.choose_shape(demand, self._traffic(), self._traits)
         if self._traits.kind == "gpu" and not demand.is_for_columns and has_totals_beside_rows(self.problem):
             # One row has no totals to keep, but it must be summed in the order that it would have among many.
