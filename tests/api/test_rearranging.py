@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
+from support.schedules import Guarded
 
 import lanewise as lw
 
@@ -91,10 +92,35 @@ class TestAgainstTheirNamesakes:
         pattern, sizes = f"({' '.join(names)}) -> ({' '.join(names[::-1])})", dict.fromkeys(names, 2)
         assert_equal(lw.rearrange(x, pattern, **sizes), einops.rearrange(x, pattern, **sizes))
 
+    def test_a_template_of_many_sizes_still_checks_the_pattern(self):
+        for rows in range(2, 40, 2):
+            x = np.arange(rows * 3, dtype=np.int16).reshape(rows, 3)
+            assert_equal(lw.rearrange(x, "(a b) c -> b c a", b=2), einops.rearrange(x, "(a b) c -> b c a", b=2))
+            assert_equal(lw.pad(x, 3, "reflect"), np.pad(x, 3, "reflect"))
+        with pytest.raises(lw.ArgumentError, match="can't divide"):
+            lw.rearrange(np.zeros((37, 3), np.int16), "(a b) c -> b c a", b=2)
+
     def test_a_list_is_promoted_and_may_be_split(self):
         xs = [np.full((2, 3), number, "f2" if number else "f4") for number in range(6)]
         pattern = "(a b) h w -> (a h) (b w)"
         assert_equal(lw.rearrange(xs, pattern, a=2), einops.rearrange(xs, pattern, a=2))
+
+
+@pytest.mark.parametrize("mode", [*MODES, "roll"])
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 9, 131, 3), "u1"), ((3, 5, 7, 24), "f2"), ((2, 6, 70, 1), "f4")])
+def test_a_gpu_takes_dense_images_in_one_launch(mode, shape, dtype, interpreter):
+    x = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)[:, 1:]
+    name, arguments = (
+        ("roll", ((2, -3), (1, 2))) if mode == "roll" else ("pad", ([(0, 0), (1, 3), (3, 2), (0, 0)], mode))
+    )
+    keywords = {"constant_values": 7} if mode == "constant" else {}
+    expected = getattr(np, name)(x, *arguments, **keywords)
+    for result in (dtype, "f4"):
+        out = Guarded(expected.shape, result)
+        plan = lw.plan(getattr(lw, name), x, *arguments, **keywords, out=out.array)
+        assert "in zones" in str(plan) and "launch 2" not in str(plan)
+        plan()
+        assert_equal(out.checked(), expected.astype(result))
 
 
 @pytest.mark.parametrize(

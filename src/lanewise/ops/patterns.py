@@ -2,37 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from math import prod
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from lanewise.core.errors import ArgumentError
 from lanewise.problem.movements import Rearrangement
 
 
-class _Symbol:
-    """An extent that torch is tracing. einops hashes a shape, which torch's own symbols do not allow."""
+def _method(operation: Callable[[Any, Any], Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def apply(self: _Symbol, other: Any) -> Any:
+        operands = self.extent, _extent(other)
+        return _hashable(operation(*(operands[::-1] if is_reflected else operands)))
 
-    def __init__(self, extent: int) -> None:
-        self.extent = extent
+    return apply
 
-    def __mul__(self, other: Any) -> _Symbol:
-        return _Symbol(self.extent * _extent(other))
 
-    def __floordiv__(self, other: Any) -> _Symbol:
-        return _Symbol(self.extent // _extent(other))
+class _Symbol(int):
+    """An extent that is being traced. einops hashes a shape, and checks only those of its extents that are an `int`."""
 
-    def __rfloordiv__(self, other: Any) -> _Symbol:
-        return _Symbol(_extent(other) // self.extent)
+    extent: int
+
+    __mul__ = __rmul__ = _method(operator.mul)
+    __floordiv__, __rfloordiv__ = _method(operator.floordiv), _method(operator.floordiv, is_reflected=True)
+    __mod__, __rmod__ = _method(operator.mod), _method(operator.mod, is_reflected=True)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.extent == _extent(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __repr__(self) -> str:
         return repr(self.extent)
 
-    __rmul__ = __mul__
-
 
 def _hashable(extent: int) -> Any:
-    return extent if isinstance(extent, int) else _Symbol(extent)
+    if isinstance(extent, int):
+        return extent
+    symbol = _Symbol()
+    symbol.extent = extent
+    return symbol
 
 
 def _extent(given: Any) -> int:
@@ -104,6 +115,4 @@ def read_pattern(
     except ZeroDivisionError:
         raise ArgumentError(f"{pattern!r:.80} infers a size from one that is 0; give both sizes") from None
     split, expanded, result = (tuple(map(_extent, each)) for each in (done.split, done.expanded, done.shape))
-    if prod(split) != prod(shape):  # einops leaves symbols unchecked
-        raise ArgumentError(f"{pattern!r:.80} with sizes {dict(sizes)} does not fit shape {tuple(shape)}")
     return Rearrangement(split, done.axes, expanded), result
