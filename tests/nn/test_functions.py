@@ -182,3 +182,14 @@ X, LABELS = np.ones((4, 2, 8), np.float32), np.zeros((4, 2), np.int64)
 def test_mistakes_are_named(call, message):
     with pytest.raises(lw.LanewiseError, match=message):
         call()
+
+
+def test_the_loss_of_a_new_number_of_tokens_compiles_nothing():
+    def step(tokens):
+        lw.nn.cross_entropy(torch.zeros(tokens, 8, requires_grad=True), torch.zeros(tokens, dtype=int)).backward()
+
+    with lw.use("interpreter"):
+        step(1500)
+        before = lw.stats().compiles
+        step(640)
+        assert lw.stats().compiles == before

@@ -33,8 +33,10 @@ def _row_losses(logits: Any, target: Any, classes: Any, ignore_index: Any, smoot
 
 @lw.fuse
 def _mean(losses: Any, target: Any, ignore_index: Any) -> Any:
+    """The count is a result too. The backward pass is then a map, whose one kernel serves any number of rows."""
     counts = target != ignore_index
-    return math.sum(math.where(counts, losses, 0.0), None) / math.sum(counts, None)
+    count = math.sum(math.where(counts, 1.0, 0.0), None)
+    return math.sum(math.where(counts, losses, 0.0), None) / count, count
 
 
 def cross_entropy(
@@ -59,7 +61,7 @@ def cross_entropy(
     target, dtype = target[..., None], "f64" if "64" in str(logits.dtype) else "f32"
     losses, _ = _row_losses(logits, target, shape[-1], ignore_index, label_smoothing or None, dtype=dtype)
     if reduction == "mean":
-        return _mean(losses, target, ignore_index).reshape(())
+        return _mean(losses, target, ignore_index, dtype=dtype)[0].reshape(())
     return lw.sum(losses) if reduction == "sum" else losses.reshape(shape[:-1])
 
 
