@@ -10,6 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays, basic_indices
 from numpy.testing import assert_array_equal
 from support.libraries import NAMES, open_library
 
@@ -180,3 +183,15 @@ def test_mistakes_are_named_before_any_write(path, arrays, message):
     with pytest.raises(lw.LanewiseError, match=message):
         lw.save(path, arrays)
     assert not os.listdir(path.parent)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(
+    array=arrays(st.sampled_from(["?", "i1", ">u2", "f2", "f4", "i8", "c8"]), array_shapes(min_dims=0, min_side=0)),
+    data=st.data(),
+)
+def test_any_view_keeps_its_values(tmp_path_factory, array, data):
+    view = array[data.draw(basic_indices(array.shape, allow_newaxis=True))]
+    path = tmp_path_factory.getbasetemp() / "view.safetensors"
+    lw.save(path, {"x": view})
+    assert_same(lw.load(path)["x"], np.asarray(view).astype(view.dtype.newbyteorder("=")))

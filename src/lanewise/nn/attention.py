@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import lanewise as lw
-from lanewise.nn.checks import check_shape, shape_of
+from lanewise.nn.checks import check_floats, check_integers, check_shape, on_host, shape_of
 
 
 @lw.fuse
@@ -43,6 +43,8 @@ def rope(x: Any, cos_sin: Any, positions: Any, *, interleaved: bool = False, out
     if width % 2 or width > shape[-1]:
         raise lw.ShapeError(f"cos_sin has rows of {width}, which must be even, and at most a head's {shape[-1]}")
     check_shape(positions, "positions", shape[:1], "one for each token")
+    check_integers(positions, "positions", "positions")
+    check_floats(x, "x")
     check_shape(out, "out", shape, "that of x")
     if out is not None and hasattr(x, "at"):
         raise lw.ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
@@ -76,11 +78,19 @@ def append_kv(
 ) -> None:
     """Write each token's key and value, of shape (tokens, heads, D), to its slot in caches of (blocks, size, heads, D).
 
-    Slot s is place `s % size` of block `s // size`. A token with a negative slot is skipped, and so are those beyond
-    the last slot. Values are divided by their scale, which is a number or an array with one entry, or one for each
+    Slot s is place `s % size` of block `s // size`. A token with a negative slot is skipped, and so are those after
+    the end of `slots`. Values are divided by their scale, which is a number or an array with one entry, or one for each
     head, and converted to the cache's type.
     """
     (count,) = shape_of(slots, "slots", "T")
+    check_integers(slots, "slots", "slots")
+    blocks, size, *_ = shape_of(key_cache, "key_cache", "BSHD")
+    if shape_of(value_cache, "value_cache", "BSHD")[:2] != (blocks, size):
+        raise lw.ShapeError(
+            f"value_cache has shape {tuple(value_cache.shape)}, but key_cache has {blocks} blocks of {size}"
+        )
+    if count and (values := on_host(slots)) is not None and values.max() >= blocks * size:
+        raise lw.IndexRangeError(f"slots holds {values.max()}, but the caches have {blocks * size} slots")
     sources, scales, targets = [], [], []
     for name, x, cache, scale in (("key", key, key_cache, key_scale), ("value", value, value_cache, value_scale)):
         tokens, *head = shape_of(x, name, "THD")

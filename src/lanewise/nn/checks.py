@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 import lanewise as lw
 
@@ -27,3 +30,25 @@ def check_count(value: Any, name: str, most: int) -> None:
         raise lw.ArrayError(f"{name} must be an integer, not {type(value).__name__}")
     if not 1 <= int(value) <= most:
         raise lw.ArgumentError(f"{name} is {value}, but must be from 1 to {most}")
+
+
+def check_floats(array: Any, name: str) -> None:
+    if "int" in str(array.dtype) or "bool" in str(array.dtype):
+        raise lw.DTypeError(f"{name} must hold floats, not {array.dtype}")
+
+
+def check_integers(array: Any, name: str, what: str) -> None:
+    if "int" not in str(array.dtype):
+        raise lw.DTypeError(f"{name} must hold integer {what}, not {array.dtype}")
+
+
+def on_host(array: Any) -> np.ndarray[Any, Any] | None:
+    """Its values, if looking at them costs no wait."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+    if torch and isinstance(array, torch.Tensor):
+        is_readable = not torch.compiler.is_compiling() and type(array) is torch.Tensor and array.is_cpu
+    elif jax and isinstance(array, jax.Array):
+        is_readable = not isinstance(array, jax.core.Tracer) and array.__dlpack_device__()[0] == 1
+    else:
+        is_readable = isinstance(array, (np.ndarray, np.generic))
+    return np.asarray(array) if is_readable else None

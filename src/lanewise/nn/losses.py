@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from math import nan
 from typing import Any
 
-import numpy as np
-
 import lanewise as lw
 from lanewise import math
-from lanewise.nn.checks import check_shape, shape_of
+from lanewise.nn.checks import check_floats, check_integers, check_shape, on_host, shape_of
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -51,11 +48,13 @@ def cross_entropy(
     if not shape or not shape[-1]:
         raise lw.ShapeError(f"logits has shape {shape}, but needs a last axis with at least one class")
     check_shape(target, "target", shape[:-1], f"a label for each row of logits, which has shape {shape}")
-    if "int" not in str(target.dtype):
-        raise lw.DTypeError(f"target must hold integer labels, not {target.dtype}")
+    check_floats(logits, "logits")
+    check_integers(target, "target", "labels")
+    if not hasattr(ignore_index, "__index__"):
+        raise lw.ArrayError(f"ignore_index must be an integer, not {type(ignore_index).__name__}")
     if reduction not in _REDUCTIONS:
         raise lw.ArgumentError(f"unknown reduction {reduction!r:.40}; give one of: {' '.join(_REDUCTIONS)}")
-    if not 0 <= label_smoothing <= 1:
+    if label_smoothing is None or not 0 <= label_smoothing <= 1:
         raise lw.ArgumentError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
     _check_labels(target, shape[-1], ignore_index)
     target, dtype = target[..., None], "f64" if "64" in str(logits.dtype) else "f32"
@@ -66,18 +65,8 @@ def cross_entropy(
 
 
 def _check_labels(target: Any, classes: int, ignore_index: int) -> None:
-    """Only those on the host, where looking costs no wait."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch and isinstance(target, torch.Tensor):
-        is_readable = not torch.compiler.is_compiling() and type(target) is torch.Tensor and target.is_cpu
-    elif jax and isinstance(target, jax.Array):
-        is_readable = not isinstance(target, jax.core.Tracer) and target.__dlpack_device__()[0] == 1
-    else:
-        is_readable = isinstance(target, (np.ndarray, np.generic))
-    if is_readable:
-        labels = np.asarray(target)
-        wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
-        if wrong.size:
-            raise lw.ArgumentError(
-                f"target holds {wrong[0]}, but a label must be from 0 to {classes - 1}, or {ignore_index}"
-            )
+    labels = on_host(target)
+    if labels is not None and (wrong := labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]).size:
+        raise lw.ArgumentError(
+            f"target holds {wrong[0]}, but a label must be from 0 to {classes - 1}, or {ignore_index}"
+        )

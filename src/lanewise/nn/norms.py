@@ -7,7 +7,7 @@ from typing import Any
 
 import lanewise as lw
 from lanewise import math
-from lanewise.nn.checks import check_shape, shape_of
+from lanewise.nn.checks import check_floats, check_shape, shape_of
 
 
 @lw.fuse
@@ -22,6 +22,9 @@ def _normalise(x: Any, residual: Any, weight: Any, bias: Any, eps: Any, is_centr
 
 def _norm(x: Any, residual: Any, weight: Any, bias: Any, eps: float, is_centred: bool, quantize: Any) -> Any:
     shape = shape_of(x, "x")
+    check_floats(x, "x")
+    if eps is None or (isinstance(eps, (int, float)) and not eps >= 0):
+        raise lw.ArgumentError(f"eps is {eps}, but must be a number that is not negative")
     check_shape(residual, "residual", shape, "that of x")
     check_shape(weight, "weight", shape[-1:], "one for each element of a row")
     check_shape(bias, "bias", shape[-1:], "one for each element of a row")
