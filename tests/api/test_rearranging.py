@@ -108,7 +108,8 @@ class TestAgainstTheirNamesakes:
 
 @pytest.mark.parametrize("mode", [*MODES, "roll"])
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 9, 131, 3), "u1"), ((3, 5, 7, 24), "f2"), ((2, 6, 70, 1), "f4")])
-def test_a_gpu_takes_dense_images_in_one_launch(mode, shape, dtype, interpreter):
+@pytest.mark.parametrize("device", ["interpreter", "interpreter:cpu"], indirect=True)
+def test_dense_images_take_one_launch(mode, shape, dtype, device):
     x = np.random.default_rng(0).integers(0, 200, shape).astype(dtype)[:, 1:]
     name, arguments = (
         ("roll", ((2, -3), (1, 2))) if mode == "roll" else ("pad", ([(0, 0), (1, 3), (3, 2), (0, 0)], mode))
@@ -118,7 +119,8 @@ def test_a_gpu_takes_dense_images_in_one_launch(mode, shape, dtype, interpreter)
     for result in (dtype, "f4"):
         out = Guarded(expected.shape, result)
         plan = lw.plan(getattr(lw, name), x, *arguments, **keywords, out=out.array)
-        assert "in zones" in str(plan) and "launch 2" not in str(plan)
+        if device == "interpreter" or (result == dtype and name == "pad"):
+            assert "in zones" in str(plan) and "launch 2" not in str(plan)
         plan()
         assert_equal(out.checked(), expected.astype(result))
 

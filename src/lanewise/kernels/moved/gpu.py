@@ -2,8 +2,7 @@
 
 As slices, a narrow border is a launch of its own, and each of its rows shares sectors with the interior: on an H100,
 RGB images of 224 x 224 take 1.58 x a copy so, and 0.99 here. A thread takes aligned vectors of the flat result, and
-works out where each one's first element comes from. Along an axis there are three *zones*: before the source, the
-source, and after it. For a row of ten, reflected by one:
+works out where each one's first element comes from. For a row of ten, reflected by one:
 
     result     b a b c | d e f g | h i j i
     is whole      no       yes       no         a vector is whole if its sources are neighbours
@@ -23,47 +22,26 @@ from lanewise.blocks.vectors import load_misaligned, store_vector
 from lanewise.core.dtypes import POINTER, S32, U32, U64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
-from lanewise.core.view import View, row_major_strides
-from lanewise.ir import Address, Entry, Kernel, Launch, Value
-from lanewise.kernels.moved.views import strides_of
+from lanewise.ir import Kernel, Launch, Value
+from lanewise.kernels.moved.zones import Axis, AxisArguments, locate, zone_arguments
 from lanewise.problem.maps import Computation, Map
 
 THREADS = 256
 UNROLL = 2  # on an H100, 4 is 2 % slower on long rows and 20 % on short ones
 LISTED_UNROLL = 4  # where a thread has several listed elements
-_REACH = (1 << 31) - (1 << 20)  # positions and offsets have 32 bits
-
-
-class Zones(NamedTuple):
-    """Along an axis, index i of the result is j = i - `before` of the source.
-
-    Where j is below 0 it is `low + step * j` instead, and where it is beyond the source, `high + step * j`.
-    """
-
-    before: int
-    low: int
-    high: int
-    step: int
-
-
-class _Axis(NamedTuple):
-    total: int
-    extent: int
-    stride: int
-    zones: Zones | None
 
 
 class _Source(NamedTuple):
     offset: Value
-    neighbours: Value  # from here on, so many of the result's elements are neighbours in the source, or all constant
     is_constant: Value | None
+    neighbours: Value  # from here on, so many of the result's elements are neighbours in the source, or all constant
 
 
 class ZonesKernel(NamedTuple):
     computation: Computation
     source: DType  # both raw
     result: DType
-    has_zones: tuple[bool, ...]  # for each axis, the innermost first. The first that has is the last of a row
+    has_zones: tuple[bool, ...]  # for each axis, the innermost first
     is_constant: bool  # the outer zones hold one value
     threads: int
     listed_unroll: int
@@ -96,29 +74,16 @@ class ZonesKernel(NamedTuple):
         return builder.finish()
 
     def _locate(self, position: Value) -> _Source:
-        """Inner axes without zones, and the first with them, are contiguous in the source."""
-        rank, row = len(self.has_zones), self.has_zones.index(True)
-        totals, extents, strides = (ir.parameters(name, S32, rank) for name in ("totals", "extents", "strides"))
-        indices = [digit.to(S32) for digit in ir.digits(position, "radices", rank)] if rank > 1 else [position.to(S32)]
-        offset, is_inside = ir.constant(0, S32), []
-        neighbours = totals[0] - indices[0] if row else ir.constant(1, S32)
-        for axis, index in enumerate(indices):
-            if self.has_zones[axis]:
-                before, low, high, step = ir.parameters(f"zones{axis}", S32, 4)
-                own = index - before
-                is_before, is_own = own < 0, own.to(U32) < extents[axis].to(U32)
-                if axis == row:
-                    end = ir.select(is_own, ir.minimum(before + extents[axis], totals[axis]), totals[axis])
-                    further = ir.select(is_before, before, end) - index - 1
-                    further = further if self.is_constant else ir.select(is_own | step.equal(1), further, 0)
-                    neighbours += further * totals[0] if row else further
-                is_inside.append(is_own)
-                index = (
-                    own if self.is_constant else ir.select(is_own, own, ir.select(is_before, low, high) + step * own)
-                )
-            offset += index * strides[axis] if axis else index
-        all_inside = ir.all_of(is_inside)
-        return _Source(offset, neighbours, ~all_inside if self.is_constant and all_inside is not None else None)
+        indices = [digit.to(S32) for digit in ir.digits(position, "radices", len(self.has_zones))]
+        place = self.has_zones.index(True)
+        row, index = AxisArguments(place), indices[place]
+        is_own = row.is_in_source(index)
+        end = ir.select(is_own, ir.minimum(row.before + row.extent, row.total), row.total)
+        further = ir.select(index < row.before, row.before, end) - index - 1  # pixels in this zone
+        if not self.is_constant:
+            further = ir.select(is_own | row.step.equal(1), further, 0)
+        neighbours = (further + 1) * row.stride - indices[0] if place else further + 1
+        return _Source(*locate(indices, self.has_zones, self.is_constant), neighbours)
 
     def _move(self, positions: Sequence[Value], sources: Sequence[_Source], masks: Sequence[Value], width: int) -> None:
         loaded = []
@@ -145,60 +110,27 @@ class ZonesKernel(NamedTuple):
         return ir.select(is_constant, constant, values.bits_as(word)).bits_as(self.result)
 
 
-def plan_zones(problem: Map, zones: Sequence[Zones | None], constant: int | None, traits: Traits) -> Launch | None:
-    """The map's input is the source, whatever its shape. None if the arrays do not suit the kernel."""
+def plan_zones(problem: Map, axes: Sequence[Axis], constant: int | None, traits: Traits) -> Launch | None:
+    """None if the arrays are not aligned as the kernel needs, or a vector of the source would be less than a word."""
     (x,), (result,) = problem.inputs, problem.outputs
-    axes = _axes(x, result, zones)
-    if axes is None or not _suits(x, result):
+    start = result.misalignment + result.offset * result.dtype.bytes
+    if start % ir.VECTOR_BYTES or x.misalignment % x.dtype.bytes or result.dtype.bits > 4 * x.dtype.bits:
         return None
     threads, has_zones = min(THREADS, traits.block_threads), tuple([axis.zones is not None for axis in axes])
     spec = ZonesKernel(problem.computation, x.dtype.raw, result.dtype.raw, has_zones, constant is not None, threads, 1)
     if _listed_share(axes[: has_zones.index(True) + 1], spec) * UNROLL * spec.width >= 2:
         spec = spec._replace(listed_unroll=LISTED_UNROLL)
-    arguments: dict[str, Sequence[Entry]] = {
-        "source": (Address.of(x),),
-        "result": (Address.of(result),),
-        "size": (result.size,),
-        "radices": ir.pack_radices([axis.total for axis in axes[:-1]]),
-        "constant": ((constant or 0) * {8: 0x01010101, 16: 0x00010001}.get(result.dtype.bits, 1),),
-        **dict(zip(("totals", "extents", "strides"), zip(*axes))),
-        **{f"zones{at}": axis.zones for at, axis in enumerate(axes) if axis.zones},
-    }
+    arguments = zone_arguments(x, result, axes, constant)
+    arguments |= {"size": (result.size,), "radices": ir.pack_radices([axis.total for axis in axes[:-1]])}
     detail = f"axes {'x'.join([str(axis.total) for axis in axes])} in zones, vectors of {spec.width}"
     blocks = ceil_divide(result.size, threads * UNROLL * spec.width)
     return Launch(spec, blocks, arguments, 0, result.size * (x.dtype.bytes + result.dtype.bytes), detail)
 
 
-def _listed_share(row: Sequence[_Axis], spec: ZonesKernel) -> float:
+def _listed_share(row: Sequence[Axis], spec: ZonesKernel) -> float:
     """About how many of the vectors are not whole: those at the ends of zones, and in borders of short pixels."""
     *inner, (total, extent, _, zones) = row
     pixel = prod([axis.total for axis in inner])
     is_scattered = zones is not None and zones.step != 1 and not spec.is_constant
     scattered = (total - extent) * min(pixel, spec.width) if is_scattered else 0
     return (scattered + 2 * spec.width) / (total * pixel)
-
-
-def _suits(x: View, result: View) -> bool:
-    dense = zip(result.shape, strides_of(result), row_major_strides(result.shape))
-    return (
-        all(extent == 1 or stride == wanted for extent, stride, wanted in dense)
-        and (result.misalignment + result.offset * result.dtype.bytes) % ir.VECTOR_BYTES == 0
-        and x.misalignment % x.dtype.bytes == 0
-        and min(x.dtype.bits, result.dtype.bits) >= 8
-        and result.dtype.bits <= 4 * x.dtype.bits  # a vector of the source is a word at least
-        and x.size > 0
-        and max(result.size, *map(abs, x.span())) < _REACH
-    )
-
-
-def _axes(x: View, result: View, zones: Sequence[Zones | None]) -> list[_Axis] | None:
-    """The innermost first, with neighbours fused that have no zones. None unless a row of the source is contiguous."""
-    axes: list[_Axis] = []
-    for axis in reversed(list(map(_Axis, result.shape, x.shape, strides_of(x), zones))):
-        if axes and not (axis.zones or axes[-1].zones) and axis.stride == axes[-1].stride * axes[-1].extent:
-            axes[-1] = _Axis(axis.total * axes[-1].total, axis.total * axes[-1].total, axes[-1].stride, None)
-        elif axis.total > 1:
-            axes.append(axis)
-    row = next((at for at, axis in enumerate(axes) if axis.zones), 2)
-    is_contiguous = row < 2 and all(axes[at].stride == prod([a.extent for a in axes[:at]]) for at in range(row + 1))
-    return axes if is_contiguous else None

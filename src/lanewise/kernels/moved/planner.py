@@ -1,13 +1,12 @@
 """From a problem whose input is `Moved` to problems of plain views, which go back to the router.
 
 A flip and a rearrangement are one copy each, and a rearranged list is a stack. A roll is a concat of two slices, and a
-pad is a copy and then its borders, unless a GPU can take either in one launch.
+pad is a copy and then its borders, unless the kernel of zones takes either in one launch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import product
 from math import prod
 
@@ -16,8 +15,8 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
 from lanewise.kernels.moved.borders import plan_borders
-from lanewise.kernels.moved.gpu import Zones, plan_zones
 from lanewise.kernels.moved.views import reshaped, stretch
+from lanewise.kernels.moved.zones import Zones, axes_of, zones_of_pad, zones_of_roll
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Joined, Moved, Problem, Store
 from lanewise.problem.maps import as_map, copying
@@ -72,12 +71,15 @@ class _Planner:
     def _in_zones(
         self, x: View, result: View, zones: Sequence[Zones | None], constant: int | None = None
     ) -> Schedule | None:
-        if self._traits.kind != "gpu":
+        if self._traits.kind == "gpu":
+            from lanewise.kernels.moved.gpu import plan_zones
+        else:
+            from lanewise.kernels.moved.cpu import plan_zones
+        if result.dtype is C128 and constant:  # its two words might differ
             return None
         problem = as_map(self._problem._replace(inputs=(x,), outputs=(Store(result, self._moved.dtype),)))
-        if result.dtype is C128:  # a pair of words, which is a new axis and might need two constants
-            zones = [*zones, None] if not constant else []
-        launch = plan_zones(problem, zones, constant, self._traits) if zones else None
+        axes = axes_of(problem.inputs[0], problem.outputs[0], [*zones, None])  # complex128 has gained an axis
+        launch = plan_zones(problem, axes, constant, self._traits) if axes else None
         return Schedule((launch,)) if launch else None
 
     def _flip(self, x: View, result: View, flip: Flip) -> Schedule:
@@ -96,8 +98,7 @@ class _Planner:
         ]
         if not cuts:
             return self._copy(x, result)
-        zones = [Zones(shift % n, n, 0, 1) if shift % n else None for n, shift in zip(x.shape, roll.shifts)]
-        if launched := self._in_zones(x, result, zones):
+        if launched := self._in_zones(x, result, list(map(zones_of_roll, x.shape, roll.shifts))):
             return launched
         *outer, inner = cuts
         schedules = []
@@ -111,10 +112,9 @@ class _Planner:
 
     def _pad(self, x: View, result: View, pad: Pad) -> Schedule:
         fills = {bits for widths, pair in zip(pad.widths, pad.fills) for width, bits in zip(widths, pair) if width}
-        if len(fills) == 1 and all(map(partial(_is_one_zone, pad), x.shape, pad.widths)):
-            zones = [_zones(pad, n, widths[0]) if any(widths) else None for n, widths in zip(x.shape, pad.widths)]
-            if launched := self._in_zones(x, result, zones, fills.pop() if pad.mode == "constant" else None):
-                return launched
+        zones, constant = zones_of_pad(pad, x.shape), min(fills, default=0) if pad.mode == "constant" else None
+        if zones and len(fills) == 1 and (launched := self._in_zones(x, result, zones, constant)):
+            return launched
         interior = result
         for axis, (before, _) in enumerate(pad.widths):
             interior = stretch(interior, axis, before, x.shape[axis])
@@ -130,16 +130,6 @@ class _Planner:
         target = _with_joined_axes(target, new, new + count)
         shape = (*target.shape[:new], 1, *split[count:])
         return self._join([self._reshaped(each, split[count:]).spread(shape) for each in sources], new, target)
-
-
-def _is_one_zone(pad: Pad, extent: int, widths: tuple[int, int]) -> bool:
-    """Whether each border goes one way through the source, and at most once."""
-    return pad.mode in ("constant", "edge") or max(widths) <= extent - (pad.mode == "reflect")
-
-
-def _zones(pad: Pad, extent: int, before: int) -> Zones:
-    ends = {"edge": (0, extent - 1, 0), "reflect": (0, 2 * extent - 2, -1), "symmetric": (-1, 2 * extent - 1, -1)}
-    return Zones(before, *ends.get(pad.mode, (extent, -extent, 1)))
 
 
 def _with_joined_axes(view: View, first: int, stop: int) -> View:
