@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -64,7 +64,7 @@ def pad(
     `widths` is one number, a pair (before, after), a pair for each axis, or a dict from some axes to theirs.
     `constant_values` takes the first three forms, and its values must be ones that the result's type has.
     """
-    if isinstance(widths, Mapping):
+    if isinstance(widths, dict):
         axes, rows = integers(tuple(widths), "widths"), tuple([integers(each, "widths") for each in widths.values()])
     else:
         axes, rows = None, _rows(widths, integer, "widths")
@@ -80,12 +80,23 @@ def _by_pattern(name: str, tensor: Any, pattern: str, sizes: dict[str, int], dty
 
 def _rows(given: Any, read: Callable[[Any, str], Entry], name: str) -> tuple[tuple[Entry, ...], ...]:
     """A value, a sequence or a sequence of sequences, as the last."""
+    if type(given) is int or _are_rows_of_integers(given):  # as in most calls, and several times as quick
+        return ((given,),) if type(given) is int else tuple(given)  # type: ignore[return-value]
     given = given[()] if isinstance(given, np.ndarray) else given
     if not _is_sequence(given):
         return ((read(given, name),),)
     check_count(len(given), name)
     rows = given if all(map(_is_sequence, given)) else [given]
     return tuple([tuple([read(entry, name) for entry in row]) for row in rows])
+
+
+def _are_rows_of_integers(given: Any) -> bool:
+    if type(given) is not tuple and type(given) is not list:
+        return False
+    for row in given:
+        if type(row) is not tuple or len(row) != 2 or type(row[0]) is not int or type(row[1]) is not int:
+            return False
+    return True
 
 
 def _is_sequence(given: Any) -> bool:

@@ -30,6 +30,8 @@ def integer(value: Any, name: str) -> int:
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
     """A sequence of integers, or one, as a tuple."""
+    if type(values) is int:
+        return (values,)
     if type(values) is tuple and len(values) <= MAX_RANK:
         for value in values:
             if type(value) is not int:

@@ -81,6 +81,8 @@ def cover_input(levels: Sequence[Level], dtype: DType, is_even: bool, traits: Tr
             if step := steps.get(first.strides[0]):
                 along = _chain(first, others, _ENOUGH_MICROTILES * traits.vector_bytes // dtype.bytes)
                 choices.append(_transposition(across, along, dtype, step, traits))
+                if len(along) > 1 and size <= MOST_INTERLEAVED:  # channels interleave only along a single level
+                    choices.append(_transposition(across, along[:1], dtype, step, traits))
     best = min(choices, key=lambda choice: choice.cost)
     rest = [level for level in levels[len(best.across) :] if level not in best.along]
     return _repeated(_lay_out(best.micro._replace(unit=unit), best.across, best.along, rest, dtype), dtype)
