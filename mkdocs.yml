@@ -8,7 +8,7 @@ validation:
 
 nav:
   - index.md
-  - Using it: [operations.md, coming-from-numpy.md, layouts.md, fusion.md, indexing.md, reductions.md, nn.md, quantisation.md, sorting.md, order-statistics.md, serving.md, command-line.md]
+  - Using it: [operations.md, recipes.md, coming-from-numpy.md, layouts.md, fusion.md, indexing.md, reductions.md, nn.md, quantisation.md, sorting.md, order-statistics.md, serving.md, command-line.md]
   - Frameworks: [torch.md, cupy.md, jax.md, dask.md, onednn.md]
   - Facts: [reference.md, performance.md, measurements.md, accuracy.md, limits.md, devices.md, cpu.md, changelog.md]
   - Inside: [architecture.md, contributing.md]
