@@ -1,4 +1,4 @@
-"""Times the code of docs/recipes.md, and prints the rows of that page's table.
+"""Times the code of docs/recipes.md on one thread, and prints the rows of that page's table.
 
 A recipe's three paragraphs are its data, the job in Lanewise, and the usual way with an assertion that both agree.
 """
@@ -8,8 +8,12 @@ from __future__ import annotations
 import re
 import timeit
 from pathlib import Path
+from time import process_time
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
+import lanewise as lw
 from lanewise.bench.timing import keep_freed_pages
 
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
@@ -18,13 +22,15 @@ REPEATS = 15
 
 
 def milliseconds(paragraph: str, names: dict[str, Any]) -> float:
-    """The least time, since other work can only add to it."""
+    """The least processor time, since other work can only add to it."""
     code = compile(paragraph.partition("\nassert ")[0], PAGE, "exec")
-    return 1000 * min(timeit.repeat(lambda: exec(code, names), number=1, repeat=REPEATS))
+    return 1000 * min(timeit.repeat(lambda: exec(code, names), timer=process_time, number=1, repeat=REPEATS))
 
 
 def main() -> None:
     keep_freed_pages()
+    lw.set_num_threads(1)
+    threadpool_limits(1)
     opening, *recipes = PAGE.read_text().split("\n## ")
     names: dict[str, Any] = {}
     exec(BLOCK.findall(opening)[0], names)
