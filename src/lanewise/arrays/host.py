@@ -33,7 +33,10 @@ def to_host(array: Any) -> np.ndarray[Any, Any]:
 
 def from_host(array: np.ndarray[Any, Any], like: Any) -> Any:
     """A row-major array in the library and on the device of `like`, or None if that library lacks its type."""
-    library, dtype = describe_array(like, "like").library, from_numpy(array.dtype)
+    found, dtype = describe_array(like, "like"), from_numpy(array.dtype)
+    library = found.library
+    if library.name == "DLPack":  # it cannot allocate, so its results are those of the library that does so for it
+        return from_host(array, library.allocator(found.place, U8, (1,), (1,))(like)[0])
     if isinstance(like, np.ndarray):
         return array
     if not library.expresses(dtype, True):
@@ -41,5 +44,5 @@ def from_host(array: np.ndarray[Any, Any], like: Any) -> Any:
     if library.is_immutable:  # JAX takes NumPy's types, and would cut a view of 64 bits short
         return library.adopt(array, like)
     if not array.size:
-        return library.allocator(describe_array(like, "like").place, dtype, array.shape, (1,) * array.ndim)(like)[0]
+        return library.allocator(found.place, dtype, array.shape, (1,) * array.ndim)(like)[0]
     return library.reinterpret(library.adopt(array.reshape(-1).view(np.uint8), like), 0, dtype, array.shape)
