@@ -11,7 +11,7 @@ GPU_PACKAGES := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),-e '.[cuda
 FUZZ_SECONDS ?= 20
 SEED ?= 0
 
-.PHONY: quickstart test test-slow test-large lint fuzz compare bench docs wheel-test
+.PHONY: quickstart test test-cuda12 test-slow test-large lint fuzz compare bench docs wheel-test
 
 quickstart: $(VENV)/.examples
 	$(BIN)/python examples/quickstart.py
@@ -21,6 +21,13 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) $(IN_PARALLEL) -m slow $(ARGS)
+
+# The oldest CUDA that we claim lies in a folder of its own, in front of the environment's.
+test-cuda12: $(VENV)/.dev build/cuda12
+	PYTHONPATH=$(CURDIR)/build/cuda12 $(PYTEST) $(IN_PARALLEL) tests/targets/cuda -k 'not registers and not waits' $(ARGS)
+
+build/cuda12: | $(BIN)/python
+	$(INSTALL) --quiet --target $@ 'cuda-bindings==12.8.*' 'nvidia-cuda-nvrtc-cu12==12.8.*'
 
 test-large: $(VENV)/.dev
 	$(PYTEST) -m large $(ARGS)
@@ -43,14 +50,17 @@ bench: $(VENV)/.bench
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
 
-# Installs the wheel alone into a new environment, and uses it from outside the checkout.
+# Installs the wheel alone into a new environment of each of these, and uses it from outside the checkout.
+WHEEL_PYTHONS ?= $(PYTHON)
 wheel-test: $(VENV)/.dev
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
 	$(BIN)/python -m build --outdir "$$folder"; \
-	$(PYTHON) -m venv "$$folder/venv"; \
-	"$$folder/venv/bin/python" -m pip install --disable-pip-version-check --quiet "$$folder"/*.whl; \
-	cp tests/installed.py "$$folder"; cd "$$folder"; export LANEWISE_CACHE_DIR="$$folder/kernels"; \
-	venv/bin/python installed.py; venv/bin/lanewise devices; venv/bin/lanewise explain --shape 8,35,7,7 --to nChw16c
+	cp tests/installed.py README.md "$$folder"; cd "$$folder"; export LANEWISE_CACHE_DIR="$$folder/kernels"; \
+	for python in $(WHEEL_PYTHONS); do \
+		rm -rf kernels; $$python -m venv --clear venv; \
+		venv/bin/python -m pip install --disable-pip-version-check --quiet ./*.whl; \
+		venv/bin/python installed.py; venv/bin/lanewise devices; venv/bin/lanewise explain --shape 8,35,7,7 --to nChw16c; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

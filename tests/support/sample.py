@@ -93,18 +93,22 @@ SAMPLE = {
 }
 
 
-def kernels_of(name, traits):
+def kernels_of(name, traits, cases=SAMPLE):
     """What a device with these traits would be given to compile."""
     device, launches = Interpreter(f"interpreter:{uuid4()}", traits), []
-    device.bind = lambda schedule, _: launches.extend(schedule.launches)
+    device.bind = lambda schedule, _: launches.extend(schedule.launches) or (lambda *_: None)
     with patch.object(registry, "device", lambda _: device), lw.use(device.name):
-        SAMPLE[name](lw.plan)
+        cases[name](_call)
     assert launches
     return [spec.build(traits) for spec in {launch.spec for launch in launches}]
 
 
-def check(name):
-    result, expected = SAMPLE[name](lambda function, *arguments, **keywords: function(*arguments, **keywords))
+def _call(function, *arguments, **keywords):
+    return function(*arguments, **keywords)
+
+
+def check(name, cases=SAMPLE):
+    result, expected = cases[name](_call)
     result = result[1] if isinstance(result, tuple) else result.data if hasattr(result, "scales") else result
     np.testing.assert_array_equal(logical(result), expected, err_msg=name)
 

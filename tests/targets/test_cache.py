@@ -1,5 +1,6 @@
 """The kernel cache, with a stand-in compiler that is quick and counts its calls."""
 
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -222,3 +223,15 @@ def test_host_arrays_that_share_memory_still_do_on_the_device(device):
     expected[101:201:2] += expected[100:200:2]
     lw.binary("add", memory[101:201:2], memory[100:200:2], out=memory[101:201:2])
     np.testing.assert_array_equal(memory, expected)
+
+
+def test_only_the_first_slow_compile_is_reported(monkeypatch, caplog):
+    monkeypatch.setattr(cache, "_slow_compiles", itertools.count())
+    kernels = new_cache()
+    kernels.get(Named(1))
+    assert not caplog.records
+    monkeypatch.setattr(cache, "SLOW_COMPILE_SECONDS", -1)
+    kernels.get_all([Named(2)])
+    kernels.get_all([Named(3), Named(4)])
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("lanewise", "WARNING") and "'Named2'" in record.getMessage()

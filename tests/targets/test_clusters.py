@@ -82,4 +82,4 @@ def test_a_launch_has_whole_clusters_that_the_device_can_run():
 
 def test_nvrtc_takes_a_receive_buffer():
     compiler = pytest.importorskip("lanewise.targets.cuda.compiler")
-    assert compiler.compile_kernel(FunctionSpec(exchange(), 1, 32, cluster_blocks=2).build(H100), H100).cubin
+    assert compiler.compile_kernel(FunctionSpec(exchange(), 1, 32, cluster_blocks=2).build(H100), H100).code

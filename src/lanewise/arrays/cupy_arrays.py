@@ -8,9 +8,10 @@ from typing import Any
 
 import cupy
 
-from lanewise.arrays.library import ADDRESS_MASK, Allocator, Description, Library, Signature, element_strides
+from lanewise.arrays.library import ADDRESS_MASK, ROCM, Allocator, Description, Library, Signature, element_strides
 from lanewise.arrays.types import from_numpy, to_numpy
 from lanewise.core.dtypes import DType
+from lanewise.core.errors import DeviceError
 
 _current_device = cupy.cuda.runtime.getDevice
 _current_stream = cupy.cuda.get_current_stream
@@ -27,6 +28,8 @@ class CuPyLibrary(Library):
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, byte_strides, misalignment, index = signature
+        if cupy.cuda.runtime.is_hip:
+            raise DeviceError(ROCM.format(self.name))
         dtype = from_numpy(native)
         strides = element_strides(dtype, shape, byte_strides, misalignment)
         return Description(self, f"cuda:{index}", dtype, shape, strides, misalignment, True)
@@ -46,12 +49,15 @@ class CuPyLibrary(Library):
         native, byte_strides = to_numpy(dtype), tuple([stride * dtype.bytes for stride in strides])
         size, index = prod(shape) * dtype.bytes, _index(place)
 
-        def allocate(like: Any) -> tuple[Any, int]:
-            if _current_device() != index:
-                with cupy.cuda.Device(index):
-                    return allocate(like)
+        def allocate_here() -> tuple[Any, int]:
             memory = cupy.cuda.alloc(size)
             return cupy.ndarray(shape, native, memory, byte_strides if size else None), memory.ptr
+
+        def allocate(like: Any) -> tuple[Any, int]:
+            if _current_device() == index:
+                return allocate_here()
+            with cupy.cuda.Device(index):
+                return allocate_here()
 
         return allocate
 

@@ -14,6 +14,7 @@ from lanewise.core.view import ALIGNMENT
 
 HOST = "host"
 ADDRESS_MASK = ALIGNMENT - 1
+ROCM = "it is on an AMD GPU, since this {} is a ROCm build; Lanewise runs its arrays only on NVIDIA's GPUs and the CPU"
 
 # All that a plan depends on, as cheaply as the framework tells it. An array's starts with its Library.
 Signature: TypeAlias = Any

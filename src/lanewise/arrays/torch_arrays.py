@@ -14,6 +14,7 @@ from lanewise.arrays.library import (
     ADDRESS_MASK,
     HOST,
     NATIVE_OF_OPAQUE,
+    ROCM,
     Allocator,
     Description,
     Foreign,
@@ -192,8 +193,10 @@ class TorchLibrary(Library):
 def _place_of(device: torch.device) -> str:
     if device.type == "meta":
         raise Foreign("torch", "a meta tensor")
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+    if device.type not in ("cpu", "cuda"):
         raise DeviceError(f"it is on {device}; torch tensors must be on the CPU or on an NVIDIA GPU")
+    if device.type == "cuda" and torch.version.hip:
+        raise DeviceError(ROCM.format("torch"))
     return HOST if device.type == "cpu" else f"cuda:{device.index}"
 
 

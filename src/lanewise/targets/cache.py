@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
+from itertools import count
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
@@ -31,11 +32,17 @@ if TYPE_CHECKING:
     from importlib.abc import Traversable
 
 MEMORY_KERNELS = 2048  # for each device; a plan keeps its own kernels alive
+SLOW_COMPILE_SECONDS = 2.0
+_SLOW_COMPILE = (
+    "Lanewise compiled the kernel %r for %s in %.1f s. Kernels are kept in %s for later runs, and lw.warmup compiles "
+    "them ahead. Further slow compiles are not reported."
+)
 _GENERATOR_PACKAGES = ("core", "ir", "formula", "problem", "blocks", "kernels", "targets")
 
 Loaded = TypeVar("Loaded")
 
 _compiles_forbidden = False
+_slow_compiles = count()
 # Threads that want one kernel wait for a single compile, while different kernels compile side by side.
 _locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 if sys.platform != "win32":
@@ -149,7 +156,10 @@ class KernelCache(Generic[Loaded]):
         start = time.perf_counter()
         kernel = spec.build(self._device.traits)
         code = self._compile(kernel)
-        log.debug("compile on %s, %.0f ms: %s", self._device.name, (time.perf_counter() - start) * 1e3, spec)
+        seconds = time.perf_counter() - start
+        log.debug("compile on %s, %.0f ms: %s", self._device.name, seconds * 1e3, spec)
+        if seconds > SLOW_COMPILE_SECONDS and not next(_slow_compiles):
+            log.warning(_SLOW_COMPILE, kernel.signature.name, self._device.name, seconds, disk.folder())
         return _encode(kernel.signature, code)
 
 

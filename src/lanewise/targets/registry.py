@@ -30,7 +30,7 @@ def device(name: str) -> Device:
             raise
         raise DeviceError(
             f"the {target} device needs Lanewise's {target!r} extra ({error}); "
-            f"run `pip install '.[{target}]'` in the checkout"
+            f"run `pip install '.[{target}]'` in the checkout" + ", or '.[cuda12]' for CUDA 12" * (target == "cuda")
         ) from error
     return _opened.setdefault(opened.name, opened)
 

@@ -3,13 +3,16 @@
 import re
 
 import pytest
-from support.sample import SAMPLE, kernels_of
+from support.kinds import KINDS
+from support.sample import SAMPLE, check, kernels_of
 
+import lanewise as lw
 from lanewise import ir
 from lanewise.core.dtypes import POINTER
 from lanewise.targets.cuda.traits import H100, nvidia_traits
 
 pytest.importorskip("cuda.bindings")
+from lanewise.targets.cuda import compiler, driver
 from lanewise.targets.cuda.compiler import compile_kernel
 from lanewise.targets.cuda.dialect import source
 
@@ -27,7 +30,32 @@ def test_other_architectures_get_only_instructions_that_they_have(architecture):
     traits = nvidia_traits(architecture, processors=40, shared_bytes=64 << 10, cache_bytes=4 << 20)
     for name in ("aligned_transposition", "quantisation", "fp8_clamp", "slab_sort"):
         for kernel in kernels_of(name, traits):
-            assert compile_kernel(kernel, traits).cubin.startswith(b"\x7fELF")
+            assert compile_kernel(kernel, traits).code.startswith(b"\x7fELF")
+
+
+def test_nvrtc_has_the_major_version_of_the_bindings():
+    assert compiler.version()[0] == driver.MAJOR_VERSION
+
+
+@pytest.mark.skipif(driver.MAJOR_VERSION != 12, reason="`make test-cuda12` runs it")
+@pytest.mark.parametrize("name", KINDS)
+def test_cuda12_compiles_each_kind_of_kernel(name):
+    for kernel in kernels_of(name, H100, KINDS):
+        assert compile_kernel(kernel, H100).code.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("architecture", "target"), [(99, b"sm_90"), (129, b"sm_120")])
+def test_a_gpu_that_nvrtc_does_not_know_gets_the_ptx_of_its_generation(architecture, target):
+    traits = nvidia_traits(architecture, processors=40, shared_bytes=64 << 10, cache_bytes=4 << 20)
+    for kernel in kernels_of("fp8_clamp", traits):
+        assert re.search(rb"^\.target (\w+)$", compile_kernel(kernel, traits).code, re.MULTILINE)[1] == target
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_kernel_runs(name):
+    with lw.use("cuda"):
+        check(name, KINDS)
 
 
 @pytest.mark.parametrize("name", SAMPLE)

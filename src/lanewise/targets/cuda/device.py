@@ -78,7 +78,10 @@ class CudaDevice(Device):
         is_early = self.traits.architecture >= dialect.EARLY_LAUNCH_SINCE
         self._attributes = ctypes.addressof(_EARLY_LAUNCH), is_early
         self._kernels = KernelCache(
-            self, compiler.version(), lambda kernel: compiler.compile_kernel(kernel, self.traits).cubin, self._load
+            self,
+            f"NVRTC {compiler.version()}",
+            lambda kernel: compiler.compile_kernel(kernel, self.traits).code,
+            self._load,
         )
 
     @isolated
@@ -99,9 +102,9 @@ class CudaDevice(Device):
     def _context(self) -> Any:
         return call("cuDevicePrimaryCtxRetain", self._handle)
 
-    def _load(self, signature: Signature, cubin: bytes) -> _Loaded:
+    def _load(self, signature: Signature, code: bytes) -> _Loaded:
         with driver.inside(self._context):
-            kernel = call("cuLibraryGetKernel", _library(cubin), entry_name(signature).encode())
+            kernel = call("cuLibraryGetKernel", _library(code), entry_name(signature).encode())
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuKernelSetAttribute", limit, self.traits.shared_bytes, kernel, self._handle)
             if signature.cluster_blocks > PORTABLE_CLUSTER:
@@ -166,6 +169,6 @@ class CudaDevice(Device):
 
 
 @cache
-def _library(cubin: bytes) -> Any:
+def _library(code: bytes) -> Any:
     """Code is loaded once and never unloaded, since a graph that the caller captured may still launch it."""
-    return call("cuLibraryLoadData", cubin, [], [], 0, [], [], 0)
+    return call("cuLibraryLoadData", code, [], [], 0, [], [], 0)

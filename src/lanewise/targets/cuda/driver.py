@@ -11,6 +11,7 @@ from cuda.bindings import driver as api
 
 from lanewise.core.errors import DeviceError, OutOfMemoryError
 
+MAJOR_VERSION = int(api.CUDA_VERSION) // 1000  # of the bindings
 _ADVICE = {
     "CUDA_ERROR_NOT_INITIALIZED": "; CUDA does not survive a fork, so start worker processes with 'spawn'",
     "CUDA_ERROR_NO_DEVICE": "; no GPU is visible, so check CUDA_VISIBLE_DEVICES",
@@ -37,7 +38,12 @@ def device_count() -> int:
     except DeviceError:
         raise
     except RuntimeError as error:
-        raise DeviceError("the cuda device needs an NVIDIA GPU and its driver, version 580 or newer") from error
+        raise DeviceError("the cuda device needs an NVIDIA GPU and its driver, version 570 or newer") from error
+    if (supported := call("cuDriverGetVersion") // 1000) < MAJOR_VERSION:
+        raise DeviceError(
+            f"the driver supports CUDA {supported}, but cuda-bindings is of CUDA {MAJOR_VERSION}; update the driver, "
+            "or for CUDA 12 run `pip install '.[cuda12]'` in the checkout"
+        )
     return int(call("cuDeviceGetCount"))
 
 

@@ -1,0 +1,113 @@
+"""A call of each kind of CUDA kernel: the sample, and those that only larger or newer problems take."""
+
+import numpy as np
+
+import lanewise as lw
+from support.sample import SAMPLE
+
+
+def _whole(shape, dtype="float32", below=8):
+    """Small whole numbers, whose sums are exact in any order."""
+    return np.random.default_rng(0).integers(0, below, shape).astype(dtype)
+
+
+@lw.fuse
+def _below_the_top(x):
+    return x - lw.math.max(x, -1)
+
+
+@lw.fuse
+def _doubled_and_summed(x):
+    return lw.math.sum(x + x)
+
+
+def cluster_of_rows(call):
+    x = _whole((2, 40000), below=1 << 20)
+    return call(_below_the_top, x), x - x.max(-1, keepdims=True)
+
+
+def column_sums(call):
+    x = _whole((5000, 256))
+    return call(lw.sum, x, 0), x.sum(0)
+
+
+def row_scan(call):
+    x = _whole((3, 30000))
+    return call(lw.cumsum, x), x.cumsum(-1)
+
+
+def column_scan(call):
+    x = _whole((5000, 64))
+    return call(lw.cumsum, x, 0), x.cumsum(0)
+
+
+def gather(call):
+    x, indices = _whole((50, 96), below=1000), _whole(300, "int64", 50)
+    return call(lw.take, x, indices), x[indices]
+
+
+def scatter(call):
+    values, indices, expected = _whole((300, 8), below=1000), _whole(300, "int64", 50), np.zeros((50, 8), "f")
+    expected[indices] = values
+    return call(lw.put, np.zeros_like(expected), indices, values), expected
+
+
+def combining_scatter(call):
+    values, indices, expected = _whole((3000, 8)), _whole(3000, "int64", 50), np.zeros((50, 8), "f")
+    np.add.at(expected, indices, values)
+    return call(lw.put, np.zeros_like(expected), indices, values, reduce="sum"), expected
+
+
+def lists(call):
+    xs = [_whole(size) for size in (5, 70000, 300)]
+    return call(_doubled_and_summed.foreach, xs)[1].reshape(()), 2 * xs[1].sum()
+
+
+def direct_concat(call):
+    pieces = [_whole((300, width), below=1000) for width in (64, 128, 32)]
+    return call(lw.concat, pieces, 1), np.concatenate(pieces, 1)
+
+
+def counting_sort(call):
+    x = _whole((2, 5000), "uint8", 256)
+    return call(lw.sort, x), np.sort(x)
+
+
+def sample_sort(call):
+    x = _whole(50000, below=1 << 20)
+    return call(lw.sort, x), np.sort(x)
+
+
+def merges_in_place(call):
+    x = _whole(50000, below=1 << 20)
+    expected = np.sort(x)
+    return call(lw.sort, x, out=x), expected
+
+
+def radix_sort(call):
+    x = _whole(1 << 19, "int64", 1 << 40)
+    return call(lw.sort, x), np.sort(x)
+
+
+def segments(call):
+    x, offsets = _whole(20000, "int32", 1 << 20), np.array([0, 5, 300, 20000])
+    return call(lw.sort, x, offsets=offsets), np.concatenate(list(map(np.sort, np.split(x, offsets[1:-1]))))
+
+
+def short_topk(call):
+    x = _whole((30, 500), below=1 << 20)
+    return call(lw.topk, x, 8), np.argsort(-x, kind="stable")[:, :8]
+
+
+def large_topk(call):
+    x = _whole(300000, below=1 << 20)
+    return call(lw.topk, x, 6000), np.argsort(-x, kind="stable")[:6000]
+
+
+KINDS = SAMPLE | {
+    case.__name__: case
+    for case in (
+        *(cluster_of_rows, column_sums, row_scan, column_scan, gather, scatter, combining_scatter, lists),
+        *(direct_concat, counting_sort, sample_sort, merges_in_place, radix_sort, segments, short_topk, large_topk),
+    )
+}
