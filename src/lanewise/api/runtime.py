@@ -21,6 +21,7 @@ from lanewise.runtime.operands import memory_of
 from lanewise.runtime.plan import Plan
 from lanewise.runtime.warmup import warm_up
 from lanewise.targets import registry
+from lanewise.targets.cache import set_compiles_forbidden
 
 
 def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -43,14 +44,11 @@ def warmup(
     return warm_up(_checked(function)._describe(*args, **kwargs), vary)
 
 
-@delays_forks
 def forbid_compiles() -> AbstractContextManager[Any]:
     """From now on, a call in any thread that would compile raises `CompileError`. Kernels on disk may still be loaded.
 
     In a `with` statement, the ban ends with the block.
     """
-    from lanewise.targets.cache import set_compiles_forbidden
-
     ban = ExitStack()
     ban.callback(set_compiles_forbidden, set_compiles_forbidden(True))
     return ban
@@ -91,6 +89,6 @@ def devices() -> list[str]:
 @delays_forks
 def set_num_threads(count: int) -> None:
     """Bound the threads that the `cpu` device uses."""
-    from lanewise.targets import cpu
+    from lanewise.targets.cpu import pool
 
-    cpu.set_num_threads(count)
+    pool.set_num_threads(count)

@@ -26,6 +26,18 @@ _POSITIONS = 1000
 _IMPORT = "import numpy, time; start = time.perf_counter(); import lanewise; print(time.perf_counter() - start)"
 
 
+# As a user would meet it: the arrays exist, and so does a GPU's context, but Lanewise has only been imported.
+_FIRST_CALL = """
+import time, torch, lanewise as lw
+x = torch.ones(64, 4096, device={place!r})
+x.sum().item()
+start = time.perf_counter()
+with lw.use({device!r}):
+    lw.permute(x, (1, 0), dtype="f16")
+print(time.perf_counter() - start)
+"""
+
+
 def _seconds(call: Callable[[], object]) -> float:
     start = perf_counter()
     call()
@@ -118,7 +130,10 @@ def first_call_costs(bench: Bench) -> list[Cost]:
         # An installed package has its bytecode, which the first import writes.
         bytecode = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
         _, *imports = (float(_child("-c", _IMPORT, **bytecode)) for _ in range(4))
+        first_call = _FIRST_CALL.format(place=bench.place, device=bench.device)
+        _, first = (float(_child("-c", first_call, LANEWISE_CACHE_DIR=folder, **bytecode)) for _ in range(2))
     return [
+        Cost("first call of a process, warm disk cache", "ms", first * 1e3, 30, 5),
         Cost("first call of a map, empty cache", "ms", cold["map"] * 1e3, 500, 100),
         Cost("first call of a sort, empty cache", "ms", cold["sort"] * 1e3, 4000, 1000),
         Cost("first call of a map, warm disk cache", "ms", warm["map"] * 1e3, 30, 5),

@@ -32,6 +32,11 @@ _SOURCES = {
 }
 
 
+def entry_name(signature: Signature) -> str:
+    """A GPU kernel's function, as profilers show it. The prefix keeps it clear of the language's own names."""
+    return f"lanewise_{signature.name}"
+
+
 def in_packed_order(signature: Signature) -> list[Parameter]:
     """The parameters as they are packed, with no gaps: the wide ones first, so that all are aligned."""
     return sorted(signature.parameters, key=lambda parameter: -parameter.dtype.bits)

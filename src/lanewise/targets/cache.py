@@ -16,7 +16,7 @@ from importlib.resources import files
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from lanewise.core.dtypes import POINTER, named
@@ -27,9 +27,6 @@ from lanewise.targets import disk
 from lanewise.targets.device import Device
 from lanewise.targets.isolation import isolated
 from lanewise.targets.stats import counters, log
-
-if TYPE_CHECKING:
-    from importlib.abc import Traversable
 
 MEMORY_KERNELS = 2048  # for each device; a plan keeps its own kernels alive
 SLOW_COMPILE_SECONDS = 2.0
@@ -180,17 +177,20 @@ def _decode(stored: bytes) -> tuple[Signature, bytes]:
 @cache
 def _generator_digest() -> str:
     """A frozen program has no source that tells its version, so it shares kernels with no other process."""
-    sources = [source for package in _GENERATOR_PACKAGES for source in _sources(files("lanewise") / package)]
+    folders = [files("lanewise") / package for package in _GENERATOR_PACKAGES]
+    sources = [source for folder in folders if folder.is_dir() for source in _sources(folder)]
     return sha256(b"".join(sources) or os.urandom(32)).hexdigest()
 
 
-def _sources(entry: Traversable) -> Iterator[bytes]:
-    """In a folder or in a zip archive."""
-    if entry.name.endswith(".py"):
-        yield entry.read_bytes()
-    elif entry.name != "__pycache__" and entry.is_dir():
-        for inner in sorted(entry.iterdir(), key=attrgetter("name")):
-            yield from _sources(inner)
+def _sources(folder: Any) -> Iterator[bytes]:
+    """In a zip archive too. Elsewhere `os` takes a third of the time that `pathlib` would."""
+    is_zipped = not isinstance(folder, os.PathLike)
+    for entry in sorted(folder.iterdir() if is_zipped else os.scandir(folder), key=attrgetter("name")):
+        if entry.name.endswith(".py"):
+            with entry.open("rb") if is_zipped else open(entry, "rb", buffering=0) as file:
+                yield file.read()
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry)
 
 
 @cache
@@ -199,3 +199,6 @@ def _module_digest(name: str) -> str:
     with suppress(KeyError, AttributeError, OSError):
         return sha256(Path(sys.modules[name].__file__ or "").read_bytes()).hexdigest()
     return name
+
+
+_generator_digest()  # of the sources that this process imports, though an upgrade replace them before its first call

@@ -92,15 +92,15 @@ def test_a_kernel_can_be_compiled_and_launched_while_a_graph_is_captured(torch):
 
 
 def test_a_context_of_the_callers_own_is_used_and_kept():
-    from lanewise.targets.cuda.driver import call
+    from lanewise.targets.cuda.driver import ask, call
 
     run, result = there_and_back(), np.zeros(COUNT, np.uint32)
-    context = call("cuCtxCreate", None, 0, call("cuDeviceGet", 0))
+    context = ask("cuCtxCreate", None, 0, 0, ask("cuDeviceGet", 0))
     try:
-        address = int(call("cuMemAlloc", 8 * COUNT))
+        address = ask("cuMemAlloc", 8 * COUNT)
         call("cuMemsetD32", address, 5, COUNT)
         run([address, address + 4 * COUNT], (1,), 0)
-        assert int(call("cuCtxGetCurrent")) == int(context)
+        assert ask("cuCtxGetCurrent") == context
         call("cuMemcpyDtoH", result.ctypes.data, address, result.nbytes)
     finally:
         call("cuCtxDestroy", context)

@@ -2,7 +2,6 @@
 
 import ctypes
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +19,12 @@ LAUNCHER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, WORD
 FUNCTION, KERNEL = 1, 2
 
 
+@pytest.mark.parametrize("name", driver.CU.__members__)
+def test_a_constant_is_that_of_nvidias_bindings(name):
+    kinds = api, api.CUdevice_attribute, api.CUfunction_attribute, api.CUlaunchAttributeID, api.CUevent_flags
+    assert [int(getattr(kind, f"CU_{name}")) for kind in kinds if hasattr(kind, f"CU_{name}")] == [driver.CU[name]]
+
+
 @pytest.mark.parametrize("has_context", [True, False])
 def test_only_a_launch_that_one_of_the_same_call_follows_releases_it_early(monkeypatch, has_context):
     launched = []
@@ -33,7 +38,10 @@ def test_only_a_launch_that_one_of_the_same_call_follows_releases_it_early(monke
 
     monkeypatch.setattr(driver, "launch_address", lambda: ctypes.cast(launch, ctypes.c_void_p).value)
     monkeypatch.setattr(driver, "inside", nullcontext)
-    monkeypatch.setattr(device, "call", lambda name: 0)
+    monkeypatch.setattr(
+        driver, "function", lambda name: ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int))
+    )
+    monkeypatch.setattr(device, "ask", lambda name: 0)
     gpu = device.CudaDevice.__new__(device.CudaDevice)
     vars(gpu).update(name="cuda:0", _attributes=(0, 0), _context=None)
     signature = Signature("test", 32, (Parameter("number", U32, 1),), 0)
@@ -56,14 +64,12 @@ def test_a_call_is_ordered_with_other_streams_outside_a_capture(monkeypatch, oth
     log = []
 
     def call(name, *arguments):
-        if name == "cuStreamIsCapturing":
-            return api.CUstreamCaptureStatus(int(arguments[0] == capturing))
-        if name != "cuEventCreate":
+        if name != "cuEventDestroy":
             log.append(f"{name.removeprefix('cuEvent').removeprefix('cuStream')} {arguments[name == 'cuEventRecord']}")
 
     monkeypatch.setattr(streams, "call", call)
+    monkeypatch.setattr(streams, "ask", lambda name, given, at=0: name == "cuStreamIsCapturing" and given == capturing)
     monkeypatch.setattr(streams, "inside", nullcontext)
-    monkeypatch.setattr(streams, "api", SimpleNamespace(CUevent_flags=api.CUevent_flags, cuEventDestroy=id))
     others = OtherStreams([lambda like: other], has_unknown)
     streams.ordered(lambda addresses, numbers, stream: log.append(f"launch {stream}"), others, None)([], [], 5)
     assert log == expected

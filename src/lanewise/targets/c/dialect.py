@@ -13,17 +13,11 @@ from lanewise.core.dtypes import BOOL, F32, F64, POINTER, SHARED_POINTER, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Kernel, Value
 from lanewise.ir.memory import Access
-from lanewise.ir.program import Signature
 from lanewise.targets.arguments import in_packed_order
 from lanewise.targets.c.code import Code, literal, literal_value
 
 Byte = tuple[str, int]  # a word, and which of its bytes
 Side = Literal["before", "after"]
-
-
-def entry_name(signature: Signature) -> str:
-    """The kernel's function, as profilers show it. The prefix keeps it clear of the language's own names."""
-    return f"lanewise_{signature.name}"
 
 
 class Place(NamedTuple):

@@ -13,16 +13,10 @@ from lanewise.core.dtypes import (
     BF16,
     F8_E4M3,
     F8_E5M2,
-    F16,
     F32,
     POINTER,
-    S8,
-    S16,
-    S32,
     SHARED_POINTER,
     U8,
-    U16,
-    U32,
     DType,
 )
 from lanewise.ir import VECTOR_BYTES
@@ -30,8 +24,6 @@ from lanewise.ir.memory import Access
 from lanewise.targets.c.code import literal_value
 from lanewise.targets.c.dialect import Dialect, Place
 
-PAIRS_SINCE = 90
-_CONVERSIONS_SINCE = {75: (S8, U8, S16, U16, S32, U32), 80: (F16, BF16), 89: (F8_E4M3, F8_E5M2)}
 _FP8 = {F8_E4M3: "e4m3x2", F8_E5M2: "e5m2x2"}
 _ACCESS_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}
 _ATOMICS = {"add": "add.u", "minimum": "min.", "maximum": "max.", "or": "or.b", "exchange": "exch.b"}
@@ -42,10 +34,6 @@ _SPELLINGS = {
     "fence": 'asm volatile("fence.acq_rel.gpu;" ::: "memory")',
     "prefetch": 'asm volatile("prefetch.global.L2 [%0];" :: "l"({0}))',
 }
-
-
-def native_conversions(architecture: int) -> tuple[DType, ...]:
-    return tuple(dtype for since, dtypes in _CONVERSIONS_SINCE.items() if architecture >= since for dtype in dtypes)
 
 
 class Ptx(Dialect):
@@ -94,7 +82,7 @@ class Ptx(Dialect):
 
     def paired_extreme(self, operation: str, dtype: DType, a: str, b: str) -> str | None:
         # Constants are left out, since the H100 added one wrongly in `add.u16x2`, whose immediates these share.
-        if self.architecture < PAIRS_SINCE or literal_value(a) is not None or literal_value(b) is not None:
+        if not self.traits.has_paired_minimum or literal_value(a) is not None or literal_value(b) is not None:
             return None
         return self._pure("u32", f"{operation[:3]}.{dtype.name}x2 %0, %1, %2;", "rr", a, b)
 

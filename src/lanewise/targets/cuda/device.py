@@ -6,21 +6,22 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_char_p, c_void_p
+from ctypes import c_char_p
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-from cuda.bindings import driver as api
+import cuda.bindings
 
 from lanewise.core.errors import DeviceError
-from lanewise.ir import MAX_BLOCKS, Launch, Schedule, Spec
+from lanewise.ir import MAX_BLOCKS, Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, PackedArguments
-from lanewise.targets.c.dialect import entry_name
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments, entry_name
 from lanewise.targets.cache import KernelCache
-from lanewise.targets.cuda import compiler, dialect, driver, streams
-from lanewise.targets.cuda.driver import call
+from lanewise.targets.cuda import driver, streams
+from lanewise.targets.cuda.driver import CU, ask, call
 from lanewise.targets.cuda.traits import (
+    EARLY_LAUNCH_SINCE,
     OLDEST_ARCHITECTURE,
     PORTABLE_CLUSTER,
     NvidiaTraits,
@@ -37,9 +38,8 @@ from lanewise.targets.stats import logged
 _RECORD = struct.Struct("7I4x8xQI4xI4x")
 _STREAM_BYTE = 32
 _EARLY_LAUNCH = ctypes.create_string_buffer(
-    struct.pack("i4xi60x", api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+    struct.pack("i4xi60x", CU.LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 )
-_Launcher = ctypes.CFUNCTYPE(ctypes.c_int, c_char_p, c_void_p, c_void_p, c_void_p)
 
 
 class _Loaded(NamedTuple):
@@ -59,8 +59,9 @@ class CudaDevice(Device):
 
     def __init__(self, number: int) -> None:
         self.name = f"cuda:{number}"
-        self._handle = handle = call("cuDeviceGet", number)
-        model = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
+        self._handle = handle = ask("cuDeviceGet", number)
+        call("cuDeviceGetName", text := ctypes.create_string_buffer(256), len(text), handle)
+        model = text.value.decode()
         major, minor = (driver.attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         if 10 * major + minor < OLDEST_ARCHITECTURE:
             raise DeviceError(f"{model} has compute capability {major}.{minor}; Lanewise needs 7.5 or newer")
@@ -75,17 +76,14 @@ class CudaDevice(Device):
             cluster_blocks=largest_cluster(10 * major + minor, processors) if has_clusters else 1,
         )
         self.description = f"{model}, {self.traits.name}, {self.traits.processors} multiprocessors"
-        is_early = self.traits.architecture >= dialect.EARLY_LAUNCH_SINCE
+        is_early = self.traits.architecture >= EARLY_LAUNCH_SINCE
         self._attributes = ctypes.addressof(_EARLY_LAUNCH), is_early
-        self._kernels = KernelCache(
-            self,
-            f"NVRTC {compiler.version()}",
-            lambda kernel: compiler.compile_kernel(kernel, self.traits).code,
-            self._load,
-        )
+        self._kernels = KernelCache(self, _toolchain(), self._compile, self._load)
 
     @isolated
     def source(self, spec: Spec) -> str:
+        from lanewise.targets.cuda import dialect
+
         return dialect.source(spec.build(self.traits), self.traits)
 
     def bind(self, schedule: Schedule, host_footprints: Sequence[Footprint] | None) -> Runner:
@@ -99,19 +97,23 @@ class CudaDevice(Device):
         return streams.ordered(runner, others, self._context)
 
     @cached_property
-    def _context(self) -> Any:
-        return call("cuDevicePrimaryCtxRetain", self._handle)
+    def _context(self) -> int:
+        return ask("cuDevicePrimaryCtxRetain", self._handle)
+
+    def _compile(self, kernel: Kernel) -> bytes:
+        from lanewise.targets.cuda.compiler import compile_kernel  # a process whose kernels are on disk needs no NVRTC
+
+        return compile_kernel(kernel, self.traits).code
 
     def _load(self, signature: Signature, code: bytes) -> _Loaded:
         with driver.inside(self._context):
-            kernel = call("cuLibraryGetKernel", _library(code), entry_name(signature).encode())
-            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            kernel = ask("cuLibraryGetKernel", _library(code), entry_name(signature).encode())
+            limit = CU.FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuKernelSetAttribute", limit, self.traits.shared_bytes, kernel, self._handle)
             if signature.cluster_blocks > PORTABLE_CLUSTER:
-                allowed = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                allowed = CU.FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 call("cuKernelSetAttribute", allowed, 1, kernel, self._handle)
-            function = call("cuKernelGetFunction", kernel)
-        return _Loaded(signature, ArgumentLayout(signature), int(function), int(kernel))
+            return _Loaded(signature, ArgumentLayout(signature), ask("cuKernelGetFunction", kernel), kernel)
 
     def _runner(self, launches: Sequence[Launch], kernels: Sequence[_Loaded]) -> Runner:
         packed, starts = PackedArguments(), []
@@ -129,16 +131,15 @@ class CudaDevice(Device):
 
     def _launch_from_elsewhere(self, step: bytes, kernel: int) -> None:
         """Launch for a thread that has no context, another GPU's, or one of its own making on this GPU."""
-        context = call("cuCtxGetCurrent")
-        if not int(context) or int(call("cuCtxGetDevice")) != int(self._handle):
+        context = ask("cuCtxGetCurrent")
+        if not context or ask("cuCtxGetDevice") != self._handle:
             context = self._context
         with driver.inside(context):
             parameters = (c_char_p * 2)(step[_RECORD.size :], step[_RECORD.size - 8 :])
-            status = _Launcher(driver.launch_address())(step, kernel, byref(parameters), 0)
-            driver.check(status, f"a launch on {self.name}")
+            call("cuLaunchKernelEx", step, kernel, parameters, 0)
 
     def _staged(self, runner: Runner, footprints: Sequence[Footprint], scratch_bytes: int) -> Runner:
-        stream = api.CU_STREAM_PER_THREAD
+        stream = int(CU.STREAM_PER_THREAD)
 
         def fetch(shift: int, destination: int, start: int, stop: int) -> None:
             call("cuMemcpyDtoHAsync", destination, start + shift, stop - start, stream)
@@ -148,8 +149,8 @@ class CudaDevice(Device):
             with driver.inside(self._context), ExitStack() as cleanup:
 
                 def allocate(size: int) -> int:
-                    address = int(call("cuMemAllocAsync", size, stream))
-                    cleanup.callback(api.cuMemFreeAsync, address, stream)
+                    address = ask("cuMemAllocAsync", size, stream)
+                    cleanup.callback(call, "cuMemFreeAsync", address, stream)
                     return address
 
                 placed = [(region, allocate(region.size) - region.start) for region in regions(addresses, footprints)]
@@ -159,7 +160,7 @@ class CudaDevice(Device):
                         moved[slot] = addresses[slot] + shift
                     for start, stop in region.uploads:
                         call("cuMemcpyHtoDAsync", start + shift, start, stop - start, stream)
-                runner(moved, numbers, int(stream))
+                runner(moved, numbers, stream)
                 for region, shift in placed:
                     for download in region.downloads:
                         download.make(partial(fetch, shift))
@@ -169,6 +170,12 @@ class CudaDevice(Device):
 
 
 @cache
-def _library(code: bytes) -> Any:
+def _library(code: bytes) -> int:
     """Code is loaded once and never unloaded, since a graph that the caller captured may still launch it."""
-    return call("cuLibraryLoadData", code, [], [], 0, [], [], 0)
+    return ask("cuLibraryLoadData", code, 0, 0, 0, 0, 0, 0)
+
+
+def _toolchain() -> str:
+    """The versions of the bindings and of the wheels of NVRTC beside them. To ask NVRTC itself would take 50 ms."""
+    wheels = Path(cuda.bindings.__file__).parents[2].glob("nvidia_cuda_nvrtc*")
+    return " ".join([cuda.bindings.__version__, *sorted(wheel.name for wheel in wheels)])

@@ -7,14 +7,13 @@ from typing import ClassVar
 
 from lanewise.core.dtypes import DType
 from lanewise.ir import Kernel, Value
-from lanewise.targets.c.dialect import Dialect, Side, entry_name
+from lanewise.targets.arguments import entry_name
+from lanewise.targets.c.dialect import Dialect, Side
 from lanewise.targets.c.printer import print_kernel
 from lanewise.targets.c.ptx import Ptx
 from lanewise.targets.cuda import clusters
-from lanewise.targets.cuda.traits import NvidiaTraits
+from lanewise.targets.cuda.traits import EARLY_LAUNCH_SINCE, NvidiaTraits
 from lanewise.targets.cuda.waiting import find_waits
-
-EARLY_LAUNCH_SINCE = 90
 
 _TYPES = """\
 typedef unsigned u32; typedef int s32; typedef float f32;

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.bindings import driver as api
-
 from lanewise.core.errors import DeviceError
-from lanewise.targets.cuda.driver import call, inside
+from lanewise.targets.cuda.driver import CU, ask, call, inside
 from lanewise.targets.device import OtherStreams, Runner
 
 
-def ordered(runner: Runner, others: OtherStreams, context: Any) -> Runner:
+def ordered(runner: Runner, others: OtherStreams, context: int) -> Runner:
     """The launches follow what the other streams have queued, and precede what they queue next."""
 
     def run(addresses: Sequence[Any], numbers: Sequence[float], stream: Any) -> None:
@@ -20,7 +18,7 @@ def ordered(runner: Runner, others: OtherStreams, context: Any) -> Runner:
         if not (streams or others.has_unknown):
             return runner(addresses, numbers, stream)
         with inside(context):
-            captured = {each for each in (stream, *streams) if each and _is_capturing(each)}
+            captured = {each for each in (stream, *streams) if each and ask("cuStreamIsCapturing", each, at=1)}
             if captured and stream not in captured:
                 raise DeviceError(
                     "a graph is being captured, but not in the stream of the first array's library, so it would lack "
@@ -39,14 +37,10 @@ def ordered(runner: Runner, others: OtherStreams, context: Any) -> Runner:
     return run
 
 
-def _is_capturing(stream: int) -> bool:
-    return bool(call("cuStreamIsCapturing", stream) != api.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
-
-
 def _make_wait(later: int, earlier: int) -> None:
-    event = call("cuEventCreate", api.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+    event = ask("cuEventCreate", CU.EVENT_DISABLE_TIMING)
     try:
         call("cuEventRecord", event, earlier)
         call("cuStreamWaitEvent", later, event, 0)
     finally:
-        api.cuEventDestroy(event)
+        call("cuEventDestroy", event)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lanewise.core.dtypes import BF16, F8_E4M3, F8_E5M2, F16, S8, S16, S32, U8, U16, U32
 from lanewise.core.traits import Traits
-from lanewise.targets.c.ptx import PAIRS_SINCE, native_conversions
 
 OLDEST_ARCHITECTURE = 75  # NVRTC 13 compiles for nothing older
+EARLY_LAUNCH_SINCE = 90
+_CONVERSIONS_SINCE = {75: (S8, U8, S16, U16, S32, U32), 80: (F16, BF16), 89: (F8_E4M3, F8_E5M2)}
 PORTABLE_CLUSTER = 8  # blocks. A kernel must ask for more, and not every GPU has room for them.
 
 # Multiprocessors. A data-centre GPU with this many, from an H100 PCIe up, has room for clusters of 16 full blocks.
@@ -38,13 +40,13 @@ def nvidia_traits(
         processors=processors,
         cache_bytes=cache_bytes,
         argument_bytes=32760,  # the driver's 32764, less the 4 of `releases_early`
-        native_conversions=native_conversions(architecture),
+        native_conversions=sum([dtypes for since, dtypes in _CONVERSIONS_SINCE.items() if architecture >= since], ()),
         fast_functions=True,
         forward_progress=True,
         cluster_blocks=cluster_blocks,
         fast_match=True,
         has_spare_multiplier=True,
-        has_paired_minimum=architecture >= PAIRS_SINCE,
+        has_paired_minimum=architecture >= 90,
         architecture=architecture,
     )
 

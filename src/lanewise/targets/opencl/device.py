@@ -16,8 +16,7 @@ from lanewise.core.dtypes import POINTER
 from lanewise.core.errors import CompileError, DeviceError, LimitError, OutOfMemoryError
 from lanewise.ir import Address, Kernel, Launch, Schedule, Spec
 from lanewise.ir.program import Signature
-from lanewise.targets.arguments import ArgumentLayout, PackedArguments, Packer
-from lanewise.targets.c.dialect import entry_name
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments, Packer, entry_name
 from lanewise.targets.cache import KernelCache
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.isolation import in_default_float_modes, isolated

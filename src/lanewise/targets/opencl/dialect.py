@@ -11,8 +11,9 @@ from lanewise.ir import VECTOR_BYTES, Kernel, Value
 from lanewise.ir.control import walk
 from lanewise.ir.memory import Access
 from lanewise.ir.program import Signature
+from lanewise.targets.arguments import entry_name
 from lanewise.targets.c.code import literal_value
-from lanewise.targets.c.dialect import Dialect, Place, entry_name
+from lanewise.targets.c.dialect import Dialect, Place
 from lanewise.targets.opencl.traits import EXCHANGE_BYTES, OpenCLTraits
 
 # Memory is read and written as `bytes1` to `bytes16`, whatever it holds.
