@@ -1,4 +1,4 @@
-"""The native packing of a launch's arguments, against ctypes."""
+"""The packing of a launch's arguments, against ctypes."""
 
 import ctypes
 import subprocess

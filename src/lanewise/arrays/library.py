@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,10 +59,10 @@ class Recogniser(NamedTuple):
     """If all its tests hold, some arrays have the signatures of those that this was made for, misalignments aside."""
 
     are_alike: Callable[..., bool]  # takes the arrays
-    settings: Sequence[tuple[Callable[[], object], object]] = ()  # of the library: a getter, and what it must give
-    address_of: Callable[[Any], int] | None = None  # None if the arrays themselves stand in the slots
-    low_address_of: Callable[[Any], int] | None = None  # slower, and asked up to LOW_ADDRESSES: 0 if there is no memory
-    unfit_flag: str = ""  # an attribute that tells an array without a shape, which `are_alike` must not see
+    settings: Sequence[tuple[Callable[[], object], object]]  # of the library: a getter, and what it must give
+    address_of: Callable[[Any], int]
+    low_address_of: Callable[[Any], int]  # slower, and asked up to LOW_ADDRESSES: 0 if there is no memory
+    unfit_flag: str  # an attribute that tells an array without a shape, which `are_alike` must not see
 
 
 class Library(ABC):
@@ -122,10 +122,6 @@ class Library(ABC):
     def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
         """Numbers that tell how far apart arrays lie."""
         return addresses
-
-    def sharing_test(self, written: Collection[int]) -> Callable[[Sequence[Any]], bool] | None:
-        """If slots hold no numbers: a quick test of whether one of these may share memory with any other."""
-        return None
 
     def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
         """Gives `run` one more slot, of a device's memory that is dropped as soon as the work is queued."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from operator import attrgetter
 from typing import Any
@@ -15,7 +15,6 @@ from lanewise.arrays.library import (
     Allocator,
     Description,
     Library,
-    Recogniser,
     Runner,
     Signature,
     element_strides,
@@ -41,10 +40,6 @@ class OpenCLLibrary(Library):
         addresses.append(array)
         place = array.context, array.queue.device
         return self, array.dtype, array.shape, array.strides, array.offset & ADDRESS_MASK, place
-
-    def recogniser(self, arrays: Sequence[Any]) -> Recogniser:
-        kinds, fields = list(map(type, arrays)), _fields(arrays)
-        return Recogniser(lambda *given: list(map(type, given)) == kinds and _fields(given) == fields)
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, byte_strides, misalignment, place = signature
@@ -102,20 +97,6 @@ class OpenCLLibrary(Library):
 
     def positions(self, addresses: Sequence[Any]) -> Sequence[int]:
         return [_position(array) for array in addresses]
-
-    def sharing_test(self, written: Collection[int]) -> Callable[[Sequence[Any]], bool]:
-        def may_share(arrays: Sequence[Any]) -> bool:
-            try:
-                roots = [(array.base_data.get_info(_PARENT) or array.base_data).int_ptr for array in arrays]
-            except AttributeError:  # shared virtual memory, or an empty array
-                return True
-            return any(roots.count(roots[slot]) > 1 for slot in written)
-
-        return may_share
-
-
-def _fields(arrays: Sequence[Any]) -> list[object]:
-    return [field for array in arrays for field in (array.dtype, array.shape, array.strides, array.offset, array.queue)]
 
 
 def _position(array: Any) -> int:

@@ -13,12 +13,10 @@ from lanewise.arrays.library import Library, Recogniser, Signature
 from lanewise.arrays.reading import READERS
 from lanewise.core.view import MAX_RANK
 from lanewise.runtime.operands import Argument
-from lanewise.runtime.overlap import Pair
 from lanewise.targets import native
 
 _WRITABLE = 0x400  # NPY_ARRAY_WRITEABLE
 _EXPECTED_WORDS = 5 + 2 * MAX_RANK
-_FARTHEST = (1 << 63) - 1  # a view that NumPy's `as_strided` made may claim to reach further
 
 
 def address_reader(
@@ -83,12 +81,12 @@ def _reader_of_usual(
 ) -> Callable[..., list[Any] | None]:
     if known is None:
         return address_reader(examples, arguments, None)
-    read = address_reader(examples, arguments, known) if known.address_of else lambda *arrays: list(arrays)
+    read = address_reader(examples, arguments, known)
 
     def read_if_alike(*arrays: Any) -> list[Any] | None:
         if any([get() is not expected for get, expected in known.settings]):
             return None
-        if known.unfit_flag and any(map(getattr, arrays, repeat(known.unfit_flag), repeat(True))):
+        if any(map(getattr, arrays, repeat(known.unfit_flag), repeat(True))):
             return None
         return read(*arrays) if known.are_alike(*arrays) else None
 
@@ -98,12 +96,6 @@ def _reader_of_usual(
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A function that gives the entries at these places, however few they are."""
     return itemgetter(*places) if len(places) > 1 else lambda entries: [entries[place] for place in places]
-
-
-def span_test(pairs: Sequence[Pair]) -> Callable[[Sequence[int]], bool]:
-    """A function that tells from a call's addresses whether the spans of any pair meet."""
-    words = [max(-_FARTHEST, min(word, _FARTHEST)) for pair in pairs for word in pair]
-    return native.builtin("spans_meet", native.table(words))
 
 
 def _padded(words: Sequence[int], count: int) -> list[int]:

@@ -16,9 +16,8 @@ from lanewise.runtime.separation import Separation
 # Whether two strided views meet is NP-hard in general. Slices of real arrays take a few steps; this many take 10 ms.
 MAX_WORK = 100_000
 # Up to this many pairs of an output and another array are each tested. Beyond, sorting the spans is cheaper.
-PAIRS_PER_ARRAY = 4
+MOST_PAIRS = 256
 REMEMBERED_PAIRS = 4096
-MANY_PAIRS = 64  # with more, a call is first compared with the last that was checked
 _ORIGIN = 1 << 60  # where the stand-ins of `_stand_in` pretend to lie
 
 # An output's slot, another slot, and between which distances of the second address from the first their spans meet.
@@ -41,7 +40,7 @@ class OverlapCheck:
                 raise OverlapError(f"elements of {names[slot]} share memory with each other, as a broadcast view's do")
         self.pairs = None
         self._separation: Separation | None = None
-        if len(written) <= PAIRS_PER_ARRAY:
+        if len(written) * len(self._slots) <= MOST_PAIRS:
             self.pairs = [self._pair(slot, other) for slot in written for other in self._slots if other != slot]
 
     def check(self, addresses: Sequence[int]) -> Aliases:
@@ -55,7 +54,7 @@ class OverlapCheck:
                 found = self._cleared.get(case)
                 in_place += self._clear(*case) if found is None else found
         aliases = frozenset(in_place) if in_place else APART
-        if self.pairs is None or len(self.pairs) > MANY_PAIRS:
+        if self.pairs is None:
             self._separation = Separation(addresses, self._spans, self._outputs, aliases)
         return aliases
 

@@ -99,10 +99,11 @@ class Prepared:
 
     @property
     def pairs_to_check(self) -> Sequence[Pair] | None:
-        """`check` has nothing to say while none of these pairs' spans meet. None if there is no such list."""
+        """`check` has nothing to say while none of these pairs' spans meet. None if there is no short list."""
         if self.value_checks or self._may_alternate:
             return None
-        return self._overlap.pairs if self._overlap else ()
+        has_addresses = isinstance(self._place, str)
+        return (self._overlap.pairs if has_addresses else None) if self._overlap else ()
 
     @property
     def gives_arrays_as_allocated(self) -> bool:

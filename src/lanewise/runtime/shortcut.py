@@ -7,7 +7,7 @@ For `lw.binary("add", a, b, out=y)` on torch tensors it reads, in short:
         if scales is not None or post is not EMPTY: return None
         if not are_alike(a, b, out): return None
         if (addresses := read_addresses(a, b, out)) is None: return None
-        if spans_meet(addresses) and check(addresses) != aliases: return None
+        if any_spans_meet and check(addresses) != aliases: return None
         launch(addresses, numbers, find_stream(a))
         return out
 
@@ -41,7 +41,7 @@ from lanewise.arrays.reading import (
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.view import Aliases
 from lanewise.runtime.choice import host_device_name
-from lanewise.runtime.matching import address_reader, list_reader, picker, span_test
+from lanewise.runtime.matching import address_reader, list_reader, picker
 from lanewise.runtime.operands import Path
 from lanewise.runtime.prepared import Prepared
 
@@ -248,14 +248,12 @@ class _Text:
             for get, expected in known.settings:
                 self.require(f"{self.name(get)}() is {self.name(expected)}")
             doubtful = [variable for variable, example in firsts.values() if example is not self.shaped]
-            if known.unfit_flag and doubtful:
+            if doubtful:
                 flags = " or ".join([f"{variable}.{known.unfit_flag}" for variable in doubtful])
                 self._lines += [f"try: is_unfit = {flags}", "except AttributeError: is_unfit = True"]
                 self.require("not is_unfit")
             self.require(f"{self.name(known.are_alike)}({_listed([variable for variable, _ in firsts.values()])})")
-        if known and not known.address_of:
-            self._lines.append(f"addresses = [{_listed(variables)}]")
-        elif known or all(isinstance(example, np.ndarray) for example in examples):
+        if known or all(isinstance(example, np.ndarray) for example in examples):
             read = address_reader(examples, self._prepared.arguments, known)
             self.require(f"addresses := {self.name(read)}({_listed(variables)})")
         else:
@@ -268,8 +266,11 @@ class _Text:
         if aliases or (pairs := self._prepared.pairs_to_check) is None:
             self.require(is_as_planned)
         elif pairs:
-            may_meet = self._prepared.library.sharing_test({slot for slot, *_ in pairs}) or span_test(pairs)
-            self.require(f"not {self.name(may_meet)}(addresses) or {is_as_planned}")
+            meetings = [
+                f"{self.name(low)} < addresses[{other}] - addresses[{slot}] < {self.name(high)}"
+                for slot, other, low, high in pairs
+            ]
+            self.require(f"not ({' or '.join(meetings)}) or {is_as_planned}")
 
     def _launch(self, launch: object, out: str) -> None:
         prepared, lines, like = self._prepared, self._lines, self._arrays[0][0]

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_double, c_float, c_int32, c_int64, c_uint32, c_uint64
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64
+from lanewise.core.dtypes import F32, F64, POINTER, S32, S64, U32, U64, DType
 from lanewise.core.errors import LimitError
 from lanewise.core.integers import round_up
-from lanewise.ir import MAX_BLOCKS, Address, Launch, Number
+from lanewise.ir import MAX_BLOCKS, Address, Entry, Launch, Number
 from lanewise.ir.program import Parameter, Signature
 from lanewise.targets import native
 from lanewise.targets.device import Runner
+from lanewise.targets.isolation import in_default_float_modes
 from lanewise.targets.stats import LAUNCH_COUNTER
 
 Packer: TypeAlias = Callable[[Sequence[int], Sequence[float], Any], bytes]  # takes what a Runner does
@@ -24,11 +27,14 @@ class Source(IntEnum):
     ADDRESS, STREAM, LONG, INT, DOUBLE, FLOAT = range(6)
 
 
-_SOURCES = {
-    **dict.fromkeys((POINTER, U64, S64), Source.LONG),
-    **dict.fromkeys((U32, S32), Source.INT),
-    F64: Source.DOUBLE,
-    F32: Source.FLOAT,
+_TYPES: dict[DType, tuple[Any, Source]] = {
+    POINTER: (c_uint64, Source.LONG),
+    U64: (c_uint64, Source.LONG),
+    S64: (c_int64, Source.LONG),
+    U32: (c_uint32, Source.INT),
+    S32: (c_int32, Source.INT),
+    F64: (c_double, Source.DOUBLE),
+    F32: (c_float, Source.FLOAT),
 }
 
 
@@ -55,17 +61,40 @@ class ArgumentLayout:
     """What the launches of one kernel share. The arguments take a multiple of 8 bytes, and never 0."""
 
     def __init__(self, signature: Signature) -> None:
-        offsets = packed_offsets(signature)
-        self.parameters = [
-            (name, offsets[name], 0 if is_padded else count, count, _SOURCES[dtype])
+        offsets, self._name = packed_offsets(signature), signature.name
+        self._size = round_up(sum(each.dtype.bytes * each.count for each in signature.parameters) or 1, 8)
+        self._parameters = [
+            (name, offsets[name], 0 if is_padded else count, count, dtype, f"{count}{_TYPES[dtype][0]._type_}")
             for name, dtype, count, is_padded in signature.parameters
         ]
-        used = sum(each.dtype.bytes * each.count for each in signature.parameters)
-        words = [word for name, *rest in self.parameters for word in (id(name), *rest)]  # %Parameter of arguments.ll
-        zeros = bytes(round_up(used or 1, 8))
-        self.lay_out = native.builtin(
-            "lay_out", zeros, native.table(words), Address, Number, AssertionError, signature.name, self.parameters
-        )
+
+    @in_default_float_modes
+    def lay_out(self, arguments: Mapping[str, Sequence[Entry]], fields: list[int], start: int) -> bytearray:
+        """The bytes that are to lie from `start` on. `fields` gets each Address and Number, which a call fills in."""
+        packed = bytearray(self._size)
+        for name, offset, least, most, dtype, format in self._parameters:
+            if (entries := arguments.get(name)) is None:
+                raise AssertionError(f"kernel {self._name} lacks its argument {name}")
+            if len(entries) == most and dtype is not POINTER:
+                try:  # as a rule they are constants that fit their type
+                    struct.pack_into(format, packed, offset, *entries)
+                    continue
+                except (struct.error, OverflowError):
+                    pass
+            if not least <= len(entries) <= most:
+                raise AssertionError(
+                    f"kernel {self._name} has {len(entries)} {name} entries, where {least} to {most} are allowed"
+                )
+            (c_type, source), constants = _TYPES[dtype], list(entries)
+            for at, entry in enumerate(entries):
+                if type(entry) is Address:
+                    fields += start + offset + at * 8, Source.ADDRESS, entry.slot
+                    constants[at] = entry.offset
+                elif type(entry) is Number:
+                    fields += start + offset + at * dtype.bytes, source, entry.position
+                    constants[at] = 0
+            packed[offset : offset + len(entries) * dtype.bytes] = (c_type * len(entries))(*constants)
+        return packed
 
 
 class PackedArguments:
@@ -79,10 +108,7 @@ class PackedArguments:
     def add_arguments(self, layout: ArgumentLayout, launch: Launch) -> PackedArguments:
         if launch.blocks > MAX_BLOCKS:
             raise LimitError(f"this call needs {launch.blocks} thread blocks, and a launch has {MAX_BLOCKS} at most")
-        start, given_at_call = len(self._template), list[tuple[int, Source, Any]]()
-        self._template += layout.lay_out(dict(launch.arguments), given_at_call)
-        for byte, source, entry in given_at_call:
-            self._fields += start + byte, Source.ADDRESS if type(entry) is Address else source, entry[0]
+        self._template += layout.lay_out(launch.arguments, self._fields, len(self._template))
         return self
 
     def add_launch(

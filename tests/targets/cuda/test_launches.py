@@ -38,9 +38,7 @@ def test_only_a_launch_that_one_of_the_same_call_follows_releases_it_early(monke
 
     monkeypatch.setattr(driver, "launch_address", lambda: ctypes.cast(launch, ctypes.c_void_p).value)
     monkeypatch.setattr(driver, "inside", nullcontext)
-    monkeypatch.setattr(
-        driver, "function", lambda name: ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int))
-    )
+    monkeypatch.setattr(driver, "function", lambda name: ctypes.cast(launch, ctypes.CFUNCTYPE(ctypes.c_int)))
     monkeypatch.setattr(device, "ask", lambda name: 0)
     gpu = device.CudaDevice.__new__(device.CudaDevice)
     vars(gpu).update(name="cuda:0", _attributes=(0, 0), _context=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from lanewise.ir import VECTOR_BYTES
 from lanewise.targets.device import Footprint
 from lanewise.targets.interpreter.arithmetic import Array
 from lanewise.targets.interpreter.faults import KernelError, Violation
+from lanewise.targets.staging import host_memory, regions
 
 # A global pointer keeps the number of its region in its top bits, so straying into a neighbouring array is caught.
 # That leaves room for 2^19 regions, and a concat may have 2^16 inputs with a scale each.
@@ -32,8 +32,8 @@ def pieces(data: Array, size: int) -> Array:
     return np.ndarray((max(data.size - size + 1, 0),), f"V{size}", data, strides=(1,))
 
 
-def _host_bytes(address: int, size: int) -> Array:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+def _host_bytes(start: int, stop: int) -> Array:
+    return np.frombuffer(host_memory(start, stop), np.uint8)
 
 
 class Region(NamedTuple):
@@ -67,7 +67,7 @@ class GlobalMemory:
         for address, region in zip(addresses, self._slots):
             start, stop, is_read, _, is_filled, _ = region.footprint
             if start < stop and (is_read or not is_filled):
-                self.data[region.span] = _host_bytes(address + start, stop - start)
+                self.data[region.span] = _host_bytes(address + start, address + stop)
 
     def pointer(self, slot: int, offset: int) -> int:
         number = slot - SCRATCH + 1
@@ -110,18 +110,16 @@ class GlobalMemory:
             start, stop = region.footprint[:2]
             if region.footprint.is_written and start < stop:
                 is_written = self.is_written[region.span].view(np.bool_)
-                np.copyto(_host_bytes(address + start, stop - start), self.data[region.span], where=is_written)
+                np.copyto(_host_bytes(address + start, address + stop), self.data[region.span], where=is_written)
 
 
 def _place(addresses: Sequence[int], footprints: Sequence[Footprint]) -> tuple[list[int], int]:
     """Each slot's origin, and the size of all: the host's address space with the gaps between arrays taken out."""
-    origins, size, shift, host_end = [0] * len(footprints), 0, 0, -1
-    for slot in sorted(range(len(footprints)), key=lambda slot: addresses[slot] + footprints[slot].start):
-        start, stop = addresses[slot] + footprints[slot].start, addresses[slot] + footprints[slot].stop
-        if start > host_end:
-            shift = size + _LINE + start % _LINE - start
-        host_end = max(host_end, stop)
-        origins[slot], size = addresses[slot] + shift, round_up(host_end + shift, _LINE) + _LINE
+    origins, size = [0] * len(footprints), _LINE
+    for region in regions(addresses, footprints, _LINE):
+        for slot in region.slots:
+            origins[slot] = size + addresses[slot] - region.start
+        size += region.size + _LINE
     return origins, size
 
 

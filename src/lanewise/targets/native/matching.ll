@@ -4,13 +4,9 @@
 %Ndarray = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 ; An address modulo the alignment. For a NumPy array also its class, dtype, writable flag, rank, shape and strides.
 %Expected = type { i64, ptr, ptr, i64, i64, [$max_rank x i64], [$max_rank x i64] }
-; two slots, and between which distances of the second address from the first their spans meet
-%Pair = type { i64, i64, i64, i64 }
 
 @addresses_name = internal constant [10 x i8] c"addresses\00"
 @addresses_method = global %Method { ptr @addresses_name, ptr @addresses, i32 128, ptr null }
-@spans_meet_name = internal constant [11 x i8] c"spans_meet\00"
-@spans_meet_method = global %Method { ptr @spans_meet_name, ptr @spans_meet, i32 8, ptr null }  ; METH_O
 
 define internal i1 @words_equal(ptr %left, ptr %right, i64 %count) nounwind {
 entry:
@@ -150,42 +146,6 @@ unlike:
 decline:
   %none = call ptr @none()
   ret ptr %none
-fail:
-  ret ptr null
-}
-
-; spans_meet(addresses), for any of the pairs in `self`.
-define internal ptr @spans_meet(ptr %self, ptr %addresses) nounwind {
-entry:
-  %pairs = call { ptr, ptr } @table(ptr %self, i64 0)
-  %first = extractvalue { ptr, ptr } %pairs, 0
-  %end = extractvalue { ptr, ptr } %pairs, 1
-  br label %look
-look:
-  %at = phi ptr [%first, %entry], [%next, %compare]
-  %is_over = icmp eq ptr %at, %end
-  br i1 %is_over, label %done, label %read
-read:
-  %pair = load %Pair, ptr %at
-  %slot = extractvalue %Pair %pair, 0
-  %other = extractvalue %Pair %pair, 1
-  %address = call i64 @word_in(ptr %addresses, i64 %slot)
-  %other_address = call i64 @word_in(ptr %addresses, i64 %other)
-  %failed = call i1 @has_failed()
-  br i1 %failed, label %fail, label %compare
-compare:
-  %low = extractvalue %Pair %pair, 2
-  %high = extractvalue %Pair %pair, 3
-  %distance = sub i64 %other_address, %address
-  %is_above = icmp sgt i64 %distance, %low
-  %is_below = icmp slt i64 %distance, %high
-  %meet = and i1 %is_above, %is_below
-  %next = getelementptr %Pair, ptr %at, i64 1
-  br i1 %meet, label %done, label %look
-done:
-  %truth = phi i64 [0, %look], [1, %compare]
-  %answer = call ptr @PyBool_FromLong(i64 %truth)
-  ret ptr %answer
 fail:
   ret ptr null
 }

@@ -5,18 +5,14 @@
 
 declare void @Py_DecRef(ptr)
 declare ptr @Py_BuildValue(ptr, ...)
-declare ptr @PyBool_FromLong(i64)
 declare ptr @PyBytes_AsString(ptr)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare i64 @PyBytes_Size(ptr)
-declare ptr @PyDict_GetItemWithError(ptr, ptr)
-declare ptr @PyErr_Format(ptr, ptr, ...)
 declare ptr @PyErr_Occurred()
 declare i32 @PyErr_BadArgument()
 declare ptr @PyEval_SaveThread()
 declare void @PyEval_RestoreThread(ptr)
 declare double @PyFloat_AsDouble(ptr)
-declare i32 @PyList_Append(ptr, ptr)
 declare ptr @PyList_New(i64)
 declare i32 @PyList_SetItem(ptr, i64, ptr)
 declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
@@ -25,7 +21,6 @@ declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
 declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
 declare ptr @PySequence_GetItem(ptr, i64)
-declare i64 @PySequence_Size(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 
 @no_format = internal constant i8 0
@@ -50,20 +45,6 @@ define internal { ptr, ptr } @table(ptr %self, i64 %position) nounwind {
   %half = insertvalue { ptr, ptr } poison, ptr %start, 0
   %both = insertvalue { ptr, ptr } %half, ptr %end, 1
   ret { ptr, ptr } %both
-}
-
-; The low 64 bits of `sequence[index]`. The caller checks `has_failed`.
-define internal i64 @word_in(ptr %sequence, i64 %index) nounwind {
-entry:
-  %item = call ptr @PySequence_GetItem(ptr %sequence, i64 %index)
-  %is_missing = icmp eq ptr %item, null
-  br i1 %is_missing, label %missing, label %found
-found:
-  %word = call i64 @PyLong_AsUnsignedLongLongMask(ptr %item)
-  call void @Py_DecRef(ptr %item)
-  ret i64 %word
-missing:
-  ret i64 0
 }
 
 define internal ptr @class_of(ptr %object) nounwind {
