@@ -185,7 +185,8 @@ def _generator_digest() -> str:
 def _sources(folder: Any) -> Iterator[bytes]:
     """In a zip archive too. Elsewhere `os` takes a third of the time that `pathlib` would."""
     is_zipped = not isinstance(folder, os.PathLike)
-    for entry in sorted(folder.iterdir() if is_zipped else os.scandir(folder), key=attrgetter("name")):
+    entries: Iterable[Any] = folder.iterdir() if is_zipped else os.scandir(folder)
+    for entry in sorted(entries, key=attrgetter("name")):
         if entry.name.endswith(".py"):
             with entry.open("rb") if is_zipped else open(entry, "rb", buffering=0) as file:
                 yield file.read()
