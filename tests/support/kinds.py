@@ -47,7 +47,7 @@ def gather(call):
 
 
 def scatter(call):
-    values, indices, expected = _whole((300, 8), below=1000), _whole(300, "int64", 50), np.zeros((50, 8), "f")
+    values, indices, expected = _whole((300, 8), below=1000), np.arange(300) * 7 % 400, np.zeros((400, 8), "f")
     expected[indices] = values
     return call(lw.put, np.zeros_like(expected), indices, values), expected
 

@@ -13,7 +13,6 @@ from lanewise.core.dtypes import U8
 from lanewise.core.errors import ArgumentError, DTypeError, LimitError
 from lanewise.core.view import ALIGNMENT
 from lanewise.ir import Spec
-from lanewise.kernels.batch.planner import suits_any_size
 from lanewise.ops.job import Call
 from lanewise.problem import Problem
 from lanewise.runtime.call import prepare, read_operands
@@ -37,8 +36,11 @@ def warm_up(call: Call, vary: Mapping[int, Iterable[int]] | None) -> int:
     name = example.device_name
     aliases = example.check(addresses)
     kernels = {launch.spec for launch in example.bind(name, aliases).schedule.launches}
-    if example.is_batch and suits_any_size(example.bind(name, aliases).schedule):
-        return len(kernels)
+    if example.is_batch:
+        from lanewise.kernels.batch.planner import suits_any_size
+
+        if suits_any_size(example.bind(name, aliases).schedule):
+            return len(kernels)
 
     def compile_for(arguments: Sequence[Argument]) -> frozenset[Spec]:
         with suppress(ArgumentError, DTypeError):  # no call has these extents: they are below a top-k's k, say
