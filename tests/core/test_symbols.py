@@ -10,7 +10,7 @@ from lanewise.core.symbols import Symbol, Trace, Untraceable, gcd
 
 def tiles(rows):
     tile = min(floor_power_of_two(max(rows // 4, 1)), 64)
-    return ceil_divide(rows, tile) if gcd(rows, 16) == 16 or rows / 3 > 200.5 else abs(7 - rows) % 5 << 2
+    return ceil_divide(rows, tile) if gcd(rows, 16) == 16 or rows / 3 > 200.5 else divmod(abs(7 - rows) ** 2, 5)[1] << 2
 
 
 @settings(derandomize=True, max_examples=200)

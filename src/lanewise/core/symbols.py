@@ -99,12 +99,16 @@ class Symbol:
     __rshift__, __rrshift__ = _arithmetic(">>", operator.rshift)
     __and__, __rand__ = _arithmetic("&", operator.and_)
     __or__, __ror__ = _arithmetic("|", operator.or_)
+    __pow__, __rpow__ = _arithmetic("**", operator.pow)
     __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
     __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
     __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
 
     def __bool__(self) -> bool:
         return self.trace.guard(self.name, bool(self.value))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __neg__(self) -> Any:
         return self.trace.symbol(f"-{self.name}", -self.value)
