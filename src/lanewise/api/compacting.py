@@ -1,24 +1,37 @@
 """`compress` and `unique`, whose results have a size that only the data can tell.
 
-Each marks what it keeps, waits for the number of marks, and then makes a second call, whose results have that size.
+Each marks what it keeps, waits for the number of marks, and then makes a second call, whose results have room for that.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from lanewise.api.dispatch import call_integration, operation
+from lanewise.api.fusion import fuse
 from lanewise.api.sorting import sort, sort_with_indices
 from lanewise.arrays.converting import framework_arrays, readable
-from lanewise.arrays.reading import describe_array, is_compiling, is_from
+from lanewise.arrays.library import HOST
+from lanewise.arrays.reading import describe_array, framework_of, is_compiling, is_from
 from lanewise.core.checks import flag, integer, normal_axis
+from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, IndexRangeError
+from lanewise.core.integers import ceil_power_of_two, round_up
+from lanewise.formula import reductions
 from lanewise.ops import ordering
 from lanewise.ops.job import Call
+
+# A result's length is rounded up to so many bits, and the caller gets a view. Lengths that differ a little then share
+# a plan: on an H100, keeping half of 2^18 elements takes 75 us with a plan that is at hand, and 357 with a new one.
+_LENGTH_BITS = 6
+# Integers are tallied if their range is this much less than their number, and if they are enough to repay finding it.
+_KEYS_PER_COUNTER, _MOST_COUNTERS, _LEAST_COUNTERS = 4, 1 << 22, 256
+_LEAST_TALLIED_ON_HOST, _LEAST_TALLIED, _MOST_TALLIED = 1 << 16, 1 << 22, 1 << 30
 
 
 def compress(condition: Any, x: Any, axis: int | None = 0, *, out: Any = None) -> Any:
@@ -29,14 +42,16 @@ def compress(condition: Any, x: Any, axis: int | None = 0, *, out: Any = None) -
     """
     if is_compiling():
         return _outside_graph(compress, (condition, x, axis), {"out": out})
-    like = next(framework_arrays([x, condition]), None)
-    (condition, own_shape), (x, shape) = _array(condition, "condition", like), _array(x, "x", like)
+    (condition, own_shape), (x, shape) = _array(condition, "condition", x), _array(x, "x", condition)
     axis = None if axis is None else normal_axis(integer(axis, "axis"), len(shape))
-    words, ends, count = _mark(condition, False)
+    marks, awaited = _mark(condition, False)
     extent, length = prod(shape) if axis is None else shape[axis], own_shape[0]
-    if length > extent and _awaited(_mark(condition[extent:], False)[2]):
+    if length > extent and _value(_mark(condition[extent:], False)[1]):
         raise IndexRangeError(f"condition has {length} entries, and keeps some beyond the {extent} that x has")
-    return _compress(x, words, ends, axis, length, _awaited(count), out=out)
+    count = _value(awaited)
+    room = count if axis or out is not None else _room(count, x)
+    kept = _compress(x, marks, axis, length, room, out=out)
+    return kept if room == count else kept[:count]
 
 
 def unique(x: Any, *, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
@@ -55,13 +70,42 @@ def unique(x: Any, *, return_index: bool = False, return_inverse: bool = False, 
     if is_compiling():
         return _outside_graph(unique, (x,), flags)
     flags = {name: flag(value, name) for name, value in flags.items()}
-    x, shape = _array(x, "x", None)
+    (x, shape), (has_index, has_inverse, has_counts) = _array(x, "x", None), flags.values()
     if is_from(type(x), "dask.array", "Array"):
         return call_integration("dask.unique", unique, (x,), flags)
-    keys, order = sort_with_indices(x, None) if return_index or return_inverse else (sort(x, None), None)
-    words, ends, count = _mark(keys, True)
-    inverse_shape = tuple(shape) if return_inverse else None
-    return _distinct(keys, order, words, ends, _awaited(count), bool(return_index), inverse_shape, bool(return_counts))
+    if not (has_index or has_inverse) and (tallied := _tallied(x, prod(shape))):
+        table, least, dtype = tallied
+        marks, awaited = _mark(table, False)
+        room = _room(count := _value(awaited), x)
+        results = _distinct_in_table(table, marks, least, dtype, room, has_counts)
+    else:
+        keys, order = sort_with_indices(x, None) if has_index or has_inverse else (sort(x, None), None)
+        marks, awaited = _mark(keys, True)
+        room = _room(count := _value(awaited), x)
+        results = _distinct(keys, order, marks, room, has_index, tuple(shape) if has_inverse else None, has_counts)
+    inverse = 1 + has_index if has_inverse else None
+    results = [each if room == count or at == inverse else each[:count] for at, each in enumerate(results)]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@fuse
+def _extremes(x: Any) -> Any:
+    return reductions.min(x, None), reductions.max(x, None)
+
+
+def _tallied(x: Any, size: int) -> tuple[Any, int, DType] | None:
+    """For many integers in a narrow range: how often each occurs, the first that the table has, and their type."""
+    if not _LEAST_TALLIED_ON_HOST <= size <= _MOST_TALLIED:
+        return None
+    with suppress(ArrayError):  # an array that has no plain description is sorted
+        found = describe_array(x, "x")
+        if found.dtype.is_integer and not found.dtype.holds and (found.place == HOST or size >= _LEAST_TALLIED):
+            least, greatest = map(_value, _extremes(x))
+            counters = max(ceil_power_of_two(greatest - least + 1), _LEAST_COUNTERS)
+            if counters <= min(size // _KEYS_PER_COUNTER, _MOST_COUNTERS):
+                least = (least + (1 << 63)) % (1 << 64) - (1 << 63)  # a uint64's bits, as an int64
+                return _tally(x, least, counters), least, found.dtype
+    return None
 
 
 @operation
@@ -70,35 +114,50 @@ def _mark(condition: Any, are_changes: bool) -> Call:
 
 
 @operation
-def _compress(x: Any, words: Any, ends: Any, axis: int | None, length: int, count: int, *, out: Any) -> Call:
-    return ordering.compress(axis, length, count, x, words, ends, out)
+def _compress(x: Any, marks: Any, axis: int | None, length: int, room: int, *, out: Any) -> Call:
+    return ordering.compress(axis, length, room, x, marks, out)
 
 
 @operation
 def _distinct(
-    keys: Any,
-    order: Any,
-    words: Any,
-    ends: Any,
-    count: int,
-    has_index: bool,
-    inverse_shape: tuple[int, ...] | None,
-    has_counts: bool,
+    keys: Any, order: Any, marks: Any, room: int, has_index: bool, shape: tuple[int, ...] | None, has_counts: bool
 ) -> Call:
-    return ordering.distinct(count, has_index, inverse_shape, has_counts, keys, order, words, ends)
+    return ordering.distinct(room, has_index, shape, has_counts, keys, order, marks)
 
 
-def _array(value: Any, name: str, like: Any) -> tuple[Any, Sequence[int]]:
-    """With its shape."""
+@operation
+def _tally(x: Any, least: int, counters: int) -> Call:
+    return ordering.tally(counters, x, least)
+
+
+@operation
+def _distinct_in_table(table: Any, marks: Any, least: int, dtype: DType, room: int, has_counts: bool) -> Call:
+    return ordering.distinct_in_table(dtype, room, has_counts, table, marks, least)
+
+
+def _array(value: Any, name: str, other: Any) -> tuple[Any, Sequence[int]]:
+    """With its shape. What belongs to no library joins that of the other operand."""
+    if framework_of(type(value)):
+        return value, value.shape
     try:
-        array = readable(np.asarray(value) if isinstance(value, int | float | np.generic) else value, like)
+        given = np.asarray(value) if isinstance(value, int | float | np.generic) else value
+        array = readable(given, next(framework_arrays([other]), None))
     except ArrayError as error:
         raise ArrayError(f"{name}: {error}") from None
     return array, array.shape if hasattr(array, "shape") else describe_array(array, name).shape
 
 
-def _awaited(count: Any) -> int:
-    return int(count.get() if hasattr(count, "get") else count)  # pyopencl's must be fetched
+def _room(count: int, x: Any) -> int:
+    """Exactly the count, unless a slice of a result like `x` is a view."""
+    library = framework_of(type(x))
+    if type(x) is not np.ndarray and (library is None or library.is_immutable):
+        return count
+    return round_up(count, 1 << max(count.bit_length() - _LENGTH_BITS, 0))
+
+
+def _value(array: Any) -> int:
+    """Of its only element, once the device has written it."""
+    return int((array.get() if hasattr(array, "get") else array).item())  # pyopencl's must be fetched
 
 
 def _outside_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

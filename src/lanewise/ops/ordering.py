@@ -8,7 +8,6 @@ from typing import NamedTuple
 from lanewise.core.checks import distinct_axes, normal_axis
 from lanewise.core.dtypes import F32, F64, S32, S64, TIME, U64, DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError, ShapeError
-from lanewise.core.integers import ceil_divide
 from lanewise.core.promotion import NUMPY
 from lanewise.core.view import View
 from lanewise.formula.promotion import holds, promote
@@ -18,8 +17,6 @@ from lanewise.problem import Problem, Scalar, Term
 from lanewise.problem.checks import check_operand_count
 from lanewise.problem.maps import passing
 from lanewise.problem.ordering import (
-    MARK_BITS,
-    MARK_TILE,
     METHODS,
     Kept,
     Lexical,
@@ -28,6 +25,7 @@ from lanewise.problem.ordering import (
     Ordered,
     Quantiles,
     Searched,
+    Tally,
 )
 
 
@@ -182,52 +180,64 @@ def _rows_of(table: View) -> list[View]:
 
 @states
 def mark(job: Job, are_changes: bool, condition: Operand) -> Problem:
-    """Gives the marks' words, their running counts, and their number."""
+    """Gives the marks and their number."""
     source = as_keys(condition, "condition")
     if len(source.shape) != 1:
         raise ShapeError(f"condition must have one axis, not shape {source.shape}; flatten it, and give axis=None")
-    tiles = max(ceil_divide(source.size, MARK_TILE), 1)
-    words, ends = job.result(None, (tiles * MARK_TILE // MARK_BITS,), S32), job.result(None, (tiles,), S64)
-    return _problem(job, [source], Marked(Marks(source.size, words, ends), job.result(None, (), S64), are_changes))
+    marks = Marks(source.size, job.result(None, (Marks.table_size(source.size),), S64))
+    return _problem(job, [source], Marked(marks, job.result(None, (), S64), are_changes))
 
 
 @states
 def compress(
-    job: Job, axis: int | None, length: int, count: int, x: Operand, condition: Operand, ends: Operand, out: Operand
+    job: Job, axis: int | None, length: int, room: int, x: Operand, condition: Operand, out: Operand
 ) -> Problem:
-    """`condition` has the words of its marks, of which `count` are set, all within the axis."""
+    """`condition` is its marks, which all lie within the axis."""
     x = array(x, "x", any_type=True)
-    axis = None if axis is None else normal_axis(axis, len(x.shape))
-    shape = (count,) if axis is None else (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    shape = (room,) if axis is None else (*x.shape[:axis], room, *x.shape[axis + 1 :])
     result = job.result(out, shape, x.dtype, dtype=x.dtype)
-    return _problem(job, [x], Kept(Marks(length, condition, ends), count, axis, (without_unit(result),)))
+    return _problem(job, [x], Kept(Marks(length, condition), room, axis, (without_unit(result),)))
 
 
 @states
-def marked_positions(job: Job, length: int, count: int, words: Operand, ends: Operand) -> Problem:
-    positions = job.result(None, (count,), S64)
-    return _problem(job, [words], Kept(Marks(length, words, ends), count, None, (), positions))
+def marked_positions(job: Job, length: int, room: int, marks: Operand) -> Problem:
+    return _problem(job, [marks], Kept(Marks(length, marks), room, None, (), job.result(None, (room,), S64)))
 
 
 @states
 def distinct(
     job: Job,
-    count: int,
+    room: int,
     has_index: bool,
     inverse_shape: tuple[int, ...] | None,
     has_counts: bool,
     keys: Operand,
     order: Operand,
-    words: Operand,
-    ends: Operand,
+    marks: Operand,
 ) -> Problem:
     """The results of `unique`, from the sorted keys, their indices if those are needed, and the marks of their runs."""
-    results = [without_unit(job.result(None, (count,), keys.dtype))]
-    results += [job.result(None, (count,), S64)] if has_index else []
+    results = [without_unit(job.result(None, (room,), keys.dtype))]
+    results += [job.result(None, (room,), S64)] if has_index else []
     inverse = None if inverse_shape is None else job.result(None, inverse_shape, S64)
-    counts = job.result(None, (count,), S64) if has_counts else None
-    kept = Kept(Marks(keys.size, words, ends), count, None, tuple(results), None, counts, inverse)
+    counts = job.result(None, (room,), S64) if has_counts else None
+    job.assemble = tuple
+    kept = Kept(Marks(keys.size, marks), room, None, tuple(results), None, counts, inverse)
     return _problem(job, [keys] if order is None else [keys, order], kept)
+
+
+@states
+def tally(job: Job, counters: int, x: Operand, least: Operand) -> Problem:
+    return _problem(job, [x, least], Tally(job.result(None, (counters,), S32)))
+
+
+@states
+def distinct_in_table(
+    job: Job, dtype: DType, room: int, has_counts: bool, table: Operand, marks: Operand, least: Operand
+) -> Problem:
+    """The results of `unique`, from a tally and the marks of its counts that are not zero."""
+    values, counts = job.result(None, (room,), dtype), (job.result(None, (room,), S64),) if has_counts else ()
+    job.assemble = tuple
+    return _problem(job, [table, least], Kept(Marks(table.size, marks), room, None, counts, values))
 
 
 def _problem(job: Job, inputs: Sequence[Term], output: Ordered) -> Problem:

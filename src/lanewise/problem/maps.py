@@ -113,10 +113,13 @@ def selecting(inputs: Sequence[View], selected: Selected) -> Problem:
 
 
 def computing(function: Callable[..., object], inputs: Sequence[View], result: View) -> Problem:
-    """A formula of arrays that all have the result's shape."""
-    traced = trace(function, len(inputs))
-    formula, _ = resolve(traced, Broadcast.of(result.shape, [result.shape] * len(inputs)))
-    return Problem(result.shape, formula, tuple(inputs), (Store(result, result.dtype),), Typing(ONEDNN, {}))
+    """A formula of arrays of one shape. The result has an extent of 1 along the axes that it reduces."""
+    shape = inputs[0].shape
+    formula, (axes,) = resolve(_traced(function, len(inputs)), Broadcast.of(shape, [shape] * len(inputs)))
+    return Problem(shape, formula, tuple(inputs), (Store(result, result.dtype, axes=axes),), Typing(ONEDNN, {}))
+
+
+_traced = lru_cache(maxsize=256)(trace)
 
 
 @lru_cache(maxsize=256)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from lanewise.core.dtypes import DType
-from lanewise.core.view import View
+from lanewise.core.dtypes import U32, DType
+from lanewise.core.view import View, strided
 
 MARK_BITS = 32  # marks in a word, the first in bit 0
 MARK_TILE = 1024  # marks whose number is noted together
+_TILE_ENTRIES = 1 + MARK_TILE // 64  # its count and its marks
 DATA_DEPENDENT = (
     "lw.compress and lw.unique wait for the size of their results, so they cannot be traced; "
     "call them outside the traced function, or keep the shape with lw.where or lw.sort"
@@ -91,11 +92,24 @@ class Lexical(NamedTuple):
 
 
 class Marks(NamedTuple):
-    """A bit for each of `length` elements, and the running count of those that are set, at the end of each tile."""
+    """A bit for each of `length` elements, and before those, the running count of the set ones at each tile's end."""
 
     length: int
-    words: View
-    ends: View
+    table: View  # of s64, which holds both
+
+    @staticmethod
+    def table_size(length: int) -> int:
+        """The tiles are even in number, so that the words start on a multiple of 16 bytes."""
+        return 2 * (length // (2 * MARK_TILE) + 1) * _TILE_ENTRIES
+
+    @property
+    def ends(self) -> View:
+        return self.table.slice(0, 0, self.table.size // _TILE_ENTRIES)
+
+    @property
+    def words(self) -> View:
+        tiles = self.ends.size
+        return strided(U32, (tiles * MARK_TILE // MARK_BITS,), None, self.table.slot, offset=2 * tiles)
 
 
 class Marked(NamedTuple):
@@ -107,25 +121,35 @@ class Marked(NamedTuple):
 
 
 class Kept(NamedTuple):
-    """The marked slices of each input along an axis, or with None, its marked elements in row-major order."""
+    """The marked slices of each input along an axis, or with None, its marked elements in row-major order.
+
+    The results have room for at least as many as are marked, and the rest is zeros.
+    """
 
     marks: Marks
-    count: int  # type: ignore[assignment]  # of the marks that are set
+    room: int
     axis: int | None
-    results: tuple[View, ...]  # one for each of the first inputs
-    positions: View | None = None  # of the marks
+    results: tuple[View, ...]  # one for each of the first inputs. Counts may get a wider type
+    # Of the marks, counted from the last input if that is a number. The rest of their room has the end's position.
+    positions: View | None = None
     distances: View | None = None  # from each mark to the next, or to the end
     # At the place that each element of the last input names, the number of the last mark up to that element.
     inverse: View | None = None
 
 
-Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept
+class Tally(NamedTuple):
+    """How often each integer occurs in the first input, from the second on. The view's size is a power of two."""
+
+    view: View
+
+
+Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Tally
 
 
 def views_of_ordered(output: Ordered) -> list[View]:
     """Those that it writes."""
     if isinstance(output, Marked):
-        return [output.marks.words, output.marks.ends, output.count]
+        return [output.marks.table, output.count]
     if isinstance(output, Kept):
         return [view for view in (*output.results, output.positions, output.distances, output.inverse) if view]
     return [output.view]

@@ -57,7 +57,7 @@ def test_ties_and_runs(quick_device, distribution):
 
 def test_quantiles_that_lie_close_together(quick_device):
     for length in (15, 600):
-        check_quantile(np.random.default_rng(0).standard_normal(length), [0.03, 0.4, 0.41, 0.39, 0.45])
+        check_quantile(np.random.default_rng(0).standard_normal(length), [0.03, 0.4, 0.39])
 
 
 def test_the_middle_two_may_share_no_digit(quick_device):

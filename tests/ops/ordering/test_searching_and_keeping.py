@@ -142,3 +142,20 @@ def test_lexsort_of_the_rows_of_any_view(keys, data):
 def test_a_mistake_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call(np.eye(2, dtype=int))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "span"), [("int8", -100, 200), ("int32", -7, 16000), ("uint64", 2**64 - 3000, 3000)]
+)
+def test_integers_in_a_narrow_range_are_tallied(device, dtype, least, span, monkeypatch):
+    x = (np.random.default_rng(0).zipf(1.1, 70_001) % span).astype(dtype) + np.array(least, dtype)
+    monkeypatch.delattr("lanewise.api.compacting.sort")
+    for found, expected in zip(lw.unique(x[::-1], return_counts=True), np.unique(x, return_counts=True), strict=True):
+        assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(5001,), (5001, 2)])
+def test_a_result_carries_no_unwritten_memory(device, shape):
+    x = np.ones(shape, np.uint8)
+    kept = lw.compress(np.arange(5001) < 4097, x)
+    assert kept.shape == (4097, *shape[1:]) and kept.base.sum() == kept.size < kept.base.size < 1.04 * kept.size

@@ -17,7 +17,7 @@ Tensors = dict[int, torch.Tensor]  # by slot
 
 def slots_needed(output: Quantiles | Kept) -> list[int]:
     if isinstance(output, Kept):
-        return [output.marks.words.slot, output.marks.ends.slot]
+        return [output.marks.table.slot]
     return [0, output.q.slot] if isinstance(output.q, View) else [0]
 
 
@@ -25,9 +25,11 @@ def adjoint(output: Quantiles | Kept, shape: torch.Size, saved: Tensors, grad: t
     """`shape` is that of the first operand."""
     if isinstance(output, Quantiles):
         return _of_quantiles(output, saved, grad)
-    positions = run(marked_positions(output.marks.length, output.count, *saved.values()))
-    zeros = grad.new_zeros(prod(shape) if output.axis is None else shape)
-    return {0: zeros.index_copy(output.axis or 0, positions, grad).reshape(shape)}
+    axis, extents = output.axis or 0, [prod(shape)] if output.axis is None else list(shape)
+    positions, extent = run(marked_positions(output.marks.length, output.room, *saved.values())), extents[axis]
+    # The room that no mark fills has the end's position, and a gradient of zeros.
+    extents[axis] = max(extent, output.marks.length) + 1
+    return {0: grad.new_zeros(extents).index_copy(axis, positions, grad).narrow(axis, 0, extent).reshape(shape)}
 
 
 def _of_quantiles(output: Quantiles, saved: Tensors, grad: torch.Tensor) -> Tensors:

@@ -20,7 +20,7 @@ from lanewise.blocks.rows import Row, RowReader, Rows, open_row
 from lanewise.core.dtypes import POINTER, S64, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.core.view import Indexing, View
-from lanewise.ir import VECTOR_BYTES, Address, Launch, Schedule, Value
+from lanewise.ir import VECTOR_BYTES, Address, Launch, Number, Operand, Schedule, Value
 from lanewise.kernels.copy.planner import plan_copy
 from lanewise.kernels.indexed.planner import Router
 from lanewise.kernels.order.marking import LEAST_TILES_OF_TASK, TILE_WORDS
@@ -28,89 +28,115 @@ from lanewise.kernels.sort.items import block_threads, own_items, share_items
 from lanewise.kernels.sort.merging import flat_input, flat_result
 from lanewise.kernels.sort.operands import single_row
 from lanewise.kernels.temporaries import Temporaries
-from lanewise.problem import Problem
+from lanewise.problem import Problem, Scalar
 from lanewise.problem.maps import computing, copying
 from lanewise.problem.ordering import MARK_BITS, MARK_TILE, Kept
 
 GPU_DEPTH = 16  # words whose elements a thread loads before it stores any
 
 
-def plan_kept(inputs: Sequence[View], output: Kept, traits: Traits, plan: Router) -> Schedule:
-    if not output.count:
+def plan_kept(inputs: Sequence[View], first: Scalar | None, output: Kept, traits: Traits, plan: Router) -> Schedule:
+    """`first` is what the positions count from."""
+    if not output.room:
         return Schedule()
-    temporaries, count = Temporaries(plan_copy, traits), output.count
+    temporaries, room = Temporaries(plan_copy, traits), output.room
     pairs, moved, gathered = [pair for pair in zip(inputs, output.results) if pair[1].size], {}, []
     for source, result in pairs:
-        if result.size == count and source.dtype.bytes in (1, 2, 4, 8):
+        if (output.axis is None or source.size == source.shape[output.axis]) and source.dtype.bytes in (1, 2, 4, 8):
             moved[flat_result(result, temporaries)] = flat_input(source, temporaries)
         else:
             gathered.append((flat_input(source, temporaries) if output.axis is None else source, result))
     positions, later = output.positions, []
-    if output.distances or (gathered and not positions):
-        positions = temporaries.array(S64, (count + 1,), "the positions of what is kept")
+    if output.distances or gathered:
+        positions = temporaries.array(S64, (room + 1,), "the positions of what is kept")
     if positions and output.distances:
-        later.append(computing(sub, [positions.slice(0, 1, count + 1), positions.slice(0, 0, count)], output.distances))
+        later.append(computing(sub, [positions.slice(0, 1, room + 1), positions.slice(0, 0, room)], output.distances))
     for source, result in gathered:
         assert positions
-        later.append(_gathering(source, output.axis or 0, positions.slice(0, 0, count), result, temporaries))
+        source = source.slice(output.axis or 0, 0, min(output.marks.length, source.shape[output.axis or 0]))
+        later.append(_gathering(source, output.axis or 0, positions.slice(0, 0, room), result, temporaries))
     inverse = output.inverse and (inputs[-1], flat_result(output.inverse, temporaries))
-    keeping = Schedule((_launch(output, moved, positions, inverse, traits),) if moved or positions else ())
+    keeping = Schedule((_launch(output, moved, positions, first, inverse, traits),) if moved or positions else ())
     return temporaries.around(Schedule.chain([keeping, *[plan(problem, traits) for problem in later]]))
 
 
 def _gathering(source: View, axis: int, positions: View, result: View, temporaries: Temporaries) -> Problem:
+    """The end's position is out of range, and so reads zeros."""
     if source.strides is None:
         source = temporaries.copy_of(source, "a plain copy of a blocked input")
     for other in range(len(source.shape)):
         positions = positions if other == axis else positions.insert_axis(other)
     if source.dtype.kind == "void":
         source, result, positions = source.as_words(), result.as_words(), positions.insert_axis(len(source.shape))
-    return copying(source.along(axis, positions, Indexing((axis,), is_along=True)), result)
+    return copying(source.along(axis, positions, Indexing((axis,), masked=True, is_along=True)), result)
 
 
 def _launch(
-    output: Kept, moved: dict[View, View], positions: View | None, inverse: tuple[View, View] | None, traits: Traits
+    output: Kept,
+    moved: dict[View, View],
+    positions: View | None,
+    first: Scalar | None,
+    inverse: tuple[View, View] | None,
+    traits: Traits,
 ) -> Launch:
-    length, words, ends = output.marks
-    views = {f"result{number}": view for number, view in enumerate(moved)}
+    marks, views = output.marks, {f"result{number}": view for number, view in enumerate(moved)}
     views |= {f"source{number}": view for number, view in enumerate(moved.values())}
     views |= {"positions": positions} if positions else {}
     views |= {"order": inverse[0], "inverse": inverse[1]} if inverse else {}
-    rows = {name: single_row(view) for name, view in views.items()}
-    items = ends.size * (MARK_BITS if traits.kind == "gpu" else 1)
-    blocks, arguments = share_items(items, traits, LEAST_TILES_OF_TASK)
-    arguments |= RowReader().arguments(Rows(length), rows) | {
-        "words": (Address.of(words),),
-        "ends": (Address.of(ends),),
-    }
-    arguments |= {"count": (output.count,), "notes_end": (int(bool(positions and positions.size > output.count)),)}
+    rows, tiles = {name: single_row(view) for name, view in views.items()}, marks.ends.size
+    blocks, arguments = share_items(tiles * (MARK_BITS if traits.kind == "gpu" else 1), traits, LEAST_TILES_OF_TASK)
+    arguments |= RowReader().arguments(Rows(marks.length), rows)
+    arguments |= {"words": (Address.of(marks.words),), "ends": (Address.of(marks.ends),), "last_tile": (tiles - 1,)}
+    arguments |= {"first": (Number(first.position) if first else 0,)}
+    arguments |= {"rooms": (output.room, positions.size if positions else 0)}
     spec = Keep(
+        tuple([view.dtype.raw for view in moved.values()]),
         tuple([view.dtype.raw for view in moved]),
-        positions is not None,
-        inverse and inverse[0].dtype,
+        positions.dtype.raw if positions else None,
+        inverse[0].dtype if inverse else None,
         are_dense=all(row.step == 1 for row in rows.values()),
     )
-    work = length // 8 + 4 * sum([view.size * view.dtype.bytes for view in views.values()])
+    work = marks.length // 8 + 4 * sum([view.size * view.dtype.bytes for view in views.values()])
     return Launch(spec, blocks, arguments, work=work, detail="keep the marked elements")
 
 
 @dataclass(frozen=True)
 class Keep:
-    types: tuple[DType, ...]  # of the arrays whose elements are moved
-    notes_positions: bool
+    sources: tuple[DType, ...]  # of the arrays whose elements are moved
+    results: tuple[DType, ...]
+    positions: DType | None
     order: DType | None  # of the places that get the inverse
     are_dense: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("keep_marked", traits, block_threads(traits)) as builder, own_items() as item:
-            tile = item >> MARK_BITS.bit_length() - 1 if traits.kind == "gpu" else item
-            first_slot = ir.load(ir.parameter("ends", POINTER), ir.maximum(tile - 1, 0), S64, mask=tile > 0)
+            tile, ends = (
+                item >> MARK_BITS.bit_length() - 1 if traits.kind == "gpu" else item,
+                ir.parameter("ends", POINTER),
+            )
+            first_slot = ir.load(ends, ir.maximum(tile - 1, 0), S64, mask=tile > 0)
+            count = ir.load(ends, ir.parameter("last_tile", S64), S64)
             words = ir.advance(ir.parameter("words", POINTER), tile * TILE_WORDS, U32)
-            (self._keep_by_lanes if traits.kind == "gpu" else self._keep_by_bits)(words, tile * MARK_TILE, first_slot)
-            if self.notes_positions:
-                is_last = item.equal(0) & ir.parameter("notes_end", U32).differs(0)
-                self._open("positions", S64).store(ir.parameter("count", S64), ir.parameter("length", S64), is_last)
+            if traits.kind == "gpu":
+                self._keep_by_lanes(words, tile * MARK_TILE, first_slot)
+                self._fill_rest(count + item, ir.parameter("items", S64))
+            else:
+                self._keep_by_bits(words, tile * MARK_TILE, first_slot)
+                with ir.when(item.equal(0)):
+                    self._fill_rest(count, 1)
         return builder.finish()
+
+    def _fill_rest(self, first: Value, step: Operand) -> None:
+        room, room_of_positions = ir.parameters("rooms", S64, 2)
+        with ir.count(first, room, step) as slot:
+            for result in self._arrays("result"):
+                result.store(slot, ir.constant(0, result.dtype))
+        if self.positions:
+            with ir.count(first, room_of_positions, step) as slot:
+                self._note(self._open("positions", self.positions), slot, ir.parameter("length", S64))
+
+    def _note(self, positions: Row, slot: Value, position: Value, mask: Value | None = None) -> None:
+        positions.store(slot, position + ir.parameter("first", S64), mask)
 
     def _keep_by_lanes(self, words: Value, start: Value, first_slot: Value) -> None:
         lane, taken = ir.thread_index() % MARK_BITS, ir.Variable(ir.constant(0, U32))
@@ -129,8 +155,8 @@ class Keep:
                 slot, position = before + ir.popcount(word & own_bit - 1), first + turn * MARK_BITS
                 for result, element in zip(results, elements):
                     result.store(slot, element, is_kept)
-                if self.notes_positions:
-                    self._open("positions", S64).at(first_slot).store(slot, position, is_kept)
+                if self.positions:
+                    self._note(self._open("positions", self.positions).at(first_slot), slot, position, is_kept)
                 if self.order:
                     with ir.when(position < ir.parameter("length", S64)):
                         self._invert(position, first_slot + (slot + is_kept.to(U32)).to(S64))
@@ -144,8 +170,8 @@ class Keep:
             with each_bit(word, before, length) as (bit, slot):
                 for source, result in zip(self._arrays("source"), self._arrays("result")):
                     result.store(slot, source.at(first).load(bit))
-                if self.notes_positions:
-                    self._open("positions", S64).store(slot, first + bit.to(S64))
+                if self.positions:
+                    self._note(self._open("positions", self.positions), slot, first + bit.to(S64))
             if self.order:
                 with ir.count(first, ir.minimum(first + MARK_BITS, length)) as position:
                     up_to_here = word << MARK_BITS - 1 - (position - first).to(U32)
@@ -157,7 +183,8 @@ class Keep:
         self._open("inverse", S64).store(self._open("order", self.order).load(position), marks_up_to_here - 1)
 
     def _arrays(self, name: str) -> list[Row]:
-        return [self._open(f"{name}{number}", dtype) for number, dtype in enumerate(self.types)]
+        types = self.sources if name == "source" else self.results
+        return [self._open(f"{name}{number}", dtype) for number, dtype in enumerate(types)]
 
     def _open(self, name: str, dtype: DType) -> Row:
         return open_row(name, dtype, (), self.are_dense)

@@ -36,7 +36,8 @@ LEAST_TILES_OF_TASK = 16
 
 
 def plan_marks(source: View, output: Marked, traits: Traits, plan: Router) -> Schedule:
-    (length, words, ends), temporaries, tiles = output.marks, Temporaries(plan_copy, traits), output.marks.ends.size
+    length, words, ends = output.marks.length, output.marks.words, output.marks.ends
+    temporaries, tiles = Temporaries(plan_copy, traits), ends.size
     row = single_row(flat_input(source, temporaries))
     counts = temporaries.array(S64, (tiles,), "the number of marks in each tile")
     blocks, arguments = share_items(tiles, traits, LEAST_TILES_OF_TASK)

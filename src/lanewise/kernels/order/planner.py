@@ -11,8 +11,9 @@ from lanewise.kernels.order.lexical import plan_lexical
 from lanewise.kernels.order.marking import plan_marks
 from lanewise.kernels.order.quantiles.planner import plan_quantiles
 from lanewise.kernels.order.searching import plan_search
+from lanewise.kernels.order.tallying import plan_tally
 from lanewise.problem import Problem, Scalar
-from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Quantiles
+from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Quantiles, Tally
 
 
 def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router) -> Schedule:
@@ -23,8 +24,9 @@ def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router
         return plan_lexical(views, output, traits, plan)
     if isinstance(output, Marked):
         return plan_marks(views[0], output, traits, plan)
+    numbers = [given for given in problem.inputs if isinstance(given, Scalar)]
     if isinstance(output, Kept):
-        return plan_kept(views, output, traits, plan)
-    values = problem.inputs[1]
-    assert isinstance(values, View | Scalar)
-    return plan_search(views[0], values, output, traits)
+        return plan_kept(views, numbers[0] if numbers else None, output, traits, plan)
+    if isinstance(output, Tally):
+        return plan_tally(views[0], numbers[0], output, traits, plan)
+    return plan_search(views[0], numbers[0] if numbers else views[1], output, traits)

@@ -5,6 +5,9 @@ side, and waits for their probes together. With 5 sorted elements, of which a se
 
     candidates     5      3      2      1
     probe at       +2     +1     +1     +0     it moves `first` there if it lies before the value; the last one, past it
+
+On a GPU, the lanes' probes of global memory each cost a sector. So a thread block first stages the keys that the first
+steps may probe, as a heap: the probes after node n are the nodes 2n and 2n + 1, and each step's lie together.
 """
 
 from __future__ import annotations
@@ -13,8 +16,8 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.blocks.rows import Row, RowReader, Rows, open_row
-from lanewise.core.dtypes import F32, F64, S32, S64, U64, DType
-from lanewise.core.integers import ceil_divide
+from lanewise.core.dtypes import F32, F64, S32, S64, U32, U64, DType
+from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Launch, Number, Schedule, Value
@@ -28,7 +31,9 @@ from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Scalar, Term
 from lanewise.problem.ordering import Searched
 
-SEARCHES = {"gpu": 2, "cpu": 16}  # a thread, side by side
+SEARCHES = {"gpu": 4, "cpu": 16}  # a thread, side by side
+STAGED_STEPS = 11
+BLOCKS_PER_PROCESSOR = 8
 _LEAST_OF_TASK = 16  # items
 
 
@@ -41,7 +46,12 @@ def plan_search(table: View, values: Term, output: Searched, traits: Traits) -> 
         arrays["values"] = flat_input(values, temporaries)
     rows, is_number = {name: single_row(view) for name, view in arrays.items()}, isinstance(values, Scalar)
     width = 1 if is_number else SEARCHES[traits.kind]
-    blocks, arguments = share_items(ceil_divide(count, width), traits, _LEAST_OF_TASK)
+    items, threads = ceil_divide(count, width), block_threads(traits)
+    share = round_up(ceil_divide(items, BLOCKS_PER_PROCESSOR * traits.processors), threads)
+    blocks, arguments = share_items(items, traits, share if traits.kind == "gpu" else _LEAST_OF_TASK)
+    # Staging a key costs about what one probe does.
+    steps = min(STAGED_STEPS, max(length - 1, 0).bit_length(), (min(share, items) * width).bit_length() - 1)
+    arguments["staged_steps"] = (steps,)
     arguments |= RowReader().arguments(Rows(length), rows) | {
         "count": (count,),
         "right": (int(output.side == "right"),),
@@ -79,15 +89,35 @@ class Search:
     are_dense: bool
 
     def build(self, traits: Traits) -> ir.Kernel:
-        with ir.building("search_sorted", traits, block_threads(traits)) as builder, own_items() as item:
-            # Searches past the end repeat the last. On a GPU, neighbouring threads take neighbouring values.
-            first, step = (item * self.width, 1) if traits.kind == "cpu" else (item, ir.parameter("items", S64))
-            count = ir.parameter("count", S64)
-            numbers = [first + step * turn for turn in range(self.width)]
-            places = self._places(self._wanted([ir.minimum(number, count - 1) for number in numbers]))
-            for number, place in zip(numbers, places.elements()):
-                self._open("places", self.places).store(number, place, number < count)
+        with ir.building("search_sorted", traits, block_threads(traits)) as builder:
+            heap = self._stage() if traits.kind == "gpu" else None
+            with own_items() as item:
+                # Searches past the end repeat the last. On a GPU, neighbouring threads take neighbouring values.
+                first, step = (item * self.width, 1) if traits.kind == "cpu" else (item, ir.parameter("items", S64))
+                count = ir.parameter("count", S64)
+                numbers = [first + step * turn for turn in range(self.width)]
+                places = self._places(self._wanted([ir.minimum(number, count - 1) for number in numbers]), heap)
+                for number, place in zip(numbers, places.elements()):
+                    self._open("places", self.places).store(number, place, number < count)
         return builder.finish()
+
+    def _stage(self) -> Row:
+        word, length = word_for(self.common), ir.parameter("length", self.position)
+        heap, nodes = Row(ir.shared_memory(word.bytes << STAGED_STEPS), word), 1 << ir.parameter("staged_steps", U32)
+        with ir.count(ir.thread_index() + 1, nodes, block_threads(ir.traits())) as node:
+            first, candidates, depth = (
+                ir.Variable(ir.constant(0, self.position)),
+                ir.Variable(length),
+                31 - ir.leading_zeros(node),
+            )
+            with ir.count(0, depth) as step:
+                half = candidates.get() >> 1
+                first.set(first.get() + ir.select((node >> depth - 1 - step & 1).differs(0), half, 0))
+                candidates.set(candidates.get() - half)
+            bits = self._open("sorted", self.elements).load(first.get() + (candidates.get() >> 1))
+            heap.store(node, self._key(bits, self.elements))
+        ir.barrier()
+        return heap
 
     def _open(self, name: str, dtype: DType) -> Row:
         return open_row(name, dtype.raw, (), self.are_dense)
@@ -99,7 +129,7 @@ class Search:
             return self._key(ir.parameter("number", F32).bits_as(F32.raw), F32)
         return self._key(ir.parameter("number", self.values).bits_as(U64), self.values)
 
-    def _places(self, wanted: Value) -> Value:
+    def _places(self, wanted: Value, heap: Row | None) -> Value:
         table, length = self._open("sorted", self.elements), ir.parameter("length", self.position)
         # The greatest key of all has no next, but to its right lie no elements either.
         bound = wanted + ir.parameter("right", wanted.dtype)
@@ -108,11 +138,20 @@ class Search:
         def is_before(positions: Value) -> Value:
             return self._key(table.gather(positions.elements()), self.elements) < bound
 
+        def halve(moves: Value) -> None:
+            half = candidates.get() >> 1
+            first.set(first.get() + ir.select(moves, half, 0))
+            candidates.set(candidates.get() - half)
+
+        if heap:
+            nodes = ir.Variable(ir.constant(1, U32, self.width))
+            with ir.count(0, ir.parameter("staged_steps", U32)):
+                moves = heap.gather(nodes.get().elements()) < bound
+                nodes.set(2 * nodes.get() + moves.to(U32))
+                halve(moves)
         with ir.repeat():
             ir.leave_if(candidates.get() <= 1)
-            half = candidates.get() >> 1
-            first.set(first.get() + ir.select(is_before(first.get() + half), half, 0))
-            candidates.set(candidates.get() - half)
+            halve(is_before(first.get() + (candidates.get() >> 1)))
         with ir.when(length > 0):
             first.set(first.get() + is_before(first.get()).to(self.position))
         return ir.select(bound < wanted, length, first.get())

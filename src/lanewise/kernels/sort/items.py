@@ -19,11 +19,13 @@ def block_threads(traits: Traits) -> int:
     return min(_GPU_THREADS, floor_power_of_two(traits.block_threads))
 
 
-def share_items(count: int, traits: Traits, least_of_task: int = 1) -> tuple[int, Arguments]:
-    """The blocks of a launch, and what `own_items` reads. A GPU's thread takes one item, and a CPU's task many."""
-    share = block_threads(traits)
-    if traits.kind == "cpu":
-        share = max(ceil_divide(count, _TASKS_PER_PROCESSOR * traits.processors), least_of_task)
+def share_items(count: int, traits: Traits, least_of_block: int = 1) -> tuple[int, Arguments]:
+    """The blocks of a launch, and what `own_items` reads. A GPU's thread takes an item, and a CPU's task many."""
+    is_cpu = traits.kind == "cpu"
+    share = max(
+        ceil_divide(count, _TASKS_PER_PROCESSOR * traits.processors) if is_cpu else block_threads(traits),
+        least_of_block,
+    )
     return ceil_divide(count, share), {"items": (count,), "items_of_block": (share,)}
 
 

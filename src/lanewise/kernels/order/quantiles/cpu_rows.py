@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.blocks.rows import CPU_READER, MAX_MODES
-from lanewise.core.dtypes import S32, S64, U32
+from lanewise.core.dtypes import S32, S64, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.order.quantiles.estimator import Estimator, RowQuantiles
@@ -24,8 +24,8 @@ from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.problem import Sort
 
 
-def longest_row(estimator: Estimator, traits: Traits) -> int:
-    return LOCAL_WORK_BYTES // word_for(estimator.keys).bytes
+def longest_row(keys: DType, traits: Traits) -> int:
+    return LOCAL_WORK_BYTES // word_for(keys).bytes
 
 
 def are_short(problem: RowQuantiles, traits: Traits) -> bool:

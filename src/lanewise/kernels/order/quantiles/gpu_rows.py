@@ -22,7 +22,7 @@ from lanewise import ir
 from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, DoubleBuffers, Operator, block_reduce
 from lanewise.blocks.control import MASK_BITS, Variables
 from lanewise.blocks.rows import Row, RowReader, open_row
-from lanewise.core.dtypes import BOOL, S32, U32
+from lanewise.core.dtypes import BOOL, S32, U32, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES, Launch, Value
@@ -31,6 +31,8 @@ from lanewise.kernels.sort.gpu.block.selection import bit_planes
 from lanewise.kernels.sort.gpu.block.shapes import LIGHT_REGISTERS
 from lanewise.kernels.sort.keys import last_bits, word_for
 
+# On an H100, the medians of 16384 rows of 2048 f32 take 71 us, of which reading is 47; 81 in blocks of 256 threads
+# that test after every step. Sorting them takes 150.
 BLOCK_THREADS = 128
 MOST_THREADS = 256
 KEY_REGISTERS = 64  # a thread. The planes take as many again
@@ -38,18 +40,18 @@ HEIGHT_STEP = 8
 STEPS_BETWEEN_TESTS = 2
 
 
-def longest_row(estimator: Estimator, traits: Traits) -> int:
-    return _most_keys(estimator, traits) * min(MOST_THREADS, floor_power_of_two(traits.block_threads))
+def longest_row(keys: DType, traits: Traits) -> int:
+    return _most_keys(keys, traits) * min(MOST_THREADS, floor_power_of_two(traits.block_threads))
 
 
-def _most_keys(estimator: Estimator, traits: Traits) -> int:
+def _most_keys(keys: DType, traits: Traits) -> int:
     registers = KEY_REGISTERS if traits.registers > LIGHT_REGISTERS else KEY_REGISTERS // 4
-    return registers * U32.bytes // word_for(estimator.keys).bytes
+    return registers * U32.bytes // word_for(keys).bytes
 
 
 def launch_held_rows(problem: RowQuantiles, traits: Traits) -> Launch:
     (estimator, rows, keys, *_), length = problem, problem.rows.length
-    row_threads = ceil_power_of_two(ceil_divide(length, _most_keys(estimator, traits)))
+    row_threads = ceil_power_of_two(ceil_divide(length, _most_keys(keys.dtype, traits)))
     height = round_up(ceil_divide(length, row_threads), HEIGHT_STEP)
     width = min(VECTOR_BYTES // keys.dtype.bytes, HEIGHT_STEP)
     is_aligned = keys.step == 1 and length % width == 0 and keys.row_alignment >= width * keys.dtype.bytes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from importlib import import_module
+from types import ModuleType
 from typing import Literal
 
 from lanewise.blocks.rows import RowArray
@@ -19,8 +21,10 @@ from lanewise.problem import Selected
 from lanewise.problem.maps import selecting
 from lanewise.problem.ordering import METHODS, Quantiles
 
-# Each quantile is a selection of its own, so beyond some number of them a sort is faster.
-MOST_SELECTIONS = 9
+# Each quantile is a selection of its own, so beyond some number of them a sort is faster. On an H100, 2^25 keys in rows
+# of 2048 take 147 us for 3 quantiles, and 161 to sort. One row of 2^26 takes 714 us for 9, and 1184 to sort.
+MOST_OF_HELD_ROWS = 3
+MOST_OF_LONG_ROWS = {"gpu": 16, "cpu": 9}
 # A warp's loads fill whole sectors of rows that lie side by side, if few of its threads share each.
 LONGEST_ACROSS = {"gpu": 256, "cpu": 64}
 
@@ -48,7 +52,9 @@ def _plan_rows(keys: View, results: View, output: Quantiles, traits: Traits, pla
     """The last axis runs along a row of keys, and along its results."""
     axis, count = len(keys.shape) - 1, results.shape[-1]
     finder, sorting = RowFinder(axis, traits, LONGEST_ACROSS[traits.kind] + 1), Schedule()
-    reads_sorted = count > MOST_SELECTIONS or not keys.size
+    held = _held_rows(traits)
+    is_long = keys.shape[axis] > held.longest_row(keys.dtype, traits)
+    reads_sorted = count > (MOST_OF_LONG_ROWS[traits.kind] if is_long else MOST_OF_HELD_ROWS) or not keys.size
     if reads_sorted and keys.size:
         rows_last = finder.temporaries.array(keys.dtype, keys.shape, "the rows in order")
         sorting, keys = plan(selecting([keys], Selected(axis, False, rows_last)), traits), rows_last
@@ -61,20 +67,15 @@ def _plan_rows(keys: View, results: View, output: Quantiles, traits: Traits, pla
     estimator = Estimator(keys.dtype, results.dtype, blend if output.method else "median", output.skips_nan, q_type)
     problem = RowQuantiles(estimator, rows, key_rows, result_rows, method, q, count)
     if not reads_sorted:
-        return finder.temporaries.around(_plan_selection(problem, traits))
+        selection = plan_long_rows(problem, traits) if is_long else Schedule((held.launch_held_rows(problem, traits),))
+        return finder.temporaries.around(selection)
     reading = Schedule(tuple([launch_sorted_rows(part, traits) for part in _within_tables(problem)]))
     return finder.temporaries.around(sorting.then(reading))
 
 
-def _plan_selection(problem: RowQuantiles, traits: Traits) -> Schedule:
+def _held_rows(traits: Traits) -> ModuleType:
     """A process that uses one kind of device never imports the other's kernels."""
-    if traits.kind == "gpu":
-        from lanewise.kernels.order.quantiles.gpu_rows import launch_held_rows, longest_row
-    else:
-        from lanewise.kernels.order.quantiles.cpu_rows import launch_held_rows, longest_row
-    if problem.rows.length > longest_row(problem.estimator, traits):
-        return plan_long_rows(problem, traits)
-    return Schedule((launch_held_rows(problem, traits),))
+    return import_module(f"{__package__}.{traits.kind}_rows")
 
 
 def _within_tables(problem: RowQuantiles) -> list[RowQuantiles]:
