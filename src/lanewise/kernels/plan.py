@@ -3,7 +3,7 @@
     there is a batch of problems              batch/, or where that declines, each as below
     the output is selected or sampled         sort/
     the input is moved                        moved/, which restates it as problems of plain views
-    the output is ordered                     order/
+    the output is ordered, or lists runs      order/
     a write combines with what was there      combine/
     the formula has a cumulative sum          scan/
     a view is indexed                         rows/, by way of indexed/; a concat or a split piece by piece
@@ -63,6 +63,10 @@ def plan(problem: Problem | Batch, traits: Traits, aliases: Aliases = APART) -> 
     if prod(problem.shape) > MAX_CALL_ELEMENTS:
         raise LimitError(f"a call works on at most 2^40 elements, not on shape {problem.shape}; use Dask, or a loop")
     output = problem.outputs[0]
+    if isinstance(output, Selected) and problem.counts_runs:
+        from lanewise.kernels.order.runs import plan_runs
+
+        return plan_runs(problem, output, traits, plan)
     if isinstance(output, Selected):
         from lanewise.kernels.sort.planner import plan_selected
 

@@ -185,7 +185,7 @@ def mark(job: Job, are_changes: bool, condition: Operand) -> Problem:
     if len(source.shape) != 1:
         raise ShapeError(f"condition must have one axis, not shape {source.shape}; flatten it, and give axis=None")
     marks = Marks(source.size, job.result(None, (Marks.table_size(source.size),), S64))
-    return _problem(job, [source], Marked(marks, job.result(None, (), S64), are_changes))
+    return _problem(job, [source], Marked(marks, job.result(None, (), S64), 0 if are_changes else None))
 
 
 @states

@@ -109,15 +109,17 @@ class Marks(NamedTuple):
     @property
     def words(self) -> View:
         tiles = self.ends.size
-        return strided(U32, (tiles * MARK_TILE // MARK_BITS,), None, self.table.slot, offset=2 * tiles)
+        return strided(
+            U32, (tiles * MARK_TILE // MARK_BITS,), None, self.table.slot, offset=2 * (self.table.offset + tiles)
+        )
 
 
 class Marked(NamedTuple):
-    """Marks the elements of one axis that are not zero, or else those that differ from the one before."""
+    """Marks the elements of one axis that are not zero, or with a shift, those that start a run of keys."""
 
     marks: Marks
     count: View  # type: ignore[assignment]  # of rank 0. It shadows tuple.count, which nothing calls
-    are_changes: bool
+    shift: int | None  # the low bits of an integer that tell no keys apart
 
 
 class Kept(NamedTuple):
@@ -135,6 +137,7 @@ class Kept(NamedTuple):
     distances: View | None = None  # from each mark to the next, or to the end
     # At the place that each element of the last input names, the number of the last mark up to that element.
     inverse: View | None = None
+    is_padded: bool = True  # if not, only the first slot of the rest is written
 
 
 class Tally(NamedTuple):

@@ -56,3 +56,13 @@ def test_an_array_larger_than_a_workers_memory_is_sorted(client):
     keys = da.arange(count, chunks=chunk, dtype=np.int64) * 0x9E3779B1 % count
     assert keys.nbytes > WORKER_BYTES
     assert client.compute((lw.sort(keys) == da.arange(count, chunks=chunk, dtype=np.int64)).all(), sync=True)
+
+
+@pytest.mark.slow
+def test_an_array_larger_than_a_workers_memory_has_quantiles_and_distinct_values(client):
+    count = 1 << 26
+    keys = da.arange(count, chunks=1 << 21, dtype=np.int64) * 0x9E3779B1 % count
+    assert keys.nbytes > WORKER_BYTES
+    assert client.compute(lw.quantile(keys, [0.25, 0.5]), sync=True).tolist() == [(count - 1) / 4, (count - 1) / 2]
+    values, counts = client.compute(list(lw.unique(keys >> 10, return_counts=True)), sync=True)
+    assert np.array_equal(values, np.arange(count >> 10)) and (counts == 1024).all()

@@ -10,11 +10,10 @@ from support.row_arrays import CUDA
 from support.schedules import Guarded, run_schedule, traits_of
 from support.sorting import DISTRIBUTIONS, INTEGERS, assert_same_bits, make_keys, stable_order
 
+import lanewise as lw
 from lanewise.blocks.rows import RowArray, Rows
 from lanewise.core.dtypes import S32, S64, named
 from lanewise.ir import Address, Schedule
-from lanewise.kernels.sort import grouping
-from lanewise.kernels.sort.cpu import planner as cpu
 from lanewise.kernels.sort.gpu import planner as gpu
 from lanewise.kernels.sort.gpu.block.buckets import plan_buckets
 from lanewise.kernels.sort.gpu.block.launches import BlockShape, sort_rows
@@ -28,25 +27,20 @@ from lanewise.targets.cuda.traits import H100
 def check_grouping(device, plan, keys, shift, group_count, has_indices=True):
     order = stable_order(keys)
     groups = keys[order] >> shift
-    starts = np.append(np.unique(groups, return_index=True)[1], len(keys))
-    expected = starts if group_count is None else np.array([np.sum(groups < g) for g in range(group_count + 1)])
-    room = len(keys) if group_count is None else group_count
-    guards = [
-        Guarded(*size) for size in ((len(keys), keys.dtype), (len(keys), "int64"), (room + 1, "int64"), (1, "int64"))
-    ]
+    expected = np.array([np.sum(groups < g) for g in range(group_count + 1)])
+    guards = [Guarded(*size) for size in ((len(keys), keys.dtype), (len(keys), "int64"), (group_count + 1, "int64"))]
     arrays = [keys, *(guard.array for guard in guards)]
-    source, values, indices, offsets, run_count = (
+    source, values, indices, offsets = (
         RowArray(named(array.dtype.name), Address(slot), misalignment=array.ctypes.data % 16)
         for slot, array in enumerate(arrays)
     )
     sort = Sort(Rows(len(keys)), source, False, values, indices if has_indices else None)
-    problem = Grouping(sort, shift, offsets, group_count, run_count if group_count is None else None)
+    problem = Grouping(sort, shift, offsets, group_count)
     run_schedule(device, plan(problem, traits_of(device)), [keys], arrays[1:], filled=False)
-    values, indices, offsets, run_count = (guard.checked() for guard in guards)
+    values, indices, offsets = (guard.checked() for guard in guards)
     assert_same_bits(values, keys[order])
     assert not has_indices or np.array_equal(indices, order)
-    assert_same_bits(offsets[: len(expected)], expected)
-    assert group_count is not None or run_count[0] == len(starts) - 1
+    assert_same_bits(offsets, expected)
 
 
 def in_one_block(problem, traits):
@@ -63,7 +57,7 @@ def in_buckets(problem, traits):
     model=st.sampled_from(["interpreter", "interpreter:portable"]),
     length=st.sampled_from([129, 256, 333, 512]),
     dtype=st.sampled_from(INTEGERS),
-    group_count=st.sampled_from([None, None, 0, 1, 20, 300]),
+    group_count=st.sampled_from([0, 1, 20, 300]),
     data=st.data(),
 )
 def test_the_kernel_that_ends_a_sort_finds_its_groups(plan, model, length, dtype, group_count, data):
@@ -74,7 +68,7 @@ def test_the_kernel_that_ends_a_sort_finds_its_groups(plan, model, length, dtype
 
 
 @pytest.mark.parametrize("device", ["interpreter", "interpreter:portable", CUDA])
-@pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 0, None), ("uint64", 62, None), ("int8", 2, 20)])
+@pytest.mark.parametrize(("dtype", "shift", "group_count"), [("int16", 0, 300), ("uint64", 62, 4), ("int8", 2, 20)])
 def test_sorted_keys_are_read_again_where_no_kernel_can_run_the_hook(device, dtype, shift, group_count):
     def plan(problem, traits):
         pieces = plan_merges(Sort(*problem.sort[:4]), BlockShape(SlabLayout(8, 128), 128))
@@ -84,7 +78,7 @@ def test_sorted_keys_are_read_again_where_no_kernel_can_run_the_hook(device, dty
 
 
 @pytest.mark.parametrize("device", ["interpreter", CUDA])
-@pytest.mark.parametrize(("length", "group_count"), [(1, None), (33, 3), (2049, None), (9000, 8), (300, 9000)])
+@pytest.mark.parametrize(("length", "group_count"), [(1, 2), (33, 3), (2049, 5), (9000, 8), (300, 9000)])
 def test_the_planned_shapes_group(device, length, group_count):
     check_grouping(device, gpu.plan_grouping, make_keys(length, "int16"), 12, group_count)
 
@@ -99,11 +93,12 @@ def test_offsets_by_group_take_no_launch_of_their_own(length, has_indices):
     )
 
 
-@pytest.mark.parametrize("device", ["interpreter", "cpu", CUDA])
-@pytest.mark.parametrize("length", [2048, 2049, 4097])
-@pytest.mark.parametrize("shift", [0, 11, 15])
-def test_groups_may_start_on_either_side_of_a_span(monkeypatch, device, length, shift):
-    """The keys are all the numbers up to the length, so with a shift of 11 a group starts just where a span does."""
-    monkeypatch.setattr(grouping, "LEAST_SPAN", 2048)
+@pytest.mark.parametrize("device", ["interpreter", "interpreter:portable", "cpu", CUDA])
+@pytest.mark.parametrize("length", [2048, 2049])
+@pytest.mark.parametrize("shift", [0, 10, 15])
+def test_runs_may_start_on_either_side_of_a_tile(device, length, shift):
+    """The keys are all the numbers up to the length, so with a shift of 10 a run starts just where a tile does."""
     keys = np.random.default_rng(0).permutation(length).astype("uint16")
-    check_grouping(device, (cpu if device == "cpu" else gpu).plan_grouping, keys, shift, None, has_indices=False)
+    with lw.use(device):
+        offsets = lw.sort_and_group(keys, shift=shift, indices=False)[2]
+    assert offsets.tolist() == [*range(0, length, 1 << shift), length]

@@ -5,7 +5,8 @@
     kept        a c d g
 
 On a GPU, 32 threads go through a tile a word at a time, each taking the element of its own bit. On a CPU, a task goes
-from one set bit to the next. Slices of more than one element are gathered by the marks' positions instead.
+from one set bit to the next, or copies a full word's elements.
+Slices of more than one element are gathered by the marks' positions instead.
 """
 
 from __future__ import annotations
@@ -89,6 +90,7 @@ def _launch(
     arguments |= {"words": (Address.of(marks.words),), "ends": (Address.of(marks.ends),), "last_tile": (tiles - 1,)}
     arguments |= {"first": (Number(first.position) if first else 0,)}
     arguments |= {"rooms": (output.room, positions.size if positions else 0)}
+    arguments["most_filled"] = (output.room + 1 if output.is_padded else 1,)
     spec = Keep(
         tuple([view.dtype.raw for view in moved.values()]),
         tuple([view.dtype.raw for view in moved]),
@@ -110,24 +112,23 @@ class Keep:
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("keep_marked", traits, block_threads(traits)) as builder, own_items() as item:
-            tile, ends = (
-                item >> MARK_BITS.bit_length() - 1 if traits.kind == "gpu" else item,
-                ir.parameter("ends", POINTER),
-            )
+            tile = item >> MARK_BITS.bit_length() - 1 if traits.kind == "gpu" else item
+            ends = ir.parameter("ends", POINTER)
             first_slot = ir.load(ends, ir.maximum(tile - 1, 0), S64, mask=tile > 0)
             count = ir.load(ends, ir.parameter("last_tile", S64), S64)
             words = ir.advance(ir.parameter("words", POINTER), tile * TILE_WORDS, U32)
             if traits.kind == "gpu":
                 self._keep_by_lanes(words, tile * MARK_TILE, first_slot)
-                self._fill_rest(count + item, ir.parameter("items", S64))
+                self._fill_rest(count, count + item, ir.parameter("items", S64))
             else:
                 self._keep_by_bits(words, tile * MARK_TILE, first_slot)
                 with ir.when(item.equal(0)):
-                    self._fill_rest(count, 1)
+                    self._fill_rest(count, count, 1)
         return builder.finish()
 
-    def _fill_rest(self, first: Value, step: Operand) -> None:
-        room, room_of_positions = ir.parameters("rooms", S64, 2)
+    def _fill_rest(self, count: Value, first: Value, step: Operand) -> None:
+        most = count + ir.parameter("most_filled", S64)
+        room, room_of_positions = (ir.minimum(each, most) for each in ir.parameters("rooms", S64, 2))
         with ir.count(first, room, step) as slot:
             for result in self._arrays("result"):
                 result.store(slot, ir.constant(0, result.dtype))
@@ -167,7 +168,10 @@ class Keep:
         taken, length = ir.Variable(first_slot), ir.parameter("length", S64)
         with ir.count(0, TILE_WORDS) as number:
             word, first, before = ir.load(words, number, U32), start + (number * MARK_BITS).to(S64), taken.get()
-            with each_bit(word, before, length) as (bit, slot):
+            is_full = word.equal(-1)
+            with ir.when(is_full):
+                self._keep_all(first, before)
+            with ir.when(~is_full), each_bit(word, before, length) as (bit, slot):
                 for source, result in zip(self._arrays("source"), self._arrays("result")):
                     result.store(slot, source.at(first).load(bit))
                 if self.positions:
@@ -177,6 +181,13 @@ class Keep:
                     up_to_here = word << MARK_BITS - 1 - (position - first).to(U32)
                     self._invert(position, before + ir.popcount(up_to_here).to(S64))
             taken.set(before + ir.popcount(word).to(S64))
+
+    def _keep_all(self, first: Value, slot: Value) -> None:
+        """A word's elements, in vectors."""
+        for source, result in zip(self._arrays("source"), self._arrays("result")):
+            result.store(slot, source.load(first, MARK_BITS))
+        if self.positions:
+            self._note(self._open("positions", self.positions), slot, first + ir.vector(range(MARK_BITS), S64))
 
     def _invert(self, position: Value, marks_up_to_here: Value) -> None:
         assert self.order

@@ -45,8 +45,10 @@ def plan_marks(source: View, output: Marked, traits: Traits, plan: Router) -> Sc
         blocks = ceil_divide(words.size, block_threads(traits))
     arguments |= RowReader().arguments(Rows(length), {"source": row})
     arguments |= {"words": (Address.of(words),), "counts": (Address.of(counts),)}
-    spec = Mark(source.dtype, output.are_changes, row.step == 1, row.step == 1 and row.row_alignment >= VECTOR_BYTES)
-    detail = "mark where the key changes" if output.are_changes else "mark where the condition holds"
+    are_changes = output.shift is not None
+    arguments["high_bits"] = (-1 << (output.shift or 0),)
+    spec = Mark(source.dtype, are_changes, row.step == 1, row.step == 1 and row.row_alignment >= VECTOR_BYTES)
+    detail = "mark where the key changes" if are_changes else "mark where the condition holds"
     marking = Schedule((Launch(spec, blocks, arguments, work=2 * length * source.dtype.bytes, detail=detail),))
     scanning = plan(computing(_running_sum, [counts], ends), traits)
     total = plan_copy(ends.slice(0, tiles - 1, tiles), output.count.insert_axis(0), traits)
@@ -108,7 +110,9 @@ class Mark:
             return ir.mask_bits(self._is_nonzero(bits))
         before = row.load(ir.maximum(first - 1, 0))
         earlier = before if bits.width == 1 else ir.join([before, bits[:-1]])
-        return ir.mask_bits(self._key(bits).differs(self._key(earlier))) | first.equal(0).to(U32)
+        difference = self._key(bits) ^ self._key(earlier)
+        difference &= ir.parameter("high_bits", S64).to(difference.dtype)
+        return ir.mask_bits(difference.differs(0)) | first.equal(0).to(U32)
 
     def _is_nonzero(self, bits: Value) -> Value:
         if self.dtype is E8M0:  # it has no zero

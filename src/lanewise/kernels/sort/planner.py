@@ -55,12 +55,11 @@ def _plan_for_device(rows: Sort | TopK | Grouping, traits: Traits) -> Schedule:
 
 
 def _plan_grouping(keys: View, selected: Selected, runs: Runs, traits: Traits) -> Schedule:
-    shift, offsets, run_count = runs
     if not keys.size:
-        return Schedule.chain([plan_zeros(view, traits) for view in (offsets, run_count) if view])
+        return plan_zeros(runs.offsets, traits)
     finder = RowFinder(0, traits)
-    sort, group_count = _in_rows(keys, None, selected, finder, APART), None if run_count else offsets.size - 1
-    grouping = Grouping(sort, shift, single_row(offsets), group_count, run_count and single_row(run_count))
+    sort = _in_rows(keys, None, selected, finder, APART)
+    grouping = Grouping(sort, runs.shift, single_row(runs.offsets), runs.offsets.size - 1)
     return finder.temporaries.around(_plan_for_device(grouping, traits))
 
 

@@ -81,19 +81,17 @@ class TopK(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """An ascending sort of one row of integers, and where each run of equal `key >> shift` starts.
+    """An ascending sort of one row of integers, and where each numbered group of equal `key >> shift` starts.
 
     `sort.values` and the S64 `offsets` are dense, and no output is in place. The shift is arithmetic on signed keys,
-    and less than the keys' bits. With `group_count` E, `offsets[g]` for g from 0 to E is the number of keys whose
-    `key >> shift` is less than g. Without, `offsets` has room for length + 1 entries and gets each run's start and then
-    the length, and `run_count` (one S64) gets the number of runs.
+    and less than the keys' bits. For g from 0 to `group_count`, `offsets[g]` is the number of keys whose `key >> shift`
+    is less than g.
     """
 
     sort: Sort
     shift: int
     offsets: RowArray
-    group_count: int | None = None
-    run_count: RowArray | None = None
+    group_count: int
 
 
 def scratch_limit(count: int, keys: DType, indices: DType | None, payload: DType | None) -> int:

@@ -50,7 +50,7 @@ def with_offsets(problem: Grouping, sort: Schedule, traits: Traits) -> Schedule:
     spec = last.spec
     if not (isinstance(spec, RowSort | BucketSort) and spec.holds_stretches):
         return sort.then(plan_offsets(problem, traits))
-    if problem.group_count is None or problem.group_count >= MOST_OFFSETS_A_THREAD * spec.sorting.threads:
+    if problem.group_count >= MOST_OFFSETS_A_THREAD * spec.sorting.threads:
         return sort.then(plan_offsets(problem, traits))
     hooked = last._replace(
         spec=replace(spec, sorting=replace(spec.sorting, hook=GroupOffsets())),
