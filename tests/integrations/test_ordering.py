@@ -16,12 +16,16 @@ def everything(x):
     return lw.median(x, 1), lw.nanquantile(x, [0.2, 0.5], 0), top.values, a, b, top.indices, *places
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param("pyopencl", marks=pytest.mark.large), *NAMES[:3], *NAMES[4:]])
 def test_each_librarys_arrays_are_taken(name):
     library = open_library(name)
     x, flat = library.put(X), library.put(X.ravel())
     found = [lw.median(x, 1), lw.quantile(x, library.put(np.float32([0.25]))), lw.searchsorted(lw.sort(flat), x)]
-    found += [lw.compress([1, 0, 1], x), *lw.unique(flat, return_counts=True), lw.lexsort([flat, flat])]
+    found += [
+        lw.compress(library.put(np.int8([1, 0, 1])), x),
+        *lw.unique(flat, return_counts=True),
+        lw.lexsort([flat, flat]),
+    ]
     expected = [np.median(X, 1), np.quantile(X, [0.25]), np.searchsorted(np.sort(X, None), X), X[[0, 2]]]
     for result, wanted in zip(found, [*expected, *np.unique(X, return_counts=True), X.argsort(None)], strict=True):
         assert isinstance(result, library.kind)
@@ -55,6 +59,7 @@ def test_gradients_are_those_of_small_changes(function):
     assert torch.autograd.gradgradcheck(function, (x, q), fast_mode=True)
 
 
+@pytest.mark.slow
 def test_torch_compiles_all_whose_size_is_known():
     x = torch.tensor(X, requires_grad=True)
     found, expected = torch.compile(everything, backend="aot_eager", fullgraph=True, dynamic=True)(x), everything(x)
@@ -62,6 +67,7 @@ def test_torch_compiles_all_whose_size_is_known():
     torch.testing.assert_close(*[torch.autograd.grad(sum(map(torch.sum, each[:5])), x) for each in (found, expected)])
 
 
+@pytest.mark.slow
 def test_torch_breaks_its_graph_where_the_host_must_wait():
     x = torch.tensor([3, 1, 3])
     assert torch.compile(lambda x: lw.compress(x > 1, x) + lw.unique(x), backend="eager")(x).tolist() == [4, 6]

@@ -3,9 +3,10 @@
 import warnings
 
 import numpy as np
+import pytest
 
 import lanewise as lw
-from support.sorting import assert_same_bits, comparable, guarded_call, is_float, make_keys
+from support.sorting import KEY_TYPES, assert_same_bits, comparable, guarded_call, is_float, make_keys
 
 METHODS = (
     *("linear", "lower", "higher", "nearest", "midpoint", "inverted_cdf", "averaged_inverted_cdf"),
@@ -93,3 +94,20 @@ def check_unique(x):
     for result, expected in zip(found, (values, *others), strict=True):
         assert_same_bits(result, expected)
     assert_equal(lw.unique(x), values)
+
+
+def each_type(*quick):
+    """Each is kernels of its own. So but for a few, CI takes the interpreter's, and leaves the CPU's to the fuzzer."""
+    marks = {"cpu": pytest.mark.large, "interpreter": pytest.mark.slow, "cuda": pytest.mark.gpu}
+    cases = [
+        pytest.param(name, dtype, marks=() if dtype in quick and name != "cuda" else mark)
+        for dtype in (*KEY_TYPES, *TIMES)
+        for name, mark in marks.items()
+    ]
+    return pytest.mark.parametrize(("quick_device", "dtype"), cases, indirect=["quick_device"])
+
+
+def on_every_device(opencl):
+    """With a mark for OpenCL, whose compiler is slow."""
+    names = ["cpu", "interpreter", pytest.param("opencl", marks=opencl), pytest.param("cuda", marks=pytest.mark.gpu)]
+    return pytest.mark.parametrize("device", names, indirect=True)

@@ -6,14 +6,12 @@ Each marks what it keeps, waits for the number of marks, and then makes a second
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from lanewise.api.dispatch import call_integration, operation
-from lanewise.api.fusion import fuse
 from lanewise.api.sorting import sort, sort_with_indices
 from lanewise.arrays.converting import framework_arrays, readable
 from lanewise.arrays.library import HOST
@@ -21,8 +19,7 @@ from lanewise.arrays.reading import describe_array, framework_of, is_compiling, 
 from lanewise.core.checks import flag, integer, normal_axis
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArrayError, IndexRangeError
-from lanewise.core.integers import ceil_power_of_two, round_up
-from lanewise.formula import reductions
+from lanewise.core.integers import round_up
 from lanewise.ops import ordering
 from lanewise.ops.job import Call
 
@@ -30,8 +27,11 @@ from lanewise.ops.job import Call
 # a plan: on an H100, keeping half of 2^18 elements takes 75 us with a plan that is at hand, and 357 with a new one.
 _LENGTH_BITS = 6
 # Integers are tallied if their range is this much less than their number, and if they are enough to repay finding it.
-_KEYS_PER_COUNTER, _MOST_COUNTERS, _LEAST_COUNTERS = 4, 1 << 22, 256
-_LEAST_TALLIED_ON_HOST, _LEAST_TALLIED, _MOST_TALLIED = 1 << 16, 1 << 22, 1 << 30
+_KEYS_PER_COUNTER, _MOST_COUNTERS, _LEAST_COUNTERS, _COUNTER_BITS = 4, 1 << 22, 256, 4
+_LEAST_TALLIED_ON_HOST, _LEAST_TALLIED, _MOST_TALLIED = 1 << 16, 1 << 23, 1 << 30
+# A GPU's few thread blocks for one bucket would count most of these keys: of 2^24 below 2^20, nine in ten of them
+# zeros, an H200 takes 736 us for what is otherwise 30.
+_MOST_REPEATING, _COUNTERS_OF_ONE_BUCKET = 1 / 50, 8192
 
 
 def compress(condition: Any, x: Any, axis: int | None = 0, *, out: Any = None) -> Any:
@@ -50,7 +50,7 @@ def compress(condition: Any, x: Any, axis: int | None = 0, *, out: Any = None) -
         raise IndexRangeError(f"condition has {length} entries, and keeps some beyond the {extent} that x has")
     count = _value(awaited)
     room = count if axis or out is not None else _room(count, x)
-    kept = _compress(x, marks, axis, length, room, out=out)
+    kept = _compress(x, marks, axis, length, room) if out is None else _compress(x, marks, axis, length, room, out=out)
     return kept if room == count else kept[:count]
 
 
@@ -88,24 +88,28 @@ def unique(x: Any, *, return_index: bool = False, return_inverse: bool = False, 
     return tuple(results) if len(results) > 1 else results[0]
 
 
-@fuse
-def _extremes(x: Any) -> Any:
-    return reductions.min(x, None), reductions.max(x, None)
-
-
 def _tallied(x: Any, size: int) -> tuple[Any, int, DType] | None:
     """For many integers in a narrow range: how often each occurs, the first that the table has, and their type."""
     if not _LEAST_TALLIED_ON_HOST <= size <= _MOST_TALLIED:
         return None
-    with suppress(ArrayError):  # an array that has no plain description is sorted
+    try:
         found = describe_array(x, "x")
-        if found.dtype.is_integer and not found.dtype.holds and (found.place == HOST or size >= _LEAST_TALLIED):
-            least, greatest = map(_value, _extremes(x))
-            counters = max(ceil_power_of_two(greatest - least + 1), _LEAST_COUNTERS)
-            if counters <= min(size // _KEYS_PER_COUNTER, _MOST_COUNTERS):
-                least = (least + (1 << 63)) % (1 << 64) - (1 << 63)  # a uint64's bits, as an int64
-                return _tally(x, least, counters), least, found.dtype
-    return None
+    except ArrayError:  # it is traced, or has to be converted, which a sort knows how to do
+        return None
+    dtype, widest = found.dtype, min(size // _KEYS_PER_COUNTER, _MOST_COUNTERS)
+    if not dtype.is_integer or dtype.holds or (found.place != HOST and size < _LEAST_TALLIED):
+        return None
+    least, greatest, repeats = (each % (1 << 64) for each in _fetched(_survey(x, widest)).tolist())
+    counters = max(_rounded_up(greatest - least + 1, _COUNTER_BITS), _LEAST_COUNTERS)
+    if greatest - least >= widest or (counters > _COUNTERS_OF_ONE_BUCKET and repeats > _MOST_REPEATING * size):
+        return None
+    least = (least + dtype.limits[0] + (1 << 63)) % (1 << 64) - (1 << 63)  # a uint64's bits, as an int64
+    return _tally(x, least, counters), least, dtype
+
+
+@operation
+def _survey(x: Any, widest: int) -> Call:
+    return ordering.survey(widest, x)
 
 
 @operation
@@ -114,7 +118,7 @@ def _mark(condition: Any, are_changes: bool) -> Call:
 
 
 @operation
-def _compress(x: Any, marks: Any, axis: int | None, length: int, room: int, *, out: Any) -> Call:
+def _compress(x: Any, marks: Any, axis: int | None, length: int, room: int, *, out: Any = None) -> Call:
     return ordering.compress(axis, length, room, x, marks, out)
 
 
@@ -137,7 +141,7 @@ def _distinct_in_table(table: Any, marks: Any, least: int, dtype: DType, room: i
 
 def _array(value: Any, name: str, other: Any) -> tuple[Any, Sequence[int]]:
     """With its shape. What belongs to no library joins that of the other operand."""
-    if framework_of(type(value)):
+    if type(value) is np.ndarray or framework_of(type(value)):
         return value, value.shape
     try:
         given = np.asarray(value) if isinstance(value, int | float | np.generic) else value
@@ -149,15 +153,23 @@ def _array(value: Any, name: str, other: Any) -> tuple[Any, Sequence[int]]:
 
 def _room(count: int, x: Any) -> int:
     """Exactly the count, unless a slice of a result like `x` is a view."""
-    library = framework_of(type(x))
-    if type(x) is not np.ndarray and (library is None or library.is_immutable):
+    if type(x) is not np.ndarray and (not (library := framework_of(type(x))) or library.is_immutable):
         return count
-    return round_up(count, 1 << max(count.bit_length() - _LENGTH_BITS, 0))
+    return _rounded_up(count, _LENGTH_BITS)
+
+
+def _rounded_up(count: int, bits: int) -> int:
+    return round_up(count, 1 << max(count.bit_length() - bits, 0))
+
+
+def _fetched(array: Any) -> Any:
+    """pyopencl's arrays cannot be read as they are."""
+    return array.get() if hasattr(array, "get") else array
 
 
 def _value(array: Any) -> int:
     """Of its only element, once the device has written it."""
-    return int((array.get() if hasattr(array, "get") else array).item())  # pyopencl's must be fetched
+    return int(_fetched(array))
 
 
 def _outside_graph(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -86,7 +86,7 @@ def searchsorted(
 
     `sorted_values` has one axis, and ascends as `lw.sort` leaves it. `values` is a number or an array of any shape.
     """
-    if isinstance(values, np.ndarray | np.generic) and values.dtype.kind in "mM":
+    if isinstance(values, (np.ndarray, np.generic)) and values.dtype.kind in "mM":
         sorted_values, values = _in_one_unit(sorted_values, np.asanyarray(values))
     return ordering.searchsorted(side, named_type(index_dtype), sorted_values, values, out)
 

@@ -25,6 +25,7 @@ from lanewise.problem.ordering import (
     Ordered,
     Quantiles,
     Searched,
+    Survey,
     Tally,
 )
 
@@ -223,6 +224,11 @@ def distinct(
     job.assemble = tuple
     kept = Kept(Marks(keys.size, marks), room, None, tuple(results), None, counts, inverse)
     return _problem(job, [keys] if order is None else [keys, order], kept)
+
+
+@states
+def survey(job: Job, widest: int, x: Operand) -> Problem:
+    return _problem(job, [x], Survey(job.result(None, (3,), S64), widest))
 
 
 @states

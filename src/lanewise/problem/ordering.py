@@ -140,13 +140,23 @@ class Kept(NamedTuple):
     is_padded: bool = True  # if not, only the first slot of the rest is written
 
 
+class Survey(NamedTuple):
+    """Of the only input's integers: the least, the greatest, and about how many equal another that was picked blindly.
+
+    The first two count from the type's least value. If they differ by `widest` or more, they may not be the extremes.
+    """
+
+    view: View
+    widest: int
+
+
 class Tally(NamedTuple):
-    """How often each integer occurs in the first input, from the second on. The view's size is a power of two."""
+    """How often each integer occurs in the first input, from the second on. The view's size has 4 bits at most."""
 
     view: View
 
 
-Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Tally
+Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Survey | Tally
 
 
 def views_of_ordered(output: Ordered) -> list[View]:

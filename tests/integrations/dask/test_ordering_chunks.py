@@ -26,8 +26,7 @@ def computed(*arrays, most=X.size // 2):
     return [np.asarray(each) for each in dask.compute(*arrays, scheduler="synchronous")]
 
 
-@pytest.mark.parametrize("axis", [None, 0, -1, ()])
-@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize(("axis", "keepdims"), [(None, False), ((1, 0), True), (0, False), (-1, True), ((), False)])
 def test_medians_and_quantiles(axis, keepdims):
     assert_equal(*computed(lw.median(LAZY, axis, keepdims=keepdims)), expected_median(X, axis, keepdims))
     assert_equal(*computed(lw.nanmedian(LAZY, axis, keepdims=keepdims)), expected_median(X, axis, keepdims, True))

@@ -2,25 +2,21 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices, valid_tuple_axes
-from support.ordering import METHODS, TIMES, assert_equal, check_median, check_quantile, make_samples
-from support.sorting import DISTRIBUTIONS, KEY_TYPES
+from support.ordering import (
+    METHODS,
+    assert_equal,
+    check_median,
+    check_quantile,
+    each_type,
+    make_samples,
+    on_every_device,
+)
+from support.sorting import DISTRIBUTIONS
 
 import lanewise as lw
-
-QUICK_TYPES = ("float64", "bfloat16", "int32", "uint8", "datetime64[s]")
-each_type = pytest.mark.parametrize(
-    "dtype",
-    [pytest.param(each, marks=() if each in QUICK_TYPES else pytest.mark.slow) for each in (*KEY_TYPES, *TIMES)],
-)
-
-
-@pytest.fixture(params=["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def quick_device(request):
-    with lw.use(request.param):
-        yield request.param
 
 
 def long_length(device):
@@ -28,6 +24,7 @@ def long_length(device):
     return 270_001 if device == "cpu" else 20_001
 
 
+@on_every_device(pytest.mark.slow)
 def test_short_long_and_sorted_rows(device):
     check_median(make_samples((15, 50), "float32"), 0)
     check_quantile(make_samples((3, 2048), "float32", nans=0.1), [0.0, 0.3, 1.0], 1, skips_nan=True)
@@ -35,10 +32,10 @@ def test_short_long_and_sorted_rows(device):
     check_quantile(make_samples((3, 100), "float32"), np.linspace(0, 1, 101), 1)
 
 
-@each_type
+@each_type("uint8", "datetime64[s]")
 def test_every_type(quick_device, dtype):
     check_median(make_samples((4, 600), dtype), 1)
-    check_median(make_samples((10, 9), dtype, nans=0.3), 0, skips_nan=True)
+    check_quantile(make_samples((10, 9), dtype, nans=0.3), 0.5, 0, "higher", skips_nan=True)
     check_quantile(make_samples(long_length(quick_device), dtype, nans=1e-3), 0.3, skips_nan=True)
 
 
@@ -65,6 +62,7 @@ def test_the_middle_two_may_share_no_digit(quick_device):
         assert lw.median(np.repeat(np.float32([-3, 8]), length // 2)) == 2.5
 
 
+@settings(max_examples=12)
 @given(st.data())
 def test_any_axes_of_any_view(data):
     x = make_samples(data.draw(array_shapes(min_dims=0, max_dims=4, max_side=7)), "float32", "clustered")

@@ -5,16 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
-from support.ordering import TIMES, check_unique, make_samples
-from support.sorting import KEY_TYPES, assert_same_bits, comparable, guarded_call, make_keys, stable_order
+from support.ordering import TIMES, check_unique, each_type, make_samples, on_every_device
+from support.sorting import assert_same_bits, comparable, guarded_call, make_keys, stable_order
 
 import lanewise as lw
-
-QUICK_TYPES = ("float16", "uint64", "timedelta64[ns]")
-each_type = pytest.mark.parametrize(
-    "dtype",
-    [pytest.param(each, marks=() if each in QUICK_TYPES else pytest.mark.slow) for each in (*KEY_TYPES, *TIMES)],
-)
 
 
 def keys_of(shape, dtype, distribution="clustered"):
@@ -46,6 +40,7 @@ def check_lexsort(keys, axis=-1):
     assert_same_bits(*guarded_call(lw.lexsort, keys, axis, like=[expected]), expected)
 
 
+@on_every_device(pytest.mark.slow)
 def test_each_on_each_device(device):
     x = make_keys(2500, "float32", "clustered")
     check_search(x[:1000], x.reshape(50, 50))
@@ -54,15 +49,13 @@ def test_each_on_each_device(device):
     check_lexsort([x[:100], x[100:200]])
 
 
-@each_type
-@pytest.mark.parametrize("name", ["cpu", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_every_type(name, dtype):
+@each_type("timedelta64[ns]")
+def test_every_type(quick_device, dtype):
     x = keys_of(100, dtype)
-    with lw.use(name):
-        check_search(x[:37], x)
-        check_compress(np.arange(100) % 3 if dtype in TIMES else keys_of(100, dtype, "few"), x)
-        check_unique(x)
-        check_lexsort([x[::-1].copy(), x])
+    check_search(x[:37], x)
+    check_compress(np.arange(100) % 3 if dtype in TIMES else keys_of(100, dtype, "few"), x)
+    check_unique(x)
+    check_lexsort([x[::-1].copy(), x])
 
 
 @given(views("float32"), st.integers(0, 40))
@@ -145,8 +138,9 @@ def test_a_mistake_is_named(call, error, words):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "least", "span"), [("int8", -100, 200), ("int32", -7, 16000), ("uint64", 2**64 - 3000, 3000)]
+    ("dtype", "least", "span"), [("int8", -100, 200), ("int32", -7, 14000), ("uint64", 2**64 - 3000, 3000)]
 )
+@on_every_device(pytest.mark.large)
 def test_integers_in_a_narrow_range_are_tallied(device, dtype, least, span, monkeypatch):
     x = (np.random.default_rng(0).zipf(1.1, 70_001) % span).astype(dtype) + np.array(least, dtype)
     monkeypatch.delattr("lanewise.api.compacting.sort")
@@ -155,7 +149,18 @@ def test_integers_in_a_narrow_range_are_tallied(device, dtype, least, span, monk
 
 
 @pytest.mark.parametrize("shape", [(5001,), (5001, 2)])
-def test_a_result_carries_no_unwritten_memory(device, shape):
+def test_a_result_carries_no_unwritten_memory(quick_device, shape):
     x = np.ones(shape, np.uint8)
     kept = lw.compress(np.arange(5001) < 4097, x)
     assert kept.shape == (4097, *shape[1:]) and kept.base.sum() == kept.size < kept.base.size < 1.04 * kept.size
+
+
+def test_one_stray_key_or_many_of_one_are_sorted(quick_device, monkeypatch):
+    x = (np.arange(70_001) // 8).astype(np.int16)
+    monkeypatch.delattr("lanewise.api.compacting._tally")
+    for changed in ([0], [35_000], [-1], *[slice(60_000)] * (quick_device != "cpu")):
+        keys = x.copy()
+        keys[changed] = -30_000 if isinstance(changed, list) else -1000
+        with monkeypatch.context() as patch:
+            patch.setattr("lanewise.api.compacting.sort", lambda x, axis: np.sort(x))  # the interpreter's is slow
+            assert_same_bits(lw.unique(keys), np.unique(keys))

@@ -18,7 +18,7 @@ from operator import sub
 from lanewise import ir
 from lanewise.blocks.control import each_bit
 from lanewise.blocks.rows import Row, RowReader, Rows, open_row
-from lanewise.core.dtypes import POINTER, S64, U32, DType
+from lanewise.core.dtypes import POINTER, S32, S64, U32, DType
 from lanewise.core.traits import Traits
 from lanewise.core.view import Indexing, View
 from lanewise.ir import VECTOR_BYTES, Address, Launch, Number, Operand, Schedule, Value
@@ -49,7 +49,9 @@ def plan_kept(inputs: Sequence[View], first: Scalar | None, output: Kept, traits
             gathered.append((flat_input(source, temporaries) if output.axis is None else source, result))
     positions, later = output.positions, []
     if output.distances or gathered:
-        positions = temporaries.array(S64, (room + 1,), "the positions of what is kept")
+        positions = temporaries.array(
+            S32 if output.marks.length < 1 << 31 else S64, (room + 1,), "the positions of what is kept"
+        )
     if positions and output.distances:
         later.append(computing(sub, [positions.slice(0, 1, room + 1), positions.slice(0, 0, room)], output.distances))
     for source, result in gathered:

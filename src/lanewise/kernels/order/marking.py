@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_reduce
 from lanewise.blocks.rows import Row, RowReader, Rows, open_row
-from lanewise.core.dtypes import BOOL, E8M0, POINTER, S64, U32, DType
+from lanewise.core.dtypes import BOOL, E8M0, POINTER, S8, S64, U8, U32, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
@@ -106,6 +106,8 @@ class Mark:
 
     def _marks(self, row: Row, first: Value, bits: Value) -> Value:
         """Of the elements from `first` on, which have these bits."""
+        if not self.are_changes and self.dtype in (BOOL, S8, U8) and bits.width > 1 and ir.traits().kind == "gpu":
+            return _nonzero_bytes(bits.bits_as(U32).elements())
         if not self.are_changes:
             return ir.mask_bits(self._is_nonzero(bits))
         before = row.load(ir.maximum(first - 1, 0))
@@ -122,3 +124,12 @@ class Mark:
     def _key(self, bits: Value) -> Value:
         """Equal for both zeros, and for all NaNs."""
         return to_stable_key(bits.to(word_for(self.dtype)), self.dtype) if self.dtype in GREATEST_NUMBER else bits
+
+
+def _nonzero_bytes(words: list[Value]) -> Value:
+    """Four at a time, since comparing each would take a GPU longer than reading it."""
+    marks = ir.constant(0, U32)
+    for word in reversed(words):
+        top_bits = ((word & 0x7F7F7F7F) + 0x7F7F7F7F | word) & 0x80808080
+        marks = ir.funnel_shift(top_bits * 0x00204081, marks, 28)  # the product has the four in its top bits
+    return marks

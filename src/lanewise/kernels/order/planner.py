@@ -11,9 +11,10 @@ from lanewise.kernels.order.lexical import plan_lexical
 from lanewise.kernels.order.marking import plan_marks
 from lanewise.kernels.order.quantiles.planner import plan_quantiles
 from lanewise.kernels.order.searching import plan_search
+from lanewise.kernels.order.surveying import plan_survey
 from lanewise.kernels.order.tallying import plan_tally
 from lanewise.problem import Problem, Scalar
-from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Quantiles, Tally
+from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Quantiles, Survey, Tally
 
 
 def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router) -> Schedule:
@@ -24,6 +25,8 @@ def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router
         return plan_lexical(views, output, traits, plan)
     if isinstance(output, Marked):
         return plan_marks(views[0], output, traits, plan)
+    if isinstance(output, Survey):
+        return plan_survey(views[0], output, traits)
     numbers = [given for given in problem.inputs if isinstance(given, Scalar)]
     if isinstance(output, Kept):
         return plan_kept(views, numbers[0] if numbers else None, output, traits, plan)

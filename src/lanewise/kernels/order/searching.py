@@ -32,7 +32,7 @@ from lanewise.problem import Scalar, Term
 from lanewise.problem.ordering import Searched
 
 SEARCHES = {"gpu": 4, "cpu": 16}  # a thread, side by side
-STAGED_STEPS = 11
+STAGED_BYTES = 8192
 BLOCKS_PER_PROCESSOR = 8
 _LEAST_OF_TASK = 16  # items
 
@@ -50,7 +50,9 @@ def plan_search(table: View, values: Term, output: Searched, traits: Traits) -> 
     share = round_up(ceil_divide(items, BLOCKS_PER_PROCESSOR * traits.processors), threads)
     blocks, arguments = share_items(items, traits, share if traits.kind == "gpu" else _LEAST_OF_TASK)
     # Staging a key costs about what one probe does.
-    steps = min(STAGED_STEPS, max(length - 1, 0).bit_length(), (min(share, items) * width).bit_length() - 1)
+    key_bytes = word_for(output.common).bytes
+    room = min(STAGED_BYTES, traits.shared_bytes // 2) // key_bytes
+    steps = min(room.bit_length() - 1, max(length - 1, 0).bit_length(), (min(share, items) * width).bit_length() - 1)
     arguments["staged_steps"] = (steps,)
     arguments |= RowReader().arguments(Rows(length), rows) | {
         "count": (count,),
@@ -69,7 +71,8 @@ def plan_search(table: View, values: Term, output: Searched, traits: Traits) -> 
         are_dense=all(row.step == 1 for row in rows.values()),
     )
     work = 16 * count * length.bit_length()
-    launch = Launch(spec, blocks, arguments, work=work, detail=f"bisections, {width} side by side")
+    shared_bytes = key_bytes << steps if traits.kind == "gpu" else 0
+    launch = Launch(spec, blocks, arguments, shared_bytes, work, detail=f"bisections, {width} side by side")
     return temporaries.around(Schedule((launch,)))
 
 
@@ -103,7 +106,7 @@ class Search:
 
     def _stage(self) -> Row:
         word, length = word_for(self.common), ir.parameter("length", self.position)
-        heap, nodes = Row(ir.shared_memory(word.bytes << STAGED_STEPS), word), 1 << ir.parameter("staged_steps", U32)
+        heap, nodes = Row(ir.dynamic_shared_memory(), word), 1 << ir.parameter("staged_steps", U32)
         with ir.count(ir.thread_index() + 1, nodes, block_threads(ir.traits())) as node:
             first, candidates, depth = (
                 ir.Variable(ir.constant(0, self.position)),

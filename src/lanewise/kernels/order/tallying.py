@@ -4,8 +4,8 @@ Each thread block tallies some keys in a table of its own, and the tables are su
 hold a table of the whole range, the range is shared among *buckets*, a sector of counters at a time, so that keys which
 crowd together still fall into many. A first launch then orders each tile's keys by bucket, in any order within one:
 
-    keys of a tile     0 9 3 17 8 25     with two buckets, of 0 to 7 and 16 to 23, and of the others
-    written            0 3 9 | 1 0 9     each key's place in its bucket's table, in 16 bits
+    keys of a tile     0 9 3 17 8 25     with two buckets, of 0 to 7 and 24 to 31, and of 8 to 23
+    written            0 3 9 | 1 9 0     each key's place in its bucket's table, in 16 bits
     starts             0 3 6
 
 A block of the second launch takes one bucket's runs from many tiles. On an H100, atomic additions to one table in
@@ -20,7 +20,7 @@ from lanewise import ir
 from lanewise.blocks.collectives import SUM, block_scan, synchronise
 from lanewise.blocks.rows import Arguments, Row, RowReader, Rows, open_row
 from lanewise.core.dtypes import POINTER, U16, U32, DType
-from lanewise.core.integers import ceil_divide, floor_power_of_two, round_up
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import SECTOR_BYTES, Traits
 from lanewise.core.view import View
 from lanewise.formula.reductions import reduction
@@ -49,7 +49,8 @@ def plan_tally(x: View, least: Scalar, output: Tally, traits: Traits, plan: Rout
     temporaries, size, length = Temporaries(plan_copy, traits), output.view.size, x.size
     keys, threads = single_row(flat_input(x, temporaries, in_any_order=True)), _threads(traits)
     room = size if traits.kind == "cpu" else min(MOST_SHARED_COUNTERS, floor_power_of_two(traits.shared_bytes // 8))
-    buckets = 1 if size <= room else max(size // room, LEAST_BUCKETS)
+    least_buckets = min(LEAST_BUCKETS, (size & -size) // _NEIGHBOURS)
+    buckets = 1 if size <= room else max(ceil_power_of_two(ceil_divide(size, room)), least_buckets)
     wanted_spans = max(min(BLOCKS_PER_PROCESSOR[traits.kind] * traits.processors // buckets, length // size), 1)
     unit = threads * (DEPTH if buckets == 1 else TILE_HEIGHT)
     span = round_up(ceil_divide(length, wanted_spans), unit)
@@ -98,8 +99,9 @@ class Keys:
         return open_row("keys", self.raw, (), self.is_dense)
 
     def number(self, bits: Value) -> Value:
-        """How far a key is above the least. The size is a power of two, so no key can reach beyond the table."""
-        return bits.to(U32) - ir.parameter("least", U32) & ir.parameter("size", U32) - 1
+        """How far a key is above the least. One that another thread has changed since still stays within the table."""
+        distance = bits.to(U32) - ir.parameter("least", U32) & (1 << min(self.raw.bits, 32)) - 1
+        return ir.minimum(distance, ir.parameter("size", U32) - 1)
 
 
 @dataclass(frozen=True)
@@ -121,19 +123,23 @@ class OrderByBucket:
             ir.barrier()
             for number, exists in zip(numbers, exist):
                 with ir.when(exists):
-                    _increment(counters, number // _NEIGHBOURS % buckets)
+                    _increment(counters, self._bucket(number))
             ir.barrier()
             self._start_buckets(counters, present)
             ir.barrier()
             for number, exists in zip(numbers, exist):
                 with ir.when(exists):
                     place = number // (_NEIGHBOURS * buckets) * _NEIGHBOURS + number % _NEIGHBOURS
-                    ir.store(staged, _increment(counters, number // _NEIGHBOURS % buckets), place.to(U16))
+                    ir.store(staged, _increment(counters, self._bucket(number)), place.to(U16))
             ir.barrier()
             places, width = ir.advance(ir.parameter("places", POINTER), start, U16), VECTOR_BYTES // U32.bytes
             with ir.count(thread * width, (present + 1) // 2, threads * width) as word:
                 ir.store(places, word, ir.load(staged, word, U32, width, alignment=16), alignment=16)
         return builder.finish()
+
+    def _bucket(self, number: Value) -> Value:
+        """Each round of the buckets starts one further on, which spreads the multiples of a power of two."""
+        return (number // _NEIGHBOURS + number // (_NEIGHBOURS * self.buckets)) % self.buckets
 
     def _start_buckets(self, counters: Value, present: Value) -> None:
         """Turn the counts into the place of each bucket's first key."""
@@ -176,7 +182,8 @@ class Count:
             synchronise(threads)
             if traits.kind == "gpu":
                 with ir.count(ir.thread_index(), size // buckets, threads) as place:
-                    key = (place // _NEIGHBOURS * buckets + bucket) * _NEIGHBOURS + place % _NEIGHBOURS
+                    turn = place // _NEIGHBOURS
+                    key = (turn * buckets + (bucket - turn) % buckets) * _NEIGHBOURS + place % _NEIGHBOURS
                     ir.store(table, key, ir.load(counters, place, U32))
         return builder.finish()
 

@@ -154,22 +154,33 @@ class Count:
             notes.set(notes.get() + (keys > step.estimator.last_number).to(step.word))
         elif step.noting:
             notes.set(ir.maximum(notes.get(), ir.select(keys < prefix, keys, 0)))
-        if step.is_first:
-            for digit in digits.elements():
-                _increment(bins, digit)
-            return
-        have_prefix = digits < 1 << (ir.parameter("top", U32) - ir.parameter("shift", U32)).to(step.word)
-        if is_gpu:
-            for digit, has_prefix in zip(digits.elements(), have_prefix.elements()):
-                with ir.when(has_prefix):
+        have_prefix = None
+        if not step.is_first:
+            have_prefix = digits < 1 << (ir.parameter("top", U32) - ir.parameter("shift", U32)).to(step.word)
+        if is_gpu or keys.width == 1:
+            for lane, digit in enumerate(digits.elements()):
+                with ir.when(None if have_prefix is None else have_prefix[lane]):
                     _increment(bins, digit)
-            return
-        mask = ir.mask_bits(have_prefix)
-        with ir.when(mask.differs(0)):
-            lanes = ir.shared_memory(keys.width * step.word.bytes)
-            ir.store(lanes, 0, digits)
-            with each_bit(mask, ir.constant(0, U32), keys.width) as (lane, _):
-                _increment(bins, ir.load(lanes, lane, step.word))
+        else:
+            _count_vector(digits, have_prefix, bins)
+
+
+def _count_vector(digits: Value, have_prefix: Value | None, bins: Value) -> None:
+    """On a CPU, where additions to one counter wait for each other, equal digits are counted at once."""
+    mask = None if have_prefix is None else ir.mask_bits(have_prefix)
+    with ir.when(None if mask is None else mask.differs(0)):
+        are_equal = ir.mask_bits(digits.differs(digits[0])).equal(0)
+        with ir.when(are_equal):
+            ir.store(bins, digits[0], ir.load(bins, digits[0], U32) + digits.width)
+        with ir.when(~are_equal):
+            if mask is None:
+                for digit in digits.elements():
+                    _increment(bins, digit)
+            else:
+                lanes = ir.shared_memory(digits.width * digits.dtype.bytes)
+                ir.store(lanes, 0, digits)
+                with each_bit(mask, ir.constant(0, U32), digits.width) as (lane, _):
+                    _increment(bins, ir.load(lanes, lane, digits.dtype))
 
 
 def _increment(bins: Value, digit: Value) -> None:

@@ -25,8 +25,8 @@ from lanewise.problem.ordering import METHODS, Quantiles
 # of 2048 take 147 us for 3 quantiles, and 161 to sort. One row of 2^26 takes 714 us for 9, and 1184 to sort.
 MOST_OF_HELD_ROWS = 3
 MOST_OF_LONG_ROWS = {"gpu": 16, "cpu": 9}
-# A warp's loads fill whole sectors of rows that lie side by side, if few of its threads share each.
-LONGEST_ACROSS = {"gpu": 256, "cpu": 64}
+# A thread block's loads use whole sectors of rows that lie side by side, if it holds enough of them.
+LONGEST_ACROSS = {"gpu": 1024, "cpu": 64}
 
 
 def plan_quantiles(x: View, output: Quantiles, traits: Traits, plan: Router) -> Schedule:
