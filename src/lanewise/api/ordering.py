@@ -139,7 +139,8 @@ def _probabilities(q: Any) -> Probabilities:
 def _in_one_unit(sorted_values: Any, values: Any) -> tuple[Any, Any]:
     """Days can be looked up among nanoseconds, as in NumPy."""
     own = getattr(sorted_values, "dtype", None)
-    if not isinstance(own, np.dtype) or own.kind != values.dtype.kind or own == values.dtype:
+    is_lazy = is_from(type(sorted_values), "dask.array", "Array")
+    if is_lazy or not isinstance(own, np.dtype) or own.kind != values.dtype.kind or own == values.dtype:
         return sorted_values, values
     common = np.promote_types(own, values.dtype)
     return np.asanyarray(sorted_values, common), values.astype(common, copy=False)

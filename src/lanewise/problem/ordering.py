@@ -69,7 +69,7 @@ class Quantiles(NamedTuple):
     """Quantiles of the only input along some axes. The view has the axes of q, and then the input's, 1 if reduced."""
 
     view: View
-    default: DType  # in which they are made, before they are converted to the view's type
+    default: DType  # the type that they would have had the caller asked for none
     axes: tuple[int, ...]
     skips_nan: bool
     method: str | None = None  # None for the median

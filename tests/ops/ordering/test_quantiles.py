@@ -94,6 +94,8 @@ def test_the_result_may_be_converted():
     x = np.uint8([[1, 2], [3, 8]])
     assert_equal(lw.median(x, 1, dtype="f32"), np.float32([1.5, 5.5]))
     assert lw.median(x, 1, out=np.empty(2, np.uint8)).tolist() == [2, 6]
+    assert_equal(lw.quantile(x, 0.5, 1, method="lower", dtype="f16"), np.float16([1, 3]))
+    assert "temporary" not in str(lw.plan(lw.median, x, 0, dtype="u8"))
 
 
 def test_a_long_row_is_not_sorted(quick_device):

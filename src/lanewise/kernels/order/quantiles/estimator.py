@@ -32,7 +32,8 @@ class Ranks(NamedTuple):
 @dataclass(frozen=True)
 class Estimator:
     keys: DType
-    result: DType
+    default: DType  # the result's type had the caller asked for none, which says how precise the arithmetic is
+    result: DType  # the same, if an element is picked
     blend: Literal["median", "pick", "interpolate"]
     skips_nan: bool
     q_type: DType | None  # None if q is among the launch's arguments
@@ -78,7 +79,8 @@ class Estimator:
         elif self.keys is TIME:
             found = _between_times(lower.bits_as(S64), upper.bits_as(S64), ranks.weight).bits_as(U64)
         else:
-            found = from_float(self._between_numbers(lower, upper, ranks), self.result, saturate=False)
+            between = self._between_numbers(lower, upper, ranks)
+            found = from_float(between, self.result, saturate=self.result is not self.default)
         return ir.select(ranks.is_missing, self._missing(), found)
 
     def open_results(self, digits: Sequence[Value]) -> Row:
@@ -92,7 +94,8 @@ class Estimator:
 
     def _between_numbers(self, lower: Value, upper: Value, ranks: Ranks) -> Value:
         """Every step is NumPy's, in its type, but that narrow floats are rounded once and integers never wrap."""
-        real = F64 if self.result is F64 else F32
+        is_exact_in_f32 = ranks.weight is None and self.keys.bits <= 16 and not self.keys.is_float
+        real = F64 if F64 in (self.default, self.result) and not is_exact_in_f32 else F32
         low, high = to_float(lower, self.keys, real), to_float(upper, self.keys, real)
         if ranks.weight is None:
             return ir.select(ranks.lower.equal(ranks.upper), low, (low + high) * 0.5)

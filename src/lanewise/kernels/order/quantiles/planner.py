@@ -10,6 +10,7 @@ from lanewise.blocks.rows import RowArray
 from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
+from lanewise.kernels.copy.planner import plan_copy
 from lanewise.kernels.indexed.planner import Router
 from lanewise.kernels.order.quantiles.estimator import TABLE_SIZE, Estimator, RowQuantiles
 from lanewise.kernels.order.quantiles.long_rows import plan_long_rows
@@ -17,6 +18,7 @@ from lanewise.kernels.order.quantiles.sorted_rows import launch_sorted_rows
 from lanewise.kernels.sort.merging import flat_input, merged_input, merged_result
 from lanewise.kernels.sort.operands import RowFinder, in_parts, single_row
 from lanewise.kernels.sort.problem import scratch_limit
+from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Selected
 from lanewise.problem.maps import selecting
 from lanewise.problem.ordering import METHODS, Quantiles
@@ -32,8 +34,9 @@ LONGEST_ACROSS = {"gpu": 1024, "cpu": 64}
 def plan_quantiles(x: View, output: Quantiles, traits: Traits, plan: Router) -> Schedule:
     if not output.view.size:
         return Schedule()
-    temporaries, results = RowFinder(0, traits).temporaries, output.view
-    if results.dtype is not output.default:
+    temporaries, results = Temporaries(plan_copy, traits), output.view
+    picks = output.method is not None and METHODS[output.method].picks
+    if results.dtype is not output.default and (picks or (results.dtype.holds or results.dtype).bits < 8):
         results = temporaries.stand_in_for(results, "the result, before it is converted", dtype=output.default)
     q_rank = len(results.shape) - len(x.shape)
     results = merged_result(results, [*range(q_rank), *[q_rank + axis for axis in output.axes]], temporaries)
@@ -64,7 +67,8 @@ def _plan_rows(keys: View, results: View, output: Quantiles, traits: Traits, pla
     method = METHODS[output.method or "linear"]
     blend: Literal["median", "pick", "interpolate"] = "pick" if method.picks else "interpolate"
     q_type = q.dtype if isinstance(q, RowArray) else None
-    estimator = Estimator(keys.dtype, results.dtype, blend if output.method else "median", output.skips_nan, q_type)
+    blend = blend if output.method else "median"
+    estimator = Estimator(keys.dtype, output.default, results.dtype, blend, output.skips_nan, q_type)
     problem = RowQuantiles(estimator, rows, key_rows, result_rows, method, q, count)
     if not reads_sorted:
         selection = plan_long_rows(problem, traits) if is_long else Schedule((held.launch_held_rows(problem, traits),))
