@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lanewise.api.compacting import compress, unique
 from lanewise.arrays.converting import readable
 from lanewise.arrays.reading import describe_array
 from lanewise.arrays.tensor import Tensor, compensation_option, geometry
@@ -55,6 +56,8 @@ def forbid_compiles() -> AbstractContextManager[Any]:
 
 
 def _checked(function: Any) -> Any:
+    if function is compress or function is unique:
+        raise ArrayError(f"lw.{function.__name__} cannot be planned ahead, since its result's size depends on the data")
     if not hasattr(function, "_describe"):
         raise ArrayError(f"expected one of Lanewise's operations or a fused function, not {function!r:.60}")
     return function

@@ -129,6 +129,7 @@ def test_lexsort_of_the_rows_of_any_view(keys, data):
         (lambda x: lw.lexsort([x, x[0]]), lw.ShapeError, r"keys\[1\]"),
         (lambda x: lw.compress(x, x), lw.ShapeError, "axis=None"),
         (lambda x: lw.compress(x[0], x, 2), lw.ShapeError, "out of range"),
+        (lambda x: lw.plan(lw.unique, x), lw.ArrayError, "depends on the data"),
         (lambda x: lw.unique(x * 1j), lw.DTypeError, "complex"),
     ],
 )
