@@ -15,7 +15,7 @@ from lanewise.ir.maths.coefficients import (
     SCALED_COMPLEMENT_F32,
     SCALED_COMPLEMENT_F64,
 )
-from lanewise.ir.maths.exponential import exp, quick_exp, quick_exp2
+from lanewise.ir.maths.exponential import LOG2_E, exp, quick_exp, quick_exp2
 from lanewise.ir.maths.logarithm import log2
 
 
@@ -56,7 +56,11 @@ def gelu(x: Value) -> Value:
 
 def gelu_slope(x: Value) -> Value:
     t = _distance(x)
-    below = ir.select(t < by_precision(x, 13.0, 39.0), ir.fma(-t, normal_density(x), _tail(t)), t * 0.0)
+    if is_fast(x):  # both terms are flushed to 0 before the distance stops growing
+        density = quick_exp2(ir.fma(t * t, -LOG2_E / 2, -math.log2(2 * math.pi) / 2))
+        below = ir.fma(-t, density, _tail(t))
+    else:
+        below = ir.select(t < by_precision(x, 13.0, 39.0), ir.fma(-t, normal_density(x), _tail(t)), t * 0.0)
     return ir.select(x > 0.0, 1.0 - below, below)
 
 

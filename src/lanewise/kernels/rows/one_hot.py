@@ -47,6 +47,8 @@ class CellEvaluation(Evaluation):
             if step.operation == "argument" and step.attribute in self._counting:
                 if (wanted := self.bits(label, S64)).width > 1:
                     return None
+                if all(self._integer(each).words[0].dtype is U32 for each in operands):  # what wraps lies past the edge
+                    return ir.minimum(self.bits(label, U32) - self.bits(index, U32)[0], self._width)
                 distance = wanted.bits_as(S64) - self.bits(index, S64).bits_as(S64)[0]
                 return ir.minimum(distance.bits_as(U64), self._width).to(U32)
         return None

@@ -76,7 +76,9 @@ class PersistentCandidate(Candidate):
             is_ragged = spec.is_ragged[1] or self.problem.size <= _FEW_ELEMENTS
             spec = replace(spec, is_ragged=(False, is_ragged), overhangs=(False, True))
         spec = replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1]))
-        return PersistentKernel(spec, self._preloaded(spec))
+        if preloaded := self._preloaded(spec):  # on an H100, LayerNorm's backward pass took 1.08, and 1.15 with both
+            spec = replace(spec, shape=spec.shape._replace(prefetches=False))
+        return PersistentKernel(spec, preloaded)
 
     def _preloaded(self, spec: RowsSpec) -> tuple[Access, ...]:
         """Only a load that nothing need be done to can stay in flight while the tile before it is computed."""

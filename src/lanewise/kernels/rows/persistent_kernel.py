@@ -18,19 +18,22 @@ from dataclasses import dataclass
 
 from lanewise import ir
 from lanewise.blocks.accumulation import Accumulator
-from lanewise.core.dtypes import U32
+from lanewise.blocks.collectives import Allocator
+from lanewise.core.dtypes import U8, U32
+from lanewise.core.integers import round_up
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Value
 from lanewise.ir.program import current_builder
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.kernel import Body
 from lanewise.kernels.rows.reduced import write_reduced
-from lanewise.kernels.rows.reduction import OPERATORS
+from lanewise.kernels.rows.reduction import OPERATORS, Reducer
 from lanewise.kernels.rows.running import CARRY_PERIOD, InMemory, RunningTotal
 from lanewise.kernels.rows.spec import Access, Cell, RowsSpec
 from lanewise.kernels.rows.tile import Fragment, Tile
 
 WIDEST_CPU_PANEL = 1 << 14  # columns
+_SMALL_BUFFER = 512  # bytes
 
 
 @dataclass(frozen=True)
@@ -53,9 +56,28 @@ class _LoadedTile(Tile):
         return self._loaded.get(access) or super().read(access, wanted)
 
 
+class _TakingTurns:
+    """An `Allocator` whose small buffers have a half for even tiles and one for odd ones, which spares a barrier."""
+
+    def __init__(self, buffers: Allocator) -> None:
+        self._buffers = buffers
+        self.parity: Value | None = None
+        self.size = 0  # of all such buffers
+
+    def __call__(self, size: int) -> Value:
+        if self.parity is None or size > _SMALL_BUFFER:
+            return self._buffers(size)
+        half, before = round_up(size, ir.VECTOR_BYTES), current_builder().shared_bytes
+        both = self._buffers(2 * half)
+        self.size += current_builder().shared_bytes - before
+        return ir.advance(both, self.parity * half, U8)
+
+
 class _PersistentBody(Body):
     def __init__(self, spec: RowsSpec, preloaded: Sequence[Access]) -> None:
         super().__init__(spec)
+        self._turns = _TakingTurns(self._buffers)
+        self._reducers = [Reducer(reduction, spec.shape, self._turns) for reduction in spec.reductions]
         self._preloaded, self._loaded = preloaded, dict[Access, Fragment]()
         self._of_panels: dict[int, Accumulator] = {}  # one total for all of a panel's columns
         self._of_columns: dict[int, RunningTotal] = {}  # a GPU's totals of columns
@@ -81,7 +103,8 @@ class _PersistentBody(Body):
         start, stop = part * stride, ir.minimum(part * stride + reach, down)
         ahead = [ir.Variable(words) for words in self._preload(top + start * across)]
         with ir.count(start, stop, step) as row:
-            self._first, shared_bytes = top + row * across, current_builder().shared_bytes
+            self._first, self._turns.parity = top + row * across, trips.get() & 1
+            shared_bytes = current_builder().shared_bytes - self._turns.size
             words = iter([variable.get() for variable in ahead])
             self._loaded = {
                 access: {cell: next(words).bits_as(access.dtype.raw) for cell in self._spec.shape.cells}
@@ -93,9 +116,9 @@ class _PersistentBody(Body):
             trips.set(trips.get() + 1)
             self._carries = (trips.get() % CARRY_PERIOD).equal(0)
             self._reduce_and_write()
-            if current_builder().shared_bytes > shared_bytes:
+            if current_builder().shared_bytes - self._turns.size > shared_bytes:
                 ir.barrier()  # the next tile uses the same shared memory
-        self._first, self._held = top, {}
+        self._first, self._held, self._turns.parity = top, {}, None
         place = part.to(self._spec.index_type), panel.to(self._spec.index_type)
         if self._of_columns or self._rows_of_totals:
             self._each_tile_of_totals(lambda tile: self._store_columns(tile, place))

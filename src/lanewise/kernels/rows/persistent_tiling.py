@@ -24,9 +24,10 @@ _FEW_ROWS = 32  # one thread takes them all: weighted sums of 8 rows took 0.97
 _SOME_ROWS = 1024  # one block takes them all, which spares a second launch
 _NARROW_ROWS = 8  # of a thread, where some rows have too few columns to fill the device with wider tiles
 # Beside statistics of whole rows, a thread needs up to 128 registers: with 64, RMSNorm's backward pass took 2.4.
-_ROW_VECTORS, _ROW_THREADS = 2, 512  # the threads are a processor's
+# So a processor has room for so many threads of 2, 3 or 4 vectors.
+_ROW_THREADS = {2: 512, 3: 384, 4: 256}
 _LEAST_ROW_THREADS = 128  # of a block
-LEAD = 2  # how many of its tiles ahead such a block fetches into L2. Without, LayerNorm's took 1.90, not 1.49.
+LEAD = 2  # how many of its tiles ahead such a block fetches into L2. With 4, LayerNorm's pass took 1.38, not 1.15.
 _NOMINAL_PROCESSORS = 128  # of a device that may be a CPU behind OpenCL
 
 _CPU_WIDTH, _CPU_ROWS = 32, 8  # on a Zen core, column sums of bf16 took 1.17; with 4 rows 1.53, and with one 2.5
@@ -80,12 +81,20 @@ def _has_whole_rows(demand: Demand) -> bool:
 def _for_whole_rows(demand: Demand, width: int, traits: Traits) -> TileShape:
     """Rows that are too long get a tile that does not hold them."""
     length, threads = ceil_divide(max([demand.extents[1], *demand.short_spans]), width), traits.block_threads
-    vectors = _ROW_VECTORS if length > traits.warp_size else 1
-    across, least = ceil_divide(length, vectors), min(_LEAST_ROW_THREADS, threads)
-    # Threads that share columns are combined in powers of two. Where a row has a block to itself, none do.
-    across = ceil_power_of_two(across) if across <= least else min(round_up(across, 64), _ROW_THREADS, threads)
-    down = max(1, least // across)
-    return TileShape(width, vectors, 1, across, down, _ROW_THREADS // (across * down), prefetches=True)
+    least = min(_LEAST_ROW_THREADS, threads)
+
+    def holding(vectors: int, room: int) -> TileShape:
+        across = ceil_divide(length, vectors)
+        # Threads that share columns are combined in powers of two. Where a row has a block to itself, none do.
+        across = ceil_power_of_two(across) if across <= least else min(round_up(across, 64), room, threads)
+        down = max(1, least // across)
+        return TileShape(width, vectors, 1, across, down, room // (across * down), prefetches=True)
+
+    if length <= traits.warp_size:
+        return holding(1, _ROW_THREADS[2])
+    shapes = [holding(*each) for each in _ROW_THREADS.items() if each[0] == 2 or traits.registers > 128]
+    # The most rows in flight. On an H100, LayerNorm's pass on rows of 4099 took 1.51 with two, and 2.10 with one.
+    return max(shapes, key=lambda shape: shape.threads_down * shape.min_blocks * (shape.extents[1] >= length * width))
 
 
 def _processors(traits: Traits) -> int:
