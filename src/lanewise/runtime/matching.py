@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
-from operator import is_, itemgetter
+from functools import reduce
+from itertools import pairwise, repeat
+from operator import iadd, is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from lanewise.core.view import MAX_RANK
 from lanewise.runtime.operands import Argument
 from lanewise.targets import native
 
+_LEAST_RUN = 32  # neighbours, from which a slice is quicker than picking each
 _WRITABLE = 0x400  # NPY_ARRAY_WRITEABLE
 _EXPECTED_WORDS = 5 + 2 * MAX_RANK
 
@@ -95,6 +97,10 @@ def _reader_of_usual(
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A function that gives the entries at these places, however few they are."""
+    starts = [at for at, place in enumerate(places) if not at or place != places[at - 1] + 1]
+    if len(starts) * _LEAST_RUN <= len(places):
+        runs = [slice(places[start], places[stop - 1] + 1) for start, stop in pairwise([*starts, len(places)])]
+        return lambda entries: reduce(iadd, [entries[run] for run in runs], [])
     return itemgetter(*places) if len(places) > 1 else lambda entries: [entries[place] for place in places]
 
 
