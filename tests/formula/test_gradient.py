@@ -5,6 +5,9 @@ import pytest
 
 import lanewise as lw
 from lanewise.formula.eltwise import ALGORITHMS
+from lanewise.formula.gradient import gradient
+from lanewise.formula.text import from_text, to_text
+from lanewise.formula.tracing import trace
 
 torch = pytest.importorskip("torch")
 m, F = lw.math, torch.nn.functional
@@ -129,3 +132,14 @@ def test_second_derivatives_of_angles_and_lengths_are_torchs(name):
 def test_slopes_where_a_quotient_would_be_nan(name, point, slope):
     x = torch.tensor([point]).float()
     assert [each.item() for each in gradients(lw.fuse(getattr(m, name)), x, x)] == [slope, slope]
+
+
+def test_a_gradient_under_many_choices_can_be_stored():
+    def nested(x):
+        value = m.sqrt(x)
+        for bound in range(3):
+            value = m.where(x > bound, value, 0)
+        return value * x
+
+    derived = gradient(trace(nested, 1), (0,))
+    assert "and" in repr(derived) and from_text(to_text(derived)) == derived

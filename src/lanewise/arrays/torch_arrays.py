@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from lanewise.arrays import torch_private as private
 from lanewise.arrays.library import (
     ADDRESS_MASK,
     HOST,
@@ -44,9 +45,7 @@ _NOT_DENSE = "sparse and nested tensors are not supported; pass a dense one"
 
 _default_type = torch.get_default_dtype
 _is_grad_enabled = torch.is_grad_enabled
-_forward_level = partial(vars(forward_ad).get, "_current_level")
-_guards: Any = torch._C._dynamo.guards
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_forward_level, _count_dispatch_modes = private.forward_level, private.count_dispatch_modes
 
 
 class CudaOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
@@ -71,14 +70,14 @@ class TorchLibrary(Library):
     name = "torch"
     memory_errors: tuple[type[Exception], ...] = (RuntimeError,)  # all that its CPU allocator raises
     has_weak_rank_0 = True
-    mark_written = staticmethod(torch._C._increment_version)
+    mark_written = staticmethod(private.increment_versions)
 
     def reader_for(self, kind: type[torch.Tensor]) -> Reader:
         """Subclasses that redefine torch's operators, as fake and distributed tensors do, have no memory to read."""
         return self.read if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _hand_over
 
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:
-        if (array.requires_grad and _is_grad_enabled()) or (forward_ad._current_level >= 0 and has_tangent(array)):
+        if (array.requires_grad and _is_grad_enabled()) or (_forward_level() >= 0 and may_have_tangent(array)):
             raise Foreign("torch", "a tensor that needs a gradient")
         if _count_dispatch_modes():  # a tracer would not see the launch
             raise Foreign("torch", "a tensor under one of torch's dispatch modes")
@@ -96,10 +95,11 @@ class TorchLibrary(Library):
         return self, native, array.shape, strides, address & ADDRESS_MASK, array.device, is_lazy, _default_type()
 
     def recogniser(self, arrays: Sequence[Any]) -> Recogniser | None:
-        """torch.compile's guards compare all of a tensor but its address, in a fifth of the time that `read` takes."""
+        if not private.TensorGuards or _forward_level() >= 0:
+            return None
         if not all(isinstance(array, torch.Tensor) and array.numel() for array in arrays):
             return None
-        are_alike = _guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        are_alike = private.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
         settings: list[Any] = [(_forward_level, -1), (_count_dispatch_modes, 0), (_default_type, _default_type())]
         settings += [(_is_grad_enabled, False)] * any(array.requires_grad for array in arrays)
         # The guards abort the process when they meet a nested tensor.
@@ -107,7 +107,8 @@ class TorchLibrary(Library):
 
     def describe(self, signature: Signature) -> Description:
         _, native, shape, strides, misalignment, device, is_lazy, real = signature
-        if torch._C._get_tracing_state():  # whose extents are tensors, so that no earlier signature matched
+        # Its extents are tensors, so that no earlier signature matched.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise ArrayError("torch.jit.trace cannot record Lanewise's operations; use torch.export or torch.compile")
         place = _place_of(device)
         if is_lazy:
@@ -140,12 +141,11 @@ class TorchLibrary(Library):
         return isinstance(to_torch(dtype), torch.dtype)
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
-        # Inductor's allocators, which skip the dispatcher and so take half the time of `torch.empty_strided`.
         native, index = to_torch(dtype), _index_among_several(place)
-        empty = _guards._empty_strided_cpu if place == HOST else _guards._empty_strided_cuda
+        empty = private.empty_on_cpu if place == HOST else private.empty_on_cuda
 
         def allocate(like: Any) -> tuple[Any, int]:
-            if index is not None and index != torch._C._cuda_getDevice():
+            if index is not None and index != private.current_gpu():
                 with torch.cuda.device(index):
                     tensor = empty(shape, strides, native)
             else:
@@ -157,11 +157,11 @@ class TorchLibrary(Library):
     def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
         """The caching allocator's bare memory, with no tensor to build and destroy."""
         torch.cuda.init()  # type: ignore[no-untyped-call]  # the arrays may be of DLPack, and torch unused so far
-        take, give_back = torch._C._cuda_cudaCachingAllocator_raw_alloc, torch._C._cuda_cudaCachingAllocator_raw_delete
+        take, give_back = private.take_gpu_memory, private.give_back_gpu_memory
         index = _index_among_several(place)
 
         def run_with_scratch(addresses: Any, numbers: Any, stream: Any) -> None:
-            if index is not None and index != torch._C._cuda_getDevice():
+            if index is not None and index != private.current_gpu():
                 with torch.cuda.device(index):
                     return run_with_scratch(addresses, numbers, stream)
             try:
@@ -184,8 +184,7 @@ class TorchLibrary(Library):
         return flat[start : start + prod(shape) * dtype.bytes].view(to_torch(dtype)).view(shape)
 
     def stream_finder(self, place: Any) -> Callable[[Any], Any]:
-        # `torch.cuda.current_stream()` takes 9 us, this 0.2.
-        index, current = int(place.removeprefix("cuda:")), torch._C._cuda_getCurrentRawStream
+        index, current = int(place.removeprefix("cuda:")), private.current_stream
         return lambda like: current(index)
 
 
@@ -212,8 +211,10 @@ def _address_unless_freed(tensor: torch.Tensor) -> int:
     return 0 if address == tensor.storage_offset() * tensor.itemsize else address
 
 
-def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+def may_have_tangent(tensor: torch.Tensor) -> bool:
+    """One that torch.func has wrapped may have, and cannot always be asked."""
+    is_wrapped = torch.func.debug_unwrap(tensor) is not tensor
+    return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _hand_over(array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:

@@ -280,7 +280,8 @@ def _replaced(values: Sequence[Traced], new: dict[int, Traced]) -> list[Traced]:
     """These values, with what `new` has for an identity in place of that value."""
     for old in in_order(values, new):
         operands = tuple([new[id(operand)] for operand in old.operands])
-        new[id(old)] = Traced(old.operation, operands, old.attribute, old.axes) if operands else old
+        attribute = "" if old.attribute == _JOINED else old.attribute  # the mark is no part of a stored formula
+        new[id(old)] = Traced(old.operation, operands, attribute, old.axes) if operands else old
     return [new[id(value)] for value in values]
 
 

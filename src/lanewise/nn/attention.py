@@ -17,11 +17,20 @@ def _rotate(first: Any, second: Any, cos: Any, sin: Any, is_inverse: bool) -> An
     return first * cos - second * sin, second * cos + first * sin
 
 
-def rotate(x: Any, cos: Any, sin: Any, width: int, interleaved: bool, out: Any, is_inverse: bool = False) -> Any:
+def rotate(
+    x: Any,
+    cos: Any,
+    sin: Any,
+    width: int,
+    interleaved: bool,
+    out: Any,
+    is_inverse: bool = False,
+    is_wrapped: bool = False,
+) -> Any:
     """The first `width` elements of each row of `x`, in pairs. `cos` and `sin` broadcast with one of each pair."""
     pair = (slice(0, width, 2), slice(1, width, 2)) if interleaved else (slice(width // 2), slice(width // 2, width))
     halves, is_partial = [x[..., each] for each in pair], width < x.shape[-1]
-    if hasattr(x, "at"):  # JAX's arrays cannot be written
+    if hasattr(x, "at") or is_wrapped:  # JAX's arrays cannot be written, and torch's wrappers lose by it
         rotated = _rotate(*halves, cos, sin, is_inverse, dtype=x.dtype)
         pieces = [lw.stack(rotated, -1).reshape(*x.shape[:-1], width)] if interleaved else list(rotated)
         return lw.concat([*pieces, x[..., width:]], -1) if is_partial or not interleaved else pieces[0]
@@ -49,11 +58,27 @@ def rope(x: Any, cos_sin: Any, positions: Any, *, interleaved: bool = False, out
     if out is not None and hasattr(x, "at"):
         raise lw.ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
     torch = sys.modules.get("torch")
+    if (
+        torch
+        and not torch.compiler.is_compiling()
+        and any(_is_wrapped(each, torch) for each in (x, cos_sin, positions))
+    ):
+        rotated = rotate(x, *angles(cos_sin, positions), width, interleaved, None, is_wrapped=True)
+        return rotated if out is None else lw.reorder(rotated, out=out)
     if torch and out is None and torch.is_grad_enabled() and getattr(x, "requires_grad", False):
         from lanewise.nn.rotation import Rotation
 
         return Rotation.apply(x, cos_sin, positions, interleaved, False)  # type: ignore[no-untyped-call]
     return rotate(x, *angles(cos_sin, positions), width, interleaved, out)
+
+
+def _is_wrapped(x: Any, torch: Any) -> bool:
+    """Whether it is a DTensor, or a tensor of torch.func or of forward-mode differentiation."""
+    return isinstance(x, torch.Tensor) and (
+        hasattr(x, "placements")
+        or torch.func.debug_unwrap(x) is not x
+        or torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+    )
 
 
 def angles(cos_sin: Any, positions: Any) -> tuple[Any, Any]:

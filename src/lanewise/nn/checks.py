@@ -47,6 +47,8 @@ def on_host(array: Any) -> np.ndarray[Any, Any] | None:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch and isinstance(array, torch.Tensor):
         is_readable = not torch.compiler.is_compiling() and type(array) is torch.Tensor and array.is_cpu
+        if is_readable and not array.is_floating_point():  # under torch.func, a tensor's own way to NumPy is closed
+            return np.from_dlpack(torch.func.debug_unwrap(array))
     elif jax and isinstance(array, jax.Array):
         is_readable = not isinstance(array, jax.core.Tracer) and array.__dlpack_device__()[0] == 1
     else:

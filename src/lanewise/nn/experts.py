@@ -130,7 +130,8 @@ def dispatch(x: Any, experts: Any, num_experts: int, *, align: int = 1, quantize
     length = (tokens * k + min(num_experts, tokens * k) * (align - 1)) // align * align
     if length + align > _MOST_ROWS:
         raise lw.LimitError(f"these tokens may need {length} rows, but places are int32; dispatch fewer at a time")
-    known = _known(experts, num_experts, dtype="int32").reshape(tokens * k)
+    known = _known(experts, num_experts, dtype="int32")
+    known = (known.full_tensor() if hasattr(known, "full_tensor") else known).reshape(tokens * k)  # of a DTensor
     ordered, choices, starts = lw.sort_and_group(known, num_groups=num_experts + 1)
     offsets = _offsets(starts[:-1], starts[1:], align, dtype="int32")
     firsts = lw.at(starts, ordered, masked=True), lw.at(offsets, ordered, masked=True)

@@ -7,6 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
+from operator import itemgetter
 from types import GeneratorType
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 import lanewise as lw
+from lanewise.nn import shards
 
 Group = dict[str, Any]
 
@@ -104,9 +106,18 @@ class AdamW(torch.optim.AdamW):
     ) -> None:
         weights = [weight for _, own in groups for weight in own]
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * amsgrad]
-        states = [self.state[weight] or self._first_state(weight, names) for weight in weights]
+        by_identity = dict(zip(map(id, self.state), self.state.values()))  # a tensor's hash is a call of Python
+        states: list[Any] = list(map(by_identity.get, map(id, weights)))
+        if not all(states):
+            states = [state or self._first_state(weight, names) for state, weight in zip(states, weights)]
         grads: list[Any] = [weight.grad for weight in weights]
-        steps, *moments = ([state[name] for state in states] for name in ("step", *names))
+        steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))
+        if shards.are_among(weights):
+            grads = list(map(shards.placed_like, grads, weights))
+            torch.autograd.graph.increment_version(weights)
+            weights, grads, steps, *moments = (
+                list(map(shards.local, each)) for each in (weights, grads, steps, *moments)
+            )
         if any(map(Tensor.is_complex, weights)):
             weights, grads, *moments = map(_as_real, (weights, grads, *moments))
 
@@ -140,11 +151,13 @@ def _numbers(group: Group, device: torch.device) -> list[Any]:
 def _on(device: torch.device, option: Any) -> Any:
     """A number that kernels on the device can read. That of a tensor on the host costs no wait."""
     if isinstance(option, Tensor) and not option.is_cpu:
-        return option.to(device).reshape(())
-    return None if option is None else float(option)
+        return shards.whole(option).to(device).reshape(())
+    return None if option is None else float(shards.whole(option))
 
 
-def _by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor]]:
+def _by_device(tensors: list[Tensor]) -> dict[torch.device, list[Tensor]]:
+    if len(set(map(Tensor.get_device, tensors))) == 1:  # as it usually is, and numbers are quicker to compare
+        return {tensors[0].device: tensors}
     found = defaultdict(list)
     for tensor in tensors:
         found[tensor.device].append(tensor)
@@ -157,6 +170,8 @@ def _as_real(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 # A norm is made of one part for each gradient. `order` names the norms that need no power; for others it is None.
 _ORDERS = {math.inf: "max", -math.inf: "min", 0: "count", 1: "sum", 2: "squares"}
+_OF_NOTHING = {"max": 0.0, "min": math.inf}
+_COMBINED_BY: dict[str | None, str] = {"max": "max", "min": "min", "count": "max"}  # the shards of one gradient
 
 
 @lw.fuse
@@ -201,15 +216,20 @@ def clip_grad_norm_(
     if not grads:
         return torch.tensor(0.0)
     common_type = reduce(torch.promote_types, {grad.dtype for grad in grads})
-    power, by_device = float(norm_type), _by_device(grads)
+    power, spread = float(norm_type), shards.by_spread(listed, grads)
+    by_device = _by_device([shard for own in spread.values() for shard in own])
     order, precise_type = _ORDERS.get(power), torch.promote_types(common_type.to_real(), torch.float32)
 
     parts = []
-    for device, own in by_device.items():
-        own = [grad.abs() if grad.is_complex() else grad for grad in own] if common_type.is_complex else own
-        parts.append(
-            _part_of_norm.foreach(own, order, power, out=torch.empty(len(own), dtype=precise_type, device=device))
-        )
+    for how, alike in spread.items():
+        for device, own in _by_device(alike).items():
+            own = [grad.abs() if grad.is_complex() else grad for grad in own] if common_type.is_complex else own
+            if how and order in _OF_NOTHING:  # a process may have no element of a gradient
+                own = [grad if grad.numel() else grad.new_full((1,), _OF_NOTHING[order]) for grad in own]
+            part = _part_of_norm.foreach(
+                own, order, power, out=torch.empty(len(own), dtype=precise_type, device=device)
+            )
+            parts.append(how.combined(part, _COMBINED_BY.get(order, "sum")) if how else part)
     joined = parts[0] if len(parts) == 1 else torch.cat([part.to(grads[0].device) for part in parts])
     norm: Tensor = _norm(joined, order, power).reshape(())
     if error_if_nonfinite and not norm.isfinite():
@@ -220,4 +240,5 @@ def clip_grad_norm_(
     for device, own in by_device.items():
         own = _as_real(own) if common_type.is_complex else own
         _clipped.foreach(own, norm.to(device), _on(device, max_norm), out=own)
-    return norm.to(common_type.to_real())
+    how, norm = next(filter(None, spread), None), norm.to(common_type.to_real())
+    return how.replicated(norm) if how else norm

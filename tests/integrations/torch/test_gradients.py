@@ -156,21 +156,9 @@ def test_a_plan_made_without_gradients_does_not_drop_one_later(leaf):
         plan(x)
 
 
-def test_torchs_function_transforms_are_refused(leaf):
-    for transform in (torch.vmap, torch.func.grad):
-        with pytest.raises(lw.ArgumentError, match=r"torch\.func"):
-            transform(lambda x: lw.eltwise("tanh", x).sum())(leaf(2, 4).detach())
-
-
 def test_a_new_tensor_may_be_like_one_that_needs_a_gradient(leaf):
     x = leaf(4)
     assert lw.empty((4,), "a", "f32", like=x).data.device == x.device
-
-
-def test_forward_mode_is_refused(leaf):
-    x = leaf(4).detach()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(lw.LanewiseError, match="forward-mode"):
-        lw.reorder(torch.autograd.forward_ad.make_dual(x, x))
 
 
 @pytest.mark.parametrize(

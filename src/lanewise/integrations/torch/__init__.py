@@ -2,19 +2,23 @@
 
 eager with a gradient     call ──> eager ──> the direct path, then gradients
 fake tensors, export      call ──> operators ──> gradients, then the fake kernel or the direct path
+torch.func, forward mode  call ──> transforms ──> the call again, on unwrapped tensors
+DTensors                  call ──> distributed ──> the call again, on shards
 torch.compile             compiled ──> operators, as above
 """
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
 
+from lanewise.arrays import torch_private
 from lanewise.arrays.library import Foreign, Unreadable
-from lanewise.arrays.torch_arrays import has_tangent
-from lanewise.core.errors import ArgumentError
+from lanewise.arrays.torch_arrays import may_have_tangent
 from lanewise.integrations.torch import eager, gradients, lists
 from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.ops.job import Call
@@ -25,8 +29,13 @@ from lanewise.runtime.prepared import Prepared
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operation, options, operands = function._describe(*args, **kwargs)
-    prepared = None
-    if not torch._C._len_torch_dispatch_stack() and not torch.compiler.is_compiling():
+    prepared, tensors = None, tensors_in((args, kwargs))
+    is_traced = torch_private.count_dispatch_modes() or torch.compiler.is_compiling()
+    if other := unwrapping_module(tensors):
+        if hasattr(function, "_by_position"):
+            return lists.by_position(function, args, kwargs)
+        return import_module(f"{__name__}.{other}").call(function, *readable_arguments(function, args, kwargs))
+    if not is_traced:
         with suppress(Foreign):
             try:
                 prepared, addresses, numbers = _prepare((operation, options, operands))
@@ -38,14 +47,19 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if prepared.is_batch:
             return lists.attach(request, lambda: run((operation, options, operands)), function, args, kwargs)
         return eager.call((operation, options, operands), request, addresses)
-    for tensor in tensors_in((args, kwargs)):
-        if torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor):
-            raise ArgumentError("torch.func's transforms are not supported; use a leading axis, or torch.autograd")
-        if has_tangent(tensor):
-            raise ArgumentError("forward-mode differentiation is not supported; use backward mode")
     from lanewise.integrations.torch import operators
 
     return operators.call(function, *readable_arguments(function, args, kwargs))
+
+
+def unwrapping_module(tensors: list[torch.Tensor]) -> str | None:
+    """The module for tensors that must first be unwrapped."""
+    if any(map(may_have_tangent, tensors)):
+        return "transforms"
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed and any(isinstance(x, distributed.DTensor) for x in tensors):
+        return "distributed"
+    return "transforms" if gradients.is_wanted(tensors) and torch_private.are_transforms_active() else None
 
 
 def _prepare(stated: Call) -> tuple[Prepared, list[Any], list[Any]]:

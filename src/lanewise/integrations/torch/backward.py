@@ -13,15 +13,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from lanewise.arrays.library import Foreign
+from lanewise.arrays.reading import is_compiling
 from lanewise.core.dtypes import F32, F64
 from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
-from lanewise.formula.tracing import Formula
+from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.integrations.moved import adjoint_of_moved
 from lanewise.integrations.torch import ordered
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.integrations.torch.indexed import IndexedRead
+from lanewise.ops.arithmetic import fused
 from lanewise.problem import (
     Input,
     Joined,
@@ -37,6 +40,7 @@ from lanewise.problem import (
     views_of,
 )
 from lanewise.problem.ordering import Kept, Quantiles
+from lanewise.runtime.call import run as run_call
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
 
@@ -87,6 +91,18 @@ class _Derived(NamedTuple):
     function: Any  # of the inputs and then the results' gradients; gives the gradients that need computing
     passed: list[int | None]  # for each wanted input, the gradient that it simply gets
     used: set[int | str]  # the inputs that the function reads
+    formula: Formula | None  # the function's, unless there is nothing to compute
+
+    def __call__(self, operands: tuple[Any, ...], types: tuple[torch.dtype, ...]) -> Any:
+        """Ordinary tensors skip the fused function, which would first look for changes in its surroundings."""
+        if self.formula is None:
+            return ()
+        if not is_compiling():
+            try:
+                return run_call(fused(self.formula, None, types, True, None, operands, None))
+            except Foreign:
+                pass
+        return self.function(*operands, dtype=types)
 
 
 @lru_cache(maxsize=1024)
@@ -109,8 +125,12 @@ def derive(
         passed_on(result) if shapes.arguments[at] == shapes.all else None for at, result in zip(wanted, whole.results)
     ]
     used = {step.attribute for step in whole.steps if step.operation == "argument"}
-    function = lanewise.fuse(lambda *given: [value for value, at in zip(whole(*given), passed) if at is None])
-    return _Derived(function, passed, used)
+
+    def computed(*given: Traced) -> list[Traced]:
+        return [value for value, at in zip(whole(*given), passed) if at is None]
+
+    traced = trace(computed, whole.argument_count) if None in passed else None
+    return _Derived(lanewise.fuse(computed), passed, used, traced)
 
 
 class _OfFormula:
@@ -149,7 +169,7 @@ class _OfFormula:
         ]
         grads = [_full_size(grads[at], problem.outputs[at], problem.shape) for at in results]
         kept = [_full_size(saved[output.view.slot], output, problem.shape) for output in self._kept_outputs]
-        computed = iter(derived.function(*values, *grads, *kept, dtype=types) if types else ())
+        computed = iter(derived((*values, *grads, *kept), types))
         found: Tensors = {}
         for place, at in zip(self._wanted, derived.passed):
             grad = next(computed) if at is None else grads[at]

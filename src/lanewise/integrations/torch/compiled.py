@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lanewise.integrations.torch import guards, operators
+from lanewise.integrations.torch import guards, operators, unwrapping_module
 from lanewise.integrations.torch.encoding import (
     decode,
     encode,
@@ -78,7 +78,10 @@ def _node(name: str, fused: str | None, arguments: Any) -> Any:
     earlier = _formats_in(out)
     formula, numbers = json.loads(fused) if fused else (None, ())
     function = operators.function_named(name, formula)
-    results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
+    if unwrapping_module(tensors):
+        results = function(*args, *numbers, **kwargs)
+    else:
+        results = operators.call(function, *readable_arguments(function, (*args, *numbers), kwargs))
     if out is not None or name == operators.PUT:
         results = () if _formats_in(out) == earlier else _formats_in(out)
     entries = results if type(results) is tuple else (results,)

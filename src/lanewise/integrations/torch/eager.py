@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from lanewise.arrays.torch_private import are_transforms_active, set_grad_enabled
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.backward import backward_of
 from lanewise.ops.job import Call
@@ -15,7 +17,8 @@ from lanewise.runtime.call import is_due_for_shortcut, keep_shortcut
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.shortcut import Shortcut, call_shortcut
 
-_is_grad_enabled, _set_grad_enabled = torch.is_grad_enabled, torch._C._set_grad_enabled
+_is_grad_enabled = torch.is_grad_enabled
+_needs_gradient = attrgetter("requires_grad")
 
 
 class _Known:
@@ -46,16 +49,18 @@ def call(stated: Call, request: gradients.Request, addresses: list[Any]) -> Any:
 
 
 def _shortcut(plain: Shortcut, needs: tuple[bool, ...], known: _Known, operands: tuple[Any, ...]) -> Any:
-    if not _is_grad_enabled():
+    if not _is_grad_enabled() or are_transforms_active():
         return None
-    _set_grad_enabled(False)
+    set_grad_enabled(False)
     try:
         made = plain(operands)
     finally:
-        _set_grad_enabled(True)
+        set_grad_enabled(True)
     if made is None:
         return None
     results, numbers, tensors = made
-    if tuple([getattr(tensor, "requires_grad", False) for tensor in tensors]) != needs:
+    if not known.rule:
+        return results
+    if tuple(map(_needs_gradient, tensors)) != needs:  # as only tensors without elements can, which have no guards
         return None
-    return gradients.joined(known.rule, results, numbers, *tensors) if known.rule else results
+    return gradients.joined(known.rule, results, numbers, *tensors)

@@ -48,6 +48,10 @@ class Differentiable(torch.autograd.Function):
         return tuple(map(found.get, range(-1, len(context.needs_input_grad) - 1)))
 
 
+# `Function.apply` first looks for the tensors of torch.func, which never come here.
+_apply: Callable[..., Any] = super(torch.autograd.Function, Differentiable).apply
+
+
 def joined(rule: Backward, results: Any, numbers: Sequence[Any], *tensors: torch.Tensor) -> Any:
     """The results of a call on these tensors and numbers, as part of autograd's graph."""
     if isinstance(results, tuple):  # autograd takes and gives only flat, plain tuples
@@ -56,7 +60,7 @@ def joined(rule: Backward, results: Any, numbers: Sequence[Any], *tensors: torch
         if type(results[-1]) is tuple:
             first, *others = joined(rule, (results[0], *results[1]), numbers, *tensors)
             return first, tuple(others)
-    return Differentiable.apply((rule, results, numbers), *tensors)  # type: ignore[no-untyped-call]
+    return _apply((rule, results, numbers), *tensors)
 
 
 def without_gradient(compute: Callable[[], Any]) -> Any:

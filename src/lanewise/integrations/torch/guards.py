@@ -13,9 +13,8 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+from lanewise.arrays import torch_private
 from lanewise.formula.text import to_text
 from lanewise.formula.tracing import Formula
 
@@ -48,13 +47,8 @@ def _text(formula: Formula, numbers: str) -> str:
 
 def _has_pending_changes(surroundings: Any) -> bool:
     """Whether the code that is being compiled has assigned to them. Dynamo does so only once its graph has run."""
-    effects = InstructionTranslator.current_tx().output.side_effects
-    for variable, stores in effects.store_attr_mutations.items():
-        if isinstance(variable.mutation_type, AttributeMutationExisting) and surroundings.names & set(stores):
-            return True
-    return any(
-        isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting))
-        and effects.is_modified(variable)
-        and (identity in surroundings.holders or not surroundings.is_complete)
-        for identity, variable in effects.id_to_variable.items()
-    )
+    if (changes := torch_private.pending_changes()) is None:
+        return True
+    names, changed = changes
+    is_held = any(identity in surroundings.holders or not surroundings.is_complete for identity in changed)
+    return is_held or bool(surroundings.names & names)

@@ -58,13 +58,30 @@ class _Summed(torch.autograd.Function):
     """Values summed into zeros. A write in place has no gradient, but this is the transpose of a read."""
 
     @staticmethod
-    def forward(context: Any, values: Any, indices: Any, shape: torch.Size, axes: tuple[int, ...], masked: bool) -> Any:
-        context.save_for_backward(indices)
-        context.axes, context.masked = axes, masked
+    def forward(values: Any, indices: Any, shape: torch.Size, axes: tuple[int, ...], masked: bool) -> Any:
         sums = values.new_zeros(shape)
         target, terms = (torch.view_as_real(x) if x.is_complex() else x for x in (sums, values.detach()))
         lanewise.put(target, indices, terms, axes, masked=masked, reduce="sum")
         return sums
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _, indices, context.shape, context.axes, context.masked = inputs
+        context.save_for_backward(indices)
+        context.save_for_forward(indices)
+
+    @staticmethod
+    def jvp(context: Any, tangent: torch.Tensor, *_: Any) -> Any:
+        return _Summed.apply(tangent, *context.saved_tensors, context.shape, context.axes, context.masked)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def vmap(info: Any, batch_axes: Sequence[int | None], *arguments: Any) -> Any:
+        entries = [
+            [x if axis is None else x.select(axis, at) for x, axis in zip(arguments[:2], batch_axes)]
+            for at in range(info.batch_size)
+        ]
+        sums = [_Summed.apply(*own, *arguments[2:]) for own in entries]  # type: ignore[no-untyped-call]
+        return torch.stack(sums) if sums else arguments[0].new_zeros((0, *arguments[2])), 0
 
     @staticmethod
     def backward(context: Any, grad: torch.Tensor) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lanewise.core.errors import ArgumentError
 from lanewise.core.view import View
 from lanewise.formula.shapes import Broadcast
 from lanewise.integrations.torch import gradients
@@ -32,6 +33,19 @@ def attach(
     )
     results = tuple([list(flat[first : first + count]) for first in range(0, len(flat), count)])
     return results if problems[0].formula.returns_tuple else results[0]
+
+
+def by_position(foreach: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call for each position, for tensors that must first be unwrapped."""
+    out, others = kwargs.get("out"), {key: value for key, value in kwargs.items() if key != "out"}
+    if out is None:
+        return foreach._by_position(args, others)
+    returns_tuple = foreach._unbind(args, others)[0].returns_tuple
+    if not all(isinstance(each, (list, tuple)) for each in (out if returns_tuple else [out])):
+        raise ArgumentError("for transformed or distributed tensors, out= must be a list for every result")
+    for at, own in enumerate(list(zip(*out, strict=True)) if returns_tuple else out):
+        foreach._fused(*[x[at] if isinstance(x, (list, tuple)) else x for x in args], out=own, **others)
+    return out
 
 
 def _backward_of(problems: Sequence[Problem], tensors: Sequence[torch.Tensor]) -> Backward:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lanewise.arrays import torch_private
 from lanewise.core.errors import ArgumentError
 from lanewise.core.stored import VERSION, check_version
 from lanewise.formula.text import to_text
@@ -145,7 +146,9 @@ def _fake(name: str, text: str, tensors: Tensors, sizes: Sequence[Any]) -> list[
 
 def _with_gradient(name: str, text: str, tensors: Tensors, sizes: Sequence[Any]) -> list[torch.Tensor]:
     def compute() -> tuple[torch.Tensor, ...]:
-        with torch._C._AutoDispatchBelowAutograd():
+        if not torch_private.below_autograd:
+            return tuple(getattr(torch.ops.lanewise, f"{name}_without_gradient")(text, tensors, sizes))
+        with torch_private.below_autograd():
             return tuple(getattr(torch.ops.lanewise, name).default(text, tensors, sizes))
 
     if not gradients.is_wanted(tensors):
@@ -161,10 +164,11 @@ def _define(name: str) -> None:
     tags: tuple[torch.Tag, ...] = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
     if name == "sort_and_group":
         tags += (torch.Tag.dynamic_output_shape,)
-    _library.define(f"{name}(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=tags)
-    _library.impl(name, partial(_run, name), "CompositeExplicitAutograd")
+    for own in [name] if torch_private.below_autograd else [name, f"{name}_without_gradient"]:
+        _library.define(f"{own}(str call, Tensor[] tensors, SymInt[] sizes) -> Tensor[]", tags=tags)
+        _library.impl(own, partial(_run, name), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"lanewise::{own}", partial(_fake, name), lib=_library)
     _library.impl(name, partial(_with_gradient, name), "Autograd")
-    torch.library.register_fake(f"lanewise::{name}", partial(_fake, name), lib=_library)
     _library.define(f"{name}.out(str call, Tensor[] tensors, SymInt[] sizes, Tensor(a!)[] outs) -> ()", tags=tags)
     _library.impl(f"{name}.out", partial(_run_into, name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"lanewise::{name}.out", lambda *_: None, lib=_library)
@@ -174,5 +178,5 @@ try:
     for _name in NAMES:
         _define(_name)
 except BaseException:  # as from Ctrl-C. The next import starts afresh, and torch refuses a second definition
-    _library._destroy()
+    torch_private.forget_operators(_library)
     raise

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Module, Parameter
-from torch.nn.modules import module as every_module
+
+from lanewise.arrays import torch_private
 
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _classes: dict[tuple[type, type], type[Patched]] = {}
@@ -48,7 +48,7 @@ def can_fuse(*tensors: Any) -> bool:
     """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         return False
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_private.are_transforms_active() or torch_private.forward_level() >= 0:
         return False
     return all(x is None or (is_ordinary(x) and x.dtype in _FLOATS) for x in tensors)
 
@@ -60,14 +60,7 @@ def is_ordinary(x: Any) -> bool:
 
 def can_skip(module: Module) -> bool:
     """Whether nothing would notice if its work were done without calling it."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in vars(module)
-        or every_module._has_any_global_hook()  # type: ignore[no-untyped-call]
-    )
+    return not (torch_private.may_have_hooks(module) or "forward" in vars(module))
 
 
 def is_autocast(x: Tensor) -> bool:
