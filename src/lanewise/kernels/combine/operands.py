@@ -81,14 +81,16 @@ class Signature(NamedTuple):
     def place(self, key: Value, column: Value) -> Cursor:
         return Cursor(self.target, self.reader.digits(column), self._key_offset(key), True)
 
-    def terms(self, entry: Value, column: Value, width: int, mask: Value | None = None) -> list[Value]:
-        """Of an entry, by its row-major number."""
+    def loaded(self, entry: Value, column: Value, width: int, mask: Value | None = None) -> list[Value]:
+        """The bits of an entry's values, by its row-major number. There are none if they are a number."""
+        digits, offset = self.reader.digits(column), self._entry_offset(entry)
+        return [Cursor(self.values, digits, offset, True).load(width, mask)] if self.values else []
 
-        def load(number: int) -> Value:
-            assert self.values
-            return Cursor(self.values, self.reader.digits(column), self._entry_offset(entry), True).load(width, mask)
+    def terms_of(self, loaded: list[Value], width: int) -> list[Value]:
+        return Elements(self.typed, width, lambda number: loaded[0]).terms()
 
-        return Elements(self.typed, width, load).terms()
+    def terms(self, entry: Value, column: Value, width: int) -> list[Value]:
+        return self.terms_of(self.loaded(entry, column, width), width)
 
     def prefetch(self, key: Value, entry: Value, column: Value, width: int) -> None:
         for access, offset in (self.target, self._key_offset(key)), (self.values, self._entry_offset(entry)):

@@ -33,7 +33,9 @@ from lanewise.kernels.temporaries import Temporaries
 
 PART_BITS = 5
 PART = 1 << PART_BITS
-THREADS = 256
+THREADS, MIN_BLOCKS = 256, 4
+# The sorted positions of a GPU's thread. On an H200, uniform indices took 1.22 times a copy's time, and 1.5 with one.
+RUN = 4
 AT_ONCE = 4  # entries whose loads a GPU's thread has in flight
 _TASK_ELEMENTS = 1 << 15
 _AHEAD_ELEMENTS, _MOST_AHEAD = 1024, 16  # how far a CPU prefetches, and in how many rows at most
@@ -48,27 +50,33 @@ def partial_types(signature: Signature, traits: Traits) -> list[DType]:
 
 @dataclass(frozen=True)
 class CombineSegments:
-    """An *item* is a part of the level that the launch makes, or for the owners, a sorted position."""
+    """An *item* is a part of the level that the launch makes, or for the owners, a sorted position: on a GPU, a few."""
 
     signature: Signature
     role: Literal["first_level", "higher_level", "owners"]
 
     def build(self, traits: Traits) -> Kernel:
-        with ir.building(f"combine_{self.role}", traits, THREADS if traits.kind == "gpu" else 1) as builder:
+        threads = THREADS if traits.kind == "gpu" else 1
+        with ir.building(f"combine_{self.role}", traits, threads, MIN_BLOCKS) as builder:
             dtype, width = self.signature.reader.dtype, self.signature.width
             items, block = ir.parameter("items", dtype), ir.block_index().to(dtype)
-            take_item = self._own if self.role == "owners" else self._make_partial
             if traits.kind == "gpu":
                 vector, item = ir.digits(block * THREADS + ir.thread_index().to(dtype), "vectors")
                 with ir.when(item < items):
-                    take_item(item, lambda visit: visit(vector * width, width))
+                    if self.role == "owners":
+                        self._own_run(item * RUN, vector * width)
+                    else:
+                        self._make_partial(item, lambda visit: visit(vector * width, width))
             else:
                 self.signature.read_parameters()
                 ir.parameter("keys", POINTER)
                 ir.parameter("order", POINTER)
                 share = ir.parameter("task_items", dtype)
                 with ir.count(block * share, ir.minimum((block + 1) * share, items)) as item:
-                    take_item(item, self.signature.each_column)
+                    if self.role == "owners":
+                        self._own(item)
+                    else:
+                        self._make_partial(item, self.signature.each_column)
         return builder.finish()
 
     def _make_partial(self, part: Value, each_column: Callable[[Visit], None]) -> None:
@@ -87,8 +95,33 @@ class CombineSegments:
         with ir.when(_has_key(signature, key, first - 1) & (key < ir.parameter("places", key.dtype))):
             each_column(visit)
 
-    def _own(self, first: Value, each_column: Callable[[Visit], None]) -> None:
-        signature = self.signature
+    def _own_run(self, first: Value, column: Value) -> None:
+        """On a GPU. Entries that are alone at their place, as most are, have all their loads in flight together."""
+        signature, width = self.signature, self.signature.width
+        length, places = (ir.parameter(name, first.dtype) for name in ("length", "places"))
+        around = [first - 1 + step for step in range(RUN + 2)]
+        keys = [ir.select(each < length, signature.sorted_key(each, each < length), places) for each in around]
+        entries = [_entry_at(signature, each, each < length) for each in around[1:-1]]
+        singles, repeated = [], ir.constant(0, U32)
+        for step, (before, key, after, entry) in enumerate(zip(keys, keys[1:], keys[2:], entries)):
+            is_owner, place = key.differs(before) & (key < places), signature.place(key, column)
+            is_alone = is_owner & key.differs(after)
+            values = signature.loaded(entry, column, width, is_alone)
+            singles.append((place, is_alone, place.load(width, is_alone), values))
+            repeated |= (is_owner & ~is_alone).to(U32) << step
+        for place, is_alone, held, values in singles:
+            place.store(signature.result(held, signature.terms_of(values, width)), is_alone)
+        with ir.count(0, RUN) as turn:
+            ir.leave_if((repeated >> turn).equal(0))
+            with ir.when((repeated >> turn & 1).differs(0)):
+                position = first + turn.to(first.dtype)
+                key = signature.sorted_key(position)
+                place, segment = signature.place(key, column), _Segment(signature, key, position, column, width)
+                place.store(signature.result(place.load(width), segment.take_all()))
+
+    def _own(self, first: Value) -> None:
+        """On a CPU."""
+        signature, each_column = self.signature, self.signature.each_column
         key, entry = signature.sorted_key(first), _entry_at(signature, first)
         is_owner = ~_has_key(signature, key, first - 1) & (key < ir.parameter("places", key.dtype))
         has_others = _has_key(signature, key, first + 1)
@@ -148,10 +181,11 @@ class _Segment:
 
     def take_values(self, stop: Value) -> None:
         def load(positions: Sequence[Value], masks: Sequence[Value | None]) -> list[list[Value]]:
-            signature = self._signature
-            _prefetch(signature, positions[0], self._column, self._width)
+            signature, width = self._signature, self._width
+            _prefetch(signature, positions[0], self._column, width)
             entries = [_entry_at(signature, position, mask) for position, mask in zip(positions, masks)]
-            return [signature.terms(entry, self._column, self._width, mask) for entry, mask in zip(entries, masks)]
+            loaded = [signature.loaded(entry, self._column, width, mask) for entry, mask in zip(entries, masks)]
+            return [signature.terms_of(values, width) for values in loaded]
 
         self._take(1, stop, load)
 
@@ -218,7 +252,8 @@ def plan_segments(
 
     def launch(level: int) -> Launch:
         spec = CombineSegments(signature, "owners" if level == 0 else "first_level" if level == 1 else "higher_level")
-        items, item_elements = sizes[level], columns.count * (PART if level else 1)
+        run = RUN if traits.kind == "gpu" and not level else 1
+        items, item_elements = ceil_divide(sizes[level], run), columns.count * (PART if level else run)
         task_items = max(_TASK_ELEMENTS // item_elements, 1)
         blocks = ceil_divide(items * vectors, THREADS) if traits.kind == "gpu" else ceil_divide(items, task_items)
         own = {"items": (items,), "level_bits": (level * PART_BITS,), "task_items": (task_items,)}
