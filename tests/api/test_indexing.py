@@ -467,7 +467,10 @@ def test_values_are_made_once_for_all_their_places(quick_device, monkeypatch, fo
         plan, pairs = lw.plan(lw.quantize, x, format, out=out), [(rows.data, wanted.data), (rows.scales, wanted.scales)]
     else:
         target = guarded(expected * 0)
-        plan, pairs = lw.plan(lw.put, target.array, places, x, masked=True), [(target.array, expected)]
+        plan, pairs = (
+            lw.plan(lw.eltwise, "abs", x, out=lw.at(target.array, places, masked=True)),
+            [(target.array, abs(expected))],
+        )
     plan()
     assert f"150 x {4 * width} in tiles" in str(plan)
     for found, right in pairs:

@@ -72,10 +72,10 @@ def plan_indexed(problem: Problem, traits: Traits) -> Schedule:
 
     if 0 in problem.shape:
         return plan_rows(problem, traits)
-    if traits.kind == "gpu" or not any(view.lookup and view.lookup.may_repeat for view in problem.indexed_outputs):
-        problem = fanned_out(problem)
     if _is_move(problem):
         return Schedule.chain(list(map(plan_move, _in_bits(problem))))
+    if traits.kind == "gpu" or not any(view.lookup and view.lookup.may_repeat for view in problem.indexed_outputs):
+        problem = fanned_out(problem)
     return plan_rows(with_merged_rows(problem), traits)
 
 

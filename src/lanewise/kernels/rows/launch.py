@@ -24,7 +24,7 @@ from lanewise.kernels.rows.accesses import LONGEST_RUN, Accesses
 from lanewise.kernels.rows.invariance import depends_on_order, has_totals_beside_rows
 from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
-from lanewise.kernels.rows.lookups import gathers_by_panels, indices_by_column, pair_of, with_indices
+from lanewise.kernels.rows.lookups import aligned_columns, gathers_by_panels, indices_by_column, pair_of, with_indices
 from lanewise.kernels.rows.spec import (
     Access,
     GivenScale,
@@ -165,7 +165,8 @@ class Candidate:
                 return held._replace(prefetches=False)
         is_only_reduced = self.problem.outputs and not (self.problem.full_outputs or self._given)
         shape = short_rows.choose_shape(demand, self._traits) if is_only_reduced else None
-        return shape or tiling.choose_shape(demand, self._traits)
+        shape = shape or tiling.choose_shape(demand, self._traits)
+        return lookup_tiling.in_one_row(shape, demand) if self._indexed else shape
 
     def _may_step_back(self) -> bool:
         """Whether a CPU's gather or scatter may do some elements twice, which spares it vectors that are cut short."""
@@ -190,6 +191,8 @@ class Candidate:
                 abs(step) > 1 and not paired for step, paired in zip(steps[inputs:], is_paired[inputs:])
             ),
             may_step_back=self._may_step_back(),
+            goes_by_panels=gathers_by_panels(problem, self._matrices, self._traits),
+            aligned=aligned_columns(problem, self._matrices),
             has_pairs=any(is_paired),
             inputs=sum(map(bool, steps[:inputs])),
             widest_bytes=max((view.dtype.bytes for view, step in zip(self._views, steps) if step), default=1),

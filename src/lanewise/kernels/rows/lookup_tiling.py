@@ -11,6 +11,8 @@ from lanewise.kernels.rows import tiling
 from lanewise.kernels.rows.spec import TileShape
 
 _THREADS, _MOST_ACROSS = 256, 64
+_PANEL_ACROSS = 32  # on an H100, 4096 rows gathered eight times each took 1.10, and 1.18 with 64
+_LEAST_ALIGNED, _LONGEST_NARROW, _NARROW_BYTES, _MOST_VECTORS = 4, 512, 32, 4
 _FEW_ELEMENTS = 1 << 14  # for each processor. 512 rows of 4096 took 0.90 with one vector a thread, and 1.03 with two
 _GATHERED_WIDTH = 4  # a random take of f32 took 4.53 with these, and 5.01 with eight
 _LONG_CUT_ROW = 2304  # elements. Shorter ones get threads that are fitted to them
@@ -25,6 +27,8 @@ class Traffic(NamedTuple):
     has_strided_result: bool
     has_pairs: bool
     may_step_back: bool
+    goes_by_panels: bool
+    aligned: int  # columns that make a vector in every array, with none cut by the end of a row
     inputs: int  # that change from column to column
     widest_bytes: int  # of those and the results
 
@@ -41,15 +45,31 @@ def choose_shape(demand: tiling.Demand, traffic: Traffic, traits: Traits) -> Til
     # Rows of 7168 bf16 took 1.02, and 1.32 with 32 bytes a vector, of which each store then fills half its sectors.
     widest = traffic.widest_bytes * (1 + traffic.has_pairs)
     width = demand.width(max(VECTOR_BYTES // widest, 1))
+    # Several inputs keep enough loads in flight. But an interleaved RoPE took 1.15 with one vector, and 1.03 with two.
+    is_busy = traffic.inputs > 1 and not traffic.has_pairs
+    may_narrow = columns <= _LONGEST_NARROW or traffic.has_pairs
     if columns % width and columns * widest < VECTOR_BYTES:  # rows of three f32 took 3.07, not 3.43
         width = 1
+    elif traffic.aligned < width and traffic.aligned * widest >= _LEAST_ALIGNED and may_narrow:
+        vectors = _NARROW_BYTES // (traffic.aligned * widest * (1 + is_busy))
+        return _spread(demand, traffic.aligned, min(max(vectors, 1), _MOST_VECTORS), _MOST_ACROSS, traits)
     elif columns % width and not traffic.has_pairs:
         if columns <= _LONG_CUT_ROW or traits.registers <= 128:
             return tiling.choose_shape(demand, traits)
         return TileShape(min(2 * width, 16), 3, 1, 32, 4)  # rows of 7169 took 1.07, and 1.21 with two vectors
-    # Several inputs keep enough loads in flight. But an interleaved RoPE took 1.15 with one vector, and 1.03 with two.
-    is_busy = traffic.inputs > 1 and not traffic.has_pairs
-    return _spread(demand, width, 1 if is_few or is_busy else 2, _MOST_ACROSS, traits)
+    across = _PANEL_ACROSS if traffic.goes_by_panels else _MOST_ACROSS
+    return _spread(demand, width, 1 if is_few or is_busy else 2, across, traits)
+
+
+def in_one_row(shape: TileShape, demand: tiling.Demand) -> TileShape:
+    """For short groups along long rows, a thread's cells side by side, where one look-up serves them all.
+
+    On an H100, 4096 rows gathered eight times each to FP8 then took 1.25, not 1.37.
+    """
+    columns, wider = demand.extents[1], shape._replace(vectors=shape.rows, rows=1)
+    has_short_groups = len(demand.short_spans) == len(demand.spans) > 0 and not demand.is_for_columns
+    is_filled = -columns % wider.extents[1] <= columns // 8
+    return wider if has_short_groups and shape.vectors == 1 and is_filled else shape
 
 
 def _spread(demand: tiling.Demand, width: int, vectors: int, most_across: int, traits: Traits) -> TileShape:

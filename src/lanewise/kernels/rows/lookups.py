@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import gcd
 
 from lanewise.core.space import Mode
 from lanewise.core.traits import Traits
-from lanewise.core.view import COORDINATE, View
+from lanewise.core.view import ALIGNMENT, COORDINATE, View
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem
 
 
@@ -53,6 +54,20 @@ def gathers_by_panels(problem: Subproblem, matrices: Matrices, traits: Traits) -
         and view.dtype.byte_count(view.lookup.extent * columns.extent) > traits.cache_bytes // 4
         for column, view in enumerate(problem.inputs)
     )
+
+
+def aligned_columns(problem: Subproblem, matrices: Matrices) -> int:
+    """The most columns, up to 16, that divide a row and are aligned in each array that runs along it."""
+    views, (rows, columns, *batch) = [*problem.inputs, *(output.view for output in problem.outputs)], matrices.modes
+    count = gcd(columns.extent, ALIGNMENT)
+    for column, view in enumerate(views):
+        pair = pair_of(problem, column, columns)
+        if view.slot != COORDINATE and (columns.strides[column] == 1 or (pair and pair[0] == column)):
+            strides = [mode.strides[column] for mode in (rows, *batch) if mode.extent > 1]
+            strides += [stride for _, stride in view.lookup.digits] if view.lookup else []
+            start = gcd(2 * ALIGNMENT, view.misalignment // view.dtype.bytes + view.offset, *strides)
+            count = gcd(count, max(start // columns.strides[column], 1))
+    return count
 
 
 def with_indices(problem: Subproblem) -> Subproblem:

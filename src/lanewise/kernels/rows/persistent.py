@@ -14,6 +14,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.kernels.rows import persistent_tiling
 from lanewise.kernels.rows.launch import Candidate, Grid
+from lanewise.kernels.rows.lookups import aligned_columns
 from lanewise.kernels.rows.persistent_kernel import WIDEST_CPU_PANEL, PersistentKernel
 from lanewise.kernels.rows.spec import Access, Reduction, RowsSpec, TileShape
 from lanewise.kernels.rows.statistics import Statistic
@@ -43,7 +44,9 @@ class PersistentCandidate(Candidate):
     def _choose_shape(self, demand: Demand) -> TileShape:
         problem, running = self.problem, filter(self._is_running, self._statistics)
         has_columns = any(self._matrices.spans(each)[1] == 1 for each in running)
-        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns)
+        aligned_bytes = aligned_columns(problem, self._matrices) * demand.widest_bytes
+        gathers = bool(self._indexed) and aligned_bytes >= ir.VECTOR_BYTES
+        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns, gathers)
         shape = persistent_tiling.choose_shape(demand, work, self._traits)
         self.shares = persistent_tiling.share(demand, work, shape, self._traits)
         self._loops_across = persistent_tiling.loops_across(demand, work, self._traits)

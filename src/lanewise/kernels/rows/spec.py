@@ -75,7 +75,7 @@ class Access(NamedTuple):
     is_late: bool = False  # it is read when it is first used, rather than at the start
     step: int | None = None  # from column to column: a coordinate's, if it is 0 or 1, or an indexed view's own, if 0
     pair: tuple[int, int] | None = None  # the views whose elements alternate, in their order
-    is_streamed: bool = False  # a CPU writes it past its caches
+    is_streamed: bool = False  # it is written past the caches
 
 
 class GroupedAxis(NamedTuple):

@@ -202,13 +202,19 @@ def as_matrices(problem: Subproblem, reduced: Sequence[int], strides: Sequence[S
     # A value for each matrix has no run worth following. With rows across 8 matrices, NVFP4 took 1.5 times as long.
     indices = [view.lookup.indices for view in views if view.lookup]
     running = [at for at, view in enumerate(views) if view in indices or any(strides_of(view)[-2:])]
+    # Nor has a short one of reduced results, which would leave most of a tile idle.
+    reduced_results = [at for at, output in enumerate(problem.outputs, len(problem.inputs)) if output.axes]
+
+    def has_run(mode: Mode) -> bool:
+        return any(mode.strides[at] == 1 and (at not in reduced_results or mode.extent >= 128) for at in running)
+
     chosen: list[tuple[Mode, int | None]] = [(modes[axis], axis) for axis in reduced]
     while len(chosen) < 2:
         # The leader's own run comes first, then one that another array has, and then the longest.
         fastest = min([mode for mode, _ in chosen] + free, key=pace, default=None)
         mode = max(
             free,
-            key=lambda mode: (mode is fastest, any(mode.strides[at] == 1 for at in running), mode.extent),
+            key=lambda mode: (mode is fastest, has_run(mode), mode.extent),
             default=Mode(1, (0,) * len(strides)),
         )
         free = [other for other in free if other is not mode]
