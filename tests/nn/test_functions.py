@@ -126,6 +126,16 @@ def test_rope_in_place_touches_only_its_slice(place):
     assert torch.equal(packed[..., :128], before[..., :128])
 
 
+def test_a_partial_rope_stores_the_rest_and_refuses_an_overlap(place):
+    packed, table, positions = torch.randn(4, 8, 192), torch.randn(6, 64), torch.tensor([5, 0, 1, 1])
+    x, before = packed[..., :128], packed.clone()
+    out = lw.nn.rope(x, table, positions, out=torch.full_like(x, np.nan))
+    torch.testing.assert_close(out, rotated(x, table, positions, False))
+    with pytest.raises(lw.OverlapError):
+        lw.nn.rope(x, table, positions, out=packed[..., 64:])
+    assert torch.equal(packed, before)
+
+
 @pytest.mark.parametrize("value_width", [16, 8])
 def test_append_kv_skips_negative_slots_and_divides(place, value_width):
     key, value, scale = torch.randn(4, 2, 16) * 300, torch.randn(4, 2, value_width), torch.tensor([0.5, 2])

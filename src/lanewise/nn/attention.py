@@ -65,6 +65,8 @@ def rope(x: Any, cos_sin: Any, positions: Any, *, interleaved: bool = False, out
     ):
         rotated = rotate(x, *angles(cos_sin, positions), width, interleaved, None, is_wrapped=True)
         return rotated if out is None else lw.reorder(rotated, out=out)
+    if out is not None and out is not x and width < shape[-1] and not (torch and torch.compiler.is_compiling()):
+        lw.plan(lw.reorder, x, out=out)  # refuses an overlap, of which each of the two launches would see only a part
     if torch and out is None and torch.is_grad_enabled() and getattr(x, "requires_grad", False):
         from lanewise.nn.rotation import Rotation
 
