@@ -44,6 +44,7 @@ PARAMETERS = {
     "sort_and_group": "keys * shift num_groups indices",
     **dict.fromkeys(("median", "nanmedian"), "x axis * keepdims dtype out"),
     **dict.fromkeys(("quantile", "nanquantile"), "x q axis * method keepdims dtype out"),
+    "place_in_groups": "keys num_groups * align",
     "searchsorted": "sorted_values values side * index_dtype out",
     "lexsort": "keys axis * index_dtype out",
     "compress": "condition x axis * out",

@@ -16,7 +16,7 @@ from lanewise.api.rearranging import flip, pad, rearrange, repeat, roll
 from lanewise.api.reductions import argmax, argmin, cumsum, max, mean, min, sum
 from lanewise.api.runtime import devices, empty, forbid_compiles, plan, set_num_threads, warmup
 from lanewise.api.saving import load, save
-from lanewise.api.sorting import argsort, sort, sort_and_group, sort_pairs, sort_with_indices, topk
+from lanewise.api.sorting import argsort, place_in_groups, sort, sort_and_group, sort_pairs, sort_with_indices, topk
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.errors import (
     ArgumentError,
@@ -90,6 +90,7 @@ __all__ = [
     "nn",
     "pad",
     "permute",
+    "place_in_groups",
     "plan",
     "post",
     "put",

@@ -134,3 +134,17 @@ def check_topk(keys, k, axis=-1, largest=True, lengths=None):
     values, indices = guarded_call(lw.topk, keys, k, axis, largest=largest, lengths=lengths, like=expected)
     assert_same_bits(indices, expected[1])
     assert_same_bits(values, expected[0])
+
+
+def placed_in_groups(keys, groups, align):
+    """What `lw.place_in_groups` gives."""
+    flat = keys.ravel()
+    entries = np.flatnonzero((flat >= 0) & (flat < groups))
+    entries = entries[np.argsort(flat[entries], kind="stable")]
+    ordered = flat[entries].astype(np.int64)
+    offsets = np.cumsum([0, *(-(-np.bincount(ordered, minlength=groups) // align) * align)], dtype=np.int32)
+    places = np.full(flat.size, -1, np.int32)
+    places[entries] = offsets[ordered] + np.arange(len(entries)) - np.searchsorted(ordered, ordered)
+    sources = np.full((flat.size + min(groups, flat.size) * (align - 1)) // align * align, -1, np.int32)
+    sources[places[entries]] = np.unravel_index(entries, keys.shape)[0]
+    return sources, offsets, places.reshape(keys.shape)

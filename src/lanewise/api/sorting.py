@@ -150,3 +150,18 @@ def sort_and_group(keys: Any, *, shift: int = 0, num_groups: int | None = None, 
     """
     count = None if num_groups is None else integer(num_groups, "num_groups")
     return sorting.sort_and_group(integer(shift, "shift"), count, flag(indices, "indices"), keys)
+
+
+@operation
+def place_in_groups(keys: Any, num_groups: int, *, align: int = 1) -> Call:
+    """`(sources, offsets, places)`, all int32: a counting sort of small integers, with room for padding.
+
+    The keys that equal g take places in row-major order from `offsets[g]` on, which is a multiple of `align`.
+
+    Args:
+        keys: Integers, with at least one axis. `places` has their shape, and -1 where a key names no group.
+        num_groups: Up to 2^16. There is one more offset, which is where the last group's padding ends.
+        align: `sources` is long enough for any padding. It has for each place the index of its key along the first
+            axis, or -1, and so suits `lw.take(x, sources, masked=True)`.
+    """
+    return sorting.place_in_groups(integer(num_groups, "num_groups"), integer(align, "align"), keys)

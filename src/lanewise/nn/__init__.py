@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from lanewise.api.sampling import sample
 from lanewise.nn.activations import gated
 from lanewise.nn.attention import append_kv, rope
-from lanewise.nn.experts import combine, dispatch, route
+from lanewise.nn.experts import combine, dispatch
 from lanewise.nn.losses import cross_entropy
 from lanewise.nn.norms import layer_norm, log_softmax, rms_norm, softmax
+from lanewise.nn.routing import route
 
 if TYPE_CHECKING:
     from lanewise.nn.optimizer import AdamW, clip_grad_norm_

@@ -14,6 +14,7 @@ from lanewise.core.view import View
 from lanewise.ops.job import Job, Operand, array, array_with_times, is_quantized, several, states
 from lanewise.problem import Problem, Runs, Selected
 from lanewise.problem.maps import passing
+from lanewise.problem.ordering import Placed
 
 
 class ValuesAndIndices(NamedTuple):
@@ -27,6 +28,9 @@ class ValuesAndIndices(NamedTuple):
 
 
 restores("values and indices")(ValuesAndIndices)
+
+MAX_PLACED_GROUPS = 1 << 16  # a GPU reads the keys again for every few hundred
+MAX_PLACES = 1 << 30
 
 
 @states
@@ -135,6 +139,25 @@ def sort_and_group(job: Job, shift: int, num_groups: int | None, has_indices: bo
 
     job.assemble = assemble
     return _problem(job, [keys], Selected(0, False, values, indices, runs=Runs(shift, offsets, run_count)))
+
+
+@states
+def place_in_groups(job: Job, num_groups: int, align: int, keys: Operand) -> Problem:
+    keys = as_keys(keys, "keys")
+    if not keys.dtype.is_integer:
+        raise DTypeError(f"keys must be integers to be grouped, not {keys.dtype.long_name}")
+    if not keys.shape:
+        raise ShapeError("keys must have an axis to be grouped, not shape ()")
+    if num_groups < 1 or align < 1:
+        raise ArgumentError(f"num_groups is {num_groups} and align {align}; both must be at least 1")
+    if num_groups > MAX_PLACED_GROUPS:
+        raise LimitError(f"num_groups is {num_groups}; the limit is 2^16, beyond which sort_and_group serves")
+    length = (keys.size + min(num_groups, keys.size) * (align - 1)) // align * align
+    if max(length, align) > MAX_PLACES:
+        raise LimitError(f"{keys.size} keys aligned to {align} may need more than 2^30 places; give fewer at a time")
+    results = [job.result(None, shape, S32) for shape in ((length,), (num_groups + 1,), keys.shape)]
+    job.assemble = tuple
+    return Problem(keys.shape, passing(1), (keys,), (Placed(results[0], results[1], results[2], align),), job.typing)
 
 
 def _written_part(offsets: Any, count: Any) -> Any:

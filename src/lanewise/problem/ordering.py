@@ -156,7 +156,16 @@ class Tally(NamedTuple):
     view: View
 
 
-Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Survey | Tally
+class Placed(NamedTuple):
+    """The only input's elements are keys, each of which gets a place in its group. Groups start on multiples."""
+
+    sources: View  # for each place, the index of its key along the first axis
+    offsets: View
+    places: View
+    align: int
+
+
+Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Survey | Tally | Placed
 
 
 def views_of_ordered(output: Ordered) -> list[View]:
@@ -165,4 +174,6 @@ def views_of_ordered(output: Ordered) -> list[View]:
         return [output.marks.table, output.count]
     if isinstance(output, Kept):
         return [view for view in (*output.results, output.positions, output.distances, output.inverse) if view]
+    if isinstance(output, Placed):
+        return [output.sources, output.offsets, output.places]
     return [output.view]

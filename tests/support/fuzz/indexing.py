@@ -7,7 +7,7 @@ import numpy as np
 import lanewise as lw
 from support.fuzz.maps import MOVABLE, assert_converted, broadcasting, values_of
 from support.layouts import NUMPY_TYPES, PACKED
-from support.sorting import assert_same_bits
+from support.sorting import assert_same_bits, placed_in_groups
 
 INDEX_TYPES = ("s64", "s64", "s32", "s32", "s16", "s8", "u8", "u16", "u32", "u64")
 MOVED = tuple(dtype for dtype in MOVABLE if dtype not in PACKED)
@@ -151,4 +151,13 @@ def foreach(trial):
             assert trial.read(sums[place]).item() == (x * y).sum()
 
 
-OPERATIONS = [take, take_along_axis, put, combining_put, indexed_operand, indexed_result, foreach]
+def place_in_groups(trial):
+    groups, align, native = trial.between(1, 1500), trial.pick((1, 1, 2, 7, 64)), NUMPY_TYPES[trial.pick(INDEX_TYPES)]
+    named = trial.random.integers(-2, groups + 2, trial.between(1, 4 * groups))
+    keys = trial.random.choice(named, trial.shape(1)).astype(native)
+    found = trial.call(lw.place_in_groups, trial.input(keys), groups, align=align)
+    for ours, right in zip(found, placed_in_groups(keys, groups, align), strict=True):
+        assert_same_bits(ours, right)
+
+
+OPERATIONS = [place_in_groups, take, take_along_axis, put, combining_put, indexed_operand, indexed_result, foreach]

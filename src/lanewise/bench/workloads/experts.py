@@ -12,7 +12,7 @@ import torch
 import lanewise as lw
 from lanewise.bench import peers, tensors
 from lanewise.bench.peers import Peer
-from lanewise.bench.workload import Call, Case, Input, Sizes, with_cpu_twin
+from lanewise.bench.workload import Call, Case, Input, Sizes, Target, with_cpu_twin
 from lanewise.bench.workloads.indexed import PEERS, is_near, to_fp8_groups, weighted_rows
 
 _CHOSEN, _GROUPS, _TOP_GROUPS = 8, 8, 4
@@ -41,14 +41,19 @@ def _route(peer: Peer, is_grouped: bool, logits: Any, bias: Any) -> tuple[Any, A
     return weights / weights.sum(-1)[:, None], experts
 
 
-def _dispatch(peer: Peer, x: Any, experts: Any, count: int) -> Any:
-    """It quantises first, which spares a peer seven eighths of that work."""
+def _places(peer: Peer, experts: Any, count: int) -> tuple[Any, Any, Any]:
     ordered, choices = peer.sort_with_indices(experts.reshape(-1))
     offsets = peer.xp.searchsorted(ordered, peer.xp.arange(count + 1, device=experts.device))
+    return choices, offsets, peer.argsort(choices).reshape(experts.shape)
+
+
+def _dispatch(peer: Peer, x: Any, experts: Any, count: int) -> Any:
+    """It quantises first, which spares a peer seven eighths of that work."""
+    choices, offsets, places = _places(peer, experts, count)
     data, scales = to_fp8_groups(peer, x)
     tokens = choices // _CHOSEN
     rows = data.view(peer.xp.uint8)[tokens].view(data.dtype), scales[tokens]
-    return rows, offsets, peer.argsort(choices).reshape(experts.shape)
+    return rows, offsets, places
 
 
 def _layer(is_grouped: bool, n: Sizes) -> Case:
@@ -88,7 +93,19 @@ def _layer(is_grouped: bool, n: Sizes) -> Case:
     )
 
 
+def _placing(n: Sizes) -> Case:
+    shape, count = (n.batch(4096), _CHOSEN), n(256)
+
+    def formula(peer: Peer, experts: Any) -> Any:
+        choices, offsets, places = _places(peer, experts, count)
+        return [peer.cast(each, "int32") for each in (choices // _CHOSEN, offsets, places)]
+
+    experts = Input(shape, "int32", lambda x: x.random_(count))
+    return Case([experts], lambda x: Call(lw.place_in_groups, x, count), formula, PEERS, takes_out=False, graph=True)
+
+
 WORKLOADS = [
     *with_cpu_twin("M9a", "route by softmax, dispatch to FP8, combine", partial(_layer, False), 1.3, 1.1),
     *with_cpu_twin("M9b", "route by groups, dispatch to FP8, combine", partial(_layer, True), 1.3, 1.1),
+    *with_cpu_twin("M9p", "the places of those tokens alone", _placing, Target(faster=2), Target(faster=5)),
 ]

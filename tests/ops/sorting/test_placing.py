@@ -1,0 +1,43 @@
+"""place_in_groups, against a stable sort by NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support.sorting import placed_in_groups
+
+import lanewise as lw
+
+DEVICES = ["cpu", "interpreter", "interpreter:portable", pytest.param("opencl", marks=pytest.mark.slow)]
+
+
+def check(keys, groups, align):
+    found = lw.place_in_groups(keys, groups, align=align)
+    for ours, right in zip(found, placed_in_groups(keys, groups, align), strict=True):
+        assert_array_equal(ours, right, strict=True)
+
+
+@pytest.mark.parametrize("name", [*DEVICES, pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("shape", "groups", "align"),
+    [((0, 3), 4, 2), ((1,), 1, 1), ((128, 8), 255, 1), ((205, 5), 255, 16), ((700, 3), 512, 3), ((34000,), 7, 128)],
+)
+def test_one_span_and_several_with_one_window_and_several(name, shape, groups, align):
+    with lw.use(name):
+        check(np.random.default_rng(groups).integers(-1, groups + 1, shape), groups, align)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint64"])
+def test_keys_of_any_type_and_strides(dtype):
+    keys = np.random.default_rng(0).integers(-128, 128, (9, 40)).astype(dtype).T[::-1]
+    check(keys, 200, 4)
+
+
+def test_the_high_bits_of_a_key_count():
+    assert lw.place_in_groups(np.array([1 << 32, 0, -(1 << 32)]), 2)[2].tolist() == [-1, 0, -1]
+
+
+def test_the_limits():
+    check(np.array([65535, 65536]), 1 << 16, 1)
+    for groups, align in ((1 << 16) + 1, 1), (4, 1 << 29):
+        with pytest.raises(lw.LimitError):
+            lw.place_in_groups(np.arange(4), groups, align=align)
