@@ -67,6 +67,8 @@ def _fill(tile: BlockTile, stage: Staged) -> None:
 
         start = at(stage.view) + lowest + tile.folds(stage.view, at) & -per_vector
         shared = at(stage.column) + lowest * units & -per_vector * units
+        if stage.is_skewed:
+            shared += (line // first.width * tile.table.get(f"skew{stage.view}", U32)).to(spec.index_type)
         is_wanted = ir.all_of(at(column) < tile.limit(column) for column in limited)
         first_step, stride = (count.to(spec.index_type) * per_vector for count in (place, grid.per_row))
         with ir.when(is_wanted), ir.count(first_step, length, stride) as step:

@@ -91,6 +91,7 @@ class _Planner:
             self.limits[bound.coordinate] = bound.limit
         self.arguments: dict[str, Sequence[Entry]] = {}
         self.walks: list[tuple[str, Sequence[int], Sequence[int]]] = []  # a name, the modes, and all extents
+        self.skews: dict[int, int] = {}  # by the column of offsets in shared memory
         self.shared_bytes = 0
 
     def launch(self) -> Launch:
@@ -169,9 +170,13 @@ class _Planner:
         self.arguments[f"line{view}"] = (layout.lowest, vectors * vector_elements(bits))
         self.arguments[f"swizzle{view}"] = (shift,)
         column = self._add_column(layout.strides, base)
-        # Only kernels with edges are short enough of instructions to be worth a variant without the swizzle.
-        is_swizzled = shift != NO_SWIZZLE or not self.tiling.run.edge_elements
-        return Staged(view, column, max(len(layout.line_modes), 1), is_swizzled)
+        if layout.skew is not None:
+            self.arguments[f"skew{view}"], self.skews[column] = (layout.skew,), layout.skew
+            return Staged(view, column, 1, is_swizzled=False, is_skewed=True)
+        # Only kernels with edges or narrow elements are short enough of instructions to be worth another variant.
+        run, load = self.tiling.run, self.space.size // self.traits.processors
+        is_short = run.edge_elements or (run.width >= tuning.UNSWIZZLED_WIDTH and load >= tuning.UNSWIZZLED_ELEMENTS)
+        return Staged(view, column, max(len(layout.line_modes), 1), shift != NO_SWIZZLE or not is_short, False)
 
     def _add_phase(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Phase:
         tile, last = self.tile, run.modes[-1]
@@ -217,7 +222,8 @@ class _Planner:
         extents = [self.tile[index] for index in run.modes]
         for column in (*columns, *range(len(self.views), len(self.space.bases))):
             strides = [self.strides[index][column] for index in run.modes]
-            self.arguments[f"period{number}_{column}"] = period_entries(extents, strides, run.width)
+            step, *offsets = period_entries(extents, strides, run.width)
+            self.arguments[f"period{number}_{column}"] = (step + self.skews.get(column, 0), *offsets)
         return [
             access._replace(repeat=repeat_of(self.space, run, access.view)) if access in scattered else access
             for access in reads

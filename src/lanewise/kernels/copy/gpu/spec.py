@@ -23,6 +23,7 @@ class Staged(NamedTuple):
     column: int  # of offsets into it: in bytes, or in elements if those have 4 bits
     line_modes: int
     is_swizzled: bool
+    is_skewed: bool
 
 
 class Access(NamedTuple):

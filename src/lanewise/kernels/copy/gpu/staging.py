@@ -3,6 +3,10 @@
 Each line keeps its global address modulo 16 bytes. Lines of 5 f32, from rows that are 9 apart:
 
     | a a a a | a . . . | . b b b | b b . . | . . c c | c c c . |
+
+In a plain transposition, a thread takes one element from each of some neighbouring lines. A *skew* of one vector after
+every such set keeps neighbouring threads in different banks. Unlike the swizzle, it costs an element no instruction:
+on an H200, bytes transpose in 1.08 x a copy with it, and 1.50 with the swizzle.
 """
 
 from __future__ import annotations
@@ -15,8 +19,9 @@ from lanewise.blocks.vectors import vector_elements
 from lanewise.core.integers import ceil_divide, round_up
 from lanewise.core.space import Space
 from lanewise.core.symbols import gcd
+from lanewise.ir import VECTOR_BYTES
 from lanewise.kernels.copy.gpu.access import shared_units
-from lanewise.kernels.copy.gpu.shape import own_order
+from lanewise.kernels.copy.gpu.shape import VECTOR_BITS, own_order
 
 
 class SharedLayout(NamedTuple):
@@ -25,6 +30,7 @@ class SharedLayout(NamedTuple):
     lowest: int  # from a line's first element to its lowest, in elements: 0 or negative
     vectors_per_line: int
     size: int  # in bytes
+    skew: int | None = None  # in bytes. None if the layout is left to the swizzle
 
 
 def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: int, bits: int) -> SharedLayout:
@@ -59,3 +65,11 @@ def lay_out(space: Space, tile: Sequence[int], touched: Sequence[int], column: i
     size = round_up((pitch + per_vector) * bits // 8, BANK_BYTES)
     units = shared_units(bits)
     return SharedLayout([stride * units for stride in strides], line_modes, lowest, vectors, size)
+
+
+def with_skew(layout: SharedLayout, lines: int, width: int, bits: int) -> SharedLayout:
+    """For an input of which each aligned vector of the output takes `width` lines along mode 0."""
+    if layout.line_modes != [0] or bits < 8 or width * bits < VECTOR_BITS:
+        return layout
+    skew = VECTOR_BYTES * (1 - width * layout.strides[0] // VECTOR_BYTES % 2)
+    return layout._replace(size=round_up(layout.size + lines // width * skew, BANK_BYTES), skew=skew)

@@ -17,7 +17,7 @@ from lanewise.ir.division import SMALL
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, with_overhang
 from lanewise.kernels.copy.gpu.shape import choose_extents, choose_route, fetched_bits, few_channels, flatten, own_order
-from lanewise.kernels.copy.gpu.staging import SharedLayout, lay_out
+from lanewise.kernels.copy.gpu.staging import SharedLayout, lay_out, with_skew
 from lanewise.problem.maps import Map
 
 # Each staged view has a step for every column among the launch arguments, and each staged or gathered one has a load
@@ -144,6 +144,8 @@ class _Tiler:
                 run.rows.sort(key=lambda index: abs(space.modes[index].strides[staged[0]]))
             touched = with_overhang(space, tile, run)
             layouts = {column: lay_out(space, tile, touched, column, bits[column]) for column in staged}
+            if len(run.modes) == 1 and run.is_periodic(tile) and not self._is_box(staged):
+                layouts = {at: with_skew(each, tile[0], width, bits[at]) for at, each in layouts.items()}
             is_small = max(run.length + 2 * run.alignment, prod(touched) // min(width, run.length)) <= SMALL
             shared_bytes = sum([layout.size for layout in layouts.values()])
             if is_small and shared_bytes <= min(self._traits.shared_bytes, tuning.MOST_SHARED_BYTES):
