@@ -114,7 +114,7 @@ def test_a_cpu_twin_has_a_sixteenth_of_the_rows():
 
 def test_ids_choose_a_letter_or_one_workload():
     assert [job.id for job in listed("cpu", ["H1", "H10"])] == ["H1", "H10"]
-    assert [job.id for job in listed("gpu", ["R"])] == [f"R{number}" for number in range(1, 10)]
+    assert [job.id for job in listed("gpu", ["R"])] == [f"R{number}" for number in range(1, 11)]
 
 
 def test_a_seed_fixes_the_problems():

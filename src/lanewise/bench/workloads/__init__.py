@@ -13,7 +13,7 @@ ON_REQUEST = ("D", "L", "X")  # the sorts again, on skewed keys and at each leng
 
 
 def is_chosen(id: str, only: Sequence[str]) -> bool:
-    """The name R chooses R1 to R9, and H1 itself but not H10. No names choose all but those on request."""
+    """The name R chooses R1 to R10, and H1 itself but not H10. No names choose all but those on request."""
     if not only:
         return not id.startswith(ON_REQUEST)
     return any(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import lanewise as lw
@@ -81,8 +82,8 @@ def _seam(n: Sizes) -> Case:
     return cases.blocked_concatenation(images, channels, pixels, dtype, 16)
 
 
-def _planes(n: Sizes) -> Case:
-    return cases.stacking((n(64), n(1024), n(1024)), n(3), 3, n.dtype("uint8"))
+def _planes(count: int, n: Sizes) -> Case:
+    return cases.stacking((n(64), n(1024), n(1024)), n(count), 3, n.dtype("uint8"))
 
 
 def _sum(n: Sizes) -> Case:
@@ -185,12 +186,14 @@ WORKLOADS = [
     _gpu("R7", "axes 0 2 1 3", _permutation((8, 4096, 32, 128), (0, 2, 1, 3), "bfloat16")),
     _gpu("R8", "axes 5 2 0 4 1 3", _permutation((15, 15, 32, 15, 15, 32), (5, 2, 0, 4, 1, 3), "float32")),
     _gpu("R9", "to scaled, transposed FP8", _transposed_fp8),
+    _gpu("R10", "NCHW to NHWC, odd images", _permutation((256, 64, 57, 57), (0, 2, 3, 1), "float16")),
     _gpu("C1", "append on axis 1", _append),
     _gpu("C2", "concat channels", _channels(256, "float16"), MISALIGNED_COPIES),
     _gpu("C3", "concat many", _many_inputs, MISALIGNED_COPIES),
     _gpu("C4", "concat with a broadcast", _broadcast_piece),
     _gpu("C5", "concat nChw16c, seam in a block", _seam, MISALIGNED_COPIES),
-    _gpu("C6", "stack on a new last axis", _planes, MISALIGNED_COPIES),
+    _gpu("C6", "stack on a new last axis", partial(_planes, 3), MISALIGNED_COPIES),
+    _gpu("C7", "stack four planes", partial(_planes, 4)),
     _gpu("B1", "add", _sum),
     _gpu("B2", "relu(x + bias)", _bias),
     _gpu("B3", "a + b.T", _transposed_sum(8192)),
@@ -210,6 +213,7 @@ WORKLOADS = [
     _cpu(
         "H7", "concat channels", _channels(32, "float32"), Target(faster=1.3), 1.1, onednn.rival(onednn.concat_channels)
     ),
+    _cpu("H16", "concat 16-bit channels in the cache", _channels(8, "float16"), Target(1.7), 1.2),
     _cpu("H8", "a + b.T", _transposed_sum(4096), Target(faster=4), 1.2, onednn.rival(onednn.add_transposed)),
     _cpu(
         "H9", "gelu_erf", _activation("gelu", (1 << 24,), "float32"), Target(faster=1), 1.2, onednn.rival(onednn.gelu)

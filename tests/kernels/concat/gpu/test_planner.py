@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.schedules import Guarded, placed, run_schedule, view_of
 from support.views import check_random_concat, pick
 
+import lanewise as lw
 from lanewise.formula.typed import move
 from lanewise.kernels.concat.planner import plan_concat
 from lanewise.problem.maps import Map
@@ -81,3 +82,16 @@ def test_wide_strides_give_the_same_results(monkeypatch):
     monkeypatch.setattr("lanewise.kernels.concat.gpu.direct_plan.NARROW_SPAN", 0)
     for seed in range(15):
         check_random_concat(ONE_PROCESSOR, seed, 20_000)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(4, "u1"), (2, "u1"), (4, "f2"), (2, "f4")])
+@pytest.mark.parametrize("misalignment", [0, 4])
+def test_planes_that_make_a_word_are_packed(count, dtype, misalignment):
+    planes = list(np.random.default_rng(0).integers(0, 256, (count, 37, 101)).astype(dtype))
+    planes[1] = np.broadcast_to(planes[1][:, :1], planes[1].shape)
+    out = Guarded((37, 101, count), dtype, misalignment)
+    with lw.use("interpreter"):
+        plan = lw.plan(lw.stack, planes, -1, out=out.array)
+    plan()
+    assert ("pieces" in str(plan)) == bool(misalignment % (count * out.array.itemsize))
+    np.testing.assert_array_equal(out.checked(), np.stack(planes, -1))
