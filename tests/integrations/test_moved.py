@@ -62,6 +62,18 @@ def test_one_compiled_graph_serves_every_shape():
     assert counter.frame_count == 1
 
 
+def test_a_program_is_exported_for_a_batch_without_a_bound():
+    torch = pytest.importorskip("torch")
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return lw.rearrange(lw.pad(x, {1: (0, 2)}, constant_values=1.5), "b (h p) -> b p h", p=2)
+
+    program = torch.export.export(Model(), (torch.ones(3, 4),), dynamic_shapes={"x": {0: torch.export.Dim("b")}})
+    with lw.use("interpreter"):
+        assert program.module()(torch.zeros(5, 4)).tolist() == [[[0, 0, 1.5]] * 2] * 5
+
+
 @pytest.mark.parametrize("name", ["flip", "roll", "list", "repeat", "constant"])
 def test_jax_traces_it(name):
     jax = pytest.importorskip("jax")

@@ -89,5 +89,7 @@ def check_shape(shape: Sequence[int]) -> None:
         raise LimitError(f"an array has rank {len(shape)}; the limit is {MAX_RANK}")
     if any(extent < 0 for extent in shape):  # `min` would tie a traced call to the order of its extents
         raise ShapeError(f"shape {tuple(shape)} has a negative extent")
-    if prod([extent or 1 for extent in shape]) > MAX_ELEMENTS:
+    size = prod([extent or 1 for extent in shape])
+    # torch.export fails on a bound for an extent that was declared without one. The call itself is checked again.
+    if type(size).__name__ != "SymInt" and size > MAX_ELEMENTS:
         raise LimitError(f"shape {tuple(shape)} has more than the limit of 2^48 elements")
