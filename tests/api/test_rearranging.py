@@ -27,7 +27,7 @@ PATTERNS = [
 
 
 def assert_equal(found, expected):
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype) and found.flags.c_contiguous
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     assert found.tobytes() == expected.tobytes()
 
 
@@ -85,7 +85,14 @@ class TestAgainstTheirNamesakes:
     def test_patterns(self, name, pattern, sizes):
         for x in (X, X[::-1, :, ::2], list(X), X.astype("m8[ms]")):
             expected = getattr(einops, name)(x, pattern, **sizes)
-            assert_equal(getattr(lw, name)(x, pattern, **sizes), expected)
+            assert_equal(found := getattr(lw, name)(x, pattern, **sizes), expected)
+            assert found.flags.c_contiguous
+
+    def test_channels_last_stay_last(self):
+        x = X.transpose(2, 0, 1)
+        for name, arguments in (("flip", (1,)), ("roll", (2, 2)), ("pad", ([(0, 0), (1, 0), (2, 1)], "edge"))):
+            assert_equal(found := getattr(lw, name)(x, *arguments), getattr(np, name)(x, *arguments))
+            assert found.transpose(1, 2, 0).flags.c_contiguous
 
     def test_a_pattern_may_have_more_axes_than_an_array(self):
         names, x = [f"q{bit}" for bit in range(14)], np.arange(1 << 14, dtype=np.int16)
@@ -131,7 +138,7 @@ def test_dense_images_take_one_launch(mode, shape, dtype, device):
         lambda x: lw.plan(lw.rearrange, x[:, ::-2], "a (x y) c -> (y a) (c x)", x=3, dtype="f16"),
         lambda x: lw.plan(lw.rearrange, x.T, "a b c -> (a b c)"),
         lambda x: lw.plan(lw.repeat, list(x), "a b c -> (b 2) (a c)"),
-        lambda x: lw.plan(lw.roll, x.T, (1, 2), (0, 1)),
+        lambda x: lw.plan(lw.roll, x.T, (1, 2), (0, 1), out=x.T.copy()),
         lambda x: lw.plan(lw.pad, x.T, 9, "reflect"),
     ],
 )
@@ -154,7 +161,7 @@ def test_a_strided_array_takes_no_temporary(call, interpreter):
         (lambda out: lw.rearrange([X, X[0]], "a ... -> ... a", out=out), "array 1 of the list"),
         (lambda out: lw.repeat(X, "a b c -> a b c r", out=out), "Specify sizes"),
         (lambda out: lw.repeat(X, "a b c -> a b c r", r=-1, out=out), "negative"),
-        (lambda out: lw.repeat(X, "a b c -> a b c r", r=1 << 60, out=out), "limit"),
+        (lambda out: lw.repeat(X, "a b c -> a b c r", r=1 << 60), "limit"),
         (lambda out: lw.flip(X, 3, out=out), "out of range"),
         (lambda out: lw.flip(X, (0, -3), out=out), "twice"),
         (lambda out: lw.flip(out, 0, out=out), "overlap"),

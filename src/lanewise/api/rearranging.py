@@ -40,7 +40,7 @@ def repeat(tensor: Any, pattern: str, *, dtype: Any = None, out: Any = None, **s
 
 @operation
 def flip(x: Any, axis: int | Sequence[int] | None = None, *, dtype: Any = None, out: Any = None) -> Call:
-    """A row-major copy of `x` with these axes reversed. None reverses all."""
+    """A copy of `x` with these axes reversed; None reverses all. Its axes lie in memory in the order that `x`'s do."""
     return rearranging.flip(None if axis is None else integers(axis, "axis"), dtype, x, out)
 
 
@@ -50,7 +50,7 @@ def roll(
 ) -> Call:
     """`np.roll`: elements move `shift` places along each axis, and those that leave its end come back at its start.
 
-    With no axis, they move in row-major order. The result is row-major.
+    With no axis, they move in row-major order, and so lies the result. Otherwise it lies as that of `flip` does.
     """
     return rearranging.roll(integers(shift, "shift"), None if axis is None else integers(axis, "axis"), dtype, x, out)
 
@@ -59,7 +59,7 @@ def roll(
 def pad(
     x: Any, widths: Any, mode: str = "constant", constant_values: Any = 0, *, dtype: Any = None, out: Any = None
 ) -> Call:
-    """`np.pad`, with a mode of "constant", "edge", "reflect", "symmetric" or "wrap". The result is row-major.
+    """`np.pad`, with a mode of "constant", "edge", "reflect", "symmetric" or "wrap". The result lies as `flip`'s does.
 
     `widths` is one number, a pair (before, after), a pair for each axis, or a dict from some axes to theirs.
     `constant_values` takes the first three forms, and its values must be ones that the result's type has.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from numbers import Complex, Integral, Real
 from typing import Any, TypeAlias
 
@@ -32,6 +33,8 @@ def bits_of(given: Constant, dtype: DType, name: str) -> int:
     """A float may be rounded. Any other change of the value is an error."""
     if given in ZEROS:  # E8M0 has no zero, and gets its least value
         return 0
+    if isinstance(given, int) and given.bit_length() >= sys.float_info.max_exp:
+        raise ArgumentError(f"{name} is an integer of {given.bit_length()} bits, which no type holds")
     own, number = dtype.holds or dtype, number_of(given)
     refusal = ArgumentError(f"{name}={number} is no value of type {dtype}")
     if isinstance(number, complex) and own.kind != "complex":

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar, cast, get_args
 import numpy as np
 
 from lanewise.arrays.types import to_numpy
-from lanewise.core.checks import check_count, check_shape, distinct_axes, normal_axis
+from lanewise.core.checks import check_count, distinct_axes, normal_axis
 from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, ShapeError
 from lanewise.core.view import View
@@ -33,7 +33,7 @@ _TORCH_MODES = {"replicate": "edge", "circular": "wrap"}
 def flip(job: Job, axes: tuple[int, ...] | None, dtype: object, x: Operand, out: Operand) -> Problem:
     x = _plain(x, "x")
     axes = tuple(range(len(x.shape))) if axes is None else distinct_axes(axes, len(x.shape), "axis")
-    return _moving(job, x, Flip(axes), _result(job, out, x.shape, x.dtype, dtype))
+    return _moving(job, x, Flip(axes), _result(job, out, x.shape, x.dtype, dtype, x))
 
 
 @states
@@ -47,7 +47,8 @@ def roll(
     totals = [0] * (1 if axes is None else len(x.shape))
     for at in range(len(shifts) if len(named) == 1 else len(named)):
         totals[named[at % len(named)]] += shifts[at % len(shifts)]
-    return _moving(job, x, Roll(tuple(totals), axes is None), _result(job, out, x.shape, x.dtype, dtype))
+    result = _result(job, out, x.shape, x.dtype, dtype, None if axes is None else x)
+    return _moving(job, x, Roll(tuple(totals), axes is None), result)
 
 
 @states
@@ -77,7 +78,7 @@ def pad(
             raise ArgumentError(f"axis {axis} has widths {before, after}, which cannot be negative; slice x to crop it")
         if mode != "constant" and extent == 0 and before + after:
             raise ShapeError(f"axis {axis} of shape {x.shape} is empty, so only mode='constant' can pad it")
-    result = _result(job, out, [extent + sum(pair) for extent, pair in zip(x.shape, widths)], x.dtype, dtype)
+    result = _result(job, out, [extent + sum(pair) for extent, pair in zip(x.shape, widths)], x.dtype, dtype, x)
     fills = [(_bits(a, result.dtype), _bits(b, result.dtype)) for a, b in _pairs(constants, rank, "constant_values")]
     return _moving(job, x, Pad(widths, cast(PadMode, mode), tuple(fills)), result)
 
@@ -115,11 +116,14 @@ def _plain(operand: Operand, name: str) -> View:
     return view
 
 
-def _result(job: Job, out: Operand, shape: Sequence[int], default: DType, dtype: object) -> View:
+def _result(
+    job: Job, out: Operand, shape: Sequence[int], default: DType, dtype: object, like: View | None = None
+) -> View:
+    """A new one has its axes in the order of those of `like`, if that is strided, and is else row-major."""
     if isinstance(out, View) and out.lookup:
         raise ArrayError("out must be an array, not an lw.at; call lw.put afterwards")
-    check_shape(shape)
-    return job.result(out, shape, default, dtype=dtype)
+    layout = job.layout_of(like) if like and like.strides else None
+    return job.result(out, shape, default, dtype=dtype, default_layout=layout)
 
 
 def _moving(job: Job, x: View, movement: Movement, result: View) -> Problem:

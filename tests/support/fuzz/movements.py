@@ -116,9 +116,13 @@ def alternating(trial):
     dtype = trial.pick(("u8", "bf16", "f32", "s64", "complex128"))
     values = values_of(trial, (*outer, 2 * length), dtype, is_wild=True)
     x, y = trial.input(values, blocked=False), trial.output(values.shape, dtype, blocked=False)
-    keywords = {"out": (y[..., ::2], y[..., 1::2])} if trial.chance(0.7) else {}
-    for found, first in zip(trial.call(_SWAP, x[..., ::2], x[..., 1::2], **keywords), (1, 0)):
-        assert_same_bits(found, values[..., first::2])
+
+    def swapped(x, y):
+        _SWAP(x[..., ::2], x[..., 1::2], out=(y[..., ::2], y[..., 1::2]))
+        return y
+
+    trial.chance = lambda _: False  # no plan can be made of this function
+    assert_same_bits(trial.call(swapped, x, y), values[..., np.arange(2 * length) ^ 1])
 
 
 OPERATIONS = [flip, roll, pad, rearrangement, alternating]

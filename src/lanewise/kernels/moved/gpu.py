@@ -28,7 +28,7 @@ from lanewise.problem.maps import Computation, Map
 
 THREADS = 256
 UNROLL = 2  # on an H100, 4 is 2 % slower on long rows and 20 % on short ones
-LISTED_UNROLL = 4  # where a thread has several listed elements
+LISTED_UNROLL = 4  # where a thread has several listed elements. On an H200, 14 x 14 of f16 takes 2.2, and 2.7 with 1
 
 
 class _Source(NamedTuple):
@@ -111,14 +111,18 @@ class ZonesKernel(NamedTuple):
 
 
 def plan_zones(problem: Map, axes: Sequence[Axis], constant: int | None, traits: Traits) -> Launch | None:
-    """None if the arrays are not aligned as the kernel needs, or a vector of the source would be less than a word."""
+    """None if slices are better, the arrays are misaligned, or a vector of the source would be less than a word."""
     (x,), (result,) = problem.inputs, problem.outputs
     start = result.misalignment + result.offset * result.dtype.bytes
     if start % ir.VECTOR_BYTES or x.misalignment % x.dtype.bytes or result.dtype.bits > 4 * x.dtype.bits:
         return None
     threads, has_zones = min(THREADS, traits.block_threads), tuple([axis.zones is not None for axis in axes])
     spec = ZonesKernel(problem.computation, x.dtype.raw, result.dtype.raw, has_zones, constant is not None, threads, 1)
-    if _listed_share(axes[: has_zones.index(True) + 1], spec) * UNROLL * spec.width >= 2:
+    row = axes[: has_zones.index(True) + 1]
+    share = _listed_share(row, spec)
+    if share >= 1 / 2 and row[-1].total == row[-1].extent:
+        return None  # on an H200, a roll of rows of 3 bytes takes 1.4 as a concat, and 2.5 here
+    if share * UNROLL * spec.width >= 2:
         spec = spec._replace(listed_unroll=LISTED_UNROLL)
     arguments = zone_arguments(x, result, axes, constant)
     arguments |= {"size": (result.size,), "radices": ir.pack_radices([axis.total for axis in axes[:-1]])}

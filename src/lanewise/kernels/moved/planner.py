@@ -15,7 +15,7 @@ from lanewise.core.traits import Traits
 from lanewise.core.view import View
 from lanewise.ir import Schedule
 from lanewise.kernels.moved.borders import plan_borders
-from lanewise.kernels.moved.views import reshaped, stretch
+from lanewise.kernels.moved.views import reshaped, stretch, strides_of
 from lanewise.kernels.moved.zones import Zones, axes_of, zones_of_pad, zones_of_roll
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Joined, Moved, Problem, Store
@@ -100,7 +100,7 @@ class _Planner:
             return self._copy(x, result)
         if launched := self._in_zones(x, result, list(map(zones_of_roll, x.shape, roll.shifts))):
             return launched
-        *outer, inner = cuts
+        *outer, inner = sorted(cuts, key=lambda cut: -abs(strides_of(result)[cut[0][0]]))
         schedules = []
         for slices in product(*outer):
             source, target = x, result

@@ -60,6 +60,8 @@ def axes_of(x: View, result: View, zones: Sequence[Zones | None]) -> list[Axis] 
 
     None unless the result is dense, and the source's rows are contiguous.
     """
+    order = sorted(range(len(x.shape)), key=lambda axis: -strides_of(result)[axis])
+    x, result, zones = x.permute(order), result.permute(order), [zones[axis] for axis in order]
     strides = zip(result.shape, strides_of(result), row_major_strides(result.shape))
     is_dense = all([extent == 1 or stride == wanted for extent, stride, wanted in strides])
     if not (is_dense and x.size and x.dtype.bits >= 8) or max(result.size, *map(abs, x.span())) >= _REACH:
