@@ -112,6 +112,9 @@ def _widen(bits: Value, dtype: DType) -> Value:
     if dtype is E8M0:
         exponent = bits.to(U32) << 23  # code 0 is a subnormal and 255 is NaN: both need the top mantissa bit
         return ir.select(exponent.equal(0) | exponent.equal(_INFINITY), exponent | 1 << 22, exponent).bits_as(F32)
+    if dtype is F4_E2M1 and ir.traits().fast_functions:
+        # The sign and the three bits go to their places in an f32, whose subnormals cost such a GPU nothing.
+        return (((bits.to(U32) << 28).bits_as(S32) >> 6).bits_as(U32) & 0x81C00000).bits_as(F32) * 2.0**126
     if dtype is F8_E5M2:
         return _widen(bits.to(U16) << 8, F16)
     if dtype is F8_E4M3 and _is_native(F16):
