@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
+import torch
+
 from lanewise.bench import drawn, workloads
 from lanewise.bench.runner import Bench
 
@@ -47,7 +49,13 @@ GPU_JOBS = {
 
 
 def compile_share(seed, runs, shares, share):
-    Bench("cuda").compile([job for name, ids in runs for job in GPU_JOBS[name](seed, ids)][share::shares])
+    """Fills Lanewise's cache, and by a rehearsal of the named rows that of torch.compile."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    jobs = [(name, job) for name, ids in runs for job in GPU_JOBS[name](seed, ids)][share::shares]
+    Bench("cuda").compile([job for _, job in jobs])
+    for job in [job for name, job in jobs if name == "gpu-named"]:
+        Bench("cuda", 0, with_compiled=True, with_plain=False).measure(job)
+        torch.cuda.empty_cache()
 
 
 def chosen(wanted):
@@ -67,7 +75,7 @@ def main(folder, seed, *wanted):
     runs = chosen(wanted)
     Path(folder).mkdir(parents=True, exist_ok=True)
     if on_gpu := [run for run in runs if run[0] in GPU_JOBS]:  # one core would compile for minutes while the GPU waits
-        shares = min(os.cpu_count(), 12)
+        shares = min(os.cpu_count(), 14)
         with ProcessPoolExecutor(shares) as pool:
             list(pool.map(partial(compile_share, int(seed), on_gpu, shares), range(shares)))
     failed = []

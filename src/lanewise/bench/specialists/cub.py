@@ -6,11 +6,13 @@ import ctypes
 import subprocess
 from collections.abc import Callable
 from functools import cache, partial
+from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
 import torch
+from platformdirs import user_cache_path
 
 from lanewise.bench.workload import Rival
 
@@ -20,11 +22,18 @@ _C_TYPES = {torch.float32: "float", torch.int32: "int", torch.int64: "int64_t"}
 
 @cache
 def library(algorithm: Algorithm, dtype: torch.dtype) -> ctypes.CDLL:
-    with TemporaryDirectory() as folder:
-        options = ["-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", f"-DLANEWISE_{algorithm.upper()}"]
-        source, built = Path(__file__).with_suffix(".cu"), Path(folder, "cub.so")
-        subprocess.run(["nvcc", *options, f"-DLANEWISE_KEY={_C_TYPES[dtype]}", source, "-o", built], check=True)
-        return ctypes.CDLL(str(built))
+    """nvcc takes a quarter of a minute over each, so what it builds is kept."""
+    source, (major, minor) = Path(__file__).with_suffix(".cu"), torch.cuda.get_device_capability()
+    options = ["-O3", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC", f"-DLANEWISE_{algorithm.upper()}"]
+    options.append(f"-DLANEWISE_KEY={_C_TYPES[dtype]}")
+    version = subprocess.run(["nvcc", "--version"], check=True, capture_output=True).stdout
+    digest = sha256(source.read_bytes() + version + " ".join(options).encode()).hexdigest()
+    kept = user_cache_path("lanewise-bench", ensure_exists=True) / f"cub-{digest[:32]}.so"
+    if not kept.exists():
+        with TemporaryDirectory(dir=kept.parent) as folder:
+            subprocess.run(["nvcc", *options, source, "-o", built := Path(folder, "cub.so")], check=True)
+            built.replace(kept)
+    return ctypes.CDLL(str(kept))
 
 
 def rival(algorithm: Algorithm) -> Rival:

@@ -36,7 +36,7 @@ def _swiglu(gate: Any, up: Any) -> Any:
     return lw.math.silu(gate) * up
 
 
-def _options(format: lw.Format) -> dict[str, float]:
+def _options(format: lw.Format) -> dict[str, Any]:
     return {"tensor_scale": _GIVEN} if format.rule == "two_level" else {}
 
 
