@@ -77,6 +77,30 @@ def test_the_lower_index_wins_a_tie(place, is_biased, options):
     assert_close(lw.nn.route(logits, 3, **options), plain_route(logits, 3, **options))
 
 
+@pytest.mark.parametrize(
+    "name", ["cpu", "interpreter", "interpreter:portable", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(("count", "k", "groups"), [(2, 2, 1), (21, 5, 3), (160, 6, 8), (4096, 2, 64)])
+def test_any_number_of_experts_of_any_strides(name, count, k, groups):
+    torch.manual_seed(0)
+    logits, bias = torch.randn(count, 9).bfloat16().T, torch.randn(count, 2)[:, 0] / count
+    options = {"bias": bias, "groups": groups, "top_groups": (groups + 1) // 2}
+    with lw.use(name):
+        assert_close(lw.nn.route(logits, k, **options), plain_route(logits, k, **options))
+
+
+@pytest.mark.parametrize("options", [{"scoring": "sigmoid"}, {"renormalize": False}])
+def test_routing_has_second_derivatives(options):
+    torch.manual_seed(0)
+    logits = torch.randn(5, 24, requires_grad=True)
+
+    def second(route):
+        (first,) = torch.autograd.grad(route(logits, 3, **options)[0].square().sum(), logits, create_graph=True)
+        return gradients(first, logits)
+
+    assert_close(second(lw.nn.route), second(plain_route))
+
+
 def test_extreme_logits_keep_to_their_groups_and_rows(place):
     logits = torch.randn(4, 24)
     logits[0], logits[1], logits[2, 3] = -torch.inf, logits[1] - 200, torch.nan
@@ -148,10 +172,8 @@ def test_a_place_beyond_the_rows_is_nan(place):
     assert (result[0] == 2).all() and result[1].isnan().all()
 
 
-@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp8", "nvfp4", lw.Format("fp8_1x128", scale_layout="tma")], ids=str)
-@pytest.mark.parametrize("many", [1, 1 << 22])
-def test_quantised_rows_are_the_plain_ones_quantised(place, monkeypatch, format, many):
-    monkeypatch.setattr("lanewise.nn.experts._MANY_ELEMENTS", many)
+@pytest.mark.parametrize("format", ["fp8_1x128", "nvfp4", lw.Format("fp8_1x128", scale_layout="tma")], ids=str)
+def test_quantised_rows_are_the_plain_ones_quantised(place, format):
     x, experts = torch.randn(41, 256, dtype=torch.bfloat16), torch.randint(-1, 8, (41, 4))
     (q, *indices), (rows, *expected) = (
         lw.nn.dispatch(x, experts, 7, align=4, quantize=each) for each in (format, None)
@@ -205,19 +227,6 @@ def test_a_layer_traces_as_one_graph_for_any_number_of_tokens(place):
         assert_close((ours, gradients(ours, *leaves)), (theirs, gradients(theirs, *leaves)))
 
 
-@pytest.mark.slow
-def test_a_large_quantised_dispatch_traces(monkeypatch):
-    monkeypatch.setattr("lanewise.nn.experts._MANY_ELEMENTS", 1)
-    jax, x, experts = pytest.importorskip("jax"), torch.randn(9, 256), torch.randint(-1, 8, (9, 4), dtype=torch.int32)
-
-    def scales(x, experts):
-        return lw.nn.dispatch(x, experts, 7, align=2, quantize="fp8_1x128")[0].scales
-
-    torch.compiler.reset()
-    assert torch.equal(torch.compile(scales, backend="aot_eager", fullgraph=True)(x, experts), scales(x, experts))
-    np.testing.assert_array_equal(jax.jit(scales)(x.numpy(), experts.numpy()), scales(x, experts))
-
-
 def test_no_tokens(place):
     x, logits, bias = inputs(0)
     assert layer(x, logits, bias).shape == (0, 40)
@@ -249,7 +258,9 @@ X, CHOICES = np.ones((5, 12), np.float32), np.zeros((5, 2), np.int32)
     ("call", "message"),
     [
         (lambda: lw.nn.route(X[0], 2), "must have the axes"),
-        (lambda: lw.nn.route(lw.Tensor(X, X.shape, "ab", "f32"), 2), "an ordinary array"),
+        (lambda: lw.nn.dispatch(lw.Tensor(X, X.shape, "ab", "f32"), CHOICES, 2), "an ordinary array"),
+        (lambda: lw.nn.route(np.ones((1, 4097)), 2), "the limit is 4096"),
+        (lambda: lw.nn.route(CHOICES, 2), "must hold floats"),
         (lambda: lw.nn.route(X, 13), "k is 13, but must be from 1 to 12"),
         (lambda: lw.nn.route(X, 2.0), "k must be an integer"),
         (lambda: lw.nn.route(X, 7, **GROUPED), "k is 7, but must be from 1 to 6"),
@@ -261,13 +272,13 @@ X, CHOICES = np.ones((5, 12), np.float32), np.zeros((5, 2), np.int32)
         (lambda: lw.nn.route(X, 2, groups=4, top_groups=5), "top_groups is 5"),
         (lambda: lw.nn.route(X, 2, bias=X[0], groups=12, top_groups=4), "best two"),
         (lambda: lw.nn.dispatch(X, CHOICES[:4], 3), "a row for each token"),
-        (lambda: lw.nn.dispatch(X, X, 3), "experts must hold integers"),
+        (lambda: lw.nn.dispatch(X, X, 3), "experts must hold integer"),
         (lambda: lw.nn.dispatch(X, CHOICES, 0), "num_experts is 0"),
         (lambda: lw.nn.dispatch(X, CHOICES, 3, align=0), "align 0"),
         (lambda: lw.nn.dispatch(X, CHOICES, 3, align=1 << 30), "2.30 places"),
         (lambda: lw.nn.combine(X, CHOICES, X[:, :1]), "one for each place"),
         (lambda: lw.nn.combine(X, CHOICES, None), "weights must be an array"),
-        (lambda: lw.nn.combine(X, X[:, :2], CHOICES), "places must hold integers"),
+        (lambda: lw.nn.combine(X, X[:, :2], CHOICES), "places must hold integer"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -3,13 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lanewise.api.routing import route
 from lanewise.api.sampling import sample
 from lanewise.nn.activations import gated
 from lanewise.nn.attention import append_kv, rope
 from lanewise.nn.experts import combine, dispatch
 from lanewise.nn.losses import cross_entropy
 from lanewise.nn.norms import layer_norm, log_softmax, rms_norm, softmax
-from lanewise.nn.routing import route
 
 if TYPE_CHECKING:
     from lanewise.nn.optimizer import AdamW, clip_grad_norm_

@@ -165,7 +165,18 @@ class Placed(NamedTuple):
     align: int
 
 
-Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Survey | Tally | Placed
+class Routed(NamedTuple):
+    """Each token's best experts and their weights, from a matrix of logits and perhaps a second input, the bias."""
+
+    weights: View
+    experts: View
+    is_softmax: bool  # or else scores are sigmoids
+    renormalizes: bool
+    groups: int
+    top_groups: int
+
+
+Ordered: TypeAlias = Quantiles | Searched | Lexical | Marked | Kept | Survey | Tally | Placed | Routed
 
 
 def views_of_ordered(output: Ordered) -> list[View]:
@@ -176,4 +187,6 @@ def views_of_ordered(output: Ordered) -> list[View]:
         return [view for view in (*output.results, output.positions, output.distances, output.inverse) if view]
     if isinstance(output, Placed):
         return [output.sources, output.offsets, output.places]
+    if isinstance(output, Routed):
+        return [output.weights, output.experts]
     return [output.view]

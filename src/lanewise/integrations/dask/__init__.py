@@ -10,7 +10,7 @@ from lanewise.core.errors import ArgumentError
 from lanewise.integrations.dask import maps, moved, quantiles, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
 from lanewise.problem import Permuted, Sampled, Scales, Selected, Split
-from lanewise.problem.ordering import Kept, Lexical, Marked, Placed, Quantiles, Searched
+from lanewise.problem.ordering import Kept, Lexical, Marked, Placed, Quantiles, Routed, Searched
 from lanewise.runtime.operands import readable_arguments
 
 _OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
@@ -24,6 +24,7 @@ _REFUSALS: dict[type, str] = {
         "values.map_blocks(lambda chunk: lw.searchsorted(sorted_values, chunk)), and else dask.array.searchsorted"
     ),
     Placed: "groups may straddle chunks, so place_in_groups takes no Dask arrays; use map_blocks",
+    Routed: "route takes no Dask arrays; use map_blocks on chunks that hold whole rows",
     Lexical: (
         "lw.lexsort takes no Dask arrays; sort by each key in turn with lw.sort_pairs, the least significant first, "
         "and give the other keys among its values"

@@ -21,7 +21,7 @@ from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast
 from lanewise.formula.tracing import Formula, Traced, trace
 from lanewise.integrations.moved import adjoint_of_moved
-from lanewise.integrations.torch import ordered
+from lanewise.integrations.torch import ordered, routed
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.integrations.torch.indexed import IndexedRead
 from lanewise.ops.arithmetic import fused
@@ -39,7 +39,7 @@ from lanewise.problem import (
     Term,
     views_of,
 )
-from lanewise.problem.ordering import Kept, Quantiles
+from lanewise.problem.ordering import Kept, Quantiles, Routed
 from lanewise.runtime.call import run as run_call
 
 Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
@@ -81,6 +81,9 @@ def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) ->
         return Backward(
             ordered.slots_needed(output), lambda saved, grads, _: ordered.adjoint(output, shape, saved, grads[0])
         )
+    if isinstance(output, Routed):
+        slots = 0, output.weights.slot, output.experts.slot
+        return Backward(slots, lambda saved, grads, _: {0: routed.adjoint(output, saved, grads[0])})
     if isinstance(output, Split):
         return _of_split(output, tensors[0].dtype)
     rule = _OfFormula(problem, tensors)

@@ -33,8 +33,8 @@ from lanewise.problem.ordering import DATA_DEPENDENT
 from lanewise.runtime.call import run
 
 FUSED, FOREACH = "fused", "foreach"
-PUT, SAMPLE = "put", "sample"
-NAMES = [FUSED, FOREACH, SAMPLE, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
+PUT, IN_NN = "put", ("route", "sample")
+NAMES = [FUSED, FOREACH, *IN_NN, *(name for name in lanewise.__all__ if hasattr(getattr(lanewise, name), "_describe"))]
 _library: Any = torch.library.Library("lanewise", "FRAGMENT")  # type: ignore[no-untyped-call]
 
 Tensors = Sequence[torch.Tensor]
@@ -86,7 +86,7 @@ def as_lists(results: Any) -> Any:
 def function_named(name: str, formula: Any) -> Any:
     if name == FOREACH:
         return fused_from(formula).foreach
-    return fused_from(formula) if name == FUSED else getattr(lanewise.nn if name == SAMPLE else lanewise, name)
+    return fused_from(formula) if name == FUSED else getattr(lanewise.nn if name in IN_NN else lanewise, name)
 
 
 @lru_cache(maxsize=4096)

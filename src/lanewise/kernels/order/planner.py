@@ -14,7 +14,7 @@ from lanewise.kernels.order.searching import plan_search
 from lanewise.kernels.order.surveying import plan_survey
 from lanewise.kernels.order.tallying import plan_tally
 from lanewise.problem import Problem, Scalar
-from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Placed, Quantiles, Survey, Tally
+from lanewise.problem.ordering import Kept, Lexical, Marked, Ordered, Placed, Quantiles, Routed, Survey, Tally
 
 
 def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router) -> Schedule:
@@ -31,6 +31,10 @@ def plan_ordered(problem: Problem, output: Ordered, traits: Traits, plan: Router
         from lanewise.kernels.sort.placing import plan_placing
 
         return plan_placing(views[0], output, traits)
+    if isinstance(output, Routed):
+        from lanewise.kernels.sort.routing import plan_routing
+
+        return plan_routing(views, output, traits)
     numbers = [given for given in problem.inputs if isinstance(given, Scalar)]
     if isinstance(output, Kept):
         return plan_kept(views, numbers[0] if numbers else None, output, traits, plan)

@@ -1,0 +1,38 @@
+"""The gradient of routing, which goes from the weights to the logits. The choice has none, and so nor has the bias."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from lanewise.integrations.torch.encoding import lanewise
+from lanewise.problem.ordering import Routed
+
+
+def adjoint(routed: Routed, saved: dict[int, torch.Tensor], grad: torch.Tensor) -> torch.Tensor:
+    logits, weights, experts = saved[0], saved[routed.weights.slot], saved[routed.experts.slot].long()
+    chosen = None if routed.is_softmax else logits.gather(1, experts)
+    own = _fused(_of_chosen)(grad, weights, chosen, routed.renormalizes, dtype=torch.float32)
+    spread = own.new_zeros(logits.shape).scatter(1, experts, own)
+    if routed.is_softmax and not routed.renormalizes:
+        spread = _fused(_through_whole_row)(spread, logits, dtype=logits.dtype)
+    gradient: torch.Tensor = spread.to(logits.dtype)
+    return gradient
+
+
+def _of_chosen(grad: Any, weights: Any, logits: Any, renormalizes: bool) -> Any:
+    """By the logarithm of each chosen score, and with a sigmoid's logits, by those."""
+    slopes = weights * (grad - lanewise.math.sum(grad * weights) if renormalizes else grad)
+    return slopes if logits is None else slopes * lanewise.math.sigmoid(-logits)
+
+
+def _through_whole_row(slopes: Any, logits: Any) -> Any:
+    powers = lanewise.math.exp(logits - lanewise.math.max(logits))
+    return slopes - powers * (lanewise.math.sum(slopes) / lanewise.math.sum(powers))
+
+
+@lru_cache
+def _fused(function: Any) -> Any:
+    return lanewise.fuse(function)
