@@ -500,3 +500,22 @@ def test_short_items_with_indices_that_name_nothing(unchecked, width):
     assert_array_equal(found.checked(), np.where(is_named[:, None], x[:, indices * is_named], -128))
     x[:, indices[is_named]] = whole((2, 77, width), np.int8, 1)[:, is_named]
     assert_array_equal(target.checked(), x)
+
+
+@pytest.mark.parametrize("format", [None, "fp8_1x128"])
+def test_repeated_rows_are_gathered_panel_by_panel(monkeypatch, format):
+    monkeypatch.setattr("lanewise.kernels.rows.lookups._KEPT_SHARE", 0)
+    x, indices = whole((5, 2048), np.float16), np.random.default_rng(0).integers(-1, 5, 43)
+    expected = np.where(indices[:, None] < 0, 0, x[indices])
+    with lw.use("interpreter"):
+        found = lw.take(x, indices, masked=True, quantize=format)
+    assert_quantized(found, expected) if format else assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("row", [58, 60, 61, 514, 516])
+def test_rows_that_only_narrow_vectors_divide(quick_device, row):
+    x, indices, out = whole((9, row), np.float16), np.array([8, 0, 3, 3, 5]), Guarded((5, row), np.float16)
+    lw.take(x, indices, out=out.array)
+    assert_array_equal(out.checked(), x[indices])
+    lw.binary("add", lw.at(x, indices), x[:5], out=out.array)
+    assert_array_equal(out.checked(), x[indices] + x[:5])

@@ -53,6 +53,7 @@ VALID_CALLS = {
     lw.median: {"x": X},
     lw.nanquantile: {"x": X, "q": 0.5},
     lw.place_in_groups: {"keys": np.arange(9), "num_groups": 3},
+    lw.nn.route: {"logits": X, "k": 2, "groups": 2, "top_groups": 1},
     lw.searchsorted: {"sorted_values": X.ravel(), "values": X},
     lw.lexsort: {"keys": X},
     lw.compress: {"condition": X[:, 0] > 3, "x": X},

@@ -160,4 +160,34 @@ def place_in_groups(trial):
         assert_same_bits(ours, right)
 
 
-OPERATIONS = [place_in_groups, take, take_along_axis, put, combining_put, indexed_operand, indexed_result, foreach]
+def route(trial):
+    """Sigmoids of 0 and of large logits are exact, and the bias is in eighths, so many keys tie, and exactly."""
+    groups, size, tokens = trial.between(1, 16), trial.between(2, 40), trial.between(0, trial.most // 256)
+    top_groups, dtype = trial.between(1, groups), NUMPY_TYPES[trial.pick(("f32", "bf16", "f16", "f64"))]
+    k, scores = trial.between(1, min(top_groups * size, 20)), trial.random.choice([0.5, 1], (tokens, groups * size))
+    bias = trial.random.integers(-8, 8, groups * size) / 8 if trial.chance(0.6) else None
+    keys = (scores if bias is None else scores + bias).reshape(tokens, groups, size)
+    of_groups = np.sort(keys)[..., -1 if bias is None else -2 :].sum(-1)
+    is_kept = np.argsort(np.argsort(-of_groups, kind="stable")) < top_groups
+    expected = np.argsort(-np.where(is_kept[..., None], keys, -np.inf).reshape(scores.shape), kind="stable")[:, :k]
+    logits, bias = (
+        None if x is None else trial.input(x.astype(dtype), blocked=False) for x in (scores * 100 - 50, bias)
+    )
+    options = {"scoring": "sigmoid", "bias": bias, "groups": groups, "top_groups": top_groups}
+    weights, experts = trial.call(lw.nn.route, logits, k, **options)
+    assert_same_bits(experts, expected.astype(np.int32))
+    chosen = np.take_along_axis(scores, expected, 1)
+    assert_converted(weights, chosen / chosen.sum(1, keepdims=True), "f32", 1e-6)
+
+
+OPERATIONS = [
+    route,
+    place_in_groups,
+    take,
+    take_along_axis,
+    put,
+    combining_put,
+    indexed_operand,
+    indexed_result,
+    foreach,
+]

@@ -12,7 +12,10 @@ from lanewise.kernels.rows.spec import TileShape
 
 _THREADS, _MOST_ACROSS = 256, 64
 _PANEL_ACROSS = 32  # on an H100, 4096 rows gathered eight times each took 1.10, and 1.18 with 64
-_LEAST_ALIGNED, _LONGEST_NARROW, _NARROW_BYTES, _MOST_VECTORS = 4, 512, 32, 4
+_LONGEST_SHORT_ROW = 512
+# In narrow vectors: a thread's bytes of a long row, and the least that neighbouring threads take of a short one.
+# Rows of 7170 bf16 took 1.03, and 1.14 with half as many.
+_NARROW_BYTES, _MOST_VECTORS = 64, 8
 _FEW_ELEMENTS = 1 << 14  # for each processor. 512 rows of 4096 took 0.90 with one vector a thread, and 1.03 with two
 _GATHERED_WIDTH = 4  # a random take of f32 took 4.53 with these, and 5.01 with eight
 _LONG_CUT_ROW = 2304  # elements. Shorter ones get threads that are fitted to them
@@ -28,9 +31,14 @@ class Traffic(NamedTuple):
     has_pairs: bool
     may_step_back: bool
     goes_by_panels: bool
-    aligned: int  # columns that make a vector in every array, with none cut by the end of a row
+    aligned: int  # columns that make a vector in every array, with none cut by the end of a row. It may be 0
     inputs: int  # that change from column to column
     widest_bytes: int  # of those and the results
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether several inputs keep enough loads in flight with fewer vectors."""
+        return self.inputs > 1 and not self.has_pairs
 
 
 def choose_shape(demand: tiling.Demand, traffic: Traffic, traits: Traits) -> TileShape:
@@ -45,20 +53,37 @@ def choose_shape(demand: tiling.Demand, traffic: Traffic, traits: Traits) -> Til
     # Rows of 7168 bf16 took 1.02, and 1.32 with 32 bytes a vector, of which each store then fills half its sectors.
     widest = traffic.widest_bytes * (1 + traffic.has_pairs)
     width = demand.width(max(VECTOR_BYTES // widest, 1))
-    # Several inputs keep enough loads in flight. But an interleaved RoPE took 1.15 with one vector, and 1.03 with two.
-    is_busy = traffic.inputs > 1 and not traffic.has_pairs
-    may_narrow = columns <= _LONGEST_NARROW or traffic.has_pairs
     if columns % width and columns * widest < VECTOR_BYTES:  # rows of three f32 took 3.07, not 3.43
         width = 1
-    elif traffic.aligned < width and traffic.aligned * widest >= _LEAST_ALIGNED and may_narrow:
-        vectors = _NARROW_BYTES // (traffic.aligned * widest * (1 + is_busy))
-        return _spread(demand, traffic.aligned, min(max(vectors, 1), _MOST_VECTORS), _MOST_ACROSS, traits)
-    elif columns % width and not traffic.has_pairs:
-        if columns <= _LONG_CUT_ROW or traits.registers <= 128:
-            return tiling.choose_shape(demand, traits)
-        return TileShape(min(2 * width, 16), 3, 1, 32, 4)  # rows of 7169 took 1.07, and 1.21 with two vectors
+    elif traffic.aligned < width and (shape := _for_misaligned(demand, traffic, widest, traits)):
+        return shape
+    # An interleaved RoPE took 1.15 with one vector, and 1.03 with two.
     across = _PANEL_ACROSS if traffic.goes_by_panels else _MOST_ACROSS
-    return _spread(demand, width, 1 if is_few or is_busy else 2, across, traits)
+    return _spread(demand, width, 1 if is_few or traffic.is_busy else 2, across, traits)
+
+
+def _for_misaligned(demand: tiling.Demand, traffic: Traffic, widest: int, traits: Traits) -> TileShape | None:
+    """Narrower vectors that are aligned, or else wide ones, which are realigned. None if the usual ones will do."""
+    columns, size = demand.extents[1], traffic.aligned * widest
+    is_long, has_several = columns > _LONGEST_SHORT_ROW, traffic.inputs > 1
+    # Rows of 7172 bf16 took 1.01 in 8 bytes and 2.0 in 16. Rows of 58 took 1.32 in 4 bytes and 1.28 realigned.
+    if size >= 8 or (size == 4 and (is_long or has_several)):
+        vectors = min(_NARROW_BYTES // size // (1 + traffic.is_busy), _MOST_VECTORS)
+        if is_long:
+            return _spread(demand, traffic.aligned, vectors, _MOST_ACROSS, traits)
+        vectors = max(min(vectors // 2, ceil_power_of_two(columns * widest) // _NARROW_BYTES), 1)
+        shape = _spread(demand, traffic.aligned, vectors, _MOST_ACROSS, traits)
+        return shape if has_several or shape.vectors * size >= 32 else shape._replace(rows=2)
+    if traffic.has_pairs or (has_several and not is_long):  # RoPE on halves of 61 took 1.29, and 1.48 in two vectors
+        width, threads = demand.width(2 * VECTOR_BYTES // widest), min(_THREADS // 2, traits.block_threads)
+        across = min(ceil_power_of_two(ceil_divide(columns, width)), _MOST_ACROSS, threads)
+        return TileShape(width, 1, 1, across, threads // across)
+    width = demand.width(max(VECTOR_BYTES // widest, 1))
+    if columns % width == 0:
+        return None
+    if columns <= _LONG_CUT_ROW or traits.registers <= 128:
+        return tiling.choose_shape(demand, traits)
+    return TileShape(min(2 * width, 16), 3, 1, 32, 4)  # rows of 7169 took 1.07, and 1.21 with two vectors
 
 
 def in_one_row(shape: TileShape, demand: tiling.Demand) -> TileShape:

@@ -21,7 +21,8 @@ _ACROSS, _ROWS = 32, 4
 _BLOCKS = 4  # for each processor. With 6 the column sums took 1.08, and with 8 1.17.
 _WRITING_ROWS, _WRITING_BLOCKS = 2, 3  # beside a full-size result, whose formula needs more registers
 _FEW_ROWS = 32  # one thread takes them all: weighted sums of 8 rows took 0.97
-_GATHERING_BLOCKS = 12  # with vectors twice as wide, for half the look-ups: sums of 8 gathered rows took 0.97, not 1.03
+# Gathered rows have vectors twice as wide, for half the look-ups. Sums of 8 took 0.96, not 1.03, and of 2 1.00.
+_GATHERED_ROWS, _GATHERING_BLOCKS = 2, 16
 _SOME_ROWS = 1024  # one block takes them all, which spares a second launch
 _NARROW_ROWS = 8  # of a thread, where some rows have too few columns to fill the device with wider tiles
 # Beside statistics of whole rows, a thread needs up to 128 registers: with 64, RMSNorm's backward pass took 2.4.
@@ -58,7 +59,7 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
     if traits.kind == "cpu":
         if demand.spans:
             return tiling.choose_shape(demand, traits)
-        width = demand.width(_CPU_WIDTH << work.gathers)
+        width = demand.width(_CPU_WIDTH << work.gathers)  # on a Zen core, sums of 8 gathered rows took a fifth less
         return TileShape(_CPU_WIDTH, 4, 1) if rows == 1 else TileShape(width, 1, _CPU_ROWS)
     threads, widest = min(_THREADS, traits.block_threads), max(VECTOR_BYTES // demand.widest_bytes, 4)
     if _has_whole_rows(demand):
@@ -72,8 +73,9 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
         across, own_rows = GPU_LINE_BYTES // VECTOR_BYTES, _NARROW_ROWS
     if rows <= _FEW_ROWS and across == _ACROSS:
         across, threads, min_blocks = threads // 2, threads // 2, 2 * min_blocks
-        if work.gathers and not work.writes and demand.widest_bytes <= 2 and columns % (2 * width) == 0:
-            width, across, threads, min_blocks = 2 * width, across // 2, threads // 2, _GATHERING_BLOCKS
+        if work.gathers and not work.writes and demand.widest_bytes <= 2:
+            width, across, threads = demand.width(2 * width), across // 2, threads // 2
+            own_rows, min_blocks = _GATHERED_ROWS, _GATHERING_BLOCKS
     vectors = ceil_power_of_two(ceil_divide(columns, width))
     across = max(min(across, vectors), max(demand.short_spans, default=0) // width)
     return TileShape(width, 1, own_rows, across, threads // across, min_blocks)

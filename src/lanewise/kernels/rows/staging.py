@@ -44,7 +44,7 @@ class StagedTile:
 
     def __init__(self, tile: Tile, access: Access) -> None:
         self._tile, self._access, shape = tile, access, tile.spec.shape
-        self._mode = int(access.pattern == "columns")  # along a line
+        self._mode = int(access.pattern in ("columns", "pairs"))  # along a line
         self._lines, self.line_bytes = shape.extents[1 - self._mode], self._bytes(shape.extents[self._mode])
         self.run_bytes = self._bytes(shape.width if self._mode else shape.rows)
         is_short = access.alignment < VECTOR_BYTES and self.line_bytes < _LONG_LINE
@@ -56,7 +56,7 @@ class StagedTile:
         self._buffer = ir.shared_memory(self.size)
 
     def _bytes(self, elements: Count) -> Count:
-        bits = self._access.dtype.bits
+        bits = self._access.dtype.bits * (2 if self._access.pair else 1)
         return elements >> 1 if bits == 4 else elements * (bits // 8)
 
     def _offset(self, line: Count) -> Count:

@@ -150,6 +150,10 @@ class Tile:
         return self.looked_up(access.view, self._with_groups(access.view, index, row, column), row, column)
 
     def address(self, access: Access, row: Value, column: Value) -> Value:
+        """Of an element, or of its pair."""
+        if access.pair:
+            first = access.pair[0]
+            return ir.advance(pointer(self.spec, first), self.index(first, row, column), access.dtype)
         return address_of(pointer(self.spec, access.view), self.contiguous_index(access, row, column), access.dtype)
 
     def _run(self, access: Access, row: Value, column: Value, further: int, exists: Value) -> Run:
@@ -181,9 +185,8 @@ class Tile:
 
     def pair_run(self, access: Access, cell: Cell) -> Run:
         """The elements of both views."""
-        assert access.pair
-        first, width, column = access.pair[0], self.spec.shape.width, self.columns[cell[1]]
-        base = ir.advance(pointer(self.spec, first), self.index(first, self.rows[cell[0]], column), access.dtype)
+        width, column = self.spec.shape.width, self.columns[cell[1]]
+        base = self.address(access, self.rows[cell[0]], column)
         remaining = ir.minimum(self.extents[1] - column, width).to(S32) * 2 if self.spec.is_ragged[1] else None
         exists = self.has_row(cell) & self.has_columns(cell)
         return Run(base, 0, 2 * width, access.alignment, exists, remaining, access.is_streamed)

@@ -20,7 +20,8 @@ def _stage(tile: Tile, access: Access) -> StagedTile | None:
     """If one is needed, or if it is of use and there is room."""
     stage, traits = StagedTile(tile, access), ir.traits()
     is_splintered = access.alignment < min(GOOD_ALIGNMENT, stage.run_bytes // 2)
-    is_useful = access.pattern == "rows" or (access.pattern == "columns" and is_splintered)
+    writes_runs = access.view == max(access.pair) if access.pair else access.pattern == "columns"
+    is_useful = access.pattern == "rows" or (writes_runs and is_splintered)
     room = min(traits.shared_bytes, max(tile.spec.shape.threads, 256) * _STAGING_BYTES) - current_builder().shared_bytes
     is_possible = traits.kind == "gpu" and traits.has_shuffles and stage.line_bytes >= VECTOR_BYTES
     if not (not access.alignment or (is_useful and is_possible and round_up(stage.size, 64) <= room)):
@@ -42,7 +43,7 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
             if is_last:
                 _write_transposed(tile, access, held, stage)
         elif access.pair:
-            _write_of_pair(tile, access, cell, codes.unpacked())
+            _write_of_pair(tile, access, cell, codes.unpacked(), stage)
         elif stage:
             stage.put(cell[0], cell[1] * shape.vector_step, codes.packed(access.dtype))
         elif access.pattern == "columns":
@@ -55,16 +56,18 @@ def writer(tile: Tile, access: Access) -> Callable[[Cell, Codes], None]:
     return store
 
 
-def _write_of_pair(tile: Tile, access: Access, cell: Cell, own: Value) -> None:
+def _write_of_pair(tile: Tile, access: Access, cell: Cell, own: Value, stage: StagedTile | None) -> None:
     """Whichever view comes second writes both."""
     assert access.pair
     if (other := tile.of_pairs.pop((access.pair, cell), None)) is None:
         tile.of_pairs[access.pair, cell] = own
         return
     order = [place + half * own.width for place in range(own.width) for half in (0, 1)]
-    tile.pair_run(access, cell).store(
-        ir.permute([own, other] if access.view == access.pair[0] else [other, own], order)
-    )
+    both = ir.permute([own, other] if access.view == access.pair[0] else [other, own], order)
+    if stage:
+        stage.put(cell[0], cell[1] * tile.spec.shape.vector_step, both)
+    else:
+        tile.pair_run(access, cell).store(both)
 
 
 def _write_scattered(tile: Tile, access: Access, cell: Cell, codes: Codes) -> None:
