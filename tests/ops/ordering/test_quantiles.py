@@ -119,3 +119,9 @@ def test_a_long_row_is_not_sorted(quick_device):
 def test_a_mistake_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call(np.arange(4))
+
+
+def test_a_plain_device_has_room_for_the_arguments_and_needs_no_shuffles():
+    with lw.use("interpreter:portable"):
+        check_quantile(make_samples((5, 300), "float32"), [0.2, 0.9], 1)
+        check_quantile(make_samples((1, 4100), "uint16"), [0.2, 0.9], 1)

@@ -21,7 +21,7 @@ def _out(trial, expected):
 
 
 def quantiles(trial):
-    shape = tuple([max(extent, 1) for extent in trial.shape()])
+    shape = tuple([max(extent, 1) for extent in trial.shape()[:10]])  # q may add two axes
     x, skips_nan = _keys(trial, shape, make_samples, trial.pick(TYPES[:6] + TYPES[7:])), trial.chance(0.4)
     axes = trial.axes(len(shape))[: trial.pick((1, 1, 1, 0, 2, 3))]
     keywords = {"axis": None if trial.chance(0.2) else axes, "keepdims": trial.chance(0.3)}

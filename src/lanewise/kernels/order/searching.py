@@ -31,9 +31,11 @@ from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Scalar, Term
 from lanewise.problem.ordering import Searched
 
-SEARCHES = {"gpu": 4, "cpu": 16}  # a thread, side by side
-STAGED_BYTES = 8192
-BLOCKS_PER_PROCESSOR = 8
+# A search's last probes share a sector, which stays in L1 only if few searches run and little is staged. On an H200,
+# 2^24 searches among 10^6 f32 take 963 us so, 1077 with four a thread in 8 blocks, and 1114 with 32 KB staged.
+SEARCHES = {"gpu": 2, "cpu": 16}  # a thread, side by side
+STAGED_BYTES = 16384
+BLOCKS_PER_PROCESSOR = 4
 _LEAST_OF_TASK = 16  # items
 
 

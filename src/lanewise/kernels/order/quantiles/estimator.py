@@ -18,7 +18,7 @@ from lanewise.ir.conversion import from_float, to_float, to_integer
 from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_key, to_key, word_for
 from lanewise.problem.ordering import OWN, Method
 
-TABLE_SIZE = 64  # the most values of q among one launch's arguments
+TABLE_SIZE = 16  # the most values of q among one launch's arguments
 _NAT = 1 << 63
 
 
