@@ -59,6 +59,24 @@ def test_gradients_are_those_of_small_changes(function):
     assert torch.autograd.gradgradcheck(function, (x, q), fast_mode=True)
 
 
+def test_torchs_transforms_reach_what_is_kept():
+    x, kept = torch.arange(100.0), torch.arange(100) >= 33
+    assert torch.equal(torch.func.grad(lambda x: lw.compress(kept, x).square().sum())(x), 2 * x * kept)
+    with pytest.raises(lw.ArgumentError, match="cannot be traced or batched"):
+        torch.vmap(lw.unique)(x.reshape(4, 25))
+
+
+@pytest.mark.slow
+def test_an_exported_program_that_returns_named_results_can_be_saved(tmp_path):
+    class Best(torch.nn.Module):
+        def forward(self, x):
+            return lw.topk(x, 1)
+
+    x = torch.from_numpy(X)
+    torch.export.save(torch.export.export(Best(), (x,)), tmp_path / "best.pt2")
+    assert torch.equal(torch.export.load(tmp_path / "best.pt2").module()(x).indices, x.topk(1).indices)
+
+
 @pytest.mark.slow
 def test_torch_compiles_all_whose_size_is_known():
     x = torch.tensor(X, requires_grad=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from operator import attrgetter
@@ -63,6 +64,12 @@ def may_have_hooks(module: torch.nn.Module) -> bool:
 def forget_operators(library: torch.library.Library) -> None:
     """At once. Otherwise they go when the library is collected."""
     _named("_destroy", lambda: None, library)()
+
+
+def name_for_export(kind: type, name: str) -> None:
+    """Lets `torch.export.save` store a program that returns this named tuple."""
+    with suppress(ValueError):  # an import that was interrupted has done so
+        _named("utils._pytree._register_namedtuple", lambda *_, **__: None)(kind, serialized_type_name=name)
 
 
 def pending_changes() -> tuple[set[Any], set[int]] | None:

@@ -201,11 +201,6 @@ def compress(
 
 
 @states
-def marked_positions(job: Job, length: int, room: int, marks: Operand) -> Problem:
-    return _problem(job, [marks], Kept(Marks(length, marks), room, None, (), job.result(None, (room,), S64)))
-
-
-@states
 def distinct(
     job: Job,
     room: int,

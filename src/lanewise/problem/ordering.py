@@ -11,7 +11,7 @@ MARK_BITS = 32  # marks in a word, the first in bit 0
 MARK_TILE = 1024  # marks whose number is noted together
 _TILE_ENTRIES = 1 + MARK_TILE // 64  # its count and its marks
 DATA_DEPENDENT = (
-    "lw.compress and lw.unique wait for the size of their results, so they cannot be traced; "
+    "lw.compress and lw.unique wait for the size of their results, so they cannot be traced or batched; "
     "call them outside the traced function, or keep the shape with lw.where or lw.sort"
 )
 OWN = -1.0  # as a weight: the position's own fraction

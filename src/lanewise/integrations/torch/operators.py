@@ -29,6 +29,7 @@ from lanewise.integrations.torch.encoding import (
     tensors_in,
 )
 from lanewise.integrations.torch.outline import outline, unset_results
+from lanewise.ops.sorting import ValuesAndIndices
 from lanewise.problem.ordering import DATA_DEPENDENT
 from lanewise.runtime.call import run
 
@@ -174,6 +175,7 @@ def _define(name: str) -> None:
     torch.library.register_fake(f"lanewise::{name}.out", lambda *_: None, lib=_library)
 
 
+torch_private.name_for_export(ValuesAndIndices, "lanewise.ValuesAndIndices")
 try:
     for _name in NAMES:
         _define(_name)

@@ -8,9 +8,7 @@ import torch
 
 from lanewise.core.view import View
 from lanewise.integrations.torch.encoding import lanewise
-from lanewise.ops.ordering import marked_positions
 from lanewise.problem.ordering import METHODS, OWN, Kept, Quantiles
-from lanewise.runtime.call import run
 
 Tensors = dict[int, torch.Tensor]  # by slot
 
@@ -25,11 +23,12 @@ def adjoint(output: Quantiles | Kept, shape: torch.Size, saved: Tensors, grad: t
     """`shape` is that of the first operand."""
     if isinstance(output, Quantiles):
         return _of_quantiles(output, saved, grad)
-    axis, extents = output.axis or 0, [prod(shape)] if output.axis is None else list(shape)
-    positions, extent = run(marked_positions(output.marks.length, output.room, *saved.values())), extents[axis]
-    # The room that no mark fills has the end's position, and a gradient of zeros.
-    extents[axis] = max(extent, output.marks.length) + 1
-    return {0: grad.new_zeros(extents).index_copy(axis, positions, grad).narrow(axis, 0, extent).reshape(shape)}
+    (table,), axis, marks = saved.values(), output.axis or 0, output.marks
+    zeros = grad.new_zeros(prod(shape) if output.axis is None else shape)
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=table.device)
+    condition = (table[marks.ends.size :].view(torch.uint8)[:, None] & bits).flatten()[: marks.length]
+    positions = lanewise.compress(condition, torch.arange(marks.length, device=table.device))
+    return {0: zeros.index_copy(axis, positions, grad.narrow(axis, 0, len(positions))).reshape(shape)}
 
 
 def _of_quantiles(output: Quantiles, saved: Tensors, grad: torch.Tensor) -> Tensors:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
+from lanewise.core.errors import ArgumentError
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.backward import backward_of
 from lanewise.integrations.torch.templates import Operand, Outlined, Template, Tensors, stand_in
+from lanewise.problem.ordering import DATA_DEPENDENT, Marked
 
 
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -100,6 +102,8 @@ def _batched(template: Template, tensors: Tensors, are_batched: Sequence[bool], 
     """The batched tensors have the batch as their first axis, and so have all results."""
     entries = [stand_in(x.shape[is_batched:], x.dtype) for x, is_batched in zip(tensors, are_batched)]
     outlined = Outlined(template, entries)
+    if isinstance(outlined.problem.ordered, Marked):
+        raise ArgumentError(DATA_DEPENDENT)
     form = outlined.broadcasting()
     operands = [each for each in form.operands if isinstance(each, Operand)] if form else []
     indexed = [place for each in operands if each.indices is not None for place in (each.place, each.indices)]

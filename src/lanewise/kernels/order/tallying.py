@@ -9,7 +9,7 @@ crowd together still fall into many. A first launch then orders each tile's keys
     starts             0 3 6
 
 A block of the second launch takes one bucket's runs from many tiles. On an H100, atomic additions to one table in
-global memory take 234 us for 2^24 keys below 2^20, and the sort 245.
+global memory take 234 us for 2^24 keys below 2^20, and the sort 231.
 """
 
 from __future__ import annotations
