@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -165,3 +167,32 @@ def test_indices_read_and_put_gives_a_new_array(x, transform):
     assert_array_equal(changed, np.concatenate([X[:4], X[[0, 0]] * 2]))
     assert isinstance(changed, jax.Array)
     assert_array_equal(x, X)
+
+
+def weakly_typed(n, m, w, i, b):
+    """Calls of either library. `w` is weak, and `i` and `b` are strong integers and bools."""
+    return [
+        n.where(b, 0.0, -np.inf), n.where(b, 1, 0), n.where(b, w, i), n.where(b, w, w.astype("f4")), n.add(b, 1),
+        n.multiply(i, 0.5), n.multiply(i, 2), n.divide(i, 2), n.divide(i, 2.0), n.less(w, w), n.exp(w), n.exp(i),
+        m.transpose(w, (1, 0)), m.transpose(i, (1, 0)), m.concat([w, i]), m.concat([w, w.astype("f4")]), m.flip(w),
+        m.pad(w, 1), m.take(w, i), m.sort(w), m.sum(w), m.max(w), m.cumsum(w, 1), m.median(w), m.argmax(w).astype("i4"),
+        m.stack([w, w], dtype="float32"), n.fused(w, i, b), n.fused(w, w.astype("f4"), b),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_a_result_is_weak_where_jax_numpys_is(transform):
+    names = {"add": "add", "multiply": "mul", "divide": "div", "less": "lt"}
+    arithmetic = SimpleNamespace(
+        **{name: partial(lw.binary, own) for name, own in names.items()},
+        where=lw.where,
+        exp=partial(lw.eltwise, "exp"),
+        fused=lw.fuse(lambda w, i, b: lw.math.where(b, lw.math.tanh(w) * 2, i)),
+    )
+    ours = partial(weakly_typed, arithmetic, SimpleNamespace(**vars(lw), transpose=lw.permute))
+    twin = SimpleNamespace(**vars(jnp), fused=lambda w, i, b: jnp.where(b, jnp.tanh(w) * 2, i))
+    with jax.default_device(jax.devices("cpu")[0]):
+        operands = jnp.full((2, 3), 1.5), jnp.ones((2, 3), "i4"), jnp.ones((2, 3), bool)
+        found, expected = transform(ours)(*operands), jax.eval_shape(partial(weakly_typed, twin, jnp), *operands)
+        assert [(x.dtype, x.weak_type) for x in found] == [(x.dtype, x.weak_type) for x in expected]
+        assert (found[0] + jnp.ones(3, "bfloat16")).dtype == "bfloat16"

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
 
 from lanewise.arrays.library import ADDRESS_MASK, HOST, Allocator, Description, Foreign, Library, Signature
 from lanewise.arrays.numpy_arrays import aligned_allocator
@@ -85,6 +86,11 @@ class JaxLibrary(Library):
     def publish(array: Any, like: Any) -> Any:
         with enable_x64(True), jax.ensure_compile_time_eval():  # or 64-bit results would be cut short
             return jax.device_put(array, *like.devices(), may_alias=True)
+
+    @staticmethod
+    def weaken(array: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
 
     def reinterpret(self, array: Any, start: int, dtype: DType, shape: tuple[int, ...]) -> Any:
         flat = array.reshape(-1)

@@ -75,6 +75,8 @@ class Library(ABC):
     mark_written: Callable[[Any], None] | None = None
     # `publish(array, like)` turns what an allocator gave, once the launch is made, into what the caller gets.
     publish: Callable[[Any, Any], Any] | None = None
+    # Makes an array weakly typed, if the library has such.
+    weaken: Callable[[Any], Any] | None = None
 
     @abstractmethod
     def read(self, array: Any, addresses: list[Any], numbers: list[Any]) -> Signature:

@@ -74,7 +74,7 @@ def holds(wide: DType, narrow: DType) -> bool:
     return mantissa_bits >= FLOAT_FORMATS[narrow].mantissa_bits and bias >= FLOAT_FORMATS[narrow].bias
 
 
-def _rank(dtype: DType) -> int:
+def rank_of(dtype: DType) -> int:
     """Bools give way to integers, and integers to all else."""
     return 0 if dtype is BOOL else 1 if dtype.is_integer else 2
 
@@ -106,10 +106,10 @@ def promote(reach: Reach, promotion: Promotion) -> DType:
     if any(dtype.is_float and dtype.bits < 16 for dtype in (*arrays, *weak)):  # no library promotes these
         arrays, weak, promotion = arrays + weak, [], ONEDNN
     common = _common(arrays, promotion) if arrays else BOOL
-    if weak and _rank(weakest := _common(weak, promotion)) > _rank(common):
+    if weak and rank_of(weakest := _common(weak, promotion)) > rank_of(common):
         common = _common([common, weakest], promotion)
-    rank = max([_rank(element_type(each)) for each in reach], default=0)
-    if rank > _rank(common):
+    rank = max([rank_of(element_type(each)) for each in reach], default=0)
+    if rank > rank_of(common):
         return promotion.whole if rank == 1 else _real_type(arrays, promotion)
     return promotion.whole if _SUMMED in reach and common.is_integer and common.bits < 64 else common
 

@@ -65,6 +65,7 @@ class Job:
         self.geometries = list(geometries)  # for each slot, its Geometry if it is an lw.Tensor or a new array
         self.typing = typing
         self.results: list[Result] = []
+        self.typed_slots: set[int] = set()  # of the new results whose type was asked for
         # The format that an lw.Quantized in `out` is to have once it is written, by the slot of its data.
         self.new_formats: dict[int, Format] = {}
         # From the list of results to what the caller gets, unless all were given as `out`, which is then returned.
@@ -98,6 +99,8 @@ class Job:
             )
             self.results.append(Result(new.view(len(self.geometries)), new, ()))
             self.geometries.append(new)
+            if asked:
+                self.typed_slots.add(self.results[-1].view.slot)
             return self.results[-1].view
         view = array(out, name, any_type=asked is not None or default_type.is_time)
         if not takes_values(view, shape):

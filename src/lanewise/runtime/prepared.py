@@ -18,6 +18,7 @@ from lanewise.ir import Schedule
 from lanewise.kernels.indexed.pairs import may_alternate
 from lanewise.kernels.plan import plan
 from lanewise.ops.job import Job, Operation, Result
+from lanewise.ops.weak import weak_slots
 from lanewise.problem import Ordered, Sampled, Typing
 from lanewise.problem.batch import Batch
 from lanewise.problem.checks import check, value_checks
@@ -72,6 +73,12 @@ class Prepared:
         self._bound: dict[tuple[str | None, Aliases], Bound] = {}
 
         self.new = [new_array(self.library, self._place, result) for result in job.results if result.geometry]
+        if self.library.weaken:
+            weak = {slot for problem in self.problems for slot in weak_slots(job, problem)}
+            self.new = [
+                new._replace(wrap=self.library.weaken) if slot in weak and not new.wrap else new
+                for slot, new in enumerate(self.new, len(self.arguments))
+            ]
         given = {at: result for at, result in enumerate(job.results) if not result.geometry}
         self._given = {at: self.arguments[result.view.slot] for at, result in given.items()}
         self._overlap = self._overlap_check(list(given.values())) if given else None
