@@ -67,7 +67,7 @@ def plan_indexed(problem: Problem, traits: Traits) -> Schedule:
 
     def plan_move(move: Problem) -> Schedule:
         views = [*terms_of(move)[0], *[store.view for store in stores_of(move)]]
-        launch = launch_short_moves(*views) if traits.kind == "cpu" and len(views) == 2 else None
+        launch = launch_short_moves(views[0], views[1], traits) if traits.kind == "cpu" and len(views) == 2 else None
         return Schedule((launch,)) if launch else plan_rows(with_merged_rows(move), traits)
 
     if 0 in problem.shape:

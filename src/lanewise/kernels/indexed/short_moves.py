@@ -17,8 +17,9 @@ from lanewise.core.dtypes import POINTER, S64, U8, U64, UNSIGNED, DType
 from lanewise.core.integers import ceil_divide, floor_power_of_two
 from lanewise.core.space import Mode, fuse
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
-from lanewise.core.view import View
+from lanewise.core.view import ALIGNMENT, View, strided
 from lanewise.ir import Address, Launch, Value
+from lanewise.kernels.copy.cpu.loop import outgrows_cache
 
 _MOST_PIECES = 8
 _WIDEST_PIECE = 32  # bytes
@@ -38,6 +39,7 @@ class ShortMoves:
     line_digits: int
     is_dense: bool  # items are single pieces that lie side by side, as do the indices and what they choose from
     prefetches: bool
+    is_streamed: bool  # the result of a gather is written past the caches
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("move_items", traits) as builder:
@@ -108,7 +110,8 @@ class _Walker:
     def _move(self, starts: list[Value], item: Value, index: Value) -> None:
         ends = self._pieces(self._place(starts, item, index)), self._pieces(self._plain(starts, item))
         for source, target in zip(*(ends if self._spec.is_gather else ends[::-1])):
-            ir.store(target, 0, ir.load(source, 0, *self._words(), alignment=1), alignment=1)
+            words, is_streamed = ir.load(source, 0, *self._words(), alignment=1), self._spec.is_streamed
+            ir.store(target, 0, words, alignment=ALIGNMENT if is_streamed else 1, streaming=is_streamed)
 
     def _index(self, starts: list[Value], item: Value) -> Value:
         return ir.load(ir.advance(starts[2], item * self._steps[2], U8), 0, self._spec.index_type, alignment=1).to(S64)
@@ -129,7 +132,7 @@ class _Walker:
         return word, self._spec.piece // word.bytes
 
 
-def launch_short_moves(source: View, target: View) -> Launch | None:
+def launch_short_moves(source: View, target: View, traits: Traits) -> Launch | None:
     """Of views of one unsigned type. None if the kernel of rows is better."""
     plain, indexed = (target, source) if source.lookup else (source, target)
     lookup, size = indexed.lookup, plain.dtype.bytes
@@ -153,9 +156,11 @@ def launch_short_moves(source: View, target: View) -> Launch | None:
     steps, is_far = (*line.strides, stride), abs(stride) * lookup.extent > _NEAR_BYTES
     is_dense = steps == (piece, 0, lookup.indices.dtype.bytes, piece) and item == piece <= U64.bytes
     prefetches = is_far and not is_dense
-    spec = ShortMoves(
-        indexed is source, piece, ceil_divide(item, piece), lookup.indices.dtype, len(outer), is_dense, prefetches
-    )
+    is_aligned = item % piece == 0 and (plain.misalignment + plain.offset * size | piece) % ALIGNMENT == 0
+    is_whole = plain.varying_digits == strided(plain.dtype, plain.shape).varying_digits
+    is_streamed = indexed is source and is_aligned and is_whole and outgrows_cache([plain], [plain], traits)
+    pieces, index_type = ceil_divide(item, piece), lookup.indices.dtype
+    spec = ShortMoves(indexed is source, piece, pieces, index_type, len(outer), is_dense, prefetches, is_streamed)
     share = total if indexed is target and lookup.may_repeat else _TASK_BYTES // max(item, 8)
     missing = sum([lookup.missing % (1 << 8 * size) << shift for shift in range(0, 64, 8 * size)])
     arguments: dict[str, list[ir.Entry]] = {
