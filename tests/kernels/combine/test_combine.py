@@ -169,3 +169,12 @@ def test_offsets_past_two_to_the_31_with_int32_indices_in_a_cuda_graph():
         lw.put(target, indices, 1, reduce="sum")
     graph.replay()
     assert lw.sum(target).item() == 6 * 4096 and (target[-1] == 4).all() and (target[3] == 2).all()
+
+
+def test_a_table_that_outgrows_the_cache():
+    random = np.random.default_rng(0)
+    indices, values = random.integers(0, 140_003, 50_000), random.integers(-9, 10, 50_000).astype(np.float32)
+    for target in np.ones(140_003, np.float32), np.ones(280_006, np.float32)[::2]:
+        with lw.use("cpu"):
+            lw.put(target, indices, values, reduce="sum")
+        np.testing.assert_array_equal(target, 1 + np.bincount(indices, values, len(target)))

@@ -24,6 +24,7 @@ from lanewise.kernels.temporaries import Temporaries
 
 _MOST_COLUMNS = 16  # a Zen core sums 2^20 f32 into 1000 places in 1.6 ms so, and in 16 ms by sorting
 _MOST_PLACES_PER_ENTRY = 4
+_NEAR_TOTALS, _AHEAD = 1 << 17, 32  # larger tables are prefetched: 2^20 f32 into 2^22 places took 14 ms, not 23
 _MOST_TABLES = 16
 _LEAST_ENTRIES_PER_PLACE = 8  # in each of several tables
 _TASK_ELEMENTS = 1 << 15
@@ -44,9 +45,12 @@ def plan_tables(
     for number, dtype in enumerate(_total_types(signature, traits)):
         tables = temporaries.array(dtype, [count, places + 1, columns.count], "totals for each place")
         arguments[f"tables_{number}"] = (Address.of(tables),)
-    filling = Launch(FillTables(signature, is_single), count, arguments, work=columns.size * 16, detail="fills a table")
+    spec = FillTables(signature, is_single, places * columns.count > _NEAR_TOTALS)
+    filling = Launch(spec, count, arguments, work=columns.size * 16, detail="fills a table")
     tasks, work = ceil_divide(places, task_places), count * places * columns.count * 16
-    merging = Launch(MergeTables(signature, is_single), tasks, arguments, work=work, detail="combines the tables")
+    is_dense = is_single and tuple(shared["key_steps"]) == (1,)
+    dense = signature._replace(target=signature.target._replace(pattern="dense")) if is_dense else signature
+    merging = Launch(MergeTables(dense, is_single, is_dense), tasks, arguments, work=work, detail="combines the tables")
     return Schedule((filling, merging))
 
 
@@ -83,6 +87,7 @@ class _Tables:
 class FillTables:
     signature: Signature
     is_single: bool  # there is one column
+    prefetches: bool
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("combine_into_tables", traits) as builder:
@@ -102,7 +107,13 @@ class FillTables:
             signature.keys.read_parameters(dtype)
             each_vector(tables.size, (8, 1), clear)
             share = ir.parameter("task_entries", dtype)
-            with ir.count(task * share, ir.minimum((task + 1) * share, ir.parameter("length", dtype))) as entry:
+            stop = ir.minimum((task + 1) * share, ir.parameter("length", dtype))
+            with ir.count(task * share, stop) as entry:
+                if self.prefetches:
+                    for pointer, _ in tables.totals(
+                        task, signature.keys.of(ir.minimum(entry + _AHEAD, stop - 1)), zero
+                    ):
+                        ir.prefetch(pointer)
                 tables.each_column(partial(add, entry, signature.keys.of(entry)))
         return builder.finish()
 
@@ -111,14 +122,22 @@ class FillTables:
 class MergeTables:
     signature: Signature
     is_single: bool
+    is_dense: bool  # and the places lie side by side
 
     def build(self, traits: Traits) -> Kernel:
         with ir.building("combine_tables", traits) as builder:
             dtype, tables = self.signature.reader.dtype, _Tables(self.signature, self.is_single)
             task, share = ir.block_index().to(dtype), ir.parameter("task_places", dtype)
             count = ir.parameter("table_count", dtype)
-            with ir.count(task * share, ir.minimum((task + 1) * share, tables.places)) as key:
-                tables.each_column(partial(self._merge, tables, count, key))
+            start, stop = task * share, ir.minimum((task + 1) * share, tables.places)
+            if self.is_dense:  # neighbouring places' totals make a vector, as a row's columns do
+                zero = ir.constant(0, dtype)
+                each_vector(
+                    stop - start, (16, 1), lambda at, width: self._merge(tables, count, start + at, zero, width)
+                )
+            else:
+                with ir.count(start, stop) as key:
+                    tables.each_column(partial(self._merge, tables, count, key))
         return builder.finish()
 
     def _merge(self, tables: _Tables, count: Value, key: Value, column: Value, width: int) -> None:

@@ -21,13 +21,13 @@ from lanewise.core.view import ALIGNMENT, View, strided
 from lanewise.ir import Address, Launch, Value
 from lanewise.kernels.copy.cpu.loop import outgrows_cache
 
-_MOST_PIECES = 8
+_MOST_PIECES = 8  # on a Zen core, rows of 12 bytes took a third as long as in tiles, and rows of 256 as long
 _WIDEST_PIECE = 32  # bytes
 _SHORTEST_LINE = 8
 _TASK_BYTES = 1 << 16
-_AHEAD = 24  # items
+_AHEAD = 24  # items whose places are prefetched
 _AT_ONCE = 8  # single elements
-_NEAR_BYTES = 1 << 20
+_NEAR_BYTES = 1 << 20  # places within these are taken to be cached
 
 
 @dataclass(frozen=True)
