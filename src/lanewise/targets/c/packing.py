@@ -31,10 +31,6 @@ def bytes_of(word: str, count: int = 4) -> tuple[Byte, ...]:
 class Packing:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect
-        # Notes that let a round trip print nothing. Each leads back to an older name, which is still in scope.
-        self._reinterpreted: dict[str, str] = {}
-        self._halves: dict[str, list[str]] = {}
-        self._wholes: dict[tuple[str, ...], str] = {}
         self._extended: set[tuple[str, int, bool]] = set()
 
     def constant(self, number: Any, dtype: DType) -> Element:
@@ -42,12 +38,10 @@ class Packing:
             return "true" if number else "false"
         if dtype.is_float:
             number = c_float(number).value if dtype is F32 else number
+            if math.isfinite(number):
+                return f"({number!r}{'f' * (dtype is F32)})"
             bits = self._integer(int.from_bytes(struct.pack("<f" if dtype is F32 else "<d", number), "little"), dtype)
-            if not math.isfinite(number):
-                return self._reinterpret("from_bits", bits, dtype)
-            text = f"({number!r}{'f' * (dtype is F32)})"
-            self._reinterpreted[text] = bits
-            return text
+            return self._dialect.call("from_bits", dtype, bits)
         bits = self._integer(number % (1 << dtype.bits), dtype)
         return bytes_of(bits, dtype.bytes) if is_narrow(dtype) else bits
 
@@ -55,7 +49,7 @@ class Packing:
         if is_narrow(dtype):
             return [byte for element in elements for byte in element]
         if dtype.is_float:
-            elements = [self._reinterpret("to_bits", element, dtype) for element in elements]
+            elements = [self._dialect.call("to_bits", dtype, element, result=dtype.raw.name) for element in elements]
         if dtype.bits == 64:
             elements = [word for element in elements for word in self._split(element)]
         return [(word, byte) for word in elements for byte in range(4)]
@@ -65,9 +59,9 @@ class Packing:
             return [tuple(data[start : start + dtype.bytes]) for start in range(0, len(data), dtype.bytes)]
         elements = self.words(data)
         if dtype.bits == 64:
-            elements = [self._join(low, high) for low, high in zip(elements[::2], elements[1::2])]
+            elements = [self._dialect.join_words(low, high) for low, high in zip(elements[::2], elements[1::2])]
         if dtype.is_float:
-            elements = [self._reinterpret("from_bits", element, dtype) for element in elements]
+            elements = [self._dialect.call("from_bits", dtype, element) for element in elements]
         return elements
 
     def to_words(self, elements: Sequence[Element], dtype: DType) -> list[str]:
@@ -126,30 +120,11 @@ class Packing:
     def _integer(self, number: int, dtype: DType) -> str:
         return f"{number:#x}{self._dialect.long_suffix}" if dtype.bits == 64 else literal(number)
 
-    def _reinterpret(self, direction: str, scalar: str, dtype: DType) -> str:
-        if scalar in self._reinterpreted:
-            return self._reinterpreted[scalar]
-        result_type = dtype.raw.name if direction == "to_bits" else dtype.name
-        result = self._dialect.call(direction, dtype, scalar, result=result_type)
-        self._reinterpreted[result] = scalar
-        return result
-
     def _split(self, long: str) -> list[str]:
         number = literal_value(long)
         if number is not None:
             return [literal(number & 0xFFFFFFFF), literal(number >> 32)]
-        if long in self._halves:
-            return self._halves[long]
-        halves = self._dialect.split_words(long)
-        self._wholes[tuple(halves)] = long
-        return halves
-
-    def _join(self, low: str, high: str) -> str:
-        if (low, high) in self._wholes:
-            return self._wholes[low, high]
-        long = self._dialect.join_words(low, high)
-        self._halves[long] = [low, high]
-        return long
+        return self._dialect.split_words(long)
 
 
 def _with_one_literal(data: Sequence[Byte | None]) -> list[Byte | None]:
