@@ -18,7 +18,6 @@ from lanewise.ir import Address, Launch, Number
 from lanewise.ir.program import Parameter, Signature
 from lanewise.targets.arguments import ArgumentLayout, PackedArguments
 from lanewise.targets.cpu.compiler import compile_text
-from lanewise.targets.interpreter import KernelError
 from lanewise.targets.native.loading import builtins_text
 
 WIDE = {POINTER: ctypes.c_uint64, U64: ctypes.c_uint64, S64: ctypes.c_int64, F64: ctypes.c_double}
@@ -78,9 +77,9 @@ def test_a_missing_argument_or_entry_is_an_error_unless_the_kernel_pads_it(devic
         run_schedule(device, ir.Schedule((launch,)), [], [cell])
 
     for padded in (False, True):
-        with pytest.raises((AssertionError, KernelError), match="kernel last lacks its argument table"):
+        with pytest.raises(AssertionError, match="kernel last lacks its argument table"):
             run(padded)
-    with pytest.raises((AssertionError, KernelError), match="kernel last has 2 table entries, where 3 to 3"):
+    with pytest.raises(AssertionError, match="kernel last has 2 table entries, where 3 to 3"):
         run(False, table=[5, 6])
     assert cell == 9
     run(True, table=[5, 6])

@@ -12,12 +12,12 @@ from lanewise.core.dtypes import POINTER, SHARED_POINTER
 from lanewise.core.errors import DeviceError
 from lanewise.core.integers import round_up
 from lanewise.core.traits import Traits
-from lanewise.ir import MAX_BLOCKS, Address, Launch, Number, Schedule, Spec
-from lanewise.ir.program import Parameter
+from lanewise.ir import MAX_BLOCKS, Launch, Schedule, Spec
+from lanewise.targets.arguments import ArgumentLayout, PackedArguments, packed_offsets
 from lanewise.targets.cache import count_compile
 from lanewise.targets.device import Device, Footprint, Runner
 from lanewise.targets.interpreter.accesses import Accesses
-from lanewise.targets.interpreter.arithmetic import Array, numpy_type
+from lanewise.targets.interpreter.arithmetic import numpy_type
 from lanewise.targets.interpreter.clusters import ReceiveBuffers
 from lanewise.targets.interpreter.faults import KernelError
 from lanewise.targets.interpreter.machine import Machine
@@ -73,10 +73,6 @@ class Interpreter(Device):
     def _check_limits(self, launch: Launch, program: Program) -> None:
         name, threads, parameters, shared_bytes, cluster_blocks = program.signature
         argument_bytes = sum(each.dtype.bytes * each.count for each in parameters)
-        for each in parameters:
-            if each.name not in launch.arguments:
-                raise KernelError(f"kernel {name} lacks its argument {each.name}")
-        entries = [(each, len(launch.arguments[each.name])) for each in parameters]
         for what, number, least, most in (
             ("blocks", launch.blocks, 1, MAX_BLOCKS),
             ("threads", threads, 1, self.traits.block_threads),
@@ -84,10 +80,6 @@ class Interpreter(Device):
             ("blocks beyond its last cluster", launch.blocks % cluster_blocks, 0, 0),
             ("shared bytes", shared_bytes + launch.shared_bytes, 0, self.traits.shared_bytes),
             ("argument bytes", argument_bytes, 0, self.traits.argument_bytes),
-            *(
-                (f"{each.name} entries", given, 0 if each.is_padded else each.count, each.count)
-                for each, given in entries
-            ),
         ):
             if not least <= number <= most:
                 raise KernelError(f"kernel {name} has {number} {what}, where {least} to {most} are allowed")
@@ -98,7 +90,11 @@ class Interpreter(Device):
         self._check_limits(launch, program)
         name, threads, parameters, shared_bytes, cluster_blocks = program.signature
         shared_bytes += launch.shared_bytes
-        arguments = {each.name: _argument(each, launch, memory, numbers) for each in parameters}
+        packed = PackedArguments().add_arguments(ArgumentLayout(program.signature), launch).packer()
+        filled, offsets = packed(memory.pointers, numbers, None), packed_offsets(program.signature)
+        arguments = {
+            name: np.frombuffer(filled, numpy_type(dtype), count, offsets[name]) for name, dtype, count, _ in parameters
+        }
         order = Order(launch.blocks, threads, self.traits.warp_size)
         shadows = {POINTER: Shadow(memory.data.size, program.granules[POINTER], order)}
         at_once = min(_ELEMENTS_AT_ONCE // (threads * program.widest), _SHARED_BYTES_AT_ONCE // (shared_bytes + 1))
@@ -113,15 +109,3 @@ class Interpreter(Device):
             Machine(program, self.traits, arguments, numbered, accesses, order).run(program.steps)
             if not receive_buffers.are_received:
                 raise KernelError(f"kernel {name} ends while other blocks may still send to its receive buffer")
-
-
-def _argument(parameter: Parameter, launch: Launch, memory: GlobalMemory, numbers: Sequence[float]) -> Array:
-    entries: list[Any] = [0] * parameter.count
-    for place, entry in enumerate(launch.arguments[parameter.name]):
-        if isinstance(entry, Address):
-            entry = memory.pointer(*entry)
-        entries[place] = numbers[entry.position] if isinstance(entry, Number) else entry
-    if parameter.dtype.is_float:
-        return np.array(entries, np.float64).astype(numpy_type(parameter.dtype))
-    wrapped = [entry.__index__() % (1 << 64) for entry in entries]
-    return np.array(wrapped, np.uint64).astype(numpy_type(parameter.dtype))

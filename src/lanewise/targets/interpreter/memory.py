@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lanewise.core.integers import round_up
-from lanewise.core.view import SCRATCH
 from lanewise.ir import VECTOR_BYTES
 from lanewise.targets.device import Footprint
 from lanewise.targets.interpreter.arithmetic import Array
@@ -68,10 +67,9 @@ class GlobalMemory:
             start, stop, is_read, _, is_filled, _ = region.footprint
             if start < stop and (is_read or not is_filled):
                 self.data[region.span] = _host_bytes(address + start, address + stop)
-
-    def pointer(self, slot: int, offset: int) -> int:
-        number = slot - SCRATCH + 1
-        return (number << _REGION_SHIFT) + _ORIGIN + self._regions[number].origin + offset
+        # One for each slot, and last the scratch's.
+        numbered = [*enumerate(self._slots, 2), (1, scratch)]
+        self.pointers = [(number << _REGION_SHIFT) + _ORIGIN + region.origin for number, region in numbered]
 
     def locate(
         self, pointers: Array, size: int, threads: Array, is_write: bool, is_covering: bool

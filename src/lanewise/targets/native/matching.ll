@@ -8,24 +8,7 @@
 @addresses_name = internal constant [10 x i8] c"addresses\00"
 @addresses_method = global %Method { ptr @addresses_name, ptr @addresses, i32 128, ptr null }
 
-define internal i1 @words_equal(ptr %left, ptr %right, i64 %count) nounwind {
-entry:
-  br label %look
-look:
-  %index = phi i64 [0, %entry], [%next, %compare]
-  %is_over = icmp eq i64 %index, %count
-  br i1 %is_over, label %done, label %compare
-compare:
-  %left_place = getelementptr i64, ptr %left, i64 %index
-  %right_place = getelementptr i64, ptr %right, i64 %index
-  %left_word = load i64, ptr %left_place
-  %right_word = load i64, ptr %right_place
-  %next = add i64 %index, 1
-  %is_equal = icmp eq i64 %left_word, %right_word
-  br i1 %is_equal, label %look, label %done
-done:
-  ret i1 %is_over
-}
+declare i32 @memcmp(ptr, ptr, i64)
 
 ; The address of a NumPy array that is as expected, else 0.
 define internal i64 @ndarray_address(ptr %object, ptr %expected) nounwind {
@@ -56,11 +39,13 @@ rest:
   %shape = extractvalue %Ndarray %array, 2
   %strides = extractvalue %Ndarray %array, 3
   %dtype = extractvalue %Ndarray %array, 5
-  %has_shape = call i1 @words_equal(ptr %shape, ptr %wanted_shape, i64 %rank)
-  %has_strides = call i1 @words_equal(ptr %strides, ptr %wanted_strides, i64 %rank)
+  %bytes = mul i64 %rank, 8
+  %shape_order = call i32 @memcmp(ptr %shape, ptr %wanted_shape, i64 %bytes)
+  %strides_order = call i32 @memcmp(ptr %strides, ptr %wanted_strides, i64 %bytes)
+  %difference = or i32 %shape_order, %strides_order
   %equality = call i32 @PyObject_RichCompareBool(ptr %dtype, ptr %wanted_dtype, i32 2)
   %has_dtype = icmp eq i32 %equality, 1
-  %has_layout = and i1 %has_shape, %has_strides
+  %has_layout = icmp eq i32 %difference, 0
   %is_alike = and i1 %has_layout, %has_dtype
   br i1 %is_alike, label %alike, label %unlike
 alike:
