@@ -13,6 +13,7 @@ Which three bits those are is a launch argument, so that one kernel serves every
 
 from __future__ import annotations
 
+from lanewise import ir
 from lanewise.ir import Value
 
 BANK_BYTES = 128  # all the banks, once
@@ -27,3 +28,14 @@ def swizzle_shift(distance: int) -> int:
 def swizzled(byte: Value, shift: Value) -> Value:
     """Where a byte offset, a u32, lies after the swizzle."""
     return byte ^ (byte >> shift & 0x70)
+
+
+def rotated(words: Value, by: Value) -> Value:
+    """Four words, from the one at `by` modulo 4 on.
+
+    No swizzle helps lanes that go through neighbouring vectors a byte at a time, since they are all in the same word.
+    So every eighth lane starts a word later, and its words are rotated to match.
+    """
+    for step in (1, 2):
+        words = ir.select((by & step).differs(0), ir.join([words[step:], words[:step]]), words)
+    return words

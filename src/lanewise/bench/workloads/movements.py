@@ -140,10 +140,11 @@ _ROWS: list[tuple[str, Callable[[Sizes], Case]]] = [
     ("pad f32 planes by reflection", partial(_pad, _planes, "reflect")),
     ("rearrange f32 planes to patches of 16", partial(_patches, "float32", 16)),
     ("rearrange RGB bytes to patches of 14", partial(_patches, "uint8", 14)),
-    ("repeat each RGB pixel 2 x 2 times", _enlarge),
 ]
 WORKLOADS = [
     workload
     for letter, (title, build) in zip(ascii_lowercase.replace("c", ""), _ROWS)  # a CPU twin's name ends in c
     for workload in with_cpu_twin(f"O4{letter}", title, build, Target(1.3, 1 / 1.1), Target(1.05))
 ]
+# Its copy has only 5/8 of the result's bytes, so a share of a copy's time says little.
+WORKLOADS += with_cpu_twin("O4n", "repeat each RGB pixel 2 x 2 times", _enlarge, Target(None, 1 / 1.1), Target(1.05))

@@ -17,6 +17,7 @@ from lanewise.core.view import strided
 from lanewise.formula.typed import move
 from lanewise.ir.division import SMALL, small_reciprocal
 from lanewise.kernels.copy import cutting
+from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.order import order_tiles
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
 from lanewise.kernels.copy.planner import plan_map
@@ -35,6 +36,7 @@ seeds = st.integers(0, 2**32)
 def test_any_layouts_move_rightly(seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cutting, "SPLIT_ELEMENTS", 500)
+        patch.setattr(tuning, "LARGE_ELEMENTS", 8000)
         check_random_map(ONE_PROCESSOR, seed, 40_000)
 
 
@@ -245,3 +247,20 @@ def test_three_channels_in_a_block_of_sixteen_are_scaled_and_padded():
     with lw.use("interpreter"):
         blocked = lw.reorder(x, "nChw16c", dtype="f16", src_scale=scale)
     assert blocked.data.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[:, ::-1], lambda x: x[..., ::-1], lambda x: x.reshape(len(x), -1)[:, ::-1]],
+    ids=["pixels reversed", "channels reversed", "bytes reversed"],
+)
+@pytest.mark.parametrize("width", [640, 333])
+def test_bytes_along_a_staged_line_are_read_from_different_banks(view, width, monkeypatch):
+    monkeypatch.setattr(tuning, "LARGE_ELEMENTS", 0)
+    x = view(placed(np.random.default_rng(0).integers(0, 256, (40, width, 3), np.uint8)))
+    y = Guarded(x.shape, np.uint8)
+    schedule = plan_map(Map(move(U8, U8), (view_of(x, 0),), (view_of(y.array, 1),)), ONE_PROCESSOR.traits)
+    with interpreter.counting() as traffic:
+        run_schedule(ONE_PROCESSOR, schedule, [x], [y.array])
+    np.testing.assert_array_equal(y.checked(), x)
+    assert traffic.bank_conflicts < traffic.shared_passes

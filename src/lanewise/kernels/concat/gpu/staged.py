@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.addresses import Grid, strided_offset
-from lanewise.blocks.swizzle import swizzled
+from lanewise.blocks.swizzle import rotated, swizzled
 from lanewise.blocks.tables import Table, find_piece
 from lanewise.blocks.vectors import load_misaligned, load_vector, store_within_row, vector_elements
 from lanewise.core.dtypes import POINTER, S32, S64, U8, U32, UNSIGNED, DType
@@ -183,7 +183,7 @@ class _PieceMover:
 
     def _scatter(self, vector: _Vector, words: Value) -> None:
         if self._spec.is_rotated:
-            words = _rotated(words, self._turn)
+            words = rotated(words, self._turn)
         value, unit = self._apply(vector, words.bits_as(self._dtype)), self._spec.unit
         for number, pointer in enumerate(self._units(vector)):
             ir.store(pointer, 0, value[number * unit : (number + 1) * unit], alignment=unit * value.dtype.bytes)
@@ -193,7 +193,7 @@ class _PieceMover:
         units = [ir.load(pointer, 0, dtype, unit, alignment=unit * dtype.bytes) for pointer in self._units(vector)]
         value = self._apply(vector, ir.join(units))
         if self._spec.is_rotated:
-            value = _rotated(value.bits_as(U32), -self._turn).bits_as(value.dtype)
+            value = rotated(value.bits_as(U32), -self._turn).bits_as(value.dtype)
         store_within_row(vector.pointer, value, vector.position, vector.length.to(U32))
 
     def _units(self, vector: _Vector) -> list[Value]:
@@ -213,10 +213,3 @@ class _PieceMover:
         numbers = vector.table.numbers(self._computation.number_types, f"number{self._number}_")
         (result,) = self._computation.apply([value], numbers)
         return ir.fit(result, result.dtype, value.width)
-
-
-def _rotated(words: Value, by: Value) -> Value:
-    """Four words, from the one at `by` modulo 4 on."""
-    for step in (1, 2):
-        words = ir.select((by & step).differs(0), ir.join([words[step:], words[:step]]), words)
-    return words

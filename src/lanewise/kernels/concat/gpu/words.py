@@ -1,6 +1,6 @@
 """Planes that interleave to one word a pixel, as four of bytes do. That is a plain map, which packs the word.
 
-On an H200, four planes of bytes take 1.02 x a copy so, and 1.65 staged.
+On an H200, four planes of bytes take 1.02 x a copy so, and 1.3 to 1.65 staged.
 """
 
 from __future__ import annotations

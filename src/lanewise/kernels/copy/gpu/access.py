@@ -7,7 +7,7 @@ from collections.abc import Callable
 from lanewise import ir
 from lanewise.blocks.addresses import Period, Walk, address_of
 from lanewise.blocks.packing import half_of, unpack
-from lanewise.blocks.swizzle import swizzled
+from lanewise.blocks.swizzle import rotated, swizzled
 from lanewise.blocks.tables import find_piece
 from lanewise.blocks.vectors import load_elements, load_vector, realign, store_vector, vector_elements
 from lanewise.core.dtypes import POINTER, U4, U8, U32, UNSIGNED, DType
@@ -111,6 +111,8 @@ class Vector:
         if access.coordinate_type:
             return self._count(access, access.coordinate_type)
         bits = self._tile.spec.bits[access.view]
+        if access.is_rotated and self.width > 1:
+            return self._read_rotated(access)
         if access.pattern in ("broadcast", "scattered") or self.width == 1:
             return self._read_elements(access, bits, mask)
         index = self._index(access, 1, is_contiguous=True)
@@ -160,6 +162,13 @@ class Vector:
         if is_data is not None and is_data.width > 1:
             is_data = is_data[:: access.repeat] if width > 1 else ir.mask_bits(is_data).differs(0)
         return load_elements(self._tile.pointer(access.view), index, bits, ir.all_of([mask, is_data]))
+
+    def _read_rotated(self, access: Access) -> Value:
+        turn = ir.thread_index() >> 3
+        starts = [self._position + (turn + word & 3) * 4 for word in range(4)]
+        words = [Vector(self._tile, self._rows, self._run, self._row, start, 4, self.exists) for start in starts]
+        elements = ir.join([word._read_elements(access, 8, None) for word in words])
+        return rotated(elements.bits_as(U32), -turn).bits_as(U8)
 
     def _read_aligned(self, access: Access, index: Value, mask: Value | None) -> Value:
         tile, bits = self._tile, self._tile.spec.bits[access.view]

@@ -23,7 +23,7 @@ from lanewise.kernels.copy.gpu.access import shared_units
 from lanewise.kernels.copy.gpu.banks import choose_bands, choose_swizzle
 from lanewise.kernels.copy.gpu.kernel import CopyKernel
 from lanewise.kernels.copy.gpu.order import order_tiles
-from lanewise.kernels.copy.gpu.run import Run, choose_run, choose_width, pattern_of, repeat_of
+from lanewise.kernels.copy.gpu.run import MAX_WIDTH, Run, choose_run, choose_width, pattern_of, repeat_of
 from lanewise.kernels.copy.gpu.shape import few_channels
 from lanewise.kernels.copy.gpu.spec import Access, Phase, Staged
 from lanewise.kernels.copy.gpu.staging import SharedLayout
@@ -173,9 +173,8 @@ class _Planner:
         if layout.skew is not None:
             self.arguments[f"skew{view}"], self.skews[column] = (layout.skew,), layout.skew
             return Staged(view, column, 1, is_swizzled=False, is_skewed=True)
-        # Only kernels with edges or narrow elements are short enough of instructions to be worth another variant.
-        run, load = self.tiling.run, self.space.size // self.traits.processors
-        is_short = run.edge_elements or (run.width >= tuning.UNSWIZZLED_WIDTH and load >= tuning.UNSWIZZLED_ELEMENTS)
+        # Only these kernels are short enough of instructions to be worth a variant without the swizzle.
+        is_short = self.tiling.run.edge_elements or self._has_large_vectors()
         return Staged(view, column, max(len(layout.line_modes), 1), shift != NO_SWIZZLE or not is_short, False)
 
     def _add_phase(self, number: int, run: Run, unroll: int, reads: list[Access], writes: list[Access]) -> Phase:
@@ -187,7 +186,10 @@ class _Planner:
         rows = prod([tile[index] for index in run.rows])
         self.walks.append((f"rows{number}", run.rows, tile))
         live = run.width
-        if is_periodic := run.is_periodic(tile):
+        scattered = [access for access in reads + writes if access.pattern == "scattered"]
+        is_rotated = not number and len(scattered) == 1 and scattered[0] in reads and self._collides(scattered[0])
+        reads = [read._replace(is_rotated=is_rotated and read in scattered) for read in reads]
+        if is_periodic := run.is_periodic(tile) and not is_rotated:
             if not number and len(run.modes) == 1 and (few := few_channels(self.space)) and few < live:
                 live = few
                 reads = [read if read.pattern == "broadcast" else read._replace(pattern="scattered") for read in reads]
@@ -202,12 +204,24 @@ class _Planner:
         self.arguments[f"edges{number}"] = [
             entry for count in edges for entry in grid_entries(rows, ceil_divide(count, per_item), is_small=False)
         ]
-        is_banded = bool(run.rows) and any(access.stage and access.pattern == "scattered" for access in reads + writes)
-        if is_banded:
+        is_staged = any(access.stage and access.pattern == "scattered" for access in reads + writes)
+        if is_banded := bool(run.rows) and is_staged and not is_rotated:
             self._add_bands(number, run, rows)
         run_modes = 0 if is_periodic else len(run.modes)
         shape = (run.width, live, unroll, run_modes, len(run.rows), run.edge_elements > 0, is_banded)
         return Phase(*shape, run_column, row_columns, tuple(reads), tuple(writes))
+
+    def _collides(self, read: Access) -> bool:
+        """Whether neighbouring lanes read neighbouring vectors of one staged line of bytes."""
+        if not (read.stage and self.bits[read.view] == 8 and self._has_large_vectors() and not self.space.bounds):
+            return False
+        layout = self.tiling.layouts[read.view]
+        is_dense = 1 <= layout.size / prod(self.tile) <= tuning.ROTATED_EXCESS
+        return is_dense and 0 not in layout.line_modes and layout.strides[0] % 2 == 1
+
+    def _has_large_vectors(self) -> bool:
+        """Whether a vector has so many elements, and the problem so many vectors, that a variant pays."""
+        return self.tiling.run.width == MAX_WIDTH and self.space.size // self.traits.processors >= tuning.LARGE_ELEMENTS
 
     def _add_bands(self, number: int, run: Run, rows: int) -> None:
         band, spacing = choose_bands(self.tiling, run, rows, self.bits)

@@ -31,6 +31,7 @@ class Access(NamedTuple):
     pattern: Pattern
     stage: Staged | None = None
     repeat: int = 1  # scattered elements come in runs of this many that are the same
+    is_rotated: bool = False  # staged bytes are read from another word on by every eighth lane
     coordinate_type: DType | None = None  # of an input that has no memory, whose elements are their own offsets
 
 

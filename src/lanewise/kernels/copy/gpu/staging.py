@@ -6,7 +6,7 @@ Each line keeps its global address modulo 16 bytes. Lines of 5 f32, from rows th
 
 In a plain transposition, a thread takes one element from each of some neighbouring lines. A *skew* of one vector after
 every such set keeps neighbouring threads in different banks. Unlike the swizzle, it costs an element no instruction:
-on an H200, bytes transpose in 1.08 x a copy with it, and 1.50 with the swizzle.
+on an H200, bytes transpose in 1.08 x a copy with it, and in 1.3 to 1.5 with the swizzle.
 """
 
 from __future__ import annotations

@@ -61,6 +61,8 @@ SHARED_BYTE_COST = 0.08 / 32768
 LINE_THREADS = 32  # the fewest that copy a long line together; on an H200, 8 cost odd transpositions 3 %
 NARROWING_LINE_THREADS = 8  # where copying lines is most of the work; f32 to s8 takes 1.14, and 1.22 with 32
 BAND_ROWS = 4  # 32 lanes are 8 vectors in each of this many rows
-# Vectors this wide, from so many elements a processor, go without an idle swizzle. On an H200, three planes of bytes
-# interleave in 1.05, and in 1.18 with it.
-UNSWIZZLED_WIDTH, UNSWIZZLED_ELEMENTS = 16, 65536
+# From so many elements a processor, vectors of 16 have kernels of their own. On an H200, three planes of bytes
+# interleave in 1.05 without the idle swizzle and 1.18 with it, and RGB pixels are reversed in 1.05 by rotated reads
+# and 1.36 by plain ones.
+LARGE_ELEMENTS = 65536
+ROTATED_EXCESS = 1.25  # staged bytes for each that is read. RGBA to RGB takes 1.41 rotated, and 1.24 not
