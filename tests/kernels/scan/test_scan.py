@@ -257,3 +257,10 @@ def test_offsets_past_two_to_the_31_in_a_cuda_graph(columns):
         graph.replay()
         assert x[[4, 5, -11, -10, -1], -1].tolist() == [0, total, total, total + 2, total + 2]
         assert lw.sum(x).item() == (total * (len(x) - 5) + 20) * columns
+
+
+@pytest.mark.parametrize("shape", [(3, 9001, 2), (2, 2, 3000, 5)])
+def test_a_batch_of_tall_narrow_matrices(device, shape):
+    x = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+    assert np.array_equal(lw.cumsum(x, -2), x.cumsum(-2))
+    assert np.array_equal(lw.cumsum(x[::-1, ..., 1:, :], -2), x[::-1, ..., 1:, :].cumsum(-2))

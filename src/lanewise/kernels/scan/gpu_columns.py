@@ -51,7 +51,9 @@ def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
     room, sum_bytes = min(_MOST_SHARED_BYTES, traits.shared_bytes), 8 * len(accumulator_types(scan.typed, traits))
     threads = max(min(threads, floor_power_of_two(room // sum_bytes)), traits.warp_size)
     is_short = length <= SHORT_LENGTH
-    is_narrow = not is_short and scan.rows.extents == (count,) and count < NARROW_COLUMNS
+    pitch = scan.rows.extents[0]
+    fills_tiles = pitch == count or length * pitch >= threads * RUN_WORDS
+    is_narrow = not is_short and pitch < NARROW_COLUMNS and pitch <= threads // 2 and fills_tiles
     widest = min(floor_power_of_two(max(room // (threads * sum_bytes), 1)), _WIDEST_VECTOR)
     width = 1 if is_narrow else aligned_width(scan.rows, scan.arrays, widest)
     words = sum(ceil_divide(width * array.dtype.bytes, 4) for array in scan.inputs)
@@ -64,8 +66,9 @@ def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
     may_stage = not goes_down and staged_bytes + threads * width * sum_bytes <= room
 
     def access(array: RowArray) -> tuple[Pattern, int]:
-        if may_stage and is_narrow and scan.pattern(array) == "dense" and array.step == count:
-            return "staged_tile", array.dtype.bytes if array.misalignment else VECTOR_BYTES
+        if may_stage and is_narrow and scan.pattern(array) == "dense" and array.step == pitch:
+            is_aligned = array._replace(strides=array.strides[1:]).row_alignment == VECTOR_BYTES
+            return "staged_tile", VECTOR_BYTES if is_aligned else array.dtype.bytes
         return scan.pattern(array), width * array.dtype.bytes
 
     signature = scan.signature(access)
@@ -73,19 +76,21 @@ def plan_columns(scan: RowScan, traits: Traits) -> Schedule:
         spec, blocks = ScanWholeColumns(signature, threads, width, min(run, 8)), ceil_divide(count // width, threads)
         return Schedule((Launch(spec, blocks, scan.arguments(), detail=f"a thread goes down {width} columns"),))
 
-    columns = ceil_power_of_two(count) if is_narrow else min(TILE_COLUMNS, ceil_power_of_two(count))
+    columns = ceil_power_of_two(pitch) if is_narrow else min(TILE_COLUMNS, ceil_power_of_two(count))
     columns = max(min(columns, threads // 2), width)
     shape = _Shape(threads, columns, width, run, min(threads // columns, traits.warp_size), may_stage)
     is_staged = may_stage and all(each.is_staged or _fills_vector(each, width) for each in signature.inputs)
     resident = scan.resident_blocks(RESIDENT_THREADS if is_staged else UNSTAGED_RESIDENT_THREADS, threads)
-    tiles, across = ceil_divide(length, shape.height), ceil_divide(count, columns)
-    ahead = scan.tiles_ahead(min(columns, count) * shape.height)
+    used = min(columns, pitch if is_narrow else count)
+    tiles, across = ceil_divide(length, shape.height), ceil_divide(count, used)
+    geometry: Arguments = {"tiles_across": ir.pack_radices([across]), "tile_columns": (used,)}
+    geometry["blocks_ahead"] = (scan.tiles_ahead(used * shape.height),)
 
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         return Launch(
             ScanColumnTiles(signature, shape, carries, resident),
             across * tiles,
-            scan.arguments() | {"tiles_across": ir.pack_radices([across]), "blocks_ahead": (ahead,)} | arguments,
+            scan.arguments() | geometry | arguments,
             detail=f"tiles of {columns} columns by {shape.height}; {tiles} tiles a column",
         )
 
@@ -229,9 +234,11 @@ class _Tile:
     def __init__(self, signature: Signature, shape: _Shape) -> None:
         self._signature, self._shape, reader = signature, shape, signature.reader
         across, self.order = ir.digits(ir.block_index(), "tiles_across")
-        self._first_column, self._count = across.to(reader.dtype) * shape.columns, ir.parameter("rows", reader.dtype)
+        self._columns, self._count = ir.parameter("tile_columns", U32), ir.parameter("rows", reader.dtype)
+        self._first_column = self._first_of(across)
         own = ir.thread_index() * shape.width
-        self._column, has_column = self.column(own % shape.columns)
+        self._within = own % shape.columns
+        self._column, has_column = self.column(self._within)
 
         turn, order = own // shape.columns, list(range(shape.run))
         if signature.is_from_end:
@@ -261,7 +268,10 @@ class _Tile:
     def column(self, within: Value) -> tuple[Value, Value]:
         """The number of one of the tile's columns, and whether it exists."""
         column = self._first_column + within.to(self._count.dtype)
-        return column, column < self._count
+        return column, (column < self._count) & (within < self._columns)
+
+    def _first_of(self, across: Value) -> Value:
+        return across.to(self._count.dtype) * self._columns.to(self._count.dtype)
 
     def fetch(self) -> None:
         """Bring every input of the run to shared memory or to registers."""
@@ -281,16 +291,14 @@ class _Tile:
         """As for rows. A thread asks for a cache line."""
         shape, reader, ahead = self._shape, self._signature.reader, ir.parameter("blocks_ahead", U32)
         across, order = ir.digits(ir.block_index() + ahead, "tiles_across")
-        (start, length), first = (
-            self._signature.extent_of_tile(order, shape.height),
-            across.to(reader.dtype) * shape.columns,
-        )
+        (start, length), first = self._signature.extent_of_tile(order, shape.height), self._first_of(across)
         with ir.when((order < ir.parameter("tiles", U32)) & (ahead > 0)):
             for access in self._signature.inputs:
                 size, step = access.dtype.bytes, min(GPU_LINE_BYTES // access.dtype.bytes, shape.columns)
                 if access.is_staged:
-                    pointer, most = Cursor(access, [first], start, True).pointer(), shape.threads * shape.run * size
-                    prefetch_stretch(pointer, length * self._count.to(U32) * size, most, shape.threads)
+                    pointer = Cursor(access, reader.digits(first), start, True).pointer()
+                    most = shape.threads * shape.run * size
+                    prefetch_stretch(pointer, length * self._columns * size, most, shape.threads)
                     continue
                 for line in range(
                     0, shape.height * shape.columns // step if access.pattern == "dense" else 0, shape.threads
@@ -346,9 +354,10 @@ class _Tile:
         return Cursor(access, self._signature.reader.digits(self._column), self._start + self._first.to(S64), True)
 
     def _element(self, later: int) -> Value:
-        return (self._first + later) * self._count.to(U32) + self._column.to(U32)
+        return (self._first + later) * self._columns + self._within
 
     def _buffer(self, access: Access, memory: Value) -> Buffer:
-        shape, pointer = self._shape, Cursor(access, [self._first_column], self._start, True).pointer()
-        stretch = Stretch(pointer, self._length * self._count.to(U32), ir.thread_index(), shape.threads)
+        shape, digits = self._shape, self._signature.reader.digits(self._first_column)
+        pointer = Cursor(access, digits, self._start, True).pointer()
+        stretch = Stretch(pointer, self._length * self._columns, ir.thread_index(), shape.threads)
         return Buffer(access, memory, stretch, shape.run, shape.run * shape.columns)

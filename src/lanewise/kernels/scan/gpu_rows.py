@@ -20,7 +20,7 @@ from lanewise.blocks.collectives import SUM, Scan
 from lanewise.blocks.cursors import Access, Cursor, Pattern
 from lanewise.blocks.rows import Arguments, RowArray
 from lanewise.core.dtypes import S32, S64, U8, U32
-from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES, Kernel, Launch, Schedule, Value
 from lanewise.kernels.accumulation import Elements, accumulator_types, short_sum_types
@@ -28,11 +28,13 @@ from lanewise.kernels.scan.carries import Carries, plan_tiles
 from lanewise.kernels.scan.operands import RowScan, Signature
 from lanewise.kernels.scan.staging import Buffer, Stretch, buffer_bytes, buffer_starts, prefetch_stretch
 
-# The times are those of f32 rows of 128256 on an H200, which a copy moves in 126 us.
-THREADS = 256
-RUN_BYTES = 128  # 146 us; 174 to 178 with 64
-LONGEST_RUN = 64
-RESIDENT_THREADS = 1024  # 146 us; 154 with 1280, and 203 with 1536
+# Times are multiples of a copy's on an H200.
+THREADS, LEAST_THREADS = 256, 64
+RUN_BYTES, LONGEST_RUN = 256, 64  # 2^26 f32 took 1.27, and 1.33 with half the bytes in twice the threads
+TILE_BYTES = 32 << 10  # it took 1.33 with twice as many, and 1.37 with half
+# Of a multiprocessor. With the longest runs of f32, 768 threads spilled and took 1.32.
+RESIDENT_THREADS, RESIDENT_WITH_LONG_RUNS = 1024, 640
+_MOST_PADDING = 1.2  # of a row, by its last tile. Rows of 16547 f16 took 1.56 in small tiles, and 2.03 in two large.
 _MOST_SHARED_BYTES = 44 << 10
 
 
@@ -49,11 +51,14 @@ def plan_rows(scan: RowScan, traits: Traits) -> Schedule:
         alignment = VECTOR_BYTES if array.row_alignment == VECTOR_BYTES else array.dtype.bytes
         return "staged_tile" if is_contiguous else "staged_rows", alignment
 
+    is_long = run * max(array.dtype.bytes for array in scan.arrays) >= RUN_BYTES
+    resident = scan.resident_blocks(RESIDENT_WITH_LONG_RUNS if is_long else RESIDENT_THREADS, threads)
+
     def launch(carries: Carries, arguments: Arguments) -> Launch:
         shape = {"tile_order": ir.pack_radices([tiles]), "row_thread_bits": (row_threads.bit_length() - 1,)}
         shape["blocks_ahead"] = (scan.tiles_ahead(threads * run),)
         return Launch(
-            ScanRows(scan.signature(access), threads, run, carries, scan.resident_blocks(RESIDENT_THREADS, threads)),
+            ScanRows(scan.signature(access), threads, run, carries, resident),
             ceil_divide(count, tile_rows) * tiles,
             scan.arguments() | shape | arguments,
             detail=f"{row_threads} threads along a row, with {run} elements each; {tiles} tiles a row",
@@ -67,8 +72,14 @@ def _tile_shape(scan: RowScan, traits: Traits) -> tuple[int, int, bool]:
     sides = scan.inputs, scan.outputs
     widest = max(sum(array.dtype.bytes for array in side) for side in sides)
     narrowest = min(array.dtype.bytes for array in scan.arrays)
-    run = min(floor_power_of_two(max(RUN_BYTES // widest, 1)), LONGEST_RUN, ceil_power_of_two(scan.rows.length))
-    run, threads = max(run, VECTOR_BYTES // narrowest), min(THREADS, traits.block_threads)
+    length = scan.rows.length
+    run_bytes = RUN_BYTES if scan.is_light and traits.registers > 128 else RUN_BYTES // 2
+    run = min(floor_power_of_two(max(run_bytes // widest, 1)), LONGEST_RUN, ceil_power_of_two(length))
+    run = max(run, VECTOR_BYTES // narrowest)
+    filling = floor_power_of_two(max(TILE_BYTES // (run * widest), LEAST_THREADS))
+    threads = min(THREADS, traits.block_threads, filling)
+    while threads > LEAST_THREADS and threads * run < length < round_up(length, threads * run) / _MOST_PADDING:
+        threads //= 2
     room = min(_MOST_SHARED_BYTES, traits.shared_bytes * 7 // 8)
     while threads >= traits.warp_size:
         if max(sum(buffer_bytes(array.dtype, threads, run, threads) for array in side) for side in sides) <= room:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lanewise import ir
 from lanewise.blocks.cursors import Access, Pattern, pattern_of
 from lanewise.blocks.rows import Arguments, RowArray, RowReader, Rows
 from lanewise.core.dtypes import S64, U32
-from lanewise.core.view import COORDINATE
+from lanewise.core.space import normalise
+from lanewise.core.view import ALIGNMENT, COORDINATE, View
 from lanewise.formula.typed import TypedFormula
-from lanewise.ir import Value
+from lanewise.ir import Address, Value
 from lanewise.kernels.accumulation import accumulated_steps, number_arguments
 
-AHEAD_BYTES = 4 << 20  # a few microseconds of loads, and a small part of L2
+# On an H100, 2^26 f32 took 1.12 times a copy's time; 1.25 with no prefetch, 1.14 with 2 MB, 1.16 with 8, 1.38 with 12.
+AHEAD_BYTES = 4 << 20
 _LIGHT_COST = 24
 
 
@@ -55,9 +57,13 @@ class RowScan(NamedTuple):
     def input_bytes(self) -> int:
         return self.rows.size * sum(array.dtype.bytes for array in self.inputs if array.address.slot != COORDINATE)
 
+    @property
+    def is_light(self) -> bool:
+        return self.typed.cost <= _LIGHT_COST
+
     def resident_blocks(self, resident_threads: int, threads: int) -> int:
         """A cap on registers, so that other tiles load while one waits. A long formula would spill under it."""
-        return resident_threads // threads if self.typed.cost <= _LIGHT_COST else 0
+        return resident_threads // threads if self.is_light else 0
 
     def tiles_ahead(self, tile_elements: int) -> int:
         """How much later the tile is that a block prefetches."""
@@ -82,3 +88,16 @@ class RowScan(NamedTuple):
     def _named(self) -> dict[str, RowArray]:
         inputs = {f"input_{number}": array for number, array in enumerate(self.inputs)}
         return inputs | {f"output_{number}": array for number, array in enumerate(self.outputs)}
+
+
+def rows_along(views: Sequence[View], axis: int) -> tuple[Rows, tuple[RowArray, ...]]:
+    """In the order of the first view. There is always a mode."""
+    axis, length = axis + len(views[0].shape), views[0].shape[axis]
+    space, arrays = normalise([view.slice(axis, 0, 1) for view in views]), []
+    for column, (view, base) in enumerate(zip(views, space.bases)):
+        address, step = Address.of(view, base), view.digits[axis][0][1] if length > 1 else 1
+        strides = tuple([mode.strides[column] if mode.extent > 1 else 0 for mode in space.modes])
+        arrays.append(
+            RowArray(view.dtype.raw, address, step, strides, (view.misalignment + address.offset) % ALIGNMENT)
+        )
+    return Rows(length, tuple([mode.extent for mode in space.modes])), tuple(arrays)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from lanewise.blocks.rows import RowArray, Rows
-from lanewise.core.space import normalise
 from lanewise.core.traits import Traits
-from lanewise.core.view import ALIGNMENT, COORDINATE, View
-from lanewise.ir import Address, Schedule
+from lanewise.core.view import COORDINATE, View
+from lanewise.ir import Schedule
 from lanewise.kernels.copy.planner import plan_copy
 from lanewise.kernels.scan.cutting import is_one_pass, plan_cut, scans_of
-from lanewise.kernels.scan.operands import RowScan
+from lanewise.kernels.scan.operands import RowScan, rows_along
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem import Problem
 from lanewise.problem.maps import stores_of, terms_of, typed
@@ -42,7 +40,7 @@ def plan_scans(problem: Problem, traits: Traits, route: Callable[[Problem, Trait
         *(x if suits(x) else temporaries.stand_in_for(x, "a scan's result in plain rows", order) for x in outputs),
         *(x if suits(x) else temporaries.copy_of(x, "a scan's input in plain rows", order) for x in inputs),
     ]
-    rows, arrays = _rows_along(views, axis)
+    rows, arrays = rows_along(views, axis)
     scan = RowScan(typed(problem), rows, arrays[len(outputs) :], arrays[: len(outputs)], numbers, is_across)
     return temporaries.around(_plan_for_device(scan, traits))
 
@@ -68,16 +66,3 @@ def _crosses(view: View, axis: int) -> bool:
     assert view.strides is not None
     step = abs(view.strides[axis]) if view.shape[axis] > 1 else view.size
     return any(extent > 1 and 0 < abs(stride) < step for extent, stride in zip(view.shape, view.strides))
-
-
-def _rows_along(views: Sequence[View], axis: int) -> tuple[Rows, tuple[RowArray, ...]]:
-    """In the order of the first view. There is always a mode."""
-    axis, length = axis + len(views[0].shape), views[0].shape[axis]
-    space, arrays = normalise([view.slice(axis, 0, 1) for view in views]), []
-    for column, (view, base) in enumerate(zip(views, space.bases)):
-        address, step = Address.of(view, base), view.digits[axis][0][1] if length > 1 else 1
-        strides = tuple([mode.strides[column] if mode.extent > 1 else 0 for mode in space.modes])
-        arrays.append(
-            RowArray(view.dtype.raw, address, step, strides, (view.misalignment + address.offset) % ALIGNMENT)
-        )
-    return Rows(length, tuple([mode.extent for mode in space.modes])), tuple(arrays)
