@@ -1,5 +1,7 @@
 """Random numbers depend on the seed, the stream and the position, and on nothing else."""
 
+import operator
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -125,3 +127,13 @@ def test_a_kernel_with_statistics_draws_the_same_numbers(device, length):
     expected = reference.uniform(SEED, positions(*x.shape))
     found = lw.fuse(lambda x, seed: m.row_max(x + m.uniform(seed)) - m.uniform(seed))(x, SEED)
     np.testing.assert_array_equal(found, expected.max(1, keepdims=True) - expected)
+
+
+@pytest.mark.parametrize("compare", [operator.lt, operator.le, operator.gt, operator.ge])
+@pytest.mark.parametrize("device", ["cpu", "interpreter", "cuda"], indirect=True)
+def test_a_comparison_of_a_draw_is_that_of_its_number(device, compare):
+    drawn = reference.uniform(9, np.arange(64))
+    bounds = [np.nextafter(drawn[3], np.float32(side)) for side in (0, drawn[3], 1)]
+    compared = lw.fuse(lambda x, bound: lw.math.where(compare(lw.math.uniform(9), bound), x, 0))
+    for bound in [*bounds, -np.inf, -1, 0, 2**-25, 2**-24, 1 - 2**-24, 1, 7, np.inf, np.nan]:
+        assert np.array_equal(compared(np.ones(64, "f"), float(bound)), compare(drawn, bound)), bound

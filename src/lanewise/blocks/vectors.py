@@ -16,6 +16,7 @@ Values are raw bits. Functions that take `bits` also take 4-bit elements.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from lanewise import ir
@@ -74,18 +75,32 @@ def load_misaligned(
     """
     size = width * dtype.bytes
     vector_bytes, alignment = vector_bytes or size, alignment or dtype.bytes
+    end = size if stop is None else stop.to(S32) * dtype.bytes
+    words, skipped = load_covering(pointer, size, end, mask, vector_bytes, alignment, distance, streaming)
+    return words if alignment == vector_bytes else realign(words, vector_bytes, skipped, 8, alignment * 8)
+
+
+def load_covering(
+    pointer: Value,
+    size: int,
+    stop: Value | int,
+    mask: Value | None,
+    vector_bytes: int,
+    alignment: int,
+    distance: int = 0,
+    streaming: bool = False,
+) -> tuple[Value, Value]:
+    """The words of the aligned vectors that cover `size` bytes, of which `stop` exist, and the bytes before those."""
     assert distance % vector_bytes == 0
     is_aligned = alignment == vector_bytes
     skipped = ir.constant(0, S32) if is_aligned else (ir.address_bits(pointer) & vector_bytes - 1).to(S32)
     start = ir.advance(ir.advance(pointer, -skipped, U8), distance, U8)
-    end = skipped + (size if stop is None else stop.to(S32) * dtype.bytes)
-    end = end if mask is None else ir.select(mask, end, 0)
+    end = skipped + stop if mask is None else ir.select(mask, skipped + stop, 0)
     load, vectors = partial(ir.load, alignment=vector_bytes, covering=True, streaming=streaming), []
     for byte in range(0, size + (not is_aligned), vector_bytes):
-        is_needed = mask if byte < (size if stop is None else 1) else end > byte
+        is_needed = mask if byte < (stop if isinstance(stop, int) else 1) else end > byte
         vectors.append(load(start, byte // 4, U32, vector_bytes // 4, mask=is_needed))
-    words = ir.join(vectors)
-    return words if is_aligned else realign(words, vector_bytes, skipped, 8, alignment * 8)
+    return ir.join(vectors), skipped
 
 
 def realign(words: Value, vector_bytes: int, skipped: Value, bits: int, alignment_bits: int) -> Value:
@@ -103,6 +118,28 @@ def realign(words: Value, vector_bytes: int, skipped: Value, bits: int, alignmen
     return ir.funnel_shift(words[:-1], words[1:], (skipped.to(U32) & 32 // bits - 1) * bits)
 
 
+def realign_alike(runs: Sequence[Value], skipped: Value, alignment: int) -> list[Value]:
+    """`realign` for runs of 16-byte vectors that skip the same bytes, in all of a warp's lanes.
+
+    A branch for each number of whole words then takes the place of the selects. On an H100, a softmax of 50257 bf16
+    took 1.15 times a copy's time, not 1.26.
+    """
+    results = [ir.Variable(words[:-4]) for words in runs]
+
+    def branch(first: int, bit: int) -> None:
+        if bit < max(alignment, 4):
+            for result, words in zip(results, runs):
+                result.set(realign(words[first : words.width - 3 + first], 4, skipped, 8, alignment * 8))
+            return
+        is_set = (skipped & bit).differs(0)
+        for condition, further in (is_set, bit // 4), (~is_set, 0):
+            with ir.when(condition):
+                branch(first + further, bit // 2)
+
+    branch(0, VECTOR_BYTES // 2)
+    return [result.get() for result in results]
+
+
 def load_row_end(pointer: Value, dtype: DType, width: int, mask: Value, remaining: Value) -> Value:
     """`width` elements, of which only the first `remaining` (an s32) may be read. The others are any value."""
     if ir.traits().kind == "gpu":
@@ -112,7 +149,7 @@ def load_row_end(pointer: Value, dtype: DType, width: int, mask: Value, remainin
     with ir.when(mask & ~is_whole):
         buffer = ir.shared_memory(width * dtype.bytes)
         ir.store(buffer, 0, elements.get())
-        _copy_elements(buffer, pointer, remaining, dtype)
+        _copy_elements(buffer, pointer, remaining, dtype, width)
         elements.set(ir.load(buffer, 0, dtype, width))
     return elements.get()
 
@@ -136,7 +173,7 @@ def store_row_end(
         else:
             buffer = ir.shared_memory(elements.width * elements.dtype.bytes)
             ir.store(buffer, 0, elements)
-            _copy_elements(pointer, buffer, remaining, elements.dtype)
+            _copy_elements(pointer, buffer, remaining, elements.dtype, elements.width)
 
 
 def store_within_row(pointer: Value, vector: Value, position: Value, length: Value) -> None:
@@ -148,6 +185,10 @@ def store_within_row(pointer: Value, vector: Value, position: Value, length: Val
             ir.store(pointer, place, element, mask=(position + place).to(U32) < length)
 
 
-def _copy_elements(destination: Value, source: Value, count: Value, dtype: DType) -> None:
-    with ir.count(0, count) as index:
-        ir.store(destination, index, ir.load(source, index, dtype))
+def _copy_elements(destination: Value, source: Value, count: Value, dtype: DType, width: int) -> None:
+    """Fewer than `width`, with one move for each bit of their count."""
+    count = ir.maximum(count, 0)
+    for piece in reversed([1 << bit for bit in range((width - 1).bit_length())]):
+        with ir.when((count & piece).differs(0)):
+            first = count & -2 * piece
+            ir.store(destination, first, ir.load(source, first, dtype, piece))

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, Protocol
 
 from lanewise import ir
-from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S32, U8, U32, DType, named
+from lanewise.core.dtypes import BF16, BOOL, F16, F32, F64, S32, U8, U32, U64, DType, named
 from lanewise.core.errors import DeviceError, LimitError
 from lanewise.formula.lowering import FLOATS, INTEGERS, TRUTHS, kind_of_step
 from lanewise.formula.primitives import PRIMITIVES
@@ -56,10 +56,11 @@ _EXACT: dict[str, Callable[..., Any]] = {
 }
 
 
-def _ordered(x: Value) -> Exact:
-    """Integers in the order of these f32, with the two zeros equal, and every NaN greatest."""
+def argmax_key(x: Value, position: Value) -> Value:
+    """u64 in the order of these f32, and then of falling u32 positions. The zeros are equal, and every NaN greatest."""
     bits = (x + 0.0).bits_as(S32)
-    return exact.from_bits(ir.select(x.equal(x), bits ^ (bits >> 31 | -(1 << 31)), -1).bits_as(U32), U32)
+    order = ir.select(x.equal(x), bits ^ (bits >> 31 | -(1 << 31)), -1).bits_as(U32)
+    return order.to(U64) << 32 | (~position).to(U64)
 
 
 class Typed(Protocol):
@@ -124,8 +125,10 @@ class Evaluation:
             return self._cast(operands[0], named(str(works_in)))
         if operation == "uniform":
             return philox.uniform(*[self._integer(operand).words[0] for operand in operands])
-        if operation == "ordered":
-            return _ordered(self.real(operands[0], F32))
+        if operation in ("less", "less_equal") and (outcome := self._compared_draw(place)) is not None:
+            return outcome
+        if operation == "argmax_key":
+            return exact.from_bits(argmax_key(self.real(operands[0], F32), self.bits(operands[1], U32)), U64)
         if works_in == TRUTHS:
             return _LOGIC[operation](*map(self._truth, operands))
         if works_in == INTEGERS:
@@ -137,15 +140,33 @@ class Evaluation:
         if operation == "where":
             return ir.select(self._truth(operands[0]), self.real(operands[1], dtype), self.real(operands[2], dtype))
         values = [self.real(operand, dtype) for operand in operands]
-        if operation == "divide" and is_fast(values[0]) and is_share_of_sum(self._typed.formula, *operands):
+        if operation == "divide" and is_share_of_sum(self._typed.formula, *operands):
             term, total = values
-            return term * (1.0 / total) if self._is_coarse else corrected_quotient(term, total, 1.0 / total)
-        if operation == "exp" and is_fast(values[0]) and self._is_coarse_exponential(operands[0]):
-            root = quick_exp(values[0], 0.5)  # the instruction flushes subnormals, which bf16 has
+            if self._is_coarse:
+                return term * (1.0 / total)
+            if is_fast(term):
+                return corrected_quotient(term, total, 1.0 / total)
+        if operation == "exp" and self._is_coarse_exponential(place, values[0]):
+            root = quick_exp(values[0], 0.5)  # the whole power would flush subnormals, which bf16 has
             return root * root
         if operation == "divide" and self._is_only_rounded(place):
             return divide_before_rounding(*values)
         return PRIMITIVES[operation].build(*values)
+
+    def _compared_draw(self, place: int) -> Value | None:
+        """For a `uniform` that is only compared with one bound, as in dropout. Its words are compared instead.
+
+        On an H200, dropout of bf16 then took 1.11 times a copy's time, not 1.15.
+        """
+        operation, operands, works_in, _ = self._steps[place]
+        for drawn, other in operands, operands[::-1]:
+            is_draw = self._steps[drawn].operation == "uniform" and self._users[drawn] == [place]
+            if is_draw and works_in == F32.name and (bound := self.real(other, F32)).width == 1:
+                word = philox.random_word(*[self._integer(each).words[0] for each in self._steps[drawn].operands])
+                if drawn == operands[0]:
+                    return philox.is_below(word, bound, or_equal=operation == "less_equal")
+                return bound.equal(bound) & ~philox.is_below(word, bound, or_equal=operation == "less")
+        return None
 
     def _cast(self, place: int, dtype: DType) -> Value | Exact:
         if dtype in (F32, F64):
@@ -173,10 +194,16 @@ class Evaluation:
         """Whether this is a softmax whose results are all rounded to 16 bits, beside which 2^-16 is a small error."""
         return all(dtype in (F16, BF16) for dtype in self._typed.outputs) and bool(softmaxes(self._typed.formula))
 
-    def _is_coarse_exponential(self, exponent: int) -> bool:
-        """That of a difference too, as in a softmax whose statistic is given. Its rounding costs about as much."""
+    def _is_coarse_exponential(self, place: int, exponent: Value) -> bool:
+        """That of a difference too, as in a softmax whose statistic is given. Its rounding costs about as much.
+
+        Without an instruction for it, only a softmax's own terms are, which cannot overflow.
+        """
+        if not is_fast(exponent):
+            totals = softmaxes(self._typed.formula).values()
+            return self._is_coarse and any(self._steps[total].operands == (place,) for total in totals)
         is_narrow = all(dtype in (F16, BF16) for dtype in self._typed.outputs)
-        return self._is_coarse or (is_narrow and self._steps[exponent].operation == "subtract")
+        return self._is_coarse or (is_narrow and self._steps[self._steps[place].operands[0]].operation == "subtract")
 
     @cached_property
     def _users(self) -> list[list[int]]:

@@ -327,8 +327,11 @@ class _Lowering:
         is_narrow = use.real is F32 if use.is_as_float else self._widths[value] <= 32
         if is_narrow and self._widths[position] <= 33:
             half, most = self._constant(1 << 31), self._constant((1 << 32) - 1)
-            order = self._exact("ordered", value) if use.is_as_float else self._exact("add", value, half)
-            key = self._exact("fma", order, self._constant(1 << 32), self._exact("subtract", most, position))
+            if use.is_as_float:
+                key = self._exact("argmax_key", value, position)
+            else:
+                order = self._exact("add", value, half)
+                key = self._exact("fma", order, self._constant(1 << 32), self._exact("subtract", most, position))
             greatest = self._add("max", [self._add("cast", [key], U64.name)], INTEGERS, axes)
             return self._exact("subtract", most, self._exact("and", greatest, most))
         if use.is_as_float:

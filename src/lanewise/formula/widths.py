@@ -25,8 +25,8 @@ def width(step: Step, steps: Sequence[Step], widths: Sequence[int], arguments: S
     if operation in ("argument", "wrap", "cast"):
         dtype = element_type(arguments[int(attribute)]) if operation == "argument" else named(str(attribute))
         return _bits(1) if dtype is BOOL else _bits(*dtype.limits)
-    if operation == "ordered":
-        return 33
+    if operation == "argmax_key":
+        return 65
     if operation in SCANS:
         return 65
     if not operands:

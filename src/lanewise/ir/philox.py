@@ -48,6 +48,14 @@ def uniform(seed: Value, position: Value, stream: Value) -> Value:
     return (random_word(seed, position, stream) >> 9 | 0x3F800000).bits_as(F32) - (1 - 2.0**-24)
 
 
+def is_below(word: Value, bound: Value, or_equal: bool) -> Value:
+    """Whether a word's uniform number is below an f32, without making that number. No step here rounds amiss."""
+    # The number is (k + 0.5) / 2^23, where k is the word's top bits. So many k are below the bound.
+    scaled = ir.minimum(bound, 1.0) * 2.0**23 - 0.5
+    count = ir.floor(scaled) + 1.0 if or_equal else -ir.floor(-scaled)
+    return (count > 0) & (word <= (ir.select(count > 0, count, 1.0).to(U32) << 9) - 1)
+
+
 def random_word(seed: Value, position: Value, stream: Value) -> Value:
     position = position.bits_as(position.dtype.raw).to(UNSIGNED[max(position.dtype.bits, 32)])
     if known := _known_place(position):

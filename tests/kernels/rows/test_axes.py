@@ -275,3 +275,15 @@ def test_many_wide_totals_fit_shared_memory(model, shape, dtype):
         results = lw.fuse(lambda x: formula(lw.math, x))(x, dtype=np.int64)
     for found, wanted in zip(results, formula(NUMPY, x.astype(np.int64)), strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("shape", [(1500, 5, 23), (8500, 2, 3, 8)])
+def test_the_columns_of_many_small_matrices(device, shape):
+    random, axes = np.random.default_rng(0), tuple(range(1, len(shape) - 1))
+    x, bias = random.integers(-9, 9, shape).astype(np.float16), random.integers(-9, 9, shape[-1]).astype(np.int8)
+    each = lw.fuse(lambda x, bias: (lw.math.mean(x, axes) + bias, lw.math.min(x, axes), lw.math.argmax(x, axes)))
+    mean, least, position = (result.reshape(len(x), -1) for result in each(x, bias))
+    flat = x.reshape(len(x), -1, shape[-1])
+    assert np.allclose(mean, flat.mean(1, np.float64) + bias, rtol=2**-10, atol=1e-6)
+    assert np.array_equal(least, flat.min(1)) and np.array_equal(position, flat.argmax(1))
+    assert device != "interpreter" or "a thread goes down" in str(lw.plan(each, x, bias))

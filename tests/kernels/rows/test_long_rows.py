@@ -131,6 +131,27 @@ def test_a_bf16_softmax_is_within_its_rounding_down_to_subnormals(device):
     np.testing.assert_allclose(softmax(x).astype(np.float64), expected, 2**-8 + 2**-15, 1.01 * 2**-134)
 
 
+@large_on_opencl
+def test_parts_of_a_row_far_below_its_maximum_keep_their_digits(device):
+    """Eight rows of an odd length start at every misalignment."""
+    x = logits(8, 20_001, np.float32) + np.linspace(-90, 0, 20_001)
+    x[1, 5000:], x[2], x[3, 7], x[4, -1] = -np.inf, -np.inf, np.inf, np.nan
+    x = x.astype(ml_dtypes.bfloat16)
+    maximum, total = expected_statistics(x)
+    with np.errstate(invalid="ignore"):
+        expected = np.exp(x.astype(np.float64) - maximum[:, None]) / total[:, None]
+    assert np.allclose(softmax(x).astype(np.float64), expected, rtol=2**-8 + 2**-15, atol=2**-133, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [17, 700, 20_001])
+@large_on_opencl
+def test_an_argmax_takes_the_first_of_equals_wherever_they_lie(device, length):
+    x = -np.abs(logits(6, length, np.float32)) - 1
+    x[0], x[1] = -np.inf, np.arange(length) // 9
+    x[2, [9, -1]], x[3, [5, -2, -1]], x[4, [3, -3]] = (-0.0, 0.0), (np.inf, -np.nan, np.nan), 7
+    assert np.array_equal(lw.argmax(x, 1), x.argmax(1)) and np.array_equal(lw.argmin(-x, 1), x.argmax(1))
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_the_largest_cluster():
     torch = pytest.importorskip("torch")

@@ -8,6 +8,8 @@ four, of every fourth row, and the kernel computes a vector of each at once:
                                2 10 18 26      the third
                                3 11 19 27      the fourth
                                4 12 20 28      the first again
+
+On an H100, dropout of bf16 in channels last then took 1.09 times a copy's time, not 2.40.
 """
 
 from __future__ import annotations

@@ -14,5 +14,6 @@ On the host, `planner` cuts a problem into a `subproblem` for each launch, and `
 
 All that serves statistics along one axis. For any axes, `axes` cuts the formula into `passes` by `rewriting` it. A pass
 may keep `running` totals down the rows beside its other work: `totals` plans that, and `persistent` blocks do it. A
-result with one element for each group is written by `reduced`.
+result with one element for each group is written by `reduced`. The columns of many `small_matrices` have a simpler
+kernel of their own.
 """

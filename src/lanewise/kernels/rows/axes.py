@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from lanewise.core.traits import Traits
+from lanewise.core.view import View
+from lanewise.ir import Schedule
 from lanewise.kernels.rows.launch import Candidate
 from lanewise.kernels.rows.passes import Pass, Passes
 from lanewise.kernels.rows.rewriting import Allocate, array_for, imagined, restricted, simplified
+from lanewise.kernels.rows.small_matrices import launch_for_small_matrices
 from lanewise.kernels.rows.statistics import Output
 from lanewise.kernels.rows.subproblem import Subproblem, may_be_same
 from lanewise.kernels.rows.totals import Totals
@@ -26,6 +29,9 @@ class Launcher(Protocol):
 
     def launch(self, candidate: Candidate) -> None: ...
 
+    def add(self, schedule: Schedule, inputs: Sequence[View]) -> None:
+        """Launches that read these arrays."""
+
 
 class AxesPlanner:
     def __init__(self, launcher: Launcher, temporaries: Temporaries, traits: Traits) -> None:
@@ -36,6 +42,8 @@ class AxesPlanner:
         if not (problem.computation.formula.has_statistics or any(output.recipe for output in problem.outputs)):
             return self._launcher.plan_maps(problem)
         passes = Passes(problem)
+        if launch := launch_for_small_matrices(problem, passes, self._traits):
+            return self._launcher.add(Schedule((launch,)), problem.arrays)
         chosen = next((each for each in passes.choices() if self._is_possible(problem, passes, each)), None)
         # Without one, no statistic that could come first has all the axes. Alone, it is a problem with fewer.
         kept = _keeping(problem, passes, chosen.kept if chosen else [min(passes.axes)], self._allocate)

@@ -7,9 +7,11 @@ from functools import partial
 
 from lanewise import ir
 from lanewise.core.dtypes import U32
+from lanewise.formula.evaluation import argmax_key
 from lanewise.ir import Value
+from lanewise.kernels.rows.argmax import greatest_in_thread, keyed_steps
 from lanewise.kernels.rows.one_hot import CellEvaluation
-from lanewise.kernels.rows.online import OnlineSoftmax, online_pairs
+from lanewise.kernels.rows.online import OnlineSoftmax, online_pairs, rescaled_share
 from lanewise.kernels.rows.reduction import LazyFragment, Reducer, is_compared_as_bits
 from lanewise.kernels.rows.spec import Cell
 from lanewise.kernels.rows.subproblem import argument_positions, reduced_step
@@ -116,6 +118,8 @@ class TileEvaluation:
         """The thread's own share of a reduction."""
         spec, reducer = self._spec, self._reducers[index]
         step, kind, *_ = spec.reductions[index]
+        if keyed_steps(spec, reducer.reduction):
+            return argmax_key(*greatest_in_thread(self.tile, self.cells, reducer))
         if kind != "amax":
             picked = self._picked(index)
             return reducer.within_thread(self.tile, self.terms(index)) if picked is None else picked
@@ -148,9 +152,7 @@ class TileEvaluation:
         for index in self._reductions:
             reduction = self._spec.reductions[index]
             if reduction.source == "tile" and pairs.get(index) in self._reductions:
-                softmax = OnlineSoftmax(self._reducers[index], self._reducers[pairs[index]])
-                maxima, sums = softmax.of_tile(self.tile, self.terms(index), partial(self._terms_after, index))
-                results[index], results[pairs[index]] = maxima, sums
+                results[index], results[pairs[index]] = self._softmax(index, pairs[index])
             elif reduction.source == "tile" and index not in results:
                 results |= self._together([index, *self._ready_beside(index, results)])
             elif reduction.source in ("given", "atomic") and reduction.access:
@@ -186,6 +188,21 @@ class TileEvaluation:
             return {indices[0]: reducer.within_tile(self.within_thread(indices[0]))}
         totals = reducer.of_rows(ir.join([reducer.narrowed(self.within_thread(index)) for index in indices]))
         return {index: dict.fromkeys(self.tile.cells, total) for index, total in zip(indices, totals.elements())}
+
+    def _softmax(self, maximum: int, total: int) -> tuple[Fragment, Fragment]:
+        softmax, cells = OnlineSoftmax(self._reducers[maximum], self._reducers[total]), self.terms(maximum)
+        share = rescaled_share(self._spec, self._spec.reductions[total])
+        if share is None:
+            return softmax.of_tile(self.tile, cells, partial(self._terms_after, maximum))
+
+        def terms_under(reference: Value) -> Fragment:
+            self._supply(self._spec.reductions[maximum].step, dict.fromkeys(self.cells, reference))
+            return self.terms(total)
+
+        maxima, sums, shares = softmax.with_shares(self.tile, cells, terms_under)
+        self._start()  # what was computed under a warp's maximum is of no further use
+        self._supply(share, shares)
+        return maxima, sums
 
     def _supply(self, place: int, results: Fragment) -> None:
         if self._spec.computation.formula.steps[place].operation == "mean":

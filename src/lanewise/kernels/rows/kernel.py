@@ -27,6 +27,7 @@ from lanewise.blocks.collectives import DoubleBuffers, block_reduce
 from lanewise.core.dtypes import F32, U32
 from lanewise.core.traits import Traits
 from lanewise.kernels.rows import atomic_amax, kept
+from lanewise.kernels.rows.argmax import LoopedArgmax
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.online import LoopedSoftmax, online_pairs
@@ -73,6 +74,8 @@ class Body:
         for index, reduction in enumerate(spec.reductions):
             if reduction.source == "loop" and index in pairs:
                 self._softmax_in_loop(index, pairs[index])
+            elif reduction.source == "loop" and LoopedArgmax.suits(spec, reduction):
+                self._argmax_in_loop(index)
             elif reduction.source == "loop" and index not in self._held:
                 self._reduce_in_loop(index)
         if spec.reduced:
@@ -124,7 +127,8 @@ class Body:
         stop = ir.minimum(self._first + self._reach, self._tiles)
         with ir.count(self._first, stop, self._step) as number:
             tile = Tile(self._spec, self._first + stop - 1 - number if is_reversed else number, is_streamed=is_streamed)
-            if ir.traits().kind == "cpu" and (any(self._spec.is_ragged) or self._spec.shape.rows > 1):
+            has_edges = (any(self._spec.is_ragged) and not self._spec.shape.fits_rows) or self._spec.shape.rows > 1
+            if ir.traits().kind == "cpu" and has_edges:
                 # The branches round each access would slow every tile: RMSNorm took 1.6 times as long on a Zen 3.
                 with ir.when(~tile.crosses_edge()):
                     visit(tile.without_edges())
@@ -150,10 +154,7 @@ class Body:
         total = Accumulator(OPERATORS[reduction.kind], reduction.dtype, self._reducers[index].width)
 
         def reduce(tile: Tile) -> None:
-            evaluation = TileEvaluation(tile, self._reducers, terms_of=[index])
-            if not self._spec.writes or index == self._spec.kept:
-                prefetch(tile, self._tiles)
-            evaluation.reduce(self._held)
+            evaluation = self._terms_in(tile, index)
             if index == self._spec.kept:
                 kept.keep(tile, evaluation.terms(index))
             total.add(evaluation.within_thread(index))
@@ -163,16 +164,21 @@ class Body:
 
     def _softmax_in_loop(self, maximum: int, total: int) -> None:
         softmax = LoopedSoftmax(self._reducers[maximum], self._reducers[total])
-
-        def reduce(tile: Tile) -> None:
-            evaluation = TileEvaluation(tile, self._reducers, terms_of=[maximum])
-            if not self._spec.writes:
-                prefetch(tile, self._tiles)
-            evaluation.reduce(self._held)
-            softmax.add(tile, evaluation.terms(maximum))
-
-        self._each_tile(reduce)
+        self._each_tile(lambda tile: softmax.add(tile, self._terms_in(tile, maximum).terms(maximum)))
         self._held[maximum], self._held[total] = softmax.results()
+
+    def _argmax_in_loop(self, index: int) -> None:
+        argmax = LoopedArgmax(self._spec.reductions[index], self._spec.shape)
+        self._each_tile(lambda tile: argmax.add(tile, self._terms_in(tile, index).cells))
+        self._held[index] = dict.fromkeys(self._spec.shape.cells, argmax.result())
+
+    def _terms_in(self, tile: Tile, index: int) -> TileEvaluation:
+        """With all that the terms of a looped reduction need."""
+        evaluation = TileEvaluation(tile, self._reducers, terms_of=[index])
+        if not self._spec.writes or index == self._spec.kept:
+            prefetch(tile, self._tiles)
+        evaluation.reduce(self._held)
+        return evaluation
 
     def _store_reduced(self) -> None:
         spec = self._spec

@@ -119,6 +119,7 @@ class Candidate:
             widest_bytes=max(sizes, default=4),
             narrowest_bytes=min(sizes, default=4),
             held=[view.dtype.bytes for view in problem.inputs_of_statistics() if view not in constant],
+            full_inputs=sum(view not in constant for view in problem.arrays),
             cost_of_terms=problem.cost_of_terms(),
             is_crossed=self.is_crossed,
             is_light=is_identity and arrays[0].dtype in (BF16, F16) and traits.has_paired_minimum,
@@ -314,7 +315,7 @@ class Candidate:
             for output, access in zip(problem.outputs, results)
             if not output.axes
         ]
-        reach = self.grid.tiles[self._loop() == "rows"] * self._shape.extents[1]
+        reach = 0 if self._shape.fits_rows else self.grid.tiles[self._loop() == "rows"] * self._shape.extents[1]
         steps_back = reach > self._extents[1] >= self._shape.width and self._may_step_back()
         is_cut = self._extents[1] % self._shape.width != 0 and not steps_back
         has_row_runs = any(access.pattern == "rows" for access in [*reads, *(write.access for write in writes)])
@@ -409,7 +410,7 @@ class Candidate:
             "strides": [mode.strides[column] for column in range(len(views)) for mode in self._matrices.modes],
             "dense_ends": list(map(_dense_end, views)),
             "extents": self._extents,
-            "tiles": ir.pack_radices(grid.tiles[:-1]),
+            "tiles": ir.pack_radices(grid.tiles[self._shape.fits_rows : -1]),
             "grid": [grid.stride, grid.offset, grid.reach, prod(grid.tiles), grid.step],
             "lead": [self._traits.processors // 2],  # on an H100, 33 and 132 tiles were up to 8 % slower than 66
             "one": [1],

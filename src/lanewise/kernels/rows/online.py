@@ -20,13 +20,13 @@ from collections.abc import Callable
 from lanewise import ir
 from lanewise.blocks.accumulation import Accumulator, pairwise_total
 from lanewise.blocks.collectives import MAXIMUM, SUM, cluster_partials, warp_reduce
-from lanewise.core.dtypes import F32, DType
+from lanewise.core.dtypes import BF16, F16, F32, DType
 from lanewise.formula.softmax import maximum_under
 from lanewise.ir import Value
 from lanewise.ir.maths.exponential import exp, quick_exp
 from lanewise.kernels.rows.kept import are_terms_written
 from lanewise.kernels.rows.reduction import LazyFragment, Reducer
-from lanewise.kernels.rows.spec import RowsSpec
+from lanewise.kernels.rows.spec import Reduction, RowsSpec
 from lanewise.kernels.rows.tile import Fragment, Tile
 from lanewise.problem.scaling import WHOLE
 
@@ -42,10 +42,26 @@ def online_pairs(spec: RowsSpec) -> dict[int, int]:
         if step is None or total.source not in ("tile", "loop") or total.spans[0] != 1 or spec.shape.rows > 1:
             continue
         are_held = total.source == "tile" and not spec.shape.recomputes and are_terms_written(spec, total)
+        are_held = are_held and rescaled_share(spec, total) is None
         maximum = total._replace(step=step, kind="max")
         if maximum in spec.reductions and not are_held and index != spec.kept:
             pairs[spec.reductions.index(maximum)] = index
     return pairs
+
+
+def rescaled_share(spec: RowsSpec, total: Reduction) -> int | None:
+    """The step `exp(x - max) / sum`, if a cluster may make it of terms that were taken under each warp's maximum.
+
+    That spares an exchange: on an H100, rows of 50257 took 1.10 times a copy's time, not 1.15. It rounds once more,
+    which a 16-bit result does not show.
+    """
+    typed, shape = spec.computation, spec.shape
+    may_rescale = shape.cluster_blocks > 1 and not shape.recomputes and total.spans[1] == WHOLE
+    if not (may_rescale and set(typed.outputs) <= {F16, BF16} and are_terms_written(spec, total)):
+        return None
+    steps = enumerate(typed.formula.steps)
+    wanted = "divide", (typed.formula.steps[total.step].operands[0], total.step), total.dtype.name
+    return next((place for place, step in steps if step[:3] == wanted), None)
 
 
 def _lowest(dtype: DType) -> float:
@@ -69,7 +85,22 @@ class OnlineSoftmax:
             reference = _reference(maximum)
             return self._merged(maximum, reference, self._sum(tile, again(maximum), reference))
         maximum = warp_reduce(maximum, MAXIMUM, lanes)
-        total = warp_reduce(self._sum(tile, again(maximum), _reference(maximum)), SUM, lanes)
+        return self._of_cluster(tile, maximum, self._sum(tile, again(maximum), _reference(maximum)))
+
+    def with_shares(
+        self, tile: Tile, cells: Fragment, terms_under: Callable[[Value], Fragment]
+    ) -> tuple[Fragment, Fragment, Fragment]:
+        """Also each term's share of the sum, from the terms that each warp of a cluster has kept."""
+        own = warp_reduce(self._largest(tile, cells), MAXIMUM, ir.traits().warp_size)
+        terms = dict(terms_under(_reference(own)))
+        maxima, sums = self._of_cluster(tile, own, self._total.within_thread(tile, terms))
+        factor = exp(_reference(own) - maxima[0, 0]) / sums[0, 0]
+        return maxima, sums, {cell: term * factor for cell, term in terms.items()}
+
+    def _of_cluster(self, tile: Tile, maximum: Value, total: Value) -> tuple[Fragment, Fragment]:
+        """From the warp's maximum, and the thread's sum under it."""
+        lanes = ir.traits().warp_size
+        total = warp_reduce(total, SUM, lanes)
         parts = cluster_partials(ir.join([maximum, total]), ir.vector([-math.inf, 0.0], total.dtype))
         maximum = warp_reduce(pairwise_total(MAXIMUM, [part[0] for part in parts]), MAXIMUM, lanes)
         sums = [part[1] * exp(_reference(part[0]) - maximum) for part in parts]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 
@@ -175,10 +176,12 @@ class _Planner:
                 entries = self._temporaries.array(S64, (candidate.lines(access),), "half bytes at the edges of tiles")
                 candidate.split_bytes[access.view] = entries
                 joins.append(split_bytes.join(entries, output.view))
-        schedule = Schedule((candidate.launch(), *joins))
-        if again := [view for view in candidate.inputs if view in self._already_read]:
+        self.add(Schedule((candidate.launch(), *joins)), candidate.inputs)
+
+    def add(self, schedule: Schedule, inputs: Sequence[View]) -> None:
+        if again := [view for view in inputs if view in self._already_read]:
             schedule = schedule.with_pass(sum(map(_distinct_bytes, again)))
-        self._already_read += candidate.inputs
+        self._already_read += inputs
         self._schedules.append(schedule)
 
     def _with_atomics(self, candidate: Candidate, known: Known) -> Candidate:

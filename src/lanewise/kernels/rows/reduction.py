@@ -128,6 +128,10 @@ class Reducer:
         # Whether many threads would each turn the same many results into scales.
         self.is_worth_scattering = bool(self._sharing) and shape.vectors == 1 and self.width >= _LEAST_SCATTERED
 
+    def of_kind(self, kind: Kind, dtype: DType) -> Reducer:
+        """Another reduction of the same groups."""
+        return Reducer(self.reduction._replace(kind=kind, dtype=dtype), self._shape, self._allocate)
+
     def _leader(self, cell: Cell) -> Cell:
         """The first of the thread's cells in the same group."""
         return cell[0] - cell[0] % self._rows, cell[1] - cell[1] % self._vectors
@@ -153,10 +157,15 @@ class Reducer:
         """Few vectors are cut by the edge, so the others are spared a choice for each element."""
         if not (self._is_cut[1] and tile.spec.is_ragged[1]):
             return reduce(cells)
+
+        def masked() -> Value:
+            return reduce({cell: self._where(tile.has_columns(cell, each=True), each) for cell, each in cells.items()})
+
+        if ir.traits().kind == "cpu":  # which comes here only for the tile at the edge
+            return masked()
         result = ir.Variable(reduce(cells))
         with ir.when(tile.has_cut_vector(cells)):
-            inside = {cell: self._where(tile.has_columns(cell, each=True), value) for cell, value in cells.items()}
-            result.set(reduce(inside))
+            result.set(masked())
         return result.get()
 
     def _where(self, inside: Value | None, value: Value) -> Value:
@@ -166,9 +175,11 @@ class Reducer:
         return ir.join([_within_vectors(self._operator, value) for value in cells.values()])
 
     def _combine_cells(self, tile: Tile, cells: Fragment) -> Value:
+        is_masked = ir.traits().kind == "cpu" and tile.spec.is_ragged[1]  # element by element, in `_within_edge`
+        edges = self._is_cut[0], self._is_cut[1] and not is_masked
         groups: dict[Cell, list[Value]] = {leader: [] for leader in self._leaders}
         for cell, value in cells.items():
-            inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), self._is_cut) if is_cut]
+            inside = [edge(cell) for edge, is_cut in zip((tile.has_row, tile.has_columns), edges) if is_cut]
             groups[self._leader(cell)].append(self._where(ir.all_of(inside), value))
         joined = ir.join([pairwise_total(self._operator, values) for values in groups.values()])
         return _within_vectors(self._operator, joined, len(groups), self._kept)
@@ -182,15 +193,15 @@ class Reducer:
         operator, pitch = self._operator, self._shape.threads_across
         own = self.narrowed(own)
         if self._shape.cluster_blocks > 1 and self.reduction.spans[1] == WHOLE:
-            return self._by_cell(cluster_reduce(own, operator))
+            return self.by_cell(cluster_reduce(own, operator))
         if self._down == 1 or self._across == pitch:
-            return self._by_cell(block_reduce(own, operator, self._across * self._down, self._allocate))
+            return self.by_cell(block_reduce(own, operator, self._across * self._down, self._allocate))
         if self._down * pitch <= ir.traits().warp_size:
-            return self._by_cell(warp_reduce(warp_reduce(own, operator, self._across), operator, self._down, pitch))
+            return self.by_cell(warp_reduce(warp_reduce(own, operator, self._across), operator, self._down, pitch))
         # Two buffers take turns, and together get half of the shared memory.
         most = max(1, ceil_power_of_two(ir.traits().shared_bytes) // 4 // (self._shape.threads * own.dtype.bytes))
         pieces = [own[first : first + most] for first in range(0, own.width, most)]
-        return self._by_cell(ir.join([self._reduce_scatter(piece, lambda total, *_: [total])[0] for piece in pieces]))
+        return self.by_cell(ir.join([self._reduce_scatter(piece, lambda total, *_: [total])[0] for piece in pieces]))
 
     def of_rows(self, own: Value) -> Value:
         """Each element's total over the threads of a whole row."""
@@ -207,7 +218,7 @@ class Reducer:
             down, across = (part.to(row.dtype) for part in (element // width, element % width))
             return finish(total, row + down * self._rows, column + across)
 
-        return [self._by_cell(each) for each in self._reduce_scatter(own.to(F32), finish_at)]
+        return [self.by_cell(each) for each in self._reduce_scatter(own.to(F32), finish_at)]
 
     def _reduce_scatter(self, value: Value, finish: Finish) -> list[Value]:
         """`finish` is given an element's result, the number of the first thread that shares it, and its place.
@@ -251,7 +262,7 @@ class Reducer:
                 for place, result in enumerate(results[row, vector].to(F32).elements()):
                     action(result, tile.rows[row], tile.columns[vector] + place)
 
-    def _by_cell(self, joined: Value) -> Fragment:
+    def by_cell(self, joined: Value) -> Fragment:
         width = joined.width // len(self._leaders)
         parts = {leader: joined[place * width : (place + 1) * width] for place, leader in enumerate(self._leaders)}
         return {cell: parts[self._leader(cell)] for cell in self._shape.cells}

@@ -26,6 +26,7 @@ class TileShape(NamedTuple):
     prefetches: bool = False  # occupancy is too low to hide a load, so each block fetches a later one's tile into L2
     cluster_blocks: int = 1  # the blocks of a cluster, whose tiles lie side by side and hold whole rows together
     recomputes: bool = False  # between reductions a thread keeps only its inputs, as they are stored
+    fits_rows: bool = False  # a row reaches into the tile's last vector, and no further
 
     @property
     def threads(self) -> int:

@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple, TypeVar
 
 from lanewise import ir
-from lanewise.blocks.vectors import realign
+from lanewise.blocks.vectors import realign, realign_alike
 from lanewise.core.dtypes import S32, U8, U32
 from lanewise.core.integers import floor_power_of_two
 from lanewise.core.symbols import gcd
@@ -93,6 +93,10 @@ class StagedTile:
 
     def _write_units(self) -> None:
         unit = self._unit
+        is_shifted = not self._is_aligned and self._access.alignment and unit == VECTOR_BYTES
+        if is_shifted and self._tile.spec.shape.cluster_blocks > 1:
+            self._write_only_line()
+            return
         for line, slot in self._slots(self.line_bytes // unit):
             byte = slot * unit + line.head
             if self._is_aligned:
@@ -101,9 +105,19 @@ class StagedTile:
                 words = ir.load(ir.advance(line.local, byte & -4, U8), 0, U32, unit // 4 + 1)
                 skipped, bits = (line.head, 8) if line.odd is None else (line.head * 2 + line.odd, 4)
                 words = realign(words, 4, skipped, bits, bits)
-            is_whole = line.exists & (byte <= line.size - unit)
-            target = ir.advance(line.pointer, byte, U8)
-            ir.store(target, 0, words, alignment=unit, mask=is_whole, may_race=self._is_indexed)
+            self._write_unit(line, byte, words)
+
+    def _write_only_line(self) -> None:
+        """Whole vectors are read, since words that are 16 bytes apart would meet in the same banks."""
+        lines, slots = zip(*self._slots(self.line_bytes // VECTOR_BYTES))
+        line = lines[0]
+        runs = [ir.load(line.local, slot * 4, U32, 8, alignment=VECTOR_BYTES) for slot in slots]
+        for slot, words in zip(slots, realign_alike(runs, line.head, self._access.alignment)):
+            self._write_unit(line, slot * VECTOR_BYTES + line.head, words)
+
+    def _write_unit(self, line: _Line, byte: Value, words: Value) -> None:
+        is_whole, target = line.exists & (byte <= line.size - self._unit), ir.advance(line.pointer, byte, U8)
+        ir.store(target, 0, words, alignment=self._unit, mask=is_whole, may_race=self._is_indexed)
 
     def _write_ends(self) -> None:
         unit = self._unit

@@ -12,7 +12,14 @@ from lanewise import ir
 from lanewise.blocks.addresses import Walk, address_of, strided_offset
 from lanewise.blocks.lookups import Finder, Found
 from lanewise.blocks.packing import unpack
-from lanewise.blocks.vectors import load_elements, load_misaligned, load_row_end, store_row_end
+from lanewise.blocks.vectors import (
+    load_covering,
+    load_elements,
+    load_misaligned,
+    load_row_end,
+    realign_alike,
+    store_row_end,
+)
 from lanewise.core.dtypes import BOOL, POINTER, S32, U8, U32, DType
 from lanewise.ir import Value
 from lanewise.kernels.rows.spec import Access, Cell, Indexed, RowsSpec
@@ -58,6 +65,14 @@ class Run(NamedTuple):
             self.pointer, 0, dtype, length, alignment=min(alignment, size), mask=exists, streaming=is_streamed
         )
 
+    def cover(self, dtype: DType) -> tuple[Value, Value]:
+        """The words of the 16-byte vectors that hold the run, and how many of their bytes come before it."""
+        size = self.length * dtype.bytes
+        stop = size if self.remaining is None else self.remaining * dtype.bytes
+        return load_covering(
+            self.base, size, stop, self.exists, ir.VECTOR_BYTES, self.alignment, self.distance, self.is_streamed
+        )
+
     def load_halves(self) -> Value:
         """4-bit elements that start and end with a byte."""
         remaining = None if self.remaining is None else self.remaining >> 1
@@ -81,7 +96,10 @@ class Tile:
         """A streamed tile's arrays should not push others out of the cache."""
         self._is_streamed = is_streamed
         self.spec, shape, index_type = spec, spec.shape, spec.index_type
-        digits = ir.digits(number, "tiles", 2 + spec.batch_modes)
+        if shape.fits_rows:
+            digits = [ir.constant(0, number.dtype), *ir.digits(number, "tiles", 1 + spec.batch_modes)]
+        else:
+            digits = ir.digits(number, "tiles", 2 + spec.batch_modes)
         first, second, *self._batch = [digit.to(index_type) for digit in digits]
         down, across = (first, second) if spec.is_column_major else (second, first)
         self.origin = down * shape.extents[0], across * shape.extents[1]
@@ -128,9 +146,13 @@ class Tile:
     def has_row(self, cell: Cell) -> Value:
         return self._is_inside(self.rows[cell[0]], 0)
 
+    def may_be_cut(self, vector: int) -> bool:
+        shape = self.spec.shape
+        return self.spec.is_ragged[1] and (not shape.fits_rows or vector == shape.vectors - 1)
+
     def has_columns(self, cell: Cell, *, each: bool = False) -> Value:
         """Whether the cell starts inside the edge, or with `each`, which of its elements lie inside."""
-        if each and self.spec.is_ragged[1]:
+        if each and self.may_be_cut(cell[1]):
             places = ir.vector(range(self.spec.shape.width), self.spec.index_type)
             return places < self.extents[1] - self.columns[cell[1]]
         return self._is_inside(self.columns[cell[1]], 1)
@@ -160,7 +182,8 @@ class Tile:
         """It starts `further` columns on."""
         mode, shape = int(access.pattern == "columns"), self.spec.shape
         along, length = (column + further, shape.width) if mode else (row, shape.rows)
-        remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if self.spec.is_ragged[mode] else None
+        is_cut = self.may_be_cut(further // shape.vector_step) if mode else self.spec.is_ragged[0]
+        remaining = ir.minimum(self.extents[mode] - along, length).to(S32) if is_cut else None
         is_streamed = self._is_streamed and all(access is not each.access for each in self.spec.reductions)
         is_streamed |= access.is_streamed
         base, distance = self.address(access, row, column), access.dtype.byte_count(further)
@@ -282,6 +305,8 @@ class Tile:
         if access.view in self.indexed:
             return self._read_indexed(access, wanted)
         raw, piece = access.dtype.raw, _TALL_PIECE if self.spec.shape.is_tall else ir.VECTOR_BYTES
+        if access.pattern == "columns" and self._may_realign_alike(access, wanted):
+            return self._read_misaligned_row(access, wanted)
         if access.pattern == "columns":
             return {cell: self._run_to_read(access, cell).load(raw, piece) for cell in wanted}
         if access.pattern == "rows":
@@ -301,6 +326,16 @@ class Tile:
             index = self.index(access.view, *place)
             cells[row, vector] = ir.load(pointer(self.spec, access.view), index, raw, covering=True)
         return cells
+
+    def _may_realign_alike(self, access: Access, wanted: Sequence[Cell]) -> bool:
+        shape = self.spec.shape
+        is_whole = shape.width * access.dtype.bytes % ir.VECTOR_BYTES == 0 and len(wanted) == len(self.cells)
+        return shape.cluster_blocks > 1 and is_whole and access.alignment < ir.VECTOR_BYTES
+
+    def _read_misaligned_row(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
+        covers = [self.row_run(access, cell).cover(access.dtype) for cell in wanted]
+        runs = realign_alike([words for words, _ in covers], covers[0][1], access.alignment)
+        return {cell: words.bits_as(access.dtype.raw) for cell, words in zip(wanted, runs)}
 
     def _read_indexed(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
         """All indices are asked for first, and then all elements, so that each kind of load is waited for once."""

@@ -22,6 +22,8 @@ CPU_ELEMENTS = 1 << 14  # that one task takes, so that decoding its place costs 
 
 _CPU_WIDTH = 32
 _CPU_COLUMNS = 128  # on Zen 3, mxfp8 took 3.4 ms with these, 3.8 with 64 and 3.6 with 256
+# Rows up to so long are one tile. On Zen 3, sums of 2^21 f32 in rows of 17 took 0.42 ms, not 1.09.
+_CPU_HELD, _CPU_HELD_VECTORS = 512, 8
 _THREADS = 256
 # bf16 to MXFP4 took 1.01 with these, and 1.07 with half the width or one cell.
 _VECTOR_BYTES, _VECTOR_ELEMENTS = 32, 16  # the bytes are the widest array's
@@ -29,6 +31,7 @@ _CELLS = 2  # vectors that a thread holds
 _COLUMNS = 512  # of a tile whose groups lie along its rows
 _MOST_THREADS = 1024
 # Tiles whose threads are fitted to a row. Small blocks wait less at barriers: RMSNorm took 5 % longer in 192 threads.
+# A cut row with a statistic may have half a step: on an H200, a softmax of 154 bf16 took 1.09, not 1.48.
 _LEAST_STEP, _LEAST_FITTED_THREADS = 8, 96
 _LONGEST_FITTED = 2304  # columns, if the groups are short. Beyond, few lanes of other tiles idle.
 # Where an edge cuts a vector, a thread may hold three. Two blocks of so many such threads fit a multiprocessor.
@@ -52,6 +55,9 @@ _CLUSTER_THREADS = 256, 320, 192  # of each block. A softmax of 32768 took 1.11 
 # On longer rows a thread holds so many bytes of narrow inputs as they are stored, and computes from them again after
 # each reduction. A softmax of 151936 bf16 then took 1.37, not 1.52; but of 32768, 1.29, not 1.11.
 _LONGEST_NOT_RECOMPUTED, _HELD_BYTES = 32768, 128
+# Misaligned rows of one input wait at more barriers, and so get small blocks, with registers capped at 64. A
+# softmax of 50257 bf16 then took 1.14, not 1.28, and of f32 1.22, not 1.48. RMSNorm, whose weights spill, took 1.48.
+_CAPPED_THREADS, _CAPPED_RESIDENT = (128, 160), 1024
 _MOST_RECOMPUTED = 24  # instructions an element, which admits one exponential
 
 
@@ -70,6 +76,7 @@ class Demand(NamedTuple):
     has_nibbles: bool  # a result has 4 bits, so instructions count for more than memory
     narrowest_bytes: int
     held: Sequence[int]  # the bytes of an element of each input that the formula's own statistics take
+    full_inputs: int  # the arrays that are read along the rows
     cost_of_terms: int  # of those statistics, in instructions an element
     may_cluster: bool  # each block takes one tile, if the tiles hold its groups
 
@@ -92,6 +99,8 @@ class Demand(NamedTuple):
 
 def choose_shape(demand: Demand, traits: Traits) -> TileShape:
     if traits.kind == "cpu":
+        if set(demand.spans) - {(1, 1)} == {(1, WHOLE)} and demand.extents[1] <= _CPU_HELD:
+            return _for_short_cpu_rows(demand.extents[1], traits)
         width = demand.width(_CPU_WIDTH)
         return TileShape(width, demand.columns(_CPU_COLUMNS) // width, 1)
     vector_elements, cells = (_VECTOR_ELEMENTS, _CELLS) if traits.registers > 128 else (_VECTOR_ELEMENTS // 2, 1)
@@ -116,6 +125,13 @@ def choose_shape(demand: Demand, traits: Traits) -> TileShape:
     if demand.is_heavy and demand.spans:  # SwiGLU of f32 halves to 1x128 took 0.97, and up to 1.28 with two cells
         cells = 1
     return TileShape(width, 1, cells, across, threads // across)
+
+
+def _for_short_cpu_rows(length: int, traits: Traits) -> TileShape:
+    """A row in one tile, since a loop's edge tile costs as much as hundreds of elements."""
+    whole = ceil_power_of_two(max(length, 2))
+    width = min(whole, max(traits.vector_bytes // 4, whole // _CPU_HELD_VECTORS), _CPU_WIDTH)
+    return TileShape(width, ceil_divide(length, width), 1, fits_rows=True)
 
 
 def _for_columns(demand: Demand, width: int, threads: int, is_few: bool, traits: Traits) -> TileShape:
@@ -196,21 +212,28 @@ def _for_long_rows(demand: Demand, width: int, vectors: int, traits: Traits) -> 
     is_packed = bool(demand.held) and max(demand.held) < 4 and length % width == 0
     if recomputes := is_packed and length > _LONGEST_NOT_RECOMPUTED and demand.cost_of_terms <= _MOST_RECOMPUTED:
         vectors = max(vectors, _HELD_BYTES // sum(demand.held) // width)
+    is_odd = length > _LONGEST_IN_A_BLOCK and length * demand.narrowest_bytes % VECTOR_BYTES != 0
+    is_cheap = demand.widest_bytes <= 4 and demand.cost_of_terms <= _MOST_RECOMPUTED
+    is_capped = is_odd and is_cheap and demand.full_inputs == len(demand.held) == 1
+    if is_capped and demand.widest_bytes < 4:
+        vectors = _CUT_VECTORS
     most = traits.cluster_blocks if demand.may_cluster and length > _LONGEST_IN_A_BLOCK else 1
     step = max(traits.warp_size, max(demand.short_spans, default=0) // width)
-    blocks, threads = _split(ceil_divide(length, width * vectors), most, step)
+    blocks, threads = _split(ceil_divide(length, width * vectors), most, step, is_capped)
     if threads > traits.block_threads or (blocks == 1 and not recomputes):
         return None
+    if is_capped:
+        return TileShape(width, vectors, 1, threads, min_blocks=_CAPPED_RESIDENT // threads, cluster_blocks=blocks)
     # A softmax of 262144 took 1.19 with the prefetch, and 1.39 without.
     return TileShape(width, vectors, 1, threads, 1, 0, traits.shared_bytes >= _ROOMY, blocks, recomputes)
 
 
-def _split(wanted: int, most: int, step: int) -> tuple[int, int]:
+def _split(wanted: int, most: int, step: int, is_capped: bool) -> tuple[int, int]:
     """So many threads in at most `most` blocks, with few to spare. A block's are a multiple of `step`."""
-    sizes = [round_up(size, step) for size in _CLUSTER_THREADS]
+    sizes = [round_up(size, step) for size in (_CAPPED_THREADS if is_capped else _CLUSTER_THREADS)]
     choices = [(blocks, size) for size in sizes if (blocks := ceil_divide(wanted, size)) <= most]
-    larger = round_up(ceil_divide(wanted, most), max(step, 64))
-    return min(choices, key=prod, default=(most, larger))
+    larger = round_up(ceil_divide(wanted, most), step if is_capped else max(step, 64))
+    return min(choices, key=prod, default=(ceil_divide(wanted, larger), larger))
 
 
 def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) -> TileShape | None:
@@ -220,11 +243,17 @@ def _fitted(demand: Demand, width: int, choices: Sequence[int], traits: Traits) 
         wanted = ceil_divide(length, vectors)
         whole = ceil_power_of_two(wanted)
         # Each size is a kernel, so there are few. A row's partial sums fit one warp's butterfly.
-        step = max(_LEAST_STEP, min(whole // 8, lanes), whole // 16, max(demand.short_spans, default=0) // width)
+        is_short = bool(demand.held) and whole == _LEAST_STEP // 2 and demand.extents[1] % width != 0
+        step = max(
+            whole if is_short else _LEAST_STEP,
+            min(whole // 8, lanes),
+            whole // 16,
+            max(demand.short_spans, default=0) // width,
+        )
         across = round_up(wanted, step)
         down = max(lanes // gcd(across, lanes), ceil_power_of_two(ceil_divide(_LEAST_FITTED_THREADS, across)))
         most = min(_MOST_CUT_THREADS if vectors == _CUT_VECTORS else _MOST_THREADS, traits.block_threads)
-        if whole >= _LEAST_STEP and across * down <= min(most, lanes**2):
+        if (whole >= _LEAST_STEP or is_short) and across * down <= min(most, lanes**2):
             shapes.append(TileShape(width, vectors, 1, across, down))
     # What a thread does once costs about half a vector.
     return min(shapes, key=lambda shape: shape.threads_across * (shape.vectors + 0.5), default=None)

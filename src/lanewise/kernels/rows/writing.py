@@ -10,7 +10,7 @@ from lanewise.ir import VECTOR_BYTES, Value
 from lanewise.ir.program import current_builder
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.spec import Access, Cell
-from lanewise.kernels.rows.staging import GOOD_ALIGNMENT, StagedTile
+from lanewise.kernels.rows.staging import StagedTile
 from lanewise.kernels.rows.tile import Tile, pointer
 
 _STAGING_BYTES = 256  # of shared memory in all, for each thread; more would cost occupancy
@@ -19,7 +19,8 @@ _STAGING_BYTES = 256  # of shared memory in all, for each thread; more would cos
 def _stage(tile: Tile, access: Access) -> StagedTile | None:
     """If one is needed, or if it is of use and there is room."""
     stage, traits = StagedTile(tile, access), ir.traits()
-    is_splintered = access.alignment < min(GOOD_ALIGNMENT, stage.run_bytes // 2)
+    # On an H100, a softmax of 3918 f32 took 1.37 times a copy's time with each thread's 32 bytes in four stores.
+    is_splintered = access.alignment < min(VECTOR_BYTES, stage.run_bytes // 2)
     writes_runs = access.view == max(access.pair) if access.pair else access.pattern == "columns"
     is_useful = access.pattern == "rows" or (writes_runs and is_splintered)
     room = min(traits.shared_bytes, max(tile.spec.shape.threads, 256) * _STAGING_BYTES) - current_builder().shared_bytes
