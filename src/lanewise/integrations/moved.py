@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 from math import prod
 from typing import Any
 
 from lanewise.core.dtypes import F64, DType
+from lanewise.integrations.namespace import lanewise
 from lanewise.problem import Moved
 from lanewise.problem.movements import Flip, Pad, Rearrangement, Roll
-
-lanewise: Any = sys.modules["lanewise"]  # the public functions lie above this package
 
 
 def adjoint_of_moved(moved: Moved, grad: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from lanewise.core.errors import ArgumentError
 from lanewise.integrations.dask.blocks import Lazy, OnDevice, from_tasks, lazy, meta_of, untyped
 from lanewise.integrations.dask.maps import broadcasting
 from lanewise.integrations.dask.outline import outline
-from lanewise.integrations.moved import lanewise
+from lanewise.integrations.namespace import lanewise
 from lanewise.problem import Moved
 from lanewise.problem.movements import Flip, Pad, Rearrangement, Roll
 

@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from lanewise.arrays.torch_private import are_transforms_active, set_grad_enabled
+from lanewise.integrations.backward import backward_of
 from lanewise.integrations.torch import gradients
-from lanewise.integrations.torch.backward import backward_of
+from lanewise.integrations.torch.namespace import TORCH
 from lanewise.ops.job import Call
 from lanewise.runtime.call import is_due_for_shortcut, keep_shortcut
 from lanewise.runtime.prepared import Prepared
@@ -25,7 +26,7 @@ class _Known:
     """What holds for all calls of one signature in which the same tensors need a gradient."""
 
     def __init__(self, prepared: Prepared, tensors: list[torch.Tensor]) -> None:
-        self.rule = backward_of(prepared.problem, tensors) if gradients.check(prepared) else None
+        self.rule = backward_of(TORCH, prepared.problem, tensors) if gradients.check(prepared) else None
         self.calls = 0
 
 

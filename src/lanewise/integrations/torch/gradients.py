@@ -9,7 +9,8 @@ import torch
 
 from lanewise.arrays.torch_arrays import TorchLibrary
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.torch.backward import Backward, backward_of
+from lanewise.integrations.backward import Backward, backward_of
+from lanewise.integrations.torch.namespace import TORCH
 from lanewise.ops.sorting import ValuesAndIndices
 from lanewise.problem import Scales
 from lanewise.runtime.operands import follow
@@ -95,4 +96,6 @@ def attach(request: Request, compute: Callable[[], Any]) -> Any:
     if not check(request.prepared):
         return without_gradient(compute)
     tensors = request.tensors()
-    return joined(backward_of(request.prepared.problem, tensors), without_gradient(compute), request.numbers, *tensors)
+    return joined(
+        backward_of(TORCH, request.prepared.problem, tensors), without_gradient(compute), request.numbers, *tensors
+    )

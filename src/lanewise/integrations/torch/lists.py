@@ -12,8 +12,8 @@ import torch
 from lanewise.core.errors import ArgumentError
 from lanewise.core.view import View
 from lanewise.formula.shapes import Broadcast
+from lanewise.integrations.backward import Backward, Tensors, derive
 from lanewise.integrations.torch import gradients
-from lanewise.integrations.torch.backward import Backward, Tensors, derive
 from lanewise.integrations.torch.encoding import tensors_in
 from lanewise.problem import Problem, Scalar, views_of
 

@@ -14,8 +14,9 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from lanewise.core.errors import ArgumentError
+from lanewise.integrations.backward import backward_of
 from lanewise.integrations.torch import gradients
-from lanewise.integrations.torch.backward import backward_of
+from lanewise.integrations.torch.namespace import TORCH
 from lanewise.integrations.torch.templates import Operand, Outlined, Template, Tensors, stand_in
 from lanewise.problem.ordering import DATA_DEPENDENT, Marked
 
@@ -81,7 +82,7 @@ def _pullback(context: Any, saved: Tensors, are_wanted: Sequence[bool]) -> Calla
     outlined = Outlined(context.template, [stand_in(x.shape, x.dtype) for x in tensors])
     gradients.check(outlined.prepared)
     places = outlined.places
-    rule = backward_of(outlined.problem, [_Needing(tensors[place], are_wanted[place]) for place in places])  # type: ignore[misc]
+    rule = backward_of(TORCH, outlined.problem, [_Needing(tensors[place], are_wanted[place]) for place in places])
     known = [*[tensors[place] for place in places], *results]
 
     def pull(*grads: Any) -> dict[int, torch.Tensor]:

@@ -11,20 +11,19 @@ from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
-
 from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import is_compiling
 from lanewise.core.dtypes import F32, F64
 from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
-from lanewise.formula.shapes import Broadcast
+from lanewise.formula.shapes import Broadcast, along
 from lanewise.formula.tracing import Formula, Traced, trace
+from lanewise.integrations import ordered, routed
+from lanewise.integrations.indexed import IndexedRead
 from lanewise.integrations.moved import adjoint_of_moved
-from lanewise.integrations.torch import ordered, routed
-from lanewise.integrations.torch.encoding import lanewise
-from lanewise.integrations.torch.indexed import IndexedRead
+from lanewise.integrations.namespace import Array, Namespace, Target, lanewise
 from lanewise.ops.arithmetic import fused
+from lanewise.ops.lookups import At
 from lanewise.problem import (
     Input,
     Joined,
@@ -42,7 +41,7 @@ from lanewise.problem import (
 from lanewise.problem.ordering import Kept, Quantiles, Routed
 from lanewise.runtime.call import run as run_call
 
-Tensors: TypeAlias = dict[int, torch.Tensor]  # by slot. The results' slots follow the arguments'
+Tensors: TypeAlias = dict[int, Array]  # by slot. The results' slots follow the arguments'
 
 
 class Backward(NamedTuple):
@@ -55,10 +54,10 @@ class Backward(NamedTuple):
     run: Callable[[Tensors, Sequence[Any], Sequence[Any]], Tensors]
 
 
-def backward_of(problem: Problem, tensors: Sequence[torch.Tensor]) -> Backward:
+def backward_of(xp: Namespace, problem: Problem, tensors: Sequence[Target]) -> Backward:
     """To the rules below, an indexed input is the tensor that it stands for."""
-    reads = {view.slot: IndexedRead(view, tensors) for view in problem.indexed_inputs}
-    rule = _rule_of(problem, [reads.get(slot, tensor) for slot, tensor in enumerate(tensors)])
+    reads = {view.slot: IndexedRead(xp, view, tensors) for view in problem.indexed_inputs}
+    rule = _rule_of(xp, problem, [reads.get(slot, tensor) for slot, tensor in enumerate(tensors)])
     if not reads:
         return rule
     views = [given for given in problem.inputs if isinstance(given, View) and given.lookup]
@@ -72,21 +71,21 @@ def backward_of(problem: Problem, tensors: Sequence[torch.Tensor]) -> Backward:
     return Backward([*rule.saved, *[read.indices_slot for read in reads.values()]], run)
 
 
-def _rule_of(problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) -> Backward:
+def _rule_of(xp: Namespace, problem: Problem, tensors: Sequence[Target]) -> Backward:
     output = problem.outputs[0]
     if isinstance(output, Selected):
-        return _of_selection(output, tensors[0].shape)
+        return _of_selection(xp, output, tensors[0].shape)
     if isinstance(output, Quantiles | Kept):
         shape = tensors[0].shape
         return Backward(
-            ordered.slots_needed(output), lambda saved, grads, _: ordered.adjoint(output, shape, saved, grads[0])
+            ordered.slots_needed(output), lambda saved, grads, _: ordered.adjoint(xp, output, shape, saved, grads[0])
         )
     if isinstance(output, Routed):
         slots = 0, output.weights.slot, output.experts.slot
-        return Backward(slots, lambda saved, grads, _: {0: routed.adjoint(output, saved, grads[0])})
+        return Backward(slots, lambda saved, grads, _: {0: routed.adjoint(xp, output, saved, grads[0])})
     if isinstance(output, Split):
-        return _of_split(output, tensors[0].dtype)
-    rule = _OfFormula(problem, tensors)
+        return _of_split(xp, output, tensors[0].dtype)
+    rule = _OfFormula(xp, problem, tensors)
     return Backward(rule.saved, rule.run)
 
 
@@ -96,7 +95,7 @@ class _Derived(NamedTuple):
     used: set[int | str]  # the inputs that the function reads
     formula: Formula | None  # the function's, unless there is nothing to compute
 
-    def __call__(self, operands: tuple[Any, ...], types: tuple[torch.dtype, ...]) -> Any:
+    def __call__(self, operands: tuple[Any, ...], types: tuple[Any, ...]) -> Any:
         """Ordinary tensors skip the fused function, which would first look for changes in its surroundings."""
         if self.formula is None:
             return ()
@@ -115,7 +114,9 @@ def derive(
     results: tuple[int, ...] | None,
     shapes: Broadcast,
     saved: tuple[int, ...] = (),
+    spreads: bool = False,
 ) -> _Derived:
+    """With `spreads`, the function takes a reduced result and its gradient as they are, and not at full size."""
     whole, count = gradient(formula, wanted, results, shapes, saved), formula.argument_count
 
     def passed_on(place: int) -> int | None:
@@ -130,6 +131,8 @@ def derive(
     used = {step.attribute for step in whole.steps if step.operation == "argument"}
 
     def computed(*given: Traced) -> list[Traced]:
+        if spreads:
+            given = (*given[:count], *[along("spread", shapes.all, each) for each in given[count:]])
         return [value for value, at in zip(whole(*given), passed) if at is None]
 
     traced = trace(computed, whole.argument_count) if None in passed else None
@@ -137,8 +140,8 @@ def derive(
 
 
 class _OfFormula:
-    def __init__(self, problem: Problem, tensors: Sequence[torch.Tensor | IndexedRead]) -> None:
-        self._problem = problem
+    def __init__(self, xp: Namespace, problem: Problem, tensors: Sequence[Target]) -> None:
+        self._xp, self._problem = xp, problem
         self._targets = {slot: (x.shape, x.dtype) for slot, x in enumerate(tensors) if x.requires_grad}
         slots = [[view.slot for view in views_of(given)] for given in problem.inputs]
         self._wanted = tuple([at for at, own in enumerate(slots) if not self._targets.keys().isdisjoint(own)])
@@ -160,18 +163,18 @@ class _OfFormula:
             for at, (given, shape) in enumerate(zip(problem.inputs, shapes))
             if isinstance(given, View) and not _grouped_axes(shape, given.shape)
         }
-        self._derivatives: dict[tuple[int, ...], tuple[_Derived, tuple[torch.dtype, ...]]] = {}
+        self._derivatives: dict[tuple[int, ...], tuple[_Derived, tuple[Any, ...], bool]] = {}
 
     def run(self, saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         problem, plain = self._problem, self._plain
         results = tuple([index for index, grad in enumerate(grads) if grad is not None])
-        derived, types = self._derivatives.get(results) or self._derivative(results)
+        derived, types, spreads = self._derivatives.get(results) or self._derivative(results)
         values = [
             0.0 if at not in derived.used else saved[plain[at]] if at in plain else self._value(given, saved, numbers)
             for at, given in enumerate(problem.inputs)
         ]
-        grads = [_full_size(grads[at], problem.outputs[at], problem.shape) for at in results]
-        kept = [_full_size(saved[output.view.slot], output, problem.shape) for output in self._kept_outputs]
+        grads = [self._sized(grads[at], problem.outputs[at], spreads) for at in results]
+        kept = [self._sized(saved[output.view.slot], output, spreads) for output in self._kept_outputs]
         computed = iter(derived((*values, *grads, *kept), types))
         found: Tensors = {}
         for place, at in zip(self._wanted, derived.passed):
@@ -182,27 +185,43 @@ class _OfFormula:
                 found |= self._adjoint(problem.inputs[place], grad, saved, numbers)
         return found
 
-    def _derivative(self, results: tuple[int, ...]) -> tuple[_Derived, tuple[torch.dtype, ...]]:
-        """For the gradients of these results. With it come the types of what it computes."""
+    def _derivative(self, results: tuple[int, ...]) -> tuple[_Derived, tuple[Any, ...], bool]:
+        """For the gradients of these results. With it come the types of what it computes, and whether it spreads."""
         problem = self._problem
         used = None if len(results) == len(problem.outputs) else results
         derived = derive(problem.formula, self._wanted, used, self._broadcast, self._kept)
         computed = [problem.inputs[place] for place, at in zip(self._wanted, derived.passed) if at is None]
-        return self._derivatives.setdefault(results, (derived, tuple(map(self._gradient_type, computed))))
+        spreads = not self._xp.has_views and problem.has_reduced_results and self._may_spread(derived, results)
+        if spreads:
+            derived = derive(problem.formula, self._wanted, used, self._broadcast, self._kept, True)
+        return self._derivatives.setdefault(results, (derived, tuple(map(self._gradient_type, computed)), spreads))
 
-    def _gradient_type(self, given: Input) -> torch.dtype:
+    def _may_spread(self, derived: _Derived, results: tuple[int, ...]) -> bool:
+        """Whether the inputs that are read give the call its shape, and no reduced gradient is simply passed on."""
+        axes = {axis for at, own in enumerate(self._broadcast.arguments) if at in derived.used for axis in own}
+        passed = [self._problem.outputs[results[at]] for at in derived.passed if at is not None]
+        return axes == self._broadcast.all and not any(isinstance(each, Store) and each.axes for each in passed)
+
+    def _sized(self, array: Array, output: Output, spreads: bool) -> Array:
+        """A result or its gradient, as the derivative takes it."""
+        if not (isinstance(output, Store) and output.axes):
+            return array
+        array = array.reshape(output.view.shape)
+        return array if spreads else self._xp.broadcast(array, self._problem.shape)
+
+    def _gradient_type(self, given: Input) -> Any:
         """A gradient that is yet to be summed or scaled keeps the precision in which it was computed."""
         if isinstance(given, (View, Permuted)):
             shape, dtype = self._targets[views_of(given)[0].slot]
             if isinstance(given, Permuted) or not _grouped_axes(shape, given.shape):
                 return dtype
-        return torch.float64 if given.dtype is F64 else torch.float32
+        return self._xp.module.float64 if given.dtype is F64 else self._xp.module.float32
 
     def _value(self, given: Input, saved: Tensors, numbers: Sequence[Any]) -> Any:
         if isinstance(given, Scalar):
             return numbers[given.position]
         if isinstance(given, Permuted):
-            return saved[given.view.slot].permute(given.axes)
+            return self._xp.permute(saved[given.view.slot], given.axes)
         if isinstance(given, Joined):
             scales = [self._scale(scale, saved, numbers) for scale in given.scales]
             dtype = self._gradient_type(given) if any(scale is not None for scale in scales) else None
@@ -210,15 +229,16 @@ class _OfFormula:
             return join([saved[piece.slot] for piece in given.pieces], given.axis, scales=scales, dtype=dtype)
         assert isinstance(given, View)
         value = saved[given.slot]
-        return _shared(value, given.shape) if isinstance(value, torch.Tensor) else value
+        return value if isinstance(value, At) else _shared(self._xp, value, given.shape)
 
     def _scale(self, scale: Term | None, saved: Tensors, numbers: Sequence[Any]) -> Any:
         """Of a joined piece."""
         return saved[scale.slot].reshape(()) if isinstance(scale, View) else scale and numbers[scale.position]
 
-    def _adjoint(self, given: Input, grad: torch.Tensor, saved: Tensors, numbers: Sequence[Any]) -> Tensors:
+    def _adjoint(self, given: Input, grad: Array, saved: Tensors, numbers: Sequence[Any]) -> Tensors:
         if isinstance(given, Permuted):
-            return {given.view.slot: grad.permute([given.axes.index(axis) for axis in range(len(given.axes))])}
+            inverse = [given.axes.index(axis) for axis in range(len(given.axes))]
+            return {given.view.slot: self._xp.permute(grad, inverse)}
         if isinstance(given, Moved):
             pairs = zip(given.sources, adjoint_of_moved(given, grad))
             return {view.slot: part for view, part in pairs if view.slot in self._targets}
@@ -226,7 +246,8 @@ class _OfFormula:
             return {given.slot: _summed(grad, self._targets[given.slot][0])}
         assert isinstance(given, Joined)
         axis, found = given.axis, {}
-        parts = grad.unbind(axis) if given.is_stack else torch.split(grad, [x.shape[axis] for x in given.pieces], axis)
+        parts = self._xp.split(grad, [x.shape[axis] for x in given.pieces], axis)
+        parts = [part.squeeze(axis) for part in parts] if given.is_stack else parts
         for piece, scale, part in zip(given.pieces, given.scales, parts):
             if isinstance(scale, View) and scale.slot in self._targets:
                 product = lanewise.binary("mul", part, saved[piece.slot], dtype=self._gradient_type(given))
@@ -257,58 +278,53 @@ def _worth_keeping(problem: Problem) -> tuple[int, ...]:
     return tuple([at for at, pair in enumerate(zip(formula.results, problem.outputs)) if is_worth_it(*pair)])
 
 
-def _full_size(grad: torch.Tensor, output: Output, shape: tuple[int, ...]) -> torch.Tensor:
-    return grad.reshape(output.view.shape).expand(shape) if isinstance(output, Store) and output.axes else grad
-
-
 def _grouped_axes(own: Sequence[int], shape: Sequence[int]) -> list[int]:
     """Those along which neighbours share a value, as they may a scale of `reorder`."""
     return [axis for axis in range(-len(own), 0) if own[axis] != 1 and own[axis] != shape[axis]]
 
 
-def _shared(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def _shared(xp: Namespace, tensor: Array, shape: Sequence[int]) -> Array:
     """A tensor that broadcasts to the shape."""
     for axis in _grouped_axes(tensor.shape, shape):
-        tensor = tensor.repeat_interleave(shape[axis] // tensor.shape[axis], axis)
+        tensor = xp.repeat(tensor, shape[axis] // tensor.shape[axis], axis)
     return tensor
 
 
-def _summed(grad: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _summed(grad: Array, shape: Sequence[int]) -> Array:
     """The adjoint of `_shared`. The formula has summed along the axes that were broadcast."""
     for axis in _grouped_axes(shape, grad.shape):
-        grad = lanewise.sum(torch.unflatten(grad, axis, (shape[axis], -1)), axis)
+        before, (extent, *after) = grad.shape[:axis], grad.shape[axis:]
+        grad = lanewise.sum(grad.reshape((*before, shape[axis], extent // shape[axis], *after)), axis)
     return grad if grad.shape == shape else grad.reshape(shape)
 
 
-def _of_split(split: Split, dtype: torch.dtype) -> Backward:
+def _of_split(xp: Namespace, split: Split, dtype: Any) -> Backward:
     def run(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
-        zero = next(grad for grad in grads if grad is not None).new_zeros(())
-        parts = [zero.expand(piece.shape) if grad is None else grad for grad, piece in zip(grads, split.pieces)]
+        zero = xp.zeros(next(grad for grad in grads if grad is not None), ())
+        parts = [xp.broadcast(zero, own.shape) if grad is None else grad for grad, own in zip(grads, split.pieces)]
         return {0: lanewise.concat(parts, split.axis, dtype=dtype)}
 
     return Backward((), run)
 
 
-def _of_selection(selected: Selected, shape: torch.Size) -> Backward:
+def _of_selection(xp: Namespace, selected: Selected, shape: Sequence[int]) -> Backward:
     axis, segments, kept = selected.axis, selected.segments, selected.indices
+    rows, masked = (prod(shape),) if selected.flattens else shape, bool(selected.lengths or segments)
+
+    def scattered(grad: Array, indices: Array) -> Array:
+        """An unfilled slot has a negative index and no source, as have all slots if the offsets are bad."""
+        return xp.scatter(grad, indices, axis, rows, masked).reshape(shape)
 
     def by_sorting(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
         """The sorts that give no indices find them again."""
         offsets = saved[segments.slot] if segments else None
-        keys = saved[0].detach()
         indices = lanewise.argsort(
-            keys, None if selected.flattens else axis, descending=selected.descending, offsets=offsets
+            xp.detach(saved[0]), None if selected.flattens else axis, descending=selected.descending, offsets=offsets
         )
-        indices = indices.clamp(min=0) if segments else indices  # those of bad offsets are negative
-        found = {slot: grad.scatter(axis, indices, grad) for slot, grad in enumerate(grads) if grad is not None}
-        return {slot: grad.reshape(shape) for slot, grad in found.items()}
+        return {slot: scattered(grad, indices) for slot, grad in enumerate(grads) if grad is not None}
 
     def by_indices(saved: Tensors, grads: Sequence[Any], numbers: Sequence[Any]) -> Tensors:
-        grad, (indices,) = grads[0], [each.long() for each in saved.values()]
-        zeros = grad.new_zeros(prod(shape) if selected.flattens else shape)
-        if selected.lengths or segments:  # an unfilled slot has a negative index, and no source
-            return {0: zeros.scatter_add(axis, indices.clamp(min=0), grad.where(indices >= 0, 0)).reshape(shape)}
-        return {0: zeros.scatter(axis, indices, grad).reshape(shape)}
+        return {0: scattered(grads[0], *saved.values())}
 
     return (
         Backward((kept.slot,), by_indices) if kept else Backward((0, segments.slot) if segments else (0,), by_sorting)

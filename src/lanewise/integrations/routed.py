@@ -5,21 +5,18 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-import torch
-
-from lanewise.integrations.torch.encoding import lanewise
+from lanewise.integrations.namespace import Array, Namespace, lanewise
 from lanewise.problem.ordering import Routed
 
 
-def adjoint(routed: Routed, saved: dict[int, torch.Tensor], grad: torch.Tensor) -> torch.Tensor:
-    logits, weights, experts = saved[0], saved[routed.weights.slot], saved[routed.experts.slot].long()
-    chosen = None if routed.is_softmax else logits.gather(1, experts)
-    own = _fused(_of_chosen)(grad, weights, chosen, routed.renormalizes, dtype=torch.float32)
-    spread = own.new_zeros(logits.shape).scatter(1, experts, own)
+def adjoint(xp: Namespace, routed: Routed, saved: dict[int, Array], grad: Array) -> Array:
+    logits, weights, experts = saved[0], saved[routed.weights.slot], saved[routed.experts.slot]
+    chosen = None if routed.is_softmax else lanewise.take_along_axis(logits, experts, 1)
+    own = _fused(_of_chosen)(grad, weights, chosen, routed.renormalizes, dtype="f32")
+    spread = xp.scatter(own, experts, 1, logits.shape, False)
     if routed.is_softmax and not routed.renormalizes:
         spread = _fused(_through_whole_row)(spread, logits, dtype=logits.dtype)
-    gradient: torch.Tensor = spread.to(logits.dtype)
-    return gradient
+    return xp.converted(spread, logits.dtype)
 
 
 def _of_chosen(grad: Any, weights: Any, logits: Any, renormalizes: bool) -> Any:

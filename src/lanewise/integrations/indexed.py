@@ -1,0 +1,55 @@
+"""An indexed read in a backward pass: how it is read again, and how a gradient is summed back into its array."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from lanewise.core.view import View
+from lanewise.integrations.namespace import Array, Namespace, Target, lanewise
+from lanewise.ops.lookups import fill_of
+
+
+class IndexedRead:
+    """It has the `shape`, `dtype` and `requires_grad` of the array that `lw.take` would give."""
+
+    def __init__(self, xp: Namespace, view: View, tensors: Sequence[Target]) -> None:
+        assert view.lookup and view.lookup.indexing.axes
+        self._xp = xp
+        self._slot, self.indices_slot, self._how = view.slot, view.lookup.indices.slot, view.lookup.indexing
+        x, indices, self._axes = tensors[self._slot], tensors[self.indices_slot], view.lookup.indexing.axes
+        self._whole, self.dtype, self.requires_grad = x.shape, x.dtype, x.requires_grad
+        around = (*x.shape[: self._axes[0]], *indices.shape, *x.shape[self._axes[-1] + 1 :])
+        self.shape = view.shape if self._how.is_along else around
+
+    def value(self, saved: Mapping[int, Array], is_operand: bool) -> Any:
+        """As an operand of a fused function it need not be made."""
+        x, indices, read = saved[self._slot], saved[self.indices_slot], lanewise.at if is_operand else lanewise.take
+        return read(x, indices, self._axes, masked=self._how.masked, fill=fill_of(self._how))
+
+    def adjoint(self, grad: Array, saved: Mapping[int, Array]) -> Array:
+        if self._how.is_along:
+            return summed_along(self._xp, grad, saved[self.indices_slot], self._whole, self._axes[0])
+        return self._xp.summed(grad, saved[self.indices_slot], self._whole, self._axes, self._how.masked)
+
+
+def summed_along(xp: Namespace, values: Array, indices: Array, shape: Sequence[int], axis: int) -> Array:
+    """The transpose of `lw.take_along_axis` from an array of this shape."""
+    positions = _positions(len(shape), axis)(xp.broadcast(indices, values.shape), *shape, dtype="int64")
+    return xp.summed(values, positions, shape, tuple(range(len(shape))), True)
+
+
+@lru_cache
+def _positions(rank: int, axis: int) -> Any:
+    """From the indices of `take_along_axis` and the array's extents to row-major positions in it, or -1."""
+    where, minimum, index = lanewise.math.where, lanewise.math.minimum, lanewise.math.index
+
+    def positions(indices: Any, *extents: Any) -> Any:
+        along, position = where(indices < 0, indices + extents[axis], indices), 0
+        for each in range(rank):  # an axis of extent 1 was broadcast
+            digit = along if each == axis else minimum(index(each), extents[each] - 1)
+            position = lanewise.math.cast(position * extents[each] + digit, "int64")
+        return where((along >= 0) & (along < extents[axis]), position, -1)
+
+    return lanewise.fuse(positions)

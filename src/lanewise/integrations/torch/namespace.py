@@ -1,0 +1,85 @@
+"""What the shared rules need from torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lanewise.integrations.namespace import Array, Namespace, lanewise
+
+
+class _Torch(Namespace):
+    module, has_views = torch, True
+
+    def zeros(self, like: Array, shape: Sequence[int]) -> Array:
+        return like.new_zeros(shape)
+
+    def arange(self, like: Array, count: int, dtype: Any) -> Array:
+        return torch.arange(count, dtype=dtype, device=like.device)
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def converted(self, x: Array, dtype: Any) -> Array:
+        return x.to(dtype)
+
+    def broadcast(self, x: Array, shape: Sequence[int]) -> Array:
+        return x.expand(shape)
+
+    def permute(self, x: Array, axes: Sequence[int]) -> Array:
+        return x.permute(axes)
+
+    def repeat(self, x: Array, count: int, axis: int) -> Array:
+        return x.repeat_interleave(count, axis)
+
+    def split(self, x: Array, sizes: Sequence[int], axis: int) -> Sequence[Array]:
+        return torch.split(x, list(sizes), axis)
+
+    def scatter(self, values: Array, indices: Array, axis: int, shape: Sequence[int], masked: bool) -> Array:
+        zeros, indices = values.new_zeros(shape), indices.long()
+        if masked:
+            return zeros.scatter_add(axis, indices.clamp(min=0), values.where(indices >= 0, 0))
+        return zeros.scatter(axis, indices, values)
+
+    def summed(self, values: Array, indices: Array, shape: Sequence[int], axes: tuple[int, ...], masked: bool) -> Array:
+        return _Summed.apply(values, indices, shape, axes, masked)  # type: ignore[no-untyped-call]
+
+
+TORCH = _Torch()
+
+
+class _Summed(torch.autograd.Function):
+    """Values summed into zeros. A write in place has no gradient, but this is the transpose of a read."""
+
+    @staticmethod
+    def forward(values: Any, indices: Any, shape: torch.Size, axes: tuple[int, ...], masked: bool) -> Any:
+        sums = values.new_zeros(shape)
+        target, terms = (torch.view_as_real(x) if x.is_complex() else x for x in (sums, values.detach()))
+        lanewise.put(target, indices, terms, axes, masked=masked, reduce="sum")
+        return sums
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _, indices, context.shape, context.axes, context.masked = inputs
+        context.save_for_backward(indices)
+        context.save_for_forward(indices)
+
+    @staticmethod
+    def jvp(context: Any, tangent: torch.Tensor, *_: Any) -> Any:
+        return _Summed.apply(tangent, *context.saved_tensors, context.shape, context.axes, context.masked)  # type: ignore[no-untyped-call]
+
+    @staticmethod
+    def vmap(info: Any, batch_axes: Sequence[int | None], *arguments: Any) -> Any:
+        entries = [
+            [x if axis is None else x.select(axis, at) for x, axis in zip(arguments[:2], batch_axes)]
+            for at in range(info.batch_size)
+        ]
+        sums = [_Summed.apply(*own, *arguments[2:]) for own in entries]  # type: ignore[no-untyped-call]
+        return torch.stack(sums) if sums else arguments[0].new_zeros((0, *arguments[2])), 0
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> Any:
+        (indices,), grad = context.saved_tensors, grad.resolve_conj().resolve_neg()
+        return lanewise.take(grad, indices, context.axes, masked=context.masked), None, None, None, None
