@@ -512,9 +512,11 @@ def test_repeated_rows_are_gathered_panel_by_panel(monkeypatch, format):
     assert_quantized(found, expected) if format else assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("row", [58, 60, 61, 514, 516])
-def test_rows_that_only_narrow_vectors_divide(quick_device, row):
-    x, indices, out = whole((9, row), np.float16), np.array([8, 0, 3, 3, 5]), Guarded((5, row), np.float16)
+@pytest.mark.parametrize(("row", "misalignment"), [(58, 0), (60, 0), (61, 0), (72, 0), (80, 2), (514, 0), (516, 0)])
+def test_rows_that_the_usual_tile_does_not_fit(quick_device, monkeypatch, row, misalignment):
+    monkeypatch.setattr("lanewise.kernels.rows.lookup_tiling._FEW_ELEMENTS", 0)
+    x, indices = whole((9, row), np.float16), np.array([8, 0, 3, 3, 5])
+    out = Guarded((5, row), np.float16, misalignment)
     lw.take(x, indices, out=out.array)
     assert_array_equal(out.checked(), x[indices])
     lw.binary("add", lw.at(x, indices), x[:5], out=out.array)

@@ -186,6 +186,9 @@ class Candidate:
         problem, columns = self.problem, self._matrices.modes[1]
         steps, inputs = columns.strides[: len(self._views)], len(problem.inputs)
         is_paired = [bool(pair_of(problem, column, columns)) for column in range(len(steps))]
+        # A table that groups of rows share comes from the cache, so its vectors may be wider than is best.
+        shared = {axis.view for axis in self._grouped if not columns.strides[axis.coordinate]}
+        moved = [view.dtype.bytes for at, view in enumerate(self._views) if steps[at] and at not in shared]
         return lookup_tiling.Traffic(
             has_index_per_element=any(steps[problem.inputs.index(indices)] for _, _, indices in self._indexed),
             has_strided_result=any(
@@ -196,7 +199,7 @@ class Candidate:
             aligned=aligned_columns(problem, self._matrices),
             has_pairs=any(is_paired),
             inputs=sum(map(bool, steps[:inputs])),
-            widest_bytes=max((view.dtype.bytes for view, step in zip(self._views, steps) if step), default=1),
+            widest_bytes=max(moved, default=1),
         )
 
     def _kernel(self, spec: RowsSpec) -> ir.Spec:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two
+from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import Traits
 from lanewise.ir import VECTOR_BYTES
 from lanewise.kernels.rows import tiling
@@ -12,6 +13,8 @@ from lanewise.kernels.rows.spec import TileShape
 
 _THREADS, _MOST_ACROSS = 256, 64
 _PANEL_ACROSS = 32  # on an H100, 4096 rows gathered eight times each took 1.10, and 1.18 with 64
+_SIZES = 8  # of the threads across a short row, for each power of two
+_LEAST_NARROW = 4  # bytes
 _LONGEST_SHORT_ROW = 512
 # In narrow vectors: a thread's bytes of a long row, and the least that neighbouring threads take of a short one.
 # Rows of 7170 bf16 took 1.03, and 1.14 with half as many.
@@ -67,7 +70,8 @@ def _for_misaligned(demand: tiling.Demand, traffic: Traffic, widest: int, traits
     columns, size = demand.extents[1], traffic.aligned * widest
     is_long, has_several = columns > _LONGEST_SHORT_ROW, traffic.inputs > 1
     # Rows of 7172 bf16 took 1.01 in 8 bytes and 2.0 in 16. Rows of 58 took 1.32 in 4 bytes and 1.28 realigned.
-    if size >= 8 or (size == 4 and (is_long or has_several)):
+    is_in_words = traffic.aligned * demand.narrowest_bytes * (1 + traffic.has_pairs) >= _LEAST_NARROW
+    if is_in_words and (size > 4 or is_long or has_several):
         vectors = min(_NARROW_BYTES // size // (1 + traffic.is_busy), _MOST_VECTORS)
         if is_long:
             return _spread(demand, traffic.aligned, vectors, _MOST_ACROSS, traits)
@@ -75,7 +79,10 @@ def _for_misaligned(demand: tiling.Demand, traffic: Traffic, widest: int, traits
         shape = _spread(demand, traffic.aligned, vectors, _MOST_ACROSS, traits)
         return shape if has_several or shape.vectors * size >= 32 else shape._replace(rows=2)
     if traffic.has_pairs or (has_several and not is_long):  # RoPE on halves of 61 took 1.29, and 1.48 in two vectors
-        width, threads = demand.width(2 * VECTOR_BYTES // widest), min(_THREADS // 2, traits.block_threads)
+        width, threads = (
+            demand.width(2 * VECTOR_BYTES // traffic.widest_bytes),
+            min(_THREADS // 2, traits.block_threads),
+        )
         across = min(ceil_power_of_two(ceil_divide(columns, width)), _MOST_ACROSS, threads)
         return TileShape(width, 1, 1, across, threads // across)
     width = demand.width(max(VECTOR_BYTES // widest, 1))
@@ -104,6 +111,11 @@ def _spread(demand: tiling.Demand, width: int, vectors: int, most_across: int, t
     if length < 4 * vectors:  # neighbouring threads should share a sector
         return TileShape(width, 1, min(vectors, 2), length, threads // length)
     across = min(length // vectors, threads if rows < threads // most_across else most_across, threads)
+    if across <= traits.warp_size and demand.size > _FEW_ELEMENTS * traits.processors:
+        fitted = round_up(ceil_divide(columns, width * vectors), max(across // _SIZES, 1))
+        down = max(threads // across, traits.warp_size // gcd(fitted, traits.warp_size))  # for whole warps
+        if fitted < across and fitted * down <= traits.block_threads:
+            return TileShape(width, vectors, 1, fitted, down)
     return TileShape(width, vectors, 1, across, threads // across)
 
 

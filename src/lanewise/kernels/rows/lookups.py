@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import gcd
 
 from lanewise.core.space import Mode
+from lanewise.core.symbols import gcd
 from lanewise.core.traits import Traits
 from lanewise.core.view import ALIGNMENT, COORDINATE, View
 from lanewise.kernels.rows.subproblem import Matrices, Subproblem

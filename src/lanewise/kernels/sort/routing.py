@@ -11,9 +11,8 @@ place of those whose group is not among the best. Then they find the greatest ke
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import reduce
 from math import inf
 
 from lanewise import ir
@@ -30,7 +29,7 @@ from lanewise.kernels.sort.keys import from_key, to_key
 from lanewise.problem.ordering import Routed
 
 _THREADS = 128
-_LANE_KEYS = 16
+_LANE_KEYS = 16  # at a time. On an H200, 4096 tokens of 256 took 8.5 us, and with 8 keys 10.7
 _WIDTHS = {"gpu": 4, "cpu": 8}
 _TASK_KEYS = 1 << 13
 
@@ -42,7 +41,7 @@ def plan_routing(arrays: Sequence[View], routed: Routed, traits: Traits) -> Sche
         return Schedule()
     has_lanes = traits.kind == "gpu" and traits.has_shuffles
     lanes = min(ceil_power_of_two(ceil_divide(count, _LANE_KEYS)), traits.warp_size) if has_lanes else 1
-    room = [round_up(count, width), round_up(max(routed.groups, k), width)]
+    room = [round_up(count, lanes * _LANE_KEYS), round_up(max(routed.groups, k), width)]
     if traits.kind == "gpu":
         fitting = floor_power_of_two(traits.shared_bytes // (4 * sum(room)))
         threads = min(_THREADS, floor_power_of_two(traits.block_threads), fitting * lanes)
@@ -98,32 +97,46 @@ class _Token:
     def route(self) -> None:
         spec = self._spec
         is_of_row = spec.is_softmax and (len(spec.dtypes) > 1 or not spec.renormalizes)
-        of_row = self._normaliser(self._count, self._logit) if is_of_row else None
+        of_row = self._normaliser(self._each_logits) if is_of_row else None
         self._make_keys(of_row)
         if spec.has_groups:
             self._rate_groups()
             self._clear_other_groups()
         self._choose()
-
-        def chosen_logit(places: Value) -> Value:
-            return self._logit(ir.load(self._list, places, U32))
-
-        normaliser = self._normaliser(self._k, chosen_logit) if spec.renormalizes else of_row
+        normaliser = self._normaliser(self._each_chosen_logit) if spec.renormalizes else of_row
         with self._each(self._k) as place, ir.when(self._exists):
-            at = self._token * self._k.to(S64) + place.to(S64)
-            ir.store(self._experts, at, ir.load(self._list, place, U32))
-            ir.store(self._weights, at, self._score(chosen_logit(place), normaliser))
+            at, expert = self._token * self._k.to(S64) + place.to(S64), ir.load(self._list, place, U32)
+            ir.store(self._weights, at, self._score(self._logit(expert), normaliser))
+            ir.store(self._experts, at, expert)
 
     @contextmanager
-    def _each(self, count: Value, width: int = 1) -> Iterator[Value]:
-        """The lane's share of some places, each of which starts a vector."""
-        with ir.count(self._lane * width, count, self._spec.lanes * width) as first:
-            yield first
+    def _each(self, count: Value) -> Iterator[Value]:
+        """The lane's share of some places."""
+        with ir.count(self._lane, count, self._spec.lanes) as place:
+            yield place
 
-    def _vector(self, first: Value, count: Value) -> tuple[Value, Value]:
-        """Its places, with the last in place of any beyond, and which of them exist."""
-        places = first + ir.vector(range(self._width), U32)
-        return ir.minimum(places, count - 1), places < count
+    @contextmanager
+    def _each_batch(self) -> Iterator[list[Value]]:
+        """The lane's share of the experts, as where a few vectors start, whose loads can be in flight together."""
+        step = self._spec.lanes * self._width
+        with ir.count(0, self._count, self._spec.lanes * _LANE_KEYS) as start:
+            yield [start + self._lane * self._width + turn * step for turn in range(_LANE_KEYS // self._width)]
+
+    def _experts_of(self, starts: Sequence[Value]) -> tuple[Value, Value]:
+        """With the last in place of any beyond it, and which of them exist."""
+        experts = ir.join([start + ir.vector(range(self._width), U32) for start in starts])
+        return ir.minimum(experts, self._count - 1), experts < self._count
+
+    @contextmanager
+    def _each_logits(self) -> Iterator[Value]:
+        with self._each_batch() as starts:
+            experts, exists = self._experts_of(starts)
+            yield ir.select(exists, self._logit(experts), -inf)
+
+    @contextmanager
+    def _each_chosen_logit(self) -> Iterator[Value]:
+        with self._each(self._k) as place:
+            yield self._logit(ir.load(self._list, place, U32))
 
     def _logit(self, experts: Value) -> Value:
         index, dtype = self._token * self._strides[0] + experts.to(S64) * self._strides[1], self._spec.dtypes[0]
@@ -138,30 +151,32 @@ class _Token:
         power = exp(self._level(logit) - top)
         return power if self._spec.is_softmax else power * sigmoid(abs(logit))
 
-    def _normaliser(self, count: Value, logit_at: Callable[[Value], Value]) -> tuple[Value, Value]:
+    def _normaliser(self, each: Callable[[], AbstractContextManager[Value]]) -> tuple[Value, Value]:
         """Of some logits: the greatest level, and the sum of their terms."""
 
-        def total(operator: Operator, identity: float, term: Callable[[Value], Value]) -> Value:
-            totals = ir.Variable(ir.constant(identity, F32, self._width))
-            with self._each(count, self._width) as first:
-                places, exists = self._vector(first, count)
-                totals.set(operator.combine(totals.get(), ir.select(exists, term(logit_at(places)), identity)))
-            return warp_reduce(reduce(operator.combine, totals.get().elements()), operator, self._spec.lanes)
+        def total(operator: Operator, term: Callable[[Value], Value]) -> Value:
+            own = ir.Variable(ir.constant(operator.identity(F32), F32))
+            with each() as logits:
+                own.set(operator.combine(own.get(), _folded(term(logits), operator.combine)))
+            return warp_reduce(own.get(), operator, self._spec.lanes)
 
-        top = total(MAXIMUM, -inf, self._level)
-        return top, total(SUM, 0.0, lambda logit: self._term(logit, top))
+        top = total(MAXIMUM, self._level)
+        return top, total(SUM, lambda logit: self._term(logit, top))
 
     def _score(self, logit: Value, normaliser: tuple[Value, Value] | None) -> Value:
         return quotient(self._term(logit, normaliser[0]), normaliser[1]) if normaliser else sigmoid(logit)
 
     def _make_keys(self, of_row: tuple[Value, Value] | None) -> None:
         """Without a bias, logits rank as their scores do."""
-        with self._each(self._count, self._width) as first:
-            experts, exists = self._vector(first, self._count)
+        with self._each_batch() as starts:
+            experts, exists = self._experts_of(starts)
             value = self._logit(experts)
             for dtype, bias, stride in zip(self._spec.dtypes[1:], self._arrays[1:], self._strides[2:]):
-                value = self._score(value, of_row) + to_float(ir.load(bias, experts.to(S64) * stride, dtype.raw), dtype)
-            ir.store(self._keys, first, ir.select(exists, _key(value), 0), alignment=16)
+                added = to_float(ir.load(bias, experts.to(S64) * stride, dtype.raw), dtype)
+                value = self._score(value, of_row) + added
+            keys, width = ir.select(exists, _key(value), 0), self._width
+            for turn, start in enumerate(starts):
+                ir.store(self._keys, start, keys[turn * width : (turn + 1) * width], alignment=16)
         synchronise(self._spec.lanes)
 
     @contextmanager
@@ -195,18 +210,24 @@ class _Token:
     def _choose(self) -> None:
         with ir.count(0, self._k) as place:
             best, starts = (ir.Variable(ir.constant(0, U32, self._width)) for _ in range(2))
-            with self._each(self._count, self._width) as first:
-                keys = ir.load(self._keys, first, U32, self._width, alignment=16)
-                starts.set(ir.select(keys > best.get(), first, starts.get()))
-                best.set(ir.maximum(keys, best.get()))
+            with self._each_batch() as batch:
+                for start, keys in [(at, ir.load(self._keys, at, U32, self._width, alignment=16)) for at in batch]:
+                    starts.set(ir.select(keys > best.get(), start, starts.get()))
+                    best.set(ir.maximum(keys, best.get()))
             experts = starts.get() + ir.vector(range(self._width), U32)
             ranked = best.get().to(U64) << 32 | (~experts).to(U64)  # so that the lower index wins a tie
-            expert = ~warp_reduce(reduce(ir.maximum, ranked.elements()), MAXIMUM, self._spec.lanes).to(U32)
+            expert = ~warp_reduce(_folded(ranked, ir.maximum), MAXIMUM, self._spec.lanes).to(U32)
             # The lane that reads this key clears it, so no other need wait.
             is_own = (expert // self._width % self._spec.lanes).equal(self._lane)
             ir.store(self._keys, expert, ir.constant(0, U32), mask=is_own)
             ir.store(self._list, place, expert, mask=is_own)
         synchronise(self._spec.lanes)
+
+
+def _folded(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while vector.width > 1:
+        vector = combine(vector[: vector.width // 2], vector[vector.width // 2 :])
+    return vector
 
 
 def _key(value: Value) -> Value:
