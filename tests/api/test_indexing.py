@@ -487,9 +487,10 @@ def test_values_that_depend_on_their_place_are_made_for_each(quick_device, monke
     assert_array_equal(rows.reshape(151, 3, 64), x + np.arange(3)[:, None])
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 8, 13, 32, 33, 100, 256])
-def test_short_items_with_indices_that_name_nothing(unchecked, width):
-    """Runs of plain indices lie between the others, since a CPU tests several at once."""
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 13, 32, 33, 100, 256, 1024, 1031])
+def test_a_cpus_moves_with_indices_that_name_nothing(unchecked, monkeypatch, width):
+    """Runs of plain indices lie between the others, since several are tested at once."""
+    monkeypatch.setattr("lanewise.kernels.indexed.moves.outgrows_cache", lambda *_: True)
     x, indices = whole((2, 50, width), np.int8), np.random.default_rng(0).integers(0, 50, 77)
     indices[[3, 30, 31, 76]] = -50, 50, -51, -1
     is_named = (indices >= -50) & (indices < 50)

@@ -16,7 +16,7 @@ from lanewise.ir import Schedule
 from lanewise.kernels.indexed.duplicates import capacity_for, launch_last_occurrences
 from lanewise.kernels.indexed.fanning import fanned_out
 from lanewise.kernels.indexed.merging import with_merged_rows
-from lanewise.kernels.indexed.short_moves import launch_short_moves
+from lanewise.kernels.indexed.moves import launch_moves
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem import Joined, Output, Problem, QuantisedStore, Scalar, Split, Store, Typing, views_written
 from lanewise.problem.maps import as_bits, copying, stores_of, terms_of, with_views
@@ -67,7 +67,7 @@ def plan_indexed(problem: Problem, traits: Traits) -> Schedule:
 
     def plan_move(move: Problem) -> Schedule:
         views = [*terms_of(move)[0], *[store.view for store in stores_of(move)]]
-        launch = launch_short_moves(views[0], views[1], traits) if traits.kind == "cpu" and len(views) == 2 else None
+        launch = launch_moves(views[0], views[1], traits) if traits.kind == "cpu" and len(views) == 2 else None
         return Schedule((launch,)) if launch else plan_rows(with_merged_rows(move), traits)
 
     if 0 in problem.shape:

@@ -1,15 +1,18 @@
-"""A CPU's plain gather or scatter of elements or short rows, where finding a tile would cost more than moving it.
+"""A CPU's plain gather or scatter, where finding a tile would cost more than moving it, or tiles could not stream.
 
 Each index moves one *item*: so many contiguous bytes, in pieces of a power of two of which the last steps back. Items
 lie along *lines*, and a task walks some of them in order, so the last of equal indices wins.
 
     x[:, indices] of shape (3, 5, 6), f32       3 lines of 5 items, each moved as bytes 0 to 15 and 8 to 23
+
+A long item's result is written past the caches, in whole lines however it is aligned, and its ends as usual.
+On a Zen core, 32768 rows of 2062 bytes then took 7.7 ms, and 10.3 in tiles.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from lanewise import ir
 from lanewise.blocks.addresses import strided_offset
@@ -23,6 +26,7 @@ from lanewise.kernels.copy.cpu.loop import outgrows_cache
 
 _MOST_PIECES = 8  # on a Zen core, rows of 12 bytes took a third as long as in tiles, and rows of 256 as long
 _WIDEST_PIECE = 32  # bytes
+_SHORTEST_LONG, _LEAST_LONG_ITEMS = 1024, 16  # bytes, and how many there must be for threads to share
 _SHORTEST_LINE = 8
 _TASK_BYTES = 1 << 16
 _AHEAD = 24  # items whose places are prefetched
@@ -31,15 +35,15 @@ _NEAR_BYTES = 1 << 20  # places within these are taken to be cached
 
 
 @dataclass(frozen=True)
-class ShortMoves:
+class Moves:
     is_gather: bool
     piece: int
-    pieces: int
+    pieces: int  # 0 for a long item
     index_type: DType
     line_digits: int
     is_dense: bool  # items are single pieces that lie side by side, as do the indices and what they choose from
     prefetches: bool
-    is_streamed: bool  # the result of a gather is written past the caches
+    is_streamed: bool  # the result is written past the caches
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("move_items", traits) as builder:
@@ -58,7 +62,7 @@ class ShortMoves:
 class _Walker:
     """The arrays are the plain one, the indexed one and the indices. Their strides count bytes."""
 
-    def __init__(self, spec: ShortMoves) -> None:
+    def __init__(self, spec: Moves) -> None:
         self._spec, self._arrays = spec, ir.parameters("arrays", POINTER, 3)
         self._strides = [ir.parameters(f"strides_{array}", S64, spec.line_digits) for array in range(3)]
         self._extent, self._wrap, self._last_piece, self._missing = ir.parameters("lookup", S64, 4)
@@ -91,7 +95,13 @@ class _Walker:
 
     def _move_any(self, starts: list[Value], item: Value, end: Value) -> None:
         spec, index = self._spec, self._index(starts, item)
-        if spec.prefetches:
+        ahead = None
+        if not spec.pieces:
+            following = ir.minimum(item + 1, end - 1)
+            ends = self._place(starts, following, self._index(starts, following)), self._plain(starts, following)
+            ahead, target = ends if spec.is_gather else ends[::-1]
+            ir.prefetch(ir.advance(target, self._last_piece + spec.piece - 1, U8))
+        elif spec.prefetches:
             later = self._place(starts, item, self._index(starts, ir.minimum(item + _AHEAD, end - 1)))
             for byte in range(0, spec.piece * spec.pieces, CPU_LINE_BYTES):
                 ir.prefetch(ir.advance(later, byte, U8))
@@ -100,18 +110,46 @@ class _Walker:
             index = index + (index >> 63 & self._wrap)
         exists = index.bits_as(U64) < self._extent.bits_as(U64)
         with ir.when(exists):
-            self._move(starts, item, index)
+            self._move(starts, item, index, ahead)
         if spec.is_gather:
             with ir.when(~exists):
                 word, width = self._words()
-                for pointer in self._pieces(self._plain(starts, item)):
-                    ir.store(pointer, 0, ir.fit(self._missing.to(word), word, width), alignment=1)
+                self._write(self._plain(starts, item), lambda _: ir.fit(self._missing.to(word), word, width))
 
-    def _move(self, starts: list[Value], item: Value, index: Value) -> None:
-        ends = self._pieces(self._place(starts, item, index)), self._pieces(self._plain(starts, item))
-        for source, target in zip(*(ends if self._spec.is_gather else ends[::-1])):
-            words, is_streamed = ir.load(source, 0, *self._words(), alignment=1), self._spec.is_streamed
-            ir.store(target, 0, words, alignment=ALIGNMENT if is_streamed else 1, streaming=is_streamed)
+    def _move(self, starts: list[Value], item: Value, index: Value, ahead: Value | None = None) -> None:
+        ends = self._place(starts, item, index), self._plain(starts, item)
+        source, target = ends if self._spec.is_gather else ends[::-1]
+        self._write(target, lambda byte: ir.load(ir.advance(source, byte, U8), 0, *self._words(), alignment=1), ahead)
+
+    def _write(self, target: Value, piece_at: Callable[[Value | int], Value], ahead: Value | None = None) -> None:
+        """While a long item is written, the next one's source is fetched from `ahead`."""
+        piece, pieces = self._spec.piece, self._spec.pieces
+
+        def store(byte: Value | int, is_streamed: bool) -> None:
+            pointer, alignment = ir.advance(target, byte, U8), ALIGNMENT if is_streamed else 1
+            ir.store(pointer, 0, piece_at(byte), alignment=alignment, streaming=is_streamed)
+
+        if pieces:
+            for first in range(0, piece * (pieces - 1), piece):
+                store(first, self._spec.is_streamed)
+            store(self._last_piece if pieces > 1 else 0, self._spec.is_streamed)
+            return
+        size = self._last_piece + piece
+        head = self._edge(-ir.address_bits(target).to(S64))
+        tail = size - self._edge(size - head)
+        with ir.count(head, tail, CPU_LINE_BYTES) as line:
+            if ahead is not None:
+                ir.prefetch(ir.advance(ahead, line, U8))
+            for within in range(0, CPU_LINE_BYTES, piece):
+                store(line + within, True)
+        for start, stop in (ir.constant(0, S64), head), (tail, size):
+            with ir.count(start, stop, piece) as byte:
+                store(ir.minimum(byte, stop - piece), False)
+
+    def _edge(self, distance: Value) -> Value:
+        """The bytes beyond whole lines. Less than a piece takes in a line, as one with both kinds of store is slow."""
+        rest = distance & CPU_LINE_BYTES - 1
+        return ir.select((rest > 0) & (rest < self._spec.piece), rest + CPU_LINE_BYTES, rest)
 
     def _index(self, starts: list[Value], item: Value) -> Value:
         return ir.load(ir.advance(starts[2], item * self._steps[2], U8), 0, self._spec.index_type, alignment=1).to(S64)
@@ -122,17 +160,12 @@ class _Walker:
     def _place(self, starts: list[Value], item: Value, index: Value) -> Value:
         return ir.advance(starts[1], item * self._steps[1] + index * self._stride, U8)
 
-    def _pieces(self, start: Value) -> list[Value]:
-        piece, pieces = self._spec.piece, self._spec.pieces
-        whole = [ir.advance(start, piece * place, U8) for place in range(max(pieces - 1, 1))]
-        return [*whole, ir.advance(start, self._last_piece, U8)] if pieces > 1 else whole
-
     def _words(self) -> tuple[DType, int]:
         word = UNSIGNED[8 * min(self._spec.piece, 8)]
         return word, self._spec.piece // word.bytes
 
 
-def launch_short_moves(source: View, target: View, traits: Traits) -> Launch | None:
+def launch_moves(source: View, target: View, traits: Traits) -> Launch | None:
     """Of views of one unsigned type. None if the kernel of rows is better."""
     plain, indexed = (target, source) if source.lookup else (source, target)
     lookup, size = indexed.lookup, plain.dtype.bytes
@@ -140,36 +173,53 @@ def launch_short_moves(source: View, target: View, traits: Traits) -> Launch | N
     views = plain, indexed, lookup.indices
     if plain.lookup or plain.dtype.bits < 8 or len(lookup.digits) > 1 or plain.padded != plain.shape:
         return None
-    if any(view.strides is None for view in views):
+    if not (found := _items(views)):
         return None
-    in_bytes = [[stride * view.dtype.bytes for stride in view.strides or ()] for view in views]
-    modes = list(fuse([Mode(extent, tuple(own)) for extent, *own in zip(plain.shape, *in_bytes) if extent > 1][::-1]))
-    item = size * modes.pop(0).extent if modes and modes[0].strides == (size, size, 0) else size
-    piece = min(floor_power_of_two(item), _WIDEST_PIECE)
-    if not modes or item > _MOST_PIECES * piece:
+    item, (line, *outer) = found
+    piece, total = min(floor_power_of_two(item), _WIDEST_PIECE), plain.size * size // item
+    is_large, start = outgrows_cache([plain], [plain], traits), plain.misalignment + plain.offset * size
+    is_long = item >= _SHORTEST_LONG and is_large and total >= _LEAST_LONG_ITEMS and start % size == 0
+    if item > _MOST_PIECES * piece and not is_long:
         return None
-    line, *outer = modes
-    is_crossed = any(0 < abs(mode.strides[0]) < abs(line.strides[0]) for mode in outer)
-    if not line.strides[2] or is_crossed or (outer and line.extent < _SHORTEST_LINE):
-        return None
-    stride, total = lookup.digits[0][1] * size, prod([mode.extent for mode in modes])
+    stride = lookup.digits[0][1] * size
     steps, is_far = (*line.strides, stride), abs(stride) * lookup.extent > _NEAR_BYTES
     is_dense = steps == (piece, 0, lookup.indices.dtype.bytes, piece) and item == piece <= U64.bytes
-    prefetches = is_far and not is_dense
-    is_aligned = item % piece == 0 and (plain.misalignment + plain.offset * size | piece) % ALIGNMENT == 0
     is_whole = plain.varying_digits == strided(plain.dtype, plain.shape).varying_digits
-    is_streamed = indexed is source and is_aligned and is_whole and outgrows_cache([plain], [plain], traits)
-    pieces, index_type = ceil_divide(item, piece), lookup.indices.dtype
-    spec = ShortMoves(indexed is source, piece, pieces, index_type, len(outer), is_dense, prefetches, is_streamed)
-    share = total if indexed is target and lookup.may_repeat else _TASK_BYTES // max(item, 8)
+    is_aligned = item % piece == piece % ALIGNMENT == start % ALIGNMENT == 0
+    spec = Moves(
+        is_gather=indexed is source,
+        piece=piece,
+        pieces=0 if is_long else ceil_divide(item, piece),
+        index_type=lookup.indices.dtype,
+        line_digits=len(outer),
+        is_dense=is_dense,
+        prefetches=is_far and not (is_dense or is_long),
+        is_streamed=indexed is source and is_large and is_whole and is_aligned,
+    )
+    share = total if indexed is target and lookup.may_repeat else ceil_divide(_TASK_BYTES, max(item, 8))
     missing = sum([lookup.missing % (1 << 8 * size) << shift for shift in range(0, 64, 8 * size)])
     arguments: dict[str, list[ir.Entry]] = {
         "arrays": list(map(Address.of, views)),
         "counts": [line.extent, share, total],
-        "lines": [*ir.pack_radices([mode.extent for mode in modes[:-1]], U64)],
+        "lines": [*ir.pack_radices([mode.extent for mode in (line, *outer)][:-1], U64)],
         "lookup": [lookup.extent, 0 if lookup.indexing.masked else lookup.extent, item - piece, missing],
         "steps": list(steps),
     }
     arguments |= {f"strides_{array}": [mode.strides[array] for mode in outer] for array in range(3)}
     work = total * (2 * max(item, CPU_LINE_BYTES if is_far else 0) + lookup.indices.dtype.bytes)
     return Launch(spec, ceil_divide(total, share), arguments, work=work, detail=f"{total} items of {item} bytes")
+
+
+def _items(views: Sequence[View]) -> tuple[int, list[Mode]] | None:
+    """The bytes of an item, and the modes in which items lie, the line first. None if no line is worth walking."""
+    if any(view.strides is None for view in views):
+        return None
+    size, in_bytes = views[0].dtype.bytes, [[step * view.dtype.bytes for step in view.strides or ()] for view in views]
+    axes = [Mode(extent, tuple(own)) for extent, *own in zip(views[0].shape, *in_bytes) if extent > 1]
+    modes = list(fuse(axes[::-1]))
+    item = size * modes.pop(0).extent if modes and modes[0].strides == (size, size, 0) else size
+    if not modes or not modes[0].strides[2]:
+        return None
+    line, *outer = modes
+    is_crossed = any(0 < abs(mode.strides[0]) < abs(line.strides[0]) for mode in outer)
+    return None if is_crossed or (outer and line.extent < _SHORTEST_LINE) else (item, modes)
