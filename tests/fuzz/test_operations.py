@@ -31,6 +31,8 @@ def most_elements(device, seed):
 
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.__name__)
 def test_random_calls_equal_numpys(operation, device, fuzzing, monkeypatch):
+    if device == "opencl" and operation in indexing.SLOW_TO_COMPILE and not fuzzing.seconds:
+        pytest.skip("one call takes OpenCL's compiler many seconds; `make fuzz` has it")
     if fuzzing.seconds:  # with full caches, an hour on Intel's OpenCL runtime takes over 12 GB a process
         monkeypatch.setattr("lanewise.targets.cache.MEMORY_KERNELS", 128)
         monkeypatch.setattr("lanewise.runtime.call.MAX_CACHED_ARRAYS", 256)

@@ -80,7 +80,9 @@ def test_the_lower_index_wins_a_tie(place, is_biased, options):
 @pytest.mark.parametrize(
     "name", ["cpu", "interpreter", "interpreter:portable", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize(("count", "k", "groups"), [(2, 2, 1), (21, 5, 3), (160, 6, 8), (4096, 2, 64)])
+@pytest.mark.parametrize(
+    ("count", "k", "groups"), [(2, 2, 1), (21, 5, 3), (160, 6, 8), pytest.param(4096, 2, 64, marks=pytest.mark.slow)]
+)
 def test_any_number_of_experts_of_any_strides(name, count, k, groups):
     torch.manual_seed(0)
     logits, bias = torch.randn(count, 9).bfloat16().T, torch.randn(count, 2)[:, 0] / count
@@ -246,6 +248,7 @@ def test_a_captured_layer_routes_new_tokens():
         assert_close(result, plain_layer(*given))
 
 
+@pytest.mark.slow
 def test_the_example_equals_a_dense_layer(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "mixture_of_experts.py"))["main"](tokens=40)
     assert "equal" in capsys.readouterr().out

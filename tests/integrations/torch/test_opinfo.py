@@ -566,6 +566,7 @@ def test_put_agrees_on_torchs_samples(name, reduce):
     ("name", "function"),
     {"exp": m.exp, "maximum": m.maximum, "max": lambda x: m.max(x, None)}.items(),
 )
+@pytest.mark.slow
 def test_foreach_agrees_on_torchs_samples(name, function):
     module, kernel = torch_module("common_methods_invocations"), lw.fuse(function)
     kinds = [getattr(module, f"foreach_{kind}_op_db") for kind in ("unary", "binary", "reduce")]

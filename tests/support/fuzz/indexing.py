@@ -191,3 +191,4 @@ OPERATIONS = [
     indexed_result,
     foreach,
 ]
+SLOW_TO_COMPILE = (route, place_in_groups, combining_put, foreach)
