@@ -183,6 +183,9 @@ def test_the_operators_pass_opcheck(place):
         for function in (lw.sum, lw.mean, lw.min, lw.max, lw.argmin, lw.argmax, lw.cumsum):
             function(x, 1)
         lw.take(x, order), lw.take_along_axis(x, x.argsort(1), 1)
+        lw.flip(x, 1), lw.roll(x, 1, 1), lw.pad(x, 1), lw.rearrange(x, "a b -> b a"), lw.repeat(x, "a b -> a b 2")
+        lw.median(x, 1), lw.nanmedian(x, 1), lw.quantile(x, 0.25, 1), lw.nanquantile(x, 0.25, 1)
+        lw.searchsorted(order.sort().values, order), lw.lexsort((order, order))
         lw.nn.route(x, 2), lw.place_in_groups(order, 3, align=2)
         swiglu.foreach([x, other], [x * 2, other * 2])
         operators.call(lw.put, (torch.zeros_like(x), order, x.detach()), {})
