@@ -172,3 +172,22 @@ def test_a_step_waits_for_nothing_and_can_be_captured():
         graph.replay()
     step(models[1], theirs, torch.nn.utils.clip_grad_norm_)
     assert_same_state(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_tied_parameters_are_updated_in_turn_as_in_torch():
+    def trained(optimizer_class, clip):
+        torch.manual_seed(0)
+        wide, tied, last, empty = (torch.nn.Parameter(torch.randn(size)) for size in (3, 4, 5, 0))
+        wide.data = wide.data.double()
+        weights = [wide, empty, empty, tied, last, tied, torch.nn.Parameter(last.data)]
+        optimizer = optimizer_class(weights, lr=0.1, foreach=False)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            norm = clip(weights, 1.0, foreach=False)
+            optimizer.step()
+        return weights, norm, [(weight.grad, optimizer.state[weight]) for weight in weights]
+
+    expected = trained(torch.optim.AdamW, torch.nn.utils.clip_grad_norm_)
+    torch.testing.assert_close(trained(lw.nn.AdamW, lw.nn.clip_grad_norm_), expected, rtol=1e-5, atol=1e-6)

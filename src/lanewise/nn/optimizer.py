@@ -128,15 +128,33 @@ class AdamW(torch.optim.AdamW):
                 for listed, number in zip(numbers, _numbers(group, device)):
                     listed += [number] * len(own)
         grad_scale, found_inf = (_on(device, getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
-        out = (weights, *moments) if grad_scale is None else (weights, *moments, grads)
-        largest = moments[2] if amsgrad else None
-        _adamw.foreach(weights, grads, *moments[:2], largest, steps, *numbers, maximize, grad_scale, found_inf, out=out)
-        _counted.foreach(steps, found_inf, out=steps)
+
+        def update(weights: Any, grads: Any, means: Any, squares: Any, largest: Any, steps: Any, *numbers: Any) -> None:
+            out = (weights, means, squares, *[largest] * amsgrad, *[grads] * (grad_scale is not None))
+            options = (*numbers, maximize, grad_scale, found_inf)
+            _adamw.foreach(weights, grads, means, squares, largest, steps, *options, out=out)
+            _in_turns(lambda steps: _counted.foreach(steps, found_inf, out=steps), steps)
+
+        _in_turns(update, weights, grads, *moments[:2], moments[2] if amsgrad else None, steps, *numbers)
 
     def _first_state(self, weight: Tensor, moments: Sequence[str]) -> dict[str, Tensor]:
-        state = {"step": torch.zeros((), dtype=torch.float32, device=weight.device)}
-        self.state[weight] = state = state | {name: torch.zeros_like(weight) for name in moments}
+        state: dict[str, Tensor] = self.state[weight]
+        if not state:  # a weight that is listed twice has one state
+            state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+            state.update({name: torch.zeros_like(weight) for name in moments})
         return state
+
+
+def _in_turns(update: Callable[..., object], *operands: Any) -> None:
+    """Tensors that share memory, such as a tied weight listed twice, are updated one after another, as in torch."""
+    try:
+        update(*operands)
+    except lw.OverlapError:  # raised before any write
+        half = len(operands[0]) // 2
+        if not half:
+            raise
+        for part in slice(half), slice(half, None):
+            _in_turns(update, *[each[part] if isinstance(each, list) else each for each in operands])
 
 
 def _numbers(group: Group, device: torch.device) -> list[Any]:
@@ -239,6 +257,8 @@ def clip_grad_norm_(
         )
     for device, own in by_device.items():
         own = _as_real(own) if common_type.is_complex else own
-        _clipped.foreach(own, norm.to(device), _on(device, max_norm), out=own)
+        _in_turns(
+            lambda own, *sizes: _clipped.foreach(own, *sizes, out=own), own, norm.to(device), _on(device, max_norm)
+        )
     how, norm = next(filter(None, spread), None), norm.to(common_type.to_real())
     return how.replicated(norm) if how else norm
