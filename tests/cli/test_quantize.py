@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import signal
 import sys
 
 import pytest
@@ -201,6 +202,7 @@ def indexing(name):
         (configured(architectures=["GPT2LMHeadModel"]), "", "only causal language models with linear layers"),
         (with_tensors(lambda name, x: (name.replace("_proj", ""), x)), "", "not understood"),
         (with_tensors(lambda name, x: (name.replace("mlp", "mlp.experts.0"), x)), "", "experts"),
+        (with_tensors(lambda name, x: (name.replace("layers.0.mlp", "vision.layers.0.mlp"), x)), "", "multimodal"),
         (with_tensors(lambda name, x: (name, x / ("up_proj" not in name))), "", "up_proj.weight holds NaN"),
         (lambda folder: (folder / "config.json").unlink(), "", "no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "", "not JSON"),
@@ -217,6 +219,36 @@ def test_a_refusal_says_why_and_leaves_nothing(run, original, tmp_path, change, 
         change(tmp_path / "old")
     assert message in run(tmp_path / "old", tmp_path / "new", options or "--format fp8_row")
     assert {path.name for path in tmp_path.iterdir()} <= {"old"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_nvfp4_model_runs_whatever_its_type_was(run, tmp_path, dtype):
+    weights = saved(tmp_path / "old", dtype=dtype)
+    run(tmp_path / "old", tmp_path / "new", "--format nvfp4")
+    held = {key: weight.bfloat16() for key, weight in weights.items()}
+    assert_holds(loaded(tmp_path / "new"), held, expected_weights(weights, "nvfp4"))
+
+
+def test_layers_stay_plain_in_a_file_of_the_base_model(run, tmp_path):
+    weights = saved(tmp_path / "old", "OPT", ffn_dim=128, word_embed_proj_dim=64)
+    with_tensors(lambda name, x: (name.removeprefix("model."), x))(tmp_path / "old")
+    run(tmp_path / "old", tmp_path / "new", "--format fp8_row --skip 'fc?'")
+    assert_holds(loaded(tmp_path / "new"), weights, expected_weights(weights, "fp8_row"))
+
+
+def test_a_tied_head_of_another_name_stays_plain(run, tmp_path):
+    weights = saved(tmp_path / "old", "BioGpt")
+    run(tmp_path / "old", tmp_path / "new", "--format int4_g128 --skip 'fc?'")
+    assert_holds(loaded(tmp_path / "new"), weights, expected_weights(weights, "int4_g128"))
+
+
+def test_a_terminated_run_leaves_nothing(run, original, tmp_path, monkeypatch):
+    def terminate(*arguments):
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+
+    monkeypatch.setattr("lanewise.checkpoints.conversion.save_file", terminate)
+    assert run(original[0], tmp_path, "--format fp8_row") == 130
+    assert not any(tmp_path.iterdir()) and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_the_input_is_never_overwritten(run, original, tmp_path):

@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 import lanewise as lw
 from lanewise.checkpoints.schemes import Scheme, largest_magnitude
-from lanewise.checkpoints.source import CONFIG, INDEX, OTHER_FILES, SINGLE_FILE, TEMPLATES, Source, opened
+from lanewise.checkpoints.source import CONFIG, INDEX, OTHER_FILES, SINGLE_FILE, TEMPLATES, TYPE_KEYS, Source, opened
 
 
 class Layer(NamedTuple):
@@ -33,8 +33,12 @@ def _squares(weight: Any, restored: Any) -> Any:
 
 
 def check_output(output: Path) -> None:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise lw.ArgumentError(f"{output} exists already; give a new or empty folder, since nothing is overwritten")
+    held = min(output.iterdir(), default=None) if output.is_dir() else None
+    if held or (output.exists() and not output.is_dir()):
+        contents = f", and holds {held.name}" if held else ""  # which may be hidden, as what a killed run left is
+        raise lw.ArgumentError(
+            f"{output} exists already{contents}; give a new or empty folder, since nothing is overwritten"
+        )
 
 
 def fused_name(layer: str) -> str:
@@ -86,10 +90,18 @@ class Conversion:
                     copy = folder / path.relative_to(self.source.folder)
                     copy.parent.mkdir(exist_ok=True)
                     shutil.copyfile(path, copy)
-        # A head that is tied to the embedding is a linear layer too, though no file holds it.
+        config = self.source.config | {"quantization_config": self.scheme.configuration(self._ignored())}
+        if held := self.scheme.model_type:
+            config |= {key: held for key in TYPE_KEYS if key in config} or {TYPE_KEYS[0]: held}
+        _write_json(folder / CONFIG, config)
+
+    def _ignored(self) -> list[str]:
+        """An engine takes every other linear layer to be quantised, and makes up the scales that it does not find."""
         others = [name for name in self.source.matrices() if f"{name}.weight" not in self._weights]
-        configuration = self.scheme.configuration(list(dict.fromkeys([*others, "lm_head"])))
-        _write_json(folder / CONFIG, self.source.config | {"quantization_config": configuration})
+        # A file that was saved from the base model, as OPT's are, lacks the first part of each module's name.
+        inner = [rf"re:.*\.{re.escape(name)}$" for name in others if not name.startswith(("model.", "lm_head"))]
+        # A head that is tied to the embedding is in no file, and is not always called lm_head.
+        return list(dict.fromkeys([*others, "lm_head", *inner, r"re:(?!.*\.layers\.\d+\.)"]))
 
     def _names_in(self, shard: str) -> list[str]:
         return [name for name, stored in self.source.tensors.items() if stored.shard == shard]

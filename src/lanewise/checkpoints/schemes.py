@@ -64,6 +64,11 @@ class Scheme:
     def has_global_scale(self) -> bool:
         return self.name == "nvfp4"
 
+    @property
+    def model_type(self) -> str | None:
+        """The type that the model must run in, if only one works. compressed-tensors always decodes NVFP4 to bf16."""
+        return "bfloat16" if self.name == "nvfp4" else None
+
     def check(self, layer: str, shape: tuple[int, ...]) -> None:
         if 0 in shape:
             raise lw.ShapeError(f"{layer} has a weight of shape {shape}, which is empty")

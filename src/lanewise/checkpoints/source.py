@@ -18,10 +18,14 @@ import lanewise as lw
 
 CONFIG, SINGLE_FILE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # The tokenizer, the chat templates, the model's own code and its licence.
-OTHER_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py", "*.md", "LICENSE*", "NOTICE*")
+OTHER_FILES = (
+    *("*.json", "*.txt", "*.model", "*.model.v?", "*.spm", "*.tiktoken", "*.jinja"),
+    *("*.py", "*.md", "LICENSE*", "NOTICE*"),
+)
 TEMPLATES = "additional_chat_templates"
 
 FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+TYPE_KEYS = ("dtype", "torch_dtype")  # of a configuration, the newer first
 
 # A file does not say which matrices belong to a torch.nn.Linear. These names do throughout transformers.
 _LINEAR = re.compile(
@@ -70,7 +74,7 @@ class Source:
 
     def held_type(self, layer: str) -> str:
         """The type in which an engine holds the model, and so its scales."""
-        stated = self.config.get("dtype") or self.config.get("torch_dtype")
+        stated = next(filter(None, map(self.config.get, TYPE_KEYS)), None)
         return str(stated) if stated in FLOATS.values() else FLOATS[self.tensors[f"{layer}.weight"].dtype]
 
 
@@ -191,6 +195,12 @@ def _check_tensors(model: str, source: Source) -> None:
             raise lw.DTypeError(f"{name} has type {stored.dtype}, but weights must be bf16, f16 or f32")
         if ".experts." in name:
             raise lw.ArgumentError(f"cannot quantise {model}: mixtures of experts are not understood")
+    stacks = sorted({name.rpartition(".layers.")[0] for name in linear})
+    if len(stacks) > 1:
+        raise lw.ArgumentError(
+            f"cannot quantise {model}: it has layers in both {stacks[0]} and {stacks[1]}, "
+            "and multimodal models are not understood"
+        )
     if not linear:
         raise lw.ArgumentError(
             f"cannot quantise {model}: none of its tensors is named like model.layers.0.self_attn.q_proj.weight, "

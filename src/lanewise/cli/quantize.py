@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +38,7 @@ def quantize(
     check_output(output)
     with lw.use(device):  # says what to install if the device is missing
         conversion = Conversion(open_model(model), scheme, skip or (), device)
-    with Progress(console=Console(stderr=True)) as progress:
+    with _interrupted_by_sigterm(), Progress(console=Console(stderr=True)) as progress:
         task = progress.add_task(f"Quantising on {device}", total=conversion.steps)
         layers = conversion.write(output, partial(progress.advance, task))
 
@@ -49,6 +52,16 @@ def quantize(
     )
     typer.echo(f"The largest error is {worst.error:.2%}, in {worst.name}.")
     typer.echo(f"Wrote {len(layers)} layers as {format} to {output}: {decimal(before)} became {decimal(after)}.")
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """So that a job that a scheduler or `docker stop` ends removes its unfinished shards, as after Ctrl-C."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
 
 
 def _best_device() -> str:
