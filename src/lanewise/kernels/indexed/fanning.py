@@ -15,6 +15,7 @@ from lanewise.problem import Problem, QuantisedStore
 from lanewise.problem.maps import stores_of, terms_of, with_views
 
 _MOST_STORES = 16
+# On an H200, 4096 rows to eight places each in FP8 took 1.16 times a copy's time.
 _LEAST_ELEMENTS = 1 << 20  # fewer leave the device idle as it is, and each number of places is a kernel
 
 

@@ -13,8 +13,8 @@ from lanewise.kernels.rows.spec import TileShape
 
 _THREADS, _MOST_ACROSS = 256, 64
 _PANEL_ACROSS = 32  # on an H100, 4096 rows gathered eight times each took 1.10, and 1.18 with 64
-_SIZES = 8  # of the threads across a short row, for each power of two
-_LEAST_NARROW = 4  # bytes
+_SIZES = 8  # of the threads across a short row, for each doubling. On an H100, RoPE on 144 took 1.02, not 1.07
+_LEAST_NARROW = 4  # bytes. On an H100, rows of 1242 to FP8 took 1.13 realigned, and 1.31 in stores of two
 _LONGEST_SHORT_ROW = 512
 # In narrow vectors: a thread's bytes of a long row, and the least that neighbouring threads take of a short one.
 # Rows of 7170 bf16 took 1.03, and 1.14 with half as many.
