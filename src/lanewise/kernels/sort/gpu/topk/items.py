@@ -14,7 +14,7 @@ from lanewise.blocks.rows import Arguments, Row, RowReader, open_row
 from lanewise.core.dtypes import U32, U64, DType
 from lanewise.ir import Operand, Value
 from lanewise.kernels.sort.gpu.radix.digits import stable_key
-from lanewise.kernels.sort.gpu.sweeps import PITCH, Batch, prefetch, sweep
+from lanewise.kernels.sort.gpu.sweeps import PITCH, Batch, increment, prefetch, sweep
 from lanewise.kernels.sort.keys import GREATEST_NUMBER, from_stable_key, is_less, word_for, worst_bits
 from lanewise.kernels.sort.problem import TopK
 
@@ -160,7 +160,8 @@ class Stored:
             for _, passes in filtered:
                 count = ir.select(passes, count + 1, count)
             with ir.when(count.differs(0)):
-                slot = ir.atomic("add", tally, 0, count)
+                # A warp adds up ones by a vote, and other counts by a scan.
+                slot = increment(tally, 0) if len(filtered) == 1 else ir.atomic("add", tally, 0, count)
                 with ir.when(slot + count <= self.stop):
                     end = self.skip(slot)
                     for item, passes in filtered:
