@@ -108,6 +108,12 @@ def test_a_row_may_have_more_cells_than_shared_memory_lists(device):
         assert lw.nn.sample(logits, seeds, **options).tolist() == sampling.tokens(logits, seeds, **options)
 
 
+def test_options_may_be_of_any_real_type_and_of_rank_0():
+    logits, halves = normal(3, 50), np.full(3, 0.5, ml_dtypes.bfloat16)
+    found = lw.nn.sample(logits, SEEDS.astype(np.uint8), temperature=np.array(2), top_k=np.int8([9] * 3), top_p=halves)
+    assert found.tolist() == sampling.tokens(logits, SEEDS, temperature=2, top_k=9, top_p=0.5)
+
+
 def test_no_rows_give_no_tokens():
     found = lw.nn.sample(X[:0], SEEDS[:0], top_p=np.ones(0))
     assert found.shape == (0,) and found.dtype == np.int64

@@ -11,6 +11,7 @@ from lanewise.problem import Problem, Sampled, Scalar, Term
 
 MAX_VOCABULARY = 1 << 30  # positions have 32 bits, and a kernel counts a little beyond the last
 
+_FLOATS = F16, BF16, F32, F64
 _UNCHANGED = trace(lambda *operands: operands, 6)
 
 
@@ -26,7 +27,7 @@ def sample(
     out: Operand,
 ) -> Problem:
     logits, seeds = array(logits, "logits"), array(seeds, "seeds")
-    if logits.dtype not in (F16, BF16, F32, F64):
+    if logits.dtype not in _FLOATS:
         raise DTypeError(f"logits must be floats of 16 to 64 bits, not {logits.dtype.long_name}")
     if len(logits.shape) != 2 or not logits.shape[1]:
         raise ShapeError(f"logits has shape {logits.shape}, but must have the axes (B, V), with at least one token")
@@ -43,15 +44,14 @@ def sample(
 
 def _for_each_row(operand: Operand, name: str, rows: int) -> Term:
     option, is_whole = array_or_number(operand, name), name in ("seeds", "top_k")
-    if not (option.dtype.is_integer or (option.dtype.is_float and not is_whole)):
-        raise DTypeError(
-            f"{name} must be of {'an integer' if is_whole else 'a real'} type, not {option.dtype.long_name}"
-        )
+    if not (option.dtype.is_integer or (option.dtype in _FLOATS and not is_whole)):
+        wanted = "an integer type" if is_whole else "an integer type, or a float type of 16 to 64 bits"
+        raise DTypeError(f"{name} must be of {wanted}, not {option.dtype.long_name}")
     if isinstance(option, Scalar):
         return option
     assert isinstance(option, View)
     if option.shape not in ((), (rows,)):
         raise ShapeError(f"{name} has shape {option.shape}; give a number, or {(rows,)}: one for each row of logits")
-    if option.strides is None or option.dtype.bits < 8:
-        raise LayoutError(f"{name} must be an ordinary array, not a blocked or packed one")
+    if option.strides is None or (option.dtype.holds or option.dtype).bits < 8:
+        raise LayoutError(f"{name} must be an ordinary array, not a blocked or 4-bit one")
     return option.insert_axis(len(option.shape)).spread((rows, 1))

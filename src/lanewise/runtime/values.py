@@ -55,5 +55,5 @@ class ValueCheck:
             indices = np.frombuffer(self._array_type.from_address(address), self._unsigned)
             if indices.item(indices.argmax()) < self._bound:
                 return
-        view = self._view
-        self._check(array_at(address, to_numpy(view.dtype), view.shape, view.strides))
+        view, native = self._view, to_numpy(self._view.dtype)
+        self._check(array_at(address, native, view.shape, view.strides).view(native))  # bf16 comes as bytes

@@ -32,6 +32,7 @@ from lanewise.kernels.sort.sampling.cutoffs import Contenders, CutoffFinder
 from lanewise.kernels.sort.sampling.logits import CELL, CELL_MULTIPLE, Cutoff, Inputs, Logits, Tokens, fold, neighbours
 
 SPARE_CELLS = 4  # top-k may list one part in so many more cells than it needs, which spares digits of its selection
+_MAXIMA_DEPTH = 4  # loads in flight a thread, when it first reads them
 # A mass that equals top-p's share is not under it, even if p was rounded up to an f32: 3 of 10 equal tokens make 0.3.
 _ROUNDING_MARGIN = 1 - 2.0**-22
 
@@ -66,10 +67,13 @@ class _Row:
         self.cells = ir.dynamic_shared_memory() if spec.lists_in_shared_memory else logits.for_each_cell("lists", U64)
         self.masses, self.count = ir.advance(self.cells, logits.cells, U32), ir.Variable(logits.cells)
 
-        best = ir.Variable(ir.constant(-inf, self.register, self.width))
-        for first in self._vectors(logits.cells):
-            best.set(ir.maximum(best.get(), self._load(self.maxima, first, self.register)))
-        self.best = block_reduce(fold(best.get(), MAXIMUM), MAXIMUM, self.threads)
+        own, stride = ir.Variable(ir.constant(-inf, self.register)), self.threads * self.width
+        with ir.count(ir.thread_index() * self.width, logits.cells, stride * _MAXIMA_DEPTH) as first:
+            starts = [first + turn * stride for turn in range(_MAXIMA_DEPTH)]
+            loaded = [self._load(self.maxima, ir.select(at < logits.cells, at, first), self.register) for at in starts]
+            own.set(ir.maximum(own.get(), fold(ir.join(loaded), MAXIMUM)))
+        extremes = block_reduce(ir.join([own.get(), -own.get()]), MAXIMUM, self.threads)
+        self.best, self._floor = extremes[0], -extremes[1]  # every thread has a cell that reaches the floor
 
     def sample(self) -> Value:
         logits, cutoff = self.logits, Variables(Cutoff.last(self.register))
@@ -105,9 +109,13 @@ class _Row:
         def tokens() -> Iterator[tuple[Value, Value, Value]]:
             return ((each.values, each.positions, each.exists) for each in self._listed_tokens(depth=1))
 
-        finder, k, zero = CutoffFinder(self.register, self.threads), self.logits.top_k, ir.constant(0, U32)
-        self._list(finder.find(Contenders(zero, self.logits.cells, cells), k, k + k // SPARE_CELLS))
-        return finder.find(Contenders(zero, self.count.get() * CELL, tokens), k, k)
+        finder, k = CutoffFinder(self.spec.inputs, self.threads, self.best), self.logits.top_k
+        most = ir.maximum(k + k // SPARE_CELLS, self.logits.cells_at_once)
+        among_cells = finder.find(
+            Contenders(self.logits.cells, cells), k, most, ir.select(k <= self.threads, self._floor, -inf)
+        )
+        self._list(among_cells)
+        return finder.find(Contenders(self.count.get() * CELL, tokens), k, k, among_cells.value)
 
     def _list_all(self) -> Value:
         """With the masses of the summaries, scaled to the row's best. Gives their sum."""

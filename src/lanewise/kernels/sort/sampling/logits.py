@@ -85,6 +85,7 @@ class Logits:
         self._pointer = open_row("logits", inputs.dtype.raw, [row], is_dense=True).pointer
         self.lanes = min(_GPU_LANES, threads)
         self.cells_at_once = threads // self.lanes
+        self._run = CELL if threads == 1 else VECTOR_BYTES // inputs.dtype.bytes  # neighbours that a thread loads
 
         self.seed, self.top_p, self.min_p = self._read("seeds", S64), self._read("top_p"), self._read("min_p")
         temperature, top_k = self._read("temperature"), self._read("top_k", S64)
@@ -125,19 +126,24 @@ class Logits:
 
         Its threads keep together. Which of them gets a token never depends on the row's alignment, so neither do sums.
         """
-        thread, width = ir.thread_index(), CELL // self.lanes
+        thread, run = ir.thread_index(), self._run
+        pieces = range(0, CELL, self.lanes * run)
+        offsets = ir.vector([piece + within for piece in pieces for within in range(run)], S32)
         with ir.count(start, stop, self.cells_at_once * depth) as first:
             turns = [first + turn * self.cells_at_once for turn in range(depth)]
             slots = [turn + thread // self.lanes for turn in turns]
-            positions = [cell_in(slot, slot < stop) * CELL + thread % self.lanes * width for slot in slots]
+            positions = [cell_in(slot, slot < stop) * CELL + thread % self.lanes * run for slot in slots]
             counts = [ir.select(slot < stop, (self.length - at).to(S32), 0) for slot, at in zip(slots, positions)]
-            loaded = [self._load(position, count, width) for position, count in zip(positions, counts)]
+            loaded = [
+                ir.join([self._load(position + piece, count - piece, run) for piece in pieces])
+                for position, count in zip(positions, counts)
+            ]
             for turn, slot, position, count, bits in zip(turns, slots, positions, counts, loaded):
                 with ir.when(None if turn is first else turn < stop):
                     values = ir.Variable(to_float(bits, self.inputs.dtype, self.inputs.register))
-                    with ir.when(count < width):
-                        values.set(ir.select(ir.vector(range(width), S32) < count, values.get(), -inf))
-                    yield Tokens(slot, slot < stop, values.get(), neighbours(position, width))
+                    with ir.when(count < pieces[-1] + run):
+                        values.set(ir.select(offsets < count, values.get(), -inf))
+                    yield Tokens(slot, slot < stop, values.get(), position + offsets.to(U32))
 
     def _load(self, position: Value, count: Value, width: int) -> Value:
         raw = self.inputs.dtype.raw

@@ -19,10 +19,13 @@ from lanewise.kernels.sort.sampling.logits import CELL, CELL_MULTIPLE, OPTIONS, 
 from lanewise.kernels.sort.sampling.summary import Summarise
 from lanewise.problem import Problem, Sampled, Scalar
 
+# Times are an H200's, for rows of 151936 f32. Top-k and top-p of 64 rows take 17.6 us with these, 18.3 with twice the
+# depth and 23 with half.
 SUMMARY_THREADS, SUMMARY_DEPTH, SUMMARY_CELLS = 128, 2, 64
-TASK_CELLS = 512
-FEW_THREADS, MANY_THREADS, DRAW_DEPTH = 128, 512, 2
-FEW_CELLS = 512
+# Top-p of 64 rows takes 38 us with 512 threads and 47 with 256, though with top-k the fewer are 1 us faster.
+MANY_THREADS, DRAW_DEPTH = 512, 2
+FEW_THREADS, FEW_CELLS = 128, 512  # so few threads take all those cells at once
+TASK_CELLS = 512  # of a CPU's summary
 _OTHER_SHARED_BYTES = 8 << 10  # of the reductions and the radix selection
 
 
@@ -60,6 +63,11 @@ def _plan_rows(rows: Rows, inputs: Inputs, arguments: Arguments, traits: Traits)
         threads = min(FEW_THREADS if cells <= FEW_CELLS else MANY_THREADS, most_threads)
         summarise, share = Summarise(inputs, min(SUMMARY_THREADS, most_threads), SUMMARY_DEPTH), SUMMARY_CELLS
         draw = Draw(inputs, threads, DRAW_DEPTH, is_shared)
+    shared_bytes = list_bytes * is_shared
+    if traits.kind == "gpu" and rows.count <= traits.processors:
+        # Blocks that start beside the last of the summary's would else crowd onto the first multiprocessors to be free.
+        # Top-p of 64 rows takes 38 us with one to each, and 41 without.
+        shared_bytes = traits.shared_bytes // 2
     pieces, count = ceil_divide(cells, share), rows.count * cells
     arguments |= {
         "cells": [cells],
@@ -75,6 +83,6 @@ def _plan_rows(rows: Rows, inputs: Inputs, arguments: Arguments, traits: Traits)
     return scratch.schedule(
         [
             Launch(summarise, rows.count * pieces, arguments, work=8 * rows.size, detail=f"a summary of every {CELL}"),
-            Launch(draw, rows.count, arguments, list_bytes * is_shared, 4 * rows.size, "a draw from each row"),
+            Launch(draw, rows.count, arguments, shared_bytes, 4 * rows.size, "a draw from each row"),
         ]
     )

@@ -78,14 +78,16 @@ class BoundFinder:
             bound.set(self.find(replace(pool, stop=samples), rank, rank + rank // SLACK))
         return Item(*bound.get())
 
-    def find(self, items: Countable, wanted: Value, most: Value, depth: int = 2) -> Item:
+    def find(self, items: Countable, wanted: Value, most: Value, depth: int = 2, key_bits: Value | None = None) -> Item:
         """A bound with `wanted` to `most` of the items within it. Digits that are left open are all ones.
 
-        The key's digits come first, and then those of the position among the items that tie with it.
+        The key's digits come first, and then those of the position among the items that tie with it. `key_bits`
+        promises that the wanted items' keys have no more bits than that, and at least one.
         """
         word, greatest, position_bits = self.order.word, self.order.greatest(), ir.parameter("position_bits", U32)
         key, position = (ir.Variable(each) for each in greatest)
-        open_bits, lowest = ir.Variable(position_bits + self.order.dtype.bits), ir.Variable(ir.constant(0, word))
+        open_bits = ir.Variable(position_bits + (self.order.dtype.bits if key_bits is None else key_bits))
+        lowest = ir.Variable(ir.constant(0, word))
         # Of the items that agree with the bound so far: how many there are, how many are wanted, how many may pass.
         left = Variables(((items.stop - items.start).to(U32), wanted, most))
         with ir.repeat():
