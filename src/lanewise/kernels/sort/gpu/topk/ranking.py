@@ -11,13 +11,24 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from lanewise import ir
-from lanewise.blocks.collectives import MINIMUM, SUM, block_reduce, block_scan, synchronise
+from lanewise.blocks.collectives import MINIMUM, SUM, block_reduce, block_scan, synchronise, warp_reduce
 from lanewise.core.dtypes import F32, U32
 from lanewise.ir import Value
 from lanewise.kernels.sort.gpu.sweeps import clear_shared, increment
 from lanewise.kernels.sort.gpu.topk.items import Item, Stored
 
 FULLEST_BUCKET = 128  # a network is faster than ranking within fuller ones
+COUNTING_LANES = 8  # that share an item when all are compared with all
+
+
+def rank_by_counting(items: Stored, wanted: Value, write: Callable[[Value, Item, Value], None]) -> None:
+    """As `BucketRanking.rank`, for so few items that each has its own COUNTING_LANES threads."""
+    slot, rank = ir.thread_index() // COUNTING_LANES, ir.Variable(ir.constant(0, U32))
+    item, lane = items.at(slot, slot < items.stop), ir.thread_index() % COUNTING_LANES
+    with ir.when(slot < items.stop), ir.count(lane, items.stop, COUNTING_LANES) as other:
+        rank.set(ir.select(item.is_within(items.at(other), None), rank.get(), rank.get() + 1))
+    total = warp_reduce(rank.get(), SUM, COUNTING_LANES)
+    write(total, item, (slot < items.stop) & (total < wanted) & lane.equal(0))
 
 
 class BucketRanking:

@@ -22,7 +22,7 @@ from lanewise.kernels.sort.gpu.slabs import SharedBuffer, SlabLayout, Slabs
 from lanewise.kernels.sort.gpu.sweeps import PITCH
 from lanewise.kernels.sort.gpu.topk.bounds import BoundFinder
 from lanewise.kernels.sort.gpu.topk.items import Elements, Item, Items, Order, Stored
-from lanewise.kernels.sort.gpu.topk.ranking import FULLEST_BUCKET, BucketRanking
+from lanewise.kernels.sort.gpu.topk.ranking import COUNTING_LANES, FULLEST_BUCKET, BucketRanking, rank_by_counting
 from lanewise.kernels.sort.gpu.topk.shortlist import LISTED_A_THREAD, Shortlist
 from lanewise.kernels.sort.keys import Key, choose
 
@@ -92,13 +92,22 @@ class _Stretch:
 
     def select(self) -> None:
         collected = replace(self.pool, stop=self._collect_enough())
+        most = self.spec.threads // COUNTING_LANES
+        may_be_few = self.spec.room <= most and COUNTING_LANES <= ir.traits().warp_size
+        if may_be_few:
+            with ir.when(collected.stop <= most):
+                rank_by_counting(collected, self.wanted, self._write)
+        with ir.when(collected.stop > most if may_be_few else None):
+            self._rank_many(collected)
+        if self.spec.order.lengths:
+            self._close_short_row()
+
+    def _rank_many(self, collected: Stored) -> None:
         ranking = BucketRanking(collected, self.wanted, self.spec.buckets, self.spec.threads)
         with ir.when(ranking.is_even):
             ranking.rank(self.winners, self._write)
         with ir.when(~ranking.is_even):
             self._rank_by_network(collected)
-        if self.spec.order.lengths:
-            self._close_short_row()
 
     def _candidates(self, name: str, start: Value, stop: Value) -> Stored:
         stored = Stored(self.spec.order, ir.parameter(name, POINTER), start, stop)
