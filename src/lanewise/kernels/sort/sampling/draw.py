@@ -156,9 +156,13 @@ class _Row:
 
     def _draw_cell(self, stream: Value) -> Value:
         count, leader = self.count.get(), ir.Variable(ir.constant(0, U64))
-        for first in self._vectors(count):
-            masses = ir.select(neighbours(first, self.width) < count, self._load(self.masses, first, F32), 0.0)
-            leader.set(ir.maximum(leader.get(), self._race(self._load(self.cells, first, U32), masses, stream)))
+        slot = ir.thread_index()
+        with ir.when((count <= self.threads) & (slot < count)):
+            leader.set(self._race(ir.load(self.cells, slot, U32), ir.load(self.masses, slot, F32), stream))
+        with ir.when(count > self.threads):  # most of so many are neighbours, which share the work on their numbers
+            for first in self._vectors(count):
+                masses = ir.select(neighbours(first, self.width) < count, self._load(self.masses, first, F32), 0.0)
+                leader.set(ir.maximum(leader.get(), self._race(self._load(self.cells, first, U32), masses, stream)))
         return self._winner(leader.get())
 
     def _draw_token(self, cell: Value, cutoff: Cutoff, stream: Value) -> Value:
