@@ -36,7 +36,7 @@ LEAST_RUNS = 4  # fewer share the kernels of this many
 WIDEST_SPACING = 256
 MOST_SAMPLES = 2048  # of a row, unless its buckets would then be less than half full
 PROBES = 16  # of one round of a search in global memory, whose time is that of a single load
-FINDER_DEPTH = 4  # 2^16 keys take 10.7 us on an H100, and 11.1 with 8
+FINDER_DEPTH = 2  # 2^16 keys take 10.7 us on an H200, 11.0 with 4 and 11.4 with 8
 
 
 class _Bucket(Source):

@@ -22,6 +22,7 @@ from lanewise.kernels.sort.problem import Sort, TopK
 # Up to FEW_KEYS the time goes to launches and to one thread block's work, so runs are as short as their number allows,
 # and buckets half that: 2^16 keys of 64 bits take 16 us so, and 20 in buckets as long as the runs.
 FEW_KEYS, SHORTEST_RUN, FEW_THREADS = 1 << 18, 2048, 256
+FEW_STABLE_THREADS = 128  # on an H200, 2^16 keys with indices take 19.5 us so, and 20.3 in 256
 # 2^18 keys take 24 us in runs of 8192, and 37 by radix passes. With indices, 2^17 take 28 in runs of 4096, and 35.
 LONGEST_RUN, LONGEST_STABLE_RUN = 8192, 4096
 # The same serves a plain sort of wide keys further: 16 rows of 65536 take 44 us, and 54 by radix passes. Big blocks
@@ -66,7 +67,8 @@ def _plan_buckets(sort: Sort, sizer: BlockSizer) -> Schedule | None:
         size = max(ceil_power_of_two(length) // lanes, SHORTEST_RUN)
         if size > (LONGEST_STABLE_RUN if sort.is_stable else LONGEST_RUN):
             return None
-        run, bucket = (sizer.largest(min(each // FEW_THREADS, sizer.best_height), each) for each in (size, size // 2))
+        threads = FEW_STABLE_THREADS if sort.is_stable else FEW_THREADS
+        run, bucket = (sizer.largest(min(each // threads, sizer.best_height), each) for each in (size, size // 2))
         fits = length <= run.layout.capacity * min(lanes, bucket.threads // 2)
         return plan_buckets(sort, run, bucket, sizer.traits.forward_progress) if fits else None
     shape = sizer.largest(sizer.best_height, BEST_CAPACITY)
