@@ -22,6 +22,8 @@ _GREEN_TAIL = (
     *((9, 10), (11, 13), (3, 8), (7, 12), (6, 8), (10, 12), (3, 5), (7, 9), (3, 4), (5, 6), (7, 8), (9, 10), (11, 12)),
     *((6, 7), (8, 9)),
 )
+# The shortest for any rotation of five items that fall and then rise, by exhaustive search. A sorter takes 9.
+_CYCLIC_FIVE = (0, 1), (0, 2), (0, 3), (0, 4), (1, 3), (2, 4), (1, 2), (3, 4)
 
 
 def apply(network: Network, items: Sequence[Item], order: Callable[[Item, Item], tuple[Item, Item]]) -> list[Item]:
@@ -38,7 +40,9 @@ def sorter(size: int) -> Network:
     if size <= 1:
         return ()
     half = ceil_power_of_two(size) // 2
-    merged = sorter(half) + _shifted(sorter(size - half), half) + merger(half, size - half)
+    # Just past a power of two, a more even split is shorter: 40 items take 277 comparators as 16 and 24, not 289.
+    splits = (half, half // 2) if half > 8 else (half,)
+    merged = min((sorter(n) + _shifted(sorter(size - n), n) + merger(n, size - n) for n in splits), key=len)
     if half != 8:
         return merged
     hypercube = tuple((place, place + step) for step in (1, 2, 4, 8) for place in range(16) if not place & step)
@@ -69,7 +73,7 @@ def bitonic_merger(size: int) -> Network:
 def cyclic_merger(size: int) -> Network:
     """Sorts any rotation of a list that falls and then rises, of any size."""
     if size % 2:
-        return sorter(size)
+        return _CYCLIC_FIVE if size == 5 else sorter(size)
     half = size // 2
     rest = cyclic_merger(half)
     return tuple((place, place + half) for place in range(half)) + rest + _shifted(rest, half)

@@ -20,8 +20,10 @@ in shared memory is its *place*. It differs from its position in the row by the 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import TypeVar
 
 from lanewise import ir
 from lanewise.blocks.collectives import synchronise
@@ -39,6 +41,9 @@ MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
 # indices in rows of 256 in 203 us so and 251 unrolled, and in rows of 8192 in 542 us and 902.
 LONGEST_UNROLLED = 128
 BANKS = 32
+OCTET = 8
+
+Threads = TypeVar("Threads", int, Value)
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,30 @@ class SlabLayout:
         return (self.height // self.vector_width | 1) * self.vector_width
 
     @property
+    def slice_height(self) -> int:
+        """A window takes so many keys of each thread at a time: the greatest power of two that divides the height."""
+        return self.height & -self.height
+
+    @property
+    def widest_window(self) -> int:
+        """In threads. Where the slices are low, narrow accesses cost less than more windows would."""
+        is_whole = self.slice_height == self.height
+        return max(self.slice_height // self.vector_width if is_whole else self.slice_height, 2)
+
+    @property
+    def octet_gap(self) -> int:
+        """Spare places after every eight threads while they merge, lest the narrow accesses of four octets collide."""
+        is_sliced = self.slice_height == OCTET < self.height and self.row_threads >= OCTET
+        return OCTET if is_sliced and self.vector_width > 1 else 0
+
+    @property
+    def spare_places(self) -> int:
+        """After each row."""
+        return self.skew + self.row_threads // OCTET * self.octet_gap
+
+    @property
     def row_pitch(self) -> int:
-        return self.row_threads * self.pitch + self.skew
+        return self.row_threads * self.pitch + self.spare_places
 
     def buffer_bytes(self, threads: int, word: DType) -> int:
         """The shared memory that holds one word of every key of a thread block."""
@@ -85,7 +112,14 @@ class SlabLayout:
     def own_place(self) -> Value:
         """Where this thread's first key lies in a shared buffer."""
         thread = ir.thread_index()
-        return thread * self.pitch + (thread // self.row_threads * self.skew if self.skew else 0)
+        return thread * self.pitch + (thread // self.row_threads * self.spare_places if self.spare_places else 0)
+
+    def merging_place(self, thread: Value) -> Value:
+        """Where a thread's first key lies during a merge, which keeps within the row's places."""
+        return self.merging_span(thread) + (thread // self.row_threads * self.skew if self.skew else 0)
+
+    def merging_span(self, threads: Threads) -> Threads:
+        return threads * self.pitch + (threads // OCTET * self.octet_gap if self.octet_gap else 0)
 
     def place_of(self, position: Value) -> Value:
         """The place in its row of the element at a position."""
@@ -144,6 +178,8 @@ class Slabs:
     def sort(self, keys: Sequence[Key], row_threads: Value | None = None) -> list[Key]:
         """Rows may have fewer threads than the layout's: a power of two that is the same in the whole block."""
         held = KeyVariables(self.apply(networks.sorter(len(keys)), keys))
+        assert row_threads is None or not self._layout.octet_gap
+        self._change_places()
         runs = [2 << level for level in range(self._layout.row_threads.bit_length() - 1)]
         if row_threads is None and self._layout.capacity <= LONGEST_UNROLLED:
             for each in runs:
@@ -154,13 +190,20 @@ class Slabs:
             ir.leave_if(run.get() > (runs[-1] if row_threads is None else row_threads))
             self._merge(held, run.get(), runs, flips=True)
             run.set(run.get() * 2)
+        self._change_places()
         return held.get()
 
     def clean(self, keys: Sequence[Key]) -> list[Key]:
         """Sort a bitonic row."""
         held, run = KeyVariables(keys), self._layout.row_threads
+        self._change_places()
         self._merge(held, ir.constant(run, U32), [run], flips=False)
+        self._change_places()
         return held.get()
+
+    def _change_places(self) -> None:
+        if self._layout.octet_gap:  # a thread's own places are then others' merging places
+            synchronise(self._layout.row_threads)
 
     def apply(self, network: networks.Network, keys: Sequence[Key]) -> list[Key]:
         return networks.apply(network, keys, self._order)
@@ -195,9 +238,10 @@ class Slabs:
                     held.set(self._meet(held.get(), each // 2, flips=True))
         if windowed := [each for each in runs if each > shuffled]:
             with ir.when(run > shuffled):
-                self._put(layout.own_place(), 0, held.get())
+                own = layout.merging_place(ir.thread_index())
+                self._put(own, 0, held.get())
                 self._merge_in_shared_memory(run, windowed, finest, flips)
-                held.set(self._get(layout.own_place(), 0, layout.height))
+                held.set(self._get(own, 0, layout.height))
         # The length of the bitonic runs that are left, and the most that it can be.
         left = ir.select(run > shuffled, finest, run >> int(flips))
         longest = max(finest if each > shuffled else each >> int(flips) for each in runs)
@@ -223,8 +267,7 @@ class Slabs:
     def _merge_in_shared_memory(self, run: Value, runs: Sequence[int], finest: int, flips: bool) -> None:
         """The steps between threads that are `finest` or more apart."""
         # Windows end on powers of the widest, where their accesses meet the fewest bank conflicts.
-        vectors = self._layout.height // self._layout.vector_width
-        widest = max(vectors & -vectors, 2)
+        widest = self._layout.widest_window
         strides = [stride for power in range(runs[-1].bit_length()) if (stride := finest * widest**power) < runs[-1]]
         for each in runs:
             with ir.when(run.equal(each)):
@@ -238,20 +281,22 @@ class Slabs:
     def _merge_window(self, members: int, stride: int, flips: bool) -> None:
         """Merge across `members` threads that lie `stride` apart. Each does so for its share of their keys."""
         layout, thread = self._layout, ir.thread_index()
-        share, member = layout.height // members, thread // stride & members - 1
-        first = layout.own_place() - member * (stride * layout.pitch)
-        mirrored = first + (stride - 1 - (thread & stride - 1) * 2) * layout.pitch + (members - 1 - member) * share
-        spots = [
-            (mirrored, source * stride * layout.pitch, -1)
-            if flips and source >= members // 2
-            else (first + member * share, source * stride * layout.pitch, 1)
-            for source in range(members)
-        ]
-        lists = [self._get(place, offset, share)[::direction] for place, offset, direction in spots]
+        share, member = layout.slice_height // members, thread // stride & members - 1
+        first, last_slice = thread - member * stride, layout.height - layout.slice_height
+        rising = layout.merging_place(first) + member * share
+        falling = layout.merging_place(first ^ stride - 1) + (members - 1 - member) * share + last_slice
         network = networks.flip_merger(members // 2, members // 2) if flips else networks.bitonic_merger(members)
-        merged = zip(*[self.apply(network, column) for column in zip(*lists)])
-        for (place, offset, direction), keys in zip(spots, merged):
-            self._put(place, offset, keys[::direction])
+        with ir.count(0, layout.height, layout.slice_height) if last_slice else nullcontext(0) as start:
+            spots = [
+                (falling - start, layout.merging_span(source * stride), -1)
+                if flips and source >= members // 2
+                else (rising + start, layout.merging_span(source * stride), 1)
+                for source in range(members)
+            ]
+            lists = [self._get(place, offset, share)[::direction] for place, offset, direction in spots]
+            merged = zip(*[self.apply(network, column) for column in zip(*lists)])
+            for (place, offset, direction), keys in zip(spots, merged):
+                self._put(place, offset, keys[::direction])
         synchronise(members * stride)
 
     def _put(self, place: Value, offset: int, keys: Sequence[Key]) -> None:

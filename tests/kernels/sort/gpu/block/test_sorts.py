@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support import sorting
 from support.row_arrays import (
     CUDA,
     EIGHT_LANES,
@@ -21,6 +22,7 @@ from support.row_arrays import (
 from support.schedules import traits_of
 from support.sorting import make_keys
 
+import lanewise as lw
 from lanewise.blocks.rows import Rows
 from lanewise.core.dtypes import U32
 from lanewise.ir import Address
@@ -31,7 +33,7 @@ from lanewise.kernels.sort.gpu.block.merges import plan_merges, plan_warp_merges
 from lanewise.kernels.sort.gpu.slabs import SlabLayout
 from lanewise.kernels.sort.problem import Sort
 from lanewise.targets.cuda.traits import H100
-from lanewise.targets.interpreter import Interpreter
+from lanewise.targets.interpreter import Interpreter, counting
 from lanewise.targets.opencl.traits import GEN9, PORTABLE
 
 
@@ -48,7 +50,7 @@ def busy_device(monkeypatch):
 
 @st.composite
 def slab_layouts(draw):
-    height = draw(st.sampled_from([1, 2, 4, 8, 12, 16]))
+    height = draw(st.sampled_from([1, 2, 4, 8, 12, 16, 24]))
     width = draw(st.sampled_from([width for width in (1, 2, 4) if height % width == 0]))
     row_threads, shuffled = (draw(st.sampled_from([1, 2, 4, 8, 16, 32, 64, 128])) for _ in range(2))
     return SlabLayout(height, row_threads, width, shuffled, draw(st.integers(0, 6)))
@@ -62,6 +64,22 @@ def test_any_block_sorts_any_rows_that_fit(model, slabs, data):
     outer = data.draw(st.sampled_from([(), (shape.rows + 1,), (3, 2), (2, 3, 5)]))
     assume(16 * slabs.capacity <= traits_of(model).shared_bytes)
     check_sort(model, in_shape(plan_whole, shape), draw_keys(data, (*outer, length)), *draw_call(data))
+
+
+@pytest.mark.parametrize(
+    ("length", "dtype", "is_stable"),
+    [(300, "bfloat16", False), (600, "float32", True), (700, "int64", False), (3001, "int32", True)],
+)
+def test_rows_between_powers_of_two_merge_in_slices(length, dtype, is_stable):
+    with lw.use("interpreter"):
+        (sorting.check_sort_with_indices if is_stable else sorting.check_sort)(make_keys((3, length), dtype))
+
+
+@pytest.mark.parametrize("length", [600, 5000])
+def test_slices_meet_few_bank_conflicts(length):
+    with lw.use("interpreter"), counting() as traffic:
+        sorting.check_sort(make_keys((5120 // length, length), "float32"))
+    assert traffic.bank_conflicts < traffic.shared_passes / 10
 
 
 @given(slabs=slab_layouts(), dtype=st.sampled_from(["bfloat16", "int16", "uint8", "float8_e4m3fn"]), data=st.data())

@@ -32,7 +32,7 @@ class RowTile:
         self.row_threads = layout.row_threads if fewer_threads is None else fewer_threads
 
     def row_place(self, row: Value) -> Value:
-        return row * (self.row_threads * self.layout.pitch + self.layout.skew)
+        return row * (self.row_threads * self.layout.pitch + self.layout.spare_places)
 
     def own_row(self) -> Value:
         return self._split(self.row_threads)[0]
