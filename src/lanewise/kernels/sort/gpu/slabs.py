@@ -15,12 +15,12 @@ on, until what is left to order lies within each thread.
 Threads that are near each other meet by shuffles, one step at a time. For longer runs the keys go through shared
 memory, and come back transposed so that a *window* of several steps lies within each thread's registers. A key's index
 in shared memory is its *place*. It differs from its position in the row by the padding that avoids bank conflicts.
+Where the height is no power of two, a window takes the keys in *slices* that are: 40 keys a thread in five of 8.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
@@ -38,10 +38,11 @@ from lanewise.kernels.sort.keys import Key, choose, is_less
 # What a launch must add to its arguments if its layout has a `multiplied` share.
 MULTIPLIER_ARGUMENTS = {"minus_one": (-1,)}
 # In longer rows the levels share their code in a loop, to spare the instruction cache. An H100 sorts 2^25 keys with
-# indices in rows of 256 in 203 us so and 251 unrolled, and in rows of 8192 in 542 us and 902.
+# indices in rows of 256 in 203 us so and 251 unrolled, and in rows of 8192 in 542 us and 902. An H200 sorts
+# rows of 5000 in 213 us with loops over slices, and in 282 with neither those nor gaps.
 LONGEST_UNROLLED = 128
 BANKS = 32
-OCTET = 8
+OCTET = 8  # threads
 
 Threads = TypeVar("Threads", int, Value)
 
@@ -177,19 +178,18 @@ class Slabs:
 
     def sort(self, keys: Sequence[Key], row_threads: Value | None = None) -> list[Key]:
         """Rows may have fewer threads than the layout's: a power of two that is the same in the whole block."""
-        held = KeyVariables(self.apply(networks.sorter(len(keys)), keys))
         assert row_threads is None or not self._layout.octet_gap
-        self._change_places()
+        held = KeyVariables(self.apply(networks.sorter(len(keys)), keys))
         runs = [2 << level for level in range(self._layout.row_threads.bit_length() - 1)]
-        if row_threads is None and self._layout.capacity <= LONGEST_UNROLLED:
+        self._change_places()
+        if len(runs) > 1 and (row_threads is not None or self._layout.capacity > LONGEST_UNROLLED):
+            with ir.when(None if row_threads is None else row_threads > 1):
+                self._merge_in_loop(held, runs, runs[-1] if row_threads is None else row_threads)
+        else:
             for each in runs:
-                self._merge(held, ir.constant(each, U32), [each], flips=True)
-            return held.get()
-        run = ir.Variable(ir.constant(2, U32))
-        with ir.repeat():
-            ir.leave_if(run.get() > (runs[-1] if row_threads is None else row_threads))
-            self._merge(held, run.get(), runs, flips=True)
-            run.set(run.get() * 2)
+                with ir.when(None if row_threads is None else row_threads >= each):
+                    self._merge_across(held, ir.constant(each, U32), [each], flips=True)
+                    self._merge_within(held)
         self._change_places()
         return held.get()
 
@@ -197,13 +197,29 @@ class Slabs:
         """Sort a bitonic row."""
         held, run = KeyVariables(keys), self._layout.row_threads
         self._change_places()
-        self._merge(held, ir.constant(run, U32), [run], flips=False)
+        self._merge_across(held, ir.constant(run, U32), [run], flips=False)
+        self._merge_within(held)
         self._change_places()
         return held.get()
 
     def _change_places(self) -> None:
         if self._layout.octet_gap:  # a thread's own places are then others' merging places
             synchronise(self._layout.row_threads)
+
+    def _merge_in_loop(self, held: KeyVariables, runs: Sequence[int], longest: int | Value) -> None:
+        """The first flip comes before the loop, where it needs no moves between registers: 2 % off rows of 1024."""
+        run = ir.Variable(ir.constant(2, U32))
+        self._merge_across(held, ir.constant(2, U32), runs[:1], flips=True)
+        with ir.repeat():
+            self._merge_within(held)
+            run.set(run.get() * 2)
+            with ir.when(run.get() <= longest):
+                self._merge_across(held, run.get(), runs[1:], flips=True)
+            # If the compiler saw that the two tests agree, it would repeat the merge within threads before the loop.
+            ir.leave_if(ir.opaque(run.get()) > longest)
+
+    def _merge_within(self, held: KeyVariables) -> None:
+        held.set(self.apply(networks.cyclic_merger(self._layout.height), held.get()))
 
     def apply(self, network: networks.Network, keys: Sequence[Key]) -> list[Key]:
         return networks.apply(network, keys, self._order)
@@ -227,8 +243,11 @@ class Slabs:
             return choose(is_lower, *self._extremes(mine, theirs))
         return choose(is_less(mine, theirs) ^ is_lower, theirs, mine)
 
-    def _merge(self, held: KeyVariables, run: Value, runs: Sequence[int], flips: bool) -> None:
-        """Sort each run of threads, whose halves are sorted (if it `flips`) or which is bitonic. `run` is in `runs`."""
+    def _merge_across(self, held: KeyVariables, run: Value, runs: Sequence[int], flips: bool) -> None:
+        """A merge's steps between the threads of each run, whose halves are sorted (if it `flips`) or which is bitonic.
+
+        `run` is one of `runs`.
+        """
         layout, traits = self._layout, ir.traits()
         shuffled = runs[-1] if layout.height == 1 else min(layout.shuffled_run(traits), runs[-1])
         finest = shuffled if shuffled == traits.warp_size else 1
@@ -237,7 +256,7 @@ class Slabs:
                 with ir.when(run.equal(each)):
                     held.set(self._meet(held.get(), each // 2, flips=True))
         if windowed := [each for each in runs if each > shuffled]:
-            with ir.when(run > shuffled):
+            with ir.when(run > shuffled if runs[0] <= shuffled else None):
                 own = layout.merging_place(ir.thread_index())
                 self._put(own, 0, held.get())
                 self._merge_in_shared_memory(run, windowed, finest, flips)
@@ -248,7 +267,6 @@ class Slabs:
         for distance in (longest >> level for level in range(1, longest.bit_length())):
             with ir.when(left > distance):
                 held.set(self._meet(held.get(), distance, flips=False))
-        held.set(self.apply(networks.cyclic_merger(layout.height), held.get()))
 
     def _meet(self, keys: list[Key], distance: int, flips: bool) -> list[Key]:
         """One step between threads `distance` apart, or between mirror images in runs of twice that."""
@@ -286,7 +304,7 @@ class Slabs:
         rising = layout.merging_place(first) + member * share
         falling = layout.merging_place(first ^ stride - 1) + (members - 1 - member) * share + last_slice
         network = networks.flip_merger(members // 2, members // 2) if flips else networks.bitonic_merger(members)
-        with ir.count(0, layout.height, layout.slice_height) if last_slice else nullcontext(0) as start:
+        for start in self._slices(flips):
             spots = [
                 (falling - start, layout.merging_span(source * stride), -1)
                 if flips and source >= members // 2
@@ -298,6 +316,16 @@ class Slabs:
             for (place, offset, direction), keys in zip(spots, merged):
                 self._put(place, offset, keys[::direction])
         synchronise(members * stride)
+
+    def _slices(self, flips: bool) -> Iterator[int | Value]:
+        """Where each starts. A loop keeps the kernel within the instruction cache: see LONGEST_UNROLLED."""
+        layout = self._layout
+        has_one_plain_window = layout.row_threads <= layout.widest_window**2
+        if layout.slice_height == layout.height or (has_one_plain_window and not flips):
+            yield from range(0, layout.height, layout.slice_height)
+        else:
+            with ir.count(0, layout.height, layout.slice_height) as start:
+                yield start
 
     def _put(self, place: Value, offset: int, keys: Sequence[Key]) -> None:
         for buffer, words in zip(self._buffers, zip(*keys), strict=True):

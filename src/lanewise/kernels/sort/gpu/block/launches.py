@@ -72,7 +72,11 @@ def scalar_sorting(sort: Sort, shape: BlockShape) -> Sorting:
 
 
 def sort_rows(sort: Sort, shape: BlockShape) -> Launch:
-    spec = RowSort(sorting_for(sort, shape), RowReader.of(sort.rows), resident_blocks=shape.resident_blocks)
+    sorting, least = sorting_for(sort, shape), shape.layout.capacity * 4 // 5
+    # Rows that take 40 keys a thread are too long for 32, so this holds for all of them and makes no second kernel.
+    if shape.layout.height % 5 == 0 and sort.rows.length > least:
+        sorting = replace(sorting, keys=replace(sorting.keys, least_length=least))
+    spec = RowSort(sorting, RowReader.of(sort.rows), resident_blocks=shape.resident_blocks)
     return Launch(spec, ceil_divide(sort.rows.count, shape.rows), arguments(sort.operands, sort.rows), detail=shape)
 
 

@@ -17,7 +17,6 @@ from lanewise.kernels.sort.keys import word_for
 from lanewise.kernels.sort.problem import Sort
 
 BLOCK_THREADS = 128
-SLICED_SHUFFLED = 2
 BEST_CAPACITY = 8192  # 215 us for 2^25 keys, against 299 in blocks of 16384 and 379 of 32768
 MULTIPROCESSOR_REGISTERS = 1 << 16
 SPARE_SHARED_BYTES = 512  # for rounding up, and a bucket's table
@@ -103,11 +102,13 @@ class BlockSizer:
             return replace(layout, vector_width=1, shuffled=self.traits.warp_size)
         if row_threads <= min(layout.shuffled_run(self.traits), 8 if layout.capacity <= SHORT_LENGTH else 4):
             return layout
+        if layout.octet_gap:
+            # On an H200, rows of 600 take 128 us with windows from runs of 4, 129 from 8 and 132 from 2. With two
+            # thirds of the comparators on the multiplier they take 125.
+            return replace(layout, shuffled=2, multiplied=multiplied and max(multiplied, 4))
         # A shuffle's step costs two comparisons and a window's one: rows of 1024 take 158 us by shuffles alone and 122
         # with windows from runs of 8. Wide accesses pay unless they cost a third window: rows of 8192 take 224 us with
         # vectors of 4, 215 with 2 and 237 with 1.
-        if layout.octet_gap:
-            return replace(layout, shuffled=SLICED_SHUFFLED)
         widths = [width for width in (4, 2) if width <= widest and height == floor_power_of_two(height)]
         vector_width = next((width for width in widths if (height // width) ** 2 >= row_threads), 1)
         return replace(layout, vector_width=vector_width, shuffled=4)

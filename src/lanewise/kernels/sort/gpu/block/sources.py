@@ -22,6 +22,7 @@ class Pattern:
     width: int = 1  # elements in one aligned access; it divides the rows' length
     is_dense: bool = True  # a row's elements are neighbours
     is_across: bool = False  # neighbouring threads take neighbouring rows
+    least_length: int = 0  # of the rows that exist. So many elements need no padding in their place
 
 
 class TileAccess(NamedTuple):

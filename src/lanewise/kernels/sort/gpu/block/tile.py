@@ -54,7 +54,10 @@ class RowTile:
         for access in self._accesses(pattern):
             (pointer, index), is_inside = self.source.element(name, pattern, access), self._is_inside(access)
             bits = ir.load(pointer, index, raw, pattern.width, alignment=pattern.width * raw.bytes, mask=is_inside)
-            fetched.append((access, [ir.select(is_inside, element.to(word), fill) for element in bits.elements()]))
+            words = [element.to(word) for element in bits.elements()]
+            if access.further + self._sharers(pattern) * pattern.width > pattern.least_length:
+                words = [ir.select(is_inside, each, fill) for each in words]
+            fetched.append((access, words))
         return fetched
 
     def stage(self, buffer: SharedBuffer, name: str, pattern: Pattern, fill: int = 0) -> None:

@@ -93,7 +93,7 @@ class _Stretch:
     def select(self) -> None:
         collected = replace(self.pool, stop=self._collect_enough())
         most = self.spec.threads // COUNTING_LANES
-        may_be_few = self.spec.room <= most and COUNTING_LANES <= ir.traits().warp_size
+        may_be_few = self.spec.room <= most and ir.traits().warp_size >= COUNTING_LANES
         if may_be_few:
             with ir.when(collected.stop <= most):
                 rank_by_counting(collected, self.wanted, self._write)
