@@ -148,6 +148,9 @@ def _row_workloads() -> Iterator[Workload]:
             title, build = f"{verb.replace('_', ' ')}, rows of {length}", rows(verb, 1 << 25, length)
             targets = Target(faster=faster), Target(goal), Target(OTHER_LENGTH_ALLOWANCE * copies)
             yield Workload(f"{letter}{number}", title, "gpu", build, *targets)
+    for id, length, must, goal in ("S5", 600, 1.8, 1.4), ("S6", 5000, 3.3, 2.5):  # between powers of two
+        targets = Target(must), Target(goal), Target(OTHER_LENGTH_ALLOWANCE * must)
+        yield Workload(id, f"sort, rows of {length}", "gpu", rows("sort", 1 << 25, length), *targets)
 
 
 def _workload(id: str, title: str, build: Build, must: float, goal: float | Target) -> Workload:
