@@ -28,7 +28,9 @@ def test_a_sorter_sorts_every_list(size):
     assert sorts(networks.sorter(size), every_list(size))
 
 
-@pytest.mark.parametrize(("size", "half"), [(19, 8), (20, 8), (24, 16), (32, 16), (33, 16), (40, 16), (48, 32), (64, 32)])
+@pytest.mark.parametrize(
+    ("size", "half"), [(19, 8), (20, 8), (24, 16), (32, 16), (33, 16), (40, 16), (48, 32), (64, 32)]
+)
 def test_a_long_sorter_is_two_shorter_ones_and_a_merger(size, half):
     second = tuple((low + half, high + half) for low, high in networks.sorter(size - half))
     assert networks.sorter(size) == networks.sorter(half) + second + networks.merger(half, size - half)
