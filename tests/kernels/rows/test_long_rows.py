@@ -143,7 +143,7 @@ def test_parts_of_a_row_far_below_its_maximum_keep_their_digits(device):
     assert np.allclose(softmax(x).astype(np.float64), expected, rtol=2**-8 + 2**-15, atol=2**-133, equal_nan=True)
 
 
-@pytest.mark.parametrize("length", [17, 700, 20_001])
+@pytest.mark.parametrize("length", [17, 700, 140_001])
 @large_on_opencl
 def test_an_argmax_takes_the_first_of_equals_wherever_they_lie(device, length):
     x = -np.abs(logits(6, length, np.float32)) - 1

@@ -260,6 +260,7 @@ def test_offsets_past_two_to_the_31_in_a_cuda_graph(columns):
 
 
 @pytest.mark.parametrize("shape", [(3, 9001, 2), (2, 2, 3000, 5)])
+@large_on_opencl
 def test_a_batch_of_tall_narrow_matrices(device, shape):
     x = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
     assert np.array_equal(lw.cumsum(x, -2), x.cumsum(-2))

@@ -18,7 +18,6 @@ from lanewise.ir.maths.arithmetic import anywhere
 from lanewise.kernels.rows.reduction import LazyFragment, Reducer
 from lanewise.kernels.rows.spec import Cell, Reduction, RowsSpec, TileShape
 from lanewise.kernels.rows.tile import Tile
-from lanewise.problem.scaling import WHOLE
 
 
 def keyed_steps(spec: RowsSpec, reduction: Reduction) -> tuple[int, ...]:
@@ -46,7 +45,7 @@ def greatest_in_thread(tile: Tile, cells: Mapping[Cell, Evaluation], reducer: Re
 
 
 class LoopedArgmax:
-    """Of a row that a CPU loops over. Few of its tiles reach the greatest value so far, and the others are skipped."""
+    """Of a row, or a part, that a CPU loops over. Few tiles reach the greatest value so far; the rest are skipped."""
 
     def __init__(self, reduction: Reduction, shape: TileShape) -> None:
         self._reducer = Reducer(reduction._replace(source="tile"), shape, ir.shared_memory)
@@ -54,7 +53,7 @@ class LoopedArgmax:
 
     @staticmethod
     def suits(spec: RowsSpec, reduction: Reduction) -> bool:
-        is_of_row = reduction.spans == (1, WHOLE) and spec.shape.rows == 1
+        is_of_row = reduction.spans[0] == 1 and spec.shape.rows == 1
         return ir.traits().kind == "cpu" and is_of_row and bool(keyed_steps(spec, reduction))
 
     def add(self, tile: Tile, cells: Mapping[Cell, Evaluation]) -> None:
