@@ -487,7 +487,7 @@ def test_values_that_depend_on_their_place_are_made_for_each(quick_device, monke
     assert_array_equal(rows.reshape(151, 3, 64), x + np.arange(3)[:, None])
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 8, 13, 32, 33, 100, 256, 1024, 1031])
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 13, 32, 33, 100, 512, 513, 1024])
 def test_a_cpus_moves_with_indices_that_name_nothing(unchecked, monkeypatch, width):
     """Runs of plain indices lie between the others, since several are tested at once."""
     monkeypatch.setattr("lanewise.kernels.indexed.moves.outgrows_cache", lambda *_: True)

@@ -24,12 +24,12 @@ from lanewise.core.view import ALIGNMENT, View, strided
 from lanewise.ir import Address, Launch, Value
 from lanewise.kernels.copy.cpu.loop import outgrows_cache
 
-_MOST_PIECES = 8  # on a Zen core, rows of 12 bytes took a third as long as in tiles, and rows of 256 as long
+_MOST_PIECES = 16  # on a Zen core, rows of 12 bytes took a third as long as in tiles, and rows of 300 0.6 as long
 _WIDEST_PIECE = 32  # bytes
-_SHORTEST_LONG, _LEAST_LONG_ITEMS = 1024, 16  # bytes, and how many there must be for threads to share
+_SHORTEST_LONG, _LEAST_LONG_ITEMS = 513, 16  # bytes, and how many there must be for threads to share
 _SHORTEST_LINE = 8
 _TASK_BYTES = 1 << 16
-_AHEAD = 24  # items whose places are prefetched
+_AHEAD_BYTES, _MOST_AHEAD = 2048, 24  # how far it prefetches, and in how many items at most
 _AT_ONCE = 8  # single elements
 _NEAR_BYTES = 1 << 20  # places within these are taken to be cached
 
@@ -66,6 +66,7 @@ class _Walker:
         self._spec, self._arrays = spec, ir.parameters("arrays", POINTER, 3)
         self._strides = [ir.parameters(f"strides_{array}", S64, spec.line_digits) for array in range(3)]
         self._extent, self._wrap, self._last_piece, self._missing = ir.parameters("lookup", S64, 4)
+        self._ahead = ir.parameter("ahead", S64)
         dense = [ir.constant(step, S64) for step in (spec.piece, 0, spec.index_type.bytes, spec.piece)]
         *self._steps, self._stride = dense if spec.is_dense else ir.parameters("steps", S64, 4)
 
@@ -97,12 +98,12 @@ class _Walker:
         spec, index = self._spec, self._index(starts, item)
         ahead = None
         if not spec.pieces:
-            following = ir.minimum(item + 1, end - 1)
+            following = ir.minimum(item + self._ahead, end - 1)
             ends = self._place(starts, following, self._index(starts, following)), self._plain(starts, following)
             ahead, target = ends if spec.is_gather else ends[::-1]
             ir.prefetch(ir.advance(target, self._last_piece + spec.piece - 1, U8))
         elif spec.prefetches:
-            later = self._place(starts, item, self._index(starts, ir.minimum(item + _AHEAD, end - 1)))
+            later = self._place(starts, item, self._index(starts, ir.minimum(item + self._ahead, end - 1)))
             for byte in range(0, spec.piece * spec.pieces, CPU_LINE_BYTES):
                 ir.prefetch(ir.advance(later, byte, U8))
             ir.prefetch(ir.advance(later, self._last_piece + spec.piece - 1, U8))
@@ -204,6 +205,7 @@ def launch_moves(source: View, target: View, traits: Traits) -> Launch | None:
         "lines": [*ir.pack_radices([mode.extent for mode in (line, *outer)][:-1], U64)],
         "lookup": [lookup.extent, 0 if lookup.indexing.masked else lookup.extent, item - piece, missing],
         "steps": list(steps),
+        "ahead": [min(ceil_divide(_AHEAD_BYTES, item), _MOST_AHEAD)],
     }
     arguments |= {f"strides_{array}": [mode.strides[array] for mode in outer] for array in range(3)}
     work = total * (2 * max(item, CPU_LINE_BYTES if is_far else 0) + lookup.indices.dtype.bytes)
