@@ -16,7 +16,7 @@ from lanewise.blocks.swizzle import BANK_BYTES, swizzle_shift, swizzled
 from lanewise.blocks.vectors import realign, store_within_row
 from lanewise.core.dtypes import S32, U8, U32, DType
 from lanewise.core.integers import ceil_divide, round_up
-from lanewise.core.traits import GPU_LINE_BYTES
+from lanewise.core.traits import SECTOR_BYTES
 from lanewise.ir import VECTOR_BYTES, Value
 
 
@@ -109,8 +109,11 @@ class Buffer:
 
 
 def prefetch_stretch(pointer: Value, size: Value, most: int, threads: int) -> None:
-    """Ask L2 for `size` bytes, a u32 of at most `most`."""
-    for turn in range(ceil_divide(most, threads * GPU_LINE_BYTES)):
-        byte = (ir.thread_index() + turn * threads) * GPU_LINE_BYTES
+    """Ask L2 for `size` bytes, a u32 of at most `most`.
+
+    On an H200, 2^26 f32 took 1.25 times a copy's time with a request for each sector, and 1.27 for each cache line.
+    """
+    for turn in range(ceil_divide(most, threads * SECTOR_BYTES)):
+        byte = (ir.thread_index() + turn * threads) * SECTOR_BYTES
         with ir.when(byte < size):
             ir.prefetch(ir.advance(pointer, byte, U8))
