@@ -42,6 +42,7 @@ def test_each_element_gets_the_gradients_of_its_copies(name):
     assert np.array_equal(second, sources)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_serves_every_shape():
     torch = pytest.importorskip("torch")
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -62,6 +63,7 @@ def test_one_compiled_graph_serves_every_shape():
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_a_program_is_exported_for_a_batch_without_a_bound():
     torch = pytest.importorskip("torch")
 
