@@ -76,3 +76,9 @@ def test_gradients_are_torchs():
         lambda x: lw.cumsum(x, 1),
     ):
         assert torch.autograd.gradcheck(call, [x])
+
+
+@pytest.mark.parametrize("rows", [33, 5000])
+def test_logsumexp_of_one_element_is_that_element(device, rows):
+    x = np.linspace(-50, 50, rows, dtype=np.float32)[:, None]
+    np.testing.assert_array_equal(lw.fuse(lambda x: lw.math.logsumexp(x))(x), x)

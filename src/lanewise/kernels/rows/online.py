@@ -39,7 +39,8 @@ def online_pairs(spec: RowsSpec) -> dict[int, int]:
     pairs = {}
     for index, total in enumerate(spec.reductions):
         step = maximum_under(spec.computation.formula, total.step) if total.kind == "sum" else None
-        if step is None or total.source not in ("tile", "loop") or total.spans[0] != 1 or spec.shape.rows > 1:
+        is_along_row = total.spans[0] == 1 and total.spans[1] != 1  # else a thread's elements are of several groups
+        if step is None or total.source not in ("tile", "loop") or not is_along_row or spec.shape.rows > 1:
             continue
         are_held = total.source == "tile" and not spec.shape.recomputes and are_terms_written(spec, total)
         are_held = are_held and rescaled_share(spec, total) is None
