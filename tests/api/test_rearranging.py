@@ -185,3 +185,9 @@ def test_a_mistake_is_named_before_any_write(call, words):
     with pytest.raises(lw.LanewiseError, match=words):
         call(out)
     assert (out == 77).all()
+
+
+def test_sizes_that_einops_has_met_as_numpy_integers():
+    pattern, sizes = "a (first second) c -> second a c first", {"first": np.int64(2)}
+    expected = einops.rearrange(X, pattern, **sizes)
+    assert_equal(lw.rearrange(X, pattern, **sizes), expected)

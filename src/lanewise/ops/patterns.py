@@ -47,7 +47,8 @@ def _hashable(extent: int) -> Any:
 
 
 def _extent(given: Any) -> int:
-    return given.extent if isinstance(given, _Symbol) else given
+    """einops remembers shapes, so it may answer with a NumPy integer that an earlier call of the user's gave it."""
+    return given.extent if isinstance(given, _Symbol) else operator.index(given)
 
 
 class _Recorder(NamedTuple):
