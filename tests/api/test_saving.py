@@ -195,3 +195,10 @@ def test_any_view_keeps_its_values(tmp_path_factory, array, data):
     path = tmp_path_factory.getbasetemp() / "view.safetensors"
     lw.save(path, {"x": view})
     assert_same(lw.load(path)["x"], np.asarray(view).astype(view.dtype.newbyteorder("=")))
+
+
+def test_a_list_is_an_array_and_like_may_be_quantized(path):
+    torch = pytest.importorskip("torch")
+    lw.save(path, {"order": [2, 0, 1]})
+    order = lw.load(path, like=lw.quantize(torch.ones(2, 16), "nvfp4"))["order"]
+    assert torch.equal(order, torch.tensor([2, 0, 1]))

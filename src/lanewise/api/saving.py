@@ -65,6 +65,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> dict[str, Any]:
     """
     from lanewise.arrays import files
 
+    like = like.data if isinstance(like, Quantized) else like
     like = np.empty(0) if like is None else _plain(memory_of(like), "like")
     stored, metadata = files.read(_as_path(path))
     if not metadata.keys() & {_VERSION, _ENTRIES, _CHECKSUM}:
@@ -122,7 +123,7 @@ def _entry_of(name: str, value: Any, stored: Arrays) -> Entry:
         stored[name] = to_host(_plain(value.data, name))
         sums = {each.kind: each.axes for each in value._geometry.sums}
         return {"shape": value.shape, "layout": value.layout.tag, "dtype": str(value.dtype), "compensation": sums}
-    array = _plain(value, name)
+    array = _plain(readable(value) if isinstance(value, (list, tuple)) else value, name)
     found = describe_array(array, name)
     if found.dtype.kind == "void":
         raise DTypeError(f"{name} has type {found.dtype}, but only numbers and bools can be saved")
