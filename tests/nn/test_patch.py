@@ -282,3 +282,15 @@ def test_a_step_never_waits_for_the_device(family):
         patched(tokens, mask, labels=tokens).loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_hooks_fire_in_the_order_that_they_did():
+    def order(model):
+        seen = []
+        for name, module in model.named_modules():
+            module.register_forward_hook(lambda *_, name=name: seen.append(name))
+        model(**batch())
+        return seen
+
+    expected, found = map(order, with_patched(tiny()))
+    assert found == expected

@@ -41,11 +41,12 @@ class GatedMLP(Patched):
         return self.down_proj(self.hidden(x))
 
     def hidden(self, x: Tensor) -> Any:
-        gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
+        gate, activation = self.gate_proj(x), self.act_fn
         name = activation_of(activation)
-        if name and can_fuse(gate, up) and gate.dtype == up.dtype and can_skip(activation):
-            return gated(gate, up, name)
-        return activation(gate) * up
+        if not (name and can_fuse(gate) and can_skip(activation)):
+            return activation(gate) * self.up_proj(x)  # hooks fire in the original's order
+        up = self.up_proj(x)
+        return gated(gate, up, name) if can_fuse(up) and gate.dtype == up.dtype else activation(gate) * up
 
 
 class DecoderLayer(Patched):
