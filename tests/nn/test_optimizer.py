@@ -191,3 +191,16 @@ def test_tied_parameters_are_updated_in_turn_as_in_torch():
 
     expected = trained(torch.optim.AdamW, torch.nn.utils.clip_grad_norm_)
     torch.testing.assert_close(trained(lw.nn.AdamW, lw.nn.clip_grad_norm_), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_each_parameter_keeps_its_own_count_of_steps():
+    weights = [torch.nn.Parameter(torch.ones(2)) for _ in range(3)]
+    optimizer = lw.nn.AdamW(weights)
+    for chosen in ((0, 1), (0, 1), (1,), (0, 1, 2), (0, 1)):
+        for at, weight in enumerate(weights):
+            weight.grad = torch.ones(2) if at in chosen else None
+        optimizer.step()
+    optimizer.state[weights[0]]["step"].zero_()
+    optimizer.state[weights[1]]["step"] = torch.tensor(9.0)
+    optimizer.step()
+    assert [optimizer.state[weight]["step"].item() for weight in weights] == [1, 10, 1]

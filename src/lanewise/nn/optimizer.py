@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from operator import itemgetter
+from operator import attrgetter, is_, itemgetter
 from types import GeneratorType
 from typing import Any
 
@@ -69,12 +69,14 @@ class AdamW(torch.optim.AdamW):
     """
 
     _step_supports_amp_scaling = True  # so that a GradScaler sets `grad_scale` and `found_inf`
+    _joined_counts: Sequence[tuple[Tensor, Sequence[Tensor]]] = ()  # each with its views
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        for weight, own in self.state.items():
-            if "step" in own:
-                own["step"] = own["step"].to(weight.device)
+        self._joined_counts = []
+        weights = [x for group in self.param_groups for x in group["params"] if "step" in self.state.get(x, ())]
+        for device, own in _by_device(weights).items():
+            self._join_counts(own, device)
 
     def state_dict(self) -> dict[str, Any]:
         """The counts of steps are where torch's AdamW would keep them, since it reads them at every step."""
@@ -82,7 +84,7 @@ class AdamW(torch.optim.AdamW):
         for group in saved["param_groups"]:
             for key in () if group["capturable"] or group["fused"] else group["params"]:
                 if "step" in (own := saved["state"].get(key, {})):
-                    saved["state"][key] = {**own, "step": own["step"].cpu()}
+                    saved["state"][key] = {**own, "step": own["step"].to("cpu", copy=True)}
         return saved
 
     @torch.no_grad()
@@ -109,8 +111,9 @@ class AdamW(torch.optim.AdamW):
         by_identity = dict(zip(map(id, self.state), self.state.values()))  # a tensor's hash is a call of Python
         states: list[Any] = list(map(by_identity.get, map(id, weights)))
         if not all(states):
-            states = [state or self._first_state(weight, names) for state, weight in zip(states, weights)]
-        grads: list[Any] = [weight.grad for weight in weights]
+            self._start([weight for weight, state in zip(weights, states) if not state], names, device)
+            states = [self.state[weight] for weight in weights]
+        grads = list(map(attrgetter("grad"), weights))
         steps, *moments = (list(map(itemgetter(name), states)) for name in ("step", *names))
         if shards.are_among(weights):
             grads = list(map(shards.placed_like, grads, weights))
@@ -133,16 +136,29 @@ class AdamW(torch.optim.AdamW):
             out = (weights, means, squares, *[largest] * amsgrad, *[grads] * (grad_scale is not None))
             options = (*numbers, maximize, grad_scale, found_inf)
             _adamw.foreach(weights, grads, means, squares, largest, steps, *options, out=out)
-            _in_turns(lambda steps: _counted.foreach(steps, found_inf, out=steps), steps)
+            _in_turns(lambda steps: self._count(steps, found_inf), steps)
 
         _in_turns(update, weights, grads, *moments[:2], moments[2] if amsgrad else None, steps, *numbers)
 
-    def _first_state(self, weight: Tensor, moments: Sequence[str]) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[weight]
-        if not state:  # a weight that is listed twice has one state
-            state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-            state.update({name: torch.zeros_like(weight) for name in moments})
-        return state
+    def _start(self, weights: list[Tensor], moments: Sequence[str], device: torch.device) -> None:
+        for weight in weights:
+            self.state[weight] = {"step": torch.zeros((), dtype=torch.float32, device=device)}
+            self.state[weight] |= {name: torch.zeros_like(weight) for name in moments}
+        self._join_counts(weights, device)
+
+    def _join_counts(self, weights: list[Tensor], device: torch.device) -> None:
+        """Make their counts of steps views of one tensor, which costs the host far less to add to than a list."""
+        joined = torch.stack([self.state[weight]["step"].to(device).reshape(()) for weight in weights])
+        self._joined_counts = [*self._joined_counts, (joined, views := joined.unbind())]
+        for weight, view in zip(weights, views):
+            self.state[weight]["step"] = view
+
+    def _count(self, steps: list[Tensor], found_inf: Any) -> None:
+        for joined, views in self._joined_counts:
+            if len(views) == len(steps) and all(map(is_, views, steps)):
+                _counted(joined, found_inf, out=joined)
+                return
+        _counted.foreach(steps, found_inf, out=steps)
 
 
 def _in_turns(update: Callable[..., object], *operands: Any) -> None:
