@@ -174,7 +174,7 @@ class _OfFormula:
             for at, given in enumerate(problem.inputs)
         ]
         grads = [self._sized(grads[at], problem.outputs[at], spreads) for at in results]
-        kept = [self._sized(saved[output.view.slot], output, spreads) for output in self._kept_outputs]
+        kept = [self._sized(saved[output.view.slot], output, True) for output in self._kept_outputs]
         computed = iter(derived((*values, *grads, *kept), types))
         found: Tensors = {}
         for place, at in zip(self._wanted, derived.passed):
@@ -206,7 +206,7 @@ class _OfFormula:
         """A result or its gradient, as the derivative takes it."""
         if not (isinstance(output, Store) and output.axes):
             return array
-        array = array.reshape(output.view.shape)
+        array = array if array.shape == output.view.shape else array.reshape(output.view.shape)
         return array if spreads else self._xp.broadcast(array, self._problem.shape)
 
     def _gradient_type(self, given: Input) -> Any:

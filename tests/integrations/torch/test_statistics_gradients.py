@@ -60,12 +60,13 @@ def test_first_and_second_derivatives_are_torchs(name):
     torch.testing.assert_close(found, derivatives(lambda x, w: formula(Torch(), x, w)))
 
 
-@pytest.mark.parametrize("shape", [(9, 24), (9, 1000), (3, 20000)], ids=str)
+@pytest.mark.parametrize("shape", [(9, 24), (9, 1000), (300, 2304), (3, 20000)], ids=str)
 def test_sums_that_share_an_exchange_on_a_gpu(shape):
     given = leaves(shape, shape[1:], dtype=torch.float32)
     with lw.use("interpreter"):
         found = torch.autograd.grad(loss_of(lw.nn.layer_norm(*given, eps=0.1)), given)
-    torch.testing.assert_close(found, torch.autograd.grad(loss_of(centred_norm(Torch(), *given)), given))
+    wanted = torch.autograd.grad(loss_of(centred_norm(Torch(), *[x.double() for x in given])), given)
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize(("dtype", "saved"), [(torch.float32, [(2, 5), (2, 1)]), (torch.bfloat16, [(2, 5)])], ids=str)
@@ -88,3 +89,24 @@ def test_a_call_that_keeps_coming_follows_its_numbers_and_what_needs_a_gradient(
             result.sum().backward()
             torch.testing.assert_close(x.grad, y * (call + 0.5))
             torch.testing.assert_close(y.grad, x * (call + 0.5) if y.requires_grad else None)
+
+
+@pytest.mark.parametrize("device", ["cpu", "interpreter"])
+def test_statistics_that_wait_for_each_other_are_saved_and_change_nothing(device):
+    given = leaves((5, 256), (256,), (5, 256))
+
+    def derivatives(function):
+        first = torch.autograd.grad(loss_of(function(*given)), given, create_graph=True)
+        return first, torch.autograd.grad(loss_of(first[:2]), given)
+
+    def ours(x, w, residual):
+        return lw.nn.layer_norm(x, w, eps=0.1, residual=residual)
+
+    with lw.use(device):
+        with torch.no_grad():
+            plain = ours(*given)
+        for _ in range(10):  # the last take the shortcut
+            torch.testing.assert_close(results := ours(*given), plain, rtol=0, atol=0)
+        assert [x.shape for x in results[0].grad_fn.saved_tensors].count((5, 1)) == 2
+        found = derivatives(ours)
+    torch.testing.assert_close(found, derivatives(lambda x, w, other: (centred_norm(Torch(), x + other, w), x + other)))

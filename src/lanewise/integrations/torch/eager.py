@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -13,6 +14,7 @@ from lanewise.arrays.torch_private import are_transforms_active, set_grad_enable
 from lanewise.integrations.backward import backward_of
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.namespace import TORCH
+from lanewise.integrations.torch.saving import with_statistics
 from lanewise.ops.job import Call
 from lanewise.runtime.call import is_due_for_shortcut, keep_shortcut
 from lanewise.runtime.prepared import Prepared
@@ -25,9 +27,18 @@ _needs_gradient = attrgetter("requires_grad")
 class _Known:
     """What holds for all calls of one signature in which the same tensors need a gradient."""
 
-    def __init__(self, prepared: Prepared, tensors: list[torch.Tensor]) -> None:
-        self.rule = backward_of(TORCH, prepared.problem, tensors) if gradients.check(prepared) else None
+    def __init__(self, stated: Call, prepared: Prepared, tensors: list[torch.Tensor]) -> None:
+        has_gradient, formula = gradients.check(prepared), prepared.problem.formula
+        self.longer = with_statistics(stated, prepared) if has_gradient else None  # the call that is made in its place
+        self.rule = backward_of(TORCH, (self.longer or prepared).problem, tensors) if has_gradient else None
+        self._own = slice(len(formula.results)) if formula.returns_tuple else 0  # among the longer call's results
         self.calls = 0
+
+    def joined(self, results: Any, numbers: list[Any], tensors: Sequence[torch.Tensor]) -> Any:
+        if not self.rule:
+            return results
+        results = gradients.joined(self.rule, results, numbers, *tensors)
+        return results[self._own] if self.longer else results
 
 
 _known: WeakKeyDictionary[Prepared, dict[tuple[bool, ...], _Known]] = WeakKeyDictionary()
@@ -38,7 +49,8 @@ def call(stated: Call, request: gradients.Request, addresses: list[Any]) -> Any:
     tensors = request.tensors()
     needs = tuple([getattr(tensor, "requires_grad", False) for tensor in tensors])
     cases = _known.setdefault(prepared, {})
-    known = cases.get(needs) or cases.setdefault(needs, _Known(prepared, tensors))
+    known = cases.get(needs) or cases.setdefault(needs, _Known(stated, prepared, tensors))
+    prepared = known.longer or prepared
     known.calls += 1
     with torch.no_grad():
         name, aliases = prepared.device_name, prepared.check(addresses)
@@ -46,7 +58,7 @@ def call(stated: Call, request: gradients.Request, addresses: list[Any]) -> Any:
         if is_due_for_shortcut(prepared, known.calls):
             plain = call_shortcut(prepared, name, aliases, operands, tells_operands=True)
             keep_shortcut(stated, prepared, partial(_shortcut, plain, needs, known))
-    return gradients.joined(known.rule, results, numbers, *tensors) if known.rule else results
+    return known.joined(results, numbers, tensors)
 
 
 def _shortcut(plain: Shortcut, needs: tuple[bool, ...], known: _Known, operands: tuple[Any, ...]) -> Any:
@@ -60,8 +72,6 @@ def _shortcut(plain: Shortcut, needs: tuple[bool, ...], known: _Known, operands:
     if made is None:
         return None
     results, numbers, tensors = made
-    if not known.rule:
-        return results
-    if tuple(map(_needs_gradient, tensors)) != needs:  # as only tensors without elements can, which have no guards
+    if known.rule and tuple(map(_needs_gradient, tensors)) != needs:  # only empty tensors have no guards
         return None
-    return gradients.joined(known.rule, results, numbers, *tensors)
+    return known.joined(results, numbers, tensors)

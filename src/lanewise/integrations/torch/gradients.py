@@ -43,8 +43,9 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *grads: Any) -> Any:
         rule, found = context.rule, {}
-        if any([grad is not None for grad in grads]):
-            grads = tuple([None if grad is None else grad.resolve_conj().resolve_neg() for grad in grads])
+        if given := [grad for grad in grads if grad is not None]:
+            if any(map(torch.Tensor.is_neg, given)) or any(map(torch.Tensor.is_conj, given)):
+                grads = tuple([None if grad is None else grad.resolve_conj().resolve_neg() for grad in grads])
             found = rule.run(dict(zip(rule.saved, context.saved_tensors)), grads, context.numbers)
         return tuple(map(found.get, range(-1, len(context.needs_input_grad) - 1)))
 
