@@ -122,6 +122,11 @@ def test_a_label_picks_its_element_and_no_other(device, length):
     picked, masked = pick(x, labels)
     np.testing.assert_array_equal(picked.ravel(), np.where(is_hot, x, 0).sum(-1))
     np.testing.assert_array_equal(masked, np.where(is_hot, x, 7))
+    # Without a full-size result, the element is read by itself.
+    alone = lw.fuse(lambda x, t, w: m.sum(m.where(t == m.index(-1), x * w + m.index(0), 0)) - m.max(w))
+    weights = np.arange(length, dtype=np.float32) % 5
+    terms = x * weights + np.arange(len(x), dtype=np.float32)[:, None]
+    np.testing.assert_array_equal(alone(x, labels, weights).ravel(), np.where(is_hot, terms, 0).sum(-1) - 4)
 
 
 @large_on_opencl

@@ -7,11 +7,11 @@ from functools import partial
 
 from lanewise import ir
 from lanewise.core.dtypes import U32
-from lanewise.formula.evaluation import argmax_key
+from lanewise.formula.evaluation import Evaluation, argmax_key
 from lanewise.ir import Value
 from lanewise.kernels.rows.argmax import greatest_in_thread, keyed_steps
-from lanewise.kernels.rows.one_hot import CellEvaluation
 from lanewise.kernels.rows.online import OnlineSoftmax, online_pairs, rescaled_share
+from lanewise.kernels.rows.picking import picked
 from lanewise.kernels.rows.reduction import LazyFragment, Reducer, is_compared_as_bits
 from lanewise.kernels.rows.spec import Cell
 from lanewise.kernels.rows.subproblem import argument_positions, reduced_step
@@ -70,9 +70,9 @@ class TileEvaluation:
     def _start(self) -> None:
         self.cells = {cell: self._evaluation(cell) for cell in self.tile.cells}
 
-    def _evaluation(self, cell: Cell) -> CellEvaluation:
+    def _evaluation(self, cell: Cell) -> Evaluation:
         loaded = self._numbers | {position: fragment[cell] for position, fragment in self._arrays.items()}
-        values = CellEvaluation(self._spec, _Arguments(self.tile, cell, loaded))
+        values = Evaluation(self._spec.computation, _Arguments(self.tile, cell, loaded))
         for place, results in self._supplied.items():
             values.supply(place, results[cell])
         return values
@@ -121,8 +121,7 @@ class TileEvaluation:
         if keyed_steps(spec, reducer.reduction):
             return argmax_key(*greatest_in_thread(self.tile, self.cells, reducer))
         if kind != "amax":
-            picked = self._picked(index)
-            return reducer.within_thread(self.tile, self.terms(index)) if picked is None else picked
+            return reducer.within_thread(self.tile, self.terms(index))
         operation, _, attribute, _ = spec.computation.formula.steps[step]
         if operation == "argument" and attribute in self._arrays:
             dtype = dict(spec.reads)[int(attribute)].dtype
@@ -130,25 +129,14 @@ class TileEvaluation:
                 return reducer.within_thread(self.tile, self._arrays[int(attribute)], dtype)
         return reducer.within_thread(self.tile, {cell: each.real(step) for cell, each in self.cells.items()})
 
-    def _picked(self, index: int) -> Value | None:
-        """The thread's share of a sum that picks one element of a row. Only the vector that holds it does any work."""
-        reduction, reducer = self._spec.reductions[index], self._reducers[index]
-        if reduction.spans != (1, WHOLE) or self._spec.shape.rows > 1:
-            return None
-        holds = {cell: values.has_term(reduction.step) for cell, values in self.cells.items()}
-        if holds[0, 0] is None:
-            return None
-        picked = ir.Variable(ir.constant(0, reduction.dtype, reducer.width))
-        for cell, condition in holds.items():
-            with ir.when(condition):
-                picked.set(
-                    reducer.within_thread(self.tile, {cell: self._evaluation(cell).statistic_term(reduction.step)})
-                )
-        return picked.get()
-
     def reduce(self, held: Mapping[int, Fragment]) -> dict[int, Fragment]:
         """The results of the needed reductions, with those that are `held` from earlier."""
         results, pairs = dict(held), online_pairs(self._spec)
+        for index in self._reductions:  # first, so that their loads are in flight beside the tile's
+            reduction = self._spec.reductions[index]
+            if reduction.source == "tile" and (element := picked(self.tile, reduction)) is not None:
+                results[index] = dict.fromkeys(self.tile.cells, element)
+        are_read = set(results)
         for index in self._reductions:
             reduction = self._spec.reductions[index]
             if reduction.source == "tile" and pairs.get(index) in self._reductions:
@@ -157,7 +145,7 @@ class TileEvaluation:
                 results |= self._together([index, *self._ready_beside(index, results)])
             elif reduction.source in ("given", "atomic") and reduction.access:
                 results[index] = self.tile.read_statistic(reduction.access, reduction.spans)
-            if reduction.source == "tile" and pairs.get(index) not in self._reductions:
+            if reduction.source == "tile" and pairs.get(index) not in self._reductions and index not in are_read:
                 self._forget(results[index][0, 0])
             if reduction.kind != "amax":
                 self._supply(reduction.step, results[index])

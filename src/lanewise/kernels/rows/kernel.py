@@ -31,6 +31,7 @@ from lanewise.kernels.rows.argmax import LoopedArgmax
 from lanewise.kernels.rows.codes import Codes
 from lanewise.kernels.rows.evaluation import TileEvaluation
 from lanewise.kernels.rows.online import LoopedSoftmax, online_pairs
+from lanewise.kernels.rows.picking import picked
 from lanewise.kernels.rows.prefetching import prefetch
 from lanewise.kernels.rows.recipes import encode
 from lanewise.kernels.rows.reduced import write_reduced
@@ -151,6 +152,9 @@ class Body:
 
     def _reduce_in_loop(self, index: int) -> None:
         reduction = self._spec.reductions[index]
+        if (element := picked(Tile(self._spec, self._first), reduction)) is not None:
+            self._held[index] = dict.fromkeys(self._spec.shape.cells, element)
+            return
         total = Accumulator(OPERATORS[reduction.kind], reduction.dtype, self._reducers[index].width)
 
         def reduce(tile: Tile) -> None:

@@ -25,6 +25,7 @@ from lanewise.kernels.rows.invariance import depends_on_order, has_totals_beside
 from lanewise.kernels.rows.kept import sum_with_kept_terms
 from lanewise.kernels.rows.kernel import RowsKernel
 from lanewise.kernels.rows.lookups import aligned_columns, gathers_by_panels, indices_by_column, pair_of, with_indices
+from lanewise.kernels.rows.picking import is_loss
 from lanewise.kernels.rows.spec import (
     Access,
     GivenScale,
@@ -127,6 +128,7 @@ class Candidate:
             reads_columns=any(matrices.spans(each) == (WHOLE, 1) for each in self._given),
             has_atomic_rows=bool(atomic and atomic.mode),
             may_cluster=not any(statistic.is_of_tensor for statistic, _ in problem.reduced),
+            is_loss=self._is_loss,
             has_nibbles=any(output.view.dtype.bits == 4 for output in problem.outputs),
         )
         self._shape = self._choose_shape(demand)
@@ -229,9 +231,16 @@ class Candidate:
         """Of all tiles together."""
         return prod(self.grid.tiles) * self._shape.extents[access.pattern != "columns"]
 
+    @property
+    def _is_loss(self) -> bool:
+        problem = self.problem
+        return bool(problem.outputs) and not problem.full_outputs and is_loss(problem.computation.formula)
+
     def is_too_long(self, statistic: Statistic) -> bool:
         """Whether a whole row or column is better reduced in parts."""
         mode, span = self.looped.get(statistic, (0, 1))
+        if mode == 1 and self._is_loss:
+            return span == WHOLE and self._extents[mode] > tiling.LONGEST_LOOPED_LOSS
         keeps_terms = self._traits.kind == "cpu" and mode == 1 and softmaxes(self.problem.computation.formula)
         return span == WHOLE and self._extents[mode] > (
             tiling.LONGEST_KEPT if keeps_terms else 2 * tiling.PART_SPANS[mode]

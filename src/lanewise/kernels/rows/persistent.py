@@ -81,7 +81,7 @@ class PersistentCandidate(Candidate):
         spec = replace(spec, overhangs=(self._shape.extents[0] > 1, spec.overhangs[1]))
         if preloaded := self._preloaded(spec):  # on an H100, LayerNorm's backward pass took 1.08, and 1.15 with both
             spec = replace(spec, shape=spec.shape._replace(prefetches=False))
-        return PersistentKernel(spec, preloaded)
+        return PersistentKernel(spec, preloaded, self._staged(spec))
 
     def _preloaded(self, spec: RowsSpec) -> tuple[Access, ...]:
         """Only a load that nothing need be done to can stay in flight while the tile before it is computed."""
@@ -95,7 +95,31 @@ class PersistentCandidate(Candidate):
             and not self._views[access.view].lookup
             for access in whole
         )
-        return tuple(whole) if is_plain else ()
+        # A word for each row, such as a saved statistic, would else be the one load that a tile waits for.
+        single = [
+            access
+            for _, access in spec.reads
+            if (access.pattern, access.dtype.bits) == ("same", 32) and rows.strides[access.view]
+        ]
+        is_single = not (spec.grouped or spec.indexed)
+        return (*whole, *single * is_single) if is_plain and whole else ()
+
+    def _staged(self, spec: RowsSpec) -> tuple[Access, ...]:
+        """The inputs that are the same in every row, such as a weight.
+
+        A thread waits for its global loads in a few groups, so loading one in each tile may wait for the preloads too.
+        On an H200, LayerNorm's backward pass then took 1.43.
+        """
+        if spec.loop or spec.grouped or spec.indexed or self._traits.kind == "cpu" or not spec.writes:
+            return ()
+        return tuple(
+            access
+            for _, access in spec.reads
+            if access.pattern == "columns"
+            and not self._matrices.modes[0].strides[access.view]
+            and access.dtype.bits >= 8
+            and spec.shape.width * access.dtype.bits >= 32
+        )
 
     def _reduction(self, statistic: Statistic) -> Reduction:
         reduction = super()._reduction(statistic)

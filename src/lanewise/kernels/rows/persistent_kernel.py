@@ -13,7 +13,7 @@ On a CPU a panel is many tiles wide, so that memory is read in long runs, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from lanewise import ir
@@ -40,17 +40,24 @@ _SMALL_BUFFER = 512  # bytes
 class PersistentKernel:
     spec: RowsSpec
     preloaded: tuple[Access, ...] = ()  # the inputs that are loaded into registers a tile ahead
+    staged: tuple[Access, ...] = ()  # those that are loaded once, into shared memory if there is room
 
     def build(self, traits: Traits) -> ir.Kernel:
         with ir.building("totals", traits, self.spec.shape.threads, self.spec.shape.min_blocks) as builder:
-            _PersistentBody(self.spec, self.preloaded).emit()
+            _PersistentBody(self.spec, self.preloaded, self.staged).emit()
         return builder.finish()
 
 
 class _LoadedTile(Tile):
-    def __init__(self, spec: RowsSpec, number: Value, loaded: Mapping[Access, Fragment]) -> None:
-        super().__init__(spec, number)
-        self._loaded = loaded
+    """So many tiles below the top of its panel, whose place is then decoded only once."""
+
+    def __init__(
+        self, spec: RowsSpec, top: Value, below: Value, number: Value, loaded: Mapping[Access, Fragment]
+    ) -> None:
+        super().__init__(spec, top)
+        further = below.to(spec.index_type) * spec.shape.extents[0]
+        self.origin, self.rows = (self.origin[0] + further, self.origin[1]), [row + further for row in self.rows]
+        self.number, self._loaded = number, loaded
 
     def read(self, access: Access, wanted: Sequence[Cell]) -> Fragment:
         return self._loaded.get(access) or super().read(access, wanted)
@@ -74,11 +81,12 @@ class _TakingTurns:
 
 
 class _PersistentBody(Body):
-    def __init__(self, spec: RowsSpec, preloaded: Sequence[Access]) -> None:
+    def __init__(self, spec: RowsSpec, preloaded: Sequence[Access], staged: Sequence[Access]) -> None:
         super().__init__(spec)
         self._turns = _TakingTurns(self._buffers)
         self._reducers = [Reducer(reduction, spec.shape, self._turns) for reduction in spec.reductions]
         self._preloaded, self._loaded = preloaded, dict[Access, Fragment]()
+        self._staged = staged
         self._of_panels: dict[int, Accumulator] = {}  # one total for all of a panel's columns
         self._of_columns: dict[int, RunningTotal] = {}  # a GPU's totals of columns
         self._rows_of_totals: dict[int, list[Value]] = {}  # and the buffers of a CPU's
@@ -97,21 +105,23 @@ class _PersistentBody(Body):
     def emit(self) -> None:
         panel, part, batch = ir.digits(ir.block_index(), "blocks", 3)
         across, down, stride, reach, step = ir.parameters("trips", U32, 5)
-        self._first = top = panel * self._reach + batch * down * across
+        self._first = self._top = top = panel * self._reach + batch * down * across
         self._each_tile_of_totals(self._clear)
         trips = ir.Variable(ir.constant(0, U32))
         start, stop = part * stride, ir.minimum(part * stride + reach, down)
-        ahead = [ir.Variable(words) for words in self._preload(top + start * across)]
+        staged = {access: kept for access in self._staged if (kept := self._stage(access))}
+        ahead = [ir.Variable(words) for words in self._preload(start)]
         with ir.count(start, stop, step) as row:
             self._first, self._turns.parity = top + row * across, trips.get() & 1
+            self._row = row
             shared_bytes = current_builder().shared_bytes - self._turns.size
             words = iter([variable.get() for variable in ahead])
-            self._loaded = {
-                access: {cell: next(words).bits_as(access.dtype.raw) for cell in self._spec.shape.cells}
-                for access in self._preloaded
-            }
+            self._loaded = {access: self._fragment(access, words) for access in self._preloaded}
+            for access, vectors in staged.items():
+                values = [each.get().bits_as(access.dtype.raw) for each in vectors]
+                self._loaded[access] = {cell: values[cell[1]] for cell in self._spec.shape.cells}
             with ir.when(row + step < stop):
-                for variable, value in zip(ahead, self._preload(self._first + step * across)):
+                for variable, value in zip(ahead, self._preload(row + step)):
                     variable.set(value)
             trips.set(trips.get() + 1)
             self._carries = (trips.get() % CARRY_PERIOD).equal(0)
@@ -138,13 +148,37 @@ class _PersistentBody(Body):
             return ir.Variable(self._identity(index))
         return InMemory.of_thread(dtype, width, threads)
 
-    def _preload(self, number: Value) -> list[Value]:
+    def _stage(self, access: Access) -> list[InMemory]:
+        """Each of the thread's vectors, where only it reads them. None if they would crowd out other blocks."""
+        shape = self._spec.shape
+        words = shape.width * access.dtype.bits // 32
+        if (
+            current_builder().shared_bytes + shape.threads * shape.vectors * words * 4
+            > ir.traits().shared_bytes * 2 // 5
+        ):
+            return []
+        vectors = [InMemory.of_thread(U32, words, shape.threads) for _ in range(shape.vectors)]
+        loaded = Tile(self._spec, self._top).read(access, [(0, vector) for vector in range(shape.vectors)])
+        for kept, value in zip(vectors, loaded.values()):
+            kept.set(value.bits_as(U32))
+        return vectors
+
+    def _preload(self, row: Value) -> list[Value]:
         """As words, since a compiler would give each narrow element of a variable a register."""
-        tile = Tile(self._spec, number)
-        return [value.bits_as(U32) for access in self._preloaded for value in tile.read(access, tile.cells).values()]
+        tile = _LoadedTile(self._spec, self._top, row, self._first, {})
+        reads = [tile.read(access, self._own_cells(access)) for access in self._preloaded]
+        return [value.bits_as(U32) for read in reads for value in read.values()]
+
+    def _own_cells(self, access: Access) -> list[Cell]:
+        """Those that have values of their own. The others share the first of their row."""
+        return [cell for cell in self._spec.shape.cells if access.pattern == "columns" or not cell[1]]
+
+    def _fragment(self, access: Access, words: Iterator[Value]) -> Fragment:
+        own = {cell: next(words).bits_as(access.dtype.raw) for cell in self._own_cells(access)}
+        return {cell: own.get(cell, own[cell[0], 0]) for cell in self._spec.shape.cells}
 
     def _only_tile(self, is_streamed: bool) -> Tile:
-        return _LoadedTile(self._spec, self._first, self._loaded)
+        return _LoadedTile(self._spec, self._top, self._row, self._first, self._loaded)
 
     def _each_tile_of_totals(self, visit: Callable[[Tile], None]) -> None:
         if self._rows_of_totals:

@@ -17,6 +17,9 @@ MOST_PARTIALS = 4  # of a tensor's statistic, for each processor
 # Longer columns and rows are reduced in parts of this length. It is fixed, so no sum depends on the batch size.
 PART_SPANS = (512, 1 << 16)
 LONGEST_KEPT = 1 << 18  # the row of a softmax whose exponentials a CPU keeps: 7 ms on a Zen 3, not 10
+# A loss has a row for each token, so a block can loop over each. On an H200, rows of 32000, 50257 and 128256 bf16 then
+# took 1.05, 1.23 and 1.02, and in clusters 1.34, 1.99 and 1.16.
+LONGEST_LOOPED_LOSS = 1 << 19
 CPU_AHEAD = 1024  # elements
 CPU_ELEMENTS = 1 << 14  # that one task takes, so that decoding its place costs little
 
@@ -79,6 +82,7 @@ class Demand(NamedTuple):
     full_inputs: int  # the arrays that are read along the rows
     cost_of_terms: int  # of those statistics, in instructions an element
     may_cluster: bool  # each block takes one tile, if the tiles hold its groups
+    is_loss: bool = False  # it reduces each row to a softmax's sum and a labelled element, and writes nothing else
 
     @property
     def is_for_columns(self) -> bool:
@@ -181,6 +185,8 @@ def _for_whole_rows(demand: Demand, width: int, vectors: int, threads: int, is_c
     if traits.registers > 128:
         width, vectors = _in_full_vectors(demand, width, vectors)
         is_cut = demand.extents[1] % width != 0
+        if demand.is_loss and _LONGEST_IN_A_BLOCK < demand.extents[1] <= LONGEST_LOOPED_LOSS:
+            return TileShape(width, vectors, 1, threads)
         if shape := _for_long_rows(demand, width, vectors, traits):
             return shape
     # RMSNorm on rows of 1031 took 1.05 in a fitted tile and 1.39 in 1536; on rows of 1152, 0.94 and 1.13 in 2048.

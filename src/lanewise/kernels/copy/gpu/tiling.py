@@ -164,7 +164,8 @@ class _Tiler:
 
     def _is_short_of_instructions(self, width: int) -> bool:
         """Whether a thread should share the work of finding its place among several vectors, even in a plain map."""
-        is_heavy = tuning.HEAVY_BYTE_COST * sum(self._bits) / 8 <= self._problem.computation.cost < tuning.LONG_COST
+        moved = sum([bits for bits, stride in zip(self._bits, self._space.modes[0].strides) if stride])
+        is_heavy = tuning.HEAVY_BYTE_COST * moved / 8 <= self._problem.computation.cost < tuning.LONG_COST
         # Finding a vector and its scale outweighs 4 bits of input: on an H200, 1.02 x a copy unrolled, and 1.18 not.
         is_heavy |= len(self._space.modes) > 1 and any(self._bits[column] == 4 for column in self._contiguous)
         # Large tiles need many waves of them to keep the processors evenly busy, and vectors of bytes were not timed.
