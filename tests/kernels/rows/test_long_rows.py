@@ -167,3 +167,9 @@ def test_a_graph_replays_the_largest_cluster():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(out, x.double().softmax(-1).float(), rtol=3e-6, atol=0)
+
+
+@large_on_opencl
+def test_a_loss_over_one_class(device):
+    x = np.linspace(-3, 3, 70, dtype=np.float32)[:, None]
+    np.testing.assert_array_equal(lw.nn.cross_entropy(x, np.zeros(70, np.int64), reduction="none"), 0)
