@@ -43,8 +43,10 @@ class JaxLibrary(Library):
         if isinstance(array, jax.core.Tracer):
             raise Foreign("jax", "an array that JAX is tracing")
         check_type(array.dtype)
-        if array.is_deleted() or len(array.devices()) != 1:
-            raise ArrayError("a JAX array must be on one device, and not deleted or donated")
+        if array.is_deleted():
+            raise ArrayError("a JAX array must not be deleted or donated")
+        if len(array.devices()) != 1:
+            raise Foreign("jax", "a JAX array that is on several devices")
         (device,) = array.devices()
         address = array.block_until_ready().unsafe_buffer_pointer() if device.platform == "cpu" else 0
         addresses.append(address)
@@ -71,7 +73,8 @@ class JaxLibrary(Library):
     def adopt(self, array: Any, like: Any) -> Any:
         if array.dtype.kind in "mMSU":
             raise DTypeError(f"JAX, the library of the call's arrays, has no type {array.dtype}")
-        return array if isinstance(like, jax.core.Tracer) else JaxLibrary.publish(array, like)
+        is_placed_later = isinstance(like, jax.core.Tracer) or len(like.devices()) > 1
+        return array if is_placed_later else JaxLibrary.publish(array, like)
 
     def expresses(self, dtype: DType, is_row_major: bool) -> bool:
         return is_row_major and dtype.bits >= 8 and dtype.kind != "void"

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from lanewise.arrays.library import Foreign
 from lanewise.arrays.reading import is_compiling
 from lanewise.core.dtypes import F32, F64
+from lanewise.core.errors import ArgumentError
 from lanewise.core.view import View
 from lanewise.formula.gradient import gradient
 from lanewise.formula.shapes import Broadcast, along
@@ -32,6 +33,7 @@ from lanewise.problem import (
     Permuted,
     Problem,
     Scalar,
+    Scales,
     Selected,
     Split,
     Store,
@@ -40,6 +42,7 @@ from lanewise.problem import (
 )
 from lanewise.problem.ordering import Kept, Quantiles, Routed
 from lanewise.runtime.call import run as run_call
+from lanewise.runtime.prepared import Prepared
 
 Tensors: TypeAlias = dict[int, Array]  # by slot. The results' slots follow the arguments'
 
@@ -52,6 +55,18 @@ class Backward(NamedTuple):
 
     saved: Sequence[int]
     run: Callable[[Tensors, Sequence[Any], Sequence[Any]], Tensors]
+
+
+def carries_gradient(prepared: Prepared, remedy: str) -> bool:
+    """Whether a result can. An integer cannot, and any other loss of a gradient is an error."""
+    floats = [result for result in prepared.job.results if result.view.dtype.kind in ("float", "complex")]
+    if not floats:
+        return False
+    if prepared.problem.is_quantised or Scales in map(type, prepared.problem.inputs):
+        raise ArgumentError(f"quantising has no gradient, but a tensor needs one{remedy}")
+    if any(result.view.strides is None or result.view.dtype.bits < 8 for result in floats):
+        raise ArgumentError(f"an lw.Tensor cannot carry a gradient, but an operand needs one{remedy}")
+    return True
 
 
 def backward_of(xp: Namespace, problem: Problem, tensors: Sequence[Target]) -> Backward:

@@ -9,10 +9,9 @@ import torch
 
 from lanewise.arrays.torch_arrays import TorchLibrary
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.backward import Backward, backward_of
+from lanewise.integrations.backward import Backward, backward_of, carries_gradient
 from lanewise.integrations.torch.namespace import TORCH
 from lanewise.ops.sorting import ValuesAndIndices
-from lanewise.problem import Scales
 from lanewise.runtime.operands import follow
 from lanewise.runtime.prepared import Prepared
 
@@ -79,13 +78,8 @@ def check(prepared: Prepared) -> bool:
     results, remedy = prepared.job.results, "; detach the tensors, or call under torch.no_grad()"
     if not all(result.geometry for result in results):
         raise ArgumentError(f"out= cannot be differentiated, but a tensor needs a gradient{remedy}")
-    floats = [result for result in results if result.view.dtype.kind in ("float", "complex")]
-    if not floats:
+    if not carries_gradient(prepared, remedy):
         return False
-    if prepared.problem.is_quantised or Scales in map(type, prepared.problem.inputs):
-        raise ArgumentError(f"quantising has no gradient, but a tensor needs one{remedy}")
-    if any(result.view.strides is None or result.view.dtype.bits < 8 for result in floats):
-        raise ArgumentError(f"an lw.Tensor cannot carry a gradient, but an operand needs one{remedy}")
     for argument in prepared.arguments:
         if argument.geometry or not isinstance(argument.description.library, TorchLibrary):
             raise ArgumentError(f"a tensor needs a gradient, so {argument.name} must be a torch tensor too")

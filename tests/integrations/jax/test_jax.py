@@ -1,9 +1,9 @@
 """JAX's arrays, eagerly and under its transformations. Rules that all libraries share are in tests/arrays."""
 
-import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -87,8 +87,6 @@ def test_mistakes_are_raised_during_the_trace(x):
             jax.jit(call)(x)
     with pytest.raises(lw.ArgumentError, match="num_groups"):
         jax.jit(lw.sort_and_group)(x[0].astype("i4"))
-    with pytest.raises(ValueError, match="JVP"):
-        jax.grad(lambda x: lw.eltwise("tanh", x).sum())(x)
 
 
 def test_offsets_on_the_host_are_checked_under_jit():
@@ -117,30 +115,12 @@ def test_a_gradient_goes_round_indices(x):
     assert_array_equal(found, np.sort(X[0])[2] >= X[0])
 
 
-SHARDED_GRADIENT = """
-import jax, jax.numpy as jnp, numpy as np, lanewise as lw
-from jax.sharding import Mesh, PartitionSpec
-
-@jax.custom_vjp
-def shifted_tanh(x):
-    return lw.eltwise("tanh", lw.binary("add", np.ones(8, "f"), x))
-
-shifted_tanh.defvjp(lambda x: (shifted_tanh(x), x + 1), lambda x, dy: (lw.eltwise_backward("tanh", dy, src=x),))
-mesh, spec = Mesh(np.array(jax.devices("cpu")).reshape(2, 2), ("i", "j")), PartitionSpec("i", "j")
-x, weights = np.random.default_rng(0).standard_normal((2, 4, 16), np.float32)
-
-def gradient(function):
-    sharded = jax.shard_map(lambda x, w: function(x) * w, mesh=mesh, in_specs=spec, out_specs=spec)
-    return jax.jit(jax.grad(lambda x: sharded(x, weights).sum()))(x)
-
-np.testing.assert_allclose(gradient(shifted_tanh), weights / np.cosh(x + 1) ** 2, atol=1e-5)
-"""
-
-
-def test_each_shard_gets_its_own_gradient():
-    """In a process of its own, since JAX counts its devices once."""
-    settings = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", SHARDED_GRADIENT], env=os.environ | settings, check=True, timeout=100)
+@pytest.mark.parametrize(
+    "checks", ["shard_map", pytest.param("jit explicit_axes axes_that_are_cut", marks=pytest.mark.slow)]
+)
+def test_arrays_that_are_sharded(checks):
+    script = Path(__file__).with_name("four_devices.py")
+    subprocess.run([sys.executable, script, *checks.split()], check=True, timeout=300)
 
 
 def test_a_capsule_that_cannot_say_whether_it_is_read_only_is_not_written():

@@ -1,0 +1,197 @@
+"""A formula on the pieces of arrays that are cut along some axes: shards or chunks.
+
+A statistic along an axis that is cut takes a pass. Each piece finds a partial, the library combines those, and the
+total is an argument of the passes that follow. Positions and counts are those of the whole array.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from typing import NamedTuple, TypeAlias
+
+from lanewise.core.dtypes import BOOL, F32, F64, S64, U64, DType
+from lanewise.core.promotion import Promotion
+from lanewise.core.view import View
+from lanewise.formula import functions
+from lanewise.formula.promotion import WHOLE, ArgumentType, default_types
+from lanewise.formula.shapes import Axes, Broadcast, Shapes, along
+from lanewise.formula.tracing import REDUCTIONS, SCANS, Formula, Traced, apply, as_traced, in_order, trace
+from lanewise.integrations.namespace import Array
+from lanewise.problem import Problem, Scalar, views_written
+
+NO_POSITION = (1 << 63) - 1
+Lacking: TypeAlias = tuple[int, ...]  # the axes along which a value has extent 1
+
+
+class Partial(NamedTuple):
+    """How the pieces' values make a total.
+
+    sum, max, min              as the name says
+    cumsum, cumsum_from_end    each piece gets the sum of those before it, or after it
+    argmax, argmin             the least position among the pieces that have the extreme. The partial before is theirs
+    """
+
+    operation: str
+    axes: tuple[int, ...]  # those of the statistic that are cut
+    dtype: DType
+    lacking: Lacking
+
+
+class Pass(NamedTuple):
+    """Its formula takes the call's arguments, then a start and an extent for each cut axis, and then earlier totals."""
+
+    formula: Formula
+    results: tuple[int, ...]  # which of the call's it gives, ahead of its partials
+    partials: tuple[Partial, ...]
+
+
+def passes_of(problem: Problem, shapes: Sequence[Sequence[int]], cut: Axes) -> tuple[Pass, ...]:
+    """`shapes` has that of each input before it was broadcast."""
+    types = [views_written(output)[0].dtype for output in problem.outputs]
+    arguments, broadcast = tuple(map(problem.typing.of, problem.inputs)), Broadcast.of(problem.shape, shapes)
+    return _passes(problem.formula, broadcast, cut, arguments, F64 in types, problem.typing.promotion)
+
+
+def input_shapes(problem: Problem, shapes: Sequence[Sequence[int]]) -> list[Sequence[int]]:
+    """From that of the array in each slot."""
+    found: list[Sequence[int]] = []
+    for given in problem.inputs:
+        shape = () if isinstance(given, Scalar) else shapes[given.slot] if isinstance(given, View) else problem.shape
+        if isinstance(given, View) and given.lookup:
+            axes, indices = given.lookup.indexing.axes or (0,), shapes[given.lookup.indices.slot]
+            shape = (
+                given.shape if given.lookup.indexing.is_along else (*shape[: axes[0]], *indices, *shape[axes[-1] + 1 :])
+            )
+        found.append(shape)
+    return found
+
+
+def totals_of(
+    partials: Sequence[Partial], values: Sequence[Array], combine: Callable[..., Array], choose: Callable[..., Array]
+) -> list[Array]:
+    """`combine(partial, value)` is never asked for a position. `choose` is `first_extreme` on the library's arrays."""
+    totals: list[Array] = []
+    for at, (partial, value) in enumerate(zip(partials, values)):
+        if partial.operation.startswith("arg"):
+            partial, value = partial._replace(operation="min"), choose(values[at - 1], totals[-1], value)
+        totals.append(combine(partial, value))
+    return totals
+
+
+def first_extreme(value: Traced, extreme: Traced, position: Traced) -> Traced:
+    return functions.where((value == extreme) | functions.isnan(value), position, NO_POSITION)
+
+
+@lru_cache(maxsize=1024)
+def _passes(
+    formula: Formula, broadcast: Broadcast, cut: Axes, types: tuple[ArgumentType, ...], is_wide: bool, rules: Promotion
+) -> tuple[Pass, ...]:
+    found: list[Pass] = []
+    types += (WHOLE,) * (2 * len(cut))
+    while not found or found[-1].partials:
+        cutter = _Cutter(formula, broadcast, cut, len(found))
+        traced = trace(cutter.results, len(types), is_limited=False)
+        defaults = default_types(traced, types, rules)[len(cutter.given) :]
+        partials = [
+            Partial(operation, axes, default if is_element else _exact(default, is_wide), lacking)
+            for (operation, axes, lacking, is_element), default in zip(cutter.partials, defaults)
+        ]
+        found.append(Pass(traced, tuple(cutter.given), tuple(partials)))
+        types += tuple([partial.dtype for partial in partials])
+    return tuple(found)
+
+
+def _exact(default: DType, is_wide: bool) -> DType:
+    """A type that holds a value as it was computed."""
+    if default.is_float:
+        return F64 if is_wide or default is F64 else F32
+    return default if default in (BOOL, U64) else S64
+
+
+def _s64(value: Traced) -> Traced:
+    return Traced("cast", (value,), S64.name)
+
+
+class _Cutter:
+    """Traces one pass. A value's *depth* is the first pass that can compute it."""
+
+    def __init__(self, formula: Formula, broadcast: Broadcast, cut: Axes, depth: int) -> None:
+        self._formula, self._broadcast, self._cut, self._depth = formula, broadcast, cut, depth
+        self.given: list[int] = []
+        self.partials: list[tuple[str, tuple[int, ...], Lacking, bool]] = []
+        self._depths: dict[int, tuple[Traced, int]] = {}  # by identity, with the value to keep that unique
+        self._pending: list[tuple[int, Traced, Traced, str]] = []  # a depth, the partial, its total, how to combine
+
+    def results(self, *arguments: Traced) -> list[Traced]:
+        count, cut = self._formula.argument_count, sorted(self._cut)
+        self._bounds = {axis: arguments[count + 2 * at : count + 2 * at + 2] for at, axis in enumerate(cut)}
+        self._shapes = Shapes(self._broadcast, arguments)
+        values = self._formula.replay(arguments, finish=self._whole)
+        known = iter(arguments[count + 2 * len(cut) :])
+        results = [values[result] for result in self._formula.results]
+        self.given = [at for at, value in enumerate(results) if self._depth_of(value) == self._depth]
+        results = [results[at] for at in self.given]
+        for depth, partial, total, operation in sorted(self._pending, key=operator.itemgetter(0)):
+            if depth < self._depth:
+                total.operands = (next(known),)
+            elif depth == self._depth:
+                is_element = partial.operation in ("max", "min") and partial.operands[0].operation == "argument"
+                self.partials.append((operation, tuple(sorted(self._cut & {*partial.axes})), total.axes, is_element))
+                results.append(partial)
+        return results
+
+    def _depth_of(self, value: Traced) -> int:
+        for each in in_order([value], self._depths):
+            self._depths[id(each)] = each, max([self._depths[id(operand)][1] for operand in each.operands], default=0)
+        return self._depths[id(value)][1]
+
+    def _total(self, partial: Traced, operation: str = "") -> Traced:
+        """Its operand is a stand-in until the totals are numbered."""
+        total, depth = (
+            along("narrow", self._shapes.all - self._shapes.own(partial), as_traced(0)),
+            self._depth_of(partial),
+        )
+        self._depths[id(total)] = total, depth + 1
+        self._pending.append((depth, partial, total, operation or partial.operation))
+        return total
+
+    def _count(self, axes: Sequence[int]) -> Traced:
+        extents = [self._bounds[axis][1] if axis in self._cut else along("count", [axis]) for axis in axes]
+        return reduce(operator.mul, extents)
+
+    def _position(self, axes: Sequence[int]) -> Traced:
+        position = None
+        for axis in axes:
+            digit = (
+                along("position", [axis]) + self._bounds[axis][0] if axis in self._cut else along("position", [axis])
+            )
+            position = digit if position is None else position * self._count([axis]) + digit
+        assert position is not None
+        return position
+
+    def _whole(self, value: Traced) -> Traced:
+        """A step as it is for the whole array."""
+        operation, axes, operands = value.operation, value.axes, value.operands
+        if operation == "uniform":
+            return apply(
+                operation, operands[0], _s64(operands[1]) if operands[1].operands else operands[1], operands[2]
+            )
+        if self._cut.isdisjoint(axes) or operation not in (*REDUCTIONS, *SCANS, "position", "count"):
+            return value
+        if not operands:
+            return self._position(axes) if operation == "position" else self._count(axes)
+        x = operands[0]
+        if operation in SCANS:
+            return value + self._total(along("sum", axes, x), operation)
+        if operation == "mean":
+            return self._total(along("sum", axes, x * 1.0)) / self._count(axes)
+        if operation == "logsumexp":
+            greatest = self._total(along("max", axes, x))
+            shift = functions.where(functions.isinf(greatest), 0.0, greatest)
+            return functions.log(self._total(along("sum", axes, functions.exp(x - shift)))) + shift
+        if operation.startswith("arg"):
+            self._total(extreme := along(operation.removeprefix("arg"), axes, x))
+            return self._total(along("min", axes, first_extreme(x, extreme, _s64(operands[1]))), operation)
+        return self._total(value)
