@@ -231,7 +231,7 @@ def _keeps_entries_apart(format: Format) -> bool:
     return is_plain and format.axis < 0 and format.group != "tensor"
 
 
-@lanewise.fuse
+@lanewise.fuse  # type: ignore[untyped-decorator]
 def _position(row: Any, index: Any, extent: Any, total: Any, masked: bool) -> Any:
     along = index if masked else lanewise.math.where(index < 0, index + extent, index)
     return lanewise.math.where((along >= 0) & (along < extent), row * extent + along, total)

@@ -275,8 +275,8 @@ def test_a_lone_scale_may_have_empty_chunks():
     np.testing.assert_array_equal(computed(joined), np.concatenate([np.arange(8) * 7, np.arange(8)]))
 
 
-def test_indexing_is_refused():
-    x, i = da.ones((4, 4), chunks=2), np.array([1])
-    for call in (lambda: lw.take(x, i), lambda: lw.binary("add", lw.at(x, i), 1), lambda: lw.put(x, i, 0)):
-        with pytest.raises(lw.ArgumentError, match="Dask's own indexing"):
+def test_a_write_and_a_read_along_an_axis_are_refused():
+    x, i = da.ones((4, 4), chunks=2), np.array([[1]])
+    for call in (lambda: lw.take_along_axis(x, i), lambda: lw.put(x, i, 0)):
+        with pytest.raises(lw.ArgumentError, match="map_blocks"):
             call()

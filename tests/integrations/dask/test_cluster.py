@@ -66,3 +66,17 @@ def test_an_array_larger_than_a_workers_memory_has_quantiles_and_distinct_values
     assert client.compute(lw.quantile(keys, [0.25, 0.5]), sync=True).tolist() == [(count - 1) / 4, (count - 1) / 2]
     values, counts = client.compute(list(lw.unique(keys >> 10, return_counts=True)), sync=True)
     assert np.array_equal(values, np.arange(count >> 10)) and (counts == 1024).all()
+
+
+@pytest.mark.slow
+def test_an_array_larger_than_a_workers_memory_is_reduced_scanned_and_indexed(client):
+    count = 1 << 26
+    steps = da.arange(count, chunks=1 << 21, dtype=np.int64)
+    keys, places = steps * 0x9E3779B1 % count, np.arange(0, count, 4099)[::-1]
+    assert keys.nbytes > WORKER_BYTES
+    centred = lw.fuse(lambda x: lw.math.max(abs(x - lw.math.mean(x))))
+    total, first, furthest = client.compute([lw.sum(keys), lw.argmin(-steps), centred(keys)], sync=True)
+    assert (total, first, furthest) == (count * (count - 1) // 2, count - 1, (count - 1) / 2)
+    assert np.array_equal(client.compute(lw.take(lw.cumsum(steps), places), sync=True), places * (places + 1) // 2)
+    columns = lw.rearrange(steps, "(a b) -> b a", b=4)
+    assert client.compute(lw.max(columns, 1), sync=True).tolist() == list(range(count - 4, count))

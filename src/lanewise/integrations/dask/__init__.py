@@ -7,14 +7,19 @@ from typing import Any
 
 from lanewise.core.checks import integer, integers
 from lanewise.core.errors import ArgumentError
-from lanewise.integrations.dask import maps, moved, quantiles, quantizing, sorting, topk
+from lanewise.integrations.dask import indexed, maps, moved, passes, quantiles, quantizing, sorting, topk
 from lanewise.integrations.dask.outline import outline
-from lanewise.problem import Permuted, Sampled, Scales, Selected, Split
+from lanewise.integrations.namespace import lanewise
+from lanewise.problem import Permuted, Problem, Sampled, Scales, Selected, Split
 from lanewise.problem.ordering import Kept, Lexical, Marked, Placed, Quantiles, Routed, Searched
 from lanewise.runtime.operands import readable_arguments
 
 _OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
-_NO_INDICES = "an index may name any chunk, so lw.at, take and put take no Dask arrays; use Dask's own indexing"
+_NO_PUT = "Dask arrays cannot be written to, so lw.put takes none; assign to x[indices], or use map_blocks"
+_NO_ALONG = (
+    "lw.take_along_axis takes no Dask arrays; rechunk both so that the axis is whole and the others match, and call "
+    "dask.array.map_blocks(lw.take_along_axis, x, indices, axis=axis, dtype=x.dtype, chunks=indices.chunks)"
+)
 _NO_COMPRESS = "lw.compress takes no Dask arrays; use dask.array.compress, or map_blocks to work within each chunk"
 _REFUSALS: dict[type, str] = {
     Marked: _NO_COMPRESS,
@@ -39,7 +44,7 @@ def _is_array(value: Any) -> bool:
 def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's problem says how it is cut into chunks. `whole` has the shapes and types of its results."""
     if function.__name__ == "put" and not hasattr(function, "_unbind"):
-        raise ArgumentError(_NO_INDICES)
+        raise ArgumentError(_NO_PUT)
     if kwargs.get("out") is not None:
         raise ArgumentError("Dask arrays are lazy and cannot be written to; leave out= out")
     args, kwargs = readable_arguments(function, args, kwargs)
@@ -51,7 +56,7 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         kwargs |= {name: read(kwargs[name], name) for name, read in _OPTIONS.items() if _is_array(kwargs.get(name))}
     problem, whole = outline(function, args, kwargs)
     if problem.is_indexed:
-        raise ArgumentError(_NO_INDICES)
+        return _with_indices(function, problem, whole, args, kwargs)
     if not hasattr(function, "_unbind") and "equal_groups" in signature(function).parameters:
         kwargs["equal_groups"] = True  # the whole has passed the check, which a chunk's extents might not
     output = problem.outputs[0]
@@ -74,10 +79,13 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if problem.is_quantised:
             raise ArgumentError("Dask joins arrays without moving a byte, so call lw.quantize on the result")
         return maps.concat(function, problem.joined, whole, kwargs)
+    if problem.axes_of_steps and not problem.is_quantised:
+        operands = function._describe(*args, **kwargs)[2][0]
+        return passes.in_passes(problem, whole, operands if hasattr(function, "_unbind") else [operands])
     if problem.has_reduced_results or problem.formula.coordinates:
         raise ArgumentError(
-            "reduced results, lw.math.index and lw.math.uniform take no Dask arrays; use Dask's own reductions, or "
-            "map_blocks to work within each chunk"
+            "on Dask arrays, quantize= cannot go with a reduced result, an argmax, lw.math.index or lw.math.uniform; "
+            "call lw.quantize on the result"
         )
     for given in problem.inputs:
         if isinstance(given, Scales):
@@ -87,3 +95,16 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if problem.needs_groups or problem.formula.returns_tuple:
         return quantizing.mapped(function, problem, whole, args, kwargs)
     return maps.broadcasting(function, whole, kwargs, args)
+
+
+def _with_indices(function: Any, problem: Problem, whole: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is lanewise.take_along_axis:
+        raise ArgumentError(_NO_ALONG)
+    if function is not lanewise.take:
+        args, kwargs = indexed.with_reads_made((args, kwargs))
+        return function(*args, **kwargs)
+    if formats := kwargs.pop("quantize", None):
+        return lanewise.quantize(function(**kwargs), formats)
+    (view,) = problem.indexed_inputs
+    assert view.lookup
+    return indexed.take(view.lookup.indexing, whole, kwargs["x"], kwargs["indices"], problem.saturate)

@@ -43,23 +43,23 @@ def call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Lazy:
     elif isinstance(movement, Roll) and not movement.is_flat:
         x = untyped.roll(x, movement.shifts, tuple(range(x.ndim)))
     elif isinstance(movement, Roll):
-        x = _reshaped(untyped.roll(_reshaped(x, (x.size,)), movement.shifts[0], 0), x.shape)
+        x = reshaped(untyped.roll(reshaped(x, (x.size,)), movement.shifts[0], 0), x.shape)
     else:
         return _rearranged(x, movement, whole)
     return broadcasting(lanewise.reorder, whole, {"x": x, "dtype": whole.dtype})
 
 
 def _rearranged(x: Lazy, movement: Rearrangement, whole: Any) -> Lazy:
-    x = _reshaped(x, movement.split).transpose([axis for axis in movement.axes if axis is not None])
+    x = reshaped(x, movement.split).transpose([axis for axis in movement.axes if axis is not None])
     x = x[tuple([None if axis is None else slice(None) for axis in movement.axes])]
     chunks, room = list(x.chunks), parse_bytes(dask.config.get("array.chunk-size")) // whole.dtype.itemsize
     for place in reversed(range(x.ndim)):
         if movement.axes[place] is None:
             chunks[place] = _cut(movement.expanded[place], room // prod(map(max, chunks)))
-    return _reshaped(untyped.broadcast_to(x, movement.expanded, tuple(chunks)), whole.shape, meta_of(whole, [x]))
+    return reshaped(untyped.broadcast_to(x, movement.expanded, tuple(chunks)), whole.shape, meta_of(whole, [x]))
 
 
-def _reshaped(x: Lazy, shape: Sequence[int], meta: Any = None) -> Lazy:
+def reshaped(x: Lazy, shape: Sequence[int], meta: Any = None) -> Lazy:
     """Axes are only split, or only joined. No chunk grows, whereas Dask's own reshape may make one of the whole.
 
     With `meta`, each chunk is copied to a dense one of that type.

@@ -27,6 +27,7 @@ from lanewise.integrations.dask.blocks import (
     without_arrays,
     without_elements,
 )
+from lanewise.integrations.namespace import lanewise
 from lanewise.ops.formats import Format, Quantized
 from lanewise.problem import Problem
 from lanewise.problem.scaling import WHOLE
@@ -169,36 +170,31 @@ def _quantize(function: Any, whole: Any, x: Lazy) -> Any:
         q = function(without_elements(x), format)
         parts = [None if each is None else lazy(each, -1) for each in (_as_bytes(q.data), q.scales, q.tensor_scale)]
         return Quantized(parts[0], parts[1], format, parts[2])
-    amax = x.map_blocks(_amax, chunks=(1,) * x.ndim, meta=meta_of(np.empty((0,) * x.ndim, np.float32), [x])).max()
+    amax = _amax(x, dtype="f32")
+    scale = amax.map_blocks(OnDevice(_scale_of, function, format), meta=amax._meta)
+    if format.group != "tensor":
+        return _with_given_scale(function, whole, (x, format), {"tensor_scale": scale.reshape(())}, ())
     operands = [broadcast(x, x.shape), broadcast(amax, x.shape)]
     chunks = common_chunks(x.shape, operands, _spans([whole], x.shape))
-    tuples = each_chunk("quantize", OnDevice(_beside_amax, function, format), operands, chunks, amax._meta)
-    scale = amax.map_blocks(OnDevice(_scale_of, function, format), meta=amax._meta)
-    if format.group == "tensor":
-        data = part(tuples, 0, grouped(chunks, _data_groups(format, x.shape)), _data_meta(whole, x))
-        return Quantized(data, scale.reshape(whole.scales.shape), format)
-    (q,) = _taken_apart(tuples, [whole], chunks)
-    return Quantized(q.data, q.scales, format, scale)
+    groups = _data_groups(format, x.shape)
+    tuples = each_chunk("quantize", OnDevice(_beside_amax, format), operands, chunks, amax._meta)
+    data = part(tuples, 0, grouped(chunks, groups), _data_meta(whole, x))
+    return Quantized(data, scale.reshape(whole.scales.shape), format)
 
 
-def _amax(chunk: Any) -> Any:
-    magnitudes = np.abs(chunk.astype(np.float32))
-    return magnitudes.max(keepdims=True) if chunk.size else np.zeros_like(magnitudes, shape=(1,) * chunk.ndim)
+_amax = lanewise.fuse(lambda x: lanewise.math.max(abs(x * 1.0), None))
 
 
 def _scale_of(quantize: Any, format: Format, amax: Any) -> Any:
     q = quantize(amax.reshape(1), Format(format, axis=0))
-    return (q.scales if format.group == "tensor" else q.tensor_scale).reshape(())
+    return (q.scales if format.group == "tensor" else q.tensor_scale).reshape(amax.shape)
 
 
-def _beside_amax(quantize: Any, format: Format, chunk: Any, amax: Any) -> tuple[Any, Any]:
-    """With a few leading groups that hold the whole array's amax, a chunk gets that array's scale, under any rule."""
-    span = format._spans(chunk.shape)[0]
-    thickness = _PAIR if format.group == "tensor" else span
-    lead = np.broadcast_to(amax, (thickness, *chunk.shape[1:]))
-    q = quantize(np.concatenate([lead, chunk.astype(np.float32)]), format)
-    data = _as_bytes(q.data)
-    return data[thickness * len(data) // (thickness + len(chunk)) :], q.scales[1:] if span else q.scales
+def _beside_amax(format: Format, chunk: Any, amax: Any) -> tuple[Any]:
+    """With a few leading elements that hold the whole array's amax, a chunk gets that array's scale, under any rule."""
+    lead = np.broadcast_to(amax, (_PAIR, *chunk.shape[1:]))
+    data = _as_bytes(lanewise.quantize(lanewise.concat([lead, chunk], dtype="f32"), format).data)
+    return (data[_PAIR * len(data) // (_PAIR + len(chunk)) :],)
 
 
 def dequantize(function: Any, whole: Any, arguments: dict[str, Any]) -> Lazy:

@@ -63,7 +63,7 @@ def tangents_of(request: Request, arrays: Sequence[Any], tangents: Sequence[Any]
     pushed = _tangent.bind(
         *saved,
         *[tangents[slot] for slot in wanted],
-        pull=pull,
+        pull=_without_explicit_axes(pull, types),
         count=len(saved),
         types=tuple([jax.typeof(results[at]) for at in floats]),
     )
@@ -75,11 +75,21 @@ def _is_inexact(x: Any) -> bool:
 
 
 def _as_type(grad: Any, own: Any) -> Any:
-    if grad is None:
-        return ad.zeros_like_aval(own)
-    grad = varying(grad.astype(own.dtype), varying_axes(own))
-    is_alike = own.sharding.mesh.empty or jax.typeof(grad).sharding == own.sharding
-    return grad if is_alike or not own.sharding.mesh.explicit_axes else jax.sharding.reshard(grad, own.sharding)
+    return varying(jnp.zeros(own.shape, own.dtype) if grad is None else grad.astype(own.dtype), varying_axes(own))
+
+
+def _without_explicit_axes(pull: Pull, types: Sequence[Any]) -> Pull:
+    """The rules' slices and reshapes state no shardings, so XLA chooses those, and only the gradients' are fixed."""
+    mesh = next((own.sharding.mesh for own in types if own.sharding.mesh.explicit_axes), None)
+    if mesh is None:
+        return pull
+
+    def automatic(saved: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
+        shardings = [NamedSharding(mesh, own.sharding.spec) for own in types]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return list(jax.sharding.auto_axes(pull, axes=mesh.explicit_axes, out_sharding=shardings)(saved, grads))
+
+    return automatic
 
 
 def _of_put(problem: Problem, targets: Sequence[_Target]) -> Backward:
@@ -135,7 +145,7 @@ def _batched(operands: Sequence[Any], axes: Sequence[int | None], pull: Pull, co
     size, of_saved = like.shape[0], [axis if axis is None else 0 for axis in axes[:count]]
 
     def of_batch(own: Any) -> Any:
-        spec = PartitionSpec(like.sharding.spec[0], *own.sharding.spec)  # type: ignore[no-untyped-call]
+        spec = PartitionSpec(like.sharding.spec[0], *own.sharding.spec)
         mesh = own.sharding.mesh if like.sharding.mesh.empty else like.sharding.mesh
         return own.update(shape=(size, *own.shape), sharding=NamedSharding(mesh, spec))
 
@@ -155,8 +165,8 @@ def _batched(operands: Sequence[Any], axes: Sequence[int | None], pull: Pull, co
 
 _tangent = Primitive("lanewise_tangent")
 _tangent.multiple_results = True
-_tangent.def_impl(_push)  # type: ignore[no-untyped-call]
-_tangent.def_abstract_eval(lambda *operands, pull, count, types: types)  # type: ignore[no-untyped-call]
+_tangent.def_impl(_push)
+_tangent.def_abstract_eval(lambda *operands, pull, count, types: types)
 mlir.register_lowering(_tangent, mlir.lower_fun(_push, multiple_results=True))
 private.ask_for_devices(_tangent)
 ad.primitive_jvps[_tangent] = _jvp

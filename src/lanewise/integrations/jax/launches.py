@@ -24,7 +24,7 @@ class Launch:
     """A request for arrays of certain shapes on one platform. Its `shapes` are the results' and then the scratch's."""
 
     def __init__(self, request: Request, arrays: Sequence[Any], platform: str) -> None:
-        self._request, self._inputs = request, [jax.core.ShapedArray(x.shape, x.dtype) for x in arrays]  # type: ignore[no-untyped-call]
+        self._request, self._inputs = request, [jax.core.ShapedArray(x.shape, x.dtype) for x in arrays]
         self._place, self._bound_at = place_of(jax.local_devices(backend=platform)[0]), cache(self._bind)
         prepared, bound, _ = self._bound_at(self._place)
         self._results, self._has_work = result_shapes(prepared), bool(bound.schedule.launches)
@@ -37,7 +37,7 @@ class Launch:
     def trace(self, arrays: Sequence[Any], shared: SharedCallback | None = None) -> list[Any]:
         if not self._has_work:
             return [jnp.zeros(shape.shape, shape.dtype) for shape in self._results]
-        scratch = [jax.ShapeDtypeStruct((self._scratch_bytes,), np.uint8)] if self._scratch_bytes else []  # type: ignore[no-untyped-call]
+        scratch = [jax.ShapeDtypeStruct((self._scratch_bytes,), np.uint8)] if self._scratch_bytes else []
         callback = (shared or buffer_callback)(self._run, self._results + scratch)
         return list(callback(*arrays)[: len(self._results)])
 

@@ -110,7 +110,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[int | None], request: Request
     arrays = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
     batches = {at: x for at, (x, axis) in enumerate(zip(arrays, axes)) if axis is not None}
     count = next(iter(batches.values())).shape[0]
-    entries = [jax.core.ShapedArray(x.shape[at in batches :], x.dtype) for at, x in enumerate(arrays)]  # type: ignore[no-untyped-call]
+    entries = [jax.core.ShapedArray(x.shape[at in batches :], x.dtype) for at, x in enumerate(arrays)]
     entry, _ = request.prepared(entries)
     if isinstance(entry.problem.ordered, Marked):
         raise ArgumentError(DATA_DEPENDENT)
@@ -128,8 +128,8 @@ def _batched(arrays: Sequence[Any], axes: Sequence[int | None], request: Request
 
 _call = Primitive("lanewise")
 _call.multiple_results = True
-_call.def_impl(lambda *arrays, request: _compiled(request, arrays))  # type: ignore[no-untyped-call]
-_call.def_abstract_eval(_result_types)  # type: ignore[no-untyped-call]
+_call.def_impl(lambda *arrays, request: _compiled(request, arrays))
+_call.def_abstract_eval(_result_types)
 mlir.register_lowering(_call, _lower)
 private.ask_for_devices(_call)
 ad.primitive_jvps[_call] = _jvp

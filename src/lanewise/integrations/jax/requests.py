@@ -76,7 +76,7 @@ class _StagedLibrary(JaxLibrary):
         return None
 
     def allocator(self, place: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> Allocator:
-        return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)  # type: ignore[no-untyped-call]
+        return lambda like: (jax.ShapeDtypeStruct(shape, to_numpy(dtype)), None)
 
     def with_scratch(self, run: Runner, place: Any, size: int) -> Runner:
         return run  # XLA allocates it, as one more result

@@ -57,7 +57,7 @@ def _parts(mesh: Any, names: Sequence[Hashable]) -> int:
 
 
 def _sharding(mesh: Any, axes: Followed, cuts: Cuts) -> Any:
-    return NamedSharding(mesh, PartitionSpec(*[None if axis is None else cuts.get(axis) for axis in axes]))  # type: ignore[no-untyped-call]
+    return NamedSharding(mesh, PartitionSpec(*[None if axis is None else cuts.get(axis) for axis in axes]))
 
 
 def partitioned(request: Request, arrays: Sequence[Any], platform: str, shared: SharedCallback) -> Sequence[Any]:
@@ -69,7 +69,7 @@ def partitioned(request: Request, arrays: Sequence[Any], platform: str, shared: 
 
     def placed(mesh: Any, given: Sequence[Any]) -> tuple[Cuts, tuple[Any, ...]]:
         if mesh.empty:  # the devices have no names, so all get everything
-            whole = NamedSharding(jax.sharding.Mesh(jax.devices(platform)[:1], "all"), PartitionSpec())  # type: ignore[no-untyped-call]
+            whole = NamedSharding(jax.sharding.Mesh(jax.devices(platform)[:1], "all"), PartitionSpec())
             return {}, (whole,) * len(followed)
         cuts = _cuts(prepared, followed, [each.sharding for each in given], mesh)
         return cuts, tuple([_sharding(mesh, axes, cuts) for axes in followed])
@@ -86,8 +86,8 @@ def partitioned(request: Request, arrays: Sequence[Any], platform: str, shared: 
         return mesh, of_shards, shardings[count:], shardings[:count]
 
     # Only the shapes of this body matter, since the program is sure to be partitioned.
-    function = custom_partitioning(lambda *_: tuple([jnp.zeros(x.shape, x.dtype) for x in result_shapes(prepared)]))  # type: ignore[no-untyped-call]
-    function.def_partition(  # type: ignore[no-untyped-call]
+    function = custom_partitioning(lambda *_: tuple([jnp.zeros(x.shape, x.dtype) for x in result_shapes(prepared)]))
+    function.def_partition(
         partition,
         infer_sharding_from_operands=lambda mesh, inputs, results: placed(mesh, inputs)[1][count:],
         sharding_rule=_rule(followed, count),
@@ -152,13 +152,13 @@ class _InPasses:
     def _combined(self, partial: Partial, value: Any) -> Any:
         names = tuple([name for axis in partial.axes for name in self._cuts[axis]])
         if partial.operation == "sum":
-            return jax.lax.psum(value, names)  # type: ignore[no-untyped-call]
+            return jax.lax.psum(value, names)
         if partial.operation in ("max", "min"):
-            extreme = (jax.lax.pmax if partial.operation == "max" else jax.lax.pmin)(value, names)  # type: ignore[no-untyped-call]
+            extreme = (jax.lax.pmax if partial.operation == "max" else jax.lax.pmin)(value, names)
             if not partial.dtype.is_float:
                 return extreme
-            return jnp.where(jax.lax.pmax(value != value, names), jnp.nan, extreme)  # type: ignore[no-untyped-call]  # a collective may lose a NaN
+            return jnp.where(jax.lax.pmax(value != value, names), jnp.nan, extreme)  # a collective may lose a NaN
         others = jnp.arange(_parts(self._mesh, names), dtype="int32").reshape(-1, *[1] * value.ndim)
         own = jax.lax.axis_index(names)
         counts = others < own if partial.operation == "cumsum" else others > own
-        return jnp.where(counts, jax.lax.all_gather(value, names), 0).sum(0, value.dtype)  # type: ignore[no-untyped-call]
+        return jnp.where(counts, jax.lax.all_gather(value, names), 0).sum(0, value.dtype)

@@ -1,0 +1,109 @@
+"""Reductions, scans, positions and indexed reads across chunks, against NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import lanewise as lw
+
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+Callback = pytest.importorskip("dask.callbacks").Callback
+m, RNG = lw.math, np.random.default_rng(0)
+
+X = RNG.standard_normal((9, 14), np.float32)
+CHUNKS = ((4, 0, 1, 4), (5, 5, 4))
+
+
+def computed(array, most=X.size // 2):
+    """Each chunk has the shape and type that the array says, and no task gives an array of more than `most`."""
+
+    def check(key, result, *_):
+        assert all(np.size(each) <= most for each in (result if isinstance(result, tuple) else [result])), key
+
+    with Callback(posttask=check):
+        blocks = dask.compute(*array.to_delayed(optimize_graph=False).ravel(), scheduler="sync", optimize_graph=False)
+    for place, block in zip(np.ndindex(array.numblocks), blocks):
+        assert (block.shape, block.dtype) == (tuple(own[at] for own, at in zip(array.chunks, place)), array.dtype)
+    return array.compute(scheduler="sync")
+
+
+def assert_alike(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(computed(found), expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "argmax", "argmin"])
+def test_reductions_are_numpys(name):
+    holed, ties = np.where(X > 1.8, np.nan, X), (X * 2).astype(np.int64)
+    for x, axis, keepdims in (X, None, False), (holed, 0, True), (ties, 1, False):
+        found = getattr(lw, name)(da.from_array(x, CHUNKS), axis, keepdims=keepdims)
+        assert_alike(found, getattr(np, name)(x, axis, keepdims=keepdims))
+
+
+def test_partials_are_not_rounded_or_saturated():
+    x = np.float16([2048, 1, 1, 1, -2048, 1])
+    assert computed(lw.sum(da.from_array(x, 2))) == 4
+    assert computed(lw.sum(da.from_array(np.int8([100, 100, -100, -90]), 2), dtype="int8")) == 10
+    assert computed(lw.sum(da.from_array(np.int64([1 << 60, 1, 1]), 1))) == (1 << 60) + 2
+
+
+def test_arrays_with_no_axis_to_reduce():
+    assert_alike(lw.sum(da.zeros((0, 6), chunks=2), 0), np.zeros(6))
+    assert_alike(lw.sum(da.from_array(X, CHUNKS), ()), X)
+    assert_alike(lw.argmax(da.from_array(np.array(3.0))), np.array(0))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_sums_cross_chunks(axis):
+    for x in X, X > 0:
+        assert_alike(lw.cumsum(da.from_array(x, CHUNKS), axis), x.cumsum(axis))
+
+
+def test_statistics_in_a_formula_may_build_on_each_other():
+    @lw.fuse
+    def standardised(x, w):
+        centred = x - m.mean(x, 0)
+        return centred * m.rsqrt(m.mean(centred * centred, None)) * w, m.max(m.sum(x) * 2, 0), m.logsumexp(x, 0)
+
+    centred = X - X.mean(0)
+    expected = centred / centred.std() * X[0], X.sum(1).max()[None, None] * 2, np.log(np.exp(X).sum(0, keepdims=True))
+    for found, right in zip(standardised(da.from_array(X, CHUNKS), X[0]), expected, strict=True):
+        assert_alike(found, right)
+    assert_alike(lw.nn.softmax(da.from_array(X.ravel(), 50)), np.exp(X.ravel()) / np.exp(X).sum())
+
+
+def test_positions_are_those_of_the_whole_array():
+    numbered = lw.fuse(lambda x, seed: (100 * m.index(0) + m.index(1), m.uniform(seed)))
+    for seed in 7, np.arange(9)[:, None]:
+        positions, numbers = numbered(da.from_array(X, CHUNKS), seed)
+        assert_array_equal(computed(positions), np.arange(9)[:, None] * 100 + np.arange(14))
+        assert_array_equal(computed(numbers), numbered(X, seed)[1])
+    with pytest.raises(lw.ArgumentError, match=r"lw\.quantize on the result"):
+        lw.fuse(lambda x: x * m.uniform(1))(da.from_array(X, CHUNKS), quantize="fp8_row")
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize(("is_x_lazy", "are_indices_lazy"), [(True, False), (True, True), (False, True)])
+def test_take_reads_from_any_chunk(axis, is_x_lazy, are_indices_lazy):
+    indices = RNG.integers(-9, 9, (3, 4))
+    lazies = da.from_array(X, CHUNKS) if is_x_lazy else X, da.from_array(indices, 2) if are_indices_lazy else indices
+    found = lw.take(*lazies, axis)
+    assert_array_equal(computed(found, X.size // 2 if is_x_lazy else X.size), np.take(X, indices, axis))
+    masked = lw.take(*lazies, axis, masked=True, fill=5, dtype="f16").compute(scheduler="sync")
+    assert_array_equal(
+        masked, np.take(np.append(X, 5 + 0 * X, axis), indices % (2 * np.size(X, axis)), axis).astype("e")
+    )
+
+
+def test_take_computes_only_the_chunks_that_known_indices_name():
+    def chunk(block_id):
+        assert block_id != (1,)
+        return np.full(4, block_id[0])
+
+    x = da.map_blocks(chunk, chunks=((4, 4, 4),), meta=np.empty(0, int))
+    assert computed(lw.take(x, [-1, 0, 9])).tolist() == [2, 0, 2]
+    assert computed(lw.take(x, 8)) == 2
+    assert computed(lw.binary("add", lw.at(x, [11, 1]), 1)).tolist() == [3, 1]
+    with pytest.raises(lw.IndexRangeError):
+        computed(lw.take(x, [12]))
