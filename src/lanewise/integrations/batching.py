@@ -127,7 +127,7 @@ class _Batch:
         looked_up = self._look_up(len(problem.shape))
         self._align([slot for slot in range(len(arguments)) if slot not in looked_up])
         shaping = [at for at, argument in enumerate(arguments) if re.split(r"\W", argument.name)[0] in _SHAPING]
-        if shaping and not looked_up and not any(self._are_batched[slot] for slot in shaping):
+        if shaping and not any(self._are_batched[slot] or slot in looked_up for slot in shaping):
             x = self._arrays[shaping[0]]
             self._arrays[shaping[0]] = self._xp.broadcast(x, (self._count, *(x.shape[1:] or [1] * len(problem.shape))))
         if "keepdims" in options:

@@ -1,5 +1,7 @@
 """grad, jvp and vmap of each kind of operation, against jax.numpy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import support.libraries  # noqa: F401  # sets how JAX takes a GPU's memory
@@ -9,6 +11,8 @@ import lanewise as lw
 
 jax = pytest.importorskip("jax")
 jnp, m = jax.numpy, lw.math
+
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # halves the time of these tests
 
 RNG = np.random.default_rng(0)
 INDICES, LABELS = np.array([[3, 0], [-1, 3]], "i4"), np.array([1, -100, 7, 0], "i4")
@@ -59,6 +63,10 @@ CASES = {
     ),
     "stack": (lambda x, w: lw.stack([x[0], w], 1), lambda x, w: jnp.stack([x[0], w], 1)),
     "split": (lambda x, w: lw.split(x, [3, 5], 1)[1], lambda x, w: x[:, 3:]),
+    "at in a post-op": (
+        lambda x, w: lw.eltwise("exp", x[:2], post=[lw.post.binary("mul", lw.at(w, ALONG[:2, :1]))]),
+        lambda x, w: jnp.exp(x[:2]) * w[ALONG[:2, :1]],
+    ),
     "take": (lambda x, w: lw.take(x, INDICES, 1), lambda x, w: x[:, INDICES]),
     "take_along_axis": (lambda x, w: lw.take_along_axis(x, ALONG), lambda x, w: jnp.take_along_axis(x, ALONG, 1)),
     "put": (lambda x, w: lw.put(x, INDICES, w, reduce="sum"), lambda x, w: x.at[INDICES].add(w)),
@@ -118,7 +126,7 @@ def test_grad_jvp_and_vmap_are_jax_numpys(ours, theirs):
         tangents = jax.jvp(function, (x, w), (xs[0], ws[:, 0]))
         return gradient(x, w), tangents, jax.vmap(function, (None, 1))(x, ws), jax.vmap(gradient, (0, None))(xs, w)
 
-    compiled = jax.jit(transformed, static_argnums=0)
+    compiled = jit(transformed, static_argnums=0)
     assert_alike(compiled(ours, x, w, xs, ws), compiled(theirs, x, w, xs, ws))
     batched = jax.jit(jax.vmap(ours, (0, 1))).lower(xs, ws).as_text()
     assert "stablehlo.while" not in batched and batched.count("@xla_buffer_python") == calls(ours, x, w)
@@ -135,7 +143,7 @@ def test_transforms_compose_eagerly(name):
         of_tangent = jax.grad(lambda x: jax.jvp(loss, (x, w), (xs[0], w))[1])
         return jax.hessian(loss)(x, w), of_batch(w), of_tangent(x), jax.jacfwd(function)(x, w)
 
-    assert_alike(transformed(CASES[name][0]), jax.jit(lambda: transformed(CASES[name][1]))())
+    assert_alike(transformed(CASES[name][0]), jit(lambda: transformed(CASES[name][1]))())
 
 
 @pytest.mark.slow
@@ -154,7 +162,7 @@ def test_each_entry_has_its_own_indices(axes, axis):
 
     def transformed(function):
         both = jax.vmap(lambda *args: (function(*args), jax.grad(loss_of(function))(*args)), axes)
-        return jax.jit(both)(x, indices)
+        return jit(both)(x, indices)
 
     assert_alike(transformed(ours), transformed(theirs))
     assert "stablehlo.while" not in jax.jit(jax.vmap(jax.grad(loss_of(ours)), axes)).lower(x, indices).as_text()

@@ -43,8 +43,10 @@ def within_shard() -> Iterator[None]:
 
 def check_positions(problem: Problem, arrays: Sequence[Any]) -> None:
     """Nothing tells where a shard lies in the whole array. An axis that the call reduces or scans is taken as whole."""
+    if problem.formula.is_elementwise:
+        return
     formula, mesh = problem.formula, jax.sharding.get_abstract_mesh()
-    if formula.is_elementwise or _is_ours.get() or not (names := [n for n in mesh.manual_axes if mesh.shape[n] > 1]):
+    if _is_ours.get() or not (names := [name for name in mesh.manual_axes if mesh.shape[name] > 1]):
         return
     types = list(map(jax.typeof, arrays))
     is_tracked = bool(varying_axes(jax.typeof(jax.lax.axis_index(names[0]))))  # not with check_vma=False
