@@ -278,7 +278,9 @@ def masked_select(x, mask):
 
 
 def unique(x, sorted=True, return_inverse=False, return_counts=False, dim=None):
-    return lw.unique(x, return_inverse=return_inverse, return_counts=return_counts) if dim is None else NotImplemented
+    if dim is not None or not sorted:
+        return NotImplemented
+    return lw.unique(x, return_inverse=return_inverse, return_counts=return_counts)
 
 
 def in_math(names, *differences, prefix=""):

@@ -20,6 +20,12 @@ CAPTURED = {
     "segments": lambda x, offsets: (lw.sort(x, offsets=offsets), lw.argsort(x, offsets=offsets)),
     "top-k of short rows": lambda x, offsets: lw.topk(x.view(501, 128), 8, lengths=offsets[1:] % 129),
     "top-k of a long row": lambda x, offsets: lw.topk(x, 50),
+    "quantiles": lambda x, offsets: (lw.median(x.view(501, 128), 1), lw.quantile(x, [0.1, 0.5])),
+    "searches": lambda x, offsets: (
+        lw.searchsorted(offsets, x),
+        lw.searchsorted(lw.sort(x), 5),
+        lw.lexsort((x, x % 3)),
+    ),
     "groups": lambda x, offsets: lw.sort_and_group(x, shift=26, num_groups=32),
 }
 

@@ -31,9 +31,10 @@ from lanewise.kernels.sort.gpu.block.selection import bit_planes
 from lanewise.kernels.sort.gpu.block.shapes import LIGHT_REGISTERS
 from lanewise.kernels.sort.keys import last_bits, word_for
 
-# On an H100, the medians of 16384 rows of 2048 f32 take 71 us, of which reading is 47; 81 in blocks of 256 threads
-# that test after every step. Sorting them takes 150.
-BLOCK_THREADS = 128
+# On an H100, the medians of 16384 rows of 2048 f32 take 68 us, of which reading is 47; 70 in blocks of 128 threads.
+# Sorting them takes 150.
+BLOCK_THREADS = 64
+ACROSS_THREADS = 128  # where rows lie side by side, so that a block's rows fill a sector
 MOST_THREADS = 256
 KEY_REGISTERS = 64  # a thread. The planes take as many again
 HEIGHT_STEP = 8
@@ -56,7 +57,8 @@ def launch_held_rows(problem: RowQuantiles, traits: Traits) -> Launch:
     width = min(VECTOR_BYTES // keys.dtype.bytes, HEIGHT_STEP)
     is_aligned = keys.step == 1 and length % width == 0 and keys.row_alignment >= width * keys.dtype.bytes
     # A row of several warps has its barriers to itself, and so can stop early.
-    threads = row_threads if row_threads > traits.warp_size else min(BLOCK_THREADS, traits.block_threads)
+    shared = min(BLOCK_THREADS if keys.step == 1 else ACROSS_THREADS, traits.block_threads)
+    threads = row_threads if row_threads > traits.warp_size else shared
     reader = RowReader.of(rows)
     spec = HeldRows(estimator, height, row_threads, threads, width if is_aligned else 1, keys.step == 1, reader)
     detail = f"a selection in registers, each row in {row_threads} threads of {height} keys"
