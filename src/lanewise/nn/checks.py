@@ -30,7 +30,8 @@ def check_count(value: Any, name: str, most: int) -> None:
     if type(value) is not int and not isinstance(value, np.integer):
         raise lw.ArrayError(f"{name} must be an integer, not {type(value).__name__}")
     if not 1 <= int(value) <= most:
-        raise lw.ArgumentError(f"{name} is {value}, but must be from 1 to {most}")
+        error = lw.LimitError if value > most else lw.ArgumentError
+        raise error(f"{name} is {value}, but must be from 1 to {most}")
 
 
 def check_floats(array: Any, name: str) -> None:
