@@ -109,6 +109,9 @@ class Sizes:
     def dtype(self, listed: str, others: Sequence[str] = ("uint8", "float16", "float32")) -> str:
         return listed if self.is_listed else self._random.choice([listed, *others])
 
+    def float_type(self) -> str:
+        return self.dtype("bfloat16", ("float16", "float32"))
+
 
 class Workload(NamedTuple):
     id: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lanewise import ir
 from lanewise.blocks.collectives import SUM, Operator
@@ -42,6 +42,13 @@ class Accumulator:
             return self._total.get()
         total, lost = self._total.get(), self._lost.get()
         return ir.select(abs(lost) < math.inf, total + lost, total)
+
+
+def folded(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+    """The total of a vector's elements, whose number is a power of two. Each step combines its two halves."""
+    while vector.width > 1:
+        vector = combine(vector[: vector.width // 2], vector[vector.width // 2 :])
+    return vector
 
 
 def pairwise_total(operator: Operator, values: Sequence[Value]) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -105,6 +106,12 @@ class Formula:
         """The results as part of a new trace."""
         values = self.replay(arguments)
         return tuple(values[result] for result in self.results)
+
+
+@lru_cache(maxsize=256)
+def repeated(formula: Formula, count: int) -> Formula:
+    """The formula that gives these results so many times over."""
+    return Formula(formula.steps, formula.results * count, formula.argument_count, True)
 
 
 def _refuse(what: str) -> NoReturn:

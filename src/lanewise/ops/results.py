@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +12,7 @@ from lanewise.core.dtypes import DType
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
 from lanewise.core.layout import Layout
 from lanewise.core.view import View
-from lanewise.formula.tracing import Formula
+from lanewise.formula.tracing import Formula, repeated
 from lanewise.ops.formats import Format
 from lanewise.ops.job import Job, Operand, array_or_number, named_outs
 from lanewise.ops.quantized import quantised_store
@@ -61,7 +60,7 @@ def finish(
         return Problem(shape, formula, tuple(inputs), (Store(view, defaults[0]),), job.typing, saturate)
 
     if isinstance(formats, tuple) and not formula.returns_tuple:
-        formula, defaults = _copies(formula, len(formats)), [*defaults] * len(formats)
+        formula, defaults = repeated(formula, len(formats)), [*defaults] * len(formats)
         reduced = [*reduced] * len(formats)
     count = len(formula.results)
     if formats is not None and not views:
@@ -125,11 +124,6 @@ def _given_scale(operand: Operand, formats: Formats) -> Term:
     if isinstance(scale, View) and not scale.dtype.is_float:
         raise DTypeError(f"tensor_scale must be a float, not {scale.dtype}")
     return scale
-
-
-@lru_cache(maxsize=256)
-def _copies(formula: Formula, count: int) -> Formula:
-    return Formula(formula.steps, formula.results * count, formula.argument_count, True)
 
 
 def _for_each(option: object, count: int, name: str) -> tuple[object, ...]:

@@ -135,10 +135,6 @@ def weighted_rows(peer: Peer, rows: Any, places: Any, weights: Any, dtype: str) 
     return peer.cast((rows[places] * weights).sum(1)[:, None], dtype)
 
 
-def _float(n: Sizes) -> str:
-    return n.dtype("bfloat16", ("float16", "float32"))
-
-
 def _gathering(rows: int, columns: int) -> Callable[[Sizes], Case]:
     return lambda n: gather((n.batch(rows), n(columns)), 0, n.dtype("bfloat16"))
 
@@ -146,7 +142,7 @@ def _gathering(rows: int, columns: int) -> Callable[[Sizes], Case]:
 def _quantising_gather(n: Sizes) -> Case:
     rows = n.batch(65536)
     return Case(
-        [Input((rows, n(7168)), _float(n)), distinct_indices((rows,), rows)],
+        [Input((rows, n(7168)), n.float_type()), distinct_indices((rows,), rows)],
         lambda x, indices: Call(lw.take, x, indices, quantize="fp8_1x128"),
         lambda peer, x, indices: to_fp8_groups(peer, _take(peer, x, indices)),
         PEERS,
@@ -156,7 +152,7 @@ def _quantising_gather(n: Sizes) -> Case:
 
 def _append(n: Sizes) -> Case:
     """The peers have a cache of their own."""
-    tokens, head, dtype = n.batch(32768), (n(8), n(128)), _float(n)
+    tokens, head, dtype = n.batch(32768), (n(8), n(128)), n.float_type()
     cache = Input((6 * tokens, *head), FP8, torch.zeros_like)
 
     def append(peer: Peer, key: Any, slots: Any, _: Any, cache: Any) -> Any:
@@ -180,7 +176,7 @@ def _weighted_sum(rows: Any, weights: Any) -> Any:
 
 
 def _unpermute(n: Sizes) -> Case:
-    tokens, k, dtype = n.batch(8192), n(8), _float(n)
+    tokens, k, dtype = n.batch(8192), n(8), n.float_type()
     return Case(
         [Input((tokens * k, n(7168)), dtype), distinct_indices((tokens, k), tokens * k), Input((tokens, k, 1))],
         lambda rows, places, weights: Call(_weighted_sum, rows=lw.at(rows, places), weights=weights, dtype=dtype),
@@ -197,7 +193,7 @@ def _rotate(first: Any, second: Any, cos: Any, sin: Any) -> Any:
 
 def _rope(is_interleaved: bool, n: Sizes) -> Case:
     """The least traffic leaves out the table, of which a thirty-second as much is read."""
-    shape, dtype = (n.batch(16384), n(32), n(128, multiple=2)), _float(n)
+    shape, dtype = (n.batch(16384), n(32), n(128, multiple=2)), n.float_type()
     half, x = shape[-1] // 2, Input(shape, dtype)
     pair = (slice(0, None, 2), slice(1, None, 2)) if is_interleaved else (slice(half), slice(half, None))
 
@@ -223,7 +219,7 @@ def _rope(is_interleaved: bool, n: Sizes) -> Case:
 
 
 def _embedding_gradient(skew: float, n: Sizes) -> Case:
-    return scatter_sum(n.batch(16384), (n.batch(128256), n(4096)), _float(n), skew)
+    return scatter_sum(n.batch(16384), (n.batch(128256), n(4096)), n.float_type(), skew)
 
 
 _AHEAD = Target(faster=1)

@@ -127,7 +127,7 @@ class Quantizing(NamedTuple):
 def _case(kind: Quantizing, listed_rows: int, n: Sizes) -> Case:
     down, across = (max(format._spans((1, 1))[axis] for format in kind.formats) or 1 for axis in (0, 1))
     rows, columns = n(listed_rows, down), n(7168, across)
-    return quantization(kind, rows, columns, n.dtype("bfloat16", ("float16", "float32")), in_graph=listed_rows < 1024)
+    return quantization(kind, rows, columns, n.float_type(), in_graph=listed_rows < 1024)
 
 
 def quantization(kind: Quantizing, rows: int, columns: int, dtype: str, *, in_graph: bool) -> Case:

@@ -112,16 +112,12 @@ def _is_dropped_as_drawn(result: Any, _: Any, x: Any) -> bool:
     return _is_near(result, scaled * (result != 0), 1e-6) and _is_near(result[sample], scaled[sample] * is_kept, 1e-6)
 
 
-def _float(n: Sizes) -> str:
-    return n.dtype("bfloat16", ("float16", "float32"))
-
-
 def _sizes(n: Sizes, listed: Shape) -> Shape:
     return n.batch(listed[0]), *map(n, listed[1:])
 
 
 def _reducing(name: str, listed: Shape, *axes: int) -> Callable[[Sizes], Case]:
-    return lambda n: reduction(name, _sizes(n, listed), axes, _float(n))
+    return lambda n: reduction(name, _sizes(n, listed), axes, n.float_type())
 
 
 def _scanning(listed: Shape, axis: int) -> Callable[[Sizes], Case]:
@@ -130,7 +126,7 @@ def _scanning(listed: Shape, axis: int) -> Callable[[Sizes], Case]:
 
 def _dropping(n: Sizes) -> Case:
     return Case(
-        [Input(_sizes(n, (16384, 8192)), _float(n))],
+        [Input(_sizes(n, (16384, 8192)), n.float_type())],
         lambda x: Call(_dropout, x, _SEED, _DROPPED),
         lambda peer, x: peer.dropout(x, _DROPPED),
         _PEERS,
@@ -141,7 +137,7 @@ def _dropping(n: Sizes) -> Case:
 
 def _softmax_rows(id: str, rows: int, length: int, must: float, goal: float) -> list[Workload]:
     def build(n: Sizes) -> Case:
-        return softmax(_sizes(n, (rows, length)), _float(n))
+        return softmax(_sizes(n, (rows, length)), n.float_type())
 
     return with_cpu_twin(id, f"softmax, rows of {length}", build, must, goal)
 

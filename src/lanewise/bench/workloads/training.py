@@ -40,15 +40,11 @@ def _bias_and_gelu(x: Any, bias: Any) -> Any:
     return lw.math.gelu(x + bias)
 
 
-def _float(n: Sizes) -> str:
-    return n.dtype("bfloat16", ("float16", "float32"))
-
-
 def _layer(vectors: int, ours: Function, torchs: Function, ligers: Function | None = None) -> Callable[[Sizes], Case]:
     """Of rows, and so many parameters with an element for each column."""
 
     def build(n: Sizes) -> Case:
-        x = Input((n.batch(16384), n(4096)), _float(n))
+        x = Input((n.batch(16384), n(4096)), n.float_type())
         return forward_and_backward([x, *[Input(x.shape[1:], x.dtype)] * vectors], x, ours, torchs, 5, ligers)
 
     return build
@@ -75,7 +71,7 @@ def _layer_norms(ours: Function) -> Callable[[Sizes], Case]:
 def _cross_entropy(n: Sizes) -> Case:
     rows, classes = n.batch(4096), n(128256)
     return forward_and_backward(
-        [Input((rows, classes), _float(n)), Input((rows,), "int64", lambda empty: empty.random_(0, classes))],
+        [Input((rows, classes), n.float_type()), Input((rows,), "int64", lambda empty: empty.random_(0, classes))],
         None,
         lw.nn.cross_entropy,
         lambda logits, target: _functional().cross_entropy(logits.float(), target),

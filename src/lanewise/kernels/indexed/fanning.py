@@ -6,11 +6,11 @@ shape (T, 1, D) with k results, whose indices are the columns of the places.
 
 from __future__ import annotations
 
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 
 from lanewise.core.view import View
-from lanewise.formula.tracing import Formula
+from lanewise.formula.tracing import repeated
 from lanewise.problem import Problem, QuantisedStore
 from lanewise.problem.maps import stores_of, terms_of, with_views
 
@@ -33,7 +33,7 @@ def fanned_out(problem: Problem) -> Problem:
     outputs = [output for part in parts for output in with_views(problem, written=part).outputs]
     shape = (*problem.shape[:axis], 1, *problem.shape[axis + 1 :])
     once = with_views(problem, read=parts[0])
-    return once._replace(shape=shape, formula=_repeated(problem.formula, count), outputs=tuple(outputs))
+    return once._replace(shape=shape, formula=repeated(problem.formula, count), outputs=tuple(outputs))
 
 
 def _written(problem: Problem) -> list[View]:
@@ -52,8 +52,3 @@ def _has_same_values(problem: Problem, axis: int) -> bool:
     spans = [store.spans[axis] for store in stores_of(problem) if isinstance(store, QuantisedStore)]
     is_used = axis - len(problem.shape) in problem.axes_of_steps or problem.has_reduced_results
     return not is_used and set(spans) <= {1} and all(_is_repeated(view, axis) for view in terms_of(problem)[0])
-
-
-@lru_cache(maxsize=256)
-def _repeated(formula: Formula, count: int) -> Formula:
-    return Formula(formula.steps, formula.results * count, formula.argument_count, True)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import reduce
 
 from lanewise import ir
-from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, Operator, block_reduce
+from lanewise.blocks.accumulation import folded
+from lanewise.blocks.collectives import MAXIMUM, MINIMUM, SUM, block_reduce
 from lanewise.blocks.control import Variables
 from lanewise.blocks.rows import Arguments, RowReader, Rows, open_row
 from lanewise.core.dtypes import POINTER, U32, U64, DType
@@ -77,7 +78,7 @@ class Look:
                 pairs = zip(keys.elements()[: DEPTH // 2], keys.elements()[DEPTH // 2 :]) if threads > 1 else ()
                 repeats = reduce(SUM.combine, [2 * a.equal(b).to(word) for a, b in pairs], repeats)
                 least, greatest = (
-                    operator.combine(so_far, _folded(keys, operator))
+                    operator.combine(so_far, folded(operator.combine, keys))
                     for so_far, operator in ((least, MINIMUM), (greatest, MAXIMUM))
                 )
                 found.set([least, greatest, repeats])
@@ -90,12 +91,6 @@ class Look:
                 note(row.load(position))
             _store("partials", ir.block_index(), found.get())
         return builder.finish()
-
-
-def _folded(vector: Value, operator: Operator) -> Value:
-    while vector.width > 1:
-        vector = operator.combine(vector[: vector.width // 2], vector[vector.width // 2 :])
-    return vector
 
 
 @dataclass(frozen=True)

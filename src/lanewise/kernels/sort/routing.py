@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from math import inf
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.collectives import MAXIMUM, SUM, Operator, synchronise, warp_reduce
 from lanewise.core.dtypes import F32, POINTER, S64, U32, U64, DType
 from lanewise.core.integers import ceil_divide, ceil_power_of_two, floor_power_of_two, round_up
@@ -157,7 +158,7 @@ class _Token:
         def total(operator: Operator, term: Callable[[Value], Value]) -> Value:
             own = ir.Variable(ir.constant(operator.identity(F32), F32))
             with each() as logits:
-                own.set(operator.combine(own.get(), _folded(term(logits), operator.combine)))
+                own.set(operator.combine(own.get(), folded(operator.combine, term(logits))))
             return warp_reduce(own.get(), operator, self._spec.lanes)
 
         top = total(MAXIMUM, self._level)
@@ -216,18 +217,12 @@ class _Token:
                     best.set(ir.maximum(keys, best.get()))
             experts = starts.get() + ir.vector(range(self._width), U32)
             ranked = best.get().to(U64) << 32 | (~experts).to(U64)  # so that the lower index wins a tie
-            expert = ~warp_reduce(_folded(ranked, ir.maximum), MAXIMUM, self._spec.lanes).to(U32)
+            expert = ~warp_reduce(folded(ir.maximum, ranked), MAXIMUM, self._spec.lanes).to(U32)
             # The lane that reads this key clears it, so no other need wait.
             is_own = (expert // self._width % self._spec.lanes).equal(self._lane)
             ir.store(self._keys, expert, ir.constant(0, U32), mask=is_own)
             ir.store(self._list, place, expert, mask=is_own)
         synchronise(self._spec.lanes)
-
-
-def _folded(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while vector.width > 1:
-        vector = combine(vector[: vector.width // 2], vector[vector.width // 2 :])
-    return vector
 
 
 def _key(value: Value) -> Value:

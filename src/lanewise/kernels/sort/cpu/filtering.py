@@ -7,11 +7,12 @@ pass is passed by the k best of the row, and by few others unless the row was ma
 from __future__ import annotations
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.rows import Arguments
 from lanewise.core.dtypes import S64, SIGNED, U32, DType
 from lanewise.core.traits import CPU_LINE_BYTES
 from lanewise.ir import Value
-from lanewise.kernels.sort.cpu.loops import folded, number, sweep
+from lanewise.kernels.sort.cpu.loops import number, sweep
 from lanewise.kernels.sort.cpu.operands import RowOperands
 from lanewise.kernels.sort.cpu.partition import MOST_LANES, permutations
 from lanewise.kernels.sort.cpu.words import Buffer

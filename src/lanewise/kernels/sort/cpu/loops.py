@@ -49,9 +49,3 @@ def holds_throughout(count: Value, width: int, holds: Callable[[Value, int], Val
             result.set(ir.mask_bits(~holds(ir.minimum(position, count - step), step)).equal(0))
             ir.leave_if(~result.get())
     return result.get()
-
-
-def folded(combine: Callable[[Value, Value], Value], vector: Value) -> Value:
-    while vector.width > 1:
-        vector = combine(vector[: vector.width // 2], vector[vector.width // 2 :])
-    return vector

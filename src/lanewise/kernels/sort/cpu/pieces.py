@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.rows import Row
 from lanewise.core.dtypes import BOOL, S32, S64, U64
 from lanewise.ir import Value
-from lanewise.kernels.sort.cpu.loops import folded, holds_throughout, number, sweep
+from lanewise.kernels.sort.cpu.loops import holds_throughout, number, sweep
 from lanewise.kernels.sort.cpu.slab import Slab, transpose
 from lanewise.kernels.sort.cpu.words import Buffer, Words
 from lanewise.kernels.sort.keys import Key, choose

@@ -14,13 +14,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.rows import CPU_READER, Arguments, Row, RowArray, open_row, valid_length
 from lanewise.core.dtypes import S64, DType
 from lanewise.core.integers import ceil_divide
 from lanewise.core.traits import CPU_LINE_BYTES, Traits
 from lanewise.ir import Launch, Value
 from lanewise.kernels.sort.cpu.lookahead import prefetch_bytes
-from lanewise.kernels.sort.cpu.loops import folded, number, visit_once
+from lanewise.kernels.sort.cpu.loops import number, visit_once
 from lanewise.kernels.sort.cpu.operands import RowOperands, my_share, shared_out
 from lanewise.kernels.sort.cpu.partition import append_chosen
 from lanewise.kernels.sort.cpu.words import Buffer

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from math import inf
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.collectives import MAXIMUM, SUM, block_reduce, block_scan, synchronise
 from lanewise.blocks.control import Variables, each_bit
 from lanewise.blocks.rows import open_row
@@ -29,7 +30,7 @@ from lanewise.ir.maths.arithmetic import quotient
 from lanewise.ir.maths.logarithm import log1p
 from lanewise.ir.philox import WORDS, random_word
 from lanewise.kernels.sort.sampling.cutoffs import Contenders, CutoffFinder
-from lanewise.kernels.sort.sampling.logits import CELL, CELL_MULTIPLE, Cutoff, Inputs, Logits, Tokens, fold, neighbours
+from lanewise.kernels.sort.sampling.logits import CELL, CELL_MULTIPLE, Cutoff, Inputs, Logits, Tokens, neighbours
 
 SPARE_CELLS = 4  # top-k may list one part in so many more cells than it needs, which spares digits of its selection
 _MAXIMA_DEPTH = 4  # loads in flight a thread, when it first reads them
@@ -71,7 +72,7 @@ class _Row:
         with ir.count(ir.thread_index() * self.width, logits.cells, stride * _MAXIMA_DEPTH) as first:
             starts = [first + turn * stride for turn in range(_MAXIMA_DEPTH)]
             loaded = [self._load(self.maxima, ir.select(at < logits.cells, at, first), self.register) for at in starts]
-            own.set(ir.maximum(own.get(), fold(ir.join(loaded), MAXIMUM)))
+            own.set(ir.maximum(own.get(), folded(MAXIMUM.combine, ir.join(loaded))))
         extremes = block_reduce(ir.join([own.get(), -own.get()]), MAXIMUM, self.threads)
         self.best, self._floor = extremes[0], -extremes[1]  # every thread has a cell that reaches the floor
 
@@ -125,7 +126,7 @@ class _Row:
             masses = self._load(summaries, first, F32) * scales
             ir.store(self.cells, first, neighbours(first, self.width), alignment=VECTOR_BYTES)
             ir.store(self.masses, first, masses, alignment=VECTOR_BYTES)
-            total.set(total.get() + fold(masses, SUM).to(self.sum_type))
+            total.set(total.get() + folded(SUM.combine, masses).to(self.sum_type))
         return block_reduce(total.get(), SUM, self.threads)
 
     def _list(self, cutoff: Cutoff) -> None:
@@ -151,7 +152,7 @@ class _Row:
         for slot, exists, values, positions in self._listed_tokens(self.spec.depth):
             weights = ir.select(cutoff.keeps(values, positions), logits.weights(values, self.best), 0.0)
             ir.store(self.masses, slot, logits.over_cell(weights, SUM), mask=exists & logits.is_first_lane())
-            total.set(total.get() + fold(weights, SUM).to(self.sum_type))
+            total.set(total.get() + folded(SUM.combine, weights).to(self.sum_type))
         return block_reduce(total.get(), SUM, self.threads)
 
     def _draw_cell(self, stream: Value) -> Value:
@@ -182,7 +183,7 @@ class _Row:
         uniform = (random_word(self.logits.seed, runners, stream).to(F32) + 0.5) * (2.0**-32 - 2.0**-56)
         speeds = quotient(weights, -log1p(-uniform))
         entries = speeds.bits_as(U32).to(U64) << 32 | (~runners).to(U64)
-        return fold(ir.select(weights > 0.0, entries, 0), MAXIMUM)
+        return folded(MAXIMUM.combine, ir.select(weights > 0.0, entries, 0))
 
     def _winner(self, leader: Value) -> Value:
         return ~block_reduce(leader, MAXIMUM, self.threads).to(U32)

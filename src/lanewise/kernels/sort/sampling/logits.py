@@ -12,6 +12,7 @@ from math import inf
 from typing import NamedTuple
 
 from lanewise import ir
+from lanewise.blocks.accumulation import folded
 from lanewise.blocks.collectives import Operator, warp_reduce
 from lanewise.blocks.rows import open_row
 from lanewise.blocks.vectors import load_misaligned, load_row_end
@@ -63,13 +64,6 @@ class Tokens(NamedTuple):
     positions: Value
 
 
-def fold(vector: Value, operator: Operator) -> Value:
-    """The total of a vector whose width is a power of two."""
-    while vector.width > 1:
-        vector = operator.combine(vector[: vector.width // 2], vector[vector.width // 2 :])
-    return vector
-
-
 def without_nan(values: Value) -> Value:
     return ir.select(values > -inf, values, -inf)
 
@@ -112,7 +106,7 @@ class Logits:
 
     def over_cell(self, values: Value, operator: Operator) -> Value:
         """The total of a cell, in all its lanes."""
-        return warp_reduce(fold(values, operator), operator, self.lanes)
+        return warp_reduce(folded(operator.combine, values), operator, self.lanes)
 
     def is_first_lane(self) -> Value:
         return (ir.thread_index() % self.lanes).equal(0)
