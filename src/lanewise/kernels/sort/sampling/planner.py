@@ -19,8 +19,8 @@ from lanewise.kernels.sort.sampling.logits import CELL, CELL_MULTIPLE, OPTIONS, 
 from lanewise.kernels.sort.sampling.summary import Summarise
 from lanewise.problem import Problem, Sampled, Scalar
 
-# Times are an H200's, for rows of 151936 f32. Top-k and top-p of 64 rows take 17.6 us with these, 18.3 with twice the
-# depth and 23 with half.
+# Times are an H200's, for rows of 151936 f32. Top-k and top-p of 64 rows take 17.6 us with these, and 18.3 with twice
+# the depth and cells.
 SUMMARY_THREADS, SUMMARY_DEPTH, SUMMARY_CELLS = 128, 2, 64
 # Top-p of 64 rows takes 38 us with 512 threads and 47 with 256, though with top-k the fewer are 1 us faster.
 MANY_THREADS, DRAW_DEPTH = 512, 2
