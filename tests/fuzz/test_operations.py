@@ -33,6 +33,8 @@ def most_elements(device, seed):
 def test_random_calls_equal_numpys(operation, device, fuzzing, monkeypatch):
     if device == "opencl" and operation in indexing.SLOW_TO_COMPILE and not fuzzing.seconds:
         pytest.skip("one call takes OpenCL's compiler many seconds; `make fuzz` has it")
+    if operation is sorts.sample and device == "opencl" and not fuzzing.seconds:
+        pytest.skip("its kernels take Intel's compiler up to 17 s; tests/nn/test_sampling.py runs them")
     if fuzzing.seconds:  # with full caches, an hour on Intel's OpenCL runtime takes over 12 GB a process
         monkeypatch.setattr("lanewise.targets.cache.MEMORY_KERNELS", 128)
         monkeypatch.setattr("lanewise.runtime.call.MAX_CACHED_ARRAYS", 256)

@@ -12,7 +12,7 @@ import lanewise as lw
 
 NAMES = "temperature", "top_k", "top_p", "min_p"
 RULES = [(1, 0, 1, 0), (0.7, 12, 1, 0), (1.5, 0, 0.6, 0), (1, 0, 1, 0.125), (2, 40, 0.83, 0.3)]
-# Intel's OpenCL compiler takes 7 s over each kernel.
+# Intel's OpenCL compiler takes 7 s over each kernel, so only tests that share the first one are quick there.
 OPENCL, CUDA = pytest.param("opencl", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", "interpreter", OPENCL, CUDA], indirect=True)
 X, SEEDS = np.zeros((3, 5), np.float32), np.arange(3)
@@ -33,7 +33,7 @@ def draws(row, count, rule):
     return lw.nn.sample(np.broadcast_to(row, (count, len(row))), seeds, **by_row([rule] * count))
 
 
-@pytest.mark.parametrize("device", ["cpu", OPENCL, CUDA], indirect=True)
+@pytest.mark.parametrize("device", ["cpu", "opencl", CUDA], indirect=True)
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_draws_follow_the_exact_distribution(device, rule):
     row, count = np.round(normal(100) * 2) / 2, 3000 if device == "opencl" else 40000
@@ -66,7 +66,6 @@ def test_logits_of_each_type_are_ordered_exactly(device, dtype):
     assert lw.nn.sample(logits, seeds, **options).tolist() == sampling.tokens(logits, seeds, **options)
 
 
-@on_each_device
 @pytest.mark.parametrize(
     ("rule", "kept"),
     [((1, 3, 1, 0), 3), ((1, 0, 0.3, 0), 3), ((1, 0, 0.1, 0), 1), ((1, 4, 0.5, 0), 2), ((0, 0, 1, 0), 1)],
