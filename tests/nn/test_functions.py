@@ -211,3 +211,45 @@ def test_the_loss_of_a_new_number_of_tokens_compiles_nothing():
         before = lw.stats().compiles
         step(640)
         assert lw.stats().compiles == before
+
+
+def test_lists_stand_for_arrays(place):
+    x, table, rows = torch.randn(3, 1, 4), torch.randn(5, 4), torch.randn(3, 4)
+    labels, gains, choices, shares = [3, 0, 1], [1.0, 2.0, 3.0, 4.0], [[0], [1], [0]], [[0.5], [1.0], [2.0]]
+
+    def results(given):
+        caches = torch.zeros(2, 2, 2, 1, 4)
+        lw.nn.append_kv(x, x, *caches, given(labels))
+        return (
+            caches,
+            lw.nn.rms_norm(rows, given(gains)),
+            lw.nn.gated(rows[0], given(gains)),
+            lw.nn.cross_entropy(rows, given(labels)),
+            lw.nn.rope(x, table, given(labels)),
+            lw.nn.dispatch(rows, given(choices), 2),
+            lw.nn.combine(rows, given(choices), given(shares)),
+        )
+
+    torch.testing.assert_close(results(list), results(torch.tensor))
+    compiled = torch.compile(lambda x: lw.nn.rms_norm(x, gains), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(rows), lw.nn.rms_norm(rows, gains))
+
+
+def test_big_endian_arrays_keep_their_precision():
+    x = np.random.default_rng(0).standard_normal((3, 4))
+    for function in lw.nn.layer_norm, lambda x: lw.nn.cross_entropy(x, np.arange(3)):
+        np.testing.assert_array_equal(function(x.astype(">f8")), function(x), strict=True)
+
+
+def test_indexed_rows_stand_for_arrays(place):
+    table, tokens, labels = (
+        torch.randn(2, 5, 8, requires_grad=True),
+        torch.tensor([[9, 0, 9]]),
+        torch.tensor([[7, 0, 1]]),
+    )
+    for function in lw.nn.rms_norm, lambda x: lw.nn.gated(x, x), lambda x: lw.nn.cross_entropy(x, labels):
+        found, expected = function(lw.at(table, tokens, (0, 1))), function(table.flatten(0, 1)[tokens])
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), table) for each in (found, expected)))
+    with pytest.raises(lw.ArrayError, match="x must be an ordinary array"):
+        lw.nn.rope(lw.at(table, labels[0], 1), table[0], labels[0, :2])

@@ -24,7 +24,7 @@ from lanewise.api.moving import permute, reorder
 from lanewise.arrays.converting import readable
 from lanewise.arrays.host import from_host, to_host
 from lanewise.arrays.library import Description, Foreign
-from lanewise.arrays.reading import describe_array
+from lanewise.arrays.reading import Bundle, describe_array
 from lanewise.arrays.tensor import Tensor
 from lanewise.arrays.types import element_type, to_numpy
 from lanewise.core.errors import ArgumentError, ArrayError, DTypeError
@@ -97,7 +97,7 @@ def _checksum(entries: str, stored: Arrays) -> str:
 def _plain(array: Any, name: str) -> Any:
     """One of a library's own arrays, which can be read where it lies."""
     array = array.detach() if getattr(array, "requires_grad", False) else array
-    if not hasattr(array, "shape") and not hasattr(array, "__dlpack__"):
+    if isinstance(array, Bundle) or not (hasattr(array, "shape") or hasattr(array, "__dlpack__")):
         raise ArrayError(f"{name} must be an array, not {type(array).__name__}")
     try:
         array = readable(np.asarray(array) if isinstance(array, np.generic) else array)

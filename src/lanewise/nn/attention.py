@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import lanewise as lw
-from lanewise.nn.checks import check_floats, check_integers, check_shape, on_host, shape_of
+from lanewise.nn.checks import as_arrays, check_floats, check_integers, check_shape, check_sliceable, on_host, shape_of
 
 
 @lw.fuse
@@ -48,6 +48,7 @@ def rope(x: Any, cos_sin: Any, positions: Any, *, interleaved: bool = False, out
     Row p of `cos_sin` holds the R / 2 cosines and then the R / 2 sines of position p. The first R elements of each head
     are rotated in pairs, (i, i + R / 2) or if `interleaved` (2 i, 2 i + 1), and the rest are kept.
     """
+    x, cos_sin, positions = as_arrays(x, cos_sin, positions)
     shape, (_, width) = shape_of(x, "x", "THD"), shape_of(cos_sin, "cos_sin", "PR")
     if width % 2 or width > shape[-1]:
         raise lw.ShapeError(f"cos_sin has rows of {width}, which must be even, and at most a head's {shape[-1]}")
@@ -55,6 +56,8 @@ def rope(x: Any, cos_sin: Any, positions: Any, *, interleaved: bool = False, out
     check_integers(positions, "positions", "positions")
     check_floats(x, "x")
     check_shape(out, "out", shape, "that of x")
+    if out is not None:
+        check_sliceable(out, "out")
     if out is not None and hasattr(x, "at"):
         raise lw.ArgumentError("JAX arrays are read-only, so a call on them takes no out=")
     torch = sys.modules.get("torch")
@@ -109,6 +112,7 @@ def append_kv(
     the end of `slots`. Values are divided by their scale, which is a number or an array with one entry, or one for each
     head, and converted to the cache's type.
     """
+    key, value, slots, key_scale, value_scale = as_arrays(key, value, slots, key_scale, value_scale)
     (count,) = shape_of(slots, "slots", "T")
     check_integers(slots, "slots", "slots")
     blocks, size, *_ = shape_of(key_cache, "key_cache", "BSHD")

@@ -7,7 +7,15 @@ from typing import Any
 
 import lanewise as lw
 from lanewise import math
-from lanewise.nn.checks import check_count, check_floats, check_integers, check_shape, shape_of
+from lanewise.nn.checks import (
+    as_arrays,
+    check_count,
+    check_floats,
+    check_integers,
+    check_shape,
+    check_sliceable,
+    shape_of,
+)
 
 _MOST_EXPERTS = 1 << 16
 
@@ -19,6 +27,7 @@ def dispatch(x: Any, experts: Any, num_experts: int, *, align: int = 1, quantize
     length of `rows` follows from the shapes alone, and all from `offsets[-1]` on is zeros. With `quantize` it is an
     `lw.Quantized`. `places` says which row each choice went to, or -1 for an expert out of range. Both are int32.
     """
+    x, experts = as_arrays(x, experts)
     (tokens, _), (_, k) = shape_of(x, "x", "TH"), shape_of(experts, "experts", "Tk")
     check_shape(experts, "experts", (tokens, k), "a row for each token of x")
     check_integers(experts, "experts", "indices")
@@ -37,10 +46,12 @@ def combine(rows: Any, places: Any, weights: Any) -> Any:
 
     A negative place is skipped, whatever its weight. One beyond the last row makes the token's result NaN.
     """
+    rows, places, weights = as_arrays(rows, places, weights)
     (length, width), shape = shape_of(rows, "rows", "NH"), shape_of(places, "places", "Tk")
     check_integers(places, "places", "indices")
     check_floats(rows, "rows")
     shape_of(weights, "weights")
+    check_sliceable(weights, "weights")
     check_shape(weights, "weights", shape, "one for each place")
     answers = lw.at(rows, places, masked=True)
     sums = _weighted_sum(answers, places[..., None], weights[..., None], length, dtype=rows.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import lanewise as lw
 from lanewise import math
-from lanewise.nn.checks import check_floats, check_integers, check_shape, on_host, shape_of
+from lanewise.nn.checks import as_arrays, check_floats, check_integers, check_shape, on_host, shape_of
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -44,6 +44,7 @@ def cross_entropy(
     An ignored row has no loss and no gradient, whatever it holds, and the mean of none is NaN. Any other label out of
     range is an error in a host array, and gives NaN on a device.
     """
+    logits, target = as_arrays(logits, target)
     shape = shape_of(logits, "logits")
     if not shape or not shape[-1]:
         raise lw.ShapeError(f"logits has shape {shape}, but needs a last axis with at least one class")

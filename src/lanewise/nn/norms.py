@@ -7,7 +7,7 @@ from typing import Any
 
 import lanewise as lw
 from lanewise import math
-from lanewise.nn.checks import check_floats, check_shape, shape_of
+from lanewise.nn.checks import as_arrays, check_floats, check_shape, shape_of
 
 
 @lw.fuse
@@ -21,6 +21,7 @@ def _normalise(x: Any, residual: Any, weight: Any, bias: Any, eps: Any, is_centr
 
 
 def _norm(x: Any, residual: Any, weight: Any, bias: Any, eps: float, is_centred: bool, quantize: Any) -> Any:
+    x, residual, weight, bias = as_arrays(x, residual, weight, bias)
     shape = shape_of(x, "x")
     check_floats(x, "x")
     if eps is None or (isinstance(eps, (int, float)) and not eps >= 0):

@@ -34,6 +34,20 @@ class At(Bundle):
     def _parts(self) -> tuple[Any, ...]:
         return self._checked or (self._x, as_indices(self._indices), _static(indexing(*self._options)))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the array that it stands for."""
+        own, indices = (
+            tuple(part.shape) if hasattr(part, "shape") else np.shape(part) for part in (self._x, self._indices)
+        )
+        axis = self._options[0]
+        axes = range(len(own)) if axis is None else [normal_axis(each, len(own)) for each in integers(axis, "axis")]
+        return (*own[: min(axes, default=0)], *indices, *own[max(axes, default=-1) + 1 :])
+
+    @property
+    def dtype(self) -> Any:
+        return self._x.dtype if hasattr(self._x, "dtype") else np.asarray(self._x).dtype
+
     def _with_arrays(self, replace: Callable[[Any], Any]) -> At:
         return At(replace(self._x), replace(as_indices(self._indices)), *self._options)
 

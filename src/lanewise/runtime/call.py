@@ -14,6 +14,7 @@ from lanewise.arrays.reading import READERS, SEQUENCE, Entries, read_all
 from lanewise.core.checks import check_count
 from lanewise.core.errors import ArrayError, LanewiseError
 from lanewise.ops.job import Call, Operation
+from lanewise.ops.lookups import At
 from lanewise.runtime.operands import is_list_of_operands, operand_names, readable_operands
 from lanewise.runtime.prepared import Prepared
 from lanewise.runtime.shortcut import Shortcut, call_shortcut, first_operand, has_shortcut
@@ -77,6 +78,8 @@ def run(call: Call, is_converted: bool = False) -> Any:
         first = first[0]
         if type(first) is Entries and first:
             first = first[0]
+    if type(first) is At:
+        first = None
     try:
         shortcuts = _cache.shortcuts.get((operation, options, getattr(first, "shape", None)), ())
     except (TypeError, RuntimeError):  # a symbolic or ragged shape, or a bad option: the steps below know what to do

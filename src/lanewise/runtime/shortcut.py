@@ -40,6 +40,7 @@ from lanewise.arrays.reading import (
 )
 from lanewise.arrays.tensor import Tensor
 from lanewise.core.view import Aliases
+from lanewise.ops.lookups import At
 from lanewise.runtime.choice import host_device_name
 from lanewise.runtime.matching import address_reader, list_reader, picker
 from lanewise.runtime.operands import Path
@@ -64,7 +65,7 @@ def first_operand(operands: Sequence[Any]) -> Any:
         first = first[0]
         if type(first) is Entries and first:
             first = first[0]
-    return first
+    return None if type(first) is At else first  # whose shape takes microseconds to work out
 
 
 def call_shortcut(
