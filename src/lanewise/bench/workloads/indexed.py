@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
@@ -22,12 +23,25 @@ _LARGEST_FP8, _GROUP = 448, 128
 _CACHE_SCALE = 0.5
 
 
+@dataclass(frozen=True)
+class _Indices:
+    """A fill that is a value, so that the inputs of two draws from one seed are equal."""
+
+    extent: int
+    are_distinct: bool
+
+    def __call__(self, empty: torch.Tensor) -> torch.Tensor:
+        if self.are_distinct:
+            return torch.randperm(self.extent, device=empty.device)[: empty.numel()].view(empty.shape)
+        return empty.random_(self.extent)
+
+
 def distinct_indices(shape: Shape, extent: int) -> Input:
-    return Input(shape, "int64", lambda x: torch.randperm(extent, device=x.device)[: x.numel()].view(shape))
+    return Input(shape, "int64", _Indices(extent, are_distinct=True))
 
 
 def random_indices(shape: Shape, extent: int) -> Input:
-    return Input(shape, "int64", lambda x: x.random_(extent))
+    return Input(shape, "int64", _Indices(extent, are_distinct=False))
 
 
 def _bytes(shape: Shape, dtype: str) -> int:
