@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import nan, prod
+from typing import Any
 
 from lanewise.core.view import View
 from lanewise.integrations.indexed import summed_along
@@ -24,7 +25,8 @@ def adjoint(xp: Namespace, output: Quantiles | Kept, shape: Sequence[int], saved
     if isinstance(output, Quantiles):
         return _of_quantiles(xp, output, saved, grad)
     (table,), marks, extent = saved.values(), output.marks, prod(shape) if output.axis is None else shape[output.axis]
-    bits = _bits(table[marks.ends.size :][:, None], xp.arange(table, 64, xp.module.int32), dtype="u8").reshape(-1)
+    words = lanewise.rearrange(table, "word -> word 1")
+    bits = _bits(words, xp.arange(table, 64, xp.module.int32), dtype="u8")[marks.ends.size :].reshape(-1)
     are_marked = lanewise.pad(bits[: min(marks.length, extent)], (0, max(extent - marks.length, 0)))
     places = _places(are_marked, dtype="int64")
     return {0: lanewise.take(grad, places, output.axis or 0, masked=True).reshape(shape)}
@@ -42,18 +44,21 @@ def _of_quantiles(xp: Namespace, output: Quantiles, saved: Tensors, grad: Array)
     rows = moved.reshape(-1, prod([x.shape[axis] for axis in output.axes]))
     q = saved[output.q.slot] if isinstance(output.q, View) else None
     values, order = lanewise.sort_with_indices(xp.detach(rows))
-    is_number = values == values
-    position = _positions(xp, output, is_number, output.q if q is None else xp.detach(q).reshape(-1))
-    ranks = module.floor(position), module.ceil(position)
-    lower, upper = (lanewise.take_along_axis(order, xp.converted(rank, module.int64), 1) for rank in ranks)
     exact = module.float64 if grad.dtype == module.float64 else module.float32
-    method = METHODS[output.method or "linear"]
-    speed = is_number.sum(1)[:, None] + (method.extra + method.slope) if method.below_half == OWN else 0
+    method, quantile = output.method or "linear", lanewise.nanquantile if output.skips_nan else lanewise.quantile
+    # Where a quantile lies in a sorted row is that quantile of the ranks. One that is NaN lies at a NaN, as in torch.
+    ranks, counts = _ranks(values, dtype=("f64", exact))
+    position = quantile(ranks, output.q if q is None else xp.detach(q).reshape(-1), 1, method=method)
+    position = xp.permute(position, (1, 0))
+    *around, weight = _around(position, 0 if output.skips_nan else rows.shape[1] - 1, dtype=("int64", "int64", exact))
+    lower, upper = (lanewise.take_along_axis(order, rank, 1) for rank in around)
+    rule = METHODS[method]
+    speed = counts + (rule.extra + rule.slope) if rule.below_half == OWN else 0
     if q is not None:  # adds nothing, but lets the gradient be differentiated by q in turn
-        position = position + (q - xp.detach(q)).reshape(-1) * speed
-    grads, weight = xp.converted(grad.reshape(-1, len(rows)).T, exact), xp.converted(position - ranks[0], exact)
+        weight = weight + xp.converted(q - xp.detach(q), exact).reshape(-1) * speed
+    grads = xp.converted(grad.reshape(-1, len(rows)).T, exact)
     shares = module.concatenate([grads * (1 - weight), grads * weight], 1)
-    spread = summed_along(xp, shares, module.concatenate([lower, upper], 1), rows.shape, 1)
+    spread = summed_along(xp, shares, lanewise.concat([lower, upper], 1), rows.shape, 1)
     found = {0: module.moveaxis(xp.converted(spread, x.dtype).reshape(moved.shape), last, output.axes)}
     if q is not None and isinstance(output.q, View) and output.q.dtype.is_float:
         high, low = (lanewise.take_along_axis(rows, each, 1, dtype=exact) for each in (upper, lower))
@@ -61,13 +66,14 @@ def _of_quantiles(xp: Namespace, output: Quantiles, saved: Tensors, grad: Array)
     return found
 
 
-def _positions(xp: Namespace, output: Quantiles, is_number: Array, q: object) -> Array:
-    """Where each quantile lies in each sorted row, which is the same quantile of the ranks.
+@lanewise.fuse  # type: ignore[untyped-decorator]
+def _ranks(values: Any) -> Any:
+    """Of the numbers in sorted rows, and how many those are."""
+    return lanewise.math.where(values == values, lanewise.math.index(-1), nan), lanewise.math.sum(values == values)
 
-    One that is NaN lies at a NaN, as in torch.
-    """
-    length = is_number.shape[1]
-    ranks = xp.module.where(is_number, xp.arange(is_number, length, xp.module.float64), nan)
-    quantile = lanewise.nanquantile if output.skips_nan else lanewise.quantile
-    position = quantile(ranks, q, 1, method=output.method or "linear")
-    return xp.module.nan_to_num(position.T, nan=0 if output.skips_nan else length - 1)
+
+@lanewise.fuse  # type: ignore[untyped-decorator]
+def _around(position: Any, of_nan: Any) -> Any:
+    """The ranks on both sides, and the upper one's weight."""
+    position = lanewise.math.where(position == position, position, of_nan)
+    return lanewise.math.floor(position), lanewise.math.ceil(position), position - lanewise.math.floor(position)

@@ -17,7 +17,7 @@ from lanewise.core.view import View
 from lanewise.formula import functions
 from lanewise.formula.promotion import WHOLE, ArgumentType, default_types
 from lanewise.formula.shapes import Axes, Broadcast, Shapes, along
-from lanewise.formula.tracing import REDUCTIONS, SCANS, Formula, Traced, apply, as_traced, in_order, trace
+from lanewise.formula.tracing import COORDINATES, REDUCTIONS, SCANS, Formula, Traced, apply, as_traced, in_order, trace
 from lanewise.integrations.namespace import Array
 from lanewise.problem import Problem, Scalar, views_written
 
@@ -114,6 +114,30 @@ def _s64(value: Traced) -> Traced:
     return Traced("cast", (value,), S64.name)
 
 
+class Coordinates:
+    """Positions and counts in the whole array, from a start and an extent for each cut axis in turn."""
+
+    def __init__(self, cut: Axes, bounds: Sequence[Traced]) -> None:
+        self._starts, self._extents = (dict(zip(sorted(cut), bounds[first::2])) for first in (0, 1))
+
+    def count(self, axes: Sequence[int]) -> Traced:
+        return reduce(operator.mul, [self._extents.get(axis, along("count", [axis])) for axis in axes])
+
+    def position(self, axes: Sequence[int]) -> Traced:
+        *outer, axis = axes
+        own = along("position", [axis]) + self._starts[axis] if axis in self._starts else along("position", [axis])
+        return self.position(outer) * self.count([axis]) + own if outer else own
+
+    def whole(self, value: Traced) -> Traced:
+        """A step as it is for the whole array, unless it is a statistic or a scan."""
+        operation, axes, operands = value.operation, value.axes, value.operands
+        if operation == "uniform" and operands[1].operands:
+            return apply(operation, operands[0], _s64(operands[1]), operands[2])
+        if operation not in COORDINATES or self._starts.keys().isdisjoint(axes):
+            return value
+        return self.position(axes) if operation == "position" else self.count(axes)
+
+
 class _Cutter:
     """Traces one pass. A value's *depth* is the first pass that can compute it."""
 
@@ -125,11 +149,11 @@ class _Cutter:
         self._pending: list[tuple[int, Traced, Traced, str]] = []  # a depth, the partial, its total, how to combine
 
     def results(self, *arguments: Traced) -> list[Traced]:
-        count, cut = self._formula.argument_count, sorted(self._cut)
-        self._bounds = {axis: arguments[count + 2 * at : count + 2 * at + 2] for at, axis in enumerate(cut)}
+        count, first_total = self._formula.argument_count, self._formula.argument_count + 2 * len(self._cut)
+        self._coordinates = Coordinates(self._cut, arguments[count:first_total])
         self._shapes = Shapes(self._broadcast, arguments)
         values = self._formula.replay(arguments, finish=self._whole)
-        known = iter(arguments[count + 2 * len(cut) :])
+        known = iter(arguments[first_total:])
         results = [values[result] for result in self._formula.results]
         self.given = [at for at, value in enumerate(results) if self._depth_of(value) == self._depth]
         results = [results[at] for at in self.given]
@@ -157,36 +181,16 @@ class _Cutter:
         self._pending.append((depth, partial, total, operation or partial.operation))
         return total
 
-    def _count(self, axes: Sequence[int]) -> Traced:
-        extents = [self._bounds[axis][1] if axis in self._cut else along("count", [axis]) for axis in axes]
-        return reduce(operator.mul, extents)
-
-    def _position(self, axes: Sequence[int]) -> Traced:
-        position = None
-        for axis in axes:
-            digit = (
-                along("position", [axis]) + self._bounds[axis][0] if axis in self._cut else along("position", [axis])
-            )
-            position = digit if position is None else position * self._count([axis]) + digit
-        assert position is not None
-        return position
-
     def _whole(self, value: Traced) -> Traced:
         """A step as it is for the whole array."""
         operation, axes, operands = value.operation, value.axes, value.operands
-        if operation == "uniform":
-            return apply(
-                operation, operands[0], _s64(operands[1]) if operands[1].operands else operands[1], operands[2]
-            )
-        if self._cut.isdisjoint(axes) or operation not in (*REDUCTIONS, *SCANS, "position", "count"):
-            return value
-        if not operands:
-            return self._position(axes) if operation == "position" else self._count(axes)
+        if self._cut.isdisjoint(axes) or operation not in (*REDUCTIONS, *SCANS):
+            return self._coordinates.whole(value)
         x = operands[0]
         if operation in SCANS:
             return value + self._total(along("sum", axes, x), operation)
         if operation == "mean":
-            return self._total(along("sum", axes, x * 1.0)) / self._count(axes)
+            return self._total(along("sum", axes, x * 1.0)) / self._coordinates.count(axes)
         if operation == "logsumexp":
             greatest = self._total(along("max", axes, x))
             shift = functions.where(functions.isinf(greatest), 0.0, greatest)

@@ -12,7 +12,7 @@ import lanewise as lw
 jax = pytest.importorskip("jax")
 jnp, m = jax.numpy, lw.math
 
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # halves the time of these tests
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # XLA then compiles sooner
 
 RNG = np.random.default_rng(0)
 INDICES, LABELS = np.array([[3, 0], [-1, 3]], "i4"), np.array([1, -100, 7, 0], "i4")

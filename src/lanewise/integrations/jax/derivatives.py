@@ -54,8 +54,7 @@ def tangents_of(request: Request, arrays: Sequence[Any], tangents: Sequence[Any]
 
     def pull(saved: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
         given = list(map(dict(zip(floats, grads)).get, range(count)))
-        # The ranks of quantiles and the marks of `compress` have 64 bits.
-        with within_shard(), enable_x64(bool(problem.ordered) or request.promotion.real is F64):
+        with within_shard(), enable_x64(request.promotion.real is F64):
             by_slot = rule.run(dict(zip(rule.saved, saved)), given, numbers)
             return [_as_type(by_slot.get(slot), own) for slot, own in zip(wanted, types)]
 
@@ -86,8 +85,8 @@ def _without_explicit_axes(pull: Pull, types: Sequence[Any]) -> Pull:
 
     def automatic(saved: Sequence[Any], grads: Sequence[Any]) -> list[Any]:
         shardings = [NamedSharding(mesh, own.sharding.spec) for own in types]
-        with jax.sharding.use_abstract_mesh(mesh):
-            return list(jax.sharding.auto_axes(pull, axes=mesh.explicit_axes, out_sharding=shardings)(saved, grads))
+        with private.use_abstract_mesh(mesh):
+            return list(private.auto_axes(pull, axes=mesh.explicit_axes, out_sharding=shardings)(saved, grads))
 
     return automatic
 

@@ -103,6 +103,11 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], request: Request) -> An
     return results, derivatives.tangents_of(request, arrays, tangents, results)
 
 
+def _batching(arrays: Sequence[Any], axes: Sequence[int | None], request: Request) -> Any:
+    with enable_x64(True):
+        return _batched(arrays, axes, request)
+
+
 def _batched(arrays: Sequence[Any], axes: Sequence[int | None], request: Request) -> Any:
     if request.is_foreach:
         results = jax.vmap(partial(_by_position, request), tuple(axes))(*arrays)
@@ -115,7 +120,7 @@ def _batched(arrays: Sequence[Any], axes: Sequence[int | None], request: Request
     if isinstance(entry.problem.ordered, Marked):
         raise ArgumentError(DATA_DEPENDENT)
     shapes = [like.shape for like in result_shapes(entry)]
-    with within_shard(), enable_x64(True), suppress(LanewiseError):
+    with within_shard(), suppress(LanewiseError):
         if form := batched(JAX, request.stated, entry, arrays, [axis is not None for axis in axes]):
             whole, at = replace(request, stated=form.stated), form.leading
             sizes = [like.size for like in result_shapes(whole.prepared(form.arrays)[0])]
@@ -133,4 +138,4 @@ _call.def_abstract_eval(_result_types)
 mlir.register_lowering(_call, _lower)
 private.ask_for_devices(_call)
 ad.primitive_jvps[_call] = _jvp
-batching.primitive_batchers[_call] = _batched
+batching.primitive_batchers[_call] = _batching

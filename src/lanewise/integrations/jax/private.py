@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+# Both have become public since JAX 0.6.2.
+auto_axes = (jax.sharding if hasattr(jax.sharding, "auto_axes") else import_module("jax.experimental.shard")).auto_axes
+use_abstract_mesh = (
+    jax.sharding if hasattr(jax.sharding, "use_abstract_mesh") else import_module("jax._src.mesh")
+).use_abstract_mesh
 _HANDLERS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
 
 

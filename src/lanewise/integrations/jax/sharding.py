@@ -12,14 +12,15 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from lanewise.arrays.jax_arrays import enable_x64
 from lanewise.formula.tracing import Formula, trace
 from lanewise.integrations.cuts import Followed, followed_axes
 from lanewise.integrations.jax.launches import Launch
-from lanewise.integrations.jax.private import SharedCallback
+from lanewise.integrations.jax.private import SharedCallback, use_abstract_mesh
 from lanewise.integrations.jax.requests import Request, result_shapes
 from lanewise.integrations.passes import Partial, first_extreme, input_shapes, passes_of, totals_of
 from lanewise.integrations.stated import Number, Slot, Stated
@@ -78,7 +79,8 @@ def partitioned(request: Request, arrays: Sequence[Any], platform: str, shared: 
         cuts, shardings = placed(mesh, [*inputs, *results])
 
         def of_shards(*shards: Any) -> tuple[Any, ...]:
-            with enable_x64(True):
+            manual = AbstractMesh(mesh.axis_sizes, mesh.axis_names, axis_types=(AxisType.Manual,) * len(mesh.shape))
+            with enable_x64(True), use_abstract_mesh(manual):
                 if prepared.problem.axes_of_steps.isdisjoint(cuts):
                     return tuple(launch(request, shards))
                 return _InPasses(request, prepared, mesh, cuts, launch).results(shards)
@@ -119,9 +121,9 @@ class _InPasses:
         operands = list(first if "formula" in self._request.stated.named_options else [first])
         for axis, names in sorted(cuts.items()):
             extent = problem.shape[axis]
-            start = jax.lax.axis_index(names).astype("int32" if extent < 1 << 31 else "int64")
+            size = (np.int32 if extent < 1 << 31 else np.int64)(extent // _parts(self._mesh, names))
             operands += [Slot(len(arrays)), Number(extent, repr(extent))]
-            arrays.append(start * (extent // _parts(self._mesh, names)))
+            arrays.append(jax.lax.axis_index(names) * size)
         results: dict[int, Any] = {}
         outputs = [views_written(output)[0] for output in problem.outputs]
         for formula, given, partials in passes_of(
@@ -157,8 +159,10 @@ class _InPasses:
             extreme = (jax.lax.pmax if partial.operation == "max" else jax.lax.pmin)(value, names)
             if not partial.dtype.is_float:
                 return extreme
-            return jnp.where(jax.lax.pmax(value != value, names), jnp.nan, extreme)  # a collective may lose a NaN
+            return jnp.where(
+                jax.lax.pmax(value != value, names), np.float32("nan"), extreme
+            )  # a collective may lose a NaN
         others = jnp.arange(_parts(self._mesh, names), dtype="int32").reshape(-1, *[1] * value.ndim)
         own = jax.lax.axis_index(names)
         counts = others < own if partial.operation == "cumsum" else others > own
-        return jnp.where(counts, jax.lax.all_gather(value, names), 0).sum(0, value.dtype)
+        return jnp.where(counts, jax.lax.all_gather(value, names), np.uint8(0)).sum(0, value.dtype)

@@ -13,18 +13,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from lanewise.core.dtypes import S64
 from lanewise.core.errors import ArgumentError
 from lanewise.core.integers import ceil_divide
 from lanewise.core.view import row_major_strides
 from lanewise.formula.shapes import along
 from lanewise.formula.tracing import COORDINATES, Formula, Traced, trace
+from lanewise.integrations.passes import Coordinates
 from lanewise.integrations.torch import gradients
 from lanewise.integrations.torch.encoding import lanewise
 from lanewise.integrations.torch.templates import Broadcasting, Operand, Outlined, Template, Tensors, stand_in
@@ -143,7 +142,7 @@ class _OfFormula:
             if not is_cut_alike or list(_placements(tensors[out.place], mesh)) != _cut_along(cuts[out.place]):
                 return None
         shards = [_shard_of(x, mesh, own, self._cuts) for x, own in zip(tensors, cuts)]
-        axes = frozenset([axis for axis in self._cuts if axis is not None])
+        axes = frozenset([axis for axis in self._cuts if axis in self._outlined.problem.axes_of_steps])
         operands = [each.of(shards) if isinstance(each, Operand) else each for each in form.operands]
         outs = [out.of(shards) for out in form.outs]
         results = form.make(_for_shards(form.formula, axes), [*operands, *self._numbers(axes)], outs)
@@ -156,16 +155,7 @@ class _OfFormula:
 
     def _numbers(self, cut: frozenset[int]) -> list[int]:
         """What `_for_shards` takes beyond the formula's own arguments."""
-        numbers: list[int] = []
-        for operation, _, _, axes in self._form.formula.steps:
-            extents = [self._shape[axis] for axis in axes]
-            if operation == "position" and cut.intersection(axes):
-                numbers += [
-                    each for at, axis in enumerate(axes) for each in (self._start(axis), prod(extents[at + 1 :]))
-                ]
-            elif operation in ("count", "mean") and cut.intersection(axes):
-                numbers.append(prod(extents))
-        return numbers
+        return [each for axis in sorted(cut) for each in (self._start(axis), self._shape[axis])]
 
     def _start(self, axis: int) -> int:
         """Of this process's shard. torch cuts an axis as `torch.chunk` does, by one dimension after another."""
@@ -202,26 +192,16 @@ def _uncut_axes(form: Broadcasting) -> set[int]:
 @lru_cache(maxsize=1024)
 def _for_shards(formula: Formula, cut: frozenset[int]) -> Formula:
     """The formula with positions and counts that are those of the whole array."""
-    extra = [
-        2 * len(step.axes) if step.operation == "position" else step.operation in ("count", "mean")
-        for step in formula.steps
-        if cut.intersection(step.axes)
-    ]
 
     def of_shards(*arguments: Traced) -> list[Traced]:
-        numbers = iter(arguments[formula.argument_count :])
+        coordinates = Coordinates(cut, arguments[formula.argument_count :])
 
         def whole(value: Traced) -> Traced:
-            if not cut.intersection(value.axes):
-                return value
-            if value.operation == "position":
-                terms = [(along("position", [axis]) + next(numbers)) * next(numbers) for axis in value.axes]
-                return Traced("cast", (sum(terms[1:], terms[0]),), S64.name)
-            if value.operation == "mean":
-                return along("sum", value.axes, value.operands[0] * 1.0) / next(numbers)
-            return next(numbers) if value.operation == "count" else value
+            if value.operation == "mean" and cut.intersection(value.axes):
+                return along("sum", value.axes, value.operands[0] * 1.0) / coordinates.count(value.axes)
+            return coordinates.whole(value)
 
         values = formula.replay(arguments, finish=whole)
         return [values[result] for result in formula.results]
 
-    return trace(of_shards, formula.argument_count + sum(extra), is_limited=False)
+    return trace(of_shards, formula.argument_count + 2 * len(cut), is_limited=False)
