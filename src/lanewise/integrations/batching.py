@@ -13,7 +13,7 @@ from lanewise.integrations.namespace import Array, Namespace, lanewise
 from lanewise.integrations.stated import Stated
 from lanewise.ops import arithmetic
 from lanewise.ops.formats import Format
-from lanewise.problem import Joined, Moved, Permuted, Selected, Split, Store
+from lanewise.problem import Joined, Moved, Permuted, QuantisedStore, Scalar, Scales, Selected, Split, Store
 from lanewise.problem.movements import Flip, Pad, Roll
 from lanewise.problem.ordering import Kept, Lexical, Quantiles, Routed, Searched
 from lanewise.runtime.prepared import Prepared
@@ -59,7 +59,8 @@ class _Batch:
             return self._of_put()
         if problem.is_quantised and not all(map(_keeps_entries_apart, self._formats())):
             return None
-        if not (problem.joined or isinstance(first, Moved)) and (isinstance(output, Store) or problem.is_quantised):
+        is_map = all(isinstance(given, View | Scalar | Permuted | Scales) for given in problem.inputs)
+        if is_map and isinstance(output, Store | QuantisedStore):
             return self._of_map()
         looked_up = self._look_up(None)
         slots = [slot for slot in range(len(self._arrays)) if slot not in looked_up]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from lanewise.core.view import View
-from lanewise.problem import Joined, Moved, Permuted, QuantisedStore, Sampled, Scales, Selected, Split, Store
+from lanewise.problem import Joined, Moved, Permuted, QuantisedStore, Sampled, Scalar, Scales, Selected, Split, Store
 from lanewise.problem.movements import Flip, Pad, Roll
 from lanewise.problem.ordering import Lexical, Quantiles, Routed
 from lanewise.runtime.prepared import Prepared
@@ -77,6 +77,8 @@ class _Cuts:
                 self._groups(given.spans, len(self._shapes[slot]) in (0, rank))
         elif isinstance(given, Moved):
             self._move(given)
+        elif not isinstance(given, View | Scalar):
+            self._keep_whole(range(rank))
         if isinstance(given, Permuted | Joined) and self._problem.is_indexed:
             self._keep_whole(range(rank))
 
