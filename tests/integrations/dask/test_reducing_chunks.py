@@ -107,3 +107,9 @@ def test_take_computes_only_the_chunks_that_known_indices_name():
     assert computed(lw.binary("add", lw.at(x, [11, 1]), 1)).tolist() == [3, 1]
     with pytest.raises(lw.IndexRangeError):
         computed(lw.take(x, [12]))
+
+
+def test_times_are_taken_and_axes_may_be_an_array():
+    times = np.arange(6).astype("M8[s]")
+    assert_array_equal(computed(lw.take(da.from_array(times, 2), [4, 0])), times[[4, 0]])
+    assert_alike(lw.sum(da.from_array(X, CHUNKS), np.array([0, 1])), X.sum())

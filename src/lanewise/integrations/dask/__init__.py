@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from inspect import signature
 from typing import Any
 
@@ -14,7 +15,12 @@ from lanewise.problem import Permuted, Problem, Sampled, Scales, Selected, Split
 from lanewise.problem.ordering import Kept, Lexical, Marked, Placed, Quantiles, Routed, Searched
 from lanewise.runtime.operands import readable_arguments
 
-_OPTIONS = {"axes": integers, "sizes": integers, "axis": integer, "k": integer}
+_OPTIONS: dict[str, Callable[[Any, str], Any]] = {
+    "axes": integers,
+    "sizes": integers,
+    "axis": lambda axis, name: integers(axis, name) if axis.shape else integer(axis, name),
+    "k": integer,
+}
 _NO_PUT = "Dask arrays cannot be written to, so lw.put takes none; assign to x[indices], or use map_blocks"
 _NO_ALONG = (
     "lw.take_along_axis takes no Dask arrays; rechunk both so that the axis is whole and the others match, and call "
