@@ -121,7 +121,7 @@ def test_the_functions_have_these_parameters():
         ),
         (lambda: lw.Quantized(X, X, "mxfp8"), "data scales format tensor_scale zero_points"),
         (lambda: lw.post.sum(), ""),
-        (lambda: lw.at(X, [0]), ""),
+        (lambda: lw.at(X, [0]), "dtype shape"),
         (lambda: lw.plan(lw.reorder, X), "source"),
         (lambda: lw.reorder, ""),
         (lambda: lw.fuse(lambda x: x), "foreach"),
