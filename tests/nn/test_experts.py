@@ -287,3 +287,11 @@ X, CHOICES = np.ones((5, 12), np.float32), np.zeros((5, 2), np.int32)
 def test_mistakes_are_named(call, message):
     with pytest.raises(lw.LanewiseError, match=message):
         call()
+
+
+@pytest.mark.parametrize("width", [4096, 4099])
+def test_two_experts_answers_in_a_gpus_tiles_for_many_tokens(width):
+    torch.manual_seed(0)
+    rows, places, weights = torch.randn(20, width).bfloat16(), torch.randint(-1, 20, (10, 2)), torch.randn(10, 2)
+    with lw.use("interpreter"):
+        assert_close(lw.nn.combine(rows, places, weights), plain_combine(rows, places, weights))

@@ -46,7 +46,7 @@ class PersistentCandidate(Candidate):
         has_columns = any(self._matrices.spans(each)[1] == 1 for each in running)
         aligned_bytes = aligned_columns(problem, self._matrices) * demand.widest_bytes
         gathers = bool(self._indexed) and aligned_bytes >= ir.VECTOR_BYTES
-        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns, gathers)
+        work = persistent_tiling.Work(bool(problem.full_outputs), has_columns, bool(self._indexed), gathers)
         shape = persistent_tiling.choose_shape(demand, work, self._traits)
         self.shares = persistent_tiling.share(demand, work, shape, self._traits)
         self._loops_across = persistent_tiling.loops_across(demand, work, self._traits)

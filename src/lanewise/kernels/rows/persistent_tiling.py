@@ -43,6 +43,7 @@ class Work(NamedTuple):
 
     writes: bool  # full-size results
     has_columns: bool  # some totals are of columns
+    is_indexed: bool = False
     gathers: bool = False  # whole rows that are aligned, by indices
 
 
@@ -76,6 +77,8 @@ def choose_shape(demand: Demand, work: Work, traits: Traits) -> TileShape:
         if work.gathers and not work.writes and demand.widest_bytes <= 2:
             width, across, threads = demand.width(2 * width), across // 2, threads // 2
             own_rows, min_blocks = _GATHERED_ROWS, _GATHERING_BLOCKS
+        elif work.is_indexed and rows == _GATHERED_ROWS:  # on an H100, pairs of odd rows took 1.35, not 1.55
+            own_rows = _GATHERED_ROWS
     vectors = ceil_power_of_two(ceil_divide(columns, width))
     across = max(min(across, vectors), max(demand.short_spans, default=0) // width)
     return TileShape(width, 1, own_rows, across, threads // across, min_blocks)
