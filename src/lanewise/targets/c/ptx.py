@@ -159,16 +159,15 @@ class Ptx(Dialect):
 
         `m` is a -1 that the compiler cannot see, so the complements run on the multiplier while the logic unit is busy.
         """
-        steps = ""
-        for bit in range(bits):
-            vote = "uv"[bit % 2]
-            steps += f" and.b32 t, %1, {1 << bit}; setp.ne.u32 p, t, 0; vote.sync.ballot.b32 {vote}, p, -1;"
-            steps += f" @!p mad.lo.s32 {vote}, {vote}, m, m;"
-            # The compiler would take an instruction for each `and`.
-            steps += " lop3.b32 r, r, u, v, 0x80;" if bit % 2 else " and.b32 r, r, u;" if bit == bits - 1 else ""
-        start = ".reg .pred p; .reg .b32 t, u, v, m, r; vote.sync.ballot.b32 m, 1, -1; mov.b32 r, -1;"
-        text = f'asm volatile("{{{start}{steps} mov.b32 %0, r;}}" : "=r"($0) : "r"({word}));'
-        return self.code.results("u32", text)[0]
+        steps = "".join(
+            f" and.b32 t, %1, {1 << bit}; setp.ne.u32 p, t, 0; vote.sync.ballot.b32 v, p, -1;"
+            " @!p mad.lo.s32 v, v, m, m; and.b32 r, r, v;"
+            for bit in range(bits)
+        )
+        start = ".reg .pred p; .reg .b32 t, v, m, r; vote.sync.ballot.b32 m, 1, -1; mov.b32 r, -1;"
+        return self.code.results("u32", f'asm volatile("{{{start}{steps} mov.b32 %0, r;}}" : "=r"($0) : "r"({word}));')[
+            0
+        ]
 
     @property
     def _has_async_copies(self) -> bool:

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 from math import sqrt
 from typing import NamedTuple, Protocol
 
 from lanewise import ir
-from lanewise.blocks.collectives import SUM, warp_scan
+from lanewise.blocks.collectives import SUM, block_scan
 from lanewise.blocks.control import Variables
 from lanewise.core.dtypes import F32, U32
 from lanewise.ir import Value
@@ -136,25 +135,10 @@ class BoundFinder:
 
     def _choose_digit(self, wanted: Value) -> list[Value]:
         """The digit of the last wanted item, and how many items have a lesser digit and that one."""
-        traits, lane = ir.traits(), ir.lane_index()
-        # One warp narrows the counters down. A scan by all would take the multiprocessor's time for each of them.
-        with ir.when(ir.thread_index() < traits.warp_size if traits.has_shuffles else None):
-            digit, before, span = ir.constant(0, U32), ir.constant(0, U32), self.threads
-            while span > 1:
-                lanes = min(traits.warp_size, span)
-                span //= lanes
-                counts = self._sum_counters(digit + lane % lanes * span, span)
-                starts = before + warp_scan(counts, SUM, lanes).before
-                holder = ir.popcount(ir.ballot((starts < wanted) & (lane < lanes) & lane.differs(0)))
-                digit, (before, count) = digit + holder * span, (ir.shuffle(each, holder) for each in (starts, counts))
-            verdict = ir.join([digit, before, count, count])
-            ir.store(self.verdict, 0, verdict, alignment=16, mask=ir.thread_index().equal(0))
+        thread = ir.thread_index()
+        count = ir.load(self.counters, thread, U32)
+        before = block_scan(count, SUM, self.threads).before
+        holds_it = (before < wanted) & (wanted <= before + count)
+        ir.store(self.verdict, 0, ir.join([thread, before, count, count]), alignment=16, mask=holds_it)
         ir.barrier()
         return ir.load(self.verdict, 0, U32, 4, alignment=16).elements()[:3]
-
-    def _sum_counters(self, first: Value, count: int) -> Value:
-        """Each lane starts at another vector of its own, and so in other banks."""
-        width = min(count, 4)
-        offsets = [(ir.lane_index() * width + turn) % count for turn in range(0, count, width)]
-        vectors = [ir.load(self.counters, first + offset, U32, width, alignment=4 * width) for offset in offsets]
-        return reduce(Value.__add__, reduce(Value.__add__, vectors).elements())
