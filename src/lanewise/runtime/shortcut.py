@@ -111,8 +111,9 @@ def plan_shortcut(
     text = _Text(prepared, giving_up, {path: names[key] for key, path in parameters.items()})
     text.variables.update(ABSENT=_ABSENT, give_up=give_up)
     text.require("not (more or others)")
-    # Dynamo must leave before it meets a builtin of ours.
-    text.require(f"not {text.name(getattr(sys.modules.get('torch.compiler'), 'is_dynamo_compiling', is_compiling))}()")
+    # Dynamo must leave before it meets a builtin of ours. It looks at a frame with no array only if that names torch.
+    compiler = sys.modules.get("torch.compiler")
+    text.require(f"not {text.name(compiler)}.is_dynamo_compiling()" if compiler else f"not {text.name(is_compiling)}()")
     if is_current:
         text.require(f"{text.name(is_current)}()")
     pairs = enumerate(zip(defaults, example))
