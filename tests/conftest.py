@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -55,10 +56,13 @@ def fuzzing(pytestconfig):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Intel's OpenCL compiler takes minutes over the golden cases, so three in four of those are slow."""
-    for number, item in enumerate(item for item in items if "test_the_result_is_onednns[opencl" in item.name):
-        if number % 4:
-            item.add_marker("slow")
+    """Intel's OpenCL compiler takes minutes over them all, so three in four of each test's OpenCL cases are slow."""
+    seen = Counter()
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "opencl":
+            if seen[item.function] % 4:
+                item.add_marker("slow")
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ pytest.importorskip("cuda.bindings")
 tool = runpy.run_path(Path(__file__).parent.parent / "tools/compare.py")
 
 
+@pytest.mark.slow
 def test_a_renamed_kernel_is_the_same_work_and_a_retuned_one_is_not(tmp_path):
     files = tool["files_of"](None)
     edited = dict(files)

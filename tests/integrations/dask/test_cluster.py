@@ -50,6 +50,7 @@ def test_a_worker_that_is_killed_in_mid_sort_changes_nothing(client, tmp_path):
     assert mark.exists() and np.array_equal(found, np.argsort(keys, kind="stable"))
 
 
+@pytest.mark.slow
 def test_an_array_larger_than_a_workers_memory_is_sorted(client):
     count, chunk = 1 << 26, 1 << 21
     # An odd multiplier permutes the numbers below a power of two.

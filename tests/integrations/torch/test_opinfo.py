@@ -521,6 +521,7 @@ def check_all(twin, info, samples):
 
 
 @each_twin
+@pytest.mark.slow
 def test_a_twin_agrees_on_torchs_samples(twin):
     """Each form of sample is a kernel of its own, so the types take turns at those. All get the edges."""
     info = operator_info(twin.name)

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 import lanewise as lw
+from lanewise.ops.lookups import At
 from lanewise.runtime.call import SHORTCUT_FROM_CALL
 from support.layouts import LETTERS, NUMPY_TYPES, PACKED, pack, positions, unpack
 from support.libraries import open_library
@@ -185,7 +186,8 @@ class Trial:
             return unpack(self.arrays.download(result.data), result.shape, str(result.layout), str(result.dtype))
         if isinstance(result, tuple):
             return tuple(map(self.read, result))
-        return self.arrays.download(result) if hasattr(result, "shape") else result
+        is_array = hasattr(result, "shape") and not isinstance(result, At)
+        return self.arrays.download(result) if is_array else result
 
     def _junk(self, size):
         return self.random.integers(1, 256, size, np.uint8)
