@@ -22,6 +22,7 @@ from lanewise.bench.report import Cost
 from lanewise.bench.runner import Bench
 from lanewise.bench.workload import Input
 
+_WARM_UP_CALLS = 10  # or a first call that compiles would pass for a slow one, which is timed only once more
 _POSITIONS = 1000
 _IMPORT = "import numpy, time; start = time.perf_counter(); import lanewise; print(time.perf_counter() - start)"
 
@@ -70,7 +71,12 @@ def training_costs(bench: Bench) -> list[Cost]:
     """Of a GPU's host, which does the same for any size."""
     if bench.place == "cpu":
         return []
-    time = partial(timing.wall_time, batch_seconds=bench.batch_seconds, wait=lambda _: torch.cuda.synchronize())
+
+    def time(call: Callable[[], object]) -> float:
+        for _ in range(_WARM_UP_CALLS):
+            call()
+        return timing.wall_time(call, bench.batch_seconds, lambda _: torch.cuda.synchronize())
+
     gate, up, grad = (tensors.make(Input((64, 1024), "bfloat16"), bench.place) for _ in range(3))
     leaves = gate.requires_grad_(), up.requires_grad_()
     ours, torchs = (
