@@ -60,7 +60,7 @@ def _with_whole_blocks(problem: Map, traits: Traits) -> Iterator[Map]:
         extent = leader.shape[axis]
         cut = extent - extent % block
         if leader.padded[axis] % block and 0 < cut < extent and not _is_cut_dear(leader, axis, cut, traits):
-            parts = [_sliced(problem, axis, start, stop) for start, stop in ((0, cut), (cut, extent))]
+            parts = [sliced(problem, axis, start, stop) for start, stop in ((0, cut), (cut, extent))]
             if leader.dtype.bits > 4 or all(map(writes_whole_bytes, parts)):
                 for part in parts:
                     yield from _with_whole_blocks(part, traits)
@@ -68,7 +68,7 @@ def _with_whole_blocks(problem: Map, traits: Traits) -> Iterator[Map]:
     yield problem
 
 
-def _sliced(problem: Map, axis: int, start: int, stop: int) -> Map:
+def sliced(problem: Map, axis: int, start: int, stop: int) -> Map:
     inputs, outputs = (
         tuple(view.slice(axis, start, stop) for view in views) for views in (problem.inputs, problem.outputs)
     )

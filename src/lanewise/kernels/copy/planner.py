@@ -11,7 +11,7 @@ from lanewise.formula.typed import ZERO, compute, move
 from lanewise.ir import Schedule
 from lanewise.kernels.copy.cutting import launches_of, writes_whole_bytes
 from lanewise.kernels.copy.drawing import in_four_rows_if_quicker
-from lanewise.kernels.copy.half_bytes import plan_packing, unpacked_twin
+from lanewise.kernels.copy.half_bytes import plan_odd_rows, plan_packing, unpacked_twin
 from lanewise.kernels.temporaries import Temporaries, is_temporary
 from lanewise.problem.maps import Map
 
@@ -22,6 +22,8 @@ def plan_map(problem: Map, traits: Traits) -> Schedule:
     if min([view.dtype.bits for view in problem.outputs]) > 4 or writes_whole_bytes(problem):
         return Schedule(tuple(launches_of(in_four_rows_if_quicker(problem), traits)))
     temporaries = Temporaries(plan_copy, traits)
+    if traits.kind == "gpu" and (in_place := plan_odd_rows(problem, temporaries, traits)):
+        return temporaries.around(in_place)
     outputs = tuple([unpacked_twin(view, temporaries) if view.dtype.bits == 4 else view for view in problem.outputs])
     packing = [plan_packing(twin, view, traits) for twin, view in zip(outputs, problem.outputs) if twin is not view]
     return temporaries.around(Schedule.chain([plan_map(problem._replace(outputs=outputs), traits), *packing]))

@@ -16,7 +16,7 @@ from lanewise.core.space import normalise
 from lanewise.core.view import strided
 from lanewise.formula.typed import move
 from lanewise.ir.division import SMALL, small_reciprocal
-from lanewise.kernels.copy import cutting
+from lanewise.kernels.copy import cutting, half_bytes
 from lanewise.kernels.copy.gpu import tuning
 from lanewise.kernels.copy.gpu.order import order_tiles
 from lanewise.kernels.copy.gpu.tiling import choose_tiling
@@ -188,15 +188,15 @@ def test_ragged_blocks_reach_channels_last_in_vectors_shorter_than_a_block(block
     result.check()
 
 
-@settings(max_examples=15)
+@settings(max_examples=20)
 @given(seeds)
-def test_odd_rows_of_4_bit_elements_are_packed_from_a_temporary(seed):
+def test_odd_rows_of_4_bit_elements_are_written_in_place(seed):
     check_odd_4_bit_rows(ONE_PROCESSOR, seed)
 
 
 @pytest.mark.parametrize("device", ["opencl", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(8))
-def test_odd_rows_of_4_bit_elements_are_packed_on_a_device(device, seed):
+def test_odd_rows_of_4_bit_elements_are_written_in_place_on_a_device(device, seed):
     check_odd_4_bit_rows(open_device(device), seed)
 
 
@@ -206,14 +206,17 @@ def check_odd_4_bit_rows(device, seed):
     source = Buffer(random_view(random, shape, pick(random, (U4, U8, U16, U32)), 0), 0)
     result = Buffer(strided(U4, shape, slot=1, misalignment=int(random.integers(16))), 1)
     result.expect(source.read())
-    schedule = copy_schedule(source.view, result.view, device.traits)
-    assert schedule.scratch_bytes < result.view.size + 512
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(half_bytes, "IN_PLACE_ELEMENTS", 0)
+        schedule = copy_schedule(source.view, result.view, device.traits)
+    assert sum(temporary.size for temporary in schedule.temporaries) < result.view.size / 16
     run_schedule(device, schedule, [source.bytes], [result.bytes], filled=False)
     result.check()
 
 
 @pytest.mark.parametrize("groups", [1, 3, 7])
-def test_odd_rows_of_4_bit_elements_may_have_a_scale_for_each_odd_group(groups):
+def test_odd_rows_of_4_bit_elements_may_have_a_scale_for_each_odd_group(groups, monkeypatch):
+    monkeypatch.setattr(half_bytes, "IN_PLACE_ELEMENTS", 0)
     x = np.random.default_rng(0).integers(0, 8, (6, 1155)).astype(np.float32)
     scale = np.random.default_rng(1).choice(np.float32([1, 2, 4]), (6, groups))
     with lw.use("interpreter"):

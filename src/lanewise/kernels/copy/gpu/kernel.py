@@ -127,7 +127,8 @@ class _PhaseRunner:
         width = 2 if self._tile.spec.bits[self._phase.writes[0].view] == 4 else 1
         head = ir.minimum(self._head(row), self._end(row))
         body = (self._end(row) - head) & -self._phase.width
-        position = place * width + ir.select(has_head, 0, head)
+        # A run of 4-bit elements may start or end in the middle of a byte, which is skipped: see `half_bytes`.
+        position = place * width + ir.select(has_head, self._head(row) & 1 if width == 2 else 0, head)
         return self._vector(row, ir.select(position < head, position, position + body), width, None)
 
     def _head(self, row: Value) -> Value:
