@@ -112,7 +112,7 @@ class Candidate:
         unread += constant if problem.computation.formula.has_statistics or has_given_scale else []
         sizes = [view.dtype.bytes for view in arrays if view.slot != COORDINATE and view not in unread]
         formula = problem.computation.formula
-        is_identity = len(formula.results) == 1 and not any(step.operands for step in formula.steps)
+        is_identity = len(set(formula.results)) == 1 and not any(step.operands for step in formula.steps)
         demand = tiling.Demand(
             self._extents,
             list(spans.values()),
