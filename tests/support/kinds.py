@@ -104,10 +104,64 @@ def large_topk(call):
     return call(lw.topk, x, 6000), np.argsort(-x, kind="stable")[:6000]
 
 
+def small_matrices(call):
+    x = _whole((20000, 2, 23))
+    return call(lw.sum, x, 1), x.sum(1)
+
+
+def padding(call):
+    x = _whole((4, 30, 50, 3), "uint8", 256)
+    widths = (0, 0), (2, 2), (3, 3), (0, 0)
+    return call(lw.pad, x, widths, "reflect"), np.pad(x, widths, "reflect")
+
+
+def short_medians(call):
+    x = _whole((40, 501), below=1 << 20)
+    return call(lw.median, x, 1), np.median(x, 1)
+
+
+def long_median(call):
+    x = _whole(300001, below=1 << 20)
+    return call(lw.median, x), np.median(x)
+
+
+def searches(call):
+    table, x = np.sort(_whole(1000, below=1 << 20)), _whole(5000, below=1 << 20)
+    return call(lw.searchsorted, table, x), np.searchsorted(table, x)
+
+
+def sampling(call):
+    logits = _whole((2, 20000), below=1 << 20)
+    return call(lw.nn.sample, logits, np.arange(2), top_k=1, top_p=0.9), logits.argmax(1)
+
+
+def routing(call):
+    logits = np.random.default_rng(0).permuted(np.tile(np.arange(64, dtype="f") / 8, (9, 1)), axis=1)
+    return call(lw.nn.route, logits, 4), np.argsort(-logits)[:, :4]
+
+
+def places_in_groups(call):
+    groups = _whole(3000, "int32", 16)
+    return call(lw.place_in_groups, groups, 16)[0], np.argsort(groups, kind="stable")
+
+
+def compressing(call):
+    x = _whole(3000)
+    return call(lw.compress, x > 3, x), x[x > 3]
+
+
+def distinct_keys(call):
+    x = _whole(3000, below=500)
+    return call(lw.unique, x, return_counts=True), np.unique(x, return_counts=True)[1]
+
+
+compressing.reads_back = distinct_keys.reads_back = True
 KINDS = SAMPLE | {
     case.__name__: case
     for case in (
         *(cluster_of_rows, column_sums, row_scan, column_scan, gather, scatter, combining_scatter, lists),
         *(direct_concat, counting_sort, sample_sort, merges_in_place, radix_sort, segments, short_topk, large_topk),
+        *(small_matrices, padding, short_medians, long_median, searches, sampling, routing, places_in_groups),
+        *(compressing, distinct_keys),
     )
 }

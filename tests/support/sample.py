@@ -96,7 +96,8 @@ SAMPLE = {
 def kernels_of(name, traits, cases=SAMPLE):
     """What a device with these traits would be given to compile."""
     device, launches = Interpreter(f"interpreter:{uuid4()}", traits), []
-    device.bind = lambda schedule, _: launches.extend(schedule.launches) or (lambda *_: None)
+    bind = device.bind if hasattr(cases[name], "reads_back") else lambda *_: lambda *_: None
+    device.bind = lambda schedule, footprints: launches.extend(schedule.launches) or bind(schedule, footprints)
     with patch.object(registry, "device", lambda _: device), lw.use(device.name):
         cases[name](_call)
     assert launches
