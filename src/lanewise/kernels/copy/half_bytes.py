@@ -22,9 +22,9 @@ from lanewise.kernels.copy.cutting import launches_of, sliced, writes_whole_byte
 from lanewise.kernels.temporaries import Temporaries
 from lanewise.problem.maps import Map
 
-# A GPU writes odd rows in place if they are this long, and the array this large, since their ends take two launches more
-# than a second pass. On an H100, from bf16, rows of 185 take 1.57 x a copy in place and 1.80 in two passes, and rows of
-# 73 take 2.44 and 1.99. A transposition of 4-bit elements into long rows takes 2.3 and 3.5.
+# A GPU writes odd rows in place if they are this long, and the array this large, since their ends take two launches
+# more than a second pass. On an H100, from bf16, rows of 185 take 1.57 x a copy in place and 1.80 in two passes, and
+# rows of 73 take 2.44 and 1.99. A transposition of 4-bit elements into long rows takes 2.3 and 3.5.
 IN_PLACE_ROW_ELEMENTS, IN_PLACE_ELEMENTS = 160, 1 << 23
 
 
