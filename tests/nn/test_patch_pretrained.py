@@ -36,7 +36,9 @@ def test_the_greedy_text_loss_and_gradients_are_the_same(tokenizer, models):
     tokens = tokenizer(TEXT, return_tensors="pt").input_ids
     expected, found = (model(tokens, labels=tokens).loss for model in models)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=0)
-    (expected + found).backward()
+    # In f32, torch's own gradients are up to 1e-3 from those of f64, and the patched model's 2e-5.
+    logits = models[0].double()(tokens).logits
+    (torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]) + found).backward()
     for theirs, ours in zip(*[model.parameters() for model in models]):
         assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
