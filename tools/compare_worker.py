@@ -137,7 +137,8 @@ TARGETS = {
 @cache
 def jobs(kind, seed):
     every = workloads.listed(kind, ascii_uppercase, seed) + drawn.small() + drawn.sweep(kind, seed or 0)
-    return {job.id: job for job in every}
+    # These two read their result's size back, which a launch that is only noted never writes.
+    return {job.id: job for job in every if not job.title.startswith(("compress", "unique"))}
 
 
 class SmallerSizes(Sizes):
@@ -170,11 +171,15 @@ def smaller_jobs(kind, seed, job):
 
 
 def make_call(target, job, is_interpreted=False):
-    """Unless the call is interpreted, no large array is touched. A small one may hold offsets, which are checked."""
+    """Unless the call is interpreted, no large array is filled. A small one may hold offsets, which are checked."""
     wanted = [
         each if prod(each.shape) <= INTERPRETED_BYTES else each._replace(fill="random") for each in job.case.inputs
     ]
-    call = job.case.call(*(tensors.make(each, "cpu", job.offset, is_filled=is_interpreted) for each in wanted))
+    inputs = [tensors.make(each, "cpu", job.offset, is_filled=is_interpreted) for each in wanted]
+    for x, each, own in zip(inputs, wanted, job.case.inputs):
+        if each.fill != own.fill and each.dtype in ("int32", "int64"):  # it may hold indices, which are checked too
+            x.zero_()
+    call = job.case.call(*inputs)
     target.launches, target.scratch_bytes, target.is_interpreting = (), 0, is_interpreted
     with lw.use(target.name):
         call.function(*call.arguments, **call.keywords)
